@@ -1,0 +1,75 @@
+"""Megatron-style parallelism on Ray. Importing this loads neither Ray nor torch."""
+
+from __future__ import annotations
+
+import importlib
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from raypar.errors import (
+    CallSkipped,
+    CollectiveMismatch,
+    LayoutError,
+    PlacementError,
+    PlacementWarning,
+    RankDied,
+    RankError,
+    RankTimeout,
+    RayparError,
+    SerializationError,
+    SlowRankWarning,
+    UsageError,
+    WorldClosed,
+)
+
+__all__ = [
+    "CallSkipped",
+    "CollectiveMismatch",
+    "Layout",
+    "LayoutError",
+    "PlacementError",
+    "PlacementWarning",
+    "RankDied",
+    "RankError",
+    "RankTimeout",
+    "RayparError",
+    "SerializationError",
+    "SlowRankWarning",
+    "UsageError",
+    "World",
+    "WorldClosed",
+    "current",
+    "launch",
+    "one_result",
+    "per_rank",
+    "split",
+]
+
+_HOMES = MappingProxyType(
+    {
+        "Layout": "layout",
+        "World": "world.world",
+        "current": "rank.state",
+        "launch": "world.launch",
+        "one_result": "rank.marks",
+        "per_rank": "rank.marks",
+        "split": "rank.marks",
+    }
+)
+
+if TYPE_CHECKING:
+    from raypar.layout import Layout
+    from raypar.rank.marks import one_result, per_rank, split
+    from raypar.rank.state import current
+    from raypar.world.launch import launch
+    from raypar.world.world import World
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'raypar' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"raypar.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,135 @@
+"""Every error that raypar raises. Each keeps its fields and its cause when pickled."""
+
+from __future__ import annotations
+
+import difflib
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raypar.layout import Coords
+
+
+class RayparError(Exception):
+    """The base of all raypar's errors."""
+
+    def __init__(self, message: str, **fields: Any) -> None:
+        super().__init__(message)
+        self.__dict__.update(fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), str(self), self.__dict__, pickle_exception(self.__cause__))
+
+
+class LayoutError(RayparError, ValueError):
+    """A layout is malformed, or does not fit the number of ranks."""
+
+
+class UsageError(RayparError, ValueError):
+    """An option or argument cannot be used as given. Nothing ran, and the world goes on."""
+
+
+class SerializationError(RayparError, TypeError):
+    """An argument or a result cannot travel between processes. The world goes on."""
+
+    rank: int | None = None
+
+
+class PlacementError(RayparError):
+    """The cluster cannot hold the layout. Nothing is left reserved."""
+
+
+class WorldClosed(RayparError):
+    """The world has been closed."""
+
+
+class CallSkipped(RayparError):
+    """The call did not run, because one queued before it on the same object failed. That error is the `__cause__`."""
+
+
+class RankError(RayparError):
+    """User code raised on a rank. The original exception is the `__cause__`.
+
+    `others` holds the errors of further ranks that raised on their own in the same call.
+    """
+
+    rank: int
+    coords: Coords
+    node: str
+    traceback: str
+    others: Sequence[RankError] = ()
+
+
+class CollectiveMismatch(RayparError):
+    """Ranks disagree on a collective. `calls` says what each of the `ranks` involved did."""
+
+    ranks: Sequence[int] = ()
+    calls: Mapping[int, str]
+
+
+class RankTimeout(RayparError):
+    """The `missing` ranks were waited for too long. `rank` is the first of them; `stacks` says where they were."""
+
+    rank: int
+    missing: Sequence[int] = ()
+    stacks: Mapping[int, str]
+
+
+class RankDied(RayparError):
+    """A process or node of the world is gone. `rank` is None when it is the coordinator."""
+
+    rank: int | None = None
+    node: str
+    reason: str
+
+
+class SlowRankWarning(UserWarning):
+    """Ranks have been waiting for a peer for a while. The call goes on."""
+
+
+class PlacementWarning(UserWarning):
+    """The world is waiting for resources, or got them in a shape that is slow."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return a sentence, with a leading space, that names the closest known word; or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def pickle_exception(error: BaseException | None, dumps: Any = pickle.dumps) -> tuple[bytes, str] | None:
+    """Pickle an exception as far as it goes, with a description to fall back on."""
+    if error is None:
+        return None
+    try:
+        data = dumps(error)
+    except Exception:
+        data = b""
+    return data, describe_exception(error)
+
+
+def unpickle_exception(packed: tuple[bytes, str] | None) -> BaseException | None:
+    """Undo `pickle_exception`. What cannot be rebuilt here comes back as a RuntimeError with the same words."""
+    if packed is None:
+        return None
+    try:
+        error = pickle.loads(packed[0])
+    except Exception:
+        error = None
+    return error if isinstance(error, BaseException) else RuntimeError(packed[1])
+
+
+def describe_exception(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "<its __str__ failed>"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _rebuild(kind: type[RayparError], message: str, fields: dict[str, Any], cause: Any) -> RayparError:
+    error = kind(message, **fields)
+    if cause is not None:
+        error.__cause__ = unpickle_exception(cause)
+    return error
