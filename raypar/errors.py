@@ -77,7 +77,7 @@ class RankTimeout(RayparError):
 
 
 class RankDied(RayparError):
-    """A process or node of the world is gone. `rank` is None when it is the coordinator."""
+    """A process or node of the world is gone. `rank` is None if it is no one rank, such as the coordinator."""
 
     rank: int | None = None
     node: str

@@ -68,7 +68,9 @@ def test_every_group_kind_matches_megatron(f):
     assert layout.groups("position_embedding") == [[g[0]] for g in dense.get_ranks("pp")]
     if same_stages:
         for axes in subsets(["etp", "ep", "edp", "pp"]):
-            assert layout.groups(*axes) == expert.get_ranks("-".join(a.replace("etp", "tp").replace("edp", "dp") for a in axes))
+            assert layout.groups(*axes) == expert.get_ranks(
+                "-".join(a.replace("etp", "tp").replace("edp", "dp") for a in axes)
+            )
     else:
         assert layout.groups("edp") == dense.get_ranks("dp-cp")
 
@@ -145,7 +147,10 @@ def test_split_rank_joins_the_embedding_groups(split_rank, embedding, position):
         (lambda: Layout(tp=2, tensor_model_parallel_size=4), "tp is given twice"),
         (lambda: Layout(edp=2), "what is left"),
         (lambda: Layout("tp=2"), "Layout.parse"),
-        (lambda: Layout(dp=4, ep=3), r"1·3·1 = 3, which does not divide .* = 4\. Layouts that fit: dp=3,ep=3; dp=4,ep=4"),
+        (
+            lambda: Layout(dp=4, ep=3),
+            r"1·3·1 = 3, which does not divide .* = 4\. Layouts that fit: dp=3,ep=3; dp=4,ep=4",
+        ),
         (lambda: Layout(vpp=2), "needs a pipeline.*pp=2,vpp=2"),
         (lambda: Layout(split_rank=1), "needs a pipeline"),
         (lambda: Layout(pp=2, split_rank=2), "from 0 to 1"),

@@ -49,7 +49,9 @@ def short_name(written: object, known: Iterable[str], what: str = "layout field"
     raise LayoutError(f"Unknown {what} {clip(written)}.{hint} Choose from {', '.join(known)}.")
 
 
-def named(pairs: Iterable[tuple[object, Any]], known: Iterable[str] = FIELDS, what: str = "layout field") -> dict[str, Any]:
+def named(
+    pairs: Iterable[tuple[object, Any]], known: Iterable[str] = FIELDS, what: str = "layout field"
+) -> dict[str, Any]:
     """Key `pairs` by short name, refusing any that comes twice."""
     values: dict[str, Any] = {}
     for written, value in pairs:

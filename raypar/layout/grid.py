@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -54,7 +54,17 @@ class Grid(NamedTuple):
             stride *= size
         return found
 
-    def index(self, rank: int, axis: str) -> int:
+    def line(self, rank: int, axis: str) -> Sequence[int]:
+        """`members` along one axis, in constant time and space unless the axis owns several dimensions."""
+        own, stride = [], 1
+        for name, size in self.dims:
+            if name == axis:
+                first = rank - rank // stride % size * stride
+                own.append(range(first, first + size * stride, stride))
+            stride *= size
+        return own[0] if len(own) == 1 else self.members(rank, [axis])
+
+    def position(self, rank: int, axis: str) -> int:
         """Where `rank` stands along `axis`. Works on an array of ranks too."""
         index, weight, stride = 0, 1, 1
         for name, size in self.dims:

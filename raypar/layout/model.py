@@ -161,7 +161,7 @@ class Layout(BaseModel):
     def coords(self, rank: int) -> Coords:
         """Return a rank's index along every axis."""
         rank, dense, expert = self._rank(rank), self._dense(), self._expert()
-        return Coords(*((dense if axis in DENSE_AXES else expert).index(rank, axis) for axis in Coords._fields))
+        return Coords(*((dense if axis in DENSE_AXES else expert).position(rank, axis) for axis in Coords._fields))
 
     def ranks(self, **coords: int) -> list[int]:
         """List the ranks at the given coordinates.
@@ -171,13 +171,13 @@ class Layout(BaseModel):
         """
         import numpy as np
 
-        ranks: Any = np.arange(self.world_size)
+        wanted = np.ones(self.world_size, dtype=bool)
         for axis, written in fields.named(coords.items(), Coords._fields, "axis").items():
             index, size = fields.whole_number(axis, written, least=0), self._size(axis)
             if index >= size:
                 raise LayoutError(f"{axis}={index} is outside {self}, where {axis} runs from 0 to {size - 1}.")
-            ranks = ranks[self._grid_of((axis,)).index(ranks, axis) == index]
-        return list(ranks.tolist())
+            wanted &= self._positions(axis) == index
+        return list(np.flatnonzero(wanted).tolist())
 
     def __str__(self) -> str:
         return ",".join(f"{name}={value}" for name, value in self.__repr_args__()) or "dp=1"
@@ -224,6 +224,13 @@ class Layout(BaseModel):
 
     def _grid_of(self, names: tuple[str, ...]) -> Grid:
         return self._dense() if set(names) <= set(DENSE_AXES) else self._expert()
+
+    def _positions(self, axis: str) -> Any:
+        """Every rank's index along one axis, as an array."""
+        import numpy as np
+
+        ranks: Any = np.arange(self.world_size)
+        return self._grid_of((axis,)).position(ranks, axis)
 
     def _stages(self, embedding: str) -> list[int]:
         return sorted({0, self.split_rank or 0, self.pp - 1 if embedding == "embedding" else 0})

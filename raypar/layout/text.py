@@ -128,7 +128,10 @@ def _yaml(text: str) -> Any:
         if depth == 0:
             return _Table([])
         keys = [convert(key, 0) for key, _ in node.value]
-        values = [convert(value, depth - 1 if _is(key, "layout") else 0) for key, (_, value) in zip(keys, node.value, strict=True)]
+        values = [
+            convert(value, depth - 1 if _is(key, "layout") else 0)
+            for key, (_, value) in zip(keys, node.value, strict=True)
+        ]
         return _Table(list(zip(keys, values, strict=True)))
 
     top = yaml.compose(text, yaml.BaseLoader)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench chaos clean
+
+demo: $(READY)  ## Label FILE (by default, sample reviews) with a sharded model.
+	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE")
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m tests.bench $(ARGS)
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos --faults 1000 $(ARGS)
+
+clean:
+	rm -rf .venv build dist
+
+# Megatron-Core is only the tests' oracle, and imports on a CPU without its own dependencies.
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable ".[bench,lint]"
+	$(PIP) --no-deps megatron-core
+	touch $@

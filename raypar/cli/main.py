@@ -1,0 +1,17 @@
+"""The entry point. Each command imports Ray only when it runs."""
+
+import typer
+
+from raypar.cli import layout, run, worlds
+
+app = typer.Typer(
+    help="Megatron-style parallelism on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command(context_settings={"ignore_unknown_options": True})(layout.layout)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(worlds.status)
+app.command()(worlds.stacks)
+app.command()(worlds.stop)

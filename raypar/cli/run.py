@@ -1,0 +1,59 @@
+"""`raypar run`: a torchrun script on every rank of a new world."""
+
+import os
+import re
+import signal
+import sys
+from types import MappingProxyType
+from typing import Annotated
+
+import typer
+
+from raypar.cli.common import plain_errors, read_layout
+from raypar.errors import RankDied, RankError, UsageError
+
+SIGNALS = MappingProxyType(
+    {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS", "killed": "SIGKILL"}
+)
+
+
+def run(
+    target: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script's path, or with -m a module's name.")],
+    args: Annotated[list[str] | None, typer.Argument(help="Passed to the script unchanged.")] = None,
+    layout: Annotated[str, typer.Option("--layout", "-l", help="Such as tp=2,dp=2, or a file.")] = "dp=1",
+    module: Annotated[bool, typer.Option("--module", "-m", help="Run a module, as python -m does.")] = False,
+    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+    name: Annotated[str | None, typer.Option(help="The world's name, for `raypar stacks`.")] = None,
+    collective_timeout: Annotated[float, typer.Option(help="Seconds that ranks wait for one another.")] = 600,
+    cpus_per_rank: Annotated[float | None, typer.Option(help="CPUs, and threads, for each rank.")] = None,
+    recover: Annotated[bool, typer.Option(help="Check collectives; --no-recover gives torch's own groups.")] = True,
+) -> None:
+    """Run an unchanged torchrun script on every rank. Exits with the status of the first rank that fails."""
+    with plain_errors():
+        chosen = read_layout(layout)
+        if not module and not os.path.exists(target):
+            raise UsageError(f"There is no script {target!r}. To run a module, put -m before its name.")
+
+        from raypar.rank.script import run_script
+        from raypar.world.launch import launch
+
+        with launch(
+            chosen, device=device, name=name, collective_timeout=collective_timeout, cpus_per_rank=cpus_per_rank,
+            recover=recover,
+        ) as world:  # fmt: skip
+            try:
+                world.run(run_script, target, module, args or [])
+            except (RankError, RankDied) as error:
+                told = str(error).partition("\nworld.restart()")[0]
+                exited = isinstance(error.__cause__, SystemExit)
+                print(f"raypar: {told.splitlines()[0] if exited else told}", file=sys.stderr)
+                raise typer.Exit(_exit_status(error)) from None
+
+
+def _exit_status(error: RankError | RankDied) -> int:
+    if isinstance(error, RankError):
+        code = error.__cause__.code if isinstance(error.__cause__, SystemExit) else 1
+        return code % 256 or 1 if isinstance(code, int) else 1
+    if status := re.search(r"exited with status (\d+)", error.reason):
+        return int(status[1]) or 1
+    return next((128 + getattr(signal, name) for words, name in SIGNALS.items() if words in error.reason), 1)

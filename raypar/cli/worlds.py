@@ -1,0 +1,89 @@
+"""`raypar status`, `stacks` and `stop`: the worlds of a running cluster."""
+
+from __future__ import annotations
+
+import json
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.table import Table
+
+from raypar.cli.common import console, plain_errors
+from raypar.errors import RayparError, UsageError
+
+if TYPE_CHECKING:
+    from raypar.world.link import Link
+
+Address = Annotated[str | None, typer.Option(help="Ray's address. By default RAY_ADDRESS, or the Ray on this machine.")]
+Name = Annotated[str, typer.Argument(help="A name from `raypar status`.")]
+
+
+def status(address: Address = None, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
+    """List the cluster's worlds."""
+    from raypar.cluster.embedded import connect
+    from raypar.world.link import names
+
+    with plain_errors():
+        connect(address)
+        worlds = [world for name in names() if (world := _describe(name))]
+    if as_json:
+        print(json.dumps(worlds))
+    elif not worlds:
+        print("No worlds are running.")
+    else:
+        columns = ("name", "state", "layout", "ranks", "nodes", "device", "age")
+        table = Table(*columns, box=None)
+        table.columns[0].no_wrap = True
+        for world in worlds:
+            table.add_row(*(str(world.get(column, "")) for column in columns))
+        console().print(table)
+        for world in worlds:
+            if world["problem"]:
+                print(f"{world['name']}: {world['problem']}")
+
+
+def stacks(name: Name, address: Address = None) -> None:
+    """Show where each rank of a world is. Equal stacks are folded together."""
+    from raypar.cluster.verdicts import folded_stacks
+
+    with plain_errors():
+        print(folded_stacks(dict(enumerate(_link(name, address).ask("stacks")))), end="")
+
+
+def stop(name: Name, address: Address = None) -> None:
+    """End a world, and free its resources."""
+    with plain_errors():
+        _link(name, address).close()
+    print(f"Stopped {name}.")
+
+
+def _link(name: str, address: str | None) -> Link:
+    from raypar.cluster.embedded import connect
+    from raypar.world.link import Link, find
+
+    connect(address)
+    coordinator, summary = find(name)
+    return Link(summary.options, coordinator)
+
+
+def _describe(name: str) -> dict[str, Any] | None:
+    from raypar.world.link import find
+
+    try:
+        _, summary = find(name)
+    except UsageError:
+        return None  # It has closed since it was listed.
+    except RayparError as error:
+        return {"name": name, "state": "unknown", "problem": str(error)}
+    return {
+        "name": name,
+        "state": str(summary.state),
+        "layout": str(summary.options.layout),
+        "ranks": summary.options.layout.world_size,
+        "nodes": len({rank.node_id for rank in summary.ranks}),
+        "device": summary.ranks[0].device.partition(":")[0] if summary.ranks else "",
+        "age": str(timedelta(seconds=round(time.time() - summary.since))),
+        "problem": summary.problem,
+    }

@@ -1,0 +1,1 @@
+"""The coordinator, the rank actors, and their place in a Ray cluster."""

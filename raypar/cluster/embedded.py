@@ -1,0 +1,85 @@
+"""Finding the Ray to use, or starting a private one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray._private import node, ray_constants, services
+
+from raypar.errors import UsageError
+
+EMBEDDED_LABEL = "raypar-embedded"
+LOOPBACK = (
+    ("RAY_USAGE_STATS_ENABLED", "0"),
+    ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),  # On Linux too, this makes the node's address 127.0.0.1.
+)
+
+
+def ensure_ray() -> None:
+    """Use the Ray that this process, `RAY_ADDRESS` or `ray start` has set up. With none, start an embedded one."""
+    if ray.is_initialized():
+        return
+    if os.environ.get("RAY_ADDRESS", "") not in ("", "local") or _started_here():
+        connect()
+    else:
+        start_embedded()
+
+
+def connect(address: str | None = None) -> None:
+    """Join a running Ray, and never start one."""
+    address = (
+        address or os.environ.get("RAY_ADDRESS") or _started_here() or next(iter(services.find_gcs_addresses()), None)
+    )
+    if address is None:
+        raise UsageError("No Ray is running on this machine. Set RAY_ADDRESS to the cluster's address.")
+    # Ray swaps a loopback address for the machine's outside one, where an embedded Ray does not listen.
+    local = address.startswith("127.") and address in services.find_gcs_addresses()
+    with _patched(ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER and not local):
+        ray.init(address, logging_level=logging.ERROR)
+
+
+def start_embedded(**init: Any) -> None:
+    """Start Ray on loopback, with no usage statistics and no dashboard."""
+    with contextlib.ExitStack() as stack:
+        for name, value in LOOPBACK:
+            stack.enter_context(_variable(name, value))
+        stack.enter_context(_patched(ray_constants, "ENABLE_RAY_CLUSTER", False))  # It was read at import.
+        # Even with include_dashboard=False and statistics off, Ray starts the dashboard's process, and that asks
+        # three cloud metadata addresses which cloud it is on.
+        stack.enter_context(_patched(node.Node, "start_api_server", lambda *args, **kwargs: None))
+        ray.init("local", include_dashboard=False, labels={EMBEDDED_LABEL: "1"}, logging_level=logging.ERROR, **init)
+
+
+def _started_here() -> str | None:
+    """The address that `ray start` left on this machine, unless that Ray is gone."""
+    services.find_gcs_addresses.cache_clear()
+    address = services.find_bootstrap_address(None)
+    return address if address and (services.find_gcs_addresses() or services.find_node_ids()) else None
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

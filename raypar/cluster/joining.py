@@ -1,0 +1,60 @@
+"""Turning a placed process into a rank."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import Any
+
+import psutil
+import torch
+
+from raypar.cluster.executor import Executor
+from raypar.cluster.options import Options
+from raypar.cluster.orders import Orders
+from raypar.cluster.output import Capture
+from raypar.cluster.protocol import Assignment, Setting
+from raypar.comm import wire
+from raypar.comm.fabric import Fabric
+from raypar.comm.generation import Site
+from raypar.comm.groups import Groups
+from raypar.comm.store import open_store
+from raypar.rank import setup
+from raypar.rank.context import Process, Rank
+
+
+def join(
+    options: Options,
+    setting: Setting,
+    own: Assignment,
+    host: str,
+    store_socket: socket.socket | None,
+    capture: Capture,
+    coordinator: Any,
+    crew: int,
+) -> Executor:
+    size, timeout = options.layout.world_size, options.collective_timeout
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", own.threads)))
+    device = setup.bind_device(setting.device, own.local_rank)
+    if options.seed is not None:
+        setup.seed_everything(options.seed)
+    store = open_store(*setting.store, store_socket, max(options.start_timeout, timeout))
+    fabric = None
+    if options.recover:
+        fabric = Fabric(Site(own.rank, device, host, setting.secret, store), wire.listen(host), timeout)
+    elif interface := _interface_of(host):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo listens wherever the host name points.
+    groups = Groups(device, timeout, fabric)
+    groups.start(store, own.rank, size)
+    setup.adopt_default_group(groups, own.rank, size, device)
+    process = Process(
+        own.rank, own.local_rank, own.local_size, own.node_rank, device, setting.seed, groups, options.identity
+    )
+    executor = Executor(Rank(process, options.layout, own.partition), capture)
+    wire.background(Orders(executor, device).follow, coordinator, crew, own.rank)
+    return executor
+
+
+def _interface_of(host: str) -> str | None:
+    owners = (name for name, addresses in psutil.net_if_addrs().items() if any(a.address == host for a in addresses))
+    return next(owners, None)

@@ -1,0 +1,72 @@
+"""The options of a launch."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from raypar.errors import UsageError, did_you_mean
+from raypar.layout import Layout
+
+
+@dataclass(frozen=True)
+class Options:
+    layout: Layout
+    name: str
+    identity: str  # Tells this world from a later one of the same name.
+    device: str
+    collectives: str
+    collective_timeout: float
+    recover: bool
+    cpus_per_rank: float | None
+    gpus_per_rank: float | None
+    resources: Mapping[str, float]
+    accelerator_type: str | None
+    runtime_env: Mapping[str, Any] | None
+    placement_group: Any
+    start_timeout: float
+    seed: int | None
+    detached: bool
+    # Where the launching process finds its code and files.
+    sys_path: tuple[str, ...] = field(default=())
+    cwd: str = ""
+
+    def __post_init__(self) -> None:
+        _one_of("device", self.device, ("auto", "cuda", "cpu"))
+        _one_of("collectives", self.collectives, ("torch",))
+        _positive("collective_timeout", self.collective_timeout)
+        _positive("start_timeout", self.start_timeout)
+        if self.cpus_per_rank is not None:
+            _positive("cpus_per_rank", self.cpus_per_rank)
+        if self.gpus_per_rank is not None and (self.gpus_per_rank != 0 or self.device == "cuda"):
+            _positive("gpus_per_rank", self.gpus_per_rank)
+            if self.gpus_per_rank > 1:
+                raise UsageError(f"A rank holds one GPU, or a part of one, not {self.gpus_per_rank}. Use a larger tp.")
+        for resource, amount in self.resources.items():
+            if resource in ("CPU", "GPU"):
+                raise UsageError(f"Give {resource} as {resource.lower()}s_per_rank, not in resources.")
+            _positive(f"resources[{resource!r}]", amount)
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", self.name):
+            raise UsageError(f"A world's name is up to 100 letters, digits, '_', '.' and '-', not {self.name!r}.")
+        if self.seed is not None and not (isinstance(self.seed, numbers.Integral) and 0 <= self.seed < 2**63):
+            raise UsageError(f"seed must be a whole number from 0 to 2**63 - 1, not {self.seed!r}.")
+
+    @property
+    def patience(self) -> float:
+        """How long ranks wait for one another before a warning."""
+        return min(30.0, self.collective_timeout / 2)
+
+
+def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        hint = " Did you mean 'cuda'?" if (name, value) == ("device", "gpu") else did_you_mean(str(value), choices)
+        raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.{hint}")
+
+
+def _positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise UsageError(f"{name} must be a number above 0, not {value!r}.")

@@ -1,0 +1,102 @@
+"""A rank's side of the control plane: a thread that fetches the coordinator's orders and carries them out.
+
+The actor's only Ray thread is busy with user code, so orders cannot be actor calls. The rank asks for them instead.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+from typing import Any
+
+import ray
+import torch
+
+from raypar.cluster.executor import Executor
+from raypar.cluster.protocol import Snapshot
+from raypar.errors import describe_exception
+
+_WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class Orders:
+    def __init__(self, executor: Executor, device: torch.device) -> None:
+        self._executor, self._gate, self._device = executor, executor.gate, device
+        self._fabric = executor.groups.fabric
+        self._main = threading.main_thread().ident or 0
+        self._own_threads = set(threading.enumerate())
+
+    def follow(self, coordinator: Any, crew: int, rank: int) -> None:
+        answer = None
+        while True:
+            try:
+                name, args = ray.get(coordinator.next_order.remote(crew, rank, answer))
+            except ray.exceptions.ActorUnavailableError:
+                time.sleep(0.2)
+                continue
+            except ray.exceptions.RayError:
+                os._exit(1)  # Without its coordinator a rank is of no use, and may hold a GPU.
+            try:
+                answer = (args[0], getattr(self, name)(*args[1:]))
+            except Exception as error:
+                answer = (args[0], RuntimeError(f"it cannot go on after {describe_exception(error)}"))
+
+    def look(self, with_output: bool = False, with_stack: bool = False) -> Snapshot:
+        executor, frame = self._executor, sys._current_frames().get(self._main)
+        # In this order: if the call is seen to be over, the rest is its final state.
+        with self._gate._changed:
+            snapshot = Snapshot(self._gate.ticket, self._gate.running, group_count=executor.groups.count)
+            if executor.failure and executor.failure[0] == snapshot.ticket:
+                snapshot.failure = executor.failure[1]
+            if self._fabric is not None:
+                journal = self._fabric.generation.journal
+                if journal.call == str(snapshot.ticket):
+                    snapshot.traffic = journal.traffic()
+                others = (each for each in threading.enumerate() if each not in self._own_threads)
+                snapshot.has_helpers = any(not each.daemon or each.ident in journal.side_threads for each in others)
+        if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
+            snapshot.waits_on_futures = frame.f_code.co_filename.startswith(_TORCH)
+            snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._main))
+        if with_stack:
+            snapshot.stack = _user_stack(frame) if snapshot.running else "Idle.\n"
+        if with_output:
+            snapshot.output = executor.capture.take()
+        return snapshot
+
+    def pause(self) -> Snapshot:
+        self._gate.pause()
+        return self.look()
+
+    def limit(self, number: int) -> None:
+        self._gate.limit(number)
+
+    def abort(self, seconds: float, with_output: bool = False) -> Snapshot:
+        """End the turn, wake every collective, interrupt the call, and wait a while for it to end."""
+        self._gate.limit(0)
+        if self._fabric is not None:
+            self._fabric.generation.abort()
+        self._gate.stop(seconds)
+        return self.look(with_output)
+
+    def open(self, turn: int, group_count: int) -> None:
+        if self._fabric is not None and self._fabric.generation.aborted:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)  # Raises a sticky CUDA error, which only a new process clears.
+            self._executor.groups.renew(turn, group_count)
+        self._gate.open(turn)
+
+
+def _user_stack(frame: FrameType | None) -> str:
+    """The frames from the user's function inwards."""
+    frames = traceback.extract_stack(frame)
+    here = os.path.dirname(__file__)
+    start = max((index for index, each in enumerate(frames) if each.filename.startswith(here)), default=-1) + 1
+    ours = (os.path.dirname(here) + os.sep, "<frozen runpy>")
+    end = next((i for i in range(start, len(frames)) if frames[i].filename.startswith(ours[0] + "comm")), len(frames))
+    shown = [each for each in frames[start:end] if not each.filename.startswith(ours)]
+    return "".join(traceback.format_list(shown)) or "Loading the call's arguments.\n"

@@ -1,0 +1,159 @@
+"""Reserving a world's resources from Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import ray
+from ray._private import state
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+
+from raypar.cluster import planning
+from raypar.cluster.embedded import EMBEDDED_LABEL
+from raypar.cluster.options import Options
+from raypar.cluster.planning import Node
+from raypar.errors import PlacementError
+
+SETTLE_SECONDS = 3.0  # Ray's count of free resources lags behind a world that has just closed.
+GROUP_PREFIX = "raypar:"
+
+
+class Reservation(NamedTuple):
+    group: Any
+    owned: bool
+    bundles: list[int]  # One index per rank.
+    demand: dict[str, float]
+    device: str
+    nodes: dict[str, Node]
+
+    def release(self) -> None:
+        if self.owned:
+            remove_placement_group(self.group)
+
+
+def reserve(options: Options, tell: Callable[[str], None]) -> Reservation:
+    """Reserve room for every rank, or raise PlacementError with nothing held. Blocks for up to `start_timeout`."""
+    started = time.monotonic()
+    while True:
+        nodes = survey()
+        attempt = _in_given_group if options.placement_group is not None else _in_own_group
+        outcome = attempt(options, nodes, tell)
+        if isinstance(outcome, Reservation):
+            return outcome
+        message, hopeless = outcome
+        if hopeless or time.monotonic() - started > min(SETTLE_SECONDS, options.start_timeout):
+            raise PlacementError(message)
+        time.sleep(0.05)
+
+
+def survey() -> dict[str, Node]:
+    free = state.available_resources_per_node()
+    return {
+        each["NodeID"]: Node(
+            each["NodeID"], each["NodeManagerAddress"], each["Resources"], free.get(each["NodeID"], {}),
+            EMBEDDED_LABEL in each.get("Labels", {}),
+        )
+        for each in ray.nodes()
+        if each["Alive"]
+    }  # fmt: skip
+
+
+def _in_own_group(
+    options: Options, nodes: dict[str, Node], tell: Callable[[str], None]
+) -> Reservation | tuple[str, bool]:
+    layout, growth = options.layout, _growth()
+    has_gpus = any(each.get("GPU") for each in (*(node.total for node in nodes.values()), *growth))
+    device = planning.choose_device(options, has_gpus)
+    demand = planning.rank_demand(options, device, all(node.embedded for node in nodes.values()))
+    plan = planning.plan_bundles(layout, [planning.capacity(node.free, demand) for node in nodes.values()])
+    wait = SETTLE_SECONDS
+    if plan is None and (largest := max((planning.capacity(each, demand) for each in growth), default=0)):
+        block = layout._dense().span("tp")
+        plan, wait = planning.Plan(block if largest >= block else 1, "PACK"), options.start_timeout
+        tell(f"Waiting up to {wait:g} s for the autoscaler. {_shortage(options, demand, nodes)}")
+    if plan is not None:
+        bundle = {name: round(amount * plan.per_bundle, 4) for name, amount in demand.items()}
+        name = f"{GROUP_PREFIX}{options.name}:{time.time_ns():x}"
+        group = placement_group([bundle] * (layout.world_size // plan.per_bundle), plan.strategy, name)
+        if group.wait(wait):
+            bundles = [rank // plan.per_bundle for rank in range(layout.world_size)]
+            return Reservation(group, True, bundles, demand, device, nodes if wait == SETTLE_SECONDS else survey())
+        remove_placement_group(group)
+    hopeless = sum(planning.capacity(node.total, demand) for node in nodes.values()) < layout.world_size
+    remedy = "Use a smaller layout, or add nodes" if hopeless else "Free some of that, or use a smaller layout"
+    remedy += "; device='cpu' needs no GPUs." if "GPU" in demand else "; a smaller cpus_per_rank shares cores."
+    return f"{_shortage(options, demand, nodes)}{_holders(demand, nodes)}\n{remedy}", hopeless
+
+
+def _in_given_group(
+    options: Options, nodes: dict[str, Node], tell: Callable[[str], None]
+) -> Reservation | tuple[str, bool]:
+    group, layout = options.placement_group, options.layout
+    if placement_group_table(group).get("state") == "REMOVED" or not group.wait(options.start_timeout):
+        return "The given placement_group is not ready: it was removed, or the cluster cannot hold it.", True
+    specs, homes = group.bundle_specs, placement_group_table(group)["bundles_to_node_id"]
+    device = planning.choose_device(options, any(spec.get("GPU") for spec in specs))
+    demand = planning.rank_demand(options, device, embedded=False)
+    if options.cpus_per_rank is None and device == "cuda":
+        del demand["CPU"]  # The group's GPUs may be shared by more ranks than it has CPUs.
+    room: defaultdict[str, list[int]] = defaultdict(list)
+    for index, node_id in sorted(homes.items()):
+        free = nodes[node_id].free if node_id in nodes else {}
+        left = {name: free.get(f"{name}_group_{index}_{group.id.hex()}", 0) for name in demand}
+        room[node_id] += [index] * planning.capacity(left, demand)
+    bundles = planning.fill_bundles(layout, room)
+    if bundles is not None:
+        return Reservation(group, False, bundles, demand, device, nodes)
+    return (
+        f"{_need(options, demand)} The placement group, with bundles {specs[:8]}{'...' * (len(specs) > 8)}, has room "
+        f"for {sum(map(len, room.values()))} now. Reserve raypar.bundles(layout) for the world, beside your own bundle.",
+        sum(planning.capacity(spec, demand) for spec in specs) < layout.world_size,
+    )
+
+
+def _growth() -> list[Mapping[str, float]]:
+    """The resources of each kind of node that the autoscaler may add."""
+    config = state.state.get_cluster_config()
+    kinds = config.node_group_configs if config else ()
+    # A cluster without an autoscaler lists its own nodes here, each under its id.
+    return [dict(kind.resources) for kind in kinds if kind.max_count != 0 and not kind.name.startswith("node_")]
+
+
+def _need(options: Options, demand: Mapping[str, float]) -> str:
+    size = options.layout.world_size
+    return f"Layout {options.layout} needs {size} × ({_amounts(demand)}), that is {_amounts(demand, size)}."
+
+
+def _shortage(options: Options, demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
+    lines = [
+        f"\n  node {node.address} ({node.id[:8]}): "
+        + ", ".join(f"{node.free.get(name, 0):g} of {node.total.get(name, 0):g} {name}" for name in demand)
+        for node in sorted(nodes.values(), key=lambda node: -planning.capacity(node.free, demand))
+    ]
+    more = f"\n  and {len(lines) - 16} more nodes" if len(lines) > 16 else ""
+    return f"{_need(options, demand)} Free now:{''.join(lines[:16])}{more}"
+
+
+def _holders(demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
+    rest = {name: sum(node.total.get(name, 0) - node.free.get(name, 0) for node in nodes.values()) for name in demand}
+    lines = []
+    for group in placement_group_table().values():
+        held = {name: sum(bundle.get(name, 0) for bundle in group["bundles"].values()) for name in demand}
+        if group["state"] == "CREATED" and any(held.values()):
+            holder = f"placement group {group['name'] or group['placement_group_id']}"
+            with contextlib.suppress(IndexError):
+                name = group["name"].split(GROUP_PREFIX)[1].split(":")[0]
+                holder = f"raypar world {name!r} (free it with its close(), or `raypar stop {name}`)"
+            lines.append(f"{_amounts(held)} by {holder}")
+            rest = {name: amount - held[name] for name, amount in rest.items()}
+    if any(amount > 1e-3 for amount in rest.values()):
+        lines.append(f"{_amounts(rest)} by other actors and tasks (`ray list actors` shows them)")
+    return "\nHeld:" + "".join(f"\n  {line}" for line in lines[:16]) if lines else ""
+
+
+def _amounts(resources: Mapping[str, float], times: int = 1) -> str:
+    return ", ".join(f"{amount * times:g} {name}" for name, amount in resources.items() if amount > 1e-6)

@@ -1,0 +1,142 @@
+"""Decisions about placement, as pure functions: which device, which bundles, which rank where, which variables."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from raypar.cluster.options import Options
+from raypar.cluster.protocol import Assignment, Location, Setting
+from raypar.errors import PlacementError
+from raypar.layout import Coords, Layout
+
+SHARED_CPU = 0.001  # On an embedded Ray ranks may outnumber cores, but a bundle cannot be empty.
+MOST_GPU_THREADS = 8
+
+
+class Node(NamedTuple):
+    id: str
+    address: str
+    total: Mapping[str, float]
+    free: Mapping[str, float]
+    embedded: bool = False
+
+
+class Plan(NamedTuple):
+    per_bundle: int
+    strategy: str
+
+
+def choose_device(options: Options, has_gpus: bool) -> str:
+    if options.device != "auto":
+        return options.device
+    wanted = options.gpus_per_rank if options.gpus_per_rank is not None else has_gpus or options.accelerator_type
+    return "cuda" if wanted else "cpu"
+
+
+def rank_demand(options: Options, device: str, embedded: bool) -> dict[str, float]:
+    """What one rank reserves."""
+    demand = {
+        "CPU": options.cpus_per_rank or (SHARED_CPU if embedded else 1),
+        "GPU": options.gpus_per_rank or (1 if device == "cuda" else 0),
+        **options.resources,
+        f"accelerator_type:{options.accelerator_type}": 0.001 if options.accelerator_type else 0,
+    }
+    return {name: amount for name, amount in demand.items() if amount}
+
+
+def capacity(resources: Mapping[str, float], demand: Mapping[str, float]) -> int:
+    """How many ranks fit. Ranks of one world never share a GPU."""
+    counts = [math.floor(resources.get(name, 0) / amount + 1e-6) for name, amount in demand.items()]
+    return min([*counts, math.ceil(resources.get("GPU", 0))] if "GPU" in demand else counts)
+
+
+def plan_bundles(layout: Layout, capacities: Sequence[int]) -> Plan | None:
+    """Choose bundles that hold whole tp groups, if the nodes allow it. None if the ranks do not fit at all."""
+    size, block = layout.world_size, layout._dense().span("tp")
+    if max(capacities, default=0) >= size:
+        return Plan(1, "STRICT_PACK")
+    if sum(each // block * block for each in capacities) >= size:
+        return Plan(block, "PACK")
+    return Plan(1, "PACK") if sum(capacities) >= size else None
+
+
+def fill_bundles(layout: Layout, room: Mapping[str, Sequence[int]]) -> list[int] | None:
+    """Pick a bundle of a given placement group for each rank. `room` lists, by node, a bundle per rank that fits."""
+    size, block = layout.world_size, layout._dense().span("tp")
+    nodes = sorted(room.values(), key=len, reverse=True)
+    whole = [index for slots in nodes for index in slots[: len(slots) // block * block]]
+    spare = [index for slots in nodes for index in slots[len(slots) // block * block :]]
+    return (whole + spare)[:size] if len(whole) + len(spare) >= size else None
+
+
+def number_ranks(
+    options: Options, device: str, locations: Sequence[Location], nodes: Mapping[str, Node]
+) -> list[tuple[int, Assignment]]:
+    """Number the placed actors by node and then GPU. Returns, in rank order, each one's index and assignment."""
+    layout = options.layout
+    block, dense, expert = layout._dense().span("tp"), layout._dense(), layout._expert()
+    by_node: defaultdict[str, list[int]] = defaultdict(list)
+    for index, location in enumerate(locations):
+        by_node[location.node_id].append(index)
+    # Nodes that hold whole tp groups go first, so that an odd one shifts no other node's groups.
+    ordered = sorted(by_node.items(), key=lambda item: (len(item[1]) % block > 0, -len(item[1]), item[0]))
+    numbered: list[tuple[int, Assignment]] = []
+    for node_rank, (node_id, indices) in enumerate(ordered):
+        indices.sort(key=lambda index: [(len(gpu), gpu) for gpu in locations[index].gpu_ids])
+        gpus = tuple(gpu for index in indices for gpu in locations[index].gpu_ids)
+        if device == "cuda" and len(set(gpus)) < len(gpus):
+            raise PlacementError(
+                f"Two ranks were placed on one GPU of node {locations[indices[0]].address}, and NCCL refuses that. "
+                "To share GPUs between worlds, give each a placement_group with one whole GPU in every bundle."
+            )
+        threads = _threads(options, device, nodes.get(node_id), len(indices))
+        for local_rank, index in enumerate(indices):
+            rank = len(numbered)
+            grids = ((axis, expert if axis.startswith("e") else dense) for axis in Coords._fields)
+            partition = {axis: grid.line(rank, axis) for axis, grid in grids}
+            numbered.append((index, Assignment(rank, local_rank, len(indices), node_rank, gpus, threads, partition)))
+    return numbered
+
+
+def split_tp_group(assignments: Sequence[Assignment]) -> Sequence[int] | None:
+    """The first tp group that crosses nodes, if any does."""
+    groups = (each.partition["tp"] for each in assignments)
+    return next((g for g in groups if assignments[g[0]].node_rank != assignments[g[-1]].node_rank), None)
+
+
+def rank_environment(options: Options, setting: Setting, own: Assignment) -> dict[str, str]:
+    """Torchrun's variables, and those that must be set before torch and CUDA start."""
+    size = options.layout.world_size
+    variables = {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), own.rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+        "LOCAL_RANK": own.local_rank,
+        "LOCAL_WORLD_SIZE": own.local_size,
+        "GROUP_RANK": own.node_rank,
+        "GROUP_WORLD_SIZE": setting.nodes,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": setting.store[0],
+        "MASTER_PORT": setting.store[1],
+        "TORCHELASTIC_RUN_ID": options.name,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # The store is up already: env:// joins it, and starts none.
+        "OMP_NUM_THREADS": own.threads,
+        # Ray shows an actor only its own GPU, which hides the others from NCCL's peer-to-peer paths.
+        "CUDA_VISIBLE_DEVICES": ",".join(own.visible_gpus),
+    }
+    if options.recover and setting.device == "cuda":
+        variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = 0  # Else torch's watchdog ends the process on an error.
+    chosen = (options.runtime_env or {}).get("env_vars", {})
+    return {name: str(value) for name, value in variables.items() if name != "OMP_NUM_THREADS" or name not in chosen}
+
+
+def _threads(options: Options, device: str, node: Node | None, ranks_here: int) -> int:
+    if options.cpus_per_rank is not None or node is None:
+        return max(1, int(options.cpus_per_rank or 1))
+    cores = node.total.get("CPU", 1)
+    if device == "cuda":
+        return max(1, min(MOST_GPU_THREADS, int(cores // node.total.get("GPU", 1))))
+    return max(1, int(cores // ranks_here)) if node.embedded else 1

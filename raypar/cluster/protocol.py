@@ -1,0 +1,190 @@
+"""What callers, the coordinator and ranks say to each other.
+
+The coordinator gives one caller at a time the *turn*. That caller numbers its calls, sends each straight to every
+rank, and starts the next only when all have replied. A failure, or another caller's wish to call, ends the turn.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raypar.comm.records import Traffic
+from raypar.errors import RayparError
+from raypar.layout import Coords
+
+NAMESPACE = "raypar"
+
+
+class State(enum.StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    RECOVERING = "recovering"  # A call failed, and some rank has yet to leave it.
+    BROKEN = "broken"  # Until restart().
+    CLOSED = "closed"
+
+
+class Ticket(NamedTuple):
+    turn: int
+    number: int  # From 1.
+
+    def __str__(self) -> str:
+        return f"{self.turn}.{self.number}"
+
+
+class Parcel(NamedTuple):
+    """A pickle, its large buffers, and the Ray references in it, which Ray itself must see to count them."""
+
+    data: bytes
+    buffers: Sequence[Any] = ()
+    refs: Sequence[Any] = ()
+
+
+class Verb(enum.StrEnum):
+    CALL = "call"  # Reply with the result.
+    SPAWN = "spawn"  # Keep the result, and reply with its methods.
+    STREAM = "stream"  # Keep the resulting generator, and reply with its first step.
+    STEP = "step"
+    DROP = "drop"
+    NOTHING = "nothing"
+
+
+class Task(NamedTuple):
+    """One rank's part of a call."""
+
+    verb: Verb
+    layout: str
+    target: str | None = None  # The kept object whose method to call, or to step or drop.
+    keep_as: str | None = None
+    common: Any = None  # (function or method name, args, kwargs): a Parcel, or an ObjectRef to one.
+    own: Sequence[Any] = ()  # This rank's per-rank values, likewise.
+    wants_result: bool = False
+
+
+class Outcome(enum.StrEnum):
+    RETURNED = "returned"
+    EXHAUSTED = "exhausted"  # The stream has ended.
+    UNSENDABLE = "unsendable"  # The result cannot be pickled.
+    FAILED = "failed"
+    REFUSED = "refused"  # The turn was over, and the call did not start.
+
+
+Output = Sequence[tuple[int, bytes]]  # What was written since the last report, by file descriptor.
+
+
+class Reply(NamedTuple):
+    outcome: Outcome
+    value: Any = None
+    balance: int = 0
+    output: Output = ()
+
+
+class Failure(NamedTuple):
+    at: float
+    own: bool  # As opposed to caused by raypar's stopping the rank.
+    summary: str
+    traceback: str
+    exception: tuple[bytes, str] | None
+
+
+@dataclass
+class Snapshot:
+    """A rank at one moment."""
+
+    ticket: Ticket | None  # Its latest call.
+    running: bool
+    failure: Failure | None = None
+    traffic: Traffic = field(default_factory=Traffic)
+    output: Output = ()
+    stack: str = ""
+    waits_on_futures: bool = False  # Its main thread is where torch waits for futures.
+    cpu_time: float = 0.0
+    has_helpers: bool = False  # Other threads of the user's may communicate for it.
+    group_count: int = 0
+
+
+class Location(NamedTuple):
+    """Where Ray put a rank actor."""
+
+    node_id: str
+    address: str
+    hostname: str
+    pid: int
+    gpu_ids: tuple[str, ...]
+    files: str  # The common start of its output files' paths.
+
+
+class Assignment(NamedTuple):
+    """What the coordinator broadcasts to one rank."""
+
+    rank: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    visible_gpus: tuple[str, ...]
+    threads: int
+    partition: Mapping[str, Sequence[int]]  # Its own group along each axis.
+
+
+class Setting(NamedTuple):
+    """What the coordinator broadcasts to all ranks alike."""
+
+    device: str
+    nodes: int
+    store: tuple[str, int]
+    secret: bytes
+    seed: int
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """One rank of a world, as seen from outside. `node` is the address of the node whose Ray id is `node_id`."""
+
+    rank: int
+    coords: Coords
+    node: str
+    device: str
+    pid: int
+    node_id: str
+
+
+class Grant(NamedTuple):
+    turn: int
+    actors: Sequence[Any]
+    infos: Sequence[RankInfo]
+
+
+@dataclass
+class Report:
+    """The coordinator's look at a call."""
+
+    verdict: RayparError | None = None
+    finished: bool = False
+    warning: str | None = None
+    output: dict[int, Output] = field(default_factory=dict)
+    more_output: bool = False
+    replaced_for: float = 0.0  # How long ago a restart ended the processes that the call was sent to.
+
+
+@dataclass
+class Recipe:
+    """How to build a spawned object again."""
+
+    name: str
+    tasks: Sequence[Task]
+    needs: frozenset[str]
+    dropped: bool = False
+
+
+def forget(recipes: dict[str, Recipe], key: str) -> None:
+    """Drop a recipe, keeping it for as long as a later one needs its object as an argument."""
+    if key in recipes:
+        recipes[key].dropped = True
+    needed: set[str] = set()
+    for each, recipe in reversed(list(recipes.items())):
+        if recipe.dropped and each not in needed:
+            del recipes[each]
+        else:
+            needed |= recipe.needs

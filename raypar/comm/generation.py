@@ -1,0 +1,134 @@
+"""One lifetime of a rank's transports: from their first use to the failure that ends them all."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+import torch
+import torch.distributed as dist
+
+from raypar.comm import wire
+from raypar.comm.journal import Journal
+from raypar.comm.records import Aborted
+
+
+@dataclass(frozen=True)
+class Site:
+    """What stays the same on a rank through all generations."""
+
+    rank: int
+    device: torch.device
+    host: str
+    secret: bytes
+    store: dist.Store
+
+    def announce(self, port: int) -> None:
+        self.store.set(f"raypar/wire/{self.rank}", json.dumps([self.host, port]))
+
+    def address_of(self, rank: int) -> tuple[str, int]:
+        host, port = json.loads(self.store.get(f"raypar/wire/{rank}"))
+        return host, port
+
+
+class Part(Protocol):
+    def abort(self) -> None:
+        """Wake everything that waits on this part. Called from another thread."""
+
+    def close(self) -> None:
+        """Release it."""
+
+
+class Generation:
+    """Owns every socket and transport, so that one `abort` wakes every wait."""
+
+    def __init__(self, site: Site, number: int) -> None:
+        self.site, self.number = site, number
+        self.journal = Journal(site.rank)
+        self.aborted = False
+        self.fault: str | None = None  # Why a collective was cut short here, once the program has been told.
+        self.changed = threading.Condition()
+        self._parts: list[Part] = []
+        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._callers: defaultdict[tuple[int, int], deque[socket.socket]] = defaultdict(deque)
+
+    def check(self) -> None:
+        if self.aborted or self.fault:
+            self.fail(self.fault or "the call failed on another rank, or was cancelled")
+
+    def fail(self, why: str) -> NoReturn:
+        """Tell the program that its collective is lost. The call now counts as failed even if the program goes on."""
+        self.fault = self.fault or why
+        raise Aborted(f"raypar stopped this collective: {why}") from None
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        """Wait for something that another thread announces through `changed`."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.aborted or ready())
+        self.check()
+
+    def own(self, part: Part) -> None:
+        with self.changed:
+            self._parts.append(part)
+        if self.aborted:
+            part.abort()
+
+    def release(self, part: Part) -> None:
+        with self.changed, contextlib.suppress(ValueError):
+            self._parts.remove(part)
+        part.close()
+
+    def watch(self, peer: socket.socket) -> socket.socket:
+        with self.changed:
+            self._sockets.add(peer)
+        if self.aborted:
+            wire.hang_up(peer)
+        return peer
+
+    def dial(self, rank: int, group: int, purpose: int) -> socket.socket:
+        """Connect to a peer. This never waits for the peer's program."""
+        hello = wire.HELLO.pack(self.site.secret, self.number, group, self.site.rank, purpose)
+        try:
+            return self.watch(wire.dial(self.site.address_of(rank), hello))
+        except (OSError, RuntimeError) as error:
+            self.fail(f"rank {rank} cannot be reached from {self.site.host} ({error})")
+
+    def called_by(self, rank: int, group: int, peer: socket.socket) -> None:
+        with self.changed:
+            self._callers[group, rank].append(self.watch(peer))
+            self.changed.notify_all()
+
+    def answer(self, rank: int, group: int) -> socket.socket:
+        """Wait for a peer to dial in."""
+        self.wait_until(lambda: self._callers.get((group, rank)))
+        with self.changed:
+            peer = self._callers[group, rank].popleft()
+            if not self._callers[group, rank]:
+                del self._callers[group, rank]
+        return peer
+
+    def abort(self) -> None:
+        with self.changed:
+            if self.aborted:
+                return
+            self.aborted = True
+            sockets, parts = list(self._sockets), list(self._parts)
+            self.changed.notify_all()
+        for peer in sockets:
+            wire.hang_up(peer)
+        for part in parts:
+            part.abort()
+
+    def close(self) -> None:
+        self.abort()
+        for part in list(self._parts):
+            self.release(part)
+        for peer in list(self._sockets):
+            peer.close()

@@ -1,0 +1,115 @@
+"""The one place where process groups are made."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from raypar.comm import patches
+from raypar.comm.durable import DurableGroup
+from raypar.comm.fabric import Fabric
+from raypar.comm.records import GroupInfo, digest
+from raypar.comm.routing import Router
+
+PLUGIN = "raypar"
+c10d: Any = distributed_c10d  # Its private names are used below, and pinned by the tests.
+
+
+def backend_for(device_type: str) -> str:
+    return "nccl" if device_type == "cuda" else "gloo"
+
+
+class Groups:
+    """Starts torch.distributed and makes this rank's groups: durable ones on a `fabric`, else torch's own."""
+
+    def __init__(self, device: torch.device, timeout: float, fabric: Fabric | None = None) -> None:
+        self.fabric = fabric
+        self._backend = backend_for(device.type)
+        self._timeout = timedelta(seconds=timeout)
+        self._made: dict[str, dist.ProcessGroup] = {}
+
+    def start(self, store: dist.Store, rank: int, size: int) -> None:
+        if self.fabric is not None:
+            make_all_durable(self.fabric)
+        store = dist.PrefixStore("default_pg", store)
+        dist.init_process_group(self._backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
+        self.world: dist.ProcessGroup = c10d._get_default_group()
+
+    def hide(self) -> None:
+        """Make torch.distributed look uninitialised, and destroy nothing."""
+        c10d._update_default_pg(None)
+
+    def reveal(self) -> None:
+        if c10d._world.default_pg is None:
+            c10d._update_default_pg(self.world)
+
+    def is_alive(self, group: dist.ProcessGroup | None) -> bool:
+        return group in c10d._world.pg_map
+
+    def get(self, label: str, members: Sequence[int]) -> dist.ProcessGroup:
+        """Return the group of these ranks. Only its members take part in making it, unlike with `new_group`."""
+        name = f"{label}-{digest(str(list(members))):016x}"
+        if not self.is_alive(self._made.get(name)):
+            store, index = c10d._get_default_store(), members.index(dist.get_rank())
+            group, _ = c10d._new_process_group_helper(
+                len(members), index, list(members), dist.Backend(self._backend), store, name,
+                timeout=self._timeout, group_desc=label,
+            )  # fmt: skip
+            c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(members)}
+            self._made[name] = group
+        return self._made[name]
+
+    @property
+    def count(self) -> int:
+        """Torch names new groups by counting them, so after a failed call all ranks must agree on this again."""
+        return int(c10d._world.group_count)
+
+    def renew(self, generation: int, count: int) -> None:
+        assert self.fabric is not None
+        self.fabric.renew(generation)
+        c10d._world.group_count = count
+        c10d._world.pg_coalesce_state.clear()
+
+
+def make_all_durable(fabric: Fabric) -> None:
+    """From now on every Gloo or NCCL group of this process is durable, whoever makes it.
+
+    `init_process_group`, `new_group` and `DeviceMesh` all go through one helper of torch's. It is steered to a
+    backend of ours, and the group is then listed under the backend that was asked for.
+    """
+    helper = c10d._new_process_group_helper
+    signature = inspect.signature(helper)
+
+    def create(options: Any, router: Router) -> DurableGroup:
+        return DurableGroup(options.store, router, options.group_id)
+
+    def durable_helper(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        given = bound.arguments
+        asked, config = given["backend"], c10d.BackendConfig(given["backend"])
+        kinds = set(config.get_device_backend_map().values())
+        if not kinds <= {"gloo", "nccl"} or ("nccl" in kinds and fabric.site.device.type != "cuda"):
+            return helper(*args, **kwargs)
+        members = tuple(given["global_ranks_in_group"]) or range(given["group_size"])
+        label = {"default_pg": "world", None: "unnamed"}.get(given.get("group_desc"), given.get("group_desc"))
+        info = GroupInfo(f"{given['group_name']}-{digest(str(members)):x}", str(label), members)
+        # Subgroups do not inherit the default group's timeout, so torch's default stands for "not given".
+        default = given["timeout"] == c10d._get_default_timeout(asked)
+        timeout = fabric.timeout if default else given["timeout"].total_seconds()
+        router = Router(fabric, info, "nccl" if "nccl" in kinds else "gloo", timeout, given.get("backend_options"))
+        given.update(backend=dist.Backend(PLUGIN), backend_options=router, device_id=None)
+        group, store = helper(*bound.args, **bound.kwargs)
+        if isinstance(group, DurableGroup):
+            c10d._world.pg_map[group] = (asked, store)
+            c10d._world.pg_backend_config[group] = str(config)
+        return group, store
+
+    dist.Backend.register_backend(PLUGIN, create, extended_api=True, devices=["cpu", "cuda"])
+    c10d._new_process_group_helper = durable_helper
+    patches.admit_durable_groups()

@@ -1,0 +1,113 @@
+"""A rank's running record of its collectives."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+
+from raypar.comm.records import BALANCE_MODULUS, Lane, Record, Tally, Traffic, digest
+
+RECENT = 64
+_RAYPAR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _RAYPAR)
+
+
+class Journal:
+    """Counts operations by lane, keeps the latest, and knows which have not ended.
+
+    `balance` is a checksum whose sum over all ranks is zero when every operation of the call met its match. So the
+    caller can verify a call from one integer per rank, and the ranks never synchronise for it.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.balance = 0
+        self.call: str | None = None
+        self.side_threads: set[int] = set()
+        self._lock = threading.RLock()
+        self._tallies: dict[Lane, Tally] = {}
+        self._recent: deque[Record] = deque(maxlen=RECENT)
+        self._pending: dict[Record, None] = {}
+        self._on_device: deque[tuple[Record, Callable[[], bool]]] = deque()
+        self._main = threading.main_thread().ident
+
+    def begin_call(self, call: str) -> None:
+        with self._lock:
+            self.call, self.balance, self._tallies = call, 0, {}
+
+    def open(self, record: Record) -> None:
+        record.started = time.monotonic()
+        record.file, record.line = _user_line(sys._getframe(2))
+        # Threads that Python did not start, such as autograd's, work for the main thread.
+        if threading.get_ident() != self._main and not isinstance(threading.current_thread(), threading._DummyThread):
+            record.side_thread = True
+            self.side_threads.add(threading.get_ident())
+        with self._lock:
+            record.call = self.call
+            self._pending[record] = None
+            self._recent.append(record)
+            if record.lane.source is not None or not record.is_message:
+                self._count(record)
+
+    def resolve_source(self, record: Record, source: int) -> None:
+        """A receive from any source has found its sender."""
+        with self._lock:
+            record.lane = record.lane._replace(source=source)
+            self._count(record)
+
+    def close(self, record: Record) -> None:
+        with self._lock:
+            self._pending.pop(record, None)
+
+    def close_when(self, record: Record, ended: Callable[[], bool]) -> None:
+        """For work on a device, whose end the host can only poll for."""
+        with self._lock:
+            while self._on_device and self._on_device[0][1]():
+                self.close(self._on_device.popleft()[0])
+            self._on_device.append((record, ended))
+
+    def traffic(self) -> Traffic:
+        with self._lock:
+            for entry in [entry for entry in self._on_device if entry[1]()]:
+                self._on_device.remove(entry)
+                self.close(entry[0])
+            tallies = {lane: copy.copy(tally) for lane, tally in self._tallies.items()}
+            return Traffic(time.monotonic(), tallies, list(self._recent), [copy.copy(each) for each in self._pending])
+
+    def _count(self, record: Record) -> None:
+        tally = self._tallies.get(record.lane)
+        if tally is None:
+            tally = self._tallies[record.lane] = Tally(record)
+        tally.count += 1
+        tally.last, record.seq = record, tally.count
+        tally.side_thread |= record.side_thread
+        mark = digest(f"{record.lane[:]}{record.seq}{record.signature}")
+        tally.digest ^= mark
+        members = record.group.members
+        if record.is_message:
+            self.balance += mark if record.op == "send" else -mark
+        else:
+            self.balance += mark * (1 - len(members)) if self.rank == members[0] else mark
+        if record.splits:
+            for peer, sent, expected in zip(members, *record.splits, strict=False):
+                self.balance += digest(f"{mark} {self.rank} {peer} {sent}") - digest(
+                    f"{mark} {peer} {self.rank} {expected}"
+                )
+        self.balance %= BALANCE_MODULUS
+
+
+def _user_line(frame: FrameType) -> tuple[str, int]:
+    """The innermost line outside torch and raypar."""
+    at: FrameType | None = frame
+    while at is not None and at.f_code.co_filename.startswith(_LIBRARIES):
+        at = at.f_back
+    at = at or frame
+    return at.f_code.co_filename, at.f_lineno

@@ -1,0 +1,46 @@
+"""The places where torch works only with its own ProcessGroup class, and what stands in for them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+from torch.distributed import distributed_c10d
+
+from raypar.comm.durable import DurableGroup
+
+
+def replace(name: str, function: Any) -> None:
+    """Replace one of torch.distributed's public functions."""
+    function = functools.wraps(getattr(dist, name))(function)
+    setattr(dist, name, function)
+    setattr(distributed_c10d, name, function)
+
+
+def admit_durable_groups() -> None:
+    one_by_one = dist.batch_isend_irecv
+
+    def batch_isend_irecv(p2p_op_list: list[dist.P2POp]) -> list[dist.Work]:
+        # Torch coalesces only when the group's type is exactly ProcessGroup. Uncoalesced, 1F1B deadlocks on NCCL.
+        distributed_c10d._check_p2p_op_list(p2p_op_list)
+        group, device = p2p_op_list[0].group, p2p_op_list[0].tensor.device
+        if not isinstance(group, DurableGroup) or not group._get_backend(device).supports_coalescing:
+            return one_by_one(p2p_op_list)
+        group._start_coalescing(device)
+        one_by_one(p2p_op_list)
+        return [group._end_coalescing(device)]
+
+    def all_gather_into_tensor_out(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
+        # The one functional collective whose C++ calls a method that a Python subclass cannot override.
+        group = native._resolve_process_group(group) if isinstance(group, str) else group
+        native._register_work(out, group._allgather_base(out, input.contiguous(), native.AllgatherOptions()))
+        return out
+
+    replace("batch_isend_irecv", batch_isend_irecv)
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for device in ("CPU", "CUDA"):
+        library.impl("all_gather_into_tensor_out", all_gather_into_tensor_out, device)
+    batch_isend_irecv.library = library  # type: ignore[attr-defined]  # The kernels last as long as it does.

@@ -1,0 +1,100 @@
+"""What a rank remembers of its collectives, in a form that the coordinator can compare without torch."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+BALANCE_MODULUS = 2**64
+
+
+class Aborted(RuntimeError):
+    """A collective was cut short by a failure elsewhere. Never the first cause."""
+
+
+class GroupInfo(NamedTuple):
+    key: str  # The same on all members, and different for every other group.
+    label: str
+    members: Sequence[int]
+
+
+class Lane(NamedTuple):
+    """Operations that pair up in order: a group's collectives, or its messages from one rank to another."""
+
+    key: str
+    source: int | None = None
+    target: int | None = None
+    tag: int | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """One collective, send or receive."""
+
+    group: GroupInfo
+    lane: Lane
+    op: str
+    signature: str  # Must be equal on all sides.
+    timeout: float
+    splits: tuple[Sequence[int], Sequence[int]] | None = None  # Elements sent to, and expected from, each member.
+    call: str | None = None
+    seq: int = 0  # Counts from 1 in its lane, within one call.
+    file: str = ""
+    line: int = 0
+    started: float = 0.0
+    waited: bool = False  # The program, or its CUDA stream, cannot go on until this ends.
+    has_future: bool = False
+    on_device: bool = False
+    side_thread: bool = False
+
+    @property
+    def is_message(self) -> bool:
+        return self.lane.target is not None
+
+    def partners(self, rank: int) -> list[int]:
+        """The other ranks that take part. For a receive from any source, those that could."""
+        ends = (self.lane.source, self.lane.target)
+        everyone = self.group.members if None in ends else ends
+        return [each for each in everyone if each is not None and each != rank]
+
+    def __str__(self) -> str:
+        what = self.signature
+        if self.is_message:
+            source = "any rank" if self.lane.source is None else f"rank {self.lane.source}"
+            way = f"to rank {self.lane.target}" if self.op == "send" else f"from {source}"
+            what = f"{self.op}({what}, {way}{f', tag {self.lane.tag}' if self.lane.tag else ''})"
+        elif self.splits:
+            what += f" sending {list(self.splits[0])} and expecting {list(self.splits[1])}"
+        return f"{what} on {self.group.label} group {rank_list(self.group.members)} at {self.file}:{self.line}"
+
+
+@dataclass(slots=True)
+class Tally:
+    """All that a rank did in one lane during one call."""
+
+    last: Record
+    count: int = 0
+    digest: int = 0
+    side_thread: bool = False
+
+
+@dataclass(slots=True)
+class Traffic:
+    """A rank's collectives at one moment."""
+
+    now: float = 0.0
+    tallies: dict[Lane, Tally] = field(default_factory=dict)
+    recent: list[Record] = field(default_factory=list)
+    pending: list[Record] = field(default_factory=list)  # Oldest first.
+
+
+def digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    if len(ranks) <= 8:
+        return str(list(ranks))
+    return f"[{ranks[0]}, {ranks[1]}, {ranks[2]}, ..., {ranks[-1]}] ({len(ranks)} ranks)"

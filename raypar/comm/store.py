@@ -1,0 +1,70 @@
+"""The rendezvous store: serving it, and waiting on it in a way that an abort can end."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from raypar.comm.generation import Generation
+
+
+def open_store(host: str, port: int, listener: socket.socket | None, timeout: float) -> dist.Store:
+    """Connect to the store, and serve it too if given its socket. Left alone, torch listens on every interface."""
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=listener is not None,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach() if listener else None,
+    )
+
+
+class GenerationStore(dist.Store):
+    """The keys of one transport in one generation. Old keys point at dead sockets, so none is ever reused.
+
+    A TCPStore's own wait cannot be woken, and locks the connection for other threads. This one polls.
+    """
+
+    def __init__(self, generation: Generation, name: str, grace: float = 0.0) -> None:
+        super().__init__()
+        self._generation, self._grace = generation, grace
+        self._store = dist.PrefixStore(f"raypar/{generation.number}/{name}", generation.site.store)
+        self._written: list[str] = []
+
+    def set(self, key: str, value: Any) -> None:
+        self._written.append(key)
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def add(self, key: str, value: int) -> int:
+        return self._store.add(key, value)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return self._store.check(list(keys))
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        pause, grace = 0.0002, self._grace
+        while not self.check(keys):
+            if self._generation.aborted and (grace := grace - pause) < 0:
+                self._generation.check()
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.02)
+
+    def clone(self) -> GenerationStore:
+        return self
+
+    def clear(self) -> None:
+        """Remove what this rank wrote, so that the store does not grow with every recovery."""
+        with contextlib.suppress(RuntimeError):  # The rank that serves it may be gone.
+            for key in self._written:
+                self._store.delete_key(key)

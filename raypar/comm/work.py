@@ -1,0 +1,155 @@
+"""The handles that durable groups return for their operations."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from raypar.comm.generation import Generation
+from raypar.comm.records import Aborted, Record
+
+
+class Finished(dist.Work):
+    """An operation that ended before its call returned."""
+
+    def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return True
+
+    def result(self) -> list[torch.Tensor]:
+        return list(self.outputs)
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+
+class Pending(Finished):
+    """An operation that another thread will `finish`."""
+
+    def __init__(self, generation: Generation, record: Record, outputs: Sequence[torch.Tensor]) -> None:
+        super().__init__(outputs)
+        self.record = record
+        self.source = -1
+        self._generation = generation
+        self._error: BaseException | None = None
+        self._ended = threading.Event()
+        self._lock = threading.Lock()
+        self._signals: list[torch.futures.Future[Any]] = []
+
+    def finish(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            if self._ended.is_set():
+                return
+            self._error = error
+            if error is None:
+                self._generation.journal.close(self.record)  # A failed one stays open, as evidence.
+            self._ended.set()
+            signals, self._signals = self._signals, []
+        for signal in signals:
+            signal.set_result(None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else None
+        self.record.waited = seconds is None
+        if not self._ended.wait(seconds):
+            raise RuntimeError(f"Timed out after {seconds:g} s waiting for {self.record}")
+        self._raise()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._ended.is_set()
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Any:
+        return self._error
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        # Future.set_exception only stores the exception as the value, and DDP's C++ would take it for tensors.
+        # A callback that raises gives a future that has truly failed.
+        def outcome(_: object) -> list[torch.Tensor]:
+            self._raise()
+            return self.result()
+
+        self.record.has_future = True
+        signal: torch.futures.Future[Any] = torch.futures.Future()
+        with self._lock:
+            if self._ended.is_set():
+                signal.set_result(None)
+            else:
+                self._signals.append(signal)
+        return signal.then(outcome)
+
+    def _raise(self) -> None:
+        if isinstance(self._error, Aborted):
+            self._generation.fail(str(self._error).removeprefix("raypar stopped this collective: "))
+        if self._error is not None:
+            raise self._error
+
+
+class Several(Finished):
+    """The operations of one coalesced batch."""
+
+    def __init__(self, works: Sequence[dist.Work]) -> None:
+        super().__init__(())
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout or timedelta(0)) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        return torch.futures.collect_all([work.get_future() for work in self._works])
+
+
+class OnDevice(Finished):
+    """Work that the backend has queued on a device. Waiting orders the streams, and does not block the host."""
+
+    def __init__(self, generation: Generation, records: Sequence[Record], inner: dist.Work) -> None:
+        super().__init__(())
+        self._generation, self._records, self._inner = generation, records, inner
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for record in self._records:
+            record.waited = True
+        try:
+            return self._inner.wait(timeout or timedelta(0))
+        except RuntimeError:
+            self._generation.check()
+            raise
+
+    def is_completed(self) -> bool:
+        return self._inner.is_completed()
+
+    def result(self) -> list[torch.Tensor]:
+        return self._inner.result()
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        return self._inner.get_future()
+
+    def block_current_stream(self) -> None:
+        self._inner.block_current_stream()

@@ -1,0 +1,1 @@
+"""The context inside one process. `state` and `marks` need no torch."""

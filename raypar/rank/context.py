@@ -1,0 +1,103 @@
+"""What `raypar.current()` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from raypar.comm.groups import Groups
+from raypar.comm.records import digest
+from raypar.errors import UsageError
+from raypar.layout import Layout
+from raypar.layout.grid import Grid
+
+MESH = ("pp", "dp", "cp", "tp")
+EXPERT_MESH = ("pp", "edp", "ep", "etp")
+
+
+@dataclass(frozen=True)
+class Process:
+    """What all the layouts of one process share."""
+
+    rank: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    device: torch.device
+    seed: int
+    groups: Groups
+    world_identity: str | None = None
+
+
+class Rank:
+    """One process's place in a layout, and its groups."""
+
+    def __init__(self, process: Process, layout: Layout, partition: Mapping[str, Sequence[int]] | None = None) -> None:
+        self.rank = process.rank
+        self.world_size = layout.world_size
+        self.local_rank = process.local_rank
+        self.local_size = process.local_size
+        self.node_rank = process.node_rank
+        self.device = process.device
+        self.layout = layout
+        self.coords = layout.coords(process.rank)
+        self._process = process
+        self._partition = partition or {}
+        self._groups: dict[tuple[str, ...], dist.ProcessGroup] = {}
+        self._generators: dict[tuple[str, ...], torch.Generator] = {}
+        if process.groups.fabric is None:
+            # Torch's own groups connect as they are made. Make these now, so that any one rank may ask for them.
+            for axis in self.coords._fields:
+                if layout._size(axis) > 1:
+                    self.group(axis)
+
+    def group(self, *axes: str) -> dist.ProcessGroup:
+        """Return the process group of the ranks that differ from this one only along `axes`; with none, the world.
+
+        On a rank outside the "embedding" or "position_embedding" group, that is torch's `NON_GROUP_MEMBER`.
+        """
+        groups = self._process.groups
+        groups.reveal()
+        if not axes:
+            return groups.world
+        if not groups.is_alive(self._groups.get(axes)):
+            label = "-".join(self.layout._axes(axes))
+            members = self._partition.get(label) or self.layout.group_of(self.rank, *axes)
+            if not members:
+                return dist.GroupMember.NON_GROUP_MEMBER  # type: ignore[return-value]
+            self._groups[axes] = groups.get(label, members)
+        return self._groups[axes]
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        """The root mesh, with dims "pp", "dp", "cp" and "tp". Slice it: `mesh["tp"]`, `mesh["dp", "tp"]`."""
+        return self._mesh(self.layout._dense(), MESH)
+
+    @cached_property
+    def expert_mesh(self) -> DeviceMesh:
+        """The experts' mesh over the same ranks, with dims "pp", "edp", "ep" and "etp"."""
+        return self._mesh(self.layout._expert(), EXPERT_MESH)
+
+    def generator(self, *axes: str) -> torch.Generator:
+        """Return a random generator on this rank's device, equal along `axes` and different along the others."""
+        names = self.layout._axes(axes) if axes else ()
+        if names not in self._generators:
+            members = (self.layout.group_of(self.rank, *names) if names else None) or [self.rank]
+            seed = (digest(f"{self._process.seed} {names}") >> 2) + members[0]
+            self._generators[names] = torch.Generator(self.device).manual_seed(seed)
+        return self._generators[names]
+
+    def __repr__(self) -> str:
+        return f"<rank {self.rank} of {self.layout} on {self.device}>"
+
+    def __reduce__(self) -> str:
+        raise UsageError("A rank's context cannot leave its process. Return its fields, such as current().coords.")
+
+    def _mesh(self, grid: Grid, axes: tuple[str, ...]) -> DeviceMesh:
+        ranks = torch.tensor(grid.array(*([axis] for axis in axes))[0], device="cpu")
+        return DeviceMesh.from_group([self.group(axis) for axis in axes], self.device.type, ranks, mesh_dim_names=axes)

@@ -1,0 +1,119 @@
+"""Marks that say how a call is spread over the ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar, overload
+
+from raypar.errors import UsageError, did_you_mean
+
+F = TypeVar("F", bound=Callable[..., Any])
+_ATTRIBUTE = "__raypar_mark__"
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Mark:
+    kind: Literal["all", "one", "split"] = "all"
+    names: tuple[str, ...] = ()  # The arguments to split; none means the first.
+    join: str = "cat"
+    empty: str = "call"
+    positional: tuple[str, ...] = ()  # The parameters of the bound callable, in order.
+
+
+@dataclass(frozen=True, eq=False)
+class PerRank:
+    values: tuple[Any, ...]
+
+
+def per_rank(values: Iterable[Any]) -> Any:
+    """Wrap one value for each rank. As an argument of a call, it arrives as that rank's value."""
+    if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
+        raise UsageError(f"per_rank takes a list of values in rank order, not a {type(values).__name__}.")
+    return PerRank(tuple(values))
+
+
+def one_result(fn: F) -> F:
+    """Mark a function or method: every rank runs it, and the result is that of the last stage's first rank."""
+    return _marked(fn, Mark("one"))
+
+
+@overload
+def split(fn: F, /, *, join: str = ..., empty: str = ...) -> F: ...
+@overload
+def split(*names: str, join: str = ..., empty: str = ...) -> Callable[[F], F]: ...
+def split(*names: Any, join: str = "cat", empty: str = "call") -> Any:
+    """Mark a function or method: its first argument, or the named ones, are cut into contiguous shares over `dp`.
+
+    The replicas' results are joined in order, leaf by leaf; `join="list"` returns them unjoined. A replica with no
+    rows is still called, so that collectives line up, unless `empty="skip"`.
+    """
+    if join not in ("cat", "list"):
+        raise UsageError(f"split takes join='cat' or join='list', not {join!r}.")
+    if empty not in ("call", "skip"):
+        raise UsageError(f"split takes empty='call' or empty='skip', not {empty!r}.")
+    if len(names) == 1 and not isinstance(names[0], str):
+        return split(join=join, empty=empty)(names[0])
+
+    def decorate(fn: F) -> F:
+        parameters = inspect.signature(getattr(fn, "__func__", fn)).parameters
+        open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        for name in names:
+            if name not in parameters and not open_ended:
+                raise UsageError(
+                    f"{name_of(fn)} has no argument {name!r} to split.{did_you_mean(str(name), parameters)}"
+                )
+        return _marked(fn, Mark("split", tuple(dict.fromkeys(names)), join, empty))
+
+    return decorate
+
+
+def mark_of(fn: Any) -> Mark:
+    """The mark on a function or a bound method."""
+    inner = fn.func if isinstance(fn, functools.partial) else fn
+    if not inspect.isroutine(inner):  # A callable object. A torch module's work is in `forward`.
+        fn = inner = getattr(inner, "forward", None) or inner.__call__
+    mark = getattr(inner, _ATTRIBUTE, None)
+    if not isinstance(mark, Mark):
+        return Mark()
+    if mark.kind != "split":
+        return mark
+    parameters = inspect.signature(fn).parameters.values()
+    return replace(mark, positional=tuple(each.name for each in parameters if each.kind in _POSITIONAL))
+
+
+def methods_of(instance: Any) -> dict[str, Mark]:
+    """Everything that can be called on an object, found without running its properties."""
+    found = {"__call__": mark_of(instance)} if callable(instance) else {}
+    for name in dir(instance):
+        static = inspect.getattr_static(instance, name, _ATTRIBUTE)
+        lazy = isinstance(static, property | functools.cached_property)
+        if not lazy and not (name.startswith("__") and name.endswith("__")):
+            with contextlib.suppress(Exception):
+                if callable(value := getattr(instance, name)):
+                    found[name] = mark_of(value)
+    return found
+
+
+def name_of(fn: Any) -> str:
+    name = getattr(fn, "__qualname__", None) or type(fn).__name__
+    return str(name).rpartition("<locals>.")[2]
+
+
+def _marked(fn: F, mark: Mark) -> F:
+    target = fn.__func__ if isinstance(fn, staticmethod | classmethod) else fn
+    if hasattr(target, _ATTRIBUTE) or not inspect.isfunction(target):
+        # Leave the original alone: it may be a builtin, or in use under another mark.
+        inner = target
+
+        @functools.wraps(inner)
+        def target(*args: Any, **kwargs: Any) -> Any:
+            return inner(*args, **kwargs)
+
+        fn = type(fn)(target) if isinstance(fn, staticmethod | classmethod) else target  # type: ignore[assignment]
+    setattr(target, _ATTRIBUTE, mark)
+    return fn

@@ -1,0 +1,70 @@
+"""Making DDP and FSDP2 models usable again after a call was cut short in the middle of an iteration."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Repairs:
+    """Ranks stop at different points, so all of them reset every such model, to come out alike.
+
+    The reset waits for the model's next forward pass. A backward pass may still be due from a call that succeeded.
+    """
+
+    def __init__(self) -> None:
+        self._ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._due: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        nn.modules.module.register_module_module_registration_hook(self._notice)
+
+    def after_failure(self) -> None:
+        for model in self._ddp:
+            self._before_next_forward(model, _reset_ddp)
+        for model in _fsdp_roots():
+            for group in _fsdp_groups(model):
+                group._to_sharded()  # At once, so that `parameters()` is the same on every rank.
+            self._before_next_forward(model, _reset_fsdp)
+
+    def _notice(self, parent: nn.Module, name: str, child: Any) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            self._ddp.add(parent)
+
+    def _before_next_forward(self, model: nn.Module, reset: Any) -> None:
+        def hook(module: nn.Module, args: Any) -> None:
+            handle.remove()
+            self._due.discard(module)
+            reset(module)
+
+        if model not in self._due:
+            self._due.add(model)
+            handle = model.register_forward_pre_hook(hook, prepend=True)
+
+
+def _reset_ddp(model: Any) -> None:
+    model._update_process_group(model.process_group)
+    model.require_forward_param_sync = True
+
+
+def _reset_fsdp(model: Any) -> None:
+    for group in _fsdp_groups(model):
+        group._all_gather_result = None  # Torch's reset would wait for it, and it was aborted.
+    with contextlib.suppress(AttributeError):  # Older torch has no reset, and an unused model needs none.
+        model.reset_iter_state()
+
+
+def _fsdp_roots() -> list[Any]:
+    registry = sys.modules.get("torch.distributed._composable_state")
+    modules = list(registry._module_state_mapping) if registry else []
+    return [each for each in modules if hasattr(each, "_get_fsdp_state") and each._get_fsdp_state()._is_root]
+
+
+def _fsdp_groups(root: Any) -> Iterator[Any]:
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        yield from filter(None, groups)

@@ -1,0 +1,71 @@
+"""Preparing a process to be a rank: its device, its seeds, and torch.distributed's life cycle."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from raypar.comm import patches
+from raypar.comm.groups import Groups
+from raypar.errors import UsageError
+
+
+def bind_device(kind: str, index: int) -> torch.device:
+    """Make a GPU the current one, in this thread and in every thread that Python starts later."""
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available() or not dist.is_nccl_available():
+        raise UsageError(
+            f"this rank has a GPU, but torch {torch.__version__} cannot use CUDA with NCCL here. "
+            "Install a CUDA build of torch on every node, or pass device='cpu'."
+        )
+    device = torch.device("cuda", index)
+
+    def on_new_thread(*_: Any) -> None:
+        sys.setprofile(None)
+        torch.cuda.set_device(device)
+
+    torch.cuda.set_device(device)
+    threading.setprofile(on_new_thread)  # The current device is per thread, and starts as GPU 0.
+    return device
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def adopt_default_group(groups: Groups, rank: int, size: int, device: torch.device) -> None:
+    """Let a torchrun script's own `init_process_group` and `destroy_process_group` work in a launched world.
+
+    The first takes over the default group. The second only hides it, since spawned objects may still hold it.
+    """
+    destroy = dist.destroy_process_group
+    own = {"rank": rank, "world_size": size}
+
+    def init_process_group(
+        backend: Any = None, init_method: Any = None, timeout: Any = None, world_size: int = -1, rank: int = -1,
+        *_: Any, **__: Any,
+    ) -> None:  # fmt: skip
+        for name, value in (("rank", rank), ("world_size", world_size)):
+            if value not in (-1, own[name]):
+                raise UsageError(f"init_process_group got {name}={value}, but here it is {own[name]}. Leave it out.")
+        if str(backend).lower() == "nccl" and device.type != "cuda":
+            raise UsageError("init_process_group got backend='nccl', but this world runs on CPU. Use 'gloo', or GPUs.")
+        groups.reveal()
+
+    def destroy_process_group(group: Any = None) -> None:
+        if group is None or group is groups.world:
+            groups.hide()
+        else:
+            destroy(group)
+
+    patches.replace("init_process_group", init_process_group)
+    patches.replace("destroy_process_group", destroy_process_group)

@@ -1,0 +1,31 @@
+"""The current rank: raypar's one piece of global state."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from raypar.errors import UsageError
+
+if TYPE_CHECKING:
+    from raypar.rank.context import Rank
+
+_current: Rank | None = None
+
+
+def current() -> Rank:
+    """Return this process's rank, as seen from the world that made the running call or object."""
+    if _current is None:
+        raise UsageError(
+            "raypar.current() works only on a rank: call it inside a function given to world.run, "
+            "or in an object made by world.spawn."
+        )
+    return _current
+
+
+def current_or_none() -> Rank | None:
+    return _current
+
+
+def set_current(rank: Rank | None) -> None:
+    global _current
+    _current = rank

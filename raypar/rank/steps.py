@@ -1,0 +1,51 @@
+"""A generator on a rank, advanced one step per call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+class Steps:
+    """Keeps a generator's torch modes to itself.
+
+    Other calls run between its steps. Without this, a `with torch.no_grad():` around a `yield` would apply to them.
+    """
+
+    def __init__(self, iterator: Iterator[Any], device_type: str) -> None:
+        self._iterator, self._device_type = iterator, device_type
+        self._modes = self._read()
+
+    def advance(self, at_end: Callable[[], Any]) -> Any:
+        with self._own_modes():
+            try:
+                return next(self._iterator)
+            except StopIteration:
+                return at_end()
+
+    def close(self) -> None:
+        with self._own_modes():
+            getattr(self._iterator, "close", lambda: None)()
+
+    @contextlib.contextmanager
+    def _own_modes(self) -> Iterator[None]:
+        outer = self._read()
+        with torch.inference_mode(self._modes[0]):  # Leaving this guard also undoes one that the generator holds.
+            self._write(self._modes)
+            try:
+                yield
+            finally:
+                self._modes = self._read()
+        self._write(outer)
+
+    def _read(self) -> tuple[bool, bool, bool, torch.dtype]:
+        autocast = torch.is_autocast_enabled(self._device_type), torch.get_autocast_dtype(self._device_type)
+        return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), *autocast
+
+    def _write(self, modes: tuple[bool, bool, bool, torch.dtype]) -> None:
+        torch.set_grad_enabled(modes[1])
+        torch.set_autocast_enabled(self._device_type, modes[2])
+        torch.set_autocast_dtype(self._device_type, modes[3])

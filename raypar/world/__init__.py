@@ -1,0 +1,1 @@
+"""The caller's side: the order of calls, their dispatch, and handles."""

@@ -1,0 +1,134 @@
+"""The queue that puts the calls of one process's threads and tasks in one order."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, InvalidStateError
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from raypar.cluster.protocol import Reply, Task
+from raypar.errors import CallSkipped, UsageError
+from raypar.world.courier import Courier
+from raypar.world.future import Future
+
+
+@dataclass(eq=False)
+class Call:
+    name: str
+    tasks: Sequence[Task]
+    collect: Callable[[list[Reply]], Any]
+    objects: frozenset[str] = frozenset()  # The spawned objects that it uses.
+    refs: Sequence[Any] = ()  # Object refs that must be ready first.
+    author: object = None
+    future: Future = field(default_factory=Future)
+    skip_for: tuple[str, BaseException] | None = None
+
+
+class Dispatcher:
+    """Runs one call at a time, so that no rank starts a call before the last has succeeded on all.
+
+    A blocking call that finds the queue empty runs in its own thread. The rest run in a background thread.
+    """
+
+    def __init__(self, courier: Courier) -> None:
+        self._courier = courier
+        self._calls: deque[Call] = deque()
+        self._running = threading.RLock()
+        self._current: Call | None = None
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=_work, args=(self._jobs,), name="raypar-calls", daemon=True)
+        self._thread.start()
+        self.stop = weakref.finalize(self, self._jobs.put, None)
+        self.stop.atexit = False
+
+    def submit(self, call: Call) -> Future:
+        call.author = _author()
+        self.enqueue(call)
+        return call.future
+
+    def enqueue(self, call: Call) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        self._calls.append(call)
+        self._jobs.put(self._drain)
+
+    def later(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def run(self, call: Call) -> Any:
+        if threading.current_thread() is self._thread:  # A future's callback is making a call.
+            self._drain()
+        try:
+            if not self._calls and self._running.acquire(blocking=False):
+                if self._current is not None:
+                    raise UsageError("A world cannot be called from a signal handler or finalizer while it is calling.")
+                return self._perform(call)
+        finally:
+            with contextlib.suppress(RuntimeError):  # Placed so that Ctrl-C cannot leave it locked.
+                self._running.release()
+        try:
+            return self.submit(call).result()
+        except BaseException:
+            call.future.cancel()
+            raise
+
+    def _drain(self) -> None:
+        with self._running:
+            while self._calls:
+                call = self._calls.popleft()
+                with contextlib.suppress(InvalidStateError):  # It has been cancelled.
+                    try:
+                        value = self._perform(call)
+                    except BaseException as error:
+                        call.future.set_exception(error)
+                    else:
+                        call.future.set_result(value)
+                if call.future.cancelled():
+                    call.future.set_running_or_notify_cancel()
+
+    def _perform(self, call: Call) -> Any:
+        def tick() -> None:
+            if call.future.cancelled():
+                raise CancelledError
+
+        tick()
+        if call.skip_for is not None:
+            name, cause = call.skip_for
+            message = f"{call.name} did not run, because {name}, queued before it on the same object, failed."
+            raise CallSkipped(message) from cause
+        self._current, call.future._started = call, True
+        try:
+            while (
+                call.refs and ray.wait(list(call.refs), num_returns=len(call.refs), timeout=0.05, fetch_local=False)[1]
+            ):
+                tick()
+            return call.collect(self._courier.deliver(call.tasks, tick))
+        except BaseException as error:
+            author = call.author or _author()
+            for later in list(self._calls):
+                if later.author is author and later.objects & call.objects:
+                    later.skip_for = later.skip_for or (call.name, error)
+            raise
+        finally:
+            self._current = None
+
+
+def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # It holds the dispatcher, which must be free to go.
+
+
+def _author() -> object:
+    try:
+        return asyncio.current_task() or threading.current_thread()
+    except RuntimeError:
+        return threading.current_thread()

@@ -1,0 +1,42 @@
+"""The caller's hold on an object that lives on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from raypar.errors import did_you_mean
+from raypar.rank.marks import Mark
+from raypar.world.calls import Callee, Kept, Remote
+
+
+class Handle(Remote):
+    """Has the object's methods, and none of its own: `h.method(...)`, `h.method.submit(...)`, `h.method.stream(...)`."""
+
+    __slots__ = ("__weakref__", "_raypar_methods")
+
+    def __init__(self, kept: Kept, methods: Mapping[str, Mark]) -> None:
+        self._raypar_object, self._raypar_methods = kept, methods
+
+    def __getattr__(self, name: str) -> Callee:
+        if name.startswith("_raypar_"):
+            raise AttributeError(name)
+        kept, methods = self._raypar_object, self._raypar_methods
+        if name not in methods:
+            raise AttributeError(
+                f"{kept.name} has no method {name!r}.{did_you_mean(name, methods)} "
+                f"To read an attribute, use world.run(lambda it: it.{name}, handle)."
+            )
+        return Callee(kept.session, kept.shape, f"{kept.name}.{name}", methods[name], name, kept)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("__call__")(*args, **kwargs)
+
+    def __dir__(self) -> list[str]:
+        return list(self._raypar_methods)
+
+    def __repr__(self) -> str:
+        return f"<{self._raypar_object.name} on the ranks of {self._raypar_object.shape.text}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handle, (self._raypar_object, self._raypar_methods)

@@ -1,0 +1,88 @@
+"""Starting a world."""
+
+from __future__ import annotations
+
+import os
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from raypar.cluster.embedded import ensure_ray
+from raypar.cluster.options import Options
+from raypar.layout.model import Layout, as_layout
+from raypar.world.session import Session
+from raypar.world.world import World
+
+
+def launch(
+    layout: Layout | str,
+    *,
+    device: str = "auto",
+    collectives: str = "torch",
+    collective_timeout: float = 600,
+    recover: bool = True,
+    name: str | None = None,
+    cpus_per_rank: float | None = None,
+    gpus_per_rank: float | None = None,
+    resources: Mapping[str, float] | None = None,
+    accelerator_type: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    placement_group: Any = None,
+    start_timeout: float = 300,
+    seed: int | None = None,
+    detached: bool = False,
+) -> World:
+    """Start one Ray actor per rank of `layout`, and return their world once all have joined.
+
+    It uses the Ray that is running, or `RAY_ADDRESS`. With none, it starts an embedded one on loopback.
+
+    Args:
+        layout: A `Layout`, or its string.
+        device: "cuda" (one GPU per rank, NCCL), "cpu" (Gloo), or "auto": CUDA if the cluster has GPUs.
+        collectives: What carries the groups' traffic.
+        collective_timeout: Seconds that ranks wait for one another before `RankTimeout`.
+        recover: Keep the world through a failed call. With False, the groups are torch's own.
+        name: The world's name in the cluster. By default one is made up.
+        cpus_per_rank: CPUs reserved for each rank, and its number of threads.
+        gpus_per_rank: The part of a GPU reserved for each rank.
+        resources: Custom Ray resources for each rank.
+        accelerator_type: Ray's name for the kind of GPU to use.
+        runtime_env: A Ray runtime environment for the ranks.
+        placement_group: Put the ranks in this group instead of reserving one.
+        start_timeout: Seconds to wait for an autoscaler's nodes, and again for the ranks to start.
+        seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
+        detached: Let the world outlive this process.
+    """
+    identity = uuid.uuid4().hex
+    options = Options(
+        layout=as_layout(layout),
+        name=f"world-{identity[:6]}" if name is None else name,
+        identity=identity,
+        device=device,
+        collectives=collectives,
+        collective_timeout=collective_timeout,
+        recover=recover,
+        cpus_per_rank=cpus_per_rank,
+        gpus_per_rank=gpus_per_rank,
+        resources=dict(resources or {}),
+        accelerator_type=accelerator_type,
+        runtime_env=runtime_env,
+        placement_group=placement_group,
+        start_timeout=start_timeout,
+        seed=seed,
+        detached=detached,
+        sys_path=_own_paths(),
+        cwd=os.getcwd(),
+    )
+    ensure_ray()
+    return World(Session(options), options.layout)
+
+
+def _own_paths() -> tuple[str, ...]:
+    """The folders that this program has added to its import path. The ranks have their own installed packages."""
+    installed = (sys.prefix + os.sep, sys.base_prefix + os.sep + "lib", os.path.dirname(ray.__file__))
+    paths = (os.path.abspath(path) for path in sys.path)
+    return tuple(path for path in paths if not path.startswith(installed) or "python" not in path)

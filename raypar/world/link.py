@@ -1,0 +1,168 @@
+"""A caller's line to the coordinator. Every wait on it watches for the coordinator's death or silence."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raypar.cluster.coordinator import Coordinator, Summary
+from raypar.cluster.options import Options
+from raypar.cluster.protocol import NAMESPACE, RankInfo, Recipe
+from raypar.cluster.verdicts import RESTART
+from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed, did_you_mean
+
+TICK_SECONDS = 0.05
+PING_SECONDS = 1.0
+SILENCE_SECONDS = 30.0
+CLOSE_SECONDS = 20.0
+
+
+class Link:
+    def __init__(self, options: Options, coordinator: Any = None, owner: bool = False) -> None:
+        self.options, self.coordinator, self.owner = options, coordinator, owner
+        self.closed = False
+        self._ray = _ray_session()
+
+    def start(self, recipes: dict[str, Recipe]) -> list[RankInfo]:
+        """Start a coordinator, and through it the ranks."""
+        options = self.options
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        factory: Any = ray.remote(
+            num_cpus=0,
+            lifetime="detached",
+            namespace=NAMESPACE,
+            name=options.name,
+            max_concurrency=2 * options.layout.world_size + 10_000,
+            scheduling_strategy=here,
+            runtime_env=dict(options.runtime_env or {}),
+        )(Coordinator)
+        try:
+            self.coordinator = factory.remote(options, recipes)
+        except ray.exceptions.ActorAlreadyExistsError:
+            raise UsageError(
+                f"A world named {options.name!r} is running. Choose another name, or end it: `raypar stop {options.name}`."
+            ) from None
+        try:
+            self._lifeline = [] if options.detached else [self.coordinator.forever.remote()]
+            infos: list[RankInfo] = self.ask("start", self._lifeline, silence=options.start_timeout, notices=True)
+        except BaseException:
+            ray.kill(self.coordinator)
+            raise
+        return infos
+
+    def ask(
+        self, name: str, *args: Any, tick: Callable[[], None] | None = None, silence: float = SILENCE_SECONDS,
+        notices: bool = False,
+    ) -> Any:  # fmt: skip
+        """Make a request, and wait for as long as the coordinator shows signs of life. `tick` may raise to give up."""
+        while True:
+            self.require_open()
+            coordinator = self.coordinator
+            try:
+                value, error = self._wait(coordinator, coordinator.request.remote(name, *args), tick, silence, notices)
+            except ray.exceptions.ActorUnavailableError:
+                time.sleep(TICK_SECONDS)  # Ray has yet to decide whether it is dead.
+                if (silence := silence - TICK_SECONDS) < 0:
+                    raise self._lost("it cannot be reached") from None
+            except (
+                ray.exceptions.RayActorError,
+                ray.exceptions.OutOfMemoryError,
+                ray.exceptions.RuntimeEnvSetupError,
+            ) as death:
+                self.require_open()
+                if name == "start" or (coordinator is self.coordinator and not self._relink()):
+                    raise self._lost(str(death).strip().splitlines()[-1]) from None
+            else:
+                if error is not None:
+                    raise error
+                return value
+
+    def tell(self, name: str, *args: Any) -> None:
+        if self.is_open():
+            self.coordinator.request.remote(name, *args)
+
+    def close(self) -> None:
+        if not self.is_open():
+            return
+        self.closed = True
+        try:
+            with contextlib.suppress(ray.exceptions.RayError):
+                if not ray.wait([self.coordinator.notices.remote()], timeout=3.0)[0]:
+                    return  # It is frozen. Its ranks and placement group go with it all the same.
+                ray.get(self.coordinator.request.remote("close"), timeout=CLOSE_SECONDS)
+        finally:
+            ray.kill(self.coordinator)
+
+    def is_open(self) -> bool:
+        return not self.closed and _ray_session() is self._ray
+
+    def require_open(self) -> None:
+        if not self.is_open():
+            why = "is closed" if self.closed else "ended with ray.shutdown()"
+            raise WorldClosed(f"World {self.options.name!r} {why}. Launch a new one.")
+
+    def _wait(self, coordinator: Any, ref: Any, tick: Callable[[], None] | None, silence: float, notices: bool) -> Any:
+        ping, since = None, time.monotonic()
+        while not ray.wait([ref], timeout=TICK_SECONDS)[0]:
+            self.require_open()
+            if tick is not None:
+                tick()
+            if ping is None and time.monotonic() - since > PING_SECONDS:
+                ping = coordinator.notices.remote()
+            elif ping is not None and ray.wait([ping], timeout=0)[0]:
+                _warn(ray.get(ping))
+                ping, since = None, time.monotonic()
+            elif time.monotonic() - since > silence:
+                raise self._lost(f"it has not answered for {silence:g} s")
+        answer = ray.get(ref)
+        if notices:
+            _warn(ray.get(coordinator.notices.remote()))
+        return answer
+
+    def _relink(self) -> bool:
+        """Look for a coordinator that another process's restart() has put in the dead one's place."""
+        with contextlib.suppress(RayparError):
+            coordinator, summary = find(self.options.name)
+            if summary.options.identity == self.options.identity and coordinator != self.coordinator:
+                self.coordinator = coordinator
+                return True
+        return False
+
+    def _lost(self, reason: str) -> RayparError:
+        if "ray.kill" in reason and not self.owner:
+            return WorldClosed(f"World {self.options.name!r} has been closed by another process.")
+        message = f"The coordinator of world {self.options.name!r} is gone, and its ranks with it: {reason}\n{RESTART}"
+        return RankDied(message, node="", reason=reason)
+
+
+def names() -> list[str]:
+    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+    return sorted(each["name"] for each in actors if each["namespace"] == NAMESPACE)
+
+
+def find(name: str, seconds: float = 10.0) -> tuple[Any, Summary]:
+    """The coordinator of a named world, and what it says of itself."""
+    try:
+        coordinator = ray.get_actor(name, NAMESPACE)
+        return coordinator, ray.get(coordinator.summary.remote(), timeout=seconds)
+    except ray.exceptions.GetTimeoutError:
+        raise RayparError(f"The coordinator of world {name!r} has not answered for {seconds:g} s.") from None
+    except (ValueError, ray.exceptions.RayError):
+        hint = did_you_mean(name, set(names()) - {name})
+        raise UsageError(f"No world is named {name!r}.{hint} `raypar status` lists the cluster's worlds.") from None
+
+
+def _ray_session() -> object:
+    """Changes when Ray is shut down. A Ray call after that would start a new Ray unasked."""
+    return getattr(ray._private.worker.global_worker, "core_worker", None)
+
+
+def _warn(notices: list[str]) -> None:
+    for notice in notices:
+        warnings.warn(notice, PlacementWarning, stacklevel=2)
