@@ -90,7 +90,7 @@ def deadlock(snapshots: Snapshots) -> tuple[Mismatch, Hashable] | None:
         stuck = held
     if not stuck:
         return None
-    calls = {rank: f"waits in {blocked[rank]}" for rank in sorted(stuck)}
+    calls = {rank: f"waited in {blocked[rank]}" for rank in sorted(stuck)}
     state = tuple((rank, blocked[rank].started, blocked[rank].waited or snapshots[rank].cpu_time) for rank in calls)
     return Mismatch("Ranks wait for each other in different operations", calls), state
 

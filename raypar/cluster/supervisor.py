@@ -61,6 +61,10 @@ class Supervisor:
             report = Report()
             if self._is_live(ticket):
                 await self._examine(ticket, report, with_output)
+            elif self._turn_is_live:
+                # The call is queued behind another caller's, to be refused. That caller may be gone, so see to its call.
+                latest = self._latest(await self.crew.ask("look", seconds=LOOK_SECONDS))
+                await self._examine(latest, Report(), with_output=False)
             if self.crew.first_death.done():
                 await asyncio.shield(self._mourning)
             failed, verdict = self._verdicts.get(ticket.turn, (ticket, None))
@@ -194,31 +198,30 @@ class Supervisor:
 
     async def _end_turn(self, caller: str) -> None:
         """Take the turn away without its holder's help: that may be busy, or gone."""
-        turn = self._turn
-
-        def started(answers: dict[int, Snapshot]) -> list[int]:
-            return [each.ticket.number if each.ticket and each.ticket.turn == turn else 0 for each in answers.values()]
-
-        progress = 0
+        turn, progress = self._turn, 0
         while self._turn_is_live and caller != self._holder and time.monotonic() - self._granted < CLAIM_SECONDS:
             answers = await self._from_all("look")
-            if max(started(answers)) >= self._reserved:
+            if (started := self._latest(answers).number) >= self._reserved:
                 break
-            if max(started(answers)) > progress or any(each.running for each in answers.values()):
-                progress, self._granted = max(started(answers)), time.monotonic()
+            if started > progress or any(each.running for each in answers.values()):
+                progress, self._granted = started, time.monotonic()
             await asyncio.sleep(0.002 if progress == 0 else 0.1)
-        try:
-            last = max(started(await self._from_all("pause")))
-        except RayparError:
-            await self._abort(False)  # A paused rank must not be left waiting for the decision.
-            raise
+        answers = await self.crew.ask("pause", seconds=self.options.collective_timeout)
+        last = self._latest(answers).number
         async with self._judging:
+            if self._turn_is_live and (silent := self._silent(answers)) and not self.crew.first_death.done():
+                verdict = await self._frozen(silent, self.options.collective_timeout)
+                await self._abort(False)
+                self._conclude(Ticket(turn, last), verdict)
+                raise verdict
             if self._turn_is_live:
                 await self.crew.ask("limit", last, seconds=0)
         begun, pause = time.monotonic(), 0.001
         while last and not (await self.inspect(Ticket(turn, last), with_output=False)).finished:
-            if time.monotonic() - begun > SEND_SECONDS and min(started(await self._from_all("look"))) < last:
-                await self.cancel(Ticket(turn, last))
+            if time.monotonic() - begun > SEND_SECONDS:
+                answers = await self.crew.ask("look", seconds=LOOK_SECONDS)
+                if any(each.ticket != (turn, last) for each in answers.values()):
+                    await self.cancel(Ticket(turn, last))
             await asyncio.sleep(pause := min(pause * 1.5, 0.25))
         self._turn_is_live = False
 
@@ -250,6 +253,10 @@ class Supervisor:
     def _raise_if_broken(self) -> None:
         if self.broken_by is not None:
             raise self.broken_by.with_traceback(None)
+
+    def _latest(self, answers: dict[int, Snapshot]) -> Ticket:
+        """The last call of this turn that any rank has started; its number is 0 if there is none."""
+        return max(Ticket(self._turn, 0), *(each.ticket or Ticket(0, 0) for each in answers.values()), Ticket(0, 0))
 
     def _is_live(self, ticket: Ticket) -> bool:
         return self._turn_is_live and ticket.turn == self._turn

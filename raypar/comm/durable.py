@@ -156,8 +156,14 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     def get_group_store(self) -> dist.Store:
         return self._store
 
-    def getBackendName(self) -> str:
+    def name(self) -> str:
         return self.router.backend
+
+    _get_backend_name = name
+
+    def getBackendName(self) -> str:
+        # This is the name that C++ sees. Told "gloo", DDP's logger would reach for a backend object.
+        return f"raypar-{self.router.backend}"
 
     def getGroupName(self) -> str:
         return self._name

@@ -1,0 +1,272 @@
+"""The torch.distributed surface. Each check runs on every member of a group, and asserts the exact answer."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed.distributed_c10d import _coalescing_manager
+
+import raypar
+
+CHECKS = {}
+
+
+class On:
+    """One rank's view of a group, and the data that each member holds."""
+
+    def __init__(self, group):
+        self.group, self.device = group, raypar.current().device
+        self.members = dist.get_process_group_ranks(group)
+        self.me, self.size = dist.get_rank(group), len(self.members)
+        self.next, self.previous = self.members[(self.me + 1) % self.size], self.members[self.me - 1]
+
+    def of(self, index, count=6):
+        return torch.arange(count, device=self.device) * 1.0 + 10 * index + 1
+
+    def all(self, count=6):
+        return torch.stack([self.of(index, count) for index in range(self.size)])
+
+    def zeros(self, *shape):
+        return torch.zeros(*shape, device=self.device)
+
+
+def check(fn):
+    CHECKS[fn.__name__] = fn
+    return fn
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def both_ways(call):
+    """Yields twice; the body makes its call blocking and then asynchronous."""
+    yield call
+    yield lambda *args, **kwargs: call(*args, **kwargs, async_op=True).wait()
+
+
+@check
+def all_reduce(on):
+    ops = dist.ReduceOp
+    data = on.all(3) % 3 + 1
+    for run in both_ways(dist.all_reduce):
+        for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8):
+            for op, oracle in ((ops.SUM, torch.sum), (ops.MAX, torch.amax), (ops.MIN, torch.amin), (ops.PRODUCT, torch.prod)):
+                value = data[on.me].to(dtype, copy=True)
+                run(value, op, on.group)
+                same(value, oracle(data, 0).to(dtype))
+        for count in (0, 1, 300_001):
+            value = on.of(on.me, count)
+            run(value, group=on.group)
+            same(value, on.all(count).sum(0))
+
+
+@check
+def all_reduce_of_other_layouts(on):
+    turned, pair = on.of(on.me).view(2, 3).t(), torch.complex(on.of(on.me), on.of(0))
+    dist.all_reduce(pair, group=on.group)
+    same(pair, torch.complex(on.all().sum(0), on.of(0) * on.size))
+    if on.device.type == "cpu":
+        dist.all_reduce(turned, group=on.group)
+        same(turned, on.all().sum(0).view(2, 3).t())
+        sparse = on.of(on.me).to_sparse()
+        dist.all_reduce(sparse, group=on.group)
+        same(sparse.to_dense(), on.all().sum(0))
+    with torch.inference_mode():
+        value = on.of(on.me)
+        dist.all_reduce(value, group=on.group, async_op=True).wait()
+        same(value, on.all().sum(0))
+    weight = torch.nn.Parameter(on.of(on.me))
+    with torch.no_grad():
+        dist.all_reduce(weight, group=on.group, async_op=True).wait()
+    same(weight.data, on.all().sum(0))
+
+
+@check
+def rooted(on):
+    root, last = on.members[-1], on.me == on.size - 1
+    for broadcast, reduce, gather, scatter in zip(*map(both_ways, (dist.broadcast, dist.reduce, dist.gather, dist.scatter)), strict=True):
+        value = on.of(on.me)
+        broadcast(value, root, on.group)
+        same(value, on.of(on.size - 1))
+        value, gathered = on.of(on.me), on.zeros(on.size, 6)
+        gather(value, list(gathered) if last else None, root, on.group)
+        reduce(value, root, group=on.group)
+        if last:
+            same((gathered, value), (on.all(), on.all().sum(0)))
+        scatter(value, list(on.all()) if last else None, root, on.group)
+        same(value, on.of(on.me))
+
+
+@check
+def all_gather(on):
+    for as_list, as_tensor in zip(both_ways(dist.all_gather), both_ways(dist.all_gather_into_tensor), strict=True):
+        listed, flat = on.zeros(on.size, 6), on.zeros(on.size * 6)
+        as_list(list(listed), on.of(on.me), on.group)
+        as_tensor(flat, on.of(on.me), on.group)
+        same((listed, flat), (on.all(), on.all().flatten()))
+
+
+@check
+def reduce_scatter(on):
+    expected = on.all(2 * on.size).sum(0).chunk(on.size)[on.me]
+    for as_list, as_tensor in zip(both_ways(dist.reduce_scatter), both_ways(dist.reduce_scatter_tensor), strict=True):
+        first, second, value = on.zeros(2), on.zeros(2), on.of(on.me, 2 * on.size)
+        as_list(first, list(value.chunk(on.size)), group=on.group)
+        as_tensor(second, value, group=on.group)
+        same((first, second, value), (expected, expected, on.of(on.me, 2 * on.size)))
+
+
+@check
+def all_to_all(on):
+    for as_list, as_tensor in zip(both_ways(dist.all_to_all), both_ways(dist.all_to_all_single), strict=True):
+        listed, even = on.zeros(on.size, 1), on.zeros(on.size)
+        as_list(list(listed), list(on.of(on.me, on.size).view(-1, 1)), on.group)
+        as_tensor(even, on.of(on.me, on.size), group=on.group)
+        same((listed[:, 0], even), (on.all(on.size)[:, on.me],) * 2)
+        # Member j gets j rows from everyone.
+        sent, uneven = on.zeros(sum(range(on.size)), 2) + on.me, on.zeros(on.size * on.me, 2)
+        as_tensor(uneven, sent, [on.me] * on.size, list(range(on.size)), on.group)
+        same(uneven[:, 1], (on.of(0, on.size) - 1).repeat_interleave(on.me))
+
+
+@check
+def coalesced(on):
+    values = [on.of(on.me), on.of(on.me, 2)]
+    dist.all_reduce_coalesced(values, group=on.group)
+    same(values, [on.all().sum(0), on.all(2).sum(0)])
+    for async_ops in (False, True):
+        value, gathered, scattered = on.of(on.me), on.zeros(on.size * 6), on.zeros(1)
+        for call, args in (
+            (dist.all_reduce, (value,)),
+            (dist.all_gather_into_tensor, (gathered, on.of(on.me))),
+            (dist.reduce_scatter_tensor, (scattered, on.of(on.me, on.size))),
+        ):
+            with _coalescing_manager(on.group, async_ops=async_ops) as manager:
+                call(*args, group=on.group)
+            manager.wait()
+        same((value, gathered, scattered[0]), (on.all().sum(0), on.all().flatten(), on.all(on.size).sum(0)[on.me]))
+    if on.device.type == "cpu":
+        outputs = [[on.zeros(6), on.zeros(2)] for _ in on.members]
+        dist.all_gather_coalesced(outputs, [on.of(on.me), on.of(on.me, 2)], on.group)
+        same(outputs, [[on.of(index), on.of(index, 2)] for index in range(on.size)])
+
+
+@check
+def objects(on):
+    root, mine, everyone = on.members[0], "x" * on.me, ["x" * index for index in range(on.size)]
+    gathered, at_root, shared, own = [None] * on.size, [None] * on.size, [{"from": on.me}], [None]
+    dist.all_gather_object(gathered, mine, on.group)
+    dist.gather_object(mine, at_root if on.me == 0 else None, root, on.group)
+    dist.broadcast_object_list(shared, root, on.group)
+    dist.scatter_object_list(own, everyone, root, on.group)
+    assert (gathered, shared, own) == (everyone, [{"from": 0}], [mine])
+    assert on.me > 0 or at_root == everyone
+    if on.me == 0 and on.size > 1:
+        dist.send_object_list(everyone, on.members[1], on.group)
+    elif on.me == 1:
+        assert dist.recv_object_list(at_root, root, on.group) == root and at_root == everyone
+
+
+@check
+def asynchronous_work(on):
+    values = [on.of(on.me + step) for step in range(5)]
+    works = [dist.all_reduce(value, group=on.group, async_op=True) for value in values]
+    doubled = works[0].get_future().then(lambda future: future.value()[0] * 2)
+    dist.barrier(on.group)
+    same(doubled.wait(), on.all().sum(0) * 2)
+    for step, work in reversed(list(enumerate(works))):
+        assert work.wait() and work.is_completed()
+        same(values[step], on.all().sum(0) + 10 * step * on.size)
+    dist.barrier(on.group, async_op=True).wait()
+
+
+@check
+def send_and_receive(on):
+    if on.size == 1:
+        return
+    for count in (0, 6, 2_000_000):
+        value = on.zeros(count)
+        ops = [dist.P2POp(dist.isend, on.of(on.me, count), on.next, on.group), dist.P2POp(dist.irecv, value, on.previous, on.group)]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+        same(value, on.of((on.me - 1) % on.size, count))
+    if on.me == 0:
+        dist.send(on.of(7), on.next, on.group)
+    elif on.me == 1:
+        assert dist.recv(value := on.zeros(6), on.previous, on.group) == on.previous
+        same(value, on.of(7))
+
+
+@check
+def tags_and_any_source(on):
+    if on.device.type != "cpu" or on.size == 1:
+        return
+    sends = [dist.isend(on.of(tag), on.next, on.group, tag) for tag in (1, 2)]
+    second, first = on.zeros(6), on.zeros(6)
+    dist.recv(second, on.previous, on.group, tag=2)
+    assert dist.recv(first, None, on.group, tag=1) == on.previous
+    same((first, second), (on.of(1), on.of(2)))
+    assert all(work.wait() for work in sends)
+    dist.monitored_barrier(on.group, timedelta(seconds=60))
+
+
+def _functional(value, group):
+    gathered = functional.all_gather_tensor(functional.all_reduce(value, "sum", group) + value, 0, group)
+    turned = functional.all_to_all_single(gathered.view(group.size(), -1), None, None, group).flatten()
+    return functional.broadcast(value, 0, group) + functional.reduce_scatter_tensor(turned, "sum", 0, group)
+
+
+def _functional_oracle(on):
+    return on.of(0) + (on.all().sum(0) * on.size + on.all().sum(0))
+
+
+@check
+def functional_collectives(on):
+    same(_functional(on.of(on.me), on.group) + 0, _functional_oracle(on))
+    ops, out = torch.ops._c10d_functional, on.zeros(on.size * 6)
+    ops.wait_tensor(ops.all_gather_into_tensor_out(on.of(on.me), on.size, on.group.group_name, out=out))
+    same(out, on.all().flatten())
+    both = functional.all_reduce_coalesced([on.of(on.me), on.of(on.me, 2)], "sum", on.group)
+    same([each + 0 for each in both], [on.all().sum(0), on.all(2).sum(0)])
+
+
+def compiled(on, backend):
+    def plain(value, group):
+        value = value * 2
+        dist.all_reduce(value, group=group)
+        return value + 1
+
+    same(torch.compile(plain, backend=backend, fullgraph=True)(on.of(on.me), on.group), on.all().sum(0) * 2 + 1)
+    same(torch.compile(_functional, backend=backend, fullgraph=True)(on.of(on.me), on.group) + 0, _functional_oracle(on))
+
+
+@check
+def introspection(on):
+    backend = "nccl" if on.device.type == "cuda" else "gloo"
+    assert isinstance(on.group, dist.ProcessGroup)
+    assert dist.get_backend(on.group) == on.group.name() == on.group._get_backend(on.device).name() == backend
+    assert dist.get_global_rank(on.group, on.me) == dist.get_rank()
+    assert dist.distributed_c10d._resolve_process_group(on.group.group_name) is on.group
+
+
+class Groups:
+    """Groups of every origin, held across calls as a model would hold them."""
+
+    def __init__(self):
+        me = raypar.current()
+        mesh = dist.device_mesh.init_device_mesh(me.device.type, (1, me.world_size), mesh_dim_names=("a", "b"))
+        self.groups = {
+            "default": dist.group.WORLD,
+            "axis": me.mesh.get_group("dp"),
+            "new_group": dist.new_group(list(range(me.world_size))[-3:], backend=dist.get_backend()),
+            "init_device_mesh": mesh.get_group("a"),
+        }
+
+    def run(self, name, *args):
+        """Returns the number of groups that this rank checked."""
+        members = [group for group in self.groups.values() if group is not dist.GroupMember.NON_GROUP_MEMBER]
+        for group in members:
+            (CHECKS.get(name) or globals()[name])(On(group), *args)
+        return len(members)

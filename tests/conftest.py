@@ -1,0 +1,57 @@
+import pytest
+
+from tests import loopback
+
+loopback.confine()
+
+
+class Shared:
+    """One Ray and one tp=2,dp=2 world for all tests, started again only after a test has ended them."""
+
+    world = None
+
+    def ray(self):
+        import ray
+
+        from raypar.cluster.embedded import start_embedded
+
+        if not ray.is_initialized():
+            start_embedded(resources={"token": 4})
+
+    def get(self):
+        import raypar
+
+        self.ray()
+        if self.world is None or not self.world._is_open():
+            self.world = raypar.launch("tp=2,dp=2", device="cpu", name="shared", seed=7)
+        return self.world
+
+    def stop(self):
+        import ray
+
+        if self.world is not None:
+            self.world.close()
+        ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    shared = Shared()
+    yield shared
+    shared.stop()
+
+
+@pytest.fixture
+def local_ray(shared):
+    shared.ray()
+
+
+@pytest.fixture
+def world(shared):
+    world = shared.get()
+    yield world
+    try:
+        world.check()
+    except Exception:
+        world.close()  # So that one test's damage fails only that test.
+        raise

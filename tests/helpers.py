@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ROOT / "tests" / "scripts"
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def sum_of_ranks():
+    total = torch.tensor([float(dist.get_rank())])
+    dist.all_reduce(total)
+    return os.getpid(), total.item()
+
+
+def assert_works(world):
+    """The next collective gives the right answer, from the processes that the world lists."""
+    size = world.layout.world_size
+    assert world.run(sum_of_ranks) == [(rank.pid, size * (size - 1) / 2) for rank in world.ranks]
+
+
+def this_ray():
+    """The environment in which a subprocess joins the tests' Ray."""
+    import ray
+
+    return {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+
+def python(*args, seconds=200, **options):
+    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=seconds, **options)
+
+
+def cli(*args, **options):
+    return python("-m", "raypar", *args, **options)

@@ -1,0 +1,41 @@
+import pytest
+import torch.distributed as dist
+
+import raypar
+from tests.conformance import CHECKS, Groups
+from tests.models import Trainer, train_and_compare
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def fail_in_a_barrier(world):
+    with pytest.raises(raypar.RankError, match="ZeroDivisionError"):
+        world.run(lambda: dist.barrier() if dist.get_rank() else 1 / 0)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_durable_groups_before_and_after_an_error(world, name):
+    groups = world.spawn(Groups)
+    assert groups.run(name) == [3, 4, 4, 4]
+    fail_in_a_barrier(world)
+    assert groups.run(name) == [3, 4, 4, 4]
+
+
+def test_compiled_collectives_before_and_after_an_error(world):
+    groups = world.spawn(Groups)
+    assert groups.run("compiled", "aot_eager") == [3, 4, 4, 4]
+    fail_in_a_barrier(world)
+    assert groups.run("compiled", "aot_eager") == [3, 4, 4, 4]
+
+
+def test_torchs_own_groups_pass_the_same_checks_and_need_a_restart_after_an_error(local_ray):
+    with raypar.launch("dp=2", recover=False, device="cpu") as world:
+        assert world.run(lambda: type(raypar.current().group("dp")) is dist.ProcessGroup) == [True] * 2
+        groups, trainer = world.spawn(Groups), world.spawn(Trainer, "fsdp")
+        for name in CHECKS:
+            assert groups.run(name) == [4, 4]
+        fail_in_a_barrier(world)
+        with pytest.raises(raypar.RayparError, match=r"recover=False.*restart"):
+            world.run(int)
+        world.restart()
+        train_and_compare(trainer, Trainer(), range(2), size=2)
