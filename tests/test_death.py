@@ -115,7 +115,9 @@ def test_a_death_while_idle_and_then_the_coordinators(pair):
 @pytest.mark.filterwarnings("ignore::raypar.SlowRankWarning")
 def test_frozen_ranks_are_named_and_restart_and_close_still_finish(local_ray):
     def hold_the_gil():
-        ctypes.PyDLL(None).pthread_join(ctypes.c_ulong(__import__("threading").enumerate()[-1].ident), None)
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
     world = raypar.launch("dp=2", device="cpu", name="frozen", collective_timeout=8)
     pids = [rank.pid for rank in world.ranks]

@@ -144,10 +144,14 @@ class Crew:
         return list(await asyncio.gather(*map(stack, range(len(self.actors)))))
 
     async def stop(self) -> None:
+        silent = [box.silent_for > 1 for box in self.mailboxes]
         for actor in self.actors:
             ray.kill(actor)
         if self._lifelines:
             await asyncio.wait(self._lifelines, timeout=EXIT_SECONDS)
+        # Ray calls an actor dead before its process is gone, and is slow to end one that is frozen.
+        doomed = (each for each, frozen in zip(self.locations, silent, strict=False) if frozen or probe.is_here(each))
+        await asyncio.gather(*(probe.on_node(each, probe.end, None) for each in doomed))
         await asyncio.to_thread(self.reservation.release)
         for box in self.mailboxes:  # Let the requests of the dead return, so that they do not pile up.
             box.orders.append((-1, "look", (), asyncio.Future(), 0.0))

@@ -8,9 +8,9 @@ import os
 import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -25,12 +25,12 @@ PROBE_SECONDS = 5.0
 async def on_node(location: Location, probe: Callable[[Location], T], otherwise: T) -> T:
     """Run `probe` where the rank is, or give `otherwise` if that node cannot be reached."""
     try:
-        if location.node_id == ray.get_runtime_context().get_node_id():
+        if is_here(location):
             return await asyncio.to_thread(probe, location)
         there = NodeAffinitySchedulingStrategy(location.node_id, soft=False)
         task: Any = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(probe)
         return await asyncio.wait_for(task.remote(location), PROBE_SECONDS)
-    except (TimeoutError, OSError, ray.exceptions.RayError):
+    except (TimeoutError, OSError, psutil.Error, ray.exceptions.RayError):
         return otherwise
 
 
@@ -41,7 +41,7 @@ def last_output(location: Location) -> list[str]:
 
 def frozen_stack(location: Location) -> str:
     """Why the process is silent, and its stacks if it can still dump them."""
-    if _state(location.pid) in ("T", "t"):
+    if _process(location).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
         return f"Process {location.pid} is stopped, by SIGSTOP or a debugger.\n"
     path = location.files + STACK_SUFFIX
     os.truncate(path, 0)
@@ -53,10 +53,25 @@ def frozen_stack(location: Location) -> str:
     return f"Process {location.pid} is in native code that holds the GIL.\n" + "".join(reversed(own[:ours]))
 
 
-def _state(pid: int) -> str:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    return ""
+def end(location: Location) -> None:
+    """Kill the process, and wait until its memory is free."""
+    deadline = time.monotonic() + PROBE_SECONDS
+    with contextlib.suppress(psutil.Error):
+        process = _process(location)
+        process.kill()
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
+def is_here(location: Location) -> bool:
+    return bool(location.node_id == ray.get_runtime_context().get_node_id())
+
+
+def _process(location: Location) -> psutil.Process:
+    process = psutil.Process(location.pid)
+    if abs(process.create_time() - location.born) > 1:
+        raise psutil.NoSuchProcess(location.pid)
+    return process
 
 
 def _tail(path: str) -> str:

@@ -110,8 +110,8 @@ class Location(NamedTuple):
 
     node_id: str
     address: str
-    hostname: str
     pid: int
+    born: float  # Tells the process from a later one with the same pid.
     gpu_ids: tuple[str, ...]
     files: str  # The common start of its output files' paths.
 

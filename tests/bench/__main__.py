@@ -1,0 +1,27 @@
+"""`python -m tests.bench [NAME ...]` runs benchmarks, each beside its peer, and prints a table."""
+
+import importlib
+import sys
+
+from tests import loopback
+
+NAMES = ("layouts", "launching", "collectives")
+
+
+def main():
+    loopback.confine()
+    from raypar.cluster.embedded import start_embedded
+    from tests.bench.common import HEADER
+
+    start_embedded(log_to_driver=False)
+    print(HEADER)
+    results = []
+    for name in sys.argv[1:] or NAMES:
+        for result in importlib.import_module(f"tests.bench.{name}").measure():
+            print(result.row(), flush=True)
+            results.append(result)
+    return 0 if all(result.met for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

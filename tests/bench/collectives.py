@@ -1,0 +1,36 @@
+"""All-reduce through torch.distributed: a durable group beside torch's own, in the same processes."""
+
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import raypar
+from raypar.comm.gloo import gloo_backend, plain_group
+from tests.bench.common import Result
+
+
+class Contest:
+    def __init__(self):
+        store = dist.PrefixStore("bench", dist.distributed_c10d._get_default_store())
+        backend = gloo_backend(store, dist.get_rank(), dist.get_world_size(), "127.0.0.1", timedelta(minutes=5))
+        self.groups = [dist.group.WORLD, plain_group(store, backend, dist.ProcessGroup.BackendType.GLOO, ("cpu",))]
+
+    @raypar.one_result
+    def all_reduce(self, size, rounds, each):
+        tensor, samples = torch.zeros(size // 4), [[] for _ in self.groups]
+        for _ in range(rounds):
+            for group, taken in zip(self.groups, samples, strict=True):
+                for index in range(each + 2):
+                    started = time.perf_counter()
+                    dist.all_reduce(tensor, group=group)
+                    taken += [time.perf_counter() - started] * (index >= 2)
+        return samples
+
+
+def measure():
+    for size in (2, 4):
+        with raypar.launch(f"dp={size}", device="cpu") as world:
+            ours, theirs = world.spawn(Contest).all_reduce(2**20, 30, 20)
+            yield Result(f"all-reduce of 1 MiB on a durable group, {size} ranks", ours, "plain Gloo", theirs, at_most=1.1)
