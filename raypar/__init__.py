@@ -39,6 +39,7 @@ __all__ = [
     "World",
     "WorldClosed",
     "current",
+    "init",
     "launch",
     "one_result",
     "per_rank",
@@ -47,9 +48,10 @@ __all__ = [
 
 _HOMES = MappingProxyType(
     {
-        "Layout": "layout",
+        "Layout": "layout.model",
         "World": "world.world",
         "current": "rank.state",
+        "init": "rank.standalone",
         "launch": "world.launch",
         "one_result": "rank.marks",
         "per_rank": "rank.marks",
@@ -58,8 +60,9 @@ _HOMES = MappingProxyType(
 )
 
 if TYPE_CHECKING:
-    from raypar.layout import Layout
+    from raypar.layout.model import Layout
     from raypar.rank.marks import one_result, per_rank, split
+    from raypar.rank.standalone import init
     from raypar.rank.state import current
     from raypar.world.launch import launch
     from raypar.world.world import World

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raypar.layout import Coords
+    from raypar.layout.grid import Coords
 
 
 class RayparError(Exception):

@@ -98,11 +98,15 @@ class Chaos:
         self.expect(future, fault.error, culprit, fault.words)
 
     def struck(self, culprit):
-        self.expect(self.world.submit(traffic_until_struck, culprit, self.moment() * 2), raypar.RankError, culprit, "struck")
+        self.expect(
+            self.world.submit(traffic_until_struck, culprit, self.moment() * 2), raypar.RankError, culprit, "struck"
+        )
 
     def training(self, culprit):
         trainer = self.trainers[self.random.choice(STYLES)]
-        self.expect(trainer.backward.submit(1, culprit, self.random.choice(["forward", "backward"])), raypar.RankError, culprit)
+        self.expect(
+            trainer.backward.submit(1, culprit, self.random.choice(["forward", "backward"])), raypar.RankError, culprit
+        )
         trainer.backward.submit(0).result(HANG_SECONDS)
         torch.testing.assert_close(trainer.gradients(), [self.oracle.gradients()] * 4)
         torch.testing.assert_close(trainer.weights(), [self.oracle.weights()] * 4)

@@ -51,8 +51,21 @@ def all_reduce(on):
     ops = dist.ReduceOp
     data = on.all(3) % 3 + 1
     for run in both_ways(dist.all_reduce):
-        for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8):
-            for op, oracle in ((ops.SUM, torch.sum), (ops.MAX, torch.amax), (ops.MIN, torch.amin), (ops.PRODUCT, torch.prod)):
+        for dtype in (
+            torch.float32,
+            torch.float64,
+            torch.float16,
+            torch.bfloat16,
+            torch.int64,
+            torch.int32,
+            torch.uint8,
+        ):
+            for op, oracle in (
+                (ops.SUM, torch.sum),
+                (ops.MAX, torch.amax),
+                (ops.MIN, torch.amin),
+                (ops.PRODUCT, torch.prod),
+            ):
                 value = data[on.me].to(dtype, copy=True)
                 run(value, op, on.group)
                 same(value, oracle(data, 0).to(dtype))
@@ -86,7 +99,9 @@ def all_reduce_of_other_layouts(on):
 @check
 def rooted(on):
     root, last = on.members[-1], on.me == on.size - 1
-    for broadcast, reduce, gather, scatter in zip(*map(both_ways, (dist.broadcast, dist.reduce, dist.gather, dist.scatter)), strict=True):
+    for broadcast, reduce, gather, scatter in zip(
+        *map(both_ways, (dist.broadcast, dist.reduce, dist.gather, dist.scatter)), strict=True
+    ):
         value = on.of(on.me)
         broadcast(value, root, on.group)
         same(value, on.of(on.size - 1))
@@ -188,14 +203,18 @@ def send_and_receive(on):
         return
     for count in (0, 6, 2_000_000):
         value = on.zeros(count)
-        ops = [dist.P2POp(dist.isend, on.of(on.me, count), on.next, on.group), dist.P2POp(dist.irecv, value, on.previous, on.group)]
+        ops = [
+            dist.P2POp(dist.isend, on.of(on.me, count), on.next, on.group),
+            dist.P2POp(dist.irecv, value, on.previous, on.group),
+        ]
         for work in dist.batch_isend_irecv(ops):
             work.wait()
         same(value, on.of((on.me - 1) % on.size, count))
     if on.me == 0:
         dist.send(on.of(7), on.next, on.group)
     elif on.me == 1:
-        assert dist.recv(value := on.zeros(6), on.previous, on.group) == on.previous
+        value = on.zeros(6)
+        assert dist.recv(value, on.previous, on.group) == on.previous
         same(value, on.of(7))
 
 
@@ -239,7 +258,9 @@ def compiled(on, backend):
         return value + 1
 
     same(torch.compile(plain, backend=backend, fullgraph=True)(on.of(on.me), on.group), on.all().sum(0) * 2 + 1)
-    same(torch.compile(_functional, backend=backend, fullgraph=True)(on.of(on.me), on.group) + 0, _functional_oracle(on))
+    same(
+        torch.compile(_functional, backend=backend, fullgraph=True)(on.of(on.me), on.group) + 0, _functional_oracle(on)
+    )
 
 
 @check

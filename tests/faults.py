@@ -139,7 +139,12 @@ mismatched("another dtype", reduce(), reduce(dtype=torch.int32), r"int32\[4\]")
 mismatched("another op", reduce(), reduce(op=dist.ReduceOp.MAX), ", max")
 mismatched("swallowed", quietly(reduce()), quietly(reduce(5)), r"float32\[5\]")
 mismatched("async", *[lambda c, n=n: reduce(n, async_op=True)(c).wait() for n in (4, 5)], r"float32\[5\]")
-mismatched("another root", lambda _: dist.broadcast(torch.ones(1), 0), lambda _: dist.broadcast(torch.ones(1), 1), "root rank 1")
+mismatched(
+    "another root",
+    lambda _: dist.broadcast(torch.ones(1), 0),
+    lambda _: dist.broadcast(torch.ones(1), 1),
+    "root rank 1",
+)
 mismatched("other splits", exchange([1] * 4), exchange([2] * 4), r"sending \[2, 2, 2, 2\]")
 mismatched("crossed groups", in_order("tp", None), in_order(None, "tp"), r"waited in barrier\(\) on tp group")
 mismatched("longer message", receive, to_next(torch.ones(5)), r"send\(float32\[5\], to rank")

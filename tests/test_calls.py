@@ -119,7 +119,9 @@ def test_split_returns_every_row_once_and_in_order(world, count, shares):
     rows = list(range(count))
     assert world.run(raypar.split(lambda rows: [-row for row in rows]), rows) == [-row for row in rows]
     assert world.run(raypar.split(join="list")(len), rows) == shares
-    assert world.run(raypar.split(join="list", empty="skip")(lambda rows: len(rows)), rows=rows) == [n for n in shares if n]
+    assert world.run(raypar.split(join="list", empty="skip")(lambda rows: len(rows)), rows=rows) == [
+        n for n in shares if n
+    ]
     batch = torch.arange(count * 2.0).view(count, 2)
     result = world.spawn(Log).scale(3, batch, mask={"a": np.arange(count), "b": rows})
     torch.testing.assert_close(result["scaled"], batch * 3)
@@ -129,7 +131,11 @@ def test_split_returns_every_row_once_and_in_order(world, count, shares):
 
 def test_split_and_one_result_answer_from_the_last_stage(world):
     pipeline = world.with_layout("dp=2,pp=2")
-    assert pipeline.run(raypar.split(lambda rows: [(row, rank()) for row in rows]), "a b c".split()) == [("a", 2), ("b", 2), ("c", 3)]
+    assert pipeline.run(raypar.split(lambda rows: [(row, rank()) for row in rows]), ["a", "b", "c"]) == [
+        ("a", 2),
+        ("b", 2),
+        ("c", 3),
+    ]
     assert pipeline.spawn(Log).coords() == pipeline.layout.coords(2)
     assert world.run(raypar.one_result(lambda: threading.Lock() if rank() else "first")) == "first"
 
@@ -179,7 +185,12 @@ def test_arrays_and_tensors_arrive_writable(world, size):
             value += 1
         return values
 
-    sent = (np.zeros(size), torch.zeros(size), ray.put(np.zeros(size)), raypar.per_rank([ray.put(torch.zeros(size))] * 4))
+    sent = (
+        np.zeros(size),
+        torch.zeros(size),
+        ray.put(np.zeros(size)),
+        raypar.per_rank([ray.put(torch.zeros(size))] * 4),
+    )
     for values in world.run(bump, *sent):
         assert [float(each.sum()) for each in bump(*values)] == [2 * size] * 4
 
@@ -190,7 +201,13 @@ def test_every_kind_of_tensor_survives_the_trip(world):
         base.t(), base.bfloat16(), base.bool(), torch.tensor(1.5), torch.empty(0, 3), base[:1, :1].expand(4, 1),
         torch.complex(base, base).conj(), base.to_sparse(), torch.nn.Parameter(base), base.clone().requires_grad_() * 2,
     ]  # fmt: skip
-    arrays = [np.array(["a", "bc"]), np.array([{}, 1], dtype=object), np.array(2.0), np.eye(3)[::2].T, np.zeros(2, "M8[s]")]
+    arrays = [
+        np.array(["a", "bc"]),
+        np.array([{}, 1], dtype=object),
+        np.array(2.0),
+        np.eye(3)[::2].T,
+        np.zeros(2, "M8[s]"),
+    ]
     back, arrays_back = world.run(lambda *both: both, tensors, arrays)[3]
     torch.testing.assert_close(back, tensors)
     assert [type(each) for each in back] == [type(each) for each in tensors]
@@ -324,7 +341,10 @@ def test_output_reaches_the_caller_labelled_and_in_order(world, capsys):
     world.run(speak)
     out, err = capsys.readouterr()
     for r in range(4):
-        assert [line for line in out.splitlines() if line.startswith(f"[rank {r}] ")] == [f"[rank {r}] early {r}", f"[rank {r}] native"]
+        assert [line for line in out.splitlines() if line.startswith(f"[rank {r}] ")] == [
+            f"[rank {r}] early {r}",
+            f"[rank {r}] native",
+        ]
         assert f"[rank {r}] é\n" in err
 
 

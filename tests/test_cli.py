@@ -35,7 +35,11 @@ def test_layouts_json_is_complete_and_loads_again(tmp_path):
 
 @pytest.mark.parametrize(
     ("args", "words"),
-    [(["layout", "tq=[red]"], "Did you mean 'tp'"), (["layout", "no.yaml"], "No such file"), (["run", "no.py"], "no script")],
+    [
+        (["layout", "tq=[red]"], "Did you mean 'tp'"),
+        (["layout", "no.yaml"], "No such file"),
+        (["run", "no.py"], "no script"),
+    ],
 )
 def test_bad_input_is_a_message_and_status_2(args, words):
     result = CliRunner().invoke(app, args)
@@ -47,7 +51,9 @@ def test_run_takes_an_unchanged_torchrun_module(local_ray):
     assert done.returncode == 0, done.stderr
     lines = ["total 3 ['ok', '--layout', 'a b']", "initialised False", "exit handler"]
     for rank in (0, 1):
-        assert [each for each in done.stdout.splitlines() if f"[rank {rank}]" in each] == [f"[rank {rank}] {x}" for x in lines]
+        assert [each for each in done.stdout.splitlines() if f"[rank {rank}]" in each] == [
+            f"[rank {rank}] {x}" for x in lines
+        ]
 
 
 @pytest.mark.parametrize(("ending", "status"), [("exit", 7), ("_exit", 9), ("crash", 139)])
@@ -74,8 +80,12 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     (tmp_path / "job.py").write_text("import raypar; print(raypar.current().coords.tp, raypar.__file__)")
     command = [own.with_name("raypar"), "run", "--layout", "tp=2", "--device", "cpu", "job.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env={**os.environ, "RAY_ADDRESS": "local"})
-    assert sorted(done.stdout.splitlines()) == [f"[rank {r}] {r} {site}/raypar/__init__.py" for r in (0, 1)], done.stderr
+    done = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, env={**os.environ, "RAY_ADDRESS": "local"}
+    )
+    assert sorted(done.stdout.splitlines()) == [f"[rank {r}] {r} {site}/raypar/__init__.py" for r in (0, 1)], (
+        done.stderr
+    )
     assert (site / "raypar" / "py.typed").exists()
 
 
@@ -86,5 +96,9 @@ def test_the_demo_matches_one_process(local_ray, tmp_path):
     done = python(job, tmp_path / "in.txt", "--batch-size", "2", "--device", "cpu", env=this_ray(), seconds=280)
     assert done.returncode == 0, done.stderr
     rows = [line.split("\t") for line in done.stdout.splitlines()]
-    assert [(label, text) for label, _, text in rows] == [("POSITIVE", lines[0]), ("NEGATIVE", lines[1].strip()), ("POSITIVE", lines[2])]
+    assert [(label, text) for label, _, text in rows] == [
+        ("POSITIVE", lines[0]),
+        ("NEGATIVE", lines[1].strip()),
+        ("POSITIVE", lines[2]),
+    ]
     assert float(done.stderr.split("logits: ")[1].split()[0]) < 1e-4

@@ -29,7 +29,9 @@ def pair(shared):
 
 
 def held_groups(name):
-    return [each for each in placement_group_table().values() if f":{name}:" in each["name"] and each["state"] != "REMOVED"]
+    return [
+        each for each in placement_group_table().values() if f":{name}:" in each["name"] and each["state"] != "REMOVED"
+    ]
 
 
 def assert_nothing_is_left(name, pids):
@@ -45,7 +47,9 @@ def test_a_slow_rank_gets_a_warning_and_a_late_one_a_timeout(pair):
         pair.run(on_rank_1(lambda: time.sleep(3) or dist.barrier()))
     assert len(told) == 1
     with pytest.warns(raypar.SlowRankWarning), pytest.raises(raypar.RankTimeout, match="collective_timeout") as caught:
-        pair.run(lambda: time.sleep(600) if dist.get_rank() else dist.barrier(dist.new_group(use_local_synchronization=True)))
+        pair.run(
+            lambda: time.sleep(600) if dist.get_rank() else dist.barrier(dist.new_group(use_local_synchronization=True))
+        )
     assert (caught.value.rank, caught.value.missing) == (1, [1]) and "time.sleep(600)" in caught.value.stacks[1]
     assert_works(pair)
     with warnings.catch_warnings():
@@ -180,7 +184,9 @@ def test_a_detached_world_outlives_its_driver_until_it_is_stopped(local_ray):
         pass
     time.sleep(5)
     listed = cli("status", env=this_ray()).stdout
-    assert [line.split()[:5] for line in listed.splitlines() if "lasting" in line] == [["lasting", "ready", "dp=2", "2", "1"]]
+    assert [line.split()[:5] for line in listed.splitlines() if "lasting" in line] == [
+        ["lasting", "ready", "dp=2", "2", "1"]
+    ]
     assert all(map(is_running, pids))
     assert "Did you mean 'lasting'" in cli("stop", "lastin", env=this_ray()).stderr
     assert cli("stop", "lasting", env=this_ray()).returncode == 0

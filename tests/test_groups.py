@@ -9,7 +9,9 @@ KINDS = [(axis,) for axis in ("tp", "cp", "dp", "pp", "ep", "etp", "edp", "embed
 KINDS += [("dp", "cp"), ("tp", "pp"), ("etp", "ep"), ()]
 
 
-@pytest.mark.parametrize("layout", ["tp=2,dp=2,ep=4,etp=1", "cp=2,pp=2,ep=2", "pp=4,split_rank=1", "tp=2,dp=2,order=dp-tp"])
+@pytest.mark.parametrize(
+    "layout", ["tp=2,dp=2,ep=4,etp=1", "cp=2,pp=2,ep=2", "pp=4,split_rank=1", "tp=2,dp=2,order=dp-tp"]
+)
 def test_groups_and_meshes_hold_the_layouts_ranks(world, layout):
     def gather(group):
         if group is dist.GroupMember.NON_GROUP_MEMBER:
@@ -20,7 +22,10 @@ def test_groups_and_meshes_hold_the_layouts_ranks(world, layout):
 
     def on_rank():
         me = raypar.current()
-        meshes = [(m.mesh_dim_names, [(gather(m.get_group(a)), m[a].mesh.tolist()) for a in m.mesh_dim_names]) for m in (me.mesh, me.expert_mesh)]
+        meshes = [
+            (m.mesh_dim_names, [(gather(m.get_group(a)), m[a].mesh.tolist()) for a in m.mesh_dim_names])
+            for m in (me.mesh, me.expert_mesh)
+        ]
         return [gather(me.group(*kind)) for kind in KINDS], meshes
 
     view = world.with_layout(layout)

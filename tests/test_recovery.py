@@ -79,7 +79,12 @@ def test_fault(world, name):
     assert time.monotonic() - started < 30
     error = caught.value
     if fault.error is raypar.RankError:
-        assert (error.rank, error.coords, error.node, error.others) == (culprit, world.layout.coords(culprit), "127.0.0.1", ())
+        assert (error.rank, error.coords, error.node, error.others) == (
+            culprit,
+            world.layout.coords(culprit),
+            "127.0.0.1",
+            (),
+        )
         assert "faults.py" in error.traceback and "raypar/cluster" not in error.traceback
         assert fault.words in f"{type(error.__cause__).__name__}: {error.__cause__}"
     else:
@@ -96,7 +101,10 @@ def test_a_mismatch_names_each_sides_source_line(world):
     first = inspect.getsourcelines(disagree)[1]
     with pytest.raises(raypar.CollectiveMismatch) as caught:
         world.run(disagree)
-    assert caught.value.calls[3] == f"called broadcast(float32[2], root rank 0) on world group [0, 1, 2, 3] at {__file__}:{first + 2}"
+    assert (
+        caught.value.calls[3]
+        == f"called broadcast(float32[2], root rank 0) on world group [0, 1, 2, 3] at {__file__}:{first + 2}"
+    )
     assert caught.value.calls[0].endswith(f"{__file__}:{first + 4}")
 
 

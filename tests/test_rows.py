@@ -16,7 +16,11 @@ Pair = collections.namedtuple("Pair", "left right")
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 40), st.integers(1, 9))
 def test_cutting_and_joining_gives_the_batch_back(count, parts):
-    batch = {"list": list(range(count)), "pair": Pair(torch.arange(count * 2).view(count, 2), np.arange(count)), "no": None}
+    batch = {
+        "list": list(range(count)),
+        "pair": Pair(torch.arange(count * 2).view(count, 2), np.arange(count)),
+        "no": None,
+    }
     bounds = rows.share_bounds(rows.count_rows({"batch": batch}), parts)
     lengths = [stop - start for start, stop in bounds]
     assert len(lengths) == parts and max(lengths) - min(lengths) <= 1
@@ -37,7 +41,8 @@ def test_dataclasses_are_joined_field_by_field():
 
 
 @pytest.mark.parametrize(
-    "parts", [[1.0, 2.0], ["a", "b"], [torch.tensor(1.0)] * 2, [torch.ones(1, 2), torch.ones(1, 3)], [{"a": [1]}, {"b": [1]}]]
+    "parts",
+    [[1.0, 2.0], ["a", "b"], [torch.tensor(1.0)] * 2, [torch.ones(1, 2), torch.ones(1, 3)], [{"a": [1]}, {"b": [1]}]],
 )
 def test_what_has_no_rows_is_not_joined(parts):
     with pytest.raises(UsageError, match='join="list"'):

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 
 from raypar.errors import LayoutError, RayparError, UsageError
-from raypar.layout import Layout
+from raypar.layout.model import Layout
 
 
 def console() -> Console:

@@ -8,8 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from raypar.cli.common import console, plain_errors, read_layout
-from raypar.layout import Coords, Layout, advice
-from raypar.layout.grid import DENSE_AXES, EMBEDDINGS, EXPERT_AXES
+from raypar.layout import advice
+from raypar.layout.grid import DENSE_AXES, EMBEDDINGS, EXPERT_AXES, Coords
+from raypar.layout.model import Layout
 from raypar.layout.text import FORMAT_VERSION
 
 MOST_NODES, MOST_GROUPS, MOST_MEMBERS = 16, 8, 16

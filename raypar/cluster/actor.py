@@ -31,7 +31,9 @@ class RankActor:
         self._files = os.path.join(logs, f"raypar-{name}-{os.getpid()}")
         self._store_socket: socket.socket | None = None
         gpus = tuple(map(str, context.get_accelerator_ids().get("GPU", ())))
-        return Location(context.get_node_id(), self._host, os.getpid(), psutil.Process().create_time(), gpus, self._files)
+        return Location(
+            context.get_node_id(), self._host, os.getpid(), psutil.Process().create_time(), gpus, self._files
+        )
 
     def host_store(self) -> int:
         """Take a free port for the rendezvous store, and keep it, so that nobody else can."""

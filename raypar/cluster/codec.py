@@ -49,7 +49,7 @@ def fetch(value: Any) -> Any:
     return decode(encode(ray.get(value))) if isinstance(value, ray.ObjectRef) else value
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc,name-defined,unused-ignore]
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     substitute: Substitute | None
     refs: list[Any]
 

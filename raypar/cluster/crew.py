@@ -52,7 +52,7 @@ class Crew:
     async def start(self, coordinator: Any, never: Any, tell: Callable[[str], None]) -> None:
         """Start the actors, number them, and broadcast the partition."""
         options, reservation = self.options, self.reservation
-        resources = dict(reservation.demand)
+        resources: dict[str, Any] = dict(reservation.demand)
         factory: Any = ray.remote(
             num_cpus=resources.pop("CPU", 0),
             num_gpus=resources.pop("GPU", 0),

@@ -20,7 +20,6 @@ from raypar.cluster.gate import Gate
 from raypar.cluster.output import Capture
 from raypar.cluster.protocol import Failure, Outcome, Reply, Task, Ticket, Verb
 from raypar.errors import UsageError, describe_exception, pickle_exception
-from raypar.layout import Layout
 from raypar.rank import marks
 from raypar.rank.context import Rank
 from raypar.rank.repair import Repairs
@@ -39,7 +38,7 @@ class Executor:
         self.groups = root._process.groups
         self.failure: tuple[Ticket, Failure] | None = None
         self._process = root._process
-        self._contexts = {str(root.layout): root}
+        self._contexts = {str(root._geometry): root}
         self._objects: dict[str, Any] = {}
         self._repairs = Repairs()
         self._generation = self.groups.fabric and self.groups.fabric.generation
@@ -72,7 +71,7 @@ class Executor:
             return Outcome.UNSENDABLE, f"{type(value).__name__} ({describe_exception(error)})"
 
     def _prepare(self, ticket: Ticket) -> None:
-        self.groups.reveal()
+        self.groups.restore()
         if self.groups.fabric is not None:
             recovered = self._generation is not self.groups.fabric.generation
             self._generation = self.groups.fabric.generation
@@ -83,7 +82,7 @@ class Executor:
     def _perform(self, task: Task) -> Any:
         """Everything under this frame may be interrupted."""
         if task.layout not in self._contexts:
-            self._contexts[task.layout] = Rank(self._process, Layout.parse(task.layout))
+            self._contexts[task.layout] = Rank(self._process, raypar.Layout.parse(task.layout))
         set_current(self._contexts[task.layout])
         if task.verb is Verb.NOTHING:
             return _END

@@ -6,7 +6,6 @@ import os
 import socket
 from typing import Any
 
-import psutil
 import torch
 
 from raypar.cluster.executor import Executor
@@ -42,19 +41,13 @@ def join(
     fabric = None
     if options.recover:
         fabric = Fabric(Site(own.rank, device, host, setting.secret, store), wire.listen(host), timeout)
-    elif interface := _interface_of(host):
+    elif interface := setup.interface_of(host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo listens wherever the host name points.
     groups = Groups(device, timeout, fabric)
     groups.start(store, own.rank, size)
     setup.adopt_default_group(groups, own.rank, size, device)
-    process = Process(
-        own.rank, own.local_rank, own.local_size, own.node_rank, device, setting.seed, groups, options.identity
-    )
+    neighbours = range(own.rank - own.local_rank, own.rank - own.local_rank + own.local_size)
+    process = Process(own.rank, neighbours, own.node_rank, device, setting.seed, groups, options.identity)
     executor = Executor(Rank(process, options.layout, own.partition), capture)
     wire.background(Orders(executor, device).follow, coordinator, crew, own.rank)
     return executor
-
-
-def _interface_of(host: str) -> str | None:
-    owners = (name for name, addresses in psutil.net_if_addrs().items() if any(a.address == host for a in addresses))
-    return next(owners, None)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raypar.errors import UsageError, did_you_mean
-from raypar.layout import Layout
+from raypar.layout.geometry import Geometry
 
 
 @dataclass(frozen=True)
 class Options:
-    layout: Layout
+    layout: Geometry
     name: str
     identity: str  # Tells this world from a later one of the same name.
     device: str

@@ -19,6 +19,7 @@ import torch
 from raypar.cluster.executor import Executor
 from raypar.cluster.protocol import Snapshot
 from raypar.errors import describe_exception
+from raypar.rank.state import current
 
 _WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -50,7 +51,9 @@ class Orders:
         executor, frame = self._executor, sys._current_frames().get(self._main)
         # In this order: if the call is seen to be over, the rest is its final state.
         with self._gate._changed:
-            snapshot = Snapshot(self._gate.ticket, self._gate.running, group_count=executor.groups.count)
+            snapshot = Snapshot(
+                self._gate.ticket, self._gate.running, current()._geometry._plain(), group_count=executor.groups.count
+            )
             if executor.failure and executor.failure[0] == snapshot.ticket:
                 snapshot.failure = executor.failure[1]
             if self._fabric is not None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from raypar.cluster.options import Options
 from raypar.cluster.protocol import Assignment, Location, Setting
 from raypar.errors import PlacementError
-from raypar.layout import Coords, Layout
+from raypar.layout.geometry import Geometry
+from raypar.layout.grid import Coords
 
 SHARED_CPU = 0.001  # On an embedded Ray ranks may outnumber cores, but a bundle cannot be empty.
 MOST_GPU_THREADS = 8
@@ -53,7 +54,7 @@ def capacity(resources: Mapping[str, float], demand: Mapping[str, float]) -> int
     return min([*counts, math.ceil(resources.get("GPU", 0))] if "GPU" in demand else counts)
 
 
-def plan_bundles(layout: Layout, capacities: Sequence[int]) -> Plan | None:
+def plan_bundles(layout: Geometry, capacities: Sequence[int]) -> Plan | None:
     """Choose bundles that hold whole tp groups, if the nodes allow it. None if the ranks do not fit at all."""
     size, block = layout.world_size, layout._dense().span("tp")
     if max(capacities, default=0) >= size:
@@ -63,7 +64,7 @@ def plan_bundles(layout: Layout, capacities: Sequence[int]) -> Plan | None:
     return Plan(1, "PACK") if sum(capacities) >= size else None
 
 
-def fill_bundles(layout: Layout, room: Mapping[str, Sequence[int]]) -> list[int] | None:
+def fill_bundles(layout: Geometry, room: Mapping[str, Sequence[int]]) -> list[int] | None:
     """Pick a bundle of a given placement group for each rank. `room` lists, by node, a bundle per rank that fits."""
     size, block = layout.world_size, layout._dense().span("tp")
     nodes = sorted(room.values(), key=len, reverse=True)

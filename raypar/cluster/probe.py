@@ -29,7 +29,8 @@ async def on_node(location: Location, probe: Callable[[Location], T], otherwise:
             return await asyncio.to_thread(probe, location)
         there = NodeAffinitySchedulingStrategy(location.node_id, soft=False)
         task: Any = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(probe)
-        return await asyncio.wait_for(task.remote(location), PROBE_SECONDS)
+        found: T = await asyncio.wait_for(task.remote(location), PROBE_SECONDS)
+        return found
     except (TimeoutError, OSError, psutil.Error, ray.exceptions.RayError):
         return otherwise
 
@@ -54,12 +55,13 @@ def frozen_stack(location: Location) -> str:
 
 
 def end(location: Location) -> None:
-    """Kill the process, and wait until its memory is free."""
-    deadline = time.monotonic() + PROBE_SECONDS
+    """Wait until the process, which Ray has been told to kill, is gone. Kill it if it lingers."""
+    started = time.monotonic()
     with contextlib.suppress(psutil.Error):
         process = _process(location)
-        process.kill()
-        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() - started < PROBE_SECONDS:
+            if time.monotonic() - started > 1:  # Any sooner, and Ray would report a crash.
+                process.kill()
             time.sleep(0.005)
 
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from raypar.comm.records import Traffic
 from raypar.errors import RayparError
-from raypar.layout import Coords
+from raypar.layout.geometry import Geometry
+from raypar.layout.grid import Coords
 
 NAMESPACE = "raypar"
 
@@ -95,6 +96,7 @@ class Snapshot:
 
     ticket: Ticket | None  # Its latest call.
     running: bool
+    layout: Geometry  # That of the world that made the call.
     failure: Failure | None = None
     traffic: Traffic = field(default_factory=Traffic)
     output: Output = ()

@@ -102,6 +102,9 @@ class Supervisor:
         here = {rank: each for rank, each in answers.items() if each.ticket == ticket}
         if self.crew.first_death.done():
             return
+        if here:
+            speaker = max(here.values(), key=lambda each: each.failure is not None)
+            self._wording = Wording(speaker.layout, self.crew.infos)
         if any(each.failure for each in here.values()):
             await self._settle_failure(ticket, here, with_output)
             return
@@ -118,11 +121,10 @@ class Supervisor:
         failures = {rank: each.failure for rank, each in here.items() if each.failure}
         own = {rank: failure for rank, failure in failures.items() if failure.own}
         mismatch = None if own else diagnosis.disagreement(here)
-        if not mismatch and not (own and self.options.recover):
+        if not mismatch and not (own and self.options.recover) and (silent := self._silent(after)):
             # A lost connection is never the cause. A peer has probably died, which Ray is about to notice.
-            if silent := self._silent(after):
-                seconds = min(self.options.collective_timeout, 60.0) if not own else 2.0
-                await self.crew.ask("look", seconds=seconds, ranks=silent)
+            seconds = 2.0 if own else min(self.options.collective_timeout, 60.0)
+            await self.crew.ask("look", seconds=seconds, ranks=silent)
         if self.crew.first_death.done():
             return
         lost = {rank: each.failure for rank, each in before.items() if each.failure}

@@ -11,7 +11,7 @@ from raypar.cluster.diagnosis import Mismatch, Wait
 from raypar.cluster.protocol import Failure, RankInfo
 from raypar.comm.records import rank_list
 from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError
-from raypar.layout import Layout
+from raypar.layout.geometry import Geometry
 
 RESTART = "world.restart() starts new processes and builds the spawned objects again."
 _CRASH_NOISE = re.compile(
@@ -24,13 +24,13 @@ class Cancelled(RayparError):
 
 
 class Wording:
-    def __init__(self, layout: Layout, infos: Sequence[RankInfo]) -> None:
-        self._infos = infos
+    def __init__(self, layout: Geometry, infos: Sequence[RankInfo]) -> None:
+        self._layout, self._infos = layout, infos
         self._axes = [axis for axis in ("tp", "cp", "dp", "pp", "ep") if getattr(layout, axis) > 1]
 
     def who(self, rank: int) -> str:
-        info = self._infos[rank]
-        return f"{rank} ({''.join(f'{axis}={getattr(info.coords, axis)}, ' for axis in self._axes)}node {info.node})"
+        info, coords = self._infos[rank], self._layout.coords(rank)
+        return f"{rank} ({''.join(f'{axis}={getattr(coords, axis)}, ' for axis in self._axes)}node {info.node})"
 
     def raised(self, failures: Mapping[int, Failure]) -> RankError:
         """The first error, with the others attached. The caller unpickles their causes: that may import torch."""
@@ -73,7 +73,7 @@ class Wording:
         info = self._infos[rank]
         return RankError(
             f"Rank {self.who(rank)} raised {failure.summary}\n\n{failure.traceback.rstrip()}",
-            rank=rank, coords=info.coords, node=info.node, traceback=failure.traceback, packed=failure.exception,
+            rank=rank, coords=self._layout.coords(rank), node=info.node, traceback=failure.traceback, packed=failure.exception,
         )  # fmt: skip
 
 

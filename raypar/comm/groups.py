@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -32,49 +33,97 @@ class Groups:
         self.fabric = fabric
         self._backend = backend_for(device.type)
         self._timeout = timedelta(seconds=timeout)
-        self._made: dict[str, dist.ProcessGroup] = {}
+        self._made: dict[str, tuple[dist.ProcessGroup, int]] = {}
+        self._narrowed_to: int | None = None
+        self._counts: dict[int | None, int] = {}  # Torch's count of groups, for each width that is not in use.
+        self._hidden: dist.ProcessGroup | None = None
 
     def start(self, store: dist.Store, rank: int, size: int) -> None:
         if self.fabric is not None:
             make_all_durable(self.fabric)
         store = dist.PrefixStore("default_pg", store)
+        hook = sys.excepthook
         dist.init_process_group(self._backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
+        if hook.__module__ == c10d.__name__:
+            sys.excepthook = hook  # Torch wraps it anew every time, to put the rank before each line.
+        self.adopt()
+
+    def adopt(self) -> None:
         self.world: dist.ProcessGroup = c10d._get_default_group()
 
     def hide(self) -> None:
         """Make torch.distributed look uninitialised, and destroy nothing."""
+        self._hidden = c10d._world.default_pg or self._hidden
         c10d._update_default_pg(None)
 
     def reveal(self) -> None:
-        if c10d._world.default_pg is None:
-            c10d._update_default_pg(self.world)
+        if c10d._world.default_pg is None and self.is_alive(self._hidden):
+            c10d._update_default_pg(self._hidden)
+
+    def narrow(self, size: int, member: bool) -> None:
+        """Make the first `size` ranks the default group, and leave the others with none, until `restore`."""
+        self.restore()
+        if not member:
+            self._hidden = None
+            c10d._update_default_pg(None)
+        elif size < self.world.size():
+            self._switch(size, self.first(size))
+
+    def restore(self) -> None:
+        if c10d._world.default_pg is not self.world:
+            self._switch(None, self.world)
 
     def is_alive(self, group: dist.ProcessGroup | None) -> bool:
         return group in c10d._world.pg_map
 
+    def first(self, size: int) -> dist.ProcessGroup:
+        return self.world if size == self.world.size() else self.get("world", range(size))
+
     def get(self, label: str, members: Sequence[int]) -> dist.ProcessGroup:
         """Return the group of these ranks. Only its members take part in making it, unlike with `new_group`."""
         name = f"{label}-{digest(str(list(members))):016x}"
-        if not self.is_alive(self._made.get(name)):
-            store, index = c10d._get_default_store(), members.index(dist.get_rank())
-            group, _ = c10d._new_process_group_helper(
-                len(members), index, list(members), dist.Backend(self._backend), store, name,
-                timeout=self._timeout, group_desc=label,
-            )  # fmt: skip
-            c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(members)}
-            self._made[name] = group
-        return self._made[name]
+        group, times = self._made.get(name, (None, 0))
+        if group is not None and self.is_alive(group):
+            return group
+        store, index = c10d._world.pg_map[self.world][1], members.index(self.world.rank())
+        backend, bound = dist.Backend(self._backend), self.world.bound_device_id
+        self.world.bound_device_id = None  # Else torch splits the default communicator, which takes every rank.
+        try:
+            made: dist.ProcessGroup = c10d._new_process_group_helper(
+                len(members),
+                index,
+                list(members),
+                backend,
+                store,
+                f"{name}-{times}",
+                timeout=self._timeout,
+                group_desc=label,
+            )[0]
+        finally:
+            self.world.bound_device_id = bound
+        c10d._world.pg_group_ranks[made] = {member: index for index, member in enumerate(members)}
+        self._made[name] = made, times + 1
+        return made
 
     @property
     def count(self) -> int:
         """Torch names new groups by counting them, so after a failed call all ranks must agree on this again."""
-        return int(c10d._world.group_count)
+        return int(self._counts.get(None, c10d._world.group_count))
 
     def renew(self, generation: int, count: int) -> None:
         assert self.fabric is not None
         self.fabric.renew(generation)
+        self.restore()
+        self._counts.clear()
         c10d._world.group_count = count
         c10d._world.pg_coalesce_state.clear()
+
+    def _switch(self, size: int | None, default: dist.ProcessGroup) -> None:
+        # Ranks that sit out make no groups, so each width counts its own, from a number that no other reaches.
+        self._counts[self._narrowed_to] = c10d._world.group_count
+        start = digest(f"{size} {self.fabric and self.fabric.generation.number}")
+        c10d._world.group_count, self._narrowed_to = self._counts.pop(size, start), size
+        c10d._update_default_pg(default)
 
 
 def make_all_durable(fabric: Fabric) -> None:

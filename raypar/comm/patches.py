@@ -35,7 +35,7 @@ def admit_durable_groups() -> None:
 
     def all_gather_into_tensor_out(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
         # The one functional collective whose C++ calls a method that a Python subclass cannot override.
-        group = native._resolve_process_group(group) if isinstance(group, str) else group
+        group = group if isinstance(group, dist.ProcessGroup) else native._resolve_process_group(group)
         native._register_work(out, group._allgather_base(out, input.contiguous(), native.AllgatherOptions()))
         return out
 

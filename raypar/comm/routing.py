@@ -50,8 +50,8 @@ class Router:
         direct = self._is_direct(tensor.device)
         if not direct and (not tensor.is_cpu or tensor.layout != torch.strided):
             raise ValueError(f"A gloo group can {op} only dense CPU tensors. Use an NCCL group for CUDA tensors.")
-        ends = (me, peer) if op == "send" else (peer, me)
-        lane = Lane(self.group.key, *ends, 0 if direct else tag)  # NCCL ignores tags.
+        source, target = (me, peer) if op == "send" else (peer, me)
+        lane = Lane(self.group.key, source, target, 0 if direct else tag)  # NCCL ignores tags.
         record = Record(self.group, lane, op, shapes(tensors), self.timeout)
         generation.journal.open(record)
         if direct:

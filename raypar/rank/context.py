@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -13,8 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from raypar.comm.groups import Groups
 from raypar.comm.records import digest
 from raypar.errors import UsageError
-from raypar.layout import Layout
+from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Grid
+
+if TYPE_CHECKING:
+    from raypar.layout.model import Layout
 
 MESH = ("pp", "dp", "cp", "tp")
 EXPERT_MESH = ("pp", "edp", "ep", "etp")
@@ -25,26 +29,32 @@ class Process:
     """What all the layouts of one process share."""
 
     rank: int
-    local_rank: int
-    local_size: int
+    neighbours: Sequence[int]  # The ranks of its node, itself included.
     node_rank: int
     device: torch.device
     seed: int
     groups: Groups
-    world_identity: str | None = None
+    world_identity: str | None = None  # None without Ray.
+
+    def narrowed(self, size: int, seed: int | None) -> Process:
+        """The same process in a world of only the first `size` ranks."""
+        neighbours = [rank for rank in self.neighbours if rank < size]
+        return replace(self, neighbours=neighbours, seed=self.seed if seed is None else seed)
 
 
 class Rank:
     """One process's place in a layout, and its groups."""
 
-    def __init__(self, process: Process, layout: Layout, partition: Mapping[str, Sequence[int]] | None = None) -> None:
+    def __init__(
+        self, process: Process, layout: Geometry, partition: Mapping[str, Sequence[int]] | None = None
+    ) -> None:
         self.rank = process.rank
         self.world_size = layout.world_size
-        self.local_rank = process.local_rank
-        self.local_size = process.local_size
+        self.local_rank = process.neighbours.index(process.rank)
+        self.local_size = len(process.neighbours)
         self.node_rank = process.node_rank
         self.device = process.device
-        self.layout = layout
+        self._geometry = layout
         self.coords = layout.coords(process.rank)
         self._process = process
         self._partition = partition or {}
@@ -55,6 +65,14 @@ class Rank:
             for axis in self.coords._fields:
                 if layout._size(axis) > 1:
                     self.group(axis)
+            if self.local_size > 1:
+                self._node_group()
+
+    @cached_property
+    def layout(self) -> Layout:
+        from raypar.layout.model import Layout
+
+        return Layout(**self._geometry._changed())
 
     def group(self, *axes: str) -> dist.ProcessGroup:
         """Return the process group of the ranks that differ from this one only along `axes`; with none, the world.
@@ -64,10 +82,10 @@ class Rank:
         groups = self._process.groups
         groups.reveal()
         if not axes:
-            return groups.world
+            return groups.first(self.world_size)
         if not groups.is_alive(self._groups.get(axes)):
-            label = "-".join(self.layout._axes(axes))
-            members = self._partition.get(label) or self.layout.group_of(self.rank, *axes)
+            label = "-".join(self._geometry._axes(axes))
+            members = self._partition.get(label) or self._geometry.group_of(self.rank, *axes)
             if not members:
                 return dist.GroupMember.NON_GROUP_MEMBER  # type: ignore[return-value]
             self._groups[axes] = groups.get(label, members)
@@ -76,27 +94,31 @@ class Rank:
     @cached_property
     def mesh(self) -> DeviceMesh:
         """The root mesh, with dims "pp", "dp", "cp" and "tp". Slice it: `mesh["tp"]`, `mesh["dp", "tp"]`."""
-        return self._mesh(self.layout._dense(), MESH)
+        return self._mesh(self._geometry._dense(), MESH)
 
     @cached_property
     def expert_mesh(self) -> DeviceMesh:
         """The experts' mesh over the same ranks, with dims "pp", "edp", "ep" and "etp"."""
-        return self._mesh(self.layout._expert(), EXPERT_MESH)
+        return self._mesh(self._geometry._expert(), EXPERT_MESH)
 
     def generator(self, *axes: str) -> torch.Generator:
         """Return a random generator on this rank's device, equal along `axes` and different along the others."""
-        names = self.layout._axes(axes) if axes else ()
+        names = self._geometry._axes(axes) if axes else ()
         if names not in self._generators:
-            members = (self.layout.group_of(self.rank, *names) if names else None) or [self.rank]
+            members = (self._geometry.group_of(self.rank, *names) if names else None) or [self.rank]
             seed = (digest(f"{self._process.seed} {names}") >> 2) + members[0]
             self._generators[names] = torch.Generator(self.device).manual_seed(seed)
         return self._generators[names]
 
     def __repr__(self) -> str:
-        return f"<rank {self.rank} of {self.layout} on {self.device}>"
+        return f"<rank {self.rank} of {self._geometry} on {self.device}>"
 
     def __reduce__(self) -> str:
         raise UsageError("A rank's context cannot leave its process. Return its fields, such as current().coords.")
+
+    def _node_group(self) -> dist.ProcessGroup:
+        everyone = self.local_size == self.world_size
+        return self.group() if everyone else self._process.groups.get("node", self._process.neighbours)
 
     def _mesh(self, grid: Grid, axes: tuple[str, ...]) -> DeviceMesh:
         ranks = torch.tensor(grid.array(*([axis] for axis in axes))[0], device="cpu")

@@ -76,7 +76,7 @@ def mark_of(fn: Any) -> Mark:
     """The mark on a function or a bound method."""
     inner = fn.func if isinstance(fn, functools.partial) else fn
     if not inspect.isroutine(inner):  # A callable object. A torch module's work is in `forward`.
-        fn = inner = getattr(inner, "forward", None) or inner.__call__
+        fn = inner = getattr(inner, "forward", None) or getattr(inner, "__call__", inner)  # noqa: B004
     mark = getattr(inner, _ATTRIBUTE, None)
     if not isinstance(mark, Mark):
         return Mark()

@@ -46,7 +46,7 @@ def _collect_exit_handlers() -> list[Callable[[], object]]:
         handlers.append(functools.partial(function, *args, **kwargs))
         return function
 
-    atexit.register = collect  # type: ignore[assignment]
+    atexit.register = collect
     return handlers
 
 

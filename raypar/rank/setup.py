@@ -8,6 +8,7 @@ import threading
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -36,6 +37,11 @@ def bind_device(kind: str, index: int) -> torch.device:
     return device
 
 
+def interface_of(host: str) -> str | None:
+    owners = (name for name, addresses in psutil.net_if_addrs().items() if any(a.address == host for a in addresses))
+    return next(owners, None)
+
+
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -62,7 +68,7 @@ def adopt_default_group(groups: Groups, rank: int, size: int, device: torch.devi
         groups.reveal()
 
     def destroy_process_group(group: Any = None) -> None:
-        if group is None or group is groups.world:
+        if group is None or group in (groups.world, dist.group.WORLD):
             groups.hide()
         else:
             destroy(group)

@@ -8,8 +8,10 @@ from raypar.errors import UsageError
 
 if TYPE_CHECKING:
     from raypar.rank.context import Rank
+    from raypar.rank.meeting import Meeting
 
 _current: Rank | None = None
+_meeting: Meeting | None = None  # Its way to its peers where there is no Ray.
 
 
 def current() -> Rank:
@@ -17,7 +19,7 @@ def current() -> Rank:
     if _current is None:
         raise UsageError(
             "raypar.current() works only on a rank: call it inside a function given to world.run, "
-            "or in an object made by world.spawn."
+            "in an object made by world.spawn, or after raypar.init(layout)."
         )
     return _current
 
@@ -29,3 +31,12 @@ def current_or_none() -> Rank | None:
 def set_current(rank: Rank | None) -> None:
     global _current
     _current = rank
+
+
+def meeting() -> Meeting | None:
+    return _meeting
+
+
+def set_meeting(meeting: Meeting) -> None:
+    global _meeting
+    _meeting = meeting

@@ -56,9 +56,9 @@ def launch(
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
         detached: Let the world outlive this process.
     """
-    identity = uuid.uuid4().hex
+    layout, identity = as_layout(layout), uuid.uuid4().hex
     options = Options(
-        layout=as_layout(layout),
+        layout=layout._plain(),
         name=f"world-{identity[:6]}" if name is None else name,
         identity=identity,
         device=device,
@@ -78,7 +78,7 @@ def launch(
         cwd=os.getcwd(),
     )
     ensure_ray()
-    return World(Session(options), options.layout)
+    return World(Session(options), layout)
 
 
 def _own_paths() -> tuple[str, ...]:

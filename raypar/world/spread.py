@@ -11,7 +11,7 @@ from raypar.cluster import codec
 from raypar.cluster.protocol import Outcome, Reply, Task, Verb
 from raypar.cluster.verdicts import name_ranks
 from raypar.errors import CollectiveMismatch, SerializationError, UsageError, describe_exception
-from raypar.layout import Layout
+from raypar.layout.model import Layout
 from raypar.rank.marks import Mark, PerRank
 from raypar.world import rows
 

@@ -1,5 +1,6 @@
 """`python -m tests.bench [NAME ...]` runs benchmarks, each beside its peer, and prints a table."""
 
+import compileall
 import importlib
 import sys
 
@@ -12,7 +13,9 @@ def main():
     loopback.confine()
     from raypar.cluster.embedded import start_embedded
     from tests.bench.common import HEADER
+    from tests.helpers import ROOT
 
+    compileall.compile_dir(ROOT / "raypar", quiet=1)  # As an installed package is, and as the peers are.
     start_embedded(log_to_driver=False)
     print(HEADER)
     results = []

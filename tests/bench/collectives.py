@@ -33,4 +33,6 @@ def measure():
     for size in (2, 4):
         with raypar.launch(f"dp={size}", device="cpu") as world:
             ours, theirs = world.spawn(Contest).all_reduce(2**20, 30, 20)
-            yield Result(f"all-reduce of 1 MiB on a durable group, {size} ranks", ours, "plain Gloo", theirs, at_most=1.1)
+            yield Result(
+                f"all-reduce of 1 MiB on a durable group, {size} ranks", ours, "plain Gloo", theirs, at_most=1.1
+            )

@@ -29,7 +29,14 @@ class Result:
     def row(self):
         ratio = f"{self.ratio:.1f}× as fast" if self.at_least else f"{self.ratio:.2f}× the cost"
         target = f"≥ {self.at_least:g}×" if self.at_least else f"≤ {self.at_most:g}×"
-        cells = (self.name, self._show(self.ours), self.peer, self._show(self.theirs), ratio, target + " **missed**" * (not self.met))
+        cells = (
+            self.name,
+            self._show(self.ours),
+            self.peer,
+            self._show(self.theirs),
+            ratio,
+            target + " **missed**" * (not self.met),
+        )
         return f"| {' | '.join(cells)} |"
 
     def _show(self, samples):

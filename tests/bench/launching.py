@@ -76,7 +76,9 @@ def _train(size):
 
     with tempfile.TemporaryDirectory() as folder:
         scaling = ScalingConfig(num_workers=size, resources_per_worker={"CPU": 0.1})
-        return timed(TorchTrainer(lambda: None, scaling_config=scaling, run_config=RunConfig(storage_path=folder)).fit), []
+        return timed(
+            TorchTrainer(lambda: None, scaling_config=scaling, run_config=RunConfig(storage_path=folder)).fit
+        ), []
 
 
 def measure():

@@ -1,0 +1,1 @@
+"""Interfaces that existing Megatron-style code is written against, as views of the layout and the current rank."""

@@ -1,0 +1,151 @@
+"""How ranks find each other without Ray, and how one's crash ends the others."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+from raypar.comm import wire
+from raypar.comm.records import digest
+from raypar.comm.store import open_store
+from raypar.errors import RankTimeout, UsageError
+from raypar.rank.launchers import Launch
+
+LINGER_SECONDS = 10.0
+_HELLO_BYTES = 16 + 4
+
+
+class Meeting:
+    """The store that a job's processes share. It outlives their process groups."""
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        self.launch, self._pid = launch, os.getpid()
+        self._note: Path | None = None
+        self._lifelines: list[socket.socket] = []
+        self._leaving = False
+        self._changed = threading.Condition()
+        served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch.size > 1
+        listener = None
+        if launch.size > 1 and launch.address:
+            self.address = launch.address
+        elif not launch.one_node:
+            raise UsageError(
+                f"{launch.launcher} does not say where rank 0 is. Set MASTER_ADDR to its host on every rank, "
+                "as in `mpirun -x MASTER_ADDR=$(hostname) ...`."
+            )
+        elif launch.rank == 0:
+            listener = wire.listen("127.0.0.1")
+            self.address = listener.getsockname()[:2]
+            if launch.size > 1:
+                self._leave_note()
+        else:
+            self.address = self._read_note(timeout)
+        if launch.rank == 0 and listener is None and not served:
+            # Shared, as by torch's own env://, in case the program has a store on this port too.
+            store: dist.Store = dist.TCPStore(
+                *self.address, None, True, timedelta(seconds=timeout), wait_for_workers=False, multi_tenant=True
+            )
+        else:
+            store = open_store(*self.address, listener, timeout)
+        self.store = dist.PrefixStore(f"raypar/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        if launch.size > 1 and not served:  # Torchrun ends the job by itself.
+            self._watch_peers()
+        atexit.register(self._leave)
+
+    def _note_path(self) -> Path:
+        parents = psutil.Process().parents()
+        starter = next(
+            (each for each in parents if each.name().startswith(("hydra", "mpi", "orte", "prte", "slurmstep"))),
+            parents[0],
+        )
+        folder = Path(tempfile.gettempdir(), f"raypar-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise UsageError(f"{folder} belongs to another user. Set MASTER_PORT, or another TMPDIR.")
+        return folder / f"{digest(f'{self.launch.job} {starter.pid} {starter.create_time():.0f}'):x}"
+
+    def _leave_note(self) -> None:
+        self._note = self._note_path()
+        draft = self._note.with_suffix(".draft")
+        draft.write_text(f"{self._pid} {self.address[1]}")
+        draft.replace(self._note)
+
+    def _read_note(self, timeout: float) -> tuple[str, int]:
+        path, deadline = self._note_path(), time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            with contextlib.suppress(FileNotFoundError):
+                pid, port = map(int, path.read_text().split())
+                if psutil.pid_exists(pid):
+                    return "127.0.0.1", port
+            time.sleep(0.02)
+        message = (
+            f"Rank 0 did not call raypar.init within {timeout:g} s of rank {self.launch.rank}. Call it on every rank."
+        )
+        raise RankTimeout(message, rank=0, missing=[0], stacks={})
+
+    def _watch_peers(self) -> None:
+        """Each rank keeps a socket to rank 0. One that closes without a farewell is a crash."""
+        if self.launch.rank > 0:
+            note = self.store.get("lifeline")
+            peer = wire.dial((self.address[0], int(note[16:])), note[:16] + self.launch.rank.to_bytes(4))
+            self._lifelines.append(peer)
+            wire.background(self._watch, peer, 0)
+            return
+        # The others come by the same name as to the store, which here may stand for loopback.
+        listener, secret = wire.listen("127.0.0.1" if self.launch.one_node else ""), secrets.token_bytes(16)
+        self.store.set("lifeline", secret + str(listener.getsockname()[1]).encode())  # type: ignore[arg-type]
+
+        def admit(peer: socket.socket) -> None:
+            with contextlib.suppress(OSError), peer:
+                hello = wire.read(peer, _HELLO_BYTES)
+                if hmac.compare_digest(hello[:16], secret):
+                    with self._changed:
+                        self._lifelines.append(peer)
+                    self._watch(peer, int.from_bytes(hello[16:]))
+
+        def accept() -> None:
+            while True:
+                wire.background(admit, listener.accept()[0])
+
+        wire.background(accept)
+
+    def _watch(self, peer: socket.socket, rank: int) -> None:
+        farewell = b""
+        with contextlib.suppress(OSError):
+            farewell = peer.recv(1)
+        with self._changed:
+            self._lifelines.remove(peer)
+            self._changed.notify_all()
+        if not farewell and not self._leaving:
+            time.sleep(2)  # So that the launcher reports that rank's status, and not this one's.
+            os.write(2, f"raypar: rank {rank} ended abnormally, so rank {self.launch.rank} ends too.\n".encode())
+            os._exit(1)
+
+    def _leave(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._leaving = True
+        if not hasattr(sys, "last_value"):  # After an uncaught error, NCCL's shutdown would wait for the peers.
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            with self._changed:
+                for peer in self._lifelines:
+                    with contextlib.suppress(OSError):
+                        peer.sendall(b".")
+                if self.launch.rank == 0:  # The others may still need its store.
+                    self._changed.wait_for(lambda: not self._lifelines, LINGER_SECONDS)
+        if self._note is not None:
+            self._note.unlink(missing_ok=True)

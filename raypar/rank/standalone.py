@@ -1,0 +1,121 @@
+"""The rank context without Ray."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+
+import torch
+import torch.distributed as dist
+
+from raypar.comm.groups import Groups
+from raypar.errors import UsageError
+from raypar.layout.model import Layout, as_layout
+from raypar.rank import launchers, setup, state
+from raypar.rank.context import Process, Rank
+from raypar.rank.launchers import Launch
+from raypar.rank.meeting import Meeting
+
+TIMEOUT = 600.0
+
+
+def init(
+    layout: Layout | str | None = None,
+    *,
+    device: str = "auto",
+    collective_timeout: float = TIMEOUT,
+    seed: int | None = None,
+) -> Rank:
+    """Make this process a rank without Ray, and return what `raypar.current()` now returns. Call it on every rank.
+
+    It works under torchrun, mpirun and srun, and in plain Python as a world of one. It takes over a default process
+    group that exists. Called again, or in a launched world, it only changes the layout.
+
+    Args:
+        layout: By default the current one, or else `dp` over all ranks.
+        device: "cuda", "cpu", or "auto": CUDA if this process sees a GPU.
+        collective_timeout: The process groups' timeout, in seconds.
+        seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
+    """
+    if device not in ("auto", "cuda", "cpu"):
+        raise UsageError(f"device must be 'auto', 'cuda' or 'cpu', not {device!r}.")
+    known, (rank, size) = live_rank(), place()
+    if layout is None:
+        layout = known.layout if known and known.world_size == size else Layout(dp=size)
+    layout = as_layout(layout)
+    holder = "The world" if known or dist.is_initialized() else f"The {launch().launcher or 'plain Python'} job"
+    layout._require_size(size, holder)  # Before meeting anyone, so that every rank fails by itself.
+    process = known._process if known else join(rank, size, device, collective_timeout, seed)
+    if device not in ("auto", process.device.type):
+        raise UsageError(f"This rank already runs on {process.device}, so it cannot move to {device}.")
+    if seed is not None:
+        setup.seed_everything(seed)
+    if known is None or known.layout != layout or seed is not None:
+        known = Rank(process.narrowed(size, seed), layout)
+    state.set_current(known)
+    return known
+
+
+def live_rank() -> Rank | None:
+    """The current rank, unless the program has destroyed its process groups."""
+    rank = state.current_or_none()
+    return rank if rank and rank._process.groups.is_alive(rank._process.groups.world) else None
+
+
+def launch() -> Launch:
+    """What the launcher said. Joining sets torchrun's variables, so they are read only until then."""
+    meeting = state.meeting()
+    return meeting.launch if meeting else launchers.read_launch(os.environ)
+
+
+def place() -> tuple[int, int]:
+    """This process's rank and the number of ranks, before or after joining."""
+    if known := live_rank():
+        known._process.groups.reveal()
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else launch()[1:3]
+
+
+def meet(as_launch: Launch | None = None, timeout: float = TIMEOUT) -> Meeting:
+    meeting = state.meeting()
+    if meeting is None or (as_launch and meeting.launch != as_launch):
+        meeting = Meeting(as_launch or launch(), timeout)
+        state.set_meeting(meeting)
+    return meeting
+
+
+def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, seed: int | None = None) -> Process:
+    """Form the default group with the other ranks of this size, or take over the one that exists."""
+    if adopted := dist.is_initialized():
+        base = dist.distributed_c10d._get_default_store()
+        device = ("cuda" if "nccl" in dist.get_backend_config() else "cpu") if device == "auto" else device
+    else:
+        base = meet(timeout=timeout).store
+        device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
+    # Every forming needs fresh keys. Ranks that sat some out still agree, since each seat counts its own uses.
+    store = dist.PrefixStore(f"raypar/{size}/{base.add(f'raypar/seat/{size}/{rank}', 1)}", base)
+    node = os.environ.get("GROUP_RANK") if "TORCHELASTIC_RUN_ID" in os.environ else None
+    store.set(f"node/{rank}", f"{secrets.randbits(63)} {node or socket.gethostname()}")
+    seeds, nodes = zip(
+        *(each.split(b" ", 1) for each in store.multi_get([f"node/{r}" for r in range(size)])), strict=True
+    )
+    neighbours = tuple(peer for peer in range(size) if nodes[peer] == nodes[rank])
+    local_rank, node_rank = neighbours.index(rank), list(dict.fromkeys(nodes)).index(nodes[rank])
+    index = 0
+    if device == "cuda" and torch.cuda.is_available():
+        index = launchers.gpu_index(local_rank, len(neighbours), torch.cuda.device_count(), os.environ)
+    groups = Groups(bound := setup.bind_device(device, index), timeout)
+    if adopted:
+        groups.adopt()
+    else:
+        if len(set(nodes)) == 1 and (loopback := setup.interface_of("127.0.0.1")):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        groups.start(store, rank, size)
+        host, port = meet().address
+        variables = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": index if device == "cuda" else local_rank}
+        variables |= {"LOCAL_WORLD_SIZE": len(neighbours), "GROUP_RANK": node_rank}
+        if launch().launcher != "torchrun":
+            os.environ.update(
+                {name: str(value) for name, value in variables.items()}, MASTER_ADDR=host, MASTER_PORT=str(port)
+            )
+    return Process(rank, neighbours, node_rank, bound, int(seeds[0]) if seed is None else seed, groups)

@@ -1,0 +1,34 @@
+"""A hundred set-ups with changing sizes, beside the real Megatron-Core. Prints what each rank holds, early and late."""
+
+import gc
+import json
+import os
+import time
+import warnings
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from raypar.testing import Utils
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from megatron.core import parallel_state
+
+held = []
+for cycle in range(100):
+    size, tp, pp = [(2, 2, 1), (2, 1, 2), (1, 1, 1), (2, 1, 1)][cycle % 4]
+    Utils.set_world_size(size)
+    Utils.initialize_model_parallel(tp, pp)
+    if Utils.rank >= 0:
+        dist.all_reduce(total := torch.ones(1), group=parallel_state.get_model_parallel_group())
+        assert total.item() == tp * pp
+    Utils.destroy_model_parallel()
+    if cycle in (11, 99):
+        gc.collect()
+        time.sleep(0.5)
+        held.append(
+            [psutil.Process().num_fds(), psutil.Process().num_threads(), len(dist.distributed_c10d._world.pg_map)]
+        )
+os.write(1, f"RESULT {json.dumps(held)}\n".encode())
