@@ -38,6 +38,9 @@ __all__ = [
     "UsageError",
     "World",
     "WorldClosed",
+    "attach",
+    "bundles",
+    "connect",
     "current",
     "init",
     "launch",
@@ -50,6 +53,9 @@ _HOMES = MappingProxyType(
     {
         "Layout": "layout.model",
         "World": "world.world",
+        "attach": "world.launch",
+        "bundles": "world.bundles",
+        "connect": "world.connect",
         "current": "rank.state",
         "init": "rank.standalone",
         "launch": "world.launch",
@@ -64,7 +70,9 @@ if TYPE_CHECKING:
     from raypar.rank.marks import one_result, per_rank, split
     from raypar.rank.standalone import init
     from raypar.rank.state import current
-    from raypar.world.launch import launch
+    from raypar.world.bundles import bundles
+    from raypar.world.connect import connect
+    from raypar.world.launch import attach, launch
     from raypar.world.world import World
 else:
 

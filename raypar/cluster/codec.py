@@ -12,9 +12,11 @@ import ray
 from ray import cloudpickle
 from ray.actor import ActorHandle
 
-from raypar.cluster.protocol import Parcel
+from raypar.cluster.parcels import Parcel, Shared
+from raypar.comm.segments import AnyBytes
 
-INLINE_BYTES = 64 * 1024
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+ADOPT_BYTES = 1 << 20  # From this size on, an array stays in the private mapping that it came in.
 
 Substitute = Callable[[Any], tuple[str, Any] | None]
 Resolve = Callable[[str, Any], Any]
@@ -22,6 +24,8 @@ Resolve = Callable[[str, Any], Any]
 
 def encode(value: Any, substitute: Substitute | None = None) -> Parcel:
     """Pickle `value`. The parcel shares its arrays' memory. `substitute` may swap an object for a (kind, key)."""
+    if type(value) in ATOMS:
+        return Parcel(pickle.dumps(value, 5), (), ())
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
     pickler.substitute, pickler.refs = substitute, []
@@ -29,19 +33,28 @@ def encode(value: Any, substitute: Substitute | None = None) -> Parcel:
     return Parcel(file.getvalue(), buffers, pickler.refs)
 
 
-def freeze(parcel: Parcel) -> Any:
-    """Cut a parcel loose from the caller's arrays: by a copy if it is small, else into the object store, once."""
-    if len(parcel.data) + sum(each.raw().nbytes for each in parcel.buffers) > INLINE_BYTES:
-        return ray.put(parcel)
-    return parcel._replace(buffers=[bytes(each.raw()) for each in parcel.buffers])
-
-
 def decode(parcel: Any, resolve: Resolve | None = None) -> Any:
+    """Unpickle a parcel in any of its forms."""
+    if type(parcel) is bytes:
+        return pickle.loads(parcel)
     if isinstance(parcel, ray.ObjectRef):
         parcel = ray.get(parcel)
-    unpickler = _Unpickler(io.BytesIO(parcel.data), buffers=parcel.buffers)
-    unpickler.stand_in = lambda kind, key: parcel.refs[key] if kind == "ref" or resolve is None else resolve(kind, key)
+    data, buffers, refs = parcel.open() if isinstance(parcel, Shared) else parcel
+    if len(data) < 4096 and b"_stand_in" not in bytes(data):
+        return pickle.loads(data, buffers=buffers)
+    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.stand_in = lambda kind, key: refs[key] if kind == "ref" or resolve is None else resolve(kind, key)
     return unpickler.load()
+
+
+class Packed:
+    """A result for Ray's object store: `ray.get` of it gives the value itself."""
+
+    def __init__(self, parcel: Any) -> None:
+        self.parcel = parcel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decode, (self.parcel,)
 
 
 def fetch(value: Any) -> Any:
@@ -88,7 +101,8 @@ def _reduce_tensor(tensor: Any) -> Any:
         return NotImplemented  # A Parameter's own reduction comes back here with its data.
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return NotImplemented if tensor.is_cpu else (_same, (tensor.detach().cpu(),))
-    data = pickle.PickleBuffer(memory_of(flat_bytes(tensor.detach().cpu())))
+    plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    data = pickle.PickleBuffer(memory_of(tensor if plain else flat_bytes(tensor.detach().cpu())))
     trainable = tensor.requires_grad and tensor.is_leaf
     return _tensor, (data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), trainable, vars(tensor))
 
@@ -96,10 +110,13 @@ def _reduce_tensor(tensor: Any) -> Any:
 def _tensor(data: Any, dtype: str, shape: tuple[int, ...], trainable: bool, attributes: dict[str, Any]) -> Any:
     import torch
 
-    from raypar.comm.memory import flat_bytes, memory_of
+    from raypar.comm.memory import memory_of
 
-    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-    memory_of(flat_bytes(tensor))[:] = memoryview(data).cast("B")
+    if _is_ours(data):
+        tensor = torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape).detach()
+    else:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        memory_of(tensor)[:] = memoryview(data).cast("B")
     vars(tensor).update(attributes)
     return tensor.requires_grad_() if trainable else tensor
 
@@ -107,7 +124,12 @@ def _tensor(data: Any, dtype: str, shape: tuple[int, ...], trainable: bool, attr
 def _array(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     import numpy
 
-    return numpy.frombuffer(data, dtype).reshape(shape).copy()
+    array = numpy.frombuffer(data, dtype).reshape(shape)
+    return array if _is_ours(data) else array.copy()
+
+
+def _is_ours(data: Any) -> bool:
+    return type(data) is memoryview and data.nbytes >= ADOPT_BYTES and not data.readonly and type(data.obj) is AnyBytes
 
 
 def _same(value: Any) -> Any:

@@ -16,7 +16,7 @@ from raypar.cluster.options import Options
 from raypar.cluster.protocol import Grant, RankInfo, Recipe, Report, State, Ticket, forget
 from raypar.cluster.supervisor import Supervisor
 from raypar.cluster.verdicts import RESTART
-from raypar.errors import RankDied, RayparError, WorldClosed
+from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
 
 ORPHAN_SECONDS = 60.0
 
@@ -44,6 +44,7 @@ class Coordinator:
         self._state = State.STARTING
         self._failure: RayparError | None = None
         self._notices: list[str] = []
+        self._published: dict[str, Any] = {}
         self._changing = asyncio.Lock()
         self._claimed = False
         self._watchers: list[asyncio.Task[None]] = []
@@ -118,9 +119,27 @@ class Coordinator:
 
     async def remember(self, key: str, recipe: Recipe) -> None:
         self._recipes[key] = recipe
+        if self._options.detached:
+            # Large arguments belong to the job that put them, and would be lost with it. Take copies, still pickled.
+            parcels = [each for task in recipe.tasks for each in (task.common, *task.own)]
+            copies = {each: ray.put(await each) for each in set(filter(_is_ref, parcels))}
+
+            def own(parcel: Any) -> Any:
+                return copies[parcel] if _is_ref(parcel) else parcel
+
+            recipe.tasks = [task._replace(common=own(task.common), own=[*map(own, task.own)]) for task in recipe.tasks]
 
     async def forget(self, key: str) -> None:
         forget(self._recipes, key)
+
+    async def publish(self, name: str, description: Any) -> None:
+        self._published[name] = description
+
+    async def published(self, name: str) -> Any:
+        if name not in self._published:
+            hint = did_you_mean(str(name), map(str, self._published))
+            raise UsageError(f"Nothing is published as {name!r}.{hint} world.publish(name, handle) does that.")
+        return self._published[name]
 
     async def _supervised(self) -> Supervisor:
         if self._state is State.STARTING:
@@ -170,3 +189,7 @@ class Coordinator:
     def _restarted(self) -> RankDied:
         reason = "restart() ended it"
         return RankDied("The world was restarted while this call was running.", node="", reason=reason)
+
+
+def _is_ref(parcel: Any) -> bool:
+    return isinstance(parcel, ray.ObjectRef)

@@ -19,6 +19,7 @@ from raypar.cluster.options import Options
 from raypar.cluster.placement import Reservation
 from raypar.cluster.protocol import Location, Output, RankInfo, Setting, Snapshot
 from raypar.comm.records import rank_list
+from raypar.comm.wire import Address
 from raypar.errors import RankDied, RankTimeout, RayparError, describe_exception
 
 EXIT_SECONDS = 10.0
@@ -42,6 +43,8 @@ class Crew:
         self.actors: list[Any] = []
         self.locations: list[Location] = []
         self.infos: list[RankInfo] = []
+        self.doors: list[Address | None] = []
+        self.secret = secrets.token_bytes(32)
         self.mailboxes = [Mailbox() for _ in reservation.bundles]
         self.first_death: asyncio.Future[tuple[int, Exception]] = asyncio.Future()
         self._lifelines: list[asyncio.Task[None]] = []
@@ -77,17 +80,19 @@ class Crew:
         (port,) = await self._from_all([self.actors[0].host_store.remote()], deadline)
         seed = secrets.randbits(63) if options.seed is None else options.seed
         store = self.locations[0].address, port
-        setting = Setting(reservation.device, assignments[-1].node_rank + 1, store, secrets.token_bytes(16), seed)
+        setting = Setting(
+            reservation.device, assignments[-1].node_rank + 1, store, secrets.token_bytes(16), self.secret, seed
+        )
         joins = [
             actor.join.remote(options, setting, assignment, coordinator, self.number)
             for actor, assignment in zip(self.actors, assignments, strict=True)
         ]
-        self.infos = [
-            RankInfo(rank, options.layout.coords(rank), location.address, device, location.pid, location.node_id)
-            for rank, (location, device) in enumerate(
-                zip(self.locations, await self._from_all(joins, deadline), strict=True)
+        for rank, (device, door) in enumerate(await self._from_all(joins, deadline)):
+            where = self.locations[rank]
+            self.infos.append(
+                RankInfo(rank, options.layout.coords(rank), where.address, device, where.pid, where.node_id)
             )
-        ]
+            self.doors.append(door)
         # Nothing more may be sent to the actors from here: it would queue behind the lifeline.
         self._lifelines = [
             asyncio.create_task(self._watch(rank, actor.lifeline.remote(never)))

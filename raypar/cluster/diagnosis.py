@@ -28,10 +28,10 @@ class Wait(NamedTuple):
 def disagreement(snapshots: Snapshots) -> Mismatch | None:
     """Find ranks that issued different things in the same place of the same lane."""
     unsure = _side_lanes(snapshots)
-    places: defaultdict[tuple[Lane, str | None, int], dict[int, Record]] = defaultdict(dict)
+    places: defaultdict[tuple[Lane, Hashable, int], dict[int, Record]] = defaultdict(dict)
     for rank, snapshot in snapshots.items():
         for record in (*snapshot.traffic.recent, *snapshot.traffic.pending):
-            if record.seq and record.call == str(snapshot.ticket) and record.lane not in unsure:
+            if record.seq and record.call == snapshot.ticket and record.lane not in unsure:
                 places[record.lane, record.call, record.seq][rank] = record
     for _, sides in sorted(places.items(), key=lambda item: item[0][2]):
         if len({record.signature for record in sides.values()}) > 1 or _splits_differ(sides):
@@ -134,7 +134,7 @@ def _has_reached(snapshot: Snapshot, record: Record) -> bool:
             return not (blocked and blocked.on_device and other.on_device and other.started > blocked.started)
         if record.op == "send" and not other.seq and other.lane == record.lane._replace(source=None):
             return True
-    return record.call != str(snapshot.ticket) or _count(snapshot, record.lane) >= record.seq
+    return record.call != snapshot.ticket or _count(snapshot, record.lane) >= record.seq
 
 
 def _blocked_on(snapshot: Snapshot) -> Record | None:
@@ -150,7 +150,7 @@ def _count(snapshot: Snapshot, lane: Lane) -> int:
 
 def _find(snapshot: Snapshot, lane: Lane, seq: int) -> Record | None:
     records = (*snapshot.traffic.pending, *snapshot.traffic.recent)
-    return next((r for r in records if (r.lane, r.seq, r.call) == (lane, seq, str(snapshot.ticket))), None)
+    return next((r for r in records if (r.lane, r.seq, r.call) == (lane, seq, snapshot.ticket)), None)
 
 
 def _tallies(snapshots: Snapshots, unsure: set[Lane]) -> dict[Lane, dict[int, Tally]]:
@@ -181,6 +181,6 @@ def _splits_differ(sides: Mapping[int, Record]) -> bool:
 
 def _deserted(calls: dict[int, str], absent: list[int], snapshots: Snapshots) -> Mismatch:
     for rank in absent:
-        recent = [each for each in snapshots[rank].traffic.recent if each.call == str(snapshots[rank].ticket)]
+        recent = [each for each in snapshots[rank].traffic.recent if each.call == snapshots[rank].ticket]
         calls[rank] = "returned without it" + (f"; its last was {recent[-1]}" if recent else "")
     return Mismatch("A rank returned without an operation that its peers issued", dict(sorted(calls.items())))

@@ -5,20 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
-import inspect
 import os
 import time
 import traceback
 from collections.abc import Iterator
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 from ray import cloudpickle
 
 import raypar
 from raypar.cluster import codec
+from raypar.cluster.functions import Loaded
 from raypar.cluster.gate import Gate
 from raypar.cluster.output import Capture
 from raypar.cluster.protocol import Failure, Outcome, Reply, Task, Ticket, Verb
+from raypar.cluster.tracing import Trace
+from raypar.comm.records import Aborted
 from raypar.errors import UsageError, describe_exception, pickle_exception
 from raypar.rank import marks
 from raypar.rank.context import Rank
@@ -39,7 +42,9 @@ class Executor:
         self.failure: tuple[Ticket, Failure] | None = None
         self._process = root._process
         self._contexts = {str(root._geometry): root}
-        self._objects: dict[str, Any] = {}
+        self._objects: dict[str | None, Any] = {}
+        self._functions = Loaded()
+        self._trace: Trace | None = None
         self._repairs = Repairs()
         self._generation = self.groups.fabric and self.groups.fabric.generation
         set_current(root)
@@ -48,18 +53,21 @@ class Executor:
         if not self.gate.enter(ticket):
             return Reply(Outcome.REFUSED)
         try:
+            trace, began = self._trace, time.monotonic()
             outcome, value = self._attempt(ticket, task)
+            if trace is not None and self._trace is trace:
+                trace.add_call(task.name or task.verb, outcome, began)
             balance = self._generation.journal.balance if self._generation else 0
-            return Reply(outcome, value, balance, () if outcome is Outcome.FAILED else self.capture.take())
+            return Reply(outcome, value, balance, () if outcome == Outcome.FAILED else self.capture.take())
         finally:
             self.gate.leave()
 
-    def _attempt(self, ticket: Ticket, task: Task) -> tuple[Outcome, Any]:
+    def _attempt(self, ticket: Ticket, task: Task) -> tuple[str, Any]:
         try:
             self._prepare(ticket)
             value = self._perform(task)
-            if self._generation and self._generation.fault:
-                self._generation.check()  # The program caught the abort, but its tensors are undefined all the same.
+            if fault := self._fault():
+                raise Aborted(fault)  # The program caught the abort, but its tensors are undefined all the same.
         except BaseException as error:
             self.failure = ticket, self._describe(error)
             return Outcome.FAILED, None
@@ -71,54 +79,73 @@ class Executor:
             return Outcome.UNSENDABLE, f"{type(value).__name__} ({describe_exception(error)})"
 
     def _prepare(self, ticket: Ticket) -> None:
-        self.groups.restore()
-        if self.groups.fabric is not None:
-            recovered = self._generation is not self.groups.fabric.generation
-            self._generation = self.groups.fabric.generation
-            self._generation.journal.begin_call(str(ticket))
+        groups = self.groups
+        groups.restore()
+        if groups.fabric is not None:
+            recovered = self._generation is not groups.fabric.generation
+            self._generation = groups.fabric.generation
+            self._generation.journal.begin_call(ticket)
+            for link, _ in groups.links.values():
+                link.begin_call()
             if recovered:
                 self._repairs.after_failure()
+
+    def _fault(self) -> str | None:
+        """Why raypar cut a collective of this call short, if it did."""
+        for link, _ in self.groups.links.values():
+            if fault := link.fault():
+                return fault
+        return self._generation.fault if self._generation else None
 
     def _perform(self, task: Task) -> Any:
         """Everything under this frame may be interrupted."""
         if task.layout not in self._contexts:
             self._contexts[task.layout] = Rank(self._process, raypar.Layout.parse(task.layout))
         set_current(self._contexts[task.layout])
-        if task.verb is Verb.NOTHING:
-            return _END
-        if task.verb is Verb.DROP:
-            return self._drop(task.target)
-        if task.verb is Verb.STEP:
-            return self._step(task.target)
-        value = self._call(task)
-        if task.verb is Verb.CALL:
-            if inspect.isgenerator(value):
-                raise UsageError("This is a generator. Call it through .stream(...), which yields each of its steps.")
-            return value
-        assert task.keep_as is not None
-        if task.verb is Verb.SPAWN:
-            self._objects[task.keep_as] = value
-            return marks.methods_of(value) if task.wants_result else None
-        if not isinstance(value, Iterator):
-            raise UsageError(f"stream needs a generator, but this returned a {type(value).__name__}. Use a plain call.")
-        self._objects[task.keep_as] = Steps(value, self._process.device.type)
-        return self._step(task.keep_as)
+        match task.verb:
+            case Verb.CALL:
+                value = self._call(task)
+                if type(value) is GeneratorType:
+                    raise UsageError(
+                        "This is a generator. Call it through .stream(...), which yields each of its steps."
+                    )
+                return value
+            case Verb.STEP:
+                return self._step(task.target)
+            case Verb.SPAWN:
+                value = self._objects[task.keep_as] = self._call(task)
+                return marks.methods_of(value) if task.wants_result else None
+            case Verb.STREAM:
+                if not isinstance(value := self._call(task), Iterator):
+                    raise UsageError(f"stream needs a generator, but this returned a {type(value).__name__}.")
+                self._objects[task.keep_as] = Steps(value, self._process.device.type)
+                return self._step(task.keep_as)
+            case Verb.DROP:
+                return self._drop(task.target)
+            case Verb.START_TRACE | Verb.END_TRACE:
+                ended, self._trace = self._trace, Trace() if task.verb == Verb.START_TRACE else None
+                if self._generation:
+                    self._generation.journal.trace = self._trace.collectives if self._trace else None
+                return ended.spans() if ended else []
+        return _END
 
     def _call(self, task: Task) -> Any:
         def resolve(kind: str, key: Any) -> Any:
             return self._object(key) if kind == "handle" else codec.decode(task.own[key], resolve)
 
-        function, args, kwargs = codec.decode(task.common, resolve)
-        if task.target is not None:
-            function = getattr(self._object(task.target), function)
+        function, args, kwargs = (None, (), {}) if task.common is None else codec.decode(task.common, resolve)
+        if isinstance(task.function, str):
+            function = getattr(self._object(task.target), task.function)
+        elif task.function is not None:
+            function = self._functions.load(task.function)
         value = function(*map(codec.fetch, args), **{name: codec.fetch(each) for name, each in kwargs.items()})
-        return asyncio.run(value) if inspect.iscoroutine(value) else value
+        return asyncio.run(value) if type(value) is CoroutineType else value
 
     def _step(self, key: str | None) -> Any:
         return self._object(key).advance(lambda: _END)
 
     def _drop(self, key: str | None) -> None:
-        dropped = self._objects.pop(key or "", None)
+        dropped = self._objects.pop(key, None)
         if isinstance(dropped, Steps):
             dropped.close()
         elif dropped is not None:
@@ -131,10 +158,12 @@ class Executor:
         return self._objects[key]
 
     def _describe(self, error: BaseException) -> Failure:
-        at, own = time.time(), not self.gate.interrupted and not (self._generation and self._generation.fault)
+        at, fault = time.time(), self._fault()
+        own, on_link = not self.gate.interrupted and not fault, bool(fault and fault.startswith("On link"))
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN)]
         packed = pickle_exception(error, cloudpickle.dumps) if own else None
         with contextlib.suppress(RuntimeError):
             traceback.clear_frames(error.__traceback__)  # After an out-of-memory error, its locals hold the memory.
-        return Failure(at, own, describe_exception(error), "".join(report.format()), packed)
+        summary = fault if fault and on_link else describe_exception(error)
+        return Failure(at, own, summary, "".join(report.format()), packed, on_link and "does not match" in summary)

@@ -31,7 +31,8 @@ class Gate:
         self.running = False
         self.interrupted = False
         self._user_code = user_code
-        self._changed = threading.Condition()
+        self.lock = threading.RLock()
+        self._changed = threading.Condition(self.lock)
         self._turn, self._limit, self._undecided = 0, 0.0, False
         self._stopping_since: float | None = None
         self._raised_at = 0.0
@@ -39,17 +40,20 @@ class Gate:
 
     def enter(self, ticket: Ticket) -> bool:
         """Start a call, unless its turn is over. All ranks decide alike."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._undecided)
+        with self.lock:
+            while self._undecided:
+                self._changed.wait()
             if ticket.turn != self._turn or ticket.number > self._limit:
                 return False
             self.ticket, self.running, self.interrupted = ticket, True, False
             return True
 
     def leave(self) -> None:
-        with self._changed:
-            self.running, self._stopping_since = False, None
-            self._changed.notify_all()
+        with self.lock:
+            self.running = False
+            if self._stopping_since is not None:
+                self._stopping_since = None
+                self._changed.notify_all()
 
     def open(self, turn: int) -> None:
         self._set(turn, math.inf)

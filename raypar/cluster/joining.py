@@ -12,8 +12,10 @@ from raypar.cluster.executor import Executor
 from raypar.cluster.options import Options
 from raypar.cluster.orders import Orders
 from raypar.cluster.output import Capture
-from raypar.cluster.protocol import Assignment, Setting
+from raypar.cluster.protocol import Assignment, Location, Setting
+from raypar.cluster.server import Server
 from raypar.comm import wire
+from raypar.comm.cupy_nccl import require_cupy
 from raypar.comm.fabric import Fabric
 from raypar.comm.generation import Site
 from raypar.comm.groups import Groups
@@ -26,22 +28,26 @@ def join(
     options: Options,
     setting: Setting,
     own: Assignment,
-    host: str,
+    here: Location,
     store_socket: socket.socket | None,
     capture: Capture,
     coordinator: Any,
     crew: int,
-) -> Executor:
+) -> tuple[Executor, Server | None]:
     size, timeout = options.layout.world_size, options.collective_timeout
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", own.threads)))
     device = setup.bind_device(setting.device, own.local_rank)
+    if options.collectives == "ray" and device.type == "cuda":
+        require_cupy()
     if options.seed is not None:
         setup.seed_everything(options.seed)
     store = open_store(*setting.store, store_socket, max(options.start_timeout, timeout))
     fabric = None
     if options.recover:
-        fabric = Fabric(Site(own.rank, device, host, setting.secret, store), wire.listen(host), timeout)
-    elif interface := setup.interface_of(host):
+        fabric = Fabric(
+            Site(own.rank, device, here.address, setting.secret, store, here.node_id), timeout, options.collectives
+        )
+    elif interface := setup.interface_of(here.address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo listens wherever the host name points.
     groups = Groups(device, timeout, fabric)
     groups.start(store, own.rank, size)
@@ -49,5 +55,6 @@ def join(
     neighbours = range(own.rank - own.local_rank, own.rank - own.local_rank + own.local_size)
     process = Process(own.rank, neighbours, own.node_rank, device, setting.seed, groups, options.identity)
     executor = Executor(Rank(process, options.layout, own.partition), capture)
-    wire.background(Orders(executor, device).follow, coordinator, crew, own.rank)
-    return executor
+    server = Server(executor, here, setting.call_secret) if options.channel == "auto" else None
+    wire.background(Orders(executor, server, device).follow, coordinator, crew, own.rank)
+    return executor, server

@@ -20,6 +20,7 @@ class Options:
     identity: str  # Tells this world from a later one of the same name.
     device: str
     collectives: str
+    channel: str
     collective_timeout: float
     recover: bool
     cpus_per_rank: float | None
@@ -37,7 +38,10 @@ class Options:
 
     def __post_init__(self) -> None:
         _one_of("device", self.device, ("auto", "cuda", "cpu"))
-        _one_of("collectives", self.collectives, ("torch",))
+        _one_of("collectives", self.collectives, ("torch", "ray"))
+        _one_of("channel", self.channel, ("auto", "ray"))
+        if self.collectives == "ray" and not self.recover:
+            raise UsageError("recover=False hands out torch's own groups, which collectives='ray' cannot carry.")
         _positive("collective_timeout", self.collective_timeout)
         _positive("start_timeout", self.start_timeout)
         if self.cpus_per_rank is not None:

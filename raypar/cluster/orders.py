@@ -18,6 +18,7 @@ import torch
 
 from raypar.cluster.executor import Executor
 from raypar.cluster.protocol import Snapshot
+from raypar.cluster.server import Server
 from raypar.errors import describe_exception
 from raypar.rank.state import current
 
@@ -26,7 +27,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Orders:
-    def __init__(self, executor: Executor, device: torch.device) -> None:
+    def __init__(self, executor: Executor, server: Server | None, device: torch.device) -> None:
+        self._server = server
         self._executor, self._gate, self._device = executor, executor.gate, device
         self._fabric = executor.groups.fabric
         self._main = threading.main_thread().ident or 0
@@ -50,7 +52,7 @@ class Orders:
     def look(self, with_output: bool = False, with_stack: bool = False) -> Snapshot:
         executor, frame = self._executor, sys._current_frames().get(self._main)
         # In this order: if the call is seen to be over, the rest is its final state.
-        with self._gate._changed:
+        with self._gate.lock:
             snapshot = Snapshot(
                 self._gate.ticket, self._gate.running, current()._geometry._plain(), group_count=executor.groups.count
             )
@@ -58,13 +60,15 @@ class Orders:
                 snapshot.failure = executor.failure[1]
             if self._fabric is not None:
                 journal = self._fabric.generation.journal
-                if journal.call == str(snapshot.ticket):
+                if journal.call == snapshot.ticket:
                     snapshot.traffic = journal.traffic()
                 others = (each for each in threading.enumerate() if each not in self._own_threads)
                 snapshot.has_helpers = any(not each.daemon or each.ident in journal.side_threads for each in others)
         if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
             snapshot.waits_on_futures = frame.f_code.co_filename.startswith(_TORCH)
             snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._main))
+        for link, _ in list(executor.groups.links.values()) if snapshot.running else ():
+            snapshot.link_wait = link.waiting() or snapshot.link_wait
         if with_stack:
             snapshot.stack = _user_stack(frame) if snapshot.running else "Idle.\n"
         if with_output:
@@ -83,6 +87,8 @@ class Orders:
         self._gate.limit(0)
         if self._fabric is not None:
             self._fabric.generation.abort()
+        for link, _ in list(self._executor.groups.links.values()):
+            link.abort("A call failed in one of the two worlds; that call's error has the cause.")
         self._gate.stop(seconds)
         return self.look(with_output)
 
@@ -92,6 +98,8 @@ class Orders:
                 torch.cuda.synchronize(self._device)  # Raises a sticky CUDA error, which only a new process clears.
             self._executor.groups.renew(turn, group_count)
         self._gate.open(turn)
+        if self._server is not None:
+            self._server.end_turns_before(turn)
 
 
 def _user_stack(frame: FrameType | None) -> str:

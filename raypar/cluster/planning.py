@@ -39,13 +39,16 @@ def choose_device(options: Options, has_gpus: bool) -> str:
 
 def rank_demand(options: Options, device: str, embedded: bool) -> dict[str, float]:
     """What one rank reserves."""
-    demand = {
-        "CPU": options.cpus_per_rank or (SHARED_CPU if embedded else 1),
-        "GPU": options.gpus_per_rank or (1 if device == "cuda" else 0),
-        **options.resources,
-        f"accelerator_type:{options.accelerator_type}": 0.001 if options.accelerator_type else 0,
-    }
-    return {name: amount for name, amount in demand.items() if amount}
+    cpus, gpus = (
+        options.cpus_per_rank or (SHARED_CPU if embedded else 1),
+        options.gpus_per_rank or int(device == "cuda"),
+    )
+    return rank_resources(cpus, gpus, options.resources, options.accelerator_type)
+
+
+def rank_resources(cpus: float, gpus: float, others: Mapping[str, float], accelerator: str | None) -> dict[str, float]:
+    amounts = {"CPU": cpus, "GPU": gpus, **others, f"accelerator_type:{accelerator}": 0.001 if accelerator else 0}
+    return {name: amount for name, amount in amounts.items() if amount}
 
 
 def capacity(resources: Mapping[str, float], demand: Mapping[str, float]) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raypar.comm.records import Traffic
+from raypar.comm.wire import Address
 from raypar.errors import RayparError
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Coords
@@ -31,41 +32,38 @@ class Ticket(NamedTuple):
     turn: int
     number: int  # From 1.
 
-    def __str__(self) -> str:
-        return f"{self.turn}.{self.number}"
 
+class Verb:
+    """Plain strings, like the outcomes: an enum costs microseconds to pickle."""
 
-class Parcel(NamedTuple):
-    """A pickle, its large buffers, and the Ray references in it, which Ray itself must see to count them."""
-
-    data: bytes
-    buffers: Sequence[Any] = ()
-    refs: Sequence[Any] = ()
-
-
-class Verb(enum.StrEnum):
     CALL = "call"  # Reply with the result.
     SPAWN = "spawn"  # Keep the result, and reply with its methods.
     STREAM = "stream"  # Keep the resulting generator, and reply with its first step.
     STEP = "step"
     DROP = "drop"
     NOTHING = "nothing"
+    START_TRACE = "start trace"
+    END_TRACE = "end trace"
 
 
 class Task(NamedTuple):
-    """One rank's part of a call."""
+    """One rank's part of a call. Parcels may be in any of the forms in `parcels`."""
 
-    verb: Verb
+    verb: str
     layout: str
     target: str | None = None  # The kept object whose method to call, or to step or drop.
     keep_as: str | None = None
-    common: Any = None  # (function or method name, args, kwargs): a Parcel, or an ObjectRef to one.
-    own: Sequence[Any] = ()  # This rank's per-rank values, likewise.
+    name: str = ""
     wants_result: bool = False
+    store_result: bool = False  # Leave a large result in Ray's object store.
+    function: str | bytes | None = None  # A method's name, or a pickled function that cannot change. Else in `common`.
+    common: Any = None  # A parcel of (function, args, kwargs), if there are any.
+    own: Sequence[Any] = ()  # A parcel for each of this rank's per-rank values.
 
 
-class Outcome(enum.StrEnum):
+class Outcome:
     RETURNED = "returned"
+    STORED = "stored"  # The value is an object ref.
     EXHAUSTED = "exhausted"  # The stream has ended.
     UNSENDABLE = "unsendable"  # The result cannot be pickled.
     FAILED = "failed"
@@ -76,7 +74,7 @@ Output = Sequence[tuple[int, bytes]]  # What was written since the last report, 
 
 
 class Reply(NamedTuple):
-    outcome: Outcome
+    outcome: str
     value: Any = None
     balance: int = 0
     output: Output = ()
@@ -88,6 +86,7 @@ class Failure(NamedTuple):
     summary: str
     traceback: str
     exception: tuple[bytes, str] | None
+    link_mismatch: bool = False
 
 
 @dataclass
@@ -105,6 +104,7 @@ class Snapshot:
     cpu_time: float = 0.0
     has_helpers: bool = False  # Other threads of the user's may communicate for it.
     group_count: int = 0
+    link_wait: tuple[str, float] | None = None  # What it waits in for another world, and for how long.
 
 
 class Location(NamedTuple):
@@ -136,7 +136,8 @@ class Setting(NamedTuple):
     device: str
     nodes: int
     store: tuple[str, int]
-    secret: bytes
+    secret: bytes  # Between ranks.
+    call_secret: bytes  # A caller's half, and a rank's half.
     seed: int
 
 
@@ -156,6 +157,8 @@ class Grant(NamedTuple):
     turn: int
     actors: Sequence[Any]
     infos: Sequence[RankInfo]
+    doors: Sequence[Address | None]
+    secret: bytes
 
 
 @dataclass
@@ -167,6 +170,7 @@ class Report:
     warning: str | None = None
     output: dict[int, Output] = field(default_factory=dict)
     more_output: bool = False
+    refused: bool = False  # Its turn ended before it, so no rank has started it or will.
     replaced_for: float = 0.0  # How long ago a restart ended the processes that the call was sent to.
 
 

@@ -12,7 +12,7 @@ from raypar.cluster import diagnosis, probe
 from raypar.cluster.crew import Crew
 from raypar.cluster.protocol import Grant, Report, Snapshot, State, Ticket
 from raypar.cluster.verdicts import RESTART, Cancelled, Wording, name_ranks
-from raypar.errors import RayparError
+from raypar.errors import RankTimeout, RayparError
 
 LOOK_SECONDS = 0.25  # A rank that takes longer to answer is left out of this look.
 STOP_SECONDS = 0.3  # The verdict does not wait longer for ranks to leave a failed call.
@@ -34,6 +34,7 @@ class Supervisor:
         self._turn_is_live = False
         self._queue, self._judging = asyncio.Lock(), asyncio.Lock()
         self._verdicts: OrderedDict[int, tuple[Ticket, RayparError]] = OrderedDict()
+        self._last: OrderedDict[int, int] = OrderedDict()  # The last call of each turn that is over.
         self._suspicion: tuple[Hashable, float] | None = None
         self._warned: Hashable = None
         self._stopped: dict[int, Snapshot] = {}
@@ -53,7 +54,7 @@ class Supervisor:
             self._holder, self._reserved, self._turn_is_live = caller, calls, True
             await self._from_all("open", self._turn, count)
             self._granted = time.monotonic()
-            return Grant(self._turn, self.crew.actors, self.crew.infos)
+            return Grant(self._turn, self.crew.actors, self.crew.infos, self.crew.doors, self.crew.secret)
 
     async def inspect(self, ticket: Ticket, with_output: bool = True) -> Report:
         """Look at a call once. If it has failed, stop it everywhere and say why."""
@@ -61,15 +62,13 @@ class Supervisor:
             report = Report()
             if self._is_live(ticket):
                 await self._examine(ticket, report, with_output)
-            elif self._turn_is_live:
-                # The call is queued behind another caller's, to be refused. That caller may be gone, so see to its call.
-                latest = self._latest(await self.crew.ask("look", seconds=LOOK_SECONDS))
-                await self._examine(latest, Report(), with_output=False)
             if self.crew.first_death.done():
                 await asyncio.shield(self._mourning)
             failed, verdict = self._verdicts.get(ticket.turn, (ticket, None))
             report.verdict = (verdict if failed == ticket else None) or self.broken_by
             report.finished |= not self._is_live(ticket)
+            over = not self._is_live(ticket) or ticket.turn in self._last
+            report.refused = over and ticket.number > self._last.get(ticket.turn, 0)
             if with_output:
                 report.output, report.more_output = self.crew.take_output()
             return report
@@ -121,6 +120,8 @@ class Supervisor:
         failures = {rank: each.failure for rank, each in here.items() if each.failure}
         own = {rank: failure for rank, failure in failures.items() if failure.own}
         mismatch = None if own else diagnosis.disagreement(here)
+        if not own and (across := {rank: each.summary for rank, each in failures.items() if each.link_mismatch}):
+            mismatch = diagnosis.Mismatch("The two worlds of a link disagree", across)
         if not mismatch and not (own and self.options.recover) and (silent := self._silent(after)):
             # A lost connection is never the cause. A peer has probably died, which Ray is about to notice.
             seconds = 2.0 if own else min(self.options.collective_timeout, 60.0)
@@ -149,6 +150,15 @@ class Supervisor:
             return self._wording.timed_out(
                 what, late or silent or wait.record.group.members, await self.crew.stacks(), SLOW
             )
+        for rank, snapshot in here.items():
+            if snapshot.link_wait and snapshot.link_wait[1] > self.options.patience:
+                what = f"Rank {rank} has waited {snapshot.link_wait[1]:.0f} s in {snapshot.link_wait[0]}. Both worlds must "
+                what += "use a link at the same time: submit() on one, and then call the other."
+                if snapshot.link_wait[1] > self.options.collective_timeout:
+                    return RankTimeout(what, rank=rank, missing=[], stacks={})
+                if self._warned != snapshot.ticket:
+                    self._warned, report.warning = snapshot.ticket, what
+                return None
         silence = {rank: box.silent_for for rank, box in enumerate(self.crew.mailboxes)}
         if frozen := [rank for rank, seconds in silence.items() if seconds > self.options.collective_timeout]:
             return await self._frozen(frozen, self.options.collective_timeout)
@@ -194,6 +204,7 @@ class Supervisor:
         self._verdicts[ticket.turn] = ticket, verdict
         while len(self._verdicts) > 64:
             self._verdicts.popitem(last=False)
+        self._close_turn(ticket)
         if not self.options.recover:
             headline = str(verdict).partition("\n")[0]
             self._break(RayparError(f"An earlier call failed, and this world has recover=False. {RESTART}\n{headline}"))
@@ -217,6 +228,7 @@ class Supervisor:
                 self._conclude(Ticket(turn, last), verdict)
                 raise verdict
             if self._turn_is_live:
+                self._close_turn(Ticket(turn, last))
                 await self.crew.ask("limit", last, seconds=0)
         begun, pause = time.monotonic(), 0.001
         while last and not (await self.inspect(Ticket(turn, last), with_output=False)).finished:
@@ -248,6 +260,11 @@ class Supervisor:
         await stopping
         self.broken_by = None  # A death outranks what recover=False made of it.
         self._break(self._wording.died(rank, error, output))
+
+    def _close_turn(self, last: Ticket) -> None:
+        self._last[last.turn] = last.number
+        while len(self._last) > 4096:
+            self._last.popitem(last=False)
 
     def _break(self, why: RayparError) -> None:
         self.state, self.broken_by, self._turn_is_live = State.BROKEN, self.broken_by or why, False

@@ -28,10 +28,37 @@ def nccl_group(store: dist.Store, group: GroupInfo, rank: int, options: Any) -> 
     return plain_group(store, backend, dist.ProcessGroup.BackendType.NCCL, ("cuda",))
 
 
+class CupyGroup:
+    """Ray collective on CuPy's NCCL, with the life cycle of one of torch's groups."""
+
+    supports_coalescing = True
+
+    def __init__(self, generation: Generation, store: GenerationStore, group: GroupInfo) -> None:
+        from raypar.comm.cupy_nccl import CupyCarrier
+        from raypar.comm.ray_collective import ThroughRay
+
+        index, size = group.members.index(generation.site.rank), len(group.members)
+        carrier = CupyCarrier(generation, store, index, size)
+        self._front = ThroughRay(index, size, carrier)
+        self.abort = carrier.abort
+
+    def shutdown(self) -> None:
+        self._front.close()
+
+    def name(self) -> str:
+        return "nccl"
+
+    def _get_backend(self, device: torch.device) -> CupyGroup:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._front, name)
+
+
 class DeviceLine:
     """Hands operations straight to the backend, and leaves the journal a way to see when each has ended."""
 
-    def __init__(self, generation: Generation, group: GroupInfo, make: Callable[[dist.Store], Any]) -> None:
+    def __init__(self, generation: Generation, group: GroupInfo, make: Callable[[GenerationStore], Any]) -> None:
         self._generation = generation
         self._store = GenerationStore(generation, f"{group.key}/device")
         self.inner = make(self._store)
@@ -45,7 +72,7 @@ class DeviceLine:
             self._generation.check()
             self._generation.journal.close(record)
             raise
-        record.waited = blocking
+        record.waited = blocking or (work is None and self._batch is None)
         if self._batch is not None:
             self._batch.append(record)
             return Finished(operation.outputs)
@@ -63,7 +90,7 @@ class DeviceLine:
         self.inner.abort()
 
     def close(self) -> None:
-        if not self._generation.aborted:
+        if not self._generation.aborted or isinstance(self.inner, CupyGroup):
             self.inner.shutdown()
         self._store.clear()
 

@@ -9,8 +9,8 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NoReturn, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -29,13 +29,16 @@ class Site:
     host: str
     secret: bytes
     store: dist.Store
+    node: str
+    known: dict[int, wire.Address] = field(default_factory=dict)
 
-    def announce(self, port: int) -> None:
-        self.store.set(f"raypar/wire/{self.rank}", json.dumps([self.host, port]))
+    def announce(self, address: wire.Address) -> None:
+        self.store.set(f"raypar/wire/{self.rank}", json.dumps(address))
 
-    def address_of(self, rank: int) -> tuple[str, int]:
-        host, port = json.loads(self.store.get(f"raypar/wire/{rank}"))
-        return host, port
+    def address_of(self, rank: int) -> wire.Address:
+        if rank not in self.known:
+            self.known[rank] = wire.Address(*json.loads(self.store.get(f"raypar/wire/{rank}")))
+        return self.known[rank]
 
 
 class Part(Protocol):
@@ -74,6 +77,25 @@ class Generation:
             self.changed.wait_for(lambda: self.aborted or ready())
         self.check()
 
+    def unless_aborted(self, make: Callable[[], Any], problem: str) -> Any:
+        """Run what nothing can wake in another thread, and wait for it in a way that an abort ends."""
+        outcome: list[Any] = []
+
+        def connect() -> None:
+            try:
+                made = make()
+            except Exception as error:
+                made = error.with_traceback(None)
+            with self.changed:
+                outcome.append(made)
+                self.changed.notify_all()
+
+        wire.background(connect)
+        self.wait_until(lambda: outcome)
+        if isinstance(outcome[0], Exception):
+            self.fail(f"{problem}: {outcome[0]}")
+        return outcome.pop()
+
     def own(self, part: Part) -> None:
         with self.changed:
             self._parts.append(part)
@@ -94,9 +116,9 @@ class Generation:
 
     def dial(self, rank: int, group: int, purpose: int) -> socket.socket:
         """Connect to a peer. This never waits for the peer's program."""
-        hello = wire.HELLO.pack(self.site.secret, self.number, group, self.site.rank, purpose)
+        hello = self.site.secret + wire.PEER_HELLO.pack(self.number, group, self.site.rank, purpose)
         try:
-            return self.watch(wire.dial(self.site.address_of(rank), hello))
+            return self.watch(wire.dial(self.site.address_of(rank), self.site.node, hello))
         except (OSError, RuntimeError) as error:
             self.fail(f"rank {rank} cannot be reached from {self.site.host} ({error})")
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raypar.comm import wire
 from raypar.comm.generation import Generation
 from raypar.comm.operation import Operation
 from raypar.comm.records import GroupInfo
@@ -46,16 +45,17 @@ def plain_group(store: dist.Store, backend: Any, kind: Any, devices: tuple[str, 
 class GlooTransport:
     """Runs one collective at a time, to its end. The members have agreed on each beforehand."""
 
-    def __init__(self, generation: Generation, group: GroupInfo) -> None:
-        self._generation, self._group = generation, group
+    def __init__(self, generation: Generation, group: GroupInfo, through_ray: bool) -> None:
+        self._generation, self._group, self._through_ray = generation, group, through_ray
         self._index = group.members.index(generation.site.rank)
         # With a little grace after an abort, peers that had all begun to connect also all finish.
         self._store = GenerationStore(generation, f"{group.key}/gloo", grace=1.0)
         self._inner: Any = None
+        self._front: Any = None  # The same, or Ray collective on top of it.
         self._busy = False
 
     def run(self, operation: Operation) -> None:
-        inner = self._inner or self._form()
+        inner = self._front or self._form()
         self._busy = True
         try:
             self._generation.check()
@@ -79,29 +79,22 @@ class GlooTransport:
                     inner.recv([torch.empty(1)], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        self._inner = None
+        if self._front is not self._inner:
+            self._front.close()
+        self._front = self._inner = None
         self._store.clear()
 
     def _form(self) -> Any:
-        """Connect in another thread, because nothing can wake Gloo while it connects."""
-        generation, outcome = self._generation, []
+        size, host = len(self._group.members), self._generation.site.host
 
-        def connect() -> None:
-            try:
-                backend = gloo_backend(
-                    self._store, self._index, len(self._group.members), generation.site.host, FORMING
-                )
-                backend.set_timeout(NEVER)
-                made = plain_group(self._store, backend, dist.ProcessGroup.BackendType.GLOO, ("cpu", "cuda"))
-            except RuntimeError as error:
-                made = str(error)
-            with generation.changed:
-                outcome.append(made)
-                generation.changed.notify_all()
+        def connect() -> Any:
+            backend = gloo_backend(self._store, self._index, size, host, FORMING)
+            backend.set_timeout(NEVER)
+            return plain_group(self._store, backend, dist.ProcessGroup.BackendType.GLOO, ("cpu", "cuda"))
 
-        wire.background(connect)
-        generation.wait_until(lambda: outcome)
-        if isinstance(outcome[0], str):
-            generation.fail(f"Gloo could not connect the {self._group.label} group: {outcome[0]}")
-        self._inner = outcome.pop()
-        return self._inner
+        self._front = self._inner = self._generation.unless_aborted(connect, "Gloo could not connect")
+        if self._through_ray:
+            from raypar.comm.ray_collective import ThroughRay, TorchCarrier
+
+            self._front = ThroughRay(self._index, size, TorchCarrier(self._inner))
+        return self._front

@@ -15,6 +15,8 @@ from torch.distributed import distributed_c10d
 from raypar.comm import patches
 from raypar.comm.durable import DurableGroup
 from raypar.comm.fabric import Fabric
+from raypar.comm.generation import Site
+from raypar.comm.link import LinkFabric
 from raypar.comm.records import GroupInfo, digest
 from raypar.comm.routing import Router
 
@@ -34,6 +36,7 @@ class Groups:
         self._backend = backend_for(device.type)
         self._timeout = timedelta(seconds=timeout)
         self._made: dict[str, tuple[dist.ProcessGroup, int]] = {}
+        self.links: dict[str, tuple[LinkFabric, dist.ProcessGroup]] = {}
         self._narrowed_to: int | None = None
         self._counts: dict[int | None, int] = {}  # Torch's count of groups, for each width that is not in use.
         self._hidden: dist.ProcessGroup | None = None
@@ -105,6 +108,23 @@ class Groups:
         self._made[name] = made, times + 1
         return made
 
+    def add_link(self, name: str, site: Site, size: int, backend: str, collectives: str) -> None:
+        """Join a group of `size` ranks from two worlds, as rank `site.rank`. It replaces any link of this name."""
+        assert self.fabric is not None
+        patches.admit_links()
+        if name in self.links:
+            old, group = self.links.pop(name)
+            old.close()
+            dist.destroy_process_group(group)
+        link = LinkFabric(name, site, self.fabric.timeout, collectives)
+        router = Router(link, GroupInfo(f"link-{name}", f"{name!r} link", range(size)), backend, link.timeout, None)
+        group, store = c10d._new_process_group_helper(
+            size, site.rank, [], dist.Backend(PLUGIN), site.store, router.group.key, router, self._timeout
+        )
+        _list_as(group, store, dist.Backend(backend))
+        c10d._world.pg_group_ranks[group] = {index: index for index in range(size)}
+        self.links[name] = link, group
+
     @property
     def count(self) -> int:
         """Torch names new groups by counting them, so after a failed call all ranks must agree on this again."""
@@ -155,10 +175,14 @@ def make_all_durable(fabric: Fabric) -> None:
         given.update(backend=dist.Backend(PLUGIN), backend_options=router, device_id=None)
         group, store = helper(*bound.args, **bound.kwargs)
         if isinstance(group, DurableGroup):
-            c10d._world.pg_map[group] = (asked, store)
-            c10d._world.pg_backend_config[group] = str(config)
+            _list_as(group, store, asked)
         return group, store
 
     dist.Backend.register_backend(PLUGIN, create, extended_api=True, devices=["cpu", "cuda"])
     c10d._new_process_group_helper = durable_helper
     patches.admit_durable_groups()
+
+
+def _list_as(group: dist.ProcessGroup, store: dist.Store, backend: str) -> None:
+    c10d._world.pg_map[group] = (backend, store)
+    c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(backend))

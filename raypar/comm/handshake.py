@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import select
 import socket
 import struct
+from typing import NamedTuple, NoReturn
 
 from raypar.comm import wire
 from raypar.comm.generation import Generation
 from raypar.comm.records import GroupInfo, Record, digest
 
 CARD = struct.Struct("!Qqq")  # the signature's digest; elements that I send you; elements that I expect from you
+SPINS = 150  # About 0.1 ms. Waking a core that has gone to sleep costs more than a small collective.
+
+
+class Peer(NamedTuple):
+    position: int
+    socket: socket.socket
+    poller: select.poll
 
 
 class Handshake:
@@ -17,30 +27,56 @@ class Handshake:
 
     def __init__(self, generation: Generation, group: GroupInfo) -> None:
         self._generation, self._group = generation, group
-        self._peers: list[tuple[int, socket.socket]] | None = None
+        self.peers: list[Peer] | None = None
 
     def agree(self, record: Record) -> None:
-        if self._peers is None:
-            self._peers = self._connect()
-        mark = digest(record.signature)
-        sent, expected = record.splits or ((0,) * len(self._group.members),) * 2
-        index = 0
+        peers = self.peers if self.peers is not None else self._connect()
+        mark, splits = record.mark, record.splits
+        card, position = CARD.pack(mark, 0, 0), 0
         try:
-            for index, peer in self._peers:
-                peer.sendall(CARD.pack(mark, sent[index], expected[index]))
-            for index, peer in self._peers:
-                if wire.read(peer, CARD.size) != CARD.pack(mark, expected[index], sent[index]):
-                    self._generation.fail(f"rank {self._group.members[index]} does not match {record}")
+            for position, peer, _ in peers:
+                peer.sendall(CARD.pack(mark, splits[0][position], splits[1][position]) if splits else card)
+            for position, peer, poller in peers:
+                for _ in range(SPINS):
+                    if poller.poll(0):
+                        break
+                    os.sched_yield()  # Where ranks outnumber cores, this is what lets the peer run.
+                expected = CARD.pack(mark, splits[1][position], splits[0][position]) if splits else card
+                if wire.read(peer, CARD.size) != expected:
+                    self._generation.fail(f"rank {self._group.members[position]} does not match {record}")
         except OSError:
-            self._generation.check()
-            self._generation.fail(f"the connection to rank {self._group.members[index]} closed")
+            self._lost(position)
+
+    def swap(self, number: int, descriptor: int | None = None) -> list[tuple[int, list[int]]]:
+        """Give every peer a number, and perhaps a descriptor, and return theirs. Only after `agree`."""
+        answers, position = [], 0
+        try:
+            for position, peer, _ in self.peers or ():  # noqa: B007
+                socket.send_fds(peer, [number.to_bytes(8)], [] if descriptor is None else [descriptor])
+            for position, peer, _ in self.peers or ():  # noqa: B007
+                data, descriptors, _flags, _address = socket.recv_fds(peer, 8, 1)
+                answers.append((int.from_bytes(data + wire.read(peer, 8 - len(data))), descriptors))
+        except OSError:
+            for _, descriptors in answers:
+                for each in descriptors:
+                    os.close(each)
+            self._lost(position)
+        return answers
 
     def close(self) -> None:
-        for _, peer in self._peers or ():
-            peer.close()
+        for peer in self.peers or ():
+            peer.socket.close()
 
-    def _connect(self) -> list[tuple[int, socket.socket]]:
+    def _lost(self, position: int) -> NoReturn:
+        self._generation.check()
+        self._generation.fail(f"the connection to rank {self._group.members[position]} closed")
+
+    def _connect(self) -> list[Peer]:
         generation, me, name = self._generation, self._generation.site.rank, digest(self._group.key)
         members = list(enumerate(self._group.members))
-        dialled = [(index, generation.dial(rank, name, wire.CHECKS)) for index, rank in members if rank > me]
-        return dialled + [(index, generation.answer(rank, name)) for index, rank in members if rank < me]
+        found = [(index, generation.dial(rank, name, wire.CHECKS)) for index, rank in members if rank > me]
+        found += [(index, generation.answer(rank, name)) for index, rank in members if rank < me]
+        self.peers = [Peer(index, peer, select.poll()) for index, peer in sorted(found, key=lambda each: each[0])]
+        for peer in self.peers:
+            peer.poller.register(peer.socket, select.POLLIN)
+        return self.peers

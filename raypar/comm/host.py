@@ -8,7 +8,7 @@ from collections import deque
 import torch
 import torch.distributed as dist
 
-from raypar.comm import wire
+from raypar.comm import shared, wire
 from raypar.comm.generation import Generation
 from raypar.comm.gloo import GlooTransport
 from raypar.comm.handshake import Handshake
@@ -20,10 +20,13 @@ from raypar.comm.work import Finished, Pending
 class HostLine:
     """A blocking collective runs in its caller's thread. An asynchronous one, and any behind it, in a helper's."""
 
-    def __init__(self, generation: Generation, group: GroupInfo) -> None:
+    def __init__(self, generation: Generation, group: GroupInfo, through_ray: bool) -> None:
         self._generation = generation
         self._handshake = Handshake(generation, group)
-        self._gloo = GlooTransport(generation, group)
+        self._gloo = GlooTransport(generation, group, through_ray)
+        self._position = group.members.index(generation.site.rank)
+        self._shared: shared.SharedTransport | None = None
+        self._may_share = not through_ray
         self._turn = threading.Lock()
         self._wake = threading.Condition()
         self._queue: deque[tuple[Operation, Pending, bool]] = deque()
@@ -59,19 +62,26 @@ class HostLine:
         with self._turn:
             self._handshake.close()
             self._gloo.close()
+            self._shared = None
 
     def _run(self, operation: Operation, record: Record) -> None:
         with self._turn:
             self._generation.check()
-            self._handshake.agree(record)
-            if operation.method == "barrier":
-                return
             try:
-                self._gloo.run(operation)
+                if self._may_share and self._shared is None and operation.method != "barrier":
+                    self._handshake.agree(record)
+                    self._shared = shared.connect(self._handshake, self._position)
+                    self._may_share = self._shared is not None
+                if self._shared is not None and shared.suits(operation):
+                    self._shared.run(operation, record)
+                    return
+                self._handshake.agree(record)
+                if operation.method != "barrier":
+                    self._gloo.run(operation)
             except Aborted:
                 raise
             except Exception:
-                self._generation.journal.close(record)  # Gloo refused the arguments, and the program may go on.
+                self._generation.journal.close(record)  # The arguments were refused, and the program may go on.
                 raise
 
     def _collectives(self) -> None:

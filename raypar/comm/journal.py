@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, MutableSequence
 from types import FrameType
 
 import torch
@@ -30,7 +30,8 @@ class Journal:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.balance = 0
-        self.call: str | None = None
+        self.call: Hashable = None
+        self.trace: MutableSequence[tuple[Record, float]] | None = None  # While tracing: each record, and its end.
         self.side_threads: set[int] = set()
         self._lock = threading.RLock()
         self._tallies: dict[Lane, Tally] = {}
@@ -39,12 +40,12 @@ class Journal:
         self._on_device: deque[tuple[Record, Callable[[], bool]]] = deque()
         self._main = threading.main_thread().ident
 
-    def begin_call(self, call: str) -> None:
+    def begin_call(self, call: Hashable) -> None:
         with self._lock:
             self.call, self.balance, self._tallies = call, 0, {}
 
     def open(self, record: Record) -> None:
-        record.started = time.monotonic()
+        record.started, record.mark = time.monotonic(), digest(record.signature)
         record.file, record.line = _user_line(sys._getframe(2))
         # Threads that Python did not start, such as autograd's, work for the main thread.
         if threading.get_ident() != self._main and not isinstance(threading.current_thread(), threading._DummyThread):
@@ -66,6 +67,8 @@ class Journal:
     def close(self, record: Record) -> None:
         with self._lock:
             self._pending.pop(record, None)
+            if self.trace is not None:
+                self.trace.append((record, time.monotonic()))
 
     def close_when(self, record: Record, ended: Callable[[], bool]) -> None:
         """For work on a device, whose end the host can only poll for."""
@@ -89,7 +92,9 @@ class Journal:
         tally.count += 1
         tally.last, record.seq = record, tally.count
         tally.side_thread |= record.side_thread
-        mark = digest(f"{record.lane[:]}{record.seq}{record.signature}")
+        key, source, target, tag = record.lane
+        # Unlike a string's, the hash of a tuple of integers is the same in every process.
+        mark = hash((digest(key), source or 0, target or 0, tag or 0, record.seq, record.mark))
         tally.digest ^= mark
         members = record.group.members
         if record.is_message:
@@ -98,9 +103,7 @@ class Journal:
             self.balance += mark * (1 - len(members)) if self.rank == members[0] else mark
         if record.splits:
             for peer, sent, expected in zip(members, *record.splits, strict=False):
-                self.balance += digest(f"{mark} {self.rank} {peer} {sent}") - digest(
-                    f"{mark} {peer} {self.rank} {expected}"
-                )
+                self.balance += hash((mark, self.rank, peer, sent)) - hash((mark, peer, self.rank, expected))
         self.balance %= BALANCE_MODULUS
 
 

@@ -62,7 +62,7 @@ class Mail:
         route.unanswered[number] = work
         try:
             with route.lock:
-                route.peer.sendall(ENVELOPE.pack(number, record.lane.tag, digest(record.signature), data.numel()))
+                route.peer.sendall(ENVELOPE.pack(number, record.lane.tag, record.mark, data.numel()))
                 route.peer.sendall(memory_of(data))
         except OSError:
             self._generation.check()
@@ -136,7 +136,7 @@ class Mail:
         work.source = record.group.members.index(letter.source)
         if record.lane.source is None:
             self._generation.journal.resolve_source(record, letter.source)
-        if letter.signature != digest(record.signature):
+        if letter.signature != record.mark:
             work.finish(Aborted(f"what rank {letter.source} sent does not match {record}"))
             wire.hang_up(letter.route.peer)
             return

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-
 import torch
+
+from raypar.comm.segments import AnyBytes
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -14,13 +14,9 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def memory_of(data: torch.Tensor) -> memoryview:
-    """The memory of a flat uint8 tensor. `numpy()` would forbid resizing its storage for ever, which FSDP needs."""
+    """The memory of a contiguous tensor. `numpy()` would forbid resizing its storage for ever, which FSDP needs."""
     if data.numel() == 0:
         return memoryview(bytearray())
-    # One array type for all sizes: ctypes keeps every type that it has made.
-    array = _ANY_SIZE.from_address(data.data_ptr())
+    array = AnyBytes.from_address(data.data_ptr())
     array.owner = data  # type: ignore[attr-defined]
-    return memoryview(array).cast("B")[: data.numel()]
-
-
-_ANY_SIZE = ctypes.c_ubyte * 2**46
+    return memoryview(array).cast("B")[: data.nbytes]

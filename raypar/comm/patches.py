@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -18,6 +19,18 @@ def replace(name: str, function: Any) -> None:
     function = functools.wraps(getattr(dist, name))(function)
     setattr(dist, name, function)
     setattr(distributed_c10d, name, function)
+
+
+def admit_links() -> None:
+    """`get_rank(group)` goes by this process's global rank, which means nothing in a group that joins two worlds."""
+    original = inspect.unwrap(dist.get_rank)
+
+    def get_rank(group: Any = None) -> int:
+        if isinstance(group, DurableGroup):
+            return int(group.rank())
+        return int(original(group))
+
+    replace("get_rank", get_rank)
 
 
 def admit_durable_groups() -> None:

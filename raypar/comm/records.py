@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,7 +40,8 @@ class Record:
     signature: str  # Must be equal on all sides.
     timeout: float
     splits: tuple[Sequence[int], Sequence[int]] | None = None  # Elements sent to, and expected from, each member.
-    call: str | None = None
+    mark: int = 0  # The signature's digest.
+    call: Hashable = None
     seq: int = 0  # Counts from 1 in its lane, within one call.
     file: str = ""
     line: int = 0
@@ -90,6 +92,7 @@ class Traffic:
     pending: list[Record] = field(default_factory=list)  # Oldest first.
 
 
+@functools.lru_cache(maxsize=4096)
 def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raypar.comm.device import DeviceLine, nccl_group
+from raypar.comm.device import CupyGroup, DeviceLine, nccl_group
 from raypar.comm.fabric import Fabric
 from raypar.comm.generation import Generation
 from raypar.comm.host import HostLine
@@ -22,6 +22,7 @@ class Router:
 
     def __init__(self, fabric: Fabric, group: GroupInfo, backend: str, timeout: float, options: Any) -> None:
         self.fabric, self.group, self.backend, self.timeout = fabric, group, backend, timeout
+        self.through_ray = fabric.collectives == "ray"
         self._options = options
         self._lane = Lane(group.key)
         self._lock = threading.Lock()
@@ -35,7 +36,7 @@ class Router:
         record = Record(
             self.group, self._lane, op, f"{op}({details})", seconds if seconds > 0 else self.timeout, splits
         )
-        line = self.line(operation.device)
+        line = self._lines.get(self._is_direct(operation.device)) or self.line(operation.device)
         generation.journal.open(record)
         return self._noted(line.issue(operation, record, not options.asyncOp))
 
@@ -79,7 +80,9 @@ class Router:
         if line is None:
             with self._lock:
                 if direct not in self._lines:
-                    self._lines[direct] = self._device_line(generation) if direct else HostLine(generation, self.group)
+                    self._lines[direct] = (
+                        self._device_line(generation) if direct else HostLine(generation, self.group, self.through_ray)
+                    )
                     generation.own(self._lines[direct])
                 line = self._lines[direct]
         return line
@@ -95,10 +98,14 @@ class Router:
         return self.backend == "nccl" and device.type == "cuda"
 
     def _device_line(self, generation: Generation) -> DeviceLine:
+        if self.through_ray:
+            return DeviceLine(generation, self.group, lambda store: CupyGroup(generation, store, self.group))
         rank = generation.site.rank
         return DeviceLine(generation, self.group, lambda store: nccl_group(store, self.group, rank, self._options))
 
     def _current(self) -> Generation:
+        if self.fabric.stale:
+            self.fabric.catch_up()
         generation = self.fabric.generation
         if generation is not self._generation:
             with self._lock:

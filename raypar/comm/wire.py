@@ -1,4 +1,4 @@
-"""Plain sockets between ranks, for comparing collectives before they run and for CPU sends and receives."""
+"""Plain sockets: Unix ones within a node, TCP between nodes. Needs no torch."""
 
 from __future__ import annotations
 
@@ -6,14 +6,23 @@ import contextlib
 import hmac
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
-HELLO = struct.Struct("!16sQQIB")  # secret, generation, group, the dialling rank, purpose
+SECRET_BYTES = 16
+HELLO_BYTES = 32
 HELLO_SECONDS = 60.0
+PEER_HELLO = struct.Struct("!QQIB11x")  # generation, group, the dialling rank, purpose
 CHECKS, MESSAGES = 0, 1
 
-Greeter = Callable[[socket.socket, int, int, int, int], None]
+
+class Address(NamedTuple):
+    node: str
+    host: str
+    port: int
+    local: str  # The name of a Unix socket in Linux's abstract namespace, which leaves no file. Empty elsewhere.
 
 
 def listen(host: str) -> socket.socket:
@@ -21,33 +30,57 @@ def listen(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
 
 
-def serve(listener: socket.socket, secret: bytes, greet: Greeter) -> None:
-    """Accept peers in the background. `greet` gets each that knows the secret, in a thread that it may keep."""
+class Door:
+    """Accepts connections in the background. `greet` gets each that knows the secret, in a thread that it may keep."""
 
-    def admit(peer: socket.socket) -> None:
+    def __init__(self, host: str, node: str, secret: bytes, greet: Callable[[socket.socket, bytes], None]) -> None:
+        self._secret, self._greet, self._listeners = secret, greet, [listen(host)]
+        if sys.platform == "linux":
+            self._listeners.append(socket.socket(socket.AF_UNIX))
+            self._listeners[1].bind("")
+            self._listeners[1].listen(4096)
+        local = self._listeners[1].getsockname().decode() if len(self._listeners) > 1 else ""
+        self.address = Address(node, host, self._listeners[0].getsockname()[1], local)
+        self._closed = False
+        for listener in self._listeners:
+            background(self._accept, listener)
+
+    def close(self) -> None:
+        self._closed = True
+        for listener in self._listeners:
+            hang_up(listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while not self._closed:
+                try:
+                    background(self._admit, listener.accept()[0])
+                except (OSError, RuntimeError):
+                    threading.Event().wait(0.05)  # Descriptors or threads are short, for now.
+
+    def _admit(self, peer: socket.socket) -> None:
         try:
             peer.settimeout(HELLO_SECONDS)
-            claimed, *hello = HELLO.unpack(read(peer, HELLO.size))
-            if not hmac.compare_digest(claimed, secret):
+            if not hmac.compare_digest(read(peer, SECRET_BYTES), self._secret):
                 raise ConnectionError("wrong secret")
+            hello = read(peer, HELLO_BYTES)
             _tune(peer)
         except OSError:
             peer.close()
         else:
-            greet(peer, *hello)
-
-    def accept() -> None:
-        while listener.fileno() >= 0:
-            with contextlib.suppress(ConnectionError):
-                background(admit, listener.accept()[0])
-
-    background(accept)
+            self._greet(peer, hello)
 
 
-def dial(address: tuple[str, int], hello: bytes) -> socket.socket:
-    peer = socket.create_connection(address, timeout=HELLO_SECONDS)
+def dial(address: Address, from_node: str, greeting: bytes, seconds: float = HELLO_SECONDS) -> socket.socket:
+    peer = None
+    if address.local and address.node == from_node:
+        peer = socket.socket(socket.AF_UNIX)
+        if peer.connect_ex(address.local):  # Containers on one node need not share the namespace.
+            peer.close()
+            peer = None
+    peer = peer or socket.create_connection((address.host, address.port), timeout=seconds)
     _tune(peer)
-    peer.sendall(hello)
+    peer.sendall(greeting)
     return peer
 
 
@@ -80,4 +113,5 @@ def background(target: Callable[..., object], *args: object) -> None:
 
 def _tune(peer: socket.socket) -> None:
     peer.settimeout(None)
-    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if peer.family != socket.AF_UNIX:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

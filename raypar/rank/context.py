@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from raypar.comm.groups import Groups
 from raypar.comm.records import digest
-from raypar.errors import UsageError
+from raypar.errors import UsageError, did_you_mean
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Grid
 
@@ -59,6 +59,7 @@ class Rank:
         self._process = process
         self._partition = partition or {}
         self._groups: dict[tuple[str, ...], dist.ProcessGroup] = {}
+        self._ray_groups: set[str] = set()
         self._generators: dict[tuple[str, ...], torch.Generator] = {}
         if process.groups.fabric is None:
             # Torch's own groups connect as they are made. Make these now, so that any one rank may ask for them.
@@ -109,6 +110,37 @@ class Rank:
             seed = (digest(f"{self._process.seed} {names}") >> 2) + members[0]
             self._generators[names] = torch.Generator(self.device).manual_seed(seed)
         return self._generators[names]
+
+    def ray_group(self, *axes: str) -> str:
+        """Return the name of the same group for `ray.util.collective`. Ranks in its calls count within the group."""
+        if self._process.world_identity is None:
+            raise UsageError("Ray collective works only inside Ray. Use raypar.launch or `raypar run`, or group().")
+        from raypar.comm import cupy_nccl, ray_collective
+
+        group: Any = self.group(*axes)
+        if not isinstance(group, dist.ProcessGroup):
+            raise UsageError(f"Rank {self.rank} is not in the {axes[0]} group.")
+        groups, label = self._process.groups, "-".join(self._geometry._axes(axes)) if axes else "world"
+        name = f"raypar-{group.group_name}"
+        if name not in self._ray_groups:
+            if self.device.type == "cuda" and groups.fabric and groups.fabric.collectives != "ray":
+                cupy_nccl.require_cupy()
+                group = groups.get(f"ray-{label}", dist.get_process_group_ranks(group))
+                group.router.through_ray = True
+            self._ray_groups.add(
+                ray_collective.open_group(name, group.rank(), group.size(), ray_collective.TorchCarrier(group))
+            )
+        return name
+
+    def link(self, name: str) -> dist.ProcessGroup:
+        """Return the group made by `raypar.connect(a, b, name)`: first `a`'s ranks, then `b`'s."""
+        links = self._process.groups.links
+        if name not in links:
+            raise UsageError(
+                f"This world has no link {name!r}.{did_you_mean(name, links)} "
+                "raypar.connect(a, b, name) makes one; make it again after either world restarts."
+            )
+        return links[name][1]
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self._geometry} on {self.device}>"

@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any, Literal, TypeVar, overload
 
 from raypar.errors import UsageError, did_you_mean
@@ -23,6 +24,9 @@ class Mark:
     join: str = "cat"
     empty: str = "call"
     positional: tuple[str, ...] = ()  # The parameters of the bound callable, in order.
+
+
+UNMARKED = Mark()
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,12 +78,14 @@ def split(*names: Any, join: str = "cat", empty: str = "call") -> Any:
 
 def mark_of(fn: Any) -> Mark:
     """The mark on a function or a bound method."""
+    if type(fn) is FunctionType and _ATTRIBUTE not in fn.__dict__:
+        return UNMARKED
     inner = fn.func if isinstance(fn, functools.partial) else fn
     if not inspect.isroutine(inner):  # A callable object. A torch module's work is in `forward`.
         fn = inner = getattr(inner, "forward", None) or getattr(inner, "__call__", inner)  # noqa: B004
     mark = getattr(inner, _ATTRIBUTE, None)
     if not isinstance(mark, Mark):
-        return Mark()
+        return UNMARKED
     if mark.kind != "split":
         return mark
     parameters = inspect.signature(fn).parameters.values()

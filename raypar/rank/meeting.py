@@ -100,7 +100,9 @@ class Meeting:
         """Each rank keeps a socket to rank 0. One that closes without a farewell is a crash."""
         if self.launch.rank > 0:
             note = self.store.get("lifeline")
-            peer = wire.dial((self.address[0], int(note[16:])), note[:16] + self.launch.rank.to_bytes(4))
+            peer = wire.dial(
+                wire.Address("", self.address[0], int(note[16:]), ""), "", note[:16] + self.launch.rank.to_bytes(4)
+            )
             self._lifelines.append(peer)
             wire.background(self._watch, peer, 0)
             return

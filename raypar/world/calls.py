@@ -31,7 +31,7 @@ class Kept:
         return Kept, (self.session, self.shape, self.name, self.key)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False, eq=False, slots=True)
 class Callee:
     """A function, or a method of a spawned object."""
 
@@ -43,11 +43,15 @@ class Callee:
     _target: Kept | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._session.dispatcher.run(self._plain(args, kwargs))
+        spread = self._spread(args, kwargs)
+        tasks = spread.tasks(Verb.CALL, self._target.key if self._target else None)
+        return self._session.dispatcher.run(Call(self._name, tasks, spread.result, spread.objects, spread.refs))
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future:
         """Queue the call, and return its future."""
-        return self._session.dispatcher.submit(self._plain(args, kwargs))
+        spread = self._spread(args, kwargs)
+        tasks = spread.tasks(Verb.CALL, self._target.key if self._target else None, store=True)
+        return self._session.dispatcher.submit(Call(self._name, tasks, spread.delivery, spread.objects, spread.refs))
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """Call a generator, and iterate over its steps."""
@@ -56,27 +60,12 @@ class Callee:
     def __repr__(self) -> str:
         return f"<{self._name} on the ranks of {self._shape.text}>"
 
-    def _spread(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Spread:
+    def _spread(self, args: Sequence[Any], kwargs: Mapping[str, Any], lasting: bool = False) -> Spread:
         self._session.require_usable()
-        spread = Spread(self._shape, self._name, self._mark, self._function, args, kwargs, self._key_of)
-        spread.objects |= {self._target.key} if self._target else set()
+        spread = Spread(self._session, self._shape, self._name, self._mark, self._function, args, kwargs, lasting)
+        if self._target:
+            spread.objects |= {self._target.key}
         return spread
-
-    def _plain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        spread = self._spread(args, kwargs)
-        tasks = spread.tasks(Verb.CALL, self._target.key if self._target else None)
-        return Call(self._name, tasks, spread.result, frozenset(spread.objects), spread.refs)
-
-    def _key_of(self, value: Any) -> str | None:
-        kept = value._raypar_object if isinstance(value, Remote) else None
-        return kept.key if kept and kept.session.options.identity == self._session.options.identity else None
-
-
-class Remote:
-    """What a handle is to a call's arguments."""
-
-    __slots__ = ("_raypar_object",)
-    _raypar_object: Kept
 
 
 class Stream:
@@ -151,4 +140,4 @@ class Stream:
             tasks = spread.tasks(Verb.STEP, kept.key)
         else:
             tasks, self._begun = spread.tasks(Verb.STREAM, target.key if target else None, kept.key), True
-        return Call(spread.name, tasks, collect, frozenset(spread.objects), spread.refs)
+        return Call(spread.name, tasks, collect, spread.objects, spread.refs)

@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -21,7 +21,7 @@ from raypar.world.courier import Courier
 from raypar.world.future import Future
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     name: str
     tasks: Sequence[Task]
@@ -29,7 +29,7 @@ class Call:
     objects: frozenset[str] = frozenset()  # The spawned objects that it uses.
     refs: Sequence[Any] = ()  # Object refs that must be ready first.
     author: object = None
-    future: Future = field(default_factory=Future)
+    future: Future | None = None  # Once it is queued.
     skip_for: tuple[str, BaseException] | None = None
 
 
@@ -52,19 +52,20 @@ class Dispatcher:
 
     def submit(self, call: Call) -> Future:
         call.author = _author()
-        self.enqueue(call)
-        return call.future
+        return self.enqueue(call)
 
-    def enqueue(self, call: Call) -> None:
+    def enqueue(self, call: Call) -> Future:
         """Takes no lock, so a finalizer may call it."""
+        future = call.future = Future()
         self._calls.append(call)
         self._jobs.put(self._drain)
+        return future
 
     def later(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
 
     def run(self, call: Call) -> Any:
-        if threading.current_thread() is self._thread:  # A future's callback is making a call.
+        if threading.get_ident() == self._thread.ident:  # A future's callback is making a call.
             self._drain()
         try:
             if not self._calls and self._running.acquire(blocking=False):
@@ -72,18 +73,20 @@ class Dispatcher:
                     raise UsageError("A world cannot be called from a signal handler or finalizer while it is calling.")
                 return self._perform(call)
         finally:
-            with contextlib.suppress(RuntimeError):  # Placed so that Ctrl-C cannot leave it locked.
+            if self._running._is_owned():  # type: ignore[attr-defined]  # So Ctrl-C cannot leave it locked.
                 self._running.release()
         try:
             return self.submit(call).result()
         except BaseException:
-            call.future.cancel()
+            if call.future:
+                call.future.cancel()
             raise
 
     def _drain(self) -> None:
         with self._running:
             while self._calls:
                 call = self._calls.popleft()
+                assert call.future is not None
                 with contextlib.suppress(InvalidStateError):  # It has been cancelled.
                     try:
                         value = self._perform(call)
@@ -96,7 +99,7 @@ class Dispatcher:
 
     def _perform(self, call: Call) -> Any:
         def tick() -> None:
-            if call.future.cancelled():
+            if call.future and call.future.cancelled():
                 raise CancelledError
 
         tick()
@@ -104,7 +107,9 @@ class Dispatcher:
             name, cause = call.skip_for
             message = f"{call.name} did not run, because {name}, queued before it on the same object, failed."
             raise CallSkipped(message) from cause
-        self._current, call.future._started = call, True
+        self._current = call
+        if call.future:
+            call.future._started = True
         try:
             while (
                 call.refs and ray.wait(list(call.refs), num_returns=len(call.refs), timeout=0.05, fetch_local=False)[1]

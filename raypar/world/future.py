@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections.abc import Generator
-from typing import Any
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+
+class Delivery(NamedTuple):
+    value: Callable[[], Any]
+    refs: Callable[[], list[Any]]
+    is_remote: bool  # Whether `value` has to fetch from the object store.
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -16,5 +23,38 @@ class Future(concurrent.futures.Future[Any]):
     def running(self) -> bool:
         return self._started and not self.done()
 
+    def result(self, timeout: float | None = None) -> Any:
+        outcome = super().result(timeout)
+        return outcome.value() if isinstance(outcome, Delivery) else outcome
+
+    def refs(self, timeout: float | None = None) -> list[Any]:
+        """Wait for the call, and return a Ray object ref for each answering rank's result, unjoined.
+
+        Large results go from the ranks to Ray's object store, and never through this process.
+        """
+        delivery: Delivery = super().result(timeout)
+        return delivery.refs()
+
     def __await__(self) -> Generator[Any, None, Any]:
-        return asyncio.wrap_future(self).__await__()
+        return self._wait().__await__()
+
+    async def _wait(self) -> Any:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def tell(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(ended.set)
+
+        self.add_done_callback(tell)
+        try:
+            await ended.wait()
+        finally:
+            self.cancel()
+        if self.cancelled():
+            raise asyncio.CancelledError
+        outcome = super().result()
+        return (
+            await asyncio.to_thread(self.result)
+            if isinstance(outcome, Delivery) and outcome.is_remote
+            else self.result()
+        )

@@ -7,7 +7,8 @@ from typing import Any
 
 from raypar.errors import did_you_mean
 from raypar.rank.marks import Mark
-from raypar.world.calls import Callee, Kept, Remote
+from raypar.world.calls import Callee, Kept
+from raypar.world.session import Remote
 
 
 class Handle(Remote):

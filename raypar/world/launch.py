@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 import uuid
@@ -10,9 +11,10 @@ from typing import Any
 
 import ray
 
-from raypar.cluster.embedded import ensure_ray
+from raypar.cluster.embedded import connect, ensure_ray
 from raypar.cluster.options import Options
 from raypar.layout.model import Layout, as_layout
+from raypar.world.link import find
 from raypar.world.session import Session
 from raypar.world.world import World
 
@@ -22,6 +24,7 @@ def launch(
     *,
     device: str = "auto",
     collectives: str = "torch",
+    channel: str = "auto",
     collective_timeout: float = 600,
     recover: bool = True,
     name: str | None = None,
@@ -42,7 +45,8 @@ def launch(
     Args:
         layout: A `Layout`, or its string.
         device: "cuda" (one GPU per rank, NCCL), "cpu" (Gloo), or "auto": CUDA if the cluster has GPUs.
-        collectives: What carries the groups' traffic.
+        collectives: What carries the groups' traffic: "torch", or "ray" for Ray collective (CuPy's NCCL on GPUs).
+        channel: What carries calls: "auto" uses direct sockets where it can, and "ray" only Ray's actor calls.
         collective_timeout: Seconds that ranks wait for one another before `RankTimeout`.
         recover: Keep the world through a failed call. With False, the groups are torch's own.
         name: The world's name in the cluster. By default one is made up.
@@ -51,7 +55,8 @@ def launch(
         resources: Custom Ray resources for each rank.
         accelerator_type: Ray's name for the kind of GPU to use.
         runtime_env: A Ray runtime environment for the ranks.
-        placement_group: Put the ranks in this group instead of reserving one.
+        placement_group: Put the ranks in this group instead of reserving one. In a Tune trial or a Serve
+            replica, its own group is the default.
         start_timeout: Seconds to wait for an autoscaler's nodes, and again for the ranks to start.
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
         detached: Let the world outlive this process.
@@ -63,6 +68,7 @@ def launch(
         identity=identity,
         device=device,
         collectives=collectives,
+        channel=channel,
         collective_timeout=collective_timeout,
         recover=recover,
         cpus_per_rank=cpus_per_rank,
@@ -78,7 +84,17 @@ def launch(
         cwd=os.getcwd(),
     )
     ensure_ray()
+    if placement_group is None and ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+        options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
     return World(Session(options), layout)
+
+
+def attach(name: str) -> World:
+    """Return a running world of this cluster by its name. Its calls and its owner's are kept in one order."""
+    if not ray.is_initialized():
+        connect()
+    coordinator, summary = find(name)
+    return World(Session(summary.options, coordinator, summary.ranks), Layout.parse(str(summary.options.layout)))
 
 
 def _own_paths() -> tuple[str, ...]:

@@ -28,11 +28,12 @@ class Link:
         self.options, self.coordinator, self.owner = options, coordinator, owner
         self.closed = False
         self._ray = _ray_session()
+        self.node: str = ray.get_runtime_context().get_node_id()
 
     def start(self, recipes: dict[str, Recipe]) -> list[RankInfo]:
         """Start a coordinator, and through it the ranks."""
         options = self.options
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        here = NodeAffinitySchedulingStrategy(self.node, soft=True)
         factory: Any = ray.remote(
             num_cpus=0,
             lifetime="detached",

@@ -6,10 +6,11 @@ import atexit
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
+from raypar.cluster.functions import Pickled
 from raypar.cluster.options import Options
 from raypar.cluster.protocol import RankInfo, Recipe, Task, Verb, forget
 from raypar.errors import RankDied, RayparError, UsageError
@@ -17,6 +18,16 @@ from raypar.rank.state import current_or_none
 from raypar.world.courier import Courier
 from raypar.world.dispatcher import Call, Dispatcher
 from raypar.world.link import Link
+
+if TYPE_CHECKING:
+    from raypar.world.calls import Kept
+
+
+class Remote:
+    """What a handle is to a call's arguments."""
+
+    __slots__ = ("_raypar_object",)
+    _raypar_object: Kept
 
 
 class Session:
@@ -26,6 +37,7 @@ class Session:
         self.link = Link(options, coordinator, owner=coordinator is None)
         self._recipes: dict[str, Recipe] = {}  # The coordinator has them too. These outlive it.
         self._pid = os.getpid()
+        self.pickled_function = Pickled().get
         self._courier = Courier(self.link, infos if coordinator else self.link.start({}))
         self.dispatcher = Dispatcher(self._courier)
         if self.link.owner and not options.detached:
@@ -43,6 +55,14 @@ class Session:
             raise UsageError(
                 "A rank cannot call its own world: the call would wait for itself. Call the function directly."
             )
+
+    def key_of(self, value: Any) -> str | None:
+        """The key of the object that a handle stands for, if it is on these ranks."""
+        kept = value._raypar_object if isinstance(value, Remote) else None
+        return kept.key if kept and kept.session.options.identity == self.options.identity else None
+
+    def shares_memory(self) -> bool:
+        return self.options.channel == "auto" and all(each.node_id == self.link.node for each in self.infos)
 
     def remember(self, key: str, recipe: Recipe) -> None:
         self._recipes[key] = recipe

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import ray
 
 from raypar.cluster import codec
+from raypar.cluster.parcels import INLINE_BYTES, Shared
 from raypar.cluster.protocol import Outcome, Reply, Task, Verb
 from raypar.cluster.verdicts import name_ranks
 from raypar.errors import CollectiveMismatch, SerializationError, UsageError, describe_exception
 from raypar.layout.model import Layout
 from raypar.rank.marks import Mark, PerRank
 from raypar.world import rows
+from raypar.world.future import Delivery
 
 END = object()
 
@@ -27,60 +30,95 @@ class Shape:
         self.leaders = layout.ranks(pp=layout.pp - 1, tp=0, cp=0)
 
 
+class Caller(Protocol):
+    """What a call's arguments need from the session."""
+
+    def key_of(self, value: Any) -> str | None: ...
+    def pickled_function(self, function: Any) -> bytes | None: ...
+    def shares_memory(self) -> bool: ...
+
+
 class Spread:
     """One call, frozen at the moment it was made: later changes to the arguments do not reach the ranks."""
 
+    objects: frozenset[str] = frozenset()  # The spawned objects among its arguments.
+    left_out: frozenset[int] = frozenset()  # Replicas.
+    refs: Sequence[Any] = ()
+    _common: Any = None
+    _own: Sequence[Sequence[Any]] = ()
+
     def __init__(
-        self, shape: Shape, name: str, mark: Mark, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any],
-        key_of: Callable[[Any], str | None],
+        self, caller: Caller, shape: Shape, name: str, mark: Mark, function: Any, args: Sequence[Any],
+        kwargs: Mapping[str, Any], lasting: bool = False,
     ) -> None:  # fmt: skip
+        """`function` may be a method's name. A `lasting` call is kept, to be made again after a restart."""
         self.shape, self.name, self.mark = shape, name, mark
-        self.objects: set[str] = set()
-        self._handles: list[Any] = []  # Keeps their objects alive: a stream starts only at its first step.
-        self.left_out: set[int] = set()  # Replicas.
-        self._key_of = key_of
-        self._per_rank: list[PerRank] = []
-        args, kwargs = list(args), dict(kwargs)
-        if mark.kind == "split":
-            self._split(args, kwargs)
-        self._named = {**{f"argument {index + 1}": each for index, each in enumerate(args)}, **kwargs}
-        self._common = self._freeze((function, args, kwargs))
-        self._own: list[list[Any]] = []
-        for each in self._per_rank:  # Grows if they are nested.
-            parcels = {key: self._freeze(value) for key, value in {id(v): v for v in each.values}.items()}
-            self._own.append([parcels[id(value)] for value in each.values])
-        tops = (
-            value for each in self._named.values() for value in (each.values if isinstance(each, PerRank) else [each])
-        )
-        self.refs = list({value for value in tops if isinstance(value, ray.ObjectRef)})
-        del self._named, self._per_rank
+        self._function = function if isinstance(function, str) else caller.pickled_function(function)
+        if args or kwargs or self._function is None or mark.kind == "split":
+            self._caller, self._lasting = caller, lasting
+            self._pack(function if self._function is None else None, list(args), dict(kwargs))
 
-    def tasks(self, verb: Verb, target: str | None, keep_as: str | None = None) -> list[Task]:
-        shape, answering = self.shape, set(self._answering(verb))
-        idle, stepping = Task(Verb.NOTHING, shape.text), verb is Verb.STEP
-        return [
-            idle
-            if shape.replica_of[rank] in self.left_out
-            else Task(
-                verb, shape.text, target, keep_as, None if stepping else self._common,
-                () if stepping else [each[rank] for each in self._own], rank in answering,
-            )
-            for rank in range(shape.size)
-        ]  # fmt: skip
+    def tasks(self, verb: str, target: str | None, keep_as: str | None = None, store: bool = False) -> list[Task]:
+        shape, answering = self.shape, self._answering(verb)
+        parts = (None, None) if verb == Verb.STEP else (self._function, self._common)
+        task = Task(verb, shape.text, target, keep_as, self.name, True, store, *parts)
+        if len(answering) == shape.size and not self._own:
+            return [task] * shape.size
+        tasks = [task._replace(wants_result=False)] * shape.size
+        for rank in answering:
+            tasks[rank] = task
+        for rank, replica in enumerate(shape.replica_of):
+            if replica in self.left_out:
+                tasks[rank] = Task(Verb.NOTHING, shape.text)
+            elif self._own and verb != Verb.STEP:
+                tasks[rank] = tasks[rank]._replace(own=[each[rank] for each in self._own])
+        return tasks
 
-    def result(self, replies: Sequence[Reply], verb: Verb = Verb.CALL) -> Any:
+    def result(self, replies: Sequence[Reply], verb: str = Verb.CALL) -> Any:
         values = [self._decode(rank, replies[rank]) for rank in self._answering(verb)]
-        if verb is Verb.SPAWN or self.mark.kind == "one":
+        if verb == Verb.SPAWN or self.mark.kind == "one":
             return values[0]
         return rows.join(values) if self.mark.kind == "split" and self.mark.join == "cat" and values else values
 
+    def delivery(self, replies: Sequence[Reply]) -> Delivery:
+        """The result of a submitted call. Large values stay in the object store until they are asked for."""
+        answers = [replies[rank] for rank in self._answering(Verb.CALL)]
+        outcomes = {each.outcome for each in answers}
+
+        def refs() -> list[Any]:
+            return [
+                each.value if each.outcome == Outcome.STORED else ray.put(codec.Packed(each.value)) for each in answers
+            ]
+
+        self._handles, self._common, self._own = [], None, ()
+        delivery = Delivery(functools.cache(lambda: self.result(replies)), refs, Outcome.STORED in outcomes)
+        if not delivery.is_remote or Outcome.UNSENDABLE in outcomes:
+            delivery.value()
+        return delivery
+
+    def _pack(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._handles: list[Any] = []  # Keeps their objects alive: a stream starts only at its first step.
+        self._per_rank: list[PerRank] = []
+        if self.mark.kind == "split":
+            self._split(args, kwargs)
+        self._given, own = (args, kwargs), []
+        self._common = self._freeze((function, args, kwargs))
+        for each in self._per_rank:  # Grows if they are nested.
+            parcels = {key: self._freeze(value) for key, value in {id(v): v for v in each.values}.items()}
+            own.append([parcels[id(value)] for value in each.values])
+        tops = (
+            top for each in (*args, *kwargs.values()) for top in (each.values if type(each) is PerRank else (each,))
+        )
+        self._own, self.refs = own, list({value for value in tops if isinstance(value, ray.ObjectRef)})
+        del self._given, self._per_rank
+
     def step(self, replies: Sequence[Reply]) -> Any:
         """The next value of a stream, or END. In a split stream a replica may end before the others."""
-        ended = [rank for rank, reply in enumerate(replies) if reply.outcome is Outcome.EXHAUSTED]
+        ended = [rank for rank, reply in enumerate(replies) if reply.outcome == Outcome.EXHAUSTED]
         if len(ended) == len(replies):
             return END
         replicas = {self.shape.replica_of[rank] for rank in ended}
-        going = [rank for rank, reply in enumerate(replies) if reply.outcome is not Outcome.EXHAUSTED]
+        going = [rank for rank, reply in enumerate(replies) if reply.outcome != Outcome.EXHAUSTED]
         if ended and (self.mark.kind != "split" or any(self.shape.replica_of[rank] in replicas for rank in going)):
             raise CollectiveMismatch(
                 f"The stream of {self.name} ended on {name_ranks(ended)} but not on {name_ranks(going)}. "
@@ -90,8 +128,8 @@ class Spread:
         self.left_out |= replicas
         return self.result(replies)
 
-    def _answering(self, verb: Verb) -> Sequence[int]:
-        if verb is Verb.SPAWN or self.mark.kind == "one":
+    def _answering(self, verb: str) -> Sequence[int]:
+        if verb == Verb.SPAWN or self.mark.kind == "one":
             return self.shape.leaders[:1]
         if self.mark.kind == "split":
             return [rank for replica, rank in enumerate(self.shape.leaders) if replica not in self.left_out]
@@ -113,7 +151,7 @@ class Spread:
             shares = [rows.cut(batch[name], start, stop) for start, stop in bounds]
             holder[key] = PerRank(tuple(shares[replica] for replica in self.shape.replica_of))
         if self.mark.empty == "skip":
-            self.left_out = {replica for replica, (start, stop) in enumerate(bounds) if start == stop}
+            self.left_out = frozenset(replica for replica, (start, stop) in enumerate(bounds) if start == stop)
 
     def _substitute(self, value: Any) -> tuple[str, Any] | None:
         if isinstance(value, PerRank):
@@ -122,8 +160,8 @@ class Spread:
             if value not in self._per_rank:
                 self._per_rank.append(value)
             return "own", self._per_rank.index(value)
-        if key := self._key_of(value):
-            self.objects.add(key)
+        if key := self._caller.key_of(value):
+            self.objects |= {key}
             self._handles.append(value)
             return "handle", key
         return None
@@ -134,12 +172,16 @@ class Spread:
         except UsageError:
             raise
         except Exception as error:
-            culprit = next((name for name, each in self._named.items() if not self._pickles(each)), None)
+            named = {**{f"argument {index + 1}": each for index, each in enumerate(self._given[0])}, **self._given[1]}
+            culprit = next((name for name, each in named.items() if not self._pickles(each)), None)
             raise SerializationError(
                 f"Cannot send {culprit or 'the code, or something that it refers to,'} of {self.name} to the ranks: "
                 f"{describe_exception(error)}. Make such an object on the ranks, and pass what it takes to make it."
             ) from error
-        return codec.freeze(parcel)
+        if parcel.size <= INLINE_BYTES:
+            return parcel.copy()
+        # Either way it is written once, however many ranks read it.
+        return (not self._lasting and self._caller.shares_memory() and Shared.write(parcel)) or ray.put(parcel)
 
     def _pickles(self, value: Any) -> bool:
         try:
@@ -149,14 +191,14 @@ class Spread:
         return True
 
     def _decode(self, rank: int, reply: Reply) -> Any:
-        if reply.outcome is Outcome.UNSENDABLE:
+        if reply.outcome == Outcome.UNSENDABLE:
             raise SerializationError(
                 f"{self.name} ran, but rank {rank} cannot send back its result, a {reply.value}. "
                 "Return plain data, and keep such an object on the ranks with world.spawn.",
                 rank=rank,
             )
         try:
-            return codec.decode(reply.value)
+            return ray.get(reply.value) if reply.outcome == Outcome.STORED else codec.decode(reply.value)
         except Exception as error:
             message = f"{self.name} ran, but rank {rank}'s result cannot be read here: {describe_exception(error)}."
             raise SerializationError(message, rank=rank) from error

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import json
+import os
+import pickle
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from raypar.cluster.protocol import RankInfo, Recipe, Task, Verb
-from raypar.errors import UsageError, WorldClosed
+from raypar.cluster.protocol import RankInfo, Recipe, Verb
+from raypar.cluster.tracing import timeline
+from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
 from raypar.rank.marks import Mark, mark_of, name_of
 from raypar.world.calls import Callee, Kept, Stream
@@ -15,7 +20,7 @@ from raypar.world.dispatcher import Call
 from raypar.world.future import Future
 from raypar.world.handle import Handle
 from raypar.world.session import Session
-from raypar.world.spread import Shape
+from raypar.world.spread import Shape, Spread
 
 
 class World:
@@ -56,9 +61,9 @@ class World:
 
     def spawn(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Handle:
         """Build an object on every rank, and return a handle to them. They are freed when the handle is."""
-        spread = self._callee(cls, Mark())._spread(args, kwargs)
+        spread = self._callee(cls, Mark())._spread(args, kwargs, lasting=True)
         kept = Kept(self._session, self._shape, spread.name)
-        tasks, needs = spread.tasks(Verb.SPAWN, None, kept.key), frozenset(spread.objects)
+        tasks, needs = spread.tasks(Verb.SPAWN, None, kept.key), spread.objects
         try:
             call = Call(spread.name, tasks, lambda replies: spread.result(replies, Verb.SPAWN), needs, spread.refs)
             methods = self._session.dispatcher.run(call)
@@ -73,9 +78,38 @@ class World:
         self._require_open()
         view = World(self._session, as_layout(layout), is_view=True)
         view.layout._require_size(self.layout.world_size, f"World {self.name!r}")
-        tasks = [Task(Verb.NOTHING, view._shape.text)] * view._shape.size
-        self._session.dispatcher.run(Call("with_layout", tasks, lambda replies: None))
+        view._on_all(Verb.NOTHING)
         return view
+
+    def publish(self, name: str, handle: Handle) -> None:
+        """Keep a spawned object alive for as long as the world, for `get(name)` in any job."""
+        self._require_open()
+        if self._session.key_of(handle) is None:
+            raise UsageError(f"Only a handle from this world's spawn can be published, not {handle!r}.")
+        kept = handle._raypar_object
+        self._session.link.ask(
+            "publish", name, (kept.key, kept.name, kept.shape.text, pickle.dumps(handle._raypar_methods))
+        )
+        kept.free.detach()
+
+    def get(self, name: str) -> Handle:
+        """Return the handle that was published under `name`."""
+        self._require_open()
+        key, title, layout, methods = self._session.link.ask("published", name)
+        return Handle(Kept(self._session, Shape(Layout.parse(layout)), title, key), pickle.loads(methods))
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Write the calls and collectives of all ranks, during this block, as one timeline for ui.perfetto.dev."""
+        with open(path, "w") as file:  # First, so that a bad path costs no run.
+            self._on_all(Verb.START_TRACE)
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(RayparError):  # What led up to a failure is worth having.
+                    json.dump(timeline(self._on_all(Verb.END_TRACE), self.ranks), file)
+                raise
+            json.dump(timeline(self._on_all(Verb.END_TRACE), self.ranks), file)
 
     def check(self, timeout: float = 5.0) -> None:
         """Raise unless the world can work: every rank is alive and answers within `timeout` seconds."""
@@ -116,8 +150,15 @@ class World:
         if self._closed:
             raise WorldClosed(f"This {self.layout} view of world {self.name!r} is closed.")
 
-    def _callee(self, fn: Any, mark: Mark | None = None) -> Callee:
+    def _on_all(self, verb: str) -> Any:
         self._require_open()
+        spread = Spread(self._session, self._shape, verb, Mark(), verb, (), {})
+        collect = spread.result if verb == Verb.END_TRACE else len
+        return self._session.dispatcher.run(Call(verb, spread.tasks(verb, None), collect))
+
+    def _callee(self, fn: Any, mark: Mark | None = None) -> Callee:
+        if self._closed:
+            self._require_open()
         if isinstance(fn, Callee):
             raise UsageError(f"{fn._name} is a handle's method. Call it directly, or through its .submit or .stream.")
         if not callable(fn):

@@ -1,0 +1,73 @@
+"""The forms that a pickled value travels in: plain bytes, a Parcel, an object ref to a Parcel, or Shared."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from raypar.comm import segments
+
+INLINE_BYTES = 64 * 1024
+
+
+class Parcel(NamedTuple):
+    """A pickle, its large buffers, and the Ray references in it, which Ray itself must see to count them."""
+
+    data: Any
+    buffers: Sequence[Any]
+    refs: Sequence[Any]
+
+    @property
+    def size(self) -> int:
+        return (
+            len(self.data) + sum(memoryview(each).nbytes for each in self.buffers) if self.buffers else len(self.data)
+        )
+
+    def copy(self) -> Parcel:
+        """Cut it loose from the arrays that it was made of."""
+        return Parcel(self.data, [bytes(_raw(each)) for each in self.buffers], self.refs) if self.buffers else self
+
+
+class Shared:
+    """A parcel in a segment of shared memory, for processes on one node. It owns the descriptor."""
+
+    def __init__(self, descriptor: int, spans: Sequence[tuple[int, int]]) -> None:
+        self.descriptor, self.spans = descriptor, spans
+
+    @classmethod
+    def write(cls, parcel: Parcel) -> Shared | None:
+        """None if shared memory is off or full, or the parcel holds references."""
+        if parcel.refs:
+            return None
+        try:
+            spans: list[tuple[int, int]] = []
+            shared, at = cls(segments.create(), spans), 0
+            for part in (memoryview(parcel.data), *map(_raw, parcel.buffers)):
+                spans.append((at, at + part.nbytes))
+                while part.nbytes:  # A write fails cleanly where a store into a mapping would be a bus error.
+                    written = os.pwrite(shared.descriptor, part, at)
+                    part, at = part[written:], at + written
+                at += -at % 64
+        except OSError:
+            return None
+        return shared
+
+    def open(self) -> Parcel:
+        """Map it copy-on-write, so that what is built on it is writable and private without a copy."""
+        memory = segments.attach(self.descriptor, self.spans[-1][1], writable=True, shared=False)
+        data, *buffers = (memory[start:end] for start, end in self.spans)
+        return Parcel(data, buffers, ())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through Ray it goes as an ordinary parcel."""
+        data, buffers, _ = self.open()
+        return Parcel, (bytes(data), [pickle.PickleBuffer(each) for each in buffers], ())
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.descriptor)
+
+
+def _raw(buffer: Any) -> memoryview:
+    return pickle.PickleBuffer(buffer).raw()

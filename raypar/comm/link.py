@@ -1,0 +1,76 @@
+"""The fabric of a group that joins two worlds."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+import time
+
+from raypar.comm.fabric import Fabric
+from raypar.comm.generation import Site
+
+
+class LinkFabric(Fabric):
+    """No one coordinator sees both worlds, so the link keeps its generation's number in a store.
+
+    A failed call on either side ends the generation and counts the number up. Each call reads it at its first use.
+    """
+
+    def __init__(self, name: str, site: Site, timeout: float, collectives: str) -> None:
+        self.name = name
+        self._lock = threading.Lock()
+        super().__init__(site, timeout, collectives)
+        self.used = self.generation
+
+    def begin_call(self) -> None:
+        self.stale = True
+
+    def catch_up(self) -> None:
+        try:
+            self._reach(self.site.store.add("generation", 0))
+        except RuntimeError:
+            self.abort("")
+        self.used, self.stale = self.generation, False
+
+    def abort(self, why: str) -> None:
+        """End the generation on both sides, unless the other has."""
+        generation, store = self.generation, self.site.store
+        if not generation.aborted:
+            with contextlib.suppress(RuntimeError):
+                if store.add("generation", 0) == generation.number:
+                    store.set("why", why)
+                    store.compare_set("generation", str(generation.number), str(generation.number + 1))
+        generation.abort()
+
+    def fault(self) -> str | None:
+        """Why this call's use of the link was cut short, if it was."""
+        if self.stale or not self.used.fault:
+            return None
+        why = "The other world may have died or restarted; then connect them again."
+        with contextlib.suppress(RuntimeError):
+            if self.site.store.add("generation", 0) > self.used.number:
+                why = self.site.store.get("why").decode()
+        return f"On link {self.name!r}, {self.used.fault}. {why}"
+
+    def waiting(self) -> tuple[str, float] | None:
+        """The oldest operation that is waited for, and for how long. Wakes it if the other side has failed."""
+        generation = self.used
+        pending = [] if self.stale else [each for each in generation.journal.traffic().pending if each.waited]
+        if not pending:
+            return None
+        with contextlib.suppress(RuntimeError):
+            if self.site.store.add("generation", 0) == generation.number:
+                return str(pending[0]), time.monotonic() - pending[0].started
+        generation.abort()
+        return None
+
+    def _reach(self, number: int) -> None:
+        with self._lock:
+            if number > self.generation.number:
+                self.generation.abort()
+                self.renew(number)
+
+    def _greet(self, peer: socket.socket, number: int, group: int, rank: int, purpose: int) -> None:
+        self._reach(number)  # The other world may be the first to use a new generation.
+        super()._greet(peer, number, group, rank, purpose)

@@ -1,0 +1,265 @@
+"""Ray collective, in both directions: names for users' `ray.util.collective` calls, and a carrier for torch's groups.
+
+Ray's own backends do not serve. Its Gloo sits on torch's default group and makes no subgroups. Its NCCL meets through
+a named actor that can outlive the group, and cannot be aborted. So raypar registers a backend of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from ray.util import collective
+from ray.util.collective import backend_registry, types
+from ray.util.collective.collective_group.base_collective_group import BaseGroup
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from raypar.comm.operation import split_elements
+
+BACKEND = "RAYPAR"
+
+
+class Carrier(Protocol):
+    """What moves the tensors of a Ray collective group. Ranks are those within the group."""
+
+    def all_reduce(self, tensor: Tensor, op: Any) -> None: ...
+    def reduce(self, tensor: Tensor, root: int, op: Any) -> None: ...
+    def broadcast(self, tensor: Tensor, root: int) -> None: ...
+    def all_gather(self, outputs: list[Tensor], input: Tensor) -> None: ...
+    def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: Any) -> None: ...
+    def send(self, tensor: Tensor, peer: int) -> None: ...
+    def receive(self, tensor: Tensor, peer: int) -> None: ...
+    def barrier(self) -> None: ...
+    def batch(self, whole_group: bool) -> contextlib.AbstractContextManager[None]:
+        """Sends and receives within this run together, so their order cannot deadlock."""
+
+
+def open_group(name: str, rank: int, size: int, carrier: Carrier) -> str:
+    if not collective.is_backend_available(BACKEND):
+        backend_registry.register_collective_backend(BACKEND, RayGroup)
+    if not collective.is_group_initialized(name):
+        collective.init_collective_group(size, rank, BACKEND, name)
+    collective.get_group_handle(name).carrier = carrier
+    return name
+
+
+class RayGroup(BaseGroup):  # type: ignore[misc]
+    """Takes torch tensors, numpy arrays and CuPy arrays, and copies none of them."""
+
+    carrier: Carrier
+
+    @classmethod
+    def backend(cls) -> str:
+        return BACKEND
+
+    @classmethod
+    def check_backend_availability(cls) -> bool:
+        return True
+
+    def allreduce(self, tensors: Sequence[Any], options: Any) -> None:
+        op = _op(options)
+        with _shared(tensors) as (tensor,):
+            self.carrier.all_reduce(tensor, op)
+
+    def reduce(self, tensors: Sequence[Any], options: Any) -> None:
+        with _shared(tensors) as (tensor,):
+            self.carrier.reduce(tensor, options.root_rank, _op(options))
+
+    def broadcast(self, tensors: Sequence[Any], options: Any) -> None:
+        with _shared(tensors) as (tensor,):
+            self.carrier.broadcast(tensor, options.root_rank)
+
+    def allgather(self, lists: Sequence[Sequence[Any]], tensors: Sequence[Any], options: Any) -> None:
+        with _shared([*tensors, *lists[0]]) as (input, *outputs):
+            self.carrier.all_gather(outputs, input)
+
+    def reducescatter(self, tensors: Sequence[Any], lists: Sequence[Sequence[Any]], options: Any) -> None:
+        with _shared([*tensors, *lists[0]]) as (output, *inputs):
+            self.carrier.reduce_scatter(output, inputs, _op(options))
+
+    def send(self, tensors: Sequence[Any], options: Any) -> None:
+        with _shared(tensors) as (tensor,):
+            self.carrier.send(tensor, options.dst_rank)
+
+    def recv(self, tensors: Sequence[Any], options: Any) -> None:
+        with _shared(tensors) as (tensor,):
+            self.carrier.receive(tensor, options.src_rank)
+
+    def barrier(self, options: Any = None) -> None:
+        self.carrier.barrier()
+
+
+class TorchCarrier:
+    """Carries a Ray collective group on a torch process group."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._batch: list[dist.Work] | None = None
+
+    def all_reduce(self, tensor: Tensor, op: Any) -> None:
+        _wait(self._group.allreduce([tensor], _options(c10d.AllreduceOptions, reduceOp=op)))
+
+    def reduce(self, tensor: Tensor, root: int, op: Any) -> None:
+        _wait(self._group.reduce([tensor], _options(c10d.ReduceOptions, reduceOp=op, rootRank=root)))
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        _wait(self._group.broadcast([tensor], _options(c10d.BroadcastOptions, rootRank=root)))
+
+    def all_gather(self, outputs: list[Tensor], input: Tensor) -> None:
+        _wait(self._group.allgather([outputs], [input], _options(c10d.AllgatherOptions)))
+
+    def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: Any) -> None:
+        _wait(self._group.reduce_scatter([output], [inputs], _options(c10d.ReduceScatterOptions, reduceOp=op)))
+
+    def send(self, tensor: Tensor, peer: int) -> None:
+        self._message(self._group.send([tensor.contiguous()], peer, 0))
+
+    def receive(self, tensor: Tensor, peer: int) -> None:
+        self._message(self._group.recv([tensor], peer, 0))
+
+    def barrier(self) -> None:
+        _wait(self._group.barrier(_options(c10d.BarrierOptions)))
+
+    @contextlib.contextmanager
+    def batch(self, whole_group: bool) -> Iterator[None]:
+        works = self._batch = list[dist.Work]()
+        try:
+            yield
+        finally:
+            self._batch = None
+        for work in works:
+            work.wait()
+
+    def _message(self, work: dist.Work) -> None:
+        _wait(work) if self._batch is None else self._batch.append(work)
+
+
+class ThroughRay:
+    """A torch ProcessGroup's methods, made of `ray.util.collective` calls. Each returns when its work is queued."""
+
+    def __init__(self, rank: int, size: int, carrier: Carrier) -> None:
+        self._rank, self._size, self._carrier = rank, size, carrier
+        self._name = open_group(f"raypar-{uuid.uuid4().hex}", rank, size, carrier)
+        self._coalescing = contextlib.ExitStack()
+
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> None:
+        # collective.allreduce keeps its op on a class, where another thread's call could change it.
+        options = types.AllReduceOptions()
+        options.reduceOp = opts.reduceOp
+        for tensor in tensors:
+            collective.get_group_handle(self._name).allreduce([tensor], options)
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> None:
+        collective.reduce(tensors[0], opts.rootRank, self._name, opts.reduceOp)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> None:
+        collective.broadcast(tensors[0], opts.rootRank, self._name)
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
+        collective.allgather(outputs[0], inputs[0], self._name)
+
+    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
+        for index, input in enumerate(inputs):
+            collective.allgather([each[index] for each in outputs], input, self._name)
+
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
+        collective.allgather(list(output.data.view(self._size, *input.shape)), input, self._name)
+
+    def allgather_into_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._allgather_base(output, input, opts)
+
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
+        collective.reducescatter(outputs[0], inputs[0], self._name, opts.reduceOp)
+
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
+        self.reduce_scatter([output], [list(input.data.reshape(self._size, *output.shape))], opts)
+
+    def reduce_scatter_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._reduce_scatter_base(output, input, opts)
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
+        self._exchange(dict(enumerate(outputs[0])) if opts.rootRank == self._rank else {}, {opts.rootRank: inputs[0]})
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
+        self._exchange({opts.rootRank: outputs[0]}, dict(enumerate(inputs[0])) if opts.rootRank == self._rank else {})
+
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any) -> None:
+        self._exchange(dict(enumerate(outputs)), dict(enumerate(inputs)))
+
+    def alltoall_base(self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: Any) -> None:
+        received = output.data.view(-1).split(split_elements(output, rows_in, self._size))
+        self.alltoall(received, input.data.reshape(-1).split(split_elements(input, rows_out, self._size)), opts)
+
+    def barrier(self, opts: Any) -> None:
+        collective.barrier(self._name)
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> None:
+        collective.send(tensors[0], peer, self._name)
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> None:
+        collective.recv(tensors[0], peer, self._name)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalescing.enter_context(self._carrier.batch(whole_group=False))
+
+    def _end_coalescing(self, device: torch.device) -> None:
+        self._coalescing.close()
+
+    def close(self) -> None:
+        # Destroying a group looks up a named actor, which would cost every recovery a trip to Ray's head.
+        with collective.collective._group_mgr_lock:
+            collective.collective._group_mgr._name_group_map.pop(self._name, None)
+
+    def _exchange(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> None:
+        """Ray collective has no all-to-all, gather or scatter, so they are sends and receives."""
+        if self._rank in sends:
+            own = receives.pop(self._rank).data
+            own.copy_(sends.pop(self._rank).data.reshape(own.shape))
+        with self._carrier.batch(whole_group=True):
+            for tensors, move in ((sends, collective.send), (receives, collective.recv)):
+                for peer, tensor in tensors.items():
+                    if tensor.numel():
+                        move(tensor, peer, self._name)
+
+
+@contextlib.contextmanager
+def _shared(arrays: Sequence[Any]) -> Iterator[list[Tensor]]:
+    """Tensors on the arrays' own memory. For CuPy's, the work is queued on CuPy's current stream."""
+    with contextlib.ExitStack() as stack:
+        if not isinstance(arrays[0], Tensor | np.ndarray) and (stream := types.cp.cuda.get_current_stream().ptr):
+            stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream)))
+        yield [
+            each
+            if isinstance(each, Tensor)
+            else torch.from_numpy(each)
+            if isinstance(each, np.ndarray)
+            else torch.from_dlpack(each)
+            for each in arrays
+        ]
+
+
+def _op(options: Any) -> Any:
+    op = options.reduceOp
+    return dist.ReduceOp(getattr(dist.ReduceOp, op.name)) if isinstance(op, types.ReduceOp) else op
+
+
+def _options(make: Any, **values: Any) -> Any:
+    options = make()
+    for name, value in {"asyncOp": False, **values}.items():
+        setattr(options, name, value)
+    return options
+
+
+def _wait(work: dist.Work | None) -> None:
+    if work is not None:
+        work.wait()

@@ -1,0 +1,44 @@
+"""Shared memory without a name. Needs no torch.
+
+A segment is a memfd, and passes between processes only as a descriptor over a Unix socket. So no other user can open
+it, nothing is left after SIGKILL, and the size of /dev/shm does not matter.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import weakref
+
+AnyBytes = ctypes.c_ubyte * 2**46  # One array type for all sizes: ctypes keeps every type that it has made.
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+def create(reserve: int = 0) -> int:
+    """Return a new segment's descriptor. Memory reserved now is an OSError if it is short, and never a bus error."""
+    if not hasattr(os, "memfd_create") or os.environ.get("RAYPAR_SHARED_MEMORY") == "0":
+        raise OSError("shared memory is off")
+    descriptor = os.memfd_create("raypar")
+    try:
+        if reserve:
+            os.posix_fallocate(descriptor, 0, reserve)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def attach(descriptor: int, size: int, writable: bool, shared: bool = True) -> memoryview:
+    """Map a segment until the last view of it goes. Unlike with Python's mmap, no descriptor stays open."""
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    address = _libc.mmap(None, size, protection, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    array = AnyBytes.from_address(address)
+    weakref.finalize(array, _libc.munmap, address, size).atexit = False
+    return memoryview(array).cast("B")[:size]

@@ -1,0 +1,263 @@
+"""Collectives through shared memory, for CPU ranks on one node.
+
+Each member has a segment with two halves, which only it writes. A round is: write one half, shake hands, read the
+peers'. The handshake is a write and a read on a socket, which POSIX counts as synchronising memory, so this holds on
+any processor. A half is written again two rounds later, and by then every peer has shown that it has done reading.
+
+Reductions always run in rank order, so all ranks get the same bits, run after run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raypar.comm import segments
+from raypar.comm.handshake import Handshake
+from raypar.comm.operation import Operation, split_elements
+from raypar.comm.records import Record
+
+HALF_BYTES = 1 << 20
+MOST_MEMBERS = 64
+ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
+
+_Op: Any = dist.ReduceOp.RedOpType
+_ARITHMETIC = {_Op.SUM: torch.add, _Op.PRODUCT: torch.mul, _Op.MIN: torch.minimum, _Op.MAX: torch.maximum}
+_BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
+_HALVES = (torch.float16, torch.bfloat16)
+_COMBINE = MappingProxyType(
+    {
+        **dict.fromkeys((torch.float32, torch.float64, *_HALVES), {**_ARITHMETIC, _Op.AVG: torch.add}),  # noqa: RUF024
+        **dict.fromkeys(
+            (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), _ARITHMETIC | _BITWISE
+        ),
+    }
+)
+_REDUCING = (
+    "allreduce",
+    "allreduce_coalesced",
+    "reduce_scatter",
+    "_reduce_scatter_base",
+    "reduce_scatter_tensor_coalesced",
+)
+_MOVING = ("broadcast", "allgather", "_allgather_base", "allgather_into_tensor_coalesced", "alltoall", "alltoall_base")
+
+
+def suits(operation: Operation) -> bool:
+    """Whether shared memory can run this. It depends only on what the members have compared, so all decide alike."""
+    if operation.method in _REDUCING:
+        op = operation.args[-1].reduceOp.op
+        return all(t.is_cpu and not t.is_sparse and op in _COMBINE.get(t.dtype, ()) for t in operation.outputs)
+    return operation.method in _MOVING and all(t.is_cpu and not t.is_sparse for t in operation.outputs)
+
+
+def connect(handshake: Handshake, position: int) -> SharedTransport | None:
+    """Swap segments with the peers. If any member cannot, none uses shared memory."""
+    peers, own = handshake.peers or [], None
+    if len(peers) < MOST_MEMBERS and all(peer.socket.family == socket.AF_UNIX for peer in peers):
+        with contextlib.suppress(OSError):
+            own = segments.create(2 * HALF_BYTES)
+    descriptors, memory = [] if own is None else [own], []
+    try:
+        answers = handshake.swap(0, own)
+        descriptors += [each for _, theirs in answers for each in theirs]
+        if len(descriptors) == len(peers) + 1:
+            with contextlib.suppress(OSError):
+                memory = [segments.attach(each, 2 * HALF_BYTES, writable=each == own) for each in descriptors]
+    finally:
+        for each in descriptors:
+            os.close(each)
+    if not all([memory, *(mapped for mapped, _ in handshake.swap(len(memory)))]):
+        return None
+    memory.insert(position, memory.pop(0))
+    return SharedTransport(handshake, position, memory)
+
+
+class SharedTransport:
+    """Its methods have the names and arguments of torch's ProcessGroup."""
+
+    def __init__(self, handshake: Handshake, position: int, memory: Sequence[memoryview]) -> None:
+        self._handshake, self._me, self._size, self._memory = handshake, position, len(memory), memory
+        self._slot_bytes = HALF_BYTES // self._size // 64 * 64
+        self._half = 0
+        self._views: dict[tuple[int, torch.dtype, int, int], list[Tensor]] = {}
+        self._staged: list[tuple[Tensor, Tensor]] = []
+
+    def run(self, operation: Operation, record: Record) -> None:
+        self._record, self._met = record, False
+        self._staged.clear()
+        if any(each.is_inference() for each in operation.outputs) and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():
+                return self.run(operation, record)
+        getattr(self, operation.method)(*operation.args)
+        if not self._met:
+            self._meet()
+        while self._staged:
+            tensor, flat = self._staged.pop()
+            tensor.copy_(flat.view(tensor.shape))
+
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> None:
+        op = opts.reduceOp.op
+        for tensor in tensors:
+            flat = self._output(tensor)
+            count, step = flat.numel(), HALF_BYTES // flat.itemsize
+            if self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
+                shares = flat.tensor_split(self._size)
+                self._reduce_scatter(shares[self._me], shares, op)
+                self._all_gather(shares, shares[self._me])
+                continue
+            for part in (flat,) if count <= step else flat.split(step):
+                slots = self._slots(part.dtype, 0, part.numel())
+                slots[self._me].copy_(part)
+                self._meet()
+                self._combine(slots, part, op)
+
+    allreduce_coalesced = allreduce
+
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
+        self._reduce_scatter(self._output(outputs[0]), [_flat(each) for each in inputs[0]], opts.reduceOp.op)
+
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
+        self._reduce_scatter(self._output(output), self._shares(_flat(input)), opts.reduceOp.op)
+
+    def reduce_scatter_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._reduce_scatter_base(output, input, opts)
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
+        self._all_gather([self._output(each) for each in outputs[0]], _flat(inputs[0]))
+
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
+        self._all_gather(self._shares(self._output(output)), _flat(input))
+
+    def allgather_into_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._allgather_base(output, input, opts)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> None:
+        is_root = opts.rootRank == self._me
+        flat = _flat(tensors[0]) if is_root else self._output(tensors[0])
+        for part in flat.split(HALF_BYTES // flat.itemsize):
+            slot = self._slots(part.dtype, 0, part.numel())[opts.rootRank]
+            if is_root:
+                slot.copy_(part)
+            self._meet()
+            if not is_root:
+                part.copy_(slot)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
+        self._all_to_all([self._output(each) for each in outputs], [_flat(each) for each in inputs])
+
+    def alltoall_base(self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: Any) -> None:
+        received = self._output(output).split(split_elements(output, rows_in, self._size))
+        self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
+
+    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
+        self._require(inputs, output)
+        step = self._slot_bytes // output.itemsize
+        for start in range(0, max(each.numel() for each in inputs), step):
+            self._post(inputs, start, step)
+            part = output[start : start + step]
+            parts = list(self._slots(part.dtype, self._me * self._slot_bytes, part.numel()))
+            self._meet()
+            self._combine(parts, part, op)
+
+    def _all_gather(self, outputs: Sequence[Tensor], input: Tensor) -> None:
+        self._require(outputs, input)
+        step = HALF_BYTES // input.itemsize
+        for start in range(0, max(each.numel() for each in outputs), step):
+            parts = [each[start : start + step] for each in outputs]
+            slots = [self._slots(input.dtype, 0, part.numel())[member] for member, part in enumerate(parts)]
+            slots[self._me].copy_(input[start : start + step])
+            self._meet()
+            for member, (part, slot) in enumerate(zip(parts, slots, strict=True)):
+                if member != self._me or outputs[member] is not input:
+                    part.copy_(slot)
+
+    def _all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._require(inputs, outputs[self._me])
+        step, start = self._slot_bytes // inputs[0].itemsize, 0
+        longest = max(each.numel() for each in inputs)
+        while start == 0 or start < longest:
+            self._post(inputs, start, step)
+            parts = [each[start : start + step] for each in outputs]
+            offset = self._me * self._slot_bytes
+            slots = [self._slots(part.dtype, offset, part.numel())[member] for member, part in enumerate(parts)]
+            self._meet()
+            if start == 0:  # Only now is it known that all are in the same operation.
+                longest = max([longest, *(theirs for theirs, _ in self._handshake.swap(longest))])
+            for part, slot in zip(parts, slots, strict=True):
+                part.copy_(slot)
+            start += step
+
+    def _post(self, inputs: Sequence[Tensor], start: int, step: int) -> None:
+        """Write one round's part for each member into that member's slot."""
+        for member, each in enumerate(inputs):
+            part = each[start : start + step]
+            self._slots(part.dtype, member * self._slot_bytes, part.numel())[self._me].copy_(part)
+
+    def _combine(self, parts: Sequence[Tensor], out: Tensor, op: Any) -> None:
+        combine: Callable[..., Tensor] = _COMBINE[out.dtype][op]
+        if self._size == 2 and op != _Op.AVG:
+            combine(parts[0], parts[1], out=out)
+            return
+        # Half precision is rounded once, at the end.
+        total = parts[0].float() if out.dtype in _HALVES else out.copy_(parts[0])
+        for part in parts[1:]:
+            combine(total, part, out=total)
+        if op == _Op.AVG:
+            total.div_(self._size)
+        if total is not out:
+            out.copy_(total)
+
+    def _meet(self) -> None:
+        self._handshake.agree(self._record)
+        self._half, self._met = self._half ^ 1, True
+
+    def _slots(self, dtype: torch.dtype, offset: int, count: int) -> list[Tensor]:
+        """The same place in every member's segment, for the coming round."""
+        key = (self._half, dtype, offset, count)
+        if (views := self._views.get(key)) is None:
+            if len(self._views) > 1024:
+                self._views.clear()
+            start = self._half * HALF_BYTES + offset
+            with torch.inference_mode(False):
+                views = self._views[key] = [
+                    torch.frombuffer(each, dtype=dtype, count=count or 1, offset=start)[:count] for each in self._memory
+                ]
+        return views
+
+    def _output(self, tensor: Tensor) -> Tensor:
+        """A flat tensor to write. Like torch's own collectives, this is hidden from autograd."""
+        if tensor.is_contiguous():
+            return tensor.data.view(-1)
+        self._staged.append((tensor.data, tensor.data.contiguous().view(-1)))
+        return self._staged[-1][1]
+
+    def _shares(self, flat: Tensor) -> Sequence[Tensor]:
+        if flat.numel() % self._size:
+            raise ValueError(f"{flat.numel()} elements cannot be shared equally among {self._size} ranks.")
+        return flat.tensor_split(self._size)
+
+    def _require(self, parts: Sequence[Tensor], own: Tensor) -> None:
+        if (
+            len(parts) != self._size
+            or parts[self._me].numel() != own.numel()
+            or any(p.dtype != own.dtype for p in parts)
+        ):
+            found = f"{len(parts)} parts of {[each.numel() for each in parts]} {parts[0].dtype}"
+            raise ValueError(
+                f"Each of {self._size} ranks needs a part, and this one's {own.numel()} {own.dtype}; got {found}."
+            )
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.data.reshape(-1)

@@ -1,0 +1,48 @@
+"""Joining two worlds in one group."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import secrets
+from typing import Any
+
+from raypar.errors import UsageError
+from raypar.rank.state import current
+from raypar.world.world import World
+
+
+def connect(a: World, b: World, name: str) -> None:
+    """Join two worlds in one durable group, which their ranks get as `current().link(name)`.
+
+    In it `a`'s ranks come first, and then `b`'s. It uses NCCL if both worlds are on GPUs.
+    """
+    options = a._session.options, b._session.options
+    if options[0].identity == options[1].identity:
+        raise UsageError("These are two views of the same processes, which share their groups already.")
+    if not all(each.recover for each in options):
+        raise UsageError("A link is a durable group, so both worlds need recover=True.")
+    backend = "nccl" if all(world.ranks[0].device != "cpu" for world in (a, b)) else "gloo"
+    carrier = "ray" if all(each.collectives == "ray" for each in options) else "torch"
+    size, secret = a.layout.world_size + b.layout.world_size, secrets.token_bytes(16)
+    store = a.run(_store_address)[0]
+    for world, first in ((a, 0), (b, a.layout.world_size)):
+        world.run(_join, name, store, secret, first, size, backend, carrier)
+
+
+def _store_address() -> tuple[str, int]:
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def _join(
+    name: str, address: tuple[str, int], secret: bytes, first: int, size: int, backend: str, carrier: str
+) -> None:
+    import torch.distributed as dist
+
+    from raypar.comm.records import digest
+    from raypar.comm.store import open_store
+
+    groups: Any = current()._process.groups
+    store = dist.PrefixStore(f"raypar/link/{digest(secret.hex()):x}", open_store(*address, None, timeout=10))
+    site = dataclasses.replace(groups.fabric.site, rank=first + current().rank, secret=secret, store=store, known={})
+    groups.add_link(name, site, size, backend, carrier)
