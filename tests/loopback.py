@@ -16,6 +16,7 @@ def confine():
     os.environ.update(
         HOME=str(home),
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="off://",  # A head that `ray.init` did not start reports even that they are off.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",
         HF_HUB_DISABLE_TELEMETRY="1",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
 import io
 import pickle
 import sys
@@ -13,10 +16,9 @@ from ray import cloudpickle
 from ray.actor import ActorHandle
 
 from raypar.cluster.parcels import Parcel, Shared
-from raypar.comm.segments import AnyBytes
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
-ADOPT_BYTES = 1 << 20  # From this size on, an array stays in the private mapping that it came in.
+_BY_RAY = (ray.ObjectRef, ActorHandle)
 
 Substitute = Callable[[Any], tuple[str, Any] | None]
 Resolve = Callable[[str, Any], Any]
@@ -26,11 +28,30 @@ def encode(value: Any, substitute: Substitute | None = None) -> Parcel:
     """Pickle `value`. The parcel shares its arrays' memory. `substitute` may swap an object for a (kind, key)."""
     if type(value) in ATOMS:
         return Parcel(pickle.dumps(value, 5), (), ())
-    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
-    pickler.substitute, pickler.refs = substitute, []
+    with contextlib.suppress(_NotSimple):
+        return Parcel(pickle.dumps(_simple(value, set()), 5), (), ())
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5)
+    pickler.substitute, pickler.buffers, pickler.refs = substitute, [], []
     pickler.dump(value)
-    return Parcel(file.getvalue(), buffers, pickler.refs)
+    return Parcel(file.getvalue(), pickler.buffers, pickler.refs)
+
+
+def borrow(parcel: Any) -> Any:
+    """A result that is one tensor in shared memory, without a copy, for joining at once. Anything else as `decode`."""
+    if isinstance(parcel, Shared) and len(parcel.spans) == 2:
+        parcel = parcel.open()
+        unpickler = _Unpickler(io.BytesIO(parcel.data))
+        unpickler.stand_in = lambda *description: _Described(description)
+        with contextlib.suppress(Exception):  # Whatever holds the tensor cannot be built on a description.
+            found = unpickler.load() if len(parcel.data) < 256 else None
+            if type(found) is _Described and found[0] == "tensor" and not any(found[4:]) and all(found[3]):
+                return _memory().view_of(parcel.buffers[0], *found[2:4])
+    return decode(parcel)
+
+
+class _Described(tuple[Any, ...]):
+    pass
 
 
 def decode(parcel: Any, resolve: Resolve | None = None) -> Any:
@@ -40,10 +61,8 @@ def decode(parcel: Any, resolve: Resolve | None = None) -> Any:
     if isinstance(parcel, ray.ObjectRef):
         parcel = ray.get(parcel)
     data, buffers, refs = parcel.open() if isinstance(parcel, Shared) else parcel
-    if len(data) < 4096 and b"_stand_in" not in bytes(data):
-        return pickle.loads(data, buffers=buffers)
-    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
-    unpickler.stand_in = lambda kind, key: refs[key] if kind == "ref" or resolve is None else resolve(kind, key)
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.stand_in = functools.partial(_restore, buffers, refs, resolve)
     return unpickler.load()
 
 
@@ -62,79 +81,119 @@ def fetch(value: Any) -> Any:
     return decode(encode(ray.get(value))) if isinstance(value, ray.ObjectRef) else value
 
 
+class _NotSimple(Exception):
+    pass
+
+
+class _SmallTensor:
+    def __init__(self, tensor: Any) -> None:
+        data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        self._form = data, str(tensor.dtype)[len("torch.") :], tuple(tensor.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _memory().filled, self._form
+
+
+def _simple(value: Any, seen: set[int]) -> Any:
+    """A few atoms and small tensors, ready for the standard pickler, which is several times as quick to set up."""
+    kind = type(value)
+    if kind in ATOMS:
+        return value
+    if id(value) in seen or len(seen) > 16:
+        raise _NotSimple
+    seen.add(id(value))
+    if (kind is tuple or kind is list) and len(value) <= 64:
+        return kind([_simple(each, seen) for each in value])
+    if kind is dict and len(value) <= 64:
+        return {_simple(key, seen): _simple(each, seen) for key, each in value.items()}
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None) and _is_dense(value) and value.nbytes <= 4096:
+        if not (value.requires_grad or value.__dict__):
+            return _SmallTensor(value)
+    raise _NotSimple
+
+
+def _is_dense(tensor: Any) -> bool:
+    """Whether its values are simply the bytes at its address."""
+    strided = (
+        tensor.is_cpu
+        and tensor.layout is sys.modules["torch"].strided
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+    return bool(strided and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()))
+
+
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Puts a stand-in where an array, a Ray reference or a substituted object was."""
+
     substitute: Substitute | None
+    buffers: list[pickle.PickleBuffer]
     refs: list[Any]
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, ray.ObjectRef | ActorHandle):
+        if obj is _stand_in:
+            return NotImplemented
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        if torch and isinstance(obj, torch.Tensor):
+            return self._reduce_tensor(obj, torch)
+        if numpy and type(obj) is numpy.ndarray and not obj.dtype.hasobject and obj.nbytes:
+            self.buffers.append(pickle.PickleBuffer(numpy.ascontiguousarray(obj).reshape(-1).view(numpy.uint8)))
+            return _stand_in, ("array", len(self.buffers) - 1, obj.dtype, obj.shape)
+        if isinstance(obj, _BY_RAY):
             self.refs.append(obj)
             return _stand_in, ("ref", len(self.refs) - 1)
         if self.substitute and (key := self.substitute(obj)):
             return _stand_in, key
-        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-        if numpy and type(obj) is numpy.ndarray and not obj.dtype.hasobject and obj.nbytes:
-            flat = numpy.ascontiguousarray(obj).reshape(-1).view(numpy.uint8)
-            return _array, (pickle.PickleBuffer(flat), obj.dtype, obj.shape)
-        if torch and isinstance(obj, torch.Tensor):
-            return _reduce_tensor(obj)
         return super().reducer_override(obj)
+
+    def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
+        if type(tensor) is not torch.Tensor or tensor.is_meta:
+            if type(tensor).__name__ == "DTensor":
+                raise TypeError("a DTensor belongs to its ranks; send its .full_tensor() or .to_local()")
+            if type(tensor).__name__ == "AsyncCollectiveTensor":
+                return _same, (tensor.wait(),)
+            return NotImplemented  # A Parameter's own reduction comes back here with its data.
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            return NotImplemented if tensor.is_cpu else (_same, (tensor.detach().cpu(),))
+        memory = _memory()
+        plain = _is_dense(tensor)
+        self.buffers.append(pickle.PickleBuffer(memory.memory_of(tensor if plain else memory.flat_bytes(tensor.cpu()))))
+        form = str(tensor.dtype)[len("torch.") :], tuple(tensor.shape), tensor.requires_grad and tensor.is_leaf
+        return _stand_in, ("tensor", len(self.buffers) - 1, *form, vars(tensor))
 
 
 class _Unpickler(pickle.Unpickler):
-    stand_in: Resolve
+    stand_in: Callable[..., Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        return self.stand_in if (module, name) == (__name__, "_stand_in") else super().find_class(module, name)
+        return self.stand_in if name == "_stand_in" and module == __name__ else super().find_class(module, name)
 
 
-def _reduce_tensor(tensor: Any) -> Any:
-    import torch
+def _restore(buffers: Any, refs: Any, resolve: Resolve | None, kind: str, key: Any, *form: Any) -> Any:
+    """Arrays are always copied: the buffers are read-only, and their memory is used again."""
+    if kind == "tensor":
+        dtype, shape, trainable, attributes = form
+        tensor = _memory().filled(buffers[key], dtype, shape)
+        if attributes:
+            vars(tensor).update(attributes)
+        return tensor.requires_grad_() if trainable else tensor
+    if kind == "array":
+        import numpy
 
-    from raypar.comm.memory import flat_bytes, memory_of
-
-    if type(tensor).__name__ == "DTensor":
-        raise TypeError("a DTensor belongs to its ranks; send its .full_tensor() or .to_local()")
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        return _same, (tensor.wait(),)
-    if type(tensor) is not torch.Tensor or tensor.is_meta:
-        return NotImplemented  # A Parameter's own reduction comes back here with its data.
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        return NotImplemented if tensor.is_cpu else (_same, (tensor.detach().cpu(),))
-    plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    data = pickle.PickleBuffer(memory_of(tensor if plain else flat_bytes(tensor.detach().cpu())))
-    trainable = tensor.requires_grad and tensor.is_leaf
-    return _tensor, (data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), trainable, vars(tensor))
+        return numpy.frombuffer(buffers[key], form[0]).reshape(form[1]).copy()
+    return refs[key] if kind == "ref" or resolve is None else resolve(kind, key)
 
 
-def _tensor(data: Any, dtype: str, shape: tuple[int, ...], trainable: bool, attributes: dict[str, Any]) -> Any:
-    import torch
+@functools.cache
+def _memory() -> Any:
+    """Torch is imported only when a tensor travels."""
+    from raypar.comm import memory
 
-    from raypar.comm.memory import memory_of
-
-    if _is_ours(data):
-        tensor = torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape).detach()
-    else:
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-        memory_of(tensor)[:] = memoryview(data).cast("B")
-    vars(tensor).update(attributes)
-    return tensor.requires_grad_() if trainable else tensor
-
-
-def _array(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    import numpy
-
-    array = numpy.frombuffer(data, dtype).reshape(shape)
-    return array if _is_ours(data) else array.copy()
-
-
-def _is_ours(data: Any) -> bool:
-    return type(data) is memoryview and data.nbytes >= ADOPT_BYTES and not data.readonly and type(data.obj) is AnyBytes
+    return memory
 
 
 def _same(value: Any) -> Any:
     return value
 
 
-def _stand_in(kind: str, key: Any) -> Any:
+def _stand_in(*description: Any) -> Any:
     raise pickle.UnpicklingError("only raypar's decode() can read this")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import array
 import os
 import pickle
+import select
 import socket
 import struct
 from typing import Any
 
 from raypar.cluster.parcels import Parcel, Shared
+from raypar.comm import wire
 
 MOST_BYTES = 128 * 1024  # A frame fits in a socket's buffer, so sending does not wait for the reader.
 MOST_DESCRIPTORS = 32
@@ -29,6 +31,8 @@ class Line:
         self.socket, self.is_local = peer, peer.family == socket.AF_UNIX
         self._buffer = memoryview(bytearray(MOST_BYTES + 4))
         self._filled = 0
+        self._poller = select.poll()
+        self._poller.register(peer, select.POLLIN)
         self._outgoing: list[Shared] = []
         self._incoming: list[int] = []
 
@@ -64,6 +68,8 @@ class Line:
     def receive(self, flags: int = 0) -> Any:
         """The next message. After a BlockingIOError, calling again goes on where this left off."""
         buffer = self._buffer
+        if not flags:
+            wire.spin(self._poller)
         while self._filled < 4 or self._filled < 4 + int.from_bytes(buffer[:4]):
             count, ancillary, status, _ = self.socket.recvmsg_into([buffer[self._filled :]], _ANCILLARY, flags)
             for _, _, data in ancillary:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import pickle
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from raypar.comm import segments
 
 INLINE_BYTES = 64 * 1024
+IDLE_SECONDS = 2.0
 
 
 class Parcel(NamedTuple):
@@ -36,27 +38,8 @@ class Shared:
     def __init__(self, descriptor: int, spans: Sequence[tuple[int, int]]) -> None:
         self.descriptor, self.spans = descriptor, spans
 
-    @classmethod
-    def write(cls, parcel: Parcel) -> Shared | None:
-        """None if shared memory is off or full, or the parcel holds references."""
-        if parcel.refs:
-            return None
-        try:
-            spans: list[tuple[int, int]] = []
-            shared, at = cls(segments.create(), spans), 0
-            for part in (memoryview(parcel.data), *map(_raw, parcel.buffers)):
-                spans.append((at, at + part.nbytes))
-                while part.nbytes:  # A write fails cleanly where a store into a mapping would be a bus error.
-                    written = os.pwrite(shared.descriptor, part, at)
-                    part, at = part[written:], at + written
-                at += -at % 64
-        except OSError:
-            return None
-        return shared
-
     def open(self) -> Parcel:
-        """Map it copy-on-write, so that what is built on it is writable and private without a copy."""
-        memory = segments.attach(self.descriptor, self.spans[-1][1], writable=True, shared=False)
+        memory = segments.attach(self.descriptor, self.spans[-1][1], writable=False)
         data, *buffers = (memory[start:end] for start, end in self.spans)
         return Parcel(data, buffers, ())
 
@@ -67,6 +50,47 @@ class Shared:
 
     def __del__(self, close: Any = os.close) -> None:
         close(self.descriptor)
+
+
+class Pool:
+    """Segments that are used again while large calls keep coming. Fresh memory costs several times the copy."""
+
+    def __init__(self) -> None:
+        self._free: list[Shared] = []
+        self._timer: threading.Timer | None = None
+
+    def write(self, parcel: Parcel) -> Shared | None:
+        """None if shared memory is off or full, or the parcel holds references."""
+        if parcel.refs:
+            return None
+        try:
+            shared, spans, at = self._take(), [], 0
+            for part in (memoryview(parcel.data), *map(_raw, parcel.buffers)):
+                spans.append((at, at + part.nbytes))
+                while part.nbytes:  # A write fails cleanly where a store into a mapping would be a bus error.
+                    written = os.pwrite(shared.descriptor, part, at)
+                    part, at = part[written:], at + written
+                at += -at % 64
+            os.ftruncate(shared.descriptor, at)
+        except OSError:
+            return None
+        shared.spans = spans
+        return shared
+
+    def recycle(self, segments: Sequence[Shared]) -> None:
+        """Take back segments that nobody reads any more. They are freed unless they are needed soon."""
+        self._free = list(reversed(segments))
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = threading.Timer(IDLE_SECONDS, self._free.clear)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _take(self) -> Shared:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return Shared(segments.create(), ())
 
 
 def _raw(buffer: Any) -> memoryview:

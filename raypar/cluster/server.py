@@ -10,7 +10,7 @@ from typing import Any
 from raypar.cluster import frames
 from raypar.cluster.executor import Executor
 from raypar.cluster.frames import Line, NeedsRay
-from raypar.cluster.parcels import INLINE_BYTES, Parcel, Shared
+from raypar.cluster.parcels import INLINE_BYTES, Parcel, Pool
 from raypar.cluster.protocol import Location, Outcome, Reply, Task, Ticket
 from raypar.comm import wire
 
@@ -22,6 +22,7 @@ class Server:
         self._executor, self._answer = executor, secret[wire.SECRET_BYTES :]
         self._lock = threading.Lock()
         self._turn = 0
+        self._pool = Pool()
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         self.address = wire.Door(here.address, here.node_id, secret[: wire.SECRET_BYTES], self._greet).address
 
@@ -48,6 +49,7 @@ class Server:
         except (OSError, NeedsRay):
             return last
         finally:
+            self._pool = Pool()  # This caller may still be reading, and the next would not wait for it.
             with self._lock:
                 self._sockets.pop((turn, serial), None)
                 wire.hang_up(peer)
@@ -66,9 +68,10 @@ class Server:
         value: Any = reply.value
         if type(value) is Parcel:
             if value.size > INLINE_BYTES:
-                if store or not line.is_local or not (value := Shared.write(value)):
+                if store or not line.is_local or not (value := self._pool.write(value)):
                     raise NeedsRay
                 line.send((reply.outcome, line.pack(value), reply.balance, reply.output))
+                self._pool.recycle([value])  # A caller reads one reply before it sends its next call.
                 return Reply(Outcome.UNSENDABLE, "large value (the socket closed)", reply.balance)
             if value.buffers:
                 reply = reply._replace(value=value.copy())

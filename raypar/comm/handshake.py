@@ -13,7 +13,6 @@ from raypar.comm.generation import Generation
 from raypar.comm.records import GroupInfo, Record, digest
 
 CARD = struct.Struct("!Qqq")  # the signature's digest; elements that I send you; elements that I expect from you
-SPINS = 150  # About 0.1 ms. Waking a core that has gone to sleep costs more than a small collective.
 
 
 class Peer(NamedTuple):
@@ -29,7 +28,7 @@ class Handshake:
         self._generation, self._group = generation, group
         self.peers: list[Peer] | None = None
 
-    def agree(self, record: Record) -> None:
+    def agree(self, record: Record, spin: bool = True) -> None:
         peers = self.peers if self.peers is not None else self._connect()
         mark, splits = record.mark, record.splits
         card, position = CARD.pack(mark, 0, 0), 0
@@ -37,10 +36,8 @@ class Handshake:
             for position, peer, _ in peers:
                 peer.sendall(CARD.pack(mark, splits[0][position], splits[1][position]) if splits else card)
             for position, peer, poller in peers:
-                for _ in range(SPINS):
-                    if poller.poll(0):
-                        break
-                    os.sched_yield()  # Where ranks outnumber cores, this is what lets the peer run.
+                if spin:
+                    wire.spin(poller)
                 expected = CARD.pack(mark, splits[1][position], splits[0][position]) if splits else card
                 if wire.read(peer, CARD.size) != expected:
                     self._generation.fail(f"rank {self._group.members[position]} does not match {record}")

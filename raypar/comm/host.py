@@ -75,7 +75,7 @@ class HostLine:
                 if self._shared is not None and shared.suits(operation):
                     self._shared.run(operation, record)
                     return
-                self._handshake.agree(record)
+                self._handshake.agree(record, spin=operation.method == "barrier")
                 if operation.method != "barrier":
                     self._gloo.run(operation)
             except Aborted:

@@ -16,6 +16,7 @@ AnyBytes = ctypes.c_ubyte * 2**46  # One array type for all sizes: ctypes keeps 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -33,12 +34,18 @@ def create(reserve: int = 0) -> int:
     return descriptor
 
 
-def attach(descriptor: int, size: int, writable: bool, shared: bool = True) -> memoryview:
+def attach(descriptor: int, size: int, writable: bool) -> memoryview:
     """Map a segment until the last view of it goes. Unlike with Python's mmap, no descriptor stays open."""
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    address = _libc.mmap(None, size, protection, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE, descriptor, 0)
+    address = _libc.mmap(None, size, protection, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0), descriptor, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     array = AnyBytes.from_address(address)
     weakref.finalize(array, _libc.munmap, address, size).atexit = False
     return memoryview(array).cast("B")[:size]
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        _libc.madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)

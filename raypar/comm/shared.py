@@ -25,7 +25,7 @@ from raypar.comm.handshake import Handshake
 from raypar.comm.operation import Operation, split_elements
 from raypar.comm.records import Record
 
-HALF_BYTES = 1 << 20
+HALF_BYTES = 2 << 20
 MOST_MEMBERS = 64
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
 
@@ -118,7 +118,7 @@ class SharedTransport:
                 slots = self._slots(part.dtype, 0, part.numel())
                 slots[self._me].copy_(part)
                 self._meet()
-                self._combine(slots, part, op)
+                self._combine(slots, part, op, part)
 
     allreduce_coalesced = allreduce
 
@@ -167,8 +167,9 @@ class SharedTransport:
             self._post(inputs, start, step)
             part = output[start : start + step]
             parts = list(self._slots(part.dtype, self._me * self._slot_bytes, part.numel()))
+            spare, parts[self._me] = parts[self._me], inputs[self._me][start : start + step]
             self._meet()
-            self._combine(parts, part, op)
+            self._combine(parts, part, op, spare)
 
     def _all_gather(self, outputs: Sequence[Tensor], input: Tensor) -> None:
         self._require(outputs, input)
@@ -187,7 +188,7 @@ class SharedTransport:
         step, start = self._slot_bytes // inputs[0].itemsize, 0
         longest = max(each.numel() for each in inputs)
         while start == 0 or start < longest:
-            self._post(inputs, start, step)
+            self._post(inputs, start, step, own_too=True)
             parts = [each[start : start + step] for each in outputs]
             offset = self._me * self._slot_bytes
             slots = [self._slots(part.dtype, offset, part.numel())[member] for member, part in enumerate(parts)]
@@ -198,24 +199,26 @@ class SharedTransport:
                 part.copy_(slot)
             start += step
 
-    def _post(self, inputs: Sequence[Tensor], start: int, step: int) -> None:
-        """Write one round's part for each member into that member's slot."""
+    def _post(self, inputs: Sequence[Tensor], start: int, step: int, own_too: bool = False) -> None:
+        """Write one round's part for each peer into that peer's slot."""
         for member, each in enumerate(inputs):
-            part = each[start : start + step]
-            self._slots(part.dtype, member * self._slot_bytes, part.numel())[self._me].copy_(part)
+            if member != self._me or own_too:
+                part = each[start : start + step]
+                self._slots(part.dtype, member * self._slot_bytes, part.numel())[self._me].copy_(part)
 
-    def _combine(self, parts: Sequence[Tensor], out: Tensor, op: Any) -> None:
+    def _combine(self, parts: Sequence[Tensor], out: Tensor, op: Any, spare: Tensor) -> None:
+        """Reduce in rank order. Running totals go to `spare`, since `out` may be one of the parts."""
         combine: Callable[..., Tensor] = _COMBINE[out.dtype][op]
-        if self._size == 2 and op != _Op.AVG:
-            combine(parts[0], parts[1], out=out)
-            return
-        # Half precision is rounded once, at the end.
-        total = parts[0].float() if out.dtype in _HALVES else out.copy_(parts[0])
-        for part in parts[1:]:
-            combine(total, part, out=total)
+        total = parts[0]
+        if out.dtype in _HALVES and (self._size > 2 or op == _Op.AVG):
+            total = spare = total.float()  # Rounded once, at the end.
+        for part in parts[1:-1]:
+            total = combine(total, part, out=spare)
         if op == _Op.AVG:
-            total.div_(self._size)
-        if total is not out:
+            torch.div(combine(total, parts[-1], out=spare) if self._size > 1 else total, self._size, out=out)
+        elif self._size > 1:
+            combine(total, parts[-1], out=out)
+        else:
             out.copy_(total)
 
     def _meet(self) -> None:

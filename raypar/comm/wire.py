@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import os
+import select
 import socket
 import struct
 import sys
@@ -15,6 +17,7 @@ SECRET_BYTES = 16
 HELLO_BYTES = 32
 HELLO_SECONDS = 60.0
 PEER_HELLO = struct.Struct("!QQIB11x")  # generation, group, the dialling rank, purpose
+SPINS = 150
 CHECKS, MESSAGES = 0, 1
 
 
@@ -99,6 +102,14 @@ def read_into(peer: socket.socket, view: memoryview) -> None:
         if count == 0:
             raise ConnectionError("the peer closed the connection")
         view = view[count:]
+
+
+def spin(poller: select.poll) -> None:
+    """Look for data for about 0.1 ms. Waking a core that has gone to sleep costs more than a small message."""
+    for _ in range(SPINS):
+        if poller.poll(0):
+            return
+        os.sched_yield()  # Where processes outnumber cores, this is what lets the peer run.
 
 
 def hang_up(peer: socket.socket) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from raypar.cluster.protocol import Reply, Verb
+from raypar.cluster.protocol import Reply, Task, Verb
 from raypar.rank.marks import Mark
 from raypar.world.dispatcher import Call
 from raypar.world.future import Future
@@ -41,10 +41,17 @@ class Callee:
     _mark: Mark
     _function: Any
     _target: Kept | None = None
+    _bare: tuple[Spread, list[Task]] | None = None  # A method's call with no arguments is always the same.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        spread = self._spread(args, kwargs)
-        tasks = spread.tasks(Verb.CALL, self._target.key if self._target else None)
+        if self._bare is None or args or kwargs:
+            spread = self._spread(args, kwargs)
+            tasks = spread.tasks(Verb.CALL, self._target.key if self._target else None)
+            if self._target and not (args or kwargs):
+                self._bare = spread, tasks
+        else:
+            self._session.require_usable()
+            spread, tasks = self._bare
         return self._session.dispatcher.run(Call(self._name, tasks, spread.result, spread.objects, spread.refs))
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future:
@@ -56,6 +63,9 @@ class Callee:
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """Call a generator, and iterate over its steps."""
         return Stream(self, self._spread(args, kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Callee, (self._session, self._shape, self._name, self._mark, self._function, self._target)
 
     def __repr__(self) -> str:
         return f"<{self._name} on the ranks of {self._shape.text}>"

@@ -14,7 +14,7 @@ from raypar.world.session import Remote
 class Handle(Remote):
     """Has the object's methods, and none of its own: `h.method(...)`, `h.method.submit(...)`, `h.method.stream(...)`."""
 
-    __slots__ = ("__weakref__", "_raypar_methods")
+    __slots__ = ("__dict__", "__weakref__", "_raypar_methods")
 
     def __init__(self, kept: Kept, methods: Mapping[str, Mark]) -> None:
         self._raypar_object, self._raypar_methods = kept, methods
@@ -28,7 +28,8 @@ class Handle(Remote):
                 f"{kept.name} has no method {name!r}.{did_you_mean(name, methods)} "
                 f"To read an attribute, use world.run(lambda it: it.{name}, handle)."
             )
-        return Callee(kept.session, kept.shape, f"{kept.name}.{name}", methods[name], name, kept)
+        callee = vars(self)[name] = Callee(kept.session, kept.shape, f"{kept.name}.{name}", methods[name], name, kept)
+        return callee
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__getattr__("__call__")(*args, **kwargs)

@@ -66,7 +66,11 @@ def join(parts: Sequence[Any], path: str = "the result") -> Any:
     if any(part.shape[1:] != first.shape[1:] for part in full):
         raise _unjoinable(path, f"its shapes {[tuple(part.shape) for part in full]} differ beyond the first dimension")
     if torch and isinstance(first, torch.Tensor):
-        return torch.cat(full)
+        if any(part.dtype != first.dtype or part.layout != torch.strided or part.requires_grad for part in full):
+            return torch.cat(full)
+        from raypar.comm.memory import empty
+
+        return torch.cat(full, out=empty((sum(map(len, full)), *first.shape[1:]), first.dtype))
     if numpy and isinstance(first, numpy.ndarray):
         return numpy.concatenate(full)
     raise _unjoinable(path, f"it is a {type(first).__name__}")

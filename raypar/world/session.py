@@ -12,6 +12,7 @@ import ray
 
 from raypar.cluster.functions import Pickled
 from raypar.cluster.options import Options
+from raypar.cluster.parcels import Pool
 from raypar.cluster.protocol import RankInfo, Recipe, Task, Verb, forget
 from raypar.errors import RankDied, RayparError, UsageError
 from raypar.rank.state import current_or_none
@@ -37,6 +38,7 @@ class Session:
         self.link = Link(options, coordinator, owner=coordinator is None)
         self._recipes: dict[str, Recipe] = {}  # The coordinator has them too. These outlive it.
         self._pid = os.getpid()
+        self.pool = Pool()
         self.pickled_function = Pickled().get
         self._courier = Courier(self.link, infos if coordinator else self.link.start({}))
         self.dispatcher = Dispatcher(self._courier)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import ray
 
 from raypar.cluster import codec
-from raypar.cluster.parcels import INLINE_BYTES, Shared
+from raypar.cluster.parcels import INLINE_BYTES, Pool, Shared
 from raypar.cluster.protocol import Outcome, Reply, Task, Verb
 from raypar.cluster.verdicts import name_ranks
 from raypar.errors import CollectiveMismatch, SerializationError, UsageError, describe_exception
@@ -33,6 +33,8 @@ class Shape:
 class Caller(Protocol):
     """What a call's arguments need from the session."""
 
+    pool: Pool
+
     def key_of(self, value: Any) -> str | None: ...
     def pickled_function(self, function: Any) -> bytes | None: ...
     def shares_memory(self) -> bool: ...
@@ -45,6 +47,7 @@ class Spread:
     left_out: frozenset[int] = frozenset()  # Replicas.
     refs: Sequence[Any] = ()
     _common: Any = None
+    _shared: Sequence[Shared] = ()
     _own: Sequence[Sequence[Any]] = ()
 
     def __init__(
@@ -75,6 +78,9 @@ class Spread:
         return tasks
 
     def result(self, replies: Sequence[Reply], verb: str = Verb.CALL) -> Any:
+        if self._shared:  # The call has succeeded, so no rank is still reading its arguments.
+            self._caller.pool.recycle(self._shared)
+            self._shared, self._common, self._own = (), None, ()
         values = [self._decode(rank, replies[rank]) for rank in self._answering(verb)]
         if verb == Verb.SPAWN or self.mark.kind == "one":
             return values[0]
@@ -90,7 +96,7 @@ class Spread:
                 each.value if each.outcome == Outcome.STORED else ray.put(codec.Packed(each.value)) for each in answers
             ]
 
-        self._handles, self._common, self._own = [], None, ()
+        self._handles, self._common, self._own, self._shared = [], None, (), ()
         delivery = Delivery(functools.cache(lambda: self.result(replies)), refs, Outcome.STORED in outcomes)
         if not delivery.is_remote or Outcome.UNSENDABLE in outcomes:
             delivery.value()
@@ -181,7 +187,10 @@ class Spread:
         if parcel.size <= INLINE_BYTES:
             return parcel.copy()
         # Either way it is written once, however many ranks read it.
-        return (not self._lasting and self._caller.shares_memory() and Shared.write(parcel)) or ray.put(parcel)
+        if not self._lasting and self._caller.shares_memory() and (shared := self._caller.pool.write(parcel)):
+            self._shared = [*self._shared, shared]
+            return shared
+        return ray.put(parcel)
 
     def _pickles(self, value: Any) -> bool:
         try:
@@ -198,7 +207,10 @@ class Spread:
                 rank=rank,
             )
         try:
-            return ray.get(reply.value) if reply.outcome == Outcome.STORED else codec.decode(reply.value)
+            if reply.outcome == Outcome.STORED:
+                return ray.get(reply.value)
+            joined = self.mark.kind == "split" and self.mark.join == "cat"  # Joining tensors copies them.
+            return codec.borrow(reply.value) if joined else codec.decode(reply.value)
         except Exception as error:
             message = f"{self.name} ran, but rank {rank}'s result cannot be read here: {describe_exception(error)}."
             raise SerializationError(message, rank=rank) from error

@@ -6,20 +6,23 @@ import sys
 
 from tests import loopback
 
-NAMES = ("layouts", "launching", "collectives")
+NAMES = ("layouts", "launching", "collectives", "calls")
 
 
 def main():
     loopback.confine()
+    import ray
+
     from raypar.cluster.embedded import start_embedded
     from tests.bench.common import HEADER
     from tests.helpers import ROOT
 
     compileall.compile_dir(ROOT / "raypar", quiet=1)  # As an installed package is, and as the peers are.
-    start_embedded(log_to_driver=False)
     print(HEADER)
     results = []
     for name in sys.argv[1:] or NAMES:
+        if not ray.is_initialized():
+            start_embedded(log_to_driver=False)
         for result in importlib.import_module(f"tests.bench.{name}").measure():
             print(result.row(), flush=True)
             results.append(result)

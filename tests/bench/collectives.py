@@ -10,6 +10,8 @@ import raypar
 from raypar.comm.gloo import gloo_backend, plain_group
 from tests.bench.common import Result
 
+SIZES = (("4 KiB", 2**12, 10, 100, 10), ("1 MiB", 2**20, 10, 30, 5), ("64 MiB", 2**26, 4, 4, 3))
+
 
 class Contest:
     def __init__(self):
@@ -32,7 +34,14 @@ class Contest:
 def measure():
     for size in (2, 4):
         with raypar.launch(f"dp={size}", device="cpu") as world:
-            ours, theirs = world.spawn(Contest).all_reduce(2**20, 30, 20)
-            yield Result(
-                f"all-reduce of 1 MiB on a durable group, {size} ranks", ours, "plain Gloo", theirs, at_most=1.1
-            )
+            contest = world.spawn(Contest)
+            for name, count, rounds, each, target in SIZES:
+                ours, theirs = contest.all_reduce(count, rounds, each)
+                yield Result(f"all-reduce of {name}, {size} ranks", ours, "plain Gloo", theirs, at_least=target)
+        # What the checks cost where Gloo carries the data, as it does between nodes.
+        with raypar.launch(
+            f"dp={size}", device="cpu", runtime_env={"env_vars": {"RAYPAR_SHARED_MEMORY": "0"}}
+        ) as world:
+            ours, theirs = world.spawn(Contest).all_reduce(2**20, 40, 20)
+            name = f"all-reduce of 1 MiB without shared memory, {size} ranks"
+            yield Result(name, ours, "plain Gloo", theirs, at_most=1.1)

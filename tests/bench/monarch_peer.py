@@ -1,0 +1,22 @@
+"""Monarch's empty call to N processes. It runs in a process of its own, since its runtime is not made to be stopped."""
+
+import json
+import sys
+
+from monarch.actor import Actor, endpoint, this_host
+
+from tests.bench.common import in_turns
+
+
+class Worker(Actor):
+    @endpoint
+    def empty(self):
+        return None
+
+
+if __name__ == "__main__":
+    processes = this_host().spawn_procs(per_host={"ranks": int(sys.argv[1])})
+    workers = processes.spawn("workers", Worker)
+    (samples,) = in_turns([lambda: workers.empty.call().get()], 5, 200, warm=30)
+    processes.stop().get()
+    print(json.dumps(samples), flush=True)
