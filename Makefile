@@ -3,13 +3,16 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench chaos clean
+.PHONY: demo test test-gpu lint bench chaos clean
 
 demo: $(READY)  ## Label FILE (by default, sample reviews) with a sharded model.
-	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE")
+	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE") $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest tests/gpu -s $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -18,6 +21,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
+	$(PIP) --editable ".[bench]"
 	$(BIN)/python -m tests.bench $(ARGS)
 
 chaos: $(READY)
@@ -29,6 +33,6 @@ clean:
 # Megatron-Core is only the tests' oracle, and imports on a CPU without its own dependencies.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) --editable ".[bench,lint]"
+	$(PIP) --editable ".[test,lint]"
 	$(PIP) --no-deps megatron-core
 	touch $@

@@ -192,10 +192,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--channel", default="auto")
+    parser.add_argument("--collectives", default="torch")
     args, history = parser.parse_args(), []
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
     fatal = args.faults // 50  # Apart from the rest, since new processes would hide a leak.
-    with raypar.launch("tp=2,dp=2", device="cpu") as world:
+    with raypar.launch("tp=2,dp=2", device="cpu", channel=args.channel, collectives=args.collectives) as world:
         tally = run(world, args.faults - fatal, args.seed, False, lambda: history.append(usage(world)))
         tally += run(world, fatal, args.seed, True)
     ray.shutdown()

@@ -263,6 +263,36 @@ def compiled(on, backend):
     )
 
 
+def ray_collective(axes):
+    """Every operation of ray.util.collective, on every kind of array."""
+    from ray.util import collective
+    from ray.util.collective.types import ReduceOp
+
+    on, name = On(raypar.current().group(*axes)), raypar.current().ray_group(*axes)
+    assert (collective.get_rank(name), collective.get_collective_group_size(name)) == (on.me, on.size)
+    other = (lambda tensor: tensor.numpy()) if on.device.type == "cpu" else __import__("cupy").from_dlpack
+    for view in (lambda tensor: tensor, other):  # Checking the tensors shows that the arrays were not copied.
+        total, most, shared, reduced, part = (on.of(on.me) for _ in range(5))
+        gathered = on.zeros(on.size, 6)
+        collective.allreduce(view(total), name)
+        collective.allreduce(view(most), name, ReduceOp.MAX)
+        collective.broadcast(view(shared), on.size - 1, name)
+        collective.reduce(view(reduced), 0, name)
+        collective.allgather([view(row) for row in gathered], view(on.of(on.me)), name)
+        collective.reducescatter(view(part), [view(row + on.me) for row in on.all()], name)
+        collective.barrier(name)
+        same((total, most, shared, gathered), (on.all().sum(0), on.of(on.size - 1), on.of(on.size - 1), on.all()))
+        same(part, on.of(on.me) * on.size + sum(range(on.size)))
+        if on.me == 0:
+            same(reduced, total)
+        if on.me == 0 and on.size > 1:
+            collective.send(view(on.of(9)), 1, name)
+        elif on.me == 1:
+            collective.recv(view(part), 0, name)
+            same(part, on.of(9))
+    return on.size
+
+
 @check
 def introspection(on):
     backend = "nccl" if on.device.type == "cuda" else "gloo"

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests import loopback
@@ -27,11 +29,10 @@ class Shared:
         return self.world
 
     def stop(self):
-        import ray
-
         if self.world is not None:
             self.world.close()
-        ray.shutdown()
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -52,3 +52,20 @@ def python(*args, seconds=200, **options):
 
 def cli(*args, **options):
     return python("-m", "raypar", *args, **options)
+
+
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--rdzv-backend",
+    "c10d",
+    "--rdzv-endpoint",
+    "127.0.0.1:0",
+    "--local-addr",
+    "127.0.0.1",
+)
+
+
+def without_ray(size):
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
+    return python(*TORCHRUN, "--nproc-per-node", size, SCRIPTS / "without_ray.py", env=env, seconds=280)

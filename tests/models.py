@@ -22,7 +22,8 @@ class Trainer:
         torch.manual_seed(0)
         self.style = style or ""
         blocks = [nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 6)) for _ in range(2)]
-        self.layers = self.model = nn.Sequential(*blocks)
+        self.device = raypar.current().device if style else "cpu"
+        self.layers = self.model = nn.Sequential(*blocks).to(self.device)
         if "tp" in self.style:
             for block in blocks:
                 parallelize_module(block, raypar.current().mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -40,7 +41,7 @@ class Trainer:
         def arm(module, args, output):
             fail() if where == "forward" else output.register_hook(fail)
 
-        rows = batch(step)
+        rows = batch(step).to(self.device)
         if "dp" in self.style:
             rows = rows.chunk(raypar.current().layout.dp)[raypar.current().coords.dp]
         hook = self.layers[0].register_forward_hook(arm) if self.style and raypar.current().rank == culprit else None

@@ -89,11 +89,23 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     assert (site / "raypar" / "py.typed").exists()
 
 
-def test_the_demo_matches_one_process(local_ray, tmp_path):
+@pytest.mark.parametrize("collectives", ["torch", "ray"])
+def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
     lines = ["A wonderful [bold]film[/bold].", "Dreadful, dull café. " * 300, "I love it."]
     (tmp_path / "in.txt").write_bytes("\r\n\r\n".join(lines).encode("utf-16"))
     job = ROOT / "deploy/jobs/classify.py"
-    done = python(job, tmp_path / "in.txt", "--batch-size", "2", "--device", "cpu", env=this_ray(), seconds=280)
+    done = python(
+        job,
+        tmp_path / "in.txt",
+        "--batch-size",
+        "2",
+        "--device",
+        "cpu",
+        "--collectives",
+        collectives,
+        env=this_ray(),
+        seconds=280,
+    )
     assert done.returncode == 0, done.stderr
     rows = [line.split("\t") for line in done.stdout.splitlines()]
     assert [(label, text) for label, _, text in rows] == [
@@ -102,3 +114,9 @@ def test_the_demo_matches_one_process(local_ray, tmp_path):
         ("POSITIVE", lines[2]),
     ]
     assert float(done.stderr.split("logits: ")[1].split()[0]) < 1e-4
+
+
+def test_bench_measures_calls_and_each_axis(local_ray):
+    rows = json.loads(cli("bench", "--layout", "tp=2", "--device", "cpu", "--json", env=this_ray()).stdout)
+    assert [row["what"] for row in rows] == ["call"] * 5 + ["all_reduce over tp"] * 4
+    assert all(row["seconds"] > 0 and row.get("correct", True) for row in rows)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import raypar
 from raypar.rank.launchers import Launch, first_host, gpu_index, read_launch
-from tests.helpers import SCRIPTS, python, this_ray
+from tests.helpers import SCRIPTS, TORCHRUN, python, this_ray, without_ray
 
 OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
 
@@ -29,8 +29,7 @@ def start(request, tmp_path):
             request.getfixturevalue("local_ray")
             return python("-m", "raypar", "run", "--layout", f"dp={size}", *job, env=this_ray())
         if launcher == "torchrun":
-            meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-            return python("-m", "torch.distributed.run", *meeting, "--nproc-per-node", size, *job, env=env)
+            return python(*TORCHRUN, "--nproc-per-node", size, *job, env=env)
         if launcher == "srun":
             return like_srun(size, job, env)
         mpirun = shutil.which(f"mpirun.{launcher}")
@@ -110,6 +109,11 @@ def test_a_layout_that_does_not_fit_fails_on_every_rank(start):
 def test_one_ranks_crash_ends_the_job(start, launcher, culprit):
     done = start(launcher, 2, "misbehave.py", str(culprit))
     assert done.returncode != 0 and "the true cause" in done.stderr
+
+
+def test_durable_groups_need_no_ray():
+    done = without_ray(2)
+    assert done.stdout.count("PASSED False") == 2, done.stderr
 
 
 def test_plain_python_is_a_world_of_one():

@@ -81,6 +81,7 @@ def main() -> int:
     parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).with_name("reviews.txt"))
     parser.add_argument("--layout", default="tp=2,dp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
+    parser.add_argument("--collectives", default="torch", choices=["torch", "ray"])
     parser.add_argument("--batch-size", type=int, default=16)
     args = parser.parse_args()
     try:
@@ -95,7 +96,7 @@ def main() -> int:
 
     notes = Console(stderr=True, markup=False, highlight=False)
     batches = [lines[start : start + args.batch_size] for start in range(0, len(lines), args.batch_size)]
-    with raypar.launch(layout, device=args.device) as world:
+    with raypar.launch(layout, device=args.device, collectives=args.collectives) as world:
         placement = Table("rank", "tp", "dp", "node", "device", "pid", title=f"{layout}")
         for rank in world.ranks:
             placement.add_row(*map(str, (rank.rank, rank.coords.tp, rank.coords.dp, rank.node, rank.device, rank.pid)))

@@ -2,7 +2,7 @@
 
 import typer
 
-from raypar.cli import layout, run, worlds
+from raypar.cli import bench, doctor, layout, run, worlds
 
 app = typer.Typer(
     help="Megatron-style parallelism on Ray.",
@@ -15,3 +15,5 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(worlds.status)
 app.command()(worlds.stacks)
 app.command()(worlds.stop)
+app.command()(doctor.doctor)
+app.command()(bench.bench)

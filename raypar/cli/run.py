@@ -23,6 +23,7 @@ def run(
     layout: Annotated[str, typer.Option("--layout", "-l", help="Such as tp=2,dp=2, or a file.")] = "dp=1",
     module: Annotated[bool, typer.Option("--module", "-m", help="Run a module, as python -m does.")] = False,
     device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+    collectives: Annotated[str, typer.Option(help="torch or ray.")] = "torch",
     name: Annotated[str | None, typer.Option(help="The world's name, for `raypar stacks`.")] = None,
     collective_timeout: Annotated[float, typer.Option(help="Seconds that ranks wait for one another.")] = 600,
     cpus_per_rank: Annotated[float | None, typer.Option(help="CPUs, and threads, for each rank.")] = None,
@@ -39,7 +40,7 @@ def run(
 
         with launch(
             chosen, device=device, name=name, collective_timeout=collective_timeout, cpus_per_rank=cpus_per_rank,
-            recover=recover,
+            recover=recover, collectives=collectives,
         ) as world:  # fmt: skip
             try:
                 world.run(run_script, target, module, args or [])

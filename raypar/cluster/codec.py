@@ -106,9 +106,9 @@ def _simple(value: Any, seen: set[int]) -> Any:
         return kind([_simple(each, seen) for each in value])
     if kind is dict and len(value) <= 64:
         return {_simple(key, seen): _simple(each, seen) for key, each in value.items()}
-    if kind is getattr(sys.modules.get("torch"), "Tensor", None) and _is_dense(value) and value.nbytes <= 4096:
-        if not (value.requires_grad or value.__dict__):
-            return _SmallTensor(value)
+    is_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None)
+    if is_tensor and _is_dense(value) and value.nbytes <= 4096 and not (value.requires_grad or value.__dict__):
+        return _SmallTensor(value)
     raise _NotSimple
 
 

@@ -63,7 +63,7 @@ class Wording:
         return RankTimeout(message, rank=late[0], missing=list(late), stacks=shown)
 
     def died(self, rank: int, error: Exception, output: Sequence[str]) -> RankDied:
-        reason, info = _reason(str(error), output[-1] if output else ""), self._infos[rank]
+        reason, info = ray_reason(str(error), output[-1] if output else ""), self._infos[rank]
         tail = [line for line in "".join(output).splitlines() if line.strip() and not _CRASH_NOISE.search(line)][-20:]
         last = "Its last output:\n" + textwrap.indent("\n".join(tail), "  ") + "\n" if tail else ""
         message = f"Rank {self.who(rank)}, process {info.pid}, died: {reason}\n{last}{RESTART}"
@@ -96,7 +96,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {rank_list(ranks)}"
 
 
-def _reason(from_ray: str, stderr: str) -> str:
+def ray_reason(from_ray: str, stderr: str = "") -> str:
     if fatal := re.findall(r"Fatal Python error: (.+)|os\._exit (with status \d+)", stderr):
         return f"it crashed ({fatal[-1][0]})." if fatal[-1][0] else f"it exited {fatal[-1][1]}."
     if "low on memory" in from_ray:

@@ -18,6 +18,7 @@ from raypar.comm.records import BALANCE_MODULUS, Lane, Record, Tally, Traffic, d
 RECENT = 64
 _RAYPAR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _RAYPAR)
+_RAY_COLLECTIVE = os.path.join("ray", "util", "collective", "collective.py")
 
 
 class Journal:
@@ -110,7 +111,7 @@ class Journal:
 def _user_line(frame: FrameType) -> tuple[str, int]:
     """The innermost line outside torch and raypar."""
     at: FrameType | None = frame
-    while at is not None and at.f_code.co_filename.startswith(_LIBRARIES):
+    while at is not None and ((file := at.f_code.co_filename).startswith(_LIBRARIES) or file.endswith(_RAY_COLLECTIVE)):
         at = at.f_back
     at = at or frame
     return at.f_code.co_filename, at.f_lineno

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raypar.cluster.coordinator import Coordinator, Summary
 from raypar.cluster.options import Options
 from raypar.cluster.protocol import NAMESPACE, RankInfo, Recipe
-from raypar.cluster.verdicts import RESTART
+from raypar.cluster.verdicts import RESTART, ray_reason
 from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed, did_you_mean
 
 TICK_SECONDS = 0.05
@@ -78,7 +78,7 @@ class Link:
             ) as death:
                 self.require_open()
                 if name == "start" or (coordinator is self.coordinator and not self._relink()):
-                    raise self._lost(str(death).strip().splitlines()[-1]) from None
+                    raise self._lost(ray_reason(str(death))) from None
             else:
                 if error is not None:
                     raise error

@@ -6,7 +6,7 @@ import sys
 
 from tests import loopback
 
-NAMES = ("layouts", "launching", "collectives", "calls")
+NAMES = ("layouts", "planning", "launching", "collectives", "calls")
 
 
 def main():

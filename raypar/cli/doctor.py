@@ -1,0 +1,176 @@
+"""`raypar doctor`: checking a cluster before an expensive job."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from raypar.cli import findings
+from raypar.cli.common import console, plain_errors, read_layout
+from raypar.cli.findings import Finding
+from raypar.errors import PlacementError, RayparError, UsageError
+from raypar.layout.grid import Coords
+from raypar.layout.model import Layout
+
+
+def doctor(
+    layout: Annotated[
+        str | None, typer.Option("--layout", "-l", help="By default, every free GPU, or every node.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+    collectives: Annotated[str, typer.Option(help="torch or ray.")] = "torch",
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for a node or a rank.")] = 60,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+) -> None:
+    """Check every node's software, then run a checked collective on each axis. Exits with 1 on an error."""
+    from raypar.cluster.embedded import ensure_ray
+
+    with plain_errors():
+        chosen = read_layout(layout) if layout else None
+        ensure_ray()
+        nodes = _examine_nodes(timeout)
+        found = list(findings.about_nodes(nodes, collectives))
+        axes = _exercise(
+            chosen, found, device=device, collectives=collectives, collective_timeout=timeout, start_timeout=timeout
+        )
+    if as_json:
+        print(json.dumps({"nodes": nodes, "axes": axes, "findings": [each._asdict() for each in found]}))
+    else:
+        _show(nodes, axes, found)
+    raise typer.Exit(any(each.level == "error" for each in found))
+
+
+def _examine_nodes(timeout: float) -> list[dict[str, Any]]:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from raypar.cluster.placement import survey
+
+    # The task reserves no GPU, but has to see them all.
+    unmasked = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+    task = ray.remote(num_cpus=0, max_retries=0, max_calls=1, runtime_env=unmasked)(findings.node_facts)
+    asked = [
+        (node, task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, False)).remote())
+        for node in survey().values()
+    ]
+    ray.wait([ref for _, ref in asked], num_returns=len(asked), timeout=timeout)
+    nodes = []
+    for node, ref in asked:
+        try:
+            facts = ray.get(ref, timeout=0.1)
+        except ray.exceptions.GetTimeoutError:
+            facts = {"error": f"it did not answer within {timeout:g} s."}
+        except ray.exceptions.RayError as error:
+            facts = {"error": str(error).strip().splitlines()[-1]}
+        nodes.append(
+            {
+                "node": _name(node.address, node.id),
+                "cpus": node.total.get("CPU", 0),
+                "gpus": node.total.get("GPU", 0),
+                **facts,
+            }
+        )
+    return nodes
+
+
+def _exercise(layout: Layout | None, found: list[Finding], **options: Any) -> list[dict[str, Any]]:
+    from ray.util.placement_group import placement_group
+
+    from raypar.cli import measures
+    from raypar.cluster.placement import survey
+    from raypar.world.launch import launch
+
+    if layout is None:
+        nodes = survey().values()
+        gpus = [int(node.free["GPU"]) for node in nodes if node.free.get("GPU", 0) >= 1 and options["device"] != "cpu"]
+        count = sum(node.free.get("CPU", 0) >= 1 for node in nodes)
+        if gpus:
+            layout = Layout.fit(sum(gpus), tp=math.gcd(*gpus))
+        elif count > 1:
+            layout, options["placement_group"] = (
+                Layout(dp=count),
+                placement_group([{"CPU": 1}] * count, "STRICT_SPREAD"),
+            )
+        else:
+            layout, options["cpus_per_rank"] = Layout(dp=2), 0.5
+    axes: list[dict[str, Any]] = []
+    try:
+        with warnings.catch_warnings(record=True) as told, launch(layout, **options) as world:
+            for axis in Coords._fields:
+                if layout._size(axis) > 1 and (layout.ep > 1 or not axis.startswith("e")):
+                    small, large = (world.run(measures.all_reduce, axis, *how) for how in ((4, 20), (16 << 20, 3)))
+                    wrong = [
+                        rank
+                        for rank, both in enumerate(zip(small, large, strict=True))
+                        if not all(r["correct"] for r in both)
+                    ]
+                    latency, bandwidth = (
+                        max(each["seconds"] for each in small),
+                        min(each["bandwidth"] for each in large),
+                    )
+                    axes.append(
+                        {
+                            "axis": axis,
+                            "size": layout._size(axis),
+                            "correct": not wrong,
+                            "latency": latency,
+                            "bandwidth": bandwidth,
+                        }
+                    )
+                    if wrong:
+                        found.append(
+                            Finding(
+                                "error",
+                                f"Ranks {wrong} got a wrong sum on {axis}.",
+                                "Take their nodes out, and test their hardware.",
+                            )
+                        )
+            found += findings.about_speeds(
+                world.run(measures.own_speed), [_name(r.node, r.node_id) for r in world.ranks]
+            )
+        found += [
+            Finding("warning", str(each.message), "See docs/clusters.md.")
+            for each in told
+            if "raypar" in each.category.__module__
+        ]
+    except UsageError:
+        raise
+    except PlacementError as error:
+        what, _, remedy = str(error).rpartition("\n")
+        found.append(Finding("error", what or remedy, remedy))
+    except RayparError as error:
+        remedy = "Fix that rank's node. If it cannot be reached, open all TCP ports between the nodes' Ray addresses."
+        found.append(Finding("error", str(error).partition("\n")[0], remedy))
+    return axes
+
+
+def _name(address: str, node_id: str) -> str:
+    return f"{address}/{node_id[:6]}"
+
+
+def _show(nodes: list[dict[str, Any]], axes: list[dict[str, Any]], found: list[Finding]) -> None:
+    out = console()
+    for node in nodes:
+        out.print(f"node {node['node']}: {node['cpus']:g} CPUs, {node['gpus']:g} GPUs", style="bold")
+        if "error" not in node:
+            out.print("  " + ", ".join(f"{name} {node[name] or 'none'}" for name in findings.VERSIONS))
+            out.print(f"  devices: {', '.join(sorted(set(node['devices']))) or 'CPU'}; /dev/shm: {(node['shm_bytes'] or 0) / 2**30:.1f} GiB; "
+                      f"interface: {node['interface']}, for NCCL {node['nccl_interface'] or 'its own choice'}")  # fmt: skip
+    table = Table("axis", "ranks", "sum", "latency", "bandwidth", box=None)
+    for each in axes:
+        figures = f"{each['latency'] * 1e6:,.0f} µs", f"{each['bandwidth'] / 1e9:.2f} GB/s"
+        table.add_row(each["axis"], str(each["size"]), "right" if each["correct"] else "WRONG", *figures)
+    if axes:
+        out.print(table)
+    for finding in found:
+        out.print(
+            f"{finding.level}: {finding.what}\n  {finding.remedy}",
+            style="red" if finding.level == "error" else "yellow",
+        )
+    if not found:
+        out.print("No problems found.", style="green")

@@ -1,0 +1,37 @@
+"""Planning the placement and the broadcast of a large world, on simulated nodes."""
+
+import pickle
+import random
+
+import raypar
+from raypar.cluster import planning
+from raypar.cluster.options import Options
+from raypar.cluster.protocol import Location
+from tests.bench.common import Result, in_turns
+
+
+def _planner(count):
+    layout = raypar.Layout.fit(8 * count, tp=8, pp=1 + (count % 2 == 0))
+    options = Options(
+        layout=layout._plain(), **{**raypar.launch.__kwdefaults__, "name": "a", "identity": "a", "resources": {}}
+    )
+    room = {"CPU": 64, "GPU": 8}
+    nodes = {f"{index:056x}": planning.Node(f"{index:056x}", "", room, room) for index in range(count)}
+    placed = [Location(node, "", 0, 0.0, (str(gpu),), "") for node in nodes for gpu in range(8)]
+    random.Random(0).shuffle(placed)
+
+    def plan():
+        demand = planning.rank_demand(options, "cuda", embedded=False)
+        assert planning.plan_bundles(layout, [planning.capacity(node.free, demand) for node in nodes.values()])
+        assignments = [each for _, each in planning.number_ranks(options, "cuda", placed, nodes)]
+        assert planning.split_tp_group(assignments) is None
+        return [pickle.dumps(each) for each in assignments]
+
+    return plan
+
+
+def measure():
+    large, tenth = in_turns([_planner(2048), _planner(204)], rounds=5, each=1)
+    name = "planning 16,384 ranks on 2,048 nodes"
+    yield Result(name, large, "the limit", [1.0], at_most=1)
+    yield Result(name, large, "a tenth of them", tenth, at_most=15)

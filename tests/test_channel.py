@@ -1,0 +1,120 @@
+"""The direct channel, and the trace."""
+
+import json
+import pickle
+import socket
+import time
+
+import numpy as np
+import psutil
+import pytest
+import ray
+import torch
+import torch.distributed as dist
+
+import raypar
+from raypar.cluster import frames
+from raypar.cluster.functions import Pickled
+from raypar.comm import wire
+from tests.helpers import assert_works, eventually
+
+
+def lines(world):
+    return world._session._courier._channel._lines
+
+
+def test_calls_use_unix_sockets_and_go_on_when_those_break(world):
+    counter = world.spawn(list)
+    for step in range(6):
+        assert_works(world)
+        assert_works(world)
+        assert [line.is_local for line in lines(world).values()] == [True] * 4
+        future = world.submit(lambda each: time.sleep(0.1) or each.append(1), counter) if step % 2 else None
+        time.sleep(0.03)
+        wire.hang_up(lines(world)[step % 4].socket)  # While idle, or in the middle of a call.
+        future.result(30) if future else counter.append(1)
+    assert counter.copy() == [[1] * 6] * 4
+
+
+def test_a_closed_port_means_rays_path(world):
+    copy = pickle.loads(ray.cloudpickle.dumps(world))
+    grant = copy._session.link.ask("acquire", copy._session._courier.name)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        copy._session._courier.take(grant._replace(doors=[wire.Address("far", *closed.getsockname(), "")] * 4))
+        assert copy.run(len, np.ones(10**6)) == [10**6] * 4 and not lines(copy)
+    assert_works(world)
+
+
+@pytest.mark.parametrize("node", ["own", "far"])
+def test_a_wrong_secret_is_turned_away_before_anything_is_unpickled(world, tmp_path, node):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    assert_works(world)
+    channel, data = world._session._courier._channel, pickle.dumps(Touch())
+    door = channel._grant.doors[0]
+    greeting = bytes(16) + frames.HELLO.pack(channel.turn, 0) + len(data).to_bytes(4) + data
+    with wire.dial(door, door.node if node == "own" else "", greeting) as peer, pytest.raises(ConnectionError):
+        wire.read(peer, 1)
+    assert_works(world)
+    assert not (tmp_path / "touched").exists()
+
+
+def test_a_function_is_pickled_once_and_never_stale(world):
+    space = {"__name__": "__main__", "factor": 2}
+    exec("def helper(): return 1\ndef scaled(offset=0): return repr(factor * helper() + offset)", space)
+    pickled = Pickled()
+    assert pickled.get(space["scaled"]) is pickled.get(space["scaled"]) is not None
+    assert [world.run(space["scaled"])[0] for _ in range(2)] == ["2", "2"]
+    space["factor"] = 2.0
+    assert world.run(space["scaled"])[0] == "2.0"
+    exec("def helper(): return 10", space)
+    assert world.run(space["scaled"])[0] == "20.0"
+    space["scaled"].__defaults__ = (1,)
+    assert world.run(space["scaled"])[0] == "21.0"
+    exec("def bump():\n global factor\n factor += 1\n return factor", space)
+    assert [world.run(space["bump"])[0] for _ in range(2)] == [3, 3]
+    items = []
+    for value in (1, True, 0.0, -0.0, *range(1100)):
+        assert world.run(lambda: repr(value))[3] == repr(value)  # noqa: B023
+    for count in range(3):
+        assert world.run(lambda: items.append(0) or len(items))[0] == count + 1
+        items.append(0)
+
+
+def test_large_values_stay_their_own_when_shared_memory_is_used_again(world):
+    def segments(pid):
+        return sum("memfd:raypar" in each.path for each in psutil.Process(pid).memory_maps(grouped=False))
+
+    keeper, sent = world.spawn(list), [torch.full((10**6,), float(n)) for n in range(3)]
+    results = [
+        (keeper.append(each), world.run(raypar.split(lambda rows: rows), each), keeper.copy()[0])[1:] for each in sent
+    ]
+    for count, (joined, kept) in enumerate(results):
+        torch.testing.assert_close((joined, kept), (sent[count], sent[: count + 1]))
+    eventually(lambda: not world._session.pool._free and segments(None) == 0)
+
+
+def test_aliases_and_cycles_survive_the_quick_path(world):
+    tensor, loop = torch.ones(1), []
+    loop.append(loop)
+    assert world.run(lambda a, b, c: a is b and c[0] is c, tensor, tensor, loop) == [True] * 4
+
+
+def test_a_trace_shows_who_waited_for_whom_even_after_an_error(world, tmp_path):
+    def late():
+        dist.barrier()
+        time.sleep(0.3 * (dist.get_rank() == 3))
+        dist.all_reduce(torch.ones(1), group=raypar.current().group("dp"))
+
+    with pytest.raises(raypar.RankError), world.trace(tmp_path / "t.json"):
+        world.run(late)
+        world.run(lambda: 1 / 0)
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    spans = {(each["pid"], each["name"]): each for each in events if each["ph"] == "X"}
+    assert set(spans) >= {(rank, name) for rank in range(4) for name in ("late", "barrier", "all_reduce")}
+    waited = spans[1, "all_reduce"]["args"]
+    assert waited["waited for rank"] == 3 and waited["waited (ms)"] > 100 and "test_channel.py" in waited["detail"]
+    assert world.run(lambda: dist.group.WORLD.router.fabric.generation.journal.trace) == [None] * 4

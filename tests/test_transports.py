@@ -1,0 +1,157 @@
+"""The promises hold on every path: shared memory, Gloo, Ray collective, and the unchecked line that NCCL uses."""
+
+import os
+import resource
+from datetime import timedelta
+
+import pytest
+import ray
+import torch
+import torch.distributed as dist
+
+import raypar
+from raypar.comm.device import DeviceLine
+from raypar.comm.gloo import gloo_backend, plain_group
+from raypar.comm.shared import HALF_BYTES
+from tests import chaos, conformance
+from tests.conformance import CHECKS, Groups
+from tests.faults import FAULTS
+from tests.helpers import assert_works
+from tests.models import STYLES, Trainer, train_and_compare
+
+OPS = dist.ReduceOp
+AXES = [(), ("tp",), ("dp",), ("pp",), ("dp", "cp"), ("edp",)]
+
+
+def used(group):
+    line = group.router.line(torch.device("cpu"))
+    return {"shared": line._shared is not None, "gloo": type(line._gloo._front).__name__}
+
+
+def test_ray_group_on_torchs_collectives(world):
+    assert [world.run(conformance.ray_collective, axes)[0] for axes in AXES] == [4, 2, 2, 1, 2, 2]
+
+    def mismatched():
+        from ray.util import collective
+
+        collective.allreduce(torch.ones(1 + dist.get_rank()), raypar.current().ray_group("tp"))
+
+    with pytest.raises(raypar.CollectiveMismatch, match=r"test_transports\.py"):
+        world.run(mismatched)
+    assert world.run(conformance.ray_collective, ("tp",)) == [2] * 4
+
+
+def test_ray_collective_over_rays_actor_calls(local_ray):
+    """The plainest path there is: Gloo under Ray collective, and no sockets for calls."""
+    before = ray.util.list_named_actors(all_namespaces=True)
+    with raypar.launch("tp=2,dp=2", device="cpu", collectives="ray", channel="ray") as world:
+        groups = world.spawn(Groups)
+        for _ in range(2):
+            assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)
+            assert [world.run(conformance.ray_collective, axes)[0] for axes in AXES] == [4, 2, 2, 1, 2, 2]
+            assert world.run(lambda: used(dist.group.WORLD)) == [{"shared": False, "gloo": "ThroughRay"}] * 4
+            assert not world._session._courier._channel._lines
+            for fault in FAULTS.values():
+                with pytest.raises(fault.error, match=fault.words):
+                    world.run(fault.run, 1)
+        for style in STYLES:
+            train_and_compare(world.spawn(Trainer, style), Trainer(), range(2))
+        assert sum(chaos.run(world, faults=40, seed=3, fatal=False).values()) == 40
+    assert all(each in before for each in ray.util.list_named_actors(all_namespaces=True))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_shared_memory_reduces_in_rank_order_to_the_same_bits(world, size):
+    def on_rank():
+        group = dist.new_group(range(size))
+        if dist.get_rank() >= size:
+            return True
+        floats = [(OPS.SUM, torch.add), (OPS.PRODUCT, torch.mul), (OPS.MIN, torch.minimum), (OPS.AVG, torch.add)]
+        whole = [
+            (OPS.SUM, torch.add),
+            (OPS.MAX, torch.maximum),
+            (OPS.BAND, torch.bitwise_and),
+            (OPS.BXOR, torch.bitwise_xor),
+        ]
+        for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int8, torch.int64, torch.bool):
+            for count in (5, HALF_BYTES // dtype.itemsize + 3):
+                data = (torch.randn(size, count, 2, generator=torch.Generator().manual_seed(count)) * 3).to(dtype)
+                for op, combine in floats if dtype.is_floating_point else whole:
+                    expected = data[0, :, 0].float() if dtype.itemsize == 2 else data[0, :, 0]
+                    for part in data[1:, :, 0]:
+                        expected = combine(expected, part)
+                    mine = data[dist.get_rank()].clone()
+                    dist.all_reduce(mine[:, 0], op, group)  # Every other element, so not contiguous.
+                    assert torch.equal(mine[:, 0], (expected / size if op == OPS.AVG else expected).to(dtype)), (
+                        dtype,
+                        op,
+                    )
+                    assert torch.equal(mine[:, 1], data[dist.get_rank(), :, 1])
+        found = used(group)
+        dist.destroy_process_group(group)
+        return found == {"shared": True, "gloo": "NoneType"}
+
+    assert world.run(on_rank) == [True] * 4
+
+
+def test_shared_memory_moves_more_than_it_holds(world):
+    def on_rank():
+        me, count = dist.get_rank(), HALF_BYTES // 8 + 11
+        data = torch.arange(4 * 4 * count).view(4, 4, count)
+        out, own = torch.empty(4, count, dtype=torch.int64), torch.empty(count, dtype=torch.int64)
+        dist.all_gather_into_tensor(out.view(-1), data[me, 0])
+        dist.reduce_scatter_tensor(own, data[me].view(-1))
+        assert torch.equal(out, data[:, 0]) and torch.equal(own, data[:, me].sum(0))
+        dist.broadcast(shared := data[me].clone().t(), 2)
+        assert torch.equal(shared, data[2].t())
+        # Only ranks 0 and 3 have much to say to each other, so the others cannot know how many rounds it takes.
+        sizes = [[count if {a, b} == {0, 3} else a for b in range(4)] for a in range(4)]
+        received = [torch.empty(sizes[peer][me], dtype=torch.int64) for peer in range(4)]
+        dist.all_to_all(received, [data[me, peer, : sizes[me][peer]] for peer in range(4)])
+        return all(torch.equal(received[peer], data[peer, me, : sizes[peer][me]]) for peer in range(4))
+
+    names = set(os.listdir("/dev/shm"))
+    assert world.run(on_rank) == [True] * 4
+    assert set(os.listdir("/dev/shm")) <= names
+
+
+def test_one_rank_short_of_shared_memory_makes_all_use_gloo(world):
+    def on_rank():
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20 if dist.get_rank() == 2 else limits[0], limits[1]))
+        try:
+            group = dist.new_group()
+            dist.all_reduce(total := torch.ones(10**6), group=group)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        return total.mean().item(), used(group)
+
+    assert world.run(on_rank) == [(4, {"shared": False, "gloo": "ProcessGroup"})] * 4
+
+
+def test_a_backend_without_checks_is_caught_before_the_call_returns(world):
+    def unchecked(action):
+        """NCCL's line, with Gloo standing where NCCL would."""
+        group = dist.new_group()
+        make = lambda store: plain_group(  # noqa: E731
+            store,
+            gloo_backend(store, group.rank(), 4, "127.0.0.1", timedelta(seconds=60)),
+            dist.ProcessGroup.BackendType.GLOO,
+            ("cpu",),
+        )
+        group.router._is_direct = lambda device: True
+        group.router._device_line = lambda generation: DeviceLine(generation, group.router.group, make)
+        return action(group)
+
+    def sums(group, odd_at=None):
+        for step in range(100):
+            value = torch.ones(1, dtype=torch.int32 if (step, dist.get_rank()) == (odd_at, 3) else torch.float32)
+            dist.all_reduce(value, group=group, async_op=True).wait()
+        return value.item()
+
+    assert world.run(unchecked, sums) == [4] * 4
+    with pytest.raises(raypar.CollectiveMismatch, match=r"rank 3 called all_reduce\(int32\[1\]"):
+        world.run(unchecked, lambda group: sums(group, 99))
+    with pytest.raises(raypar.CollectiveMismatch, match="earlier in this call"):
+        world.run(unchecked, lambda group: sums(group, 0))  # It has left the record of recent collectives.
+    assert_works(world)
