@@ -53,8 +53,8 @@ def traffic_until_struck(culprit, delay):
     """The culprit raises between any two of its own lines, with its peers anywhere in their collectives."""
 
     def strike(number, frame):
-        if frame.f_code is traffic.__code__ or "raypar" not in frame.f_code.co_filename.split(os.sep)[-3:]:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        # It fires until it is felt: Python ignores an exception that is raised in a finalizer.
+        if frame.f_code is traffic.__code__:
             raise Injected("struck")
 
     if dist.get_rank() == culprit:

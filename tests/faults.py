@@ -103,8 +103,12 @@ def if_next(fn):
     return lambda culprit: fn(culprit) if me().rank == (culprit + 1) % 4 else None
 
 
-def exchange(sent):
-    return lambda _: dist.all_to_all_single(torch.ones(4), torch.ones(sum(sent)), [1] * 4, sent)
+def exchange(count):
+    def run(_):
+        sent = [1 if peer == me().rank else count for peer in range(4)]
+        dist.all_to_all_single(torch.ones(4), torch.ones(sum(sent)), [1] * 4, sent)
+
+    return run
 
 
 receive = if_next(lambda culprit: dist.recv(torch.ones(4), culprit))
@@ -145,7 +149,7 @@ mismatched(
     lambda _: dist.broadcast(torch.ones(1), 1),
     "root rank 1",
 )
-mismatched("other splits", exchange([1] * 4), exchange([2] * 4), r"sending \[2, 2, 2, 2\]")
+mismatched("other splits", exchange(1), exchange(2), r"sending \[(1, )?2")
 mismatched("crossed groups", in_order("tp", None), in_order(None, "tp"), r"waited in barrier\(\) on tp group")
 mismatched("longer message", receive, to_next(torch.ones(5)), r"send\(float32\[5\], to rank")
 mismatched("shorter message", receive, to_next(torch.ones(3)), r"recv\(float32\[4\], from rank")

@@ -44,7 +44,7 @@ class Trainer:
         rows = batch(step).to(self.device)
         if "dp" in self.style:
             rows = rows.chunk(raypar.current().layout.dp)[raypar.current().coords.dp]
-        hook = self.layers[0].register_forward_hook(arm) if self.style and raypar.current().rank == culprit else None
+        hook = self.layers[0][1].register_forward_hook(arm) if self.style and raypar.current().rank == culprit else None
         try:
             self.optimizer.zero_grad()
             self.model(rows).square().mean().backward()

@@ -29,9 +29,10 @@ def test_calls_use_unix_sockets_and_go_on_when_those_break(world):
         assert_works(world)
         assert_works(world)
         assert [line.is_local for line in lines(world).values()] == [True] * 4
+        line = lines(world)[step % 4]
         future = world.submit(lambda each: time.sleep(0.1) or each.append(1), counter) if step % 2 else None
         time.sleep(0.03)
-        wire.hang_up(lines(world)[step % 4].socket)  # While idle, or in the middle of a call.
+        wire.hang_up(line.socket)  # While idle, or in the middle of a call.
         future.result(30) if future else counter.append(1)
     assert counter.copy() == [[1] * 6] * 4
 

@@ -3,8 +3,8 @@
 import contextlib
 import json
 import os
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
@@ -17,7 +17,7 @@ import raypar
 from raypar.compat import comms
 from tests import chaos
 from tests.conformance import CHECKS, Groups
-from tests.helpers import assert_works, cli, python, this_ray
+from tests.helpers import assert_works, cli, eventually, python, this_ray
 
 VISIBLE = {"a": ["4", "5", "10"], "b": ["GPU-1a2b", "GPU-3c4d", "GPU-5e6f"]}
 ON_GPUS = {"device": "cpu", "gpus_per_rank": 1}
@@ -219,9 +219,12 @@ def test_an_autoscaler_is_waited_for(cluster):
     with pytest.warns(raypar.PlacementWarning), pytest.raises(raypar.PlacementError, match="1 late"):
         raypar.launch("dp=1", start_timeout=4, **late)
     assert not live_groups()
-    threading.Timer(6, lambda: cluster.add_node(num_cpus=1, resources={"late": 1})).start()
     with (
-        pytest.warns(raypar.PlacementWarning, match="for the autoscaler.*1 late"),
-        raypar.launch("dp=1", **late) as world,
+        pytest.warns(raypar.PlacementWarning, match="for the autoscaler.*1 late") as told,
+        ThreadPoolExecutor(1) as pool,
     ):
-        assert_works(world)
+        launching = pool.submit(raypar.launch, "dp=1", start_timeout=60, **late)
+        eventually(lambda: len(told))
+        cluster.add_node(num_cpus=1, resources={"late": 1})
+        with launching.result() as world:
+            assert_works(world)

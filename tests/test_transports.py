@@ -1,5 +1,6 @@
 """The promises hold on every path: shared memory, Gloo, Ray collective, and the unchecked line that NCCL uses."""
 
+import contextlib
 import os
 import resource
 from datetime import timedelta
@@ -10,8 +11,12 @@ import torch
 import torch.distributed as dist
 
 import raypar
+from raypar.cluster import diagnosis
+from raypar.cluster.protocol import Snapshot
 from raypar.comm.device import DeviceLine
 from raypar.comm.gloo import gloo_backend, plain_group
+from raypar.comm.journal import Journal
+from raypar.comm.records import GroupInfo, Lane, Record
 from raypar.comm.shared import HALF_BYTES
 from tests import chaos, conformance
 from tests.conformance import CHECKS, Groups
@@ -129,29 +134,54 @@ def test_one_rank_short_of_shared_memory_makes_all_use_gloo(world):
     assert world.run(on_rank) == [(4, {"shared": False, "gloo": "ProcessGroup"})] * 4
 
 
-def test_a_backend_without_checks_is_caught_before_the_call_returns(world):
-    def unchecked(action):
-        """NCCL's line, with Gloo standing where NCCL would."""
-        group = dist.new_group()
-        make = lambda store: plain_group(  # noqa: E731
-            store,
-            gloo_backend(store, group.rank(), 4, "127.0.0.1", timedelta(seconds=60)),
-            dist.ProcessGroup.BackendType.GLOO,
-            ("cpu",),
-        )
-        group.router._is_direct = lambda device: True
-        group.router._device_line = lambda generation: DeviceLine(generation, group.router.group, make)
-        return action(group)
+class Unchecked:
+    """Gloo, standing where NCCL would: nothing is compared before an operation."""
 
-    def sums(group, odd_at=None):
-        for step in range(100):
-            value = torch.ones(1, dtype=torch.int32 if (step, dist.get_rank()) == (odd_at, 3) else torch.float32)
-            dist.all_reduce(value, group=group, async_op=True).wait()
+    def __init__(self, store, rank):
+        backend = gloo_backend(store, rank, 4, "127.0.0.1", timedelta(seconds=60))
+        self.inner = plain_group(store, backend, dist.ProcessGroup.BackendType.GLOO, ("cpu",))
+        self.allreduce, self.shutdown = self.inner.allreduce, self.inner.shutdown
+
+    def abort(self):
+        for peer in set(range(4)) - {self.inner.rank()}:
+            with contextlib.suppress(RuntimeError):
+                self.inner.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
+
+
+def test_a_backend_without_checks_is_caught_before_the_call_returns(world):
+    def sums(odd):
+        group = dist.new_group()
+        router = group.router
+        router._is_direct = lambda device: True
+        router._device_line = lambda now: DeviceLine(now, router.group, lambda store: Unchecked(store, group.rank()))
+        value = torch.ones(1, dtype=torch.int32 if dist.get_rank() == odd else torch.float32)
+        dist.all_reduce(value, group=group, async_op=True).wait()
         return value.item()
 
-    assert world.run(unchecked, sums) == [4] * 4
+    assert world.run(sums, None) == [4] * 4
     with pytest.raises(raypar.CollectiveMismatch, match=r"rank 3 called all_reduce\(int32\[1\]"):
-        world.run(unchecked, lambda group: sums(group, 99))
-    with pytest.raises(raypar.CollectiveMismatch, match="earlier in this call"):
-        world.run(unchecked, lambda group: sums(group, 0))  # It has left the record of recent collectives.
+        world.run(sums, 3)
     assert_works(world)
+
+
+def on_devices(*programs):
+    """Snapshots of ranks whose hosts have queued these (group, signature) pairs, none of which has ended."""
+    snapshots = {}
+    for rank, program in enumerate(programs):
+        journal = Journal(rank)
+        journal.begin_call((1, 1))
+        for key, signature in program:
+            group = GroupInfo(key, key, (0, 1))
+            journal.open(Record(group, Lane(key), "all_reduce", signature, 60, waited=True, on_device=True))
+        snapshots[rank] = Snapshot((1, 1), True, raypar.Layout(dp=2), traffic=journal.traffic())
+    return snapshots
+
+
+def test_diagnosis_where_the_host_runs_ahead_of_the_device():
+    a, b = ("a", "x"), ("b", "x")
+    assert diagnosis.deadlock(on_devices([a, b], [b, a]))[0].calls.keys() == {0, 1}
+    assert diagnosis.deadlock(on_devices([a, b], [a, b])) is diagnosis.deadlock(on_devices([a, b], [])) is None
+    long_ago = on_devices([("a", "y")] + [a] * 100, [a] * 101)
+    for snapshot in long_ago.values():
+        snapshot.traffic.pending.clear()
+    assert "earlier in this call" in diagnosis.disagreement(long_ago).headline

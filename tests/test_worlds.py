@@ -117,12 +117,15 @@ def test_the_coordinator_has_no_torch_and_everything_listens_on_loopback(other):
 
 def test_an_embedded_ray_needs_no_settings_to_stay_on_loopback():
     code = """if True:
-        import psutil, raypar, torch, torch.distributed as dist
-        with raypar.launch("dp=1", device="cpu") as world:
+        import concurrent.futures, time, psutil, raypar, torch, torch.distributed as dist
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # It outlives the thread that launched it, too.
+            world = pool.submit(raypar.launch, "dp=1", device="cpu").result()
+        time.sleep(1)
+        with world:
             world.run(lambda: dist.reduce(torch.ones(1), 0))
             everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
             print({c.laddr.ip.split(":")[-1] for p in everyone for c in p.net_connections() if c.status == "LISTEN"})
-            print([p for p in everyone if "dashboard.py" in " ".join(p.cmdline())])
+            print([p for p in everyone[1:] if "dashboard.py" in " ".join(p.cmdline())])
     """
     env = {
         name: value

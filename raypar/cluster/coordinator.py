@@ -108,8 +108,7 @@ class Coordinator:
         return await (await self._supervised()).crew.stacks()
 
     async def notices(self) -> list[str]:
-        notices, self._notices = self._notices, []
-        return notices
+        return [self._notices.pop(0) for _ in range(len(self._notices))]
 
     async def summary(self) -> Summary:
         supervisor = self._supervisor if self._state is State.READY else None

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -26,8 +28,23 @@ def ensure_ray() -> None:
         return
     if os.environ.get("RAY_ADDRESS", "") not in ("", "local") or _started_here():
         connect()
-    else:
+    elif threading.current_thread() is threading.main_thread():
         start_embedded()
+    else:
+        # Linux ends Ray's processes when the thread that started them ends. So use one that never does.
+        started: Future[None] = Future()
+
+        def keep_ray() -> None:
+            try:
+                start_embedded()
+            except Exception as error:
+                started.set_exception(error)
+            else:
+                started.set_result(None)
+                threading.Event().wait()
+
+        threading.Thread(target=keep_ray, name="raypar-ray", daemon=True).start()
+        started.result()
 
 
 def connect(address: str | None = None) -> None:

@@ -31,6 +31,10 @@ class Parcel(NamedTuple):
         """Cut it loose from the arrays that it was made of."""
         return Parcel(self.data, [bytes(_raw(each)) for each in self.buffers], self.refs) if self.buffers else self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        buffers = [pickle.PickleBuffer(each) if isinstance(each, memoryview) else each for each in self.buffers]
+        return Parcel, (bytes(self.data), buffers, self.refs)
+
 
 class Shared:
     """A parcel in a segment of shared memory, for processes on one node. It owns the descriptor."""
@@ -45,8 +49,7 @@ class Shared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Through Ray it goes as an ordinary parcel."""
-        data, buffers, _ = self.open()
-        return Parcel, (bytes(data), [pickle.PickleBuffer(each) for each in buffers], ())
+        return self.open().__reduce__()
 
     def __del__(self, close: Any = os.close) -> None:
         close(self.descriptor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
 from collections.abc import Iterator
@@ -27,7 +26,10 @@ class Repairs:
         for model in self._ddp:
             self._before_next_forward(model, _reset_ddp)
         for model in _fsdp_roots():
+            in_backward = model._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
             for group in _fsdp_groups(model):
+                if in_backward and model not in self._due:
+                    _drop_unreduced_gradients(group)
                 group._to_sharded()  # At once, so that `parameters()` is the same on every rank.
             self._before_next_forward(model, _reset_fsdp)
 
@@ -52,10 +54,29 @@ def _reset_ddp(model: Any) -> None:
 
 
 def _reset_fsdp(model: Any) -> None:
-    for group in _fsdp_groups(model):
+    groups, root = list(_fsdp_groups(model)), model._get_fsdp_state()
+    for group in groups:
         group._all_gather_result = None  # Torch's reset would wait for it, and it was aborted.
-    with contextlib.suppress(AttributeError):  # Older torch has no reset, and an unused model needs none.
+    if hasattr(model, "reset_iter_state"):
         model.reset_iter_state()
+        return
+    # Torch 2.11 has no reset.
+    for each in (*groups, *root._state_ctx.all_states):
+        each._training_state = type(each._training_state).IDLE
+    for group in groups:
+        group._post_forward_indices.clear()
+        group._partial_reduce_output = group._all_reduce_state = None
+    root._comm_ctx.all_gather_state = root._comm_ctx.reduce_scatter_state = None
+    root._comm_ctx.post_forward_order.clear()
+    root._state_ctx.iter_forward_root, root._state_ctx.post_backward_final_callback_queued = None, False
+
+
+def _drop_unreduced_gradients(group: Any) -> None:
+    """`zero_grad` reaches only the sharded gradients. These would be added to the next step's."""
+    for parameter in group.fsdp_params:
+        parameter.unsharded_accumulated_grad = None
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
 
 
 def _fsdp_roots() -> list[Any]:

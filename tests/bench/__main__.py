@@ -1,4 +1,7 @@
-"""`python -m tests.bench [NAME ...]` runs benchmarks, each beside its peer, and prints a table."""
+"""`python -m tests.bench [NAME ...]` runs benchmarks, each beside its peer, and prints a table.
+
+With no names it runs them all, and writes docs/performance.md. It exits with 1 if a target is missed.
+"""
 
 import compileall
 import importlib
@@ -26,6 +29,8 @@ def main():
         for result in importlib.import_module(f"tests.bench.{name}").measure():
             print(result.row(), flush=True)
             results.append(result)
+    if not sys.argv[1:]:
+        importlib.import_module("tests.bench.report").write(results)
     return 0 if all(result.met for result in results) else 1
 
 

@@ -1,0 +1,25 @@
+import re
+
+import pytest
+
+from tests.helpers import ROOT, python, this_ray
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_examples_run(local_ray, tmp_path, page):
+    """Blocks marked `python` are whole programs. Fragments are marked `py`."""
+    code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+    (tmp_path / "test_example.py").write_text(code)
+    done = python(*["-m", "pytest"] * ("def test_" in code), "test_example.py", cwd=tmp_path, env=this_ray())
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target).read_text().lower()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text, (target, anchor)
