@@ -198,7 +198,8 @@ def test_rays_memory_monitor_is_named(cluster):
     code = """if True:
         import time, raypar
         from raypar.cluster.embedded import start_embedded
-        start_embedded(_system_config={"memory_usage_threshold": 0.001, "min_memory_free_bytes": -1, "memory_monitor_refresh_ms": 20000})
+        over = {"memory_usage_threshold": 0.001, "min_memory_free_bytes": -1, "memory_monitor_refresh_ms": 20000}
+        start_embedded(_system_config=over)
         try:
             raypar.launch("dp=1", device="cpu").run(time.sleep, 120)
         except raypar.RankDied as error:

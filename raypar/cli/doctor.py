@@ -159,8 +159,9 @@ def _show(nodes: list[dict[str, Any]], axes: list[dict[str, Any]], found: list[F
         out.print(f"node {node['node']}: {node['cpus']:g} CPUs, {node['gpus']:g} GPUs", style="bold")
         if "error" not in node:
             out.print("  " + ", ".join(f"{name} {node[name] or 'none'}" for name in findings.VERSIONS))
-            out.print(f"  devices: {', '.join(sorted(set(node['devices']))) or 'CPU'}; /dev/shm: {(node['shm_bytes'] or 0) / 2**30:.1f} GiB; "
-                      f"interface: {node['interface']}, for NCCL {node['nccl_interface'] or 'its own choice'}")  # fmt: skip
+            devices, shm = ", ".join(sorted(set(node["devices"]))) or "CPU", (node["shm_bytes"] or 0) / 2**30
+            interfaces = f"{node['interface']}, for NCCL {node['nccl_interface'] or 'its own choice'}"
+            out.print(f"  devices: {devices}; /dev/shm: {shm:.1f} GiB; interface: {interfaces}")
     table = Table("axis", "ranks", "sum", "latency", "bandwidth", box=None)
     for each in axes:
         figures = f"{each['latency'] * 1e6:,.0f} µs", f"{each['bandwidth'] / 1e9:.2f} GB/s"

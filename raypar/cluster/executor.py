@@ -133,6 +133,7 @@ class Executor:
         def resolve(kind: str, key: Any) -> Any:
             return self._object(key) if kind == "handle" else codec.decode(task.own[key], resolve)
 
+        function: Any
         function, args, kwargs = (None, (), {}) if task.common is None else codec.decode(task.common, resolve)
         if isinstance(task.function, str):
             function = getattr(self._object(task.target), task.function)

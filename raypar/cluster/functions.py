@@ -46,7 +46,7 @@ class Pickled:
             return None
         return data
 
-    def _key(self, value: Any, depth: int) -> Hashable:
+    def _key(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is FunctionType and not _by_name(value):
             return self._function_key(value, depth)
@@ -59,10 +59,10 @@ class Pickled:
             or kind is Mark
             or (isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type) and _by_name(value))
         ):
-            return value  # type: ignore[no-any-return]
+            return value
         raise _MayChange
 
-    def _function_key(self, function: FunctionType, depth: int) -> Hashable:
+    def _function_key(self, function: FunctionType, depth: int) -> Any:
         code = function.__code__
         if (names := self._names.get(code, _MISSING)) is _MISSING:
             names = self._names[code] = _globals_read(code)

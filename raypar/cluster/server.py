@@ -40,7 +40,7 @@ class Server:
                 elif type(function) is int:
                     function = functions[function]
                 ticket = Ticket(turn, number)
-                task = Task(*head, function, line.unpack(common), own and [line.unpack(each) for each in own])
+                task = Task._make((*head, function, line.unpack(common), own and [line.unpack(each) for each in own]))
                 reply, store = self._executor.execute(ticket, task), task.store_result
                 del task, common, own  # Large arguments are not to be held while the rank is idle.
                 last = ticket, reply

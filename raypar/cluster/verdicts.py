@@ -73,7 +73,8 @@ class Wording:
         info = self._infos[rank]
         return RankError(
             f"Rank {self.who(rank)} raised {failure.summary}\n\n{failure.traceback.rstrip()}",
-            rank=rank, coords=self._layout.coords(rank), node=info.node, traceback=failure.traceback, packed=failure.exception,
+            rank=rank, coords=self._layout.coords(rank), node=info.node, traceback=failure.traceback,
+            packed=failure.exception,
         )  # fmt: skip
 
 

@@ -27,7 +27,7 @@ def cupy_problem(installed: Iterable[str], torch_cuda: str | None) -> str | None
     if not found:
         return f"Ray collective on GPUs needs CuPy, which is missing. On every node: {remedy}"
     if wrong := [name for name in found if name != "cupy" and not name.startswith(f"cupy-cuda{major}")]:
-        return f"{wrong[0]} does not match torch's CUDA {torch_cuda}, and would load a second runtime. Uninstall it, then: {remedy}"
+        return f"{wrong[0]} does not match torch's CUDA {torch_cuda}. Uninstall it, then: {remedy}"
     return None
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -57,3 +59,36 @@ def admit_durable_groups() -> None:
     for device in ("CPU", "CUDA"):
         library.impl("all_gather_into_tensor_out", all_gather_into_tensor_out, device)
     batch_isend_irecv.library = library  # type: ignore[attr-defined]  # The kernels last as long as it does.
+    if torch.__version__ < "2.13":
+        _DynamoPatch().install()
+
+
+class _DynamoPatch:
+    """Before 2.13, torch.compile knows a group by its exact type. Dynamo is slow to import, so patch it when it is."""
+
+    MODULE = "torch._dynamo.variables.distributed"
+
+    def install(self) -> None:
+        if self.MODULE in sys.modules:
+            self._patch(sys.modules[self.MODULE])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self.MODULE:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        load = spec.loader.exec_module
+
+        def load_and_patch(module: Any) -> None:
+            load(module)
+            self._patch(module)
+
+        spec.loader.exec_module = load_and_patch
+        return spec
+
+    def _patch(self, module: Any) -> None:
+        if variable := getattr(module, "ProcessGroupVariable", None):
+            known = variable.is_process_group
+            variable.is_process_group = staticmethod(lambda value: isinstance(value, DurableGroup) or known(value))

@@ -12,7 +12,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -208,7 +208,7 @@ class SharedTransport:
 
     def _combine(self, parts: Sequence[Tensor], out: Tensor, op: Any, spare: Tensor) -> None:
         """Reduce in rank order. Running totals go to `spare`, since `out` may be one of the parts."""
-        combine: Callable[..., Tensor] = _COMBINE[out.dtype][op]
+        combine: Any = _COMBINE[out.dtype][op]
         total = parts[0]
         if out.dtype in _HALVES and (self._size > 2 or op == _Op.AVG):
             total = spare = total.float()  # Rounded once, at the end.

@@ -46,6 +46,7 @@ class Spread:
     objects: frozenset[str] = frozenset()  # The spawned objects among its arguments.
     left_out: frozenset[int] = frozenset()  # Replicas.
     refs: Sequence[Any] = ()
+    _handles: Sequence[Any] = ()  # Keeps their objects alive: a stream starts only at its first step.
     _common: Any = None
     _shared: Sequence[Shared] = ()
     _own: Sequence[Sequence[Any]] = ()
@@ -103,7 +104,6 @@ class Spread:
         return delivery
 
     def _pack(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self._handles: list[Any] = []  # Keeps their objects alive: a stream starts only at its first step.
         self._per_rank: list[PerRank] = []
         if self.mark.kind == "split":
             self._split(args, kwargs)
@@ -168,7 +168,7 @@ class Spread:
             return "own", self._per_rank.index(value)
         if key := self._caller.key_of(value):
             self.objects |= {key}
-            self._handles.append(value)
+            self._handles = [*self._handles, value]
             return "handle", key
         return None
 
