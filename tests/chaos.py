@@ -3,6 +3,7 @@
 import argparse
 import collections
 import concurrent.futures
+import ctypes
 import gc
 import os
 import random
@@ -177,8 +178,9 @@ def run(world, faults, seed, fatal, every_hundred=lambda: None):
 def usage(world):
     """The most descriptors, threads and MiB of any rank; then the coordinator's; then the caller's."""
     world.run(traffic, 2)
-    world.run(gc.collect)
     time.sleep(2)  # Old transports close in the background.
+    # Freed memory that the C library has yet to give back swings by 10 MiB or so.
+    world.run(lambda: (gc.collect(), getattr(ctypes.CDLL(None), "malloc_trim", int)(0)))
     coordinator = next(p for p in psutil.Process().children(recursive=True) if "Coordinator" in " ".join(p.cmdline()))
     figures = []
     for processes in ([psutil.Process(rank.pid) for rank in world.ranks], [coordinator], [psutil.Process()]):

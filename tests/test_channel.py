@@ -16,7 +16,7 @@ import raypar
 from raypar.cluster import frames
 from raypar.cluster.functions import Pickled
 from raypar.comm import wire
-from tests.helpers import assert_works, eventually
+from tests.helpers import assert_works, eventually, python
 
 
 def lines(world):
@@ -119,3 +119,25 @@ def test_a_trace_shows_who_waited_for_whom_even_after_an_error(world, tmp_path):
     waited = spans[1, "all_reduce"]["args"]
     assert waited["waited for rank"] == 3 and waited["waited (ms)"] > 100 and "test_channel.py" in waited["detail"]
     assert world.run(lambda: dist.group.WORLD.router.fabric.generation.journal.trace) == [None] * 4
+
+
+def test_ray_client_uses_rays_path(local_ray):
+    from ray.util.client.server import server
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    code = f"""if True:
+        import numpy, pytest, ray, raypar, torch.distributed as dist
+        ray.init("ray://127.0.0.1:{port}")
+        with raypar.launch("dp=2", device="cpu") as world:
+            kept = world.spawn(list, "a")
+            pytest.raises(raypar.RankError, world.run, lambda: dist.barrier() if dist.get_rank() else 1 / 0)
+            doubled = world.run(raypar.split(lambda rows: rows * 2), numpy.ones(10**5)).sum()
+            print("RESULT", doubled, list(world.stream(iter, kept)), world.run(abs, ray.put(-1)))
+    """
+    serving = server.serve("127.0.0.1", port, lambda *args, **kwargs: None)
+    try:
+        done = python("-c", code)
+    finally:
+        serving.stop(0)
+    assert "RESULT 200000.0 [['a', 'a']] [1, 1]" in done.stdout, done.stderr

@@ -210,6 +210,7 @@ def test_strings_as_people_type_them(string):
         ("a.yaml", "---\ntensor_model_parallel_size: 2\npp: 010\nvpp: null\norder: [tp, cp, ep, dp, pp]"),
         ("a.yml", "model: {depth: [1, 2]}\nlayout:\n  tp: “2”\n  pp: 10 # é"),
         ("a.yaml", "tp:2\n\tpp:10"),
+        ("a.yaml", "```yaml\nlayout:\n\ttp: 2\n\tpp: 10\n```"),
         ("a.toml", "version = 1\n[layout]\ntp = 2\npp = '10'"),
         ("flags", "--tensor-model-parallel-size 2\n--pipeline-model-parallel-size 10"),
     ],

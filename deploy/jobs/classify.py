@@ -5,6 +5,7 @@ python deploy/jobs/classify.py [FILE] [--layout tp=2,dp=2]
 
 import argparse
 import codecs
+import re
 import sys
 from pathlib import Path
 
@@ -70,7 +71,8 @@ def read_lines(path: Path) -> list[str]:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = data.decode("cp1252", "replace")
-    cleaned = ("".join(c for c in " ".join(line.split()) if c.isprintable()) for line in text.splitlines())
+    text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f\ufeff\u200b]", "", text)  # Colour and control codes.
+    cleaned = (" ".join(line.split()) for line in text.splitlines())
     if not (lines := [line for line in cleaned if line]):
         raise ValueError(f"{path} has no lines to label.")
     return lines
@@ -113,6 +115,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(main())
     except raypar.RayparError as error:

@@ -54,8 +54,12 @@ def stacks(name: Name, address: Address = None) -> None:
 
 def stop(name: Name, address: Address = None) -> None:
     """End a world, and free its resources."""
+    from raypar.cluster.embedded import connect
+    from raypar.world.link import coordinator_of, shut_down
+
     with plain_errors():
-        _link(name, address).close()
+        connect(address)
+        shut_down(coordinator_of(name))
     print(f"Stopped {name}.")
 
 

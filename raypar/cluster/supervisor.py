@@ -63,7 +63,7 @@ class Supervisor:
             if self._is_live(ticket):
                 await self._examine(ticket, report, with_output)
             if self.crew.first_death.done():
-                await asyncio.shield(self._mourning)
+                await asyncio.wait([self._mourning])
             failed, verdict = self._verdicts.get(ticket.turn, (ticket, None))
             report.verdict = (verdict if failed == ticket else None) or self.broken_by
             report.finished |= not self._is_live(ticket)
@@ -82,7 +82,7 @@ class Supervisor:
     async def check(self, seconds: float) -> None:
         answers = await self.crew.ask("look", seconds=seconds)
         if self.crew.first_death.done():
-            await asyncio.shield(self._mourning)
+            await asyncio.wait([self._mourning])
         self._raise_if_broken()
         if silent := self._silent(answers):
             raise await self._frozen(silent, seconds)
@@ -242,7 +242,7 @@ class Supervisor:
     async def _from_all(self, order: str, *args: Any) -> dict[int, Any]:
         answers = await self.crew.ask(order, *args, seconds=self.options.collective_timeout)
         if self.crew.first_death.done():
-            await asyncio.shield(self._mourning)
+            await asyncio.wait([self._mourning])
         self._raise_if_broken()
         if silent := self._silent(answers):
             raise await self._frozen(silent, self.options.collective_timeout)

@@ -60,7 +60,8 @@ def load_pairs(path: str | os.PathLike[str]) -> Pairs:
         raise LayoutError(f"cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise LayoutError(f"is larger than the {MAX_BYTES:,} bytes that a layout file may have.")
-    pairs = _document(_plain(_decode(data)), Path(path).suffix.lower())
+    text = re.sub(r"(?m)^```.*", "", _plain(_decode(data)))  # As pasted from a page of documentation.
+    pairs = _document(text, Path(path).suffix.lower())
     for name, value in pairs:
         if _is(name, "version") and whole_number("version", value) > FORMAT_VERSION:
             raise LayoutError(f"has format version {value}; this raypar reads up to {FORMAT_VERSION}. Upgrade raypar.")
@@ -134,7 +135,7 @@ def _yaml(text: str) -> Any:
         ]
         return _Table(list(zip(keys, values, strict=True)))
 
-    top = yaml.compose(text, yaml.BaseLoader)
+    top = yaml.compose(text.expandtabs(4), yaml.BaseLoader)
     return None if top is None else convert(top, 2)
 
 

@@ -116,6 +116,7 @@ class Channel:
         door, secret, serial = self._grant.doors[rank], self._grant.secret, next(self._serials)
         if (
             door is None
+            or not self._node  # Through Ray Client.
             or self._unreachable[door] >= MOST_ATTEMPTS
             or self._unreachable[door._replace(port=0, local="")]
         ):

@@ -14,7 +14,7 @@ import ray
 from raypar.cluster.embedded import connect, ensure_ray
 from raypar.cluster.options import Options
 from raypar.layout.model import Layout, as_layout
-from raypar.world.link import find
+from raypar.world.link import find, is_client
 from raypar.world.session import Session
 from raypar.world.world import World
 
@@ -84,7 +84,8 @@ def launch(
         cwd=os.getcwd(),
     )
     ensure_ray()
-    if placement_group is None and ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+    context = ray.get_runtime_context()
+    if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
         options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
     return World(Session(options), layout)
 

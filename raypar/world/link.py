@@ -28,12 +28,12 @@ class Link:
         self.options, self.coordinator, self.owner = options, coordinator, owner
         self.closed = False
         self._ray = _ray_session()
-        self.node: str = ray.get_runtime_context().get_node_id()
+        self.node: str = "" if is_client() else ray.get_runtime_context().get_node_id()
 
     def start(self, recipes: dict[str, Recipe]) -> list[RankInfo]:
         """Start a coordinator, and through it the ranks."""
         options = self.options
-        here = NodeAffinitySchedulingStrategy(self.node, soft=True)
+        here = NodeAffinitySchedulingStrategy(self.node, soft=True) if self.node else "DEFAULT"
         factory: Any = ray.remote(
             num_cpus=0,
             lifetime="detached",
@@ -92,13 +92,7 @@ class Link:
         if not self.is_open():
             return
         self.closed = True
-        try:
-            with contextlib.suppress(ray.exceptions.RayError):
-                if not ray.wait([self.coordinator.notices.remote()], timeout=3.0)[0]:
-                    return  # It is frozen. Its ranks and placement group go with it all the same.
-                ray.get(self.coordinator.request.remote("close"), timeout=CLOSE_SECONDS)
-        finally:
-            ray.kill(self.coordinator)
+        shut_down(self.coordinator)
 
     def is_open(self) -> bool:
         return not self.closed and _ray_session() is self._ray
@@ -142,21 +136,47 @@ class Link:
         return RankDied(message, node="", reason=reason)
 
 
+def is_client() -> bool:
+    """Whether this process reaches Ray through Ray Client, and so is on no node of the cluster."""
+    return bool(ray.util.client.ray.is_connected())
+
+
 def names() -> list[str]:
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     return sorted(each["name"] for each in actors if each["namespace"] == NAMESPACE)
 
 
+def coordinator_of(name: str) -> Any:
+    try:
+        return ray.get_actor(name, NAMESPACE)
+    except ValueError:
+        raise _unknown(name) from None
+
+
 def find(name: str, seconds: float = 10.0) -> tuple[Any, Summary]:
     """The coordinator of a named world, and what it says of itself."""
+    coordinator = coordinator_of(name)
     try:
-        coordinator = ray.get_actor(name, NAMESPACE)
         return coordinator, ray.get(coordinator.summary.remote(), timeout=seconds)
     except ray.exceptions.GetTimeoutError:
         raise RayparError(f"The coordinator of world {name!r} has not answered for {seconds:g} s.") from None
-    except (ValueError, ray.exceptions.RayError):
-        hint = did_you_mean(name, set(names()) - {name})
-        raise UsageError(f"No world is named {name!r}.{hint} `raypar status` lists the cluster's worlds.") from None
+    except ray.exceptions.RayError:
+        raise _unknown(name) from None
+
+
+def shut_down(coordinator: Any) -> None:
+    """End a world. If its coordinator is frozen, the ranks and the placement group go with it all the same."""
+    try:
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(coordinator.notices.remote(), timeout=3.0)
+            ray.get(coordinator.request.remote("close"), timeout=CLOSE_SECONDS)
+    finally:
+        ray.kill(coordinator)
+
+
+def _unknown(name: str) -> UsageError:
+    hint = did_you_mean(name, set(names()) - {name})
+    return UsageError(f"No world is named {name!r}.{hint} `raypar status` lists the cluster's worlds.")
 
 
 def _ray_session() -> object:

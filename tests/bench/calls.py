@@ -2,7 +2,10 @@
 
 import importlib.util
 import json
+import os
 import sys
+import time
+from pathlib import Path
 
 import psutil
 import ray
@@ -12,7 +15,7 @@ from ray.dag import InputNode, MultiOutputNode
 
 import raypar
 from tests.bench.common import Result, in_turns
-from tests.helpers import python
+from tests.helpers import python, sum_of_ranks
 
 
 class Worker:
@@ -75,6 +78,7 @@ def _one_node(size):
             print("Monarch is left out: pip install torchmonarch", file=sys.stderr)
         if size == 2:
             yield _memory(world, worker)
+        yield _idle(world)
 
 
 def _memory(world, worker):
@@ -87,6 +91,24 @@ def _memory(world, worker):
     return Result(
         "memory after 100,000 calls, caller and 2 ranks", after(100_000), "before", before, at_most=1.01, unit="MiB"
     )
+
+
+def _idle(world):
+    world.run(sum_of_ranks)
+    coordinator = ray.get(world._session.link.coordinator.__ray_call__.remote(lambda _: os.getpid()))
+    (bare,) = _actors(1)
+    pids = [ray.get(bare.__ray_call__.remote(lambda _: os.getpid())), coordinator, *(rank.pid for rank in world.ranks)]
+    time.sleep(2)
+    before = [_cpu_seconds(pid) for pid in pids]
+    time.sleep(10)
+    floor, *ours = (100 * (_cpu_seconds(pid) - was) / 10 for pid, was in zip(pids, before, strict=True))
+    _end([bare])
+    name = f"idle world of {len(world.ranks)} ranks ({sum(ours):.1f}% in all), above as many idle Ray actors"
+    return Result(name, [max(0.01, sum(ours) - floor * len(ours))], "the limit", [1.0], at_most=1, unit="% of a core")
+
+
+def _cpu_seconds(pid):
+    return sum(int(each.read_text().split()[0]) for each in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 def _other_node():

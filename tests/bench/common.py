@@ -42,7 +42,7 @@ class Result:
     def _show(self, samples):
         median = statistics.median(samples)
         if self.unit != "s":
-            return f"{median:.0f} {self.unit}"
+            return f"{_digits(median)} {self.unit}"
         scale, unit = (1e6, "µs") if median < 1e-3 else (1e3, "ms") if median < 1 else (1, "s")
         tail = f" ({_digits(np.percentile(samples, 99) * scale)})" if len(samples) >= 100 else ""
         return f"{_digits(median * scale)}{tail} {unit}"
