@@ -24,7 +24,7 @@ from tests.models import Trainer, train_and_compare
 @pytest.fixture(scope="module")
 def pair(shared):
     shared.ray()
-    with raypar.launch("dp=2", device="cpu", collective_timeout=4, name="pair") as world:
+    with raypar.launch("dp=2", device="cpu", collective_timeout=8, name="pair") as world:
         yield world
 
 
@@ -44,7 +44,7 @@ def on_rank_1(action):
 
 def test_a_slow_rank_gets_a_warning_and_a_late_one_a_timeout(pair):
     with pytest.warns(raypar.SlowRankWarning, match=r"Rank 0 has waited \d s in barrier\(\) .* for rank 1") as told:
-        pair.run(on_rank_1(lambda: time.sleep(3) or dist.barrier()))
+        pair.run(on_rank_1(lambda: time.sleep(5) or dist.barrier()))
     assert len(told) == 1
     with pytest.warns(raypar.SlowRankWarning), pytest.raises(raypar.RankTimeout, match="collective_timeout") as caught:
         pair.run(
@@ -54,7 +54,7 @@ def test_a_slow_rank_gets_a_warning_and_a_late_one_a_timeout(pair):
     assert_works(pair)
     with warnings.catch_warnings():
         warnings.simplefilter("error", raypar.SlowRankWarning)
-        pair.run(lambda: time.sleep(5 * dist.get_rank()))  # Nobody waits in a collective, so this is not late.
+        pair.run(lambda: time.sleep(9 * dist.get_rank()))  # Nobody waits in a collective, so this is not late.
 
 
 @pytest.mark.parametrize(

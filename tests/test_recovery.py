@@ -115,7 +115,7 @@ def test_the_first_of_several_errors_is_raised_and_the_rest_attached(world, tmp_
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # As if busy in native code.
         try:
             dist.barrier(raypar.current().group("tp"))
-            time.sleep(0.1 if dist.get_rank() == 2 else 0.02)
+            time.sleep(0.15 if dist.get_rank() == 2 else 0.02)
             raise Injected(dist.get_rank())
         finally:
             while signal.sigtimedwait(signal.sigpending(), 0):

@@ -55,6 +55,8 @@ class Executor:
         try:
             trace, began = self._trace, time.monotonic()
             outcome, value = self._attempt(ticket, task)
+            if self._generation and self._generation.aborted:
+                outcome, value = Outcome.FAILED, None  # An aborted NCCL kernel raises nothing, and leaves garbage.
             if trace is not None and self._trace is trace:
                 trace.add_call(task.name or task.verb, outcome, began)
             balance = self._generation.journal.balance if self._generation else 0
