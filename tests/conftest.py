@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import pytest
@@ -40,6 +41,12 @@ def shared():
     shared = Shared()
     yield shared
     shared.stop()
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """Ray Tune leaves a handler of its own behind, and a shell's background jobs start with the signal ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def destroy() -> None:
     if parallel_state := sys.modules.get("megatron.core.parallel_state"):
         parallel_state.destroy_model_parallel()
         # It forgets these, so a rank would still count itself in the last layout's embedding groups.
-        stale = ("_EMBEDDING_GLOBAL_RANKS", "_POSITION_EMBEDDING_GLOBAL_RANKS", "_global_process_group_list")
+        stale = ("_EMBEDDING_GLOBAL_RANKS", "_global_process_group_list")
         vars(parallel_state).update(dict.fromkeys(stale))
     while _groups:
         if (group := _groups.pop()) in dist.distributed_c10d._world.pg_map:
