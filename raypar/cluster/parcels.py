@@ -32,7 +32,7 @@ class Parcel(NamedTuple):
         return Parcel(self.data, [bytes(_raw(each)) for each in self.buffers], self.refs) if self.buffers else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        buffers = [pickle.PickleBuffer(each) if isinstance(each, memoryview) else each for each in self.buffers]
+        buffers = [each if type(each) is bytes else pickle.PickleBuffer(each) for each in self.buffers]
         return Parcel, (bytes(self.data), buffers, self.refs)
 
 

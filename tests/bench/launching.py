@@ -85,7 +85,7 @@ def measure():
     for size in (2, 4):
         seconds, memory = {}, {}
         for round, way in itertools.product(range(ROUNDS), (_ours, _bare, _train)):
-            if way is not _train or round < 3:
+            if way is not _train or round < 2:
                 time.sleep(1.5)  # The last round's processes are still ending.
                 took, sizes = way(size)
                 seconds.setdefault(way, []).append(took)
