@@ -103,8 +103,9 @@ def _idle(world):
     time.sleep(10)
     floor, *ours = (100 * (_cpu_seconds(pid) - was) / 10 for pid, was in zip(pids, before, strict=True))
     _end([bare])
-    name = f"idle world of {len(world.ranks)} ranks ({sum(ours):.1f}% in all), above as many idle Ray actors"
-    return Result(name, [max(0.01, sum(ours) - floor * len(ours))], "the limit", [1.0], at_most=1, unit="% of a core")
+    name = f"idle world, {len(world.ranks)} ranks"
+    print(f"As many idle Ray actors use {floor * len(ours):.1f}% of a core.", file=sys.stderr)
+    return Result(name, [sum(ours)], "the limit", [1.0], at_most=1, unit="% of a core")
 
 
 def _cpu_seconds(pid):
