@@ -145,7 +145,7 @@ class Executor:
         return asyncio.run(value) if type(value) is CoroutineType else value
 
     def _step(self, key: str | None) -> Any:
-        return self._object(key).advance(lambda: _END)
+        return self._object(key).advance(_END)
 
     def _drop(self, key: str | None) -> None:
         dropped = self._objects.pop(key, None)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from raypar.comm import wire
 from raypar.comm.journal import Journal
-from raypar.comm.records import Aborted
+from raypar.comm.records import STOPPED, Aborted
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Generation:
 
     def check(self) -> None:
         if self.aborted or self.fault:
-            self.fail(self.fault or "the call failed on another rank, or was cancelled")
+            self.fail(self.fault or STOPPED)
 
     def fail(self, why: str) -> NoReturn:
         """Tell the program that its collective is lost. The call now counts as failed even if the program goes on."""

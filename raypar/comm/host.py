@@ -26,7 +26,7 @@ class HostLine:
         self._gloo = GlooTransport(generation, group, through_ray)
         self._position = group.members.index(generation.site.rank)
         self._shared: shared.SharedTransport | None = None
-        self._may_share = not through_ray
+        self._try_sharing = not through_ray
         self._turn = threading.Lock()
         self._wake = threading.Condition()
         self._queue: deque[tuple[Operation, Pending, bool]] = deque()
@@ -68,10 +68,10 @@ class HostLine:
         with self._turn:
             self._generation.check()
             try:
-                if self._may_share and self._shared is None and operation.method != "barrier":
+                if self._try_sharing and operation.method != "barrier":
                     self._handshake.agree(record)
                     self._shared = shared.connect(self._handshake, self._position)
-                    self._may_share = self._shared is not None
+                    self._try_sharing = False
                 if self._shared is not None and shared.suits(operation):
                     self._shared.run(operation, record)
                     return

@@ -19,7 +19,7 @@ import torch
 from raypar.comm import wire
 from raypar.comm.generation import Generation
 from raypar.comm.memory import flat_bytes, memory_of
-from raypar.comm.records import Aborted, Record, digest
+from raypar.comm.records import STOPPED, Aborted, Record, digest
 from raypar.comm.work import Pending
 
 ENVELOPE = struct.Struct("!QqQQ")  # number, tag, the signature's digest, bytes
@@ -106,7 +106,7 @@ class Mail:
             works = [work for posted in self._posted.values() for work in posted]
             self._posted.clear()
         for work in works:
-            work.finish(Aborted("the call failed on another rank, or was cancelled"))
+            work.finish(Aborted(STOPPED))
 
     def close(self) -> None:
         self._routes.clear()

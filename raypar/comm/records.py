@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 BALANCE_MODULUS = 2**64
+STOPPED = "the call failed on another rank, or was cancelled"
 
 
 class Aborted(RuntimeError):

@@ -68,6 +68,11 @@ def first_host(node_list: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
+def require_device(device: str) -> None:
+    if device not in ("auto", "cuda", "cpu"):
+        raise UsageError(f"device must be 'auto', 'cuda' or 'cpu', not {device!r}.")
+
+
 def gpu_index(local_rank: int, local_size: int, visible: int, env: Mapping[str, str]) -> int:
     """Which of the visible GPUs is this rank's."""
     if visible >= local_size:

@@ -38,8 +38,7 @@ def init(
         collective_timeout: The process groups' timeout, in seconds.
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
     """
-    if device not in ("auto", "cuda", "cpu"):
-        raise UsageError(f"device must be 'auto', 'cuda' or 'cpu', not {device!r}.")
+    launchers.require_device(device)
     known, (rank, size) = live_rank(), place()
     if layout is None:
         layout = known.layout if known and known.world_size == size else Layout(dp=size)

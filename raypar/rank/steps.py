@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,12 +19,10 @@ class Steps:
         self._iterator, self._device_type = iterator, device_type
         self._modes = self._read()
 
-    def advance(self, at_end: Callable[[], Any]) -> Any:
+    def advance(self, end: Any) -> Any:
+        """The next value, or `end`."""
         with self._own_modes():
-            try:
-                return next(self._iterator)
-            except StopIteration:
-                return at_end()
+            return next(self._iterator, end)
 
     def close(self) -> None:
         with self._own_modes():

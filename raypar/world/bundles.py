@@ -8,8 +8,8 @@ import ray
 
 from raypar.cluster.embedded import ensure_ray
 from raypar.cluster.planning import rank_resources
-from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
+from raypar.rank.launchers import require_device
 
 
 def bundles(
@@ -26,8 +26,7 @@ def bundles(
     Only `device="auto"` needs Ray, to see whether the cluster has GPUs.
     """
     size = as_layout(layout).world_size
-    if device not in ("auto", "cuda", "cpu"):
-        raise UsageError(f"device must be 'auto', 'cuda' or 'cpu', not {device!r}.")
+    require_device(device)
     if device == "auto" and gpus_per_rank is None and accelerator_type is None:
         ensure_ray()
         device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
