@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from raypar.errors import (
     CallSkipped,
+    CheckpointError,
     CollectiveMismatch,
     LayoutError,
     PlacementError,
@@ -24,6 +25,7 @@ from raypar.errors import (
 
 __all__ = [
     "CallSkipped",
+    "CheckpointError",
     "CollectiveMismatch",
     "Layout",
     "LayoutError",
@@ -64,8 +66,10 @@ _HOMES = MappingProxyType(
         "split": "rank.marks",
     }
 )
+_PACKAGES = ("nn",)
 
 if TYPE_CHECKING:
+    from raypar import nn as nn
     from raypar.layout.model import Layout
     from raypar.rank.marks import one_result, per_rank, split
     from raypar.rank.standalone import init
@@ -77,10 +81,12 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"raypar.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'raypar' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"raypar.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return list(__all__)
+        return [*__all__, *_PACKAGES]

@@ -36,6 +36,10 @@ class SerializationError(RayparError, TypeError):
     rank: int | None = None
 
 
+class CheckpointError(RayparError):
+    """Stored or moved weights are damaged, partial, or of another model."""
+
+
 class PlacementError(RayparError):
     """The cluster cannot hold the layout. Nothing is left reserved."""
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raypar import UsageError
+from raypar.layout.shares import share_bounds
 from raypar.world import rows
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -21,7 +22,7 @@ def test_cutting_and_joining_gives_the_batch_back(count, parts):
         "pair": Pair(torch.arange(count * 2).view(count, 2), np.arange(count)),
         "no": None,
     }
-    bounds = rows.share_bounds(rows.count_rows({"batch": batch}), parts)
+    bounds = share_bounds(rows.count_rows({"batch": batch}), parts)
     lengths = [stop - start for start, stop in bounds]
     assert len(lengths) == parts and max(lengths) - min(lengths) <= 1
     joined = rows.join([rows.cut(batch, *bound) for bound in bounds])

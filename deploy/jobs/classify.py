@@ -4,8 +4,6 @@ python deploy/jobs/classify.py [FILE] [--layout tp=2,dp=2]
 """
 
 import argparse
-import codecs
-import re
 import sys
 from pathlib import Path
 
@@ -14,7 +12,7 @@ import transformers
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from texts import read_text
 
 import raypar
 
@@ -23,12 +21,14 @@ TOLERANCE = 1e-4
 
 
 class Classifier:
-    """The model in one process. It is also the reference that the sharded one is checked against."""
+    """On a world, there is one instance on every rank. In one process, it is the reference for that."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, sharded: bool = True) -> None:
         transformers.logging.disable_progress_bar()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.model = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
+        if sharded:
+            self.model = raypar.nn.tensor_parallel(self.model).to(raypar.current().device)
 
     @raypar.split  # On a world, each dp replica gets its share of `lines`, and the results are joined in order.
     @torch.no_grad()
@@ -40,39 +40,8 @@ class Classifier:
         return logits
 
 
-class ShardedClassifier(Classifier):
-    """One instance on every rank, each with its part of every attention and feed-forward block."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        me = raypar.current()
-        self.model.to(me.device)
-        for layer in self.model.distilbert.transformer.layer:
-            plan = {
-                "attention.q_lin": ColwiseParallel(),
-                "attention.k_lin": ColwiseParallel(),
-                "attention.v_lin": ColwiseParallel(),
-                "attention.out_lin": RowwiseParallel(),
-                "ffn.lin1": ColwiseParallel(),
-                "ffn.lin2": RowwiseParallel(),
-            }
-            parallelize_module(layer, me.mesh["tp"], plan, src_data_rank=None)
-
-
 def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, from UTF-8, UTF-16 or Windows text."""
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    elif b"\0" in data:
-        raise ValueError(f"{path} is not a text file: it holds NUL bytes. Save it as UTF-8.")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f\ufeff\u200b]", "", text)  # Colour and control codes.
-    cleaned = (" ".join(line.split()) for line in text.splitlines())
+    cleaned = (" ".join(line.split()) for line in read_text(path).splitlines())
     if not (lines := [line for line in cleaned if line]):
         raise ValueError(f"{path} has no lines to label.")
     return lines
@@ -92,9 +61,9 @@ def main() -> int:
         parser.error(str(error))
     if args.batch_size < 1:
         parser.error("--batch-size must be at least 1")
-    reference = Classifier(MODEL)  # First, so that the model is downloaded once.
-    if (heads := reference.model.config.n_heads) % layout.tp:
-        parser.error(f"tp={layout.tp} does not divide the model's {heads} heads")
+    reference = Classifier(MODEL, sharded=False)  # First, so that the model is downloaded once.
+    if layout.tp > (heads := reference.model.config.n_heads):
+        parser.error(f"tp={layout.tp} is more than the model's {heads} heads")
 
     notes = Console(stderr=True, markup=False, highlight=False)
     batches = [lines[start : start + args.batch_size] for start in range(0, len(lines), args.batch_size)]
@@ -103,7 +72,7 @@ def main() -> int:
         for rank in world.ranks:
             placement.add_row(*map(str, (rank.rank, rank.coords.tp, rank.coords.dp, rank.node, rank.device, rank.pid)))
         notes.print(placement)
-        classifier = world.spawn(ShardedClassifier, MODEL)
+        classifier = world.spawn(Classifier, MODEL)
         logits = torch.cat([classifier.logits(batch) for batch in track(batches, "Labelling", console=notes)])
 
     for line, chances in zip(lines, logits.softmax(dim=1), strict=True):

@@ -54,7 +54,8 @@ class Line:
             return Parcel(packed[0], packed[1], ())
         return Shared(self._incoming.pop(0), packed) if type(packed) is list else packed
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any) -> bytes | None:
+        """Return the frame, unless descriptors went with it."""
         data = pickle.dumps(message, 5)
         segments, self._outgoing = self._outgoing, []
         if len(data) > MOST_BYTES:
@@ -64,6 +65,7 @@ class Line:
             frame = frame[socket.send_fds(self.socket, [frame], [each.descriptor for each in segments]) :]
         if frame:
             self.socket.sendall(frame)
+        return None if segments else frame
 
     def receive(self, flags: int = 0) -> Any:
         """The next message. After a BlockingIOError, calling again goes on where this left off."""

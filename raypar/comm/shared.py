@@ -110,9 +110,7 @@ class SharedTransport:
             flat = self._output(tensor)
             count, step = flat.numel(), HALF_BYTES // flat.itemsize
             if self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
-                shares = flat.tensor_split(self._size)
-                self._reduce_scatter(shares[self._me], shares, op)
-                self._all_gather(shares, shares[self._me])
+                self._all_reduce_in_shares(flat, op)
                 continue
             for part in (flat,) if count <= step else flat.split(step):
                 slots = self._slots(part.dtype, 0, part.numel())
@@ -159,6 +157,24 @@ class SharedTransport:
     def alltoall_base(self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: Any) -> None:
         received = self._output(output).split(split_elements(output, rows_in, self._size))
         self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
+
+    def _all_reduce_in_shares(self, flat: Tensor, op: Any) -> None:
+        """Each member reduces one share of each chunk. A round carries one chunk's parts and the last one's totals."""
+        me, dtype, slot = self._me, flat.dtype, self._slot_bytes
+        step, done = slot // flat.itemsize * self._size, tuple[Tensor, ...]()
+        for chunk in (*flat.split(step), None):
+            shares = () if chunk is None else chunk.tensor_split(self._size)
+            parts = list(self._slots(dtype, me * slot, shares[me].numel())) if shares else []
+            totals = [self._slots(dtype, member * slot, each.numel())[member] for member, each in enumerate(done)]
+            for member, share in enumerate(shares):
+                if member != me:
+                    self._slots(dtype, member * slot, share.numel())[me].copy_(share)
+            self._meet()
+            for share, total in zip(done, totals, strict=True):
+                share.copy_(total)
+            if done := shares:
+                parts[me], total = shares[me], self._slots(dtype, me * slot, shares[me].numel())[me]
+                self._combine(parts, total, op, total)
 
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
         self._require(inputs, output)

@@ -145,6 +145,9 @@ class Rank:
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self._geometry} on {self.device}>"
 
+    def __deepcopy__(self, memo: Any) -> Rank:
+        return self  # A copy of a sharded model is on the same rank.
+
     def __reduce__(self) -> str:
         raise UsageError("A rank's context cannot leave its process. Return its fields, such as current().coords.")
 

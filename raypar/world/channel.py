@@ -32,16 +32,18 @@ class _Connection(Line):
         for option, microseconds in ((socket.SO_RCVTIMEO, int(SLICE_SECONDS * 1e6)), (socket.SO_SNDTIMEO, 900_000)):
             peer.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, microseconds))
 
-    def call(self, number: int, task: Task) -> None:
+    def call(self, number: int, task: Task) -> bytes | None:
+        """Send a task. Return its frame, if that means the same on every connection."""
         function: Any = task.function
         is_new = type(function) is bytes and function not in self.functions
         if type(function) is bytes and not is_new:
             function = self.functions[function]
-        self.send(
+        frame = self.send(
             (number, task[:7], function, self.pack(task.common), task.own and [self.pack(each) for each in task.own])
         )
         if is_new:
             self.functions[function] = len(self.functions)
+        return None if type(task.function) is bytes else frame
 
 
 class Channel:
@@ -57,12 +59,16 @@ class Channel:
 
     def send(self, ticket: Ticket, tasks: Sequence[Task], direct: bool) -> None:
         self._ticket, self._tasks = ticket, tasks
+        frame, framed = None, None
         for rank, task in enumerate(tasks):
             line = self._lines.get(rank) or (self._connect(rank) if direct else None)
             try:
                 if line is None or len(line.functions) >= MOST_FUNCTIONS:
                     raise NeedsRay
-                line.call(ticket.number, task)
+                if frame and task is framed:
+                    line.socket.sendall(frame)
+                else:
+                    frame, framed = line.call(ticket.number, task), task
                 if not line.serving:
                     line.serving = self._grant.actors[rank].serve.remote(self.turn, line.serial)
                 self._on_line.append(rank)

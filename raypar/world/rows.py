@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raypar.errors import UsageError
-
-
-def share_bounds(rows: int, parts: int) -> list[tuple[int, int]]:
-    """Contiguous shares that differ by at most one row, the longer ones first."""
-    base, extra = divmod(rows, parts)
-    starts = [part * base + min(part, extra) for part in range(parts + 1)]
-    return list(itertools.pairwise(starts))
 
 
 def count_rows(arguments: Mapping[str, Any]) -> int:

@@ -14,6 +14,7 @@ from raypar.cluster.protocol import Outcome, Reply, Task, Verb
 from raypar.cluster.verdicts import name_ranks
 from raypar.errors import CollectiveMismatch, SerializationError, UsageError, describe_exception
 from raypar.layout.model import Layout
+from raypar.layout.shares import share_bounds
 from raypar.rank.marks import Mark, PerRank
 from raypar.world import rows
 from raypar.world.future import Delivery
@@ -152,7 +153,7 @@ class Spread:
         if not places:
             raise UsageError(f"{self.name} splits {', '.join(self.mark.names) or 'its first argument'}, but got none.")
         batch = {name: codec.fetch(holder[key]) for name, (holder, key) in places.items()}
-        bounds = rows.share_bounds(rows.count_rows(batch), self.shape.layout.dp)
+        bounds = share_bounds(rows.count_rows(batch), self.shape.layout.dp)
         for name, (holder, key) in places.items():
             shares = [rows.cut(batch[name], start, stop) for start, stop in bounds]
             holder[key] = PerRank(tuple(shares[replica] for replica in self.shape.replica_of))

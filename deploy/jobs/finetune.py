@@ -1,0 +1,139 @@
+"""Fine-tune a language model on a text file. It survives a lost rank, and resumes under any layout.
+
+python deploy/jobs/finetune.py FILE [--layout tp=2,pp=2] [--steps 20] [--out finetuned]
+
+OUT/checkpoint is where it resumes from. OUT/model is the result, for generate.py or transformers.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import transformers
+from texts import read_text
+
+import raypar
+from raypar import nn
+
+MOST_RESTARTS = 3
+TOLERANCE = 1e-3
+
+
+class Trainer:
+    """One instance on every rank. `restart()` builds it again, and so it goes on from the last checkpoint."""
+
+    def __init__(self, name: str, lr: float, microbatches: int | None, checkpoint: Path) -> None:
+        self.model = nn.from_pretrained(name, dtype=torch.float32).train()
+        self.pipeline = nn.pipeline(self.model, microbatches=microbatches)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, fused=True)
+        self.checkpoint, self.done = checkpoint, 0
+        if (checkpoint / "checkpoint.json").exists():
+            self.done = nn.load(checkpoint, self.model, self.optimizer)["done"]
+
+    @raypar.split(join="list")  # Each replica gets its share of the rows, and returns the loss over all of them.
+    def step(self, rows: torch.Tensor) -> float:
+        loss = self.pipeline.step({"input_ids": rows})
+        nn.clip_grad_norm(self.model, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.done += 1
+        return loss
+
+    @raypar.one_result
+    def steps_done(self) -> int:
+        return self.done
+
+    def save(self) -> None:
+        nn.save(self.checkpoint, self.model, self.optimizer, extra={"done": self.done})
+
+    def export(self, folder: Path) -> None:
+        nn.export(folder, self.model)
+
+
+def batch_of(step: int, tokens: torch.Tensor, args: argparse.Namespace) -> torch.Tensor:
+    """Windows of the text that depend on the step alone, so that a resumed run sees what an unbroken one would."""
+    windows = tokens.unfold(0, min(args.length, len(tokens)), 1)
+    return windows[torch.randint(len(windows), (args.batch_size,), generator=torch.Generator().manual_seed(step))]
+
+
+def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
+    losses, restarts = {}, 0
+    with raypar.launch(args.layout, device=args.device) as world:
+        trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint")
+        while True:
+            try:
+                done = trainer.steps_done()
+                print(f"Starting after step {done} on {args.layout}, pids {[each.pid for each in world.ranks]}")
+                for step in range(done + 1, args.steps + 1):
+                    losses[step] = trainer.step(batch_of(step, tokens, args))[0]
+                    if step % args.save_every == 0 or step == args.steps:
+                        trainer.save()
+                    print(f"step {step} loss {losses[step]:.5f}")
+                trainer.export(args.out / "model")
+                return losses
+            except raypar.RankDied as error:
+                if (restarts := restarts + 1) > MOST_RESTARTS:
+                    raise
+                print(f"{str(error).splitlines()[0]} Restarting.")
+                world.restart()
+
+
+def train_in_one_process(tokens: torch.Tensor, args: argparse.Namespace) -> Iterator[float]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
+    for step in range(1, args.steps + 1):
+        rows = batch_of(step, tokens, args)
+        loss = model(input_ids=rows, labels=rows).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--layout", default="tp=2,pp=2")
+    parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
+    parser.add_argument("--out", type=Path, default=Path("finetuned"), help="a folder that all nodes share")
+    parser.add_argument("--steps", type=int, default=20, help="in all, with those of earlier runs")
+    parser.add_argument("--save-every", type=int, default=10)
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--microbatches", type=int)
+    parser.add_argument("--length", type=int, default=64, help="tokens in a row")
+    parser.add_argument("--lr", type=float, default=1e-4, help="a resumed run keeps its checkpoint's")
+    parser.add_argument("--check", action="store_true", help="train in one process too, and compare the losses")
+    args = parser.parse_args()
+    for name, least in (("steps", 1), ("save_every", 1), ("batch_size", 1), ("length", 2)):
+        if getattr(args, name) < least:
+            parser.error(f"--{name.replace('_', '-')} must be at least {least}")
+    transformers.logging.disable_progress_bar()
+    try:
+        text, args.layout, args.out = read_text(args.file), raypar.Layout.parse(args.layout), args.out.absolute()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    if len(tokens) < 2 or not text.strip():
+        parser.error(f"{args.file} has no text to learn from.")
+    losses = train(tokens, args)
+    tokenizer.save_pretrained(args.out / "model")
+    print(f"Wrote {args.out / 'model'}")
+    if not args.check or not losses:
+        return 0
+    expected = dict(enumerate(train_in_one_process(tokens, args), 1))
+    difference = max(abs(loss - expected[step]) for step, loss in losses.items())
+    print(f"Largest difference from one process's losses: {difference:.1e} (limit {TOLERANCE:.0e})")
+    return 0 if difference < TOLERANCE else 1
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace", line_buffering=True)
+    try:
+        sys.exit(main())
+    except raypar.RayparError as error:
+        sys.exit(f"{type(error).__name__}: {error}")

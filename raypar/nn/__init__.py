@@ -1,0 +1,40 @@
+"""Small, exact pieces that put a model on any layout. They run inside a rank, with or without Ray."""
+
+from raypar.layout.shares import partition_layers
+from raypar.nn.checkpoint import load, save
+from raypar.nn.context import gather_sequence, split_sequence, ulysses_attention
+from raypar.nn.experts import Experts, combine, dispatch
+from raypar.nn.exporting import export
+from raypar.nn.generation import generate
+from raypar.nn.gradients import clip_grad_norm, reduce_gradients
+from raypar.nn.layers import ColumnLinear, RowLinear, VocabEmbedding
+from raypar.nn.loss import vocab_cross_entropy
+from raypar.nn.pipelining import Pipeline, pipeline
+from raypar.nn.pretrained import from_pretrained
+from raypar.nn.tensor import tensor_parallel
+from raypar.nn.transfer import reshard
+
+__all__ = [
+    "ColumnLinear",
+    "Experts",
+    "Pipeline",
+    "RowLinear",
+    "VocabEmbedding",
+    "clip_grad_norm",
+    "combine",
+    "dispatch",
+    "export",
+    "from_pretrained",
+    "gather_sequence",
+    "generate",
+    "load",
+    "partition_layers",
+    "pipeline",
+    "reduce_gradients",
+    "reshard",
+    "save",
+    "split_sequence",
+    "tensor_parallel",
+    "ulysses_attention",
+    "vocab_cross_entropy",
+]

@@ -1,0 +1,44 @@
+"""Putting an attention of raypar's into a Hugging Face model, through transformers' own registry."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NAME = "raypar"
+
+# Takes the layer's number, then query, key and value as [batch, heads, tokens, size], the scale, the dropout and the
+# sliding window. Returns [batch, tokens, heads, size].
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float, int | None], Tensor]
+
+
+@contextlib.contextmanager
+def own_attention(model: Any) -> Iterator[None]:
+    """In this block, the model's forward takes `raypar_attend=`, and builds no masks."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(NAME, _attend)
+    before = model.config._attn_implementation
+    try:
+        model.config._attn_implementation = NAME
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
+def window_mask(length: int, window: int | None, device: torch.device) -> Tensor | None:
+    """A causal mask that looks back `window` tokens, unless that is all of them."""
+    if window is None or window >= length:
+        return None
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, raypar_attend: Attend,
+    scaling: float | None = None, dropout: float = 0.0, sliding_window: int | None = None, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    return raypar_attend(module.layer_idx, query, key, value, scaling, dropout, sliding_window), None

@@ -1,0 +1,115 @@
+"""A checkpoint's folder. `checkpoint.json` names one whole save, and replacing that file is what commits the next."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import uuid
+import zlib
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from raypar.errors import CheckpointError
+
+FORMAT, VERSION, NAME = "raypar checkpoint", 1, "checkpoint.json"
+MOST_BYTES = 64 << 20
+_SAVE = r"^save-[0-9a-f]{32}$"
+REMEDY = "Restore it from a copy, or use an earlier checkpoint."
+
+
+class Stamp(pydantic.BaseModel):
+    size: int
+    crc32: int
+
+
+class Manifest(pydantic.BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    layout: str  # For people: loading does not depend on it.
+    save: Annotated[str, pydantic.StringConstraints(pattern=_SAVE)]
+    files: dict[Annotated[str, pydantic.StringConstraints(pattern=r"^\.?\w[\w.]*$")], Stamp]
+
+
+def new_save() -> str:
+    return f"save-{uuid.uuid4().hex}"
+
+
+def stamp(file: Path) -> Stamp:
+    crc = 0
+    with open(file, "rb") as stream:
+        while data := stream.read(1 << 22):
+            crc = zlib.crc32(data, crc)
+        return Stamp(size=stream.tell(), crc32=crc)
+
+
+def damage(file: Path, expected: Stamp) -> str | None:
+    if not file.is_file():
+        return f"{file} is missing"
+    if (size := file.stat().st_size) != expected.size:
+        return f"{file} has {size:,} bytes instead of {expected.size:,}"
+    return None if stamp(file) == expected else f"{file} has changed since it was written"
+
+
+def commit(folder: Path, manifest: Manifest) -> None:
+    if unseen := [name for name in manifest.files if not (folder / manifest.save / name).exists()]:
+        raise CheckpointError(
+            f"Rank 0 cannot see {unseen[0]}, which another rank wrote. All nodes must share {folder}."
+        )
+    draft = folder / manifest.save / NAME
+    write_durably(draft, manifest.model_dump_json(indent=1).encode())
+    _sync(draft.parent)
+    os.replace(draft, folder / NAME)
+    _sync(folder)
+    for other in folder.iterdir():
+        if re.match(_SAVE, other.name) and other.name != manifest.save:
+            shutil.rmtree(other, ignore_errors=True)
+
+
+def read(folder: Path) -> Manifest:
+    file = folder / NAME
+    if not file.is_file():
+        if not folder.is_dir():
+            raise CheckpointError(f"There is no folder {folder}. A checkpoint is the folder that nn.save was given.")
+        why = (
+            "Its first save did not finish."
+            if any(folder.glob("save-*"))
+            else "For exported weights, use from_pretrained."
+        )
+        raise CheckpointError(f"{folder} holds no checkpoint: it has no {NAME}. {why}")
+    try:
+        if file.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+        fields: Any = json.loads(file.read_bytes())
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise ValueError(f"its format is not {FORMAT!r}")
+        if fields.get("version") != VERSION:
+            raise CheckpointError(
+                f"{file} is of version {fields.get('version')!r}, and this raypar reads {VERSION}. Upgrade it."
+            )
+        return Manifest(**fields)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise CheckpointError(
+            f"{file} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}. {REMEDY}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{file} is damaged: {error}. {REMEDY}") from None
+
+
+def write_durably(file: Path, data: bytes) -> None:
+    with open(file, "wb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

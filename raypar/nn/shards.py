@@ -1,0 +1,103 @@
+"""Which slices of a tensor each rank of a tp group holds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from raypar.errors import UsageError
+from raypar.layout.shares import share_bounds
+
+Span = tuple[int, int]
+Spans = tuple[tuple[Span, ...], ...]  # By rank.
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank's tensor is its spans of the whole along `dim`, end to end. Several ranks may hold one span."""
+
+    shape: tuple[int, ...]
+    dim: int
+    spans: Spans
+    index: int  # This rank, in its tp group.
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [sum(stop - start for start, stop in spans) for spans in self.spans]
+
+    @cached_property
+    def holders(self) -> dict[Span, list[int]]:
+        """The whole in pieces, each with the ranks that hold it. The first of them counts as its owner."""
+        cuts = sorted({edge for spans in self.spans for span in spans for edge in span})
+        return {
+            (start, stop): [rank for rank, spans in enumerate(self.spans) if any(a <= start < b for a, b in spans)]
+            for start, stop in itertools.pairwise(cuts)
+        }
+
+    @cached_property
+    def copied(self) -> list[Span]:
+        return [span for span, ranks in self.holders.items() if len(ranks) > 1]
+
+    def pieces(self, owned: bool = False) -> Iterator[tuple[Span, int]]:
+        """This rank's pieces, and where each starts in its tensor."""
+        at = 0
+        for span, ranks in self.holders.items():
+            if self.index in ranks:
+                if not owned or ranks[0] == self.index:
+                    yield span, at
+                at += span[1] - span[0]
+
+    def cut(self, whole: nn.Parameter) -> nn.Parameter:
+        parts = [whole.detach().narrow(self.dim, start, stop - start) for start, stop in self.spans[self.index]]
+        shape = list(whole.shape)
+        shape[self.dim] = self.sizes[self.index]
+        return nn.Parameter(
+            whole.new_empty(shape) if whole.is_meta else torch.cat(parts, self.dim), whole.requires_grad
+        )
+
+
+def shards_of(module: nn.Module) -> dict[str, Shard]:
+    """By parameter name. They are kept on the module, since torch replaces parameters in many places."""
+    return vars(module).get("_raypar_shards", {})  # type: ignore[no-any-return]
+
+
+def mark(module: nn.Module, name: str, shard: Shard) -> None:
+    vars(module).setdefault("_raypar_shards", {})[name] = shard
+
+
+def units_needed(count: int, heads: int, ranks: int) -> list[list[int]]:
+    """For each of a rank's `heads`, which of `count` units serves it. Fewer units than heads serve a group each."""
+    if heads < ranks:
+        raise UsageError(f"{heads} heads or columns cannot be shared among {ranks} ranks. Use tp={heads} or less.")
+    if count < 1 or heads % count:
+        raise UsageError(f"{count} key-value heads cannot serve {heads} query heads in equal groups.")
+    return [[head // (heads // count) for head in range(start, stop)] for start, stop in share_bounds(heads, ranks)]
+
+
+def spans_for(parts: Sequence[int], heads: int, unit: int, ranks: int) -> Spans:
+    """Spans of a dimension that is `parts` fused end to end, each a number of units."""
+    spans: list[list[Span]] = [[] for _ in range(ranks)]
+    for offset, count in zip(itertools.accumulate(parts, initial=0), parts, strict=False):
+        for own, needed in zip(spans, units_needed(count, heads, ranks), strict=True):
+            own.append(((offset + needed[0]) * unit, (offset + needed[-1] + 1) * unit))
+    return tuple(map(tuple, spans))
+
+
+def even_groups(needed: Sequence[int]) -> list[int]:
+    """Attention kernels want equal groups. These are a rank's units, counted from 0, repeated until they are.
+
+    >>> even_groups([1, 2, 2, 2]), even_groups([0, 0, 1, 1])
+    ([0, 1, 1, 1], [0, 1])
+    """
+    return [unit - needed[0] for unit in needed[:: math.gcd(*Counter(needed).values())]]
+
+
+def unit_columns(units: Sequence[int], unit: int) -> Tensor:
+    return (torch.tensor(units, device="cpu")[:, None] * unit + torch.arange(unit, device="cpu")).flatten()

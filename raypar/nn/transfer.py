@@ -1,0 +1,130 @@
+"""Moving blocks of tensors straight from the ranks that hold them to those that need them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from raypar.errors import UsageError
+from raypar.nn import ops
+from raypar.nn.inventory import Held
+from raypar.nn.state import Form, State, require_fit
+from raypar.rank.state import current
+
+Box = tuple[tuple[int, int], ...]  # A start and a stop in each dimension.
+Side = nn.Module | tuple[nn.Module, torch.optim.Optimizer] | None
+ROUND_BYTES = 32 << 20  # About the most that a rank holds in buffers, unless one block is larger.
+
+
+class Move(NamedTuple):
+    key: str
+    box: Box
+    source: int
+    target: int
+
+
+def reshard(source: Side, target: Side, *, link: str | None = None) -> None:
+    """Copy one model's weights into another that is sharded differently. Call it on every rank.
+
+    The two are on the same ranks, under layouts from `with_layout`. Or they are in two connected worlds: then both
+    name the `link`, and each passes None for the other's side. `(model, optimizer)` pairs move the optimizer's too.
+    """
+    if (source is None) + (target is None) != (link is not None):
+        raise UsageError("Pass a source and a target; or across a link, this world's side and None for the other's.")
+    group = current().link(link) if link is not None else current().group()
+    old, new = _state(source), _state(target)
+    settings = old.describe() if old else {}
+    settings = {key: value for each in ops.all_objects(settings, group) for key, value in each.items()}
+    offer = Offer(old.held if old else {}, group)
+    answers = ops.all_objects(new and (new.mismatch(offer.forms, settings), list(new.held)), group)
+    if not offer.forms or not any(answers):
+        raise UsageError(f"Both worlds of link {link!r} passed the same side. One passes the source, one the target.")
+    require_fit("The source", offer.forms, filter(None, answers))
+    if new:
+        new.expect(offer.forms)
+    offer.deliver(new.held if new else {})
+    if new:
+        new.adopt(settings)
+
+
+class Offer:
+    """What the ranks of a group hold between them. All of them make it, and deliver it, together."""
+
+    def __init__(self, held: Mapping[str, Held], group: ProcessGroup) -> None:
+        self._group, self._own = group, _boxes(held, owned=True)
+        listed = {key: (Form(each.shape, each.tensor.dtype), list(self._own[key])) for key, each in held.items()}
+        self.forms: dict[str, Form] = {}
+        self._holders: defaultdict[str, defaultdict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for rank, theirs in enumerate(ops.all_objects(listed, group)):
+            for key, (form, boxes) in theirs.items():
+                self.forms[key] = form
+                for box in boxes:
+                    self._holders[key][box].append(rank)
+
+    def deliver(self, wanted: Mapping[str, Held]) -> None:
+        """Fill this rank's `wanted` tensors. Every rank works out the same moves, in the same order."""
+        group, me, room = self._group, self._group.rank(), _boxes(wanted, owned=False)
+        needs = ops.all_objects({key: list(boxes) for key, boxes in room.items()}, group)
+        device = current().device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+        for moves in self._rounds(needs):
+            operations, arriving = [], []
+            for key, box, source, target in (each for each in moves if me in (each.source, each.target)):
+                if target != me:
+                    data = _view(self._own[key], box).to(device).contiguous()
+                    operations.append(dist.P2POp(dist.isend, data, group=group, group_peer=target))
+                elif source == me:
+                    _view(room[key], box).copy_(_view(self._own[key], box))
+                else:
+                    place = _view(room[key], box)
+                    arriving.append((place, torch.empty(place.shape, dtype=self.forms[key].dtype, device=device)))
+                    operations.append(dist.P2POp(dist.irecv, arriving[-1][1], group=group, group_peer=source))
+            for work in dist.batch_isend_irecv(operations) if operations else ():
+                work.wait()
+            for place, data in arriving:
+                place.copy_(data)
+
+    def _rounds(self, needs: Sequence[Mapping[str, Sequence[Box]]]) -> Iterator[list[Move]]:
+        moves: list[Move] = []
+        load = [0] * len(needs)
+        for key, form in self.forms.items():
+            for move in plan_moves(key, self._holders[key], [each.get(key, ()) for each in needs]):
+                size = torch.Size(stop - start for start, stop in move.box).numel() * form.dtype.itemsize
+                if moves and max(load[move.source], load[move.target]) + size > ROUND_BYTES:
+                    yield moves
+                    moves, load = [], [0] * len(needs)
+                moves.append(move)
+                load[move.source] += size
+                load[move.target] += size
+        yield moves
+
+
+def plan_moves(key: str, holders: Mapping[Box, Sequence[int]], needs: Sequence[Iterable[Box]]) -> Iterator[Move]:
+    """A rank takes what it can from itself, and replicas share the rest of the sending."""
+    for target, boxes in enumerate(needs):
+        for needed in boxes:
+            for held, ranks in holders.items():
+                common = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(needed, held, strict=True))
+                if all(start < stop for start, stop in common):
+                    yield Move(key, common, target if target in ranks else ranks[target % len(ranks)], target)
+
+
+def _state(side: Side) -> State | None:
+    return None if side is None else State(*side) if isinstance(side, tuple) else State(side)
+
+
+def _boxes(held: Mapping[str, Held], owned: bool) -> dict[str, dict[Box, Tensor]]:
+    def box(offsets: Any, data: Tensor) -> Box:
+        return tuple((start, start + size) for start, size in zip(offsets, data.shape, strict=True))
+
+    return {key: {box(*block): block.data for block in each.blocks(owned)} for key, each in held.items()}
+
+
+def _view(blocks: Mapping[Box, Tensor], box: Box) -> Tensor:
+    outer = next(each for each in blocks if all(o[0] <= b[0] and b[1] <= o[1] for o, b in zip(each, box, strict=True)))
+    return blocks[outer][tuple(slice(b[0] - o[0], b[1] - o[0]) for o, b in zip(outer, box, strict=True))]

@@ -1,0 +1,179 @@
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import raypar
+from raypar import nn
+from raypar.nn.ops import all_objects
+from raypar.nn.shards import Shard, even_groups, spans_for, units_needed
+from tests.nn import oracle
+from tests.nn.oracle import assert_same, assert_same_step, close, pair, text, text_for, tiny
+
+
+@settings(derandomize=True, deadline=None)
+@given(pairs=st.integers(1, 8), group=st.integers(1, 8), unit=st.integers(1, 3), data=st.data())
+def test_every_query_meets_its_own_key_and_every_row_has_one_owner(pairs, group, unit, data):
+    heads = pairs * group
+    ranks = data.draw(st.integers(1, heads))
+    served = []
+    for needed in units_needed(pairs, heads, ranks):
+        groups = even_groups(needed)
+        served += [needed[0] + each for each in groups for _ in range(len(needed) // len(groups))]
+    assert served == [head // group for head in range(heads)]
+    spans, width = spans_for([heads, pairs, pairs], heads, unit, ranks), (heads + 2 * pairs) * unit
+    owned = [span for rank in range(ranks) for span, _ in Shard((width,), 0, spans, rank).pieces(owned=True)]
+    assert sorted(row for span in owned for row in range(*span)) == list(range(width))
+
+
+def _matches_one_process(name):
+    (whole, sharded), batch = pair(name), text_for(name)
+    expected, got = whole(**batch), sharded(**batch)
+    close(got.logits, expected.logits)
+    expected.loss.backward()
+    got.loss.backward()
+    assert_same_step(sharded, whole)
+    if whole.get_output_embeddings() and whole.config.tie_word_embeddings:
+        assert sharded.get_output_embeddings().weight is sharded.get_input_embeddings().weight
+    return sum(each.numel() for each in sharded.parameters()) / sum(each.numel() for each in whole.parameters())
+
+
+@pytest.mark.parametrize("name", oracle.MODELS)
+def test_a_family_matches_one_process(world, name):
+    assert max(world.with_layout("tp=4").run(_matches_one_process, name)) < 0.8
+
+
+def test_eager_attention_and_transformers_own_generate_work_on_uneven_groups(world):
+    def check():
+        (whole, sharded), ids = pair("llama", attn_implementation="eager"), text()["input_ids"][:1, :2]
+        return [each.generate(ids, max_new_tokens=6, min_new_tokens=6).tolist() for each in (whole, sharded)]
+
+    assert all(expected == got for expected, got in world.run(check))
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = torch.nn.Embedding(11, 6, padding_idx=10), torch.nn.Linear(6, 11)
+        self.up, self.gate, self.down = torch.nn.Linear(6, 15), torch.nn.Linear(6, 15), torch.nn.Linear(15, 6)
+        self.head.weight = self.words.weight
+
+    def forward(self, ids):
+        x = self.words(ids)
+        return self.head(self.down(self.up(x) * self.gate(x).tanh()))
+
+
+PLAN = {
+    "words": "vocab",
+    "[ug]*": functools.partial(nn.ColumnLinear, unit=3),
+    "down": functools.partial(nn.RowLinear, unit=3),
+    "head": nn.ColumnLinear,
+}
+
+
+def test_an_explicit_plan_and_the_sharded_loss_match_one_process_from_unequal_seeds(world):
+    def check():
+        torch.manual_seed(dist.get_rank())
+        sharded = nn.tensor_parallel(Block(), PLAN)
+        torch.manual_seed(0)
+        whole, ids, targets = Block(), torch.tensor([[0, 10, 5], [9, 3, 3]]), torch.tensor([[10, -100, 0], [4, 6, 8]])
+        for reduction in ("none", "sum", "mean"):
+            expected = functional.cross_entropy(whole(ids).transpose(1, 2), targets, reduction=reduction)
+            got = nn.vocab_cross_entropy(sharded(ids), targets, reduction=reduction)
+            close(got, expected)
+        expected.backward()
+        journal = raypar.current()._process.groups.fabric.generation.journal
+        before = sum(each.count for each in journal.traffic().tallies.values())
+        got.backward()
+        in_backward = sum(each.count for each in journal.traffic().tallies.values()) - before
+        assert_same_step(sharded, whole)
+        close(copy.deepcopy(sharded)(ids), sharded(ids))
+        for wrong in (lambda: sharded(ids + 1), lambda: nn.vocab_cross_entropy(sharded(ids), targets.abs())):
+            with pytest.raises(IndexError, match="outside the vocabulary of 11"):
+                wrong()
+        return in_backward
+
+    assert world.with_layout("tp=4").run(check) == [2] * 4  # `up` and `gate` share one all-reduce.
+
+
+@pytest.mark.parametrize(
+    ("plan", "words"),
+    [
+        (None, r"no plan for a Block.*\n.*tensor_parallel\(model, \{'head': 'column', 'up': 'row'\}\)"),
+        ({"dwon": "row"}, "matches no module. Did you mean 'down'"),
+        ({"up": "colwise"}, "Use column, row"),
+        ({"up": "column", "words": "vocab"}, "one tied weight"),
+        ({"up": "column", "words": "row"}, "Cannot shard words: Only a plain Linear"),
+        ({"up": functools.partial(nn.ColumnLinear, unit=5)}, "3 heads or columns cannot be shared among 4"),
+        ({"up": functools.partial(nn.ColumnLinear, unit=4)}, "15 features is not made of"),
+    ],
+)
+def test_a_bad_plan_is_explained_and_leaves_the_model_whole(world, plan, words):
+    def check():
+        torch.manual_seed(0)
+        model = Block()
+        whole = copy.deepcopy(model)
+        with pytest.raises(raypar.UsageError, match=words):
+            nn.tensor_parallel(model, plan)
+        return str(model) == str(whole) and model.head.weight is model.words.weight
+
+    assert all(world.with_layout("tp=4").run(check))
+
+
+def test_dropout_is_equal_on_replicated_activations_and_differs_on_sharded_ones(world):
+    def masks():
+        model = torch.nn.Sequential(
+            torch.nn.Linear(4, 128), torch.nn.Dropout(), torch.nn.Linear(128, 64), torch.nn.Dropout()
+        )
+        nn.tensor_parallel(model, {"0": "column", "2": "row"})
+        seen = []
+        for index in (1, 3):
+            model[index].register_forward_hook(lambda module, args, output: seen.append((output == 0).tolist()))
+        torch.manual_seed(0)
+        torch.rand(raypar.current().coords.tp)  # The ranks' own generators are out of step.
+        model(torch.ones(4))
+        model(torch.ones(4))
+        return seen
+
+    first, its_peer, other_replica, _ = world.run(masks)
+    assert first[1::2] == its_peer[1::2]
+    assert first[0] != its_peer[0] and first[0] != first[2] and first[1] != first[3] and first[1] != other_replica[1]
+
+
+def test_activation_checkpointing_draws_the_same_dropout_again(world):
+    def check():
+        grads = []
+        for recompute in (False, True):
+            model = nn.tensor_parallel(tiny("gpt2", resid_pdrop=0.3, attn_pdrop=0.3))
+            if recompute:
+                model.gradient_checkpointing_enable()
+            torch.manual_seed(5)
+            output = model(**text())
+            output.loss.backward()
+            grads.append([each.grad for each in model.parameters()])
+        close(*grads)
+        return all_objects(output.loss.item(), raypar.current().group("tp")), model.eval()(**text()).loss.item()
+
+    assert all(losses[0] == losses[1] != still for losses, still in world.run(check))
+
+
+def test_fsdp_wraps_a_tensor_parallel_model(world, tmp_path):
+    def check():
+        from torch.distributed.fsdp import fully_shard
+
+        (whole, sharded), batch = pair("llama"), text()
+        fully_shard(sharded, mesh=raypar.current().mesh["dp"])
+        whole(**batch).loss.backward()
+        sharded(**batch).loss.backward()
+        assert_same_step(sharded, whole)
+        nn.save(tmp_path, sharded)
+        other = tiny("llama", seed=9)
+        nn.load(tmp_path, other)
+        assert_same(other, whole)
+
+    assert world.run(check) == [None] * 4
