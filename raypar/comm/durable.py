@@ -14,6 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from raypar.comm.device import DeviceLine
 from raypar.comm.operation import Operation, kind, reduction, shapes, split_elements
 from raypar.comm.routing import Router
+from raypar.comm.work import Finished
 
 if TYPE_CHECKING:
     _ProcessGroup = Any  # torch's stubs overload every method, in a different way in each version.
@@ -34,6 +35,10 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         self._name, self._store = name, store
 
     def allreduce(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
+        if type(opts) is c10d.AllreduceOptions and type(tensors) is list and len(tensors) == 1 and not opts.asyncOp:
+            seconds, op = opts.timeout.total_seconds(), opts.reduceOp.op  # type: ignore[attr-defined]
+            if type(tensors[0]) is Tensor and self.router.repeat_all_reduce(tensors[0], op, seconds):
+                return Finished(tensors)
         tensors, opts = _listed(tensors), _options(c10d.AllreduceOptions, opts, **short)
         return self._issue("allreduce", (tensors, opts), tensors, "all_reduce", f"{shapes(tensors)}, {reduction(opts)}")
 

@@ -6,9 +6,12 @@ import os
 import select
 import socket
 import struct
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from raypar.comm import wire
+from raypar.comm.bells import Bell
 from raypar.comm.generation import Generation
 from raypar.comm.records import GroupInfo, Record, digest
 
@@ -27,8 +30,35 @@ class Handshake:
     def __init__(self, generation: Generation, group: GroupInfo) -> None:
         self._generation, self._group = generation, group
         self.peers: list[Peer] | None = None
+        self._bells: list[tuple[int, Bell, Bell, Callable[[], object]]] = []
+        self._side = 0
+
+    def use_bells(self, pairs: Sequence[tuple[Bell, Bell]]) -> None:
+        """From now on, cards go through shared memory. For each peer: the bell to it, and the one from it."""
+        for peer, (out, back) in zip(self.peers or (), pairs, strict=True):
+            closed = select.poll()
+            closed.register(peer.socket, select.POLLRDHUP)
+            self._bells.append((peer.position, out, back, partial(closed.poll, 0)))
 
     def agree(self, record: Record, spin: bool = True) -> None:
+        if not self._bells:
+            return self._agree_by_socket(record, spin)
+        mark, splits, side = record.mark, record.splits, self._side
+        card, self._side = CARD.pack(mark, 0, 0), side ^ 1  # A card is written again only after its reader's next ring.
+        for position, out, _, _ in self._bells:
+            out.cards[side][:] = CARD.pack(mark, splits[0][position], splits[1][position]) if splits else card
+            out.ring()
+        for position, _, back, is_closed in self._bells:
+            if not back.wait(spin, is_closed) or self._generation.aborted:
+                self._lost(position)
+            if back.cards[side] != (CARD.pack(mark, splits[1][position], splits[0][position]) if splits else card):
+                self._generation.fail(f"rank {self._group.members[position]} does not match {record}")
+
+    def abort(self) -> None:
+        for _, _, back, _ in self._bells:
+            back.ring()
+
+    def _agree_by_socket(self, record: Record, spin: bool) -> None:
         peers = self.peers if self.peers is not None else self._connect()
         mark, splits = record.mark, record.splits
         card, position = CARD.pack(mark, 0, 0), 0
@@ -61,6 +91,7 @@ class Handshake:
         return answers
 
     def close(self) -> None:
+        self._bells = []
         for peer in self.peers or ():
             peer.socket.close()
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,7 +53,24 @@ class HostLine:
                 wire.background(self._collectives)
         return work
 
+    def rehearse(self, operation: Operation) -> Callable[[torch.Tensor, Record], None] | None:
+        """A short way to repeat an all-reduce that has just run, if shared memory has one."""
+        op: Any = operation.args[-1].reduceOp.op
+        return self._shared.rehearse(operation.outputs[0], op) if self._shared and shared.suits(operation) else None
+
+    def repeat(self, all_reduce: Callable[[torch.Tensor, Record], None], tensor: torch.Tensor, record: Record) -> bool:
+        """False, with nothing done, if other collectives have yet to run."""
+        if self._queue or self._closed:
+            return False
+        journal, record.waited = self._generation.journal, True
+        journal.open(record)
+        with self._turn:
+            all_reduce(tensor, record)
+        journal.close(record)
+        return True
+
     def abort(self) -> None:
+        self._handshake.abort()
         self._gloo.abort()
 
     def close(self) -> None:

@@ -16,6 +16,8 @@ from raypar.comm.operation import Operation, shapes
 from raypar.comm.records import GroupInfo, Lane, Record
 from raypar.comm.work import Several
 
+MOST_REHEARSED = 256
+
 
 class Router:
     """The part of a durable group that changes with the generation."""
@@ -29,6 +31,7 @@ class Router:
         self._generation = fabric.generation
         self._lines: dict[bool, HostLine | DeviceLine] = {}
         self._batch: list[dist.Work] | None = None
+        self._rehearsed: dict[tuple[Any, ...], tuple[HostLine, Any, str]] = {}
 
     def collective(self, operation: Operation, op: str, details: str, splits: Any = None) -> dist.Work:
         options, generation = operation.args[-1], self._current()
@@ -38,7 +41,28 @@ class Router:
         )
         line = self._lines.get(self._is_direct(operation.device)) or self.line(operation.device)
         generation.journal.open(record)
-        return self._noted(line.issue(operation, record, not options.asyncOp))
+        work = self._noted(line.issue(operation, record, not options.asyncOp))
+        if op == "all_reduce" and not options.asyncOp and isinstance(line, HostLine) and len(operation.outputs) == 1:
+            tensor = operation.outputs[0]
+            if (key := (tensor.dtype, tensor.shape, options.reduceOp.op)) not in self._rehearsed:
+                if len(self._rehearsed) >= MOST_REHEARSED:
+                    self._rehearsed = {}
+                self._rehearsed[key] = line, line.rehearse(operation), record.signature
+        return work
+
+    def repeat_all_reduce(self, tensor: torch.Tensor, op: Any, seconds: float = 0.0) -> bool:
+        """Run a blocking all-reduce by the short way, if one like it has run. Peers may take either way."""
+        known, generation = self._rehearsed.get((tensor.dtype, tensor.shape, op)), self._generation
+        if known is None or known[1] is None or self.fabric.stale or generation is not self.fabric.generation:
+            return False
+        if generation.aborted or generation.fault or not (tensor.is_cpu and tensor.layout is torch.strided):
+            return False
+        if not tensor.is_contiguous() or tensor.is_neg():
+            return False
+        record = Record(self.group, self._lane, "all_reduce", known[2], seconds if seconds > 0 else self.timeout)
+        if torch.is_inference_mode_enabled():
+            return known[0].repeat(known[1], tensor if tensor.is_inference() else tensor.data, record)
+        return not tensor.is_inference() and known[0].repeat(known[1], tensor.data, record)
 
     def message(self, op: str, tensors: list[torch.Tensor], index: int | None, tag: int) -> dist.Work:
         """Send to, or receive from, the member at `index`."""
@@ -89,7 +113,7 @@ class Router:
 
     def close(self) -> None:
         with self._lock:
-            lines, self._lines = self._lines, {}
+            lines, self._lines, self._rehearsed = self._lines, {}, {}
         for line in lines.values():
             self._generation.release(line)
         self.fabric.mail.forget(self.group.key)
@@ -110,7 +134,7 @@ class Router:
         if generation is not self._generation:
             with self._lock:
                 if generation is not self._generation:
-                    self._lines, self._batch, self._generation = {}, None, generation
+                    self._lines, self._rehearsed, self._batch, self._generation = {}, {}, None, generation
         generation.check()
         return generation
 

@@ -1,8 +1,8 @@
 """Collectives through shared memory, for CPU ranks on one node.
 
 Each member has a segment with two halves, which only it writes. A round is: write one half, shake hands, read the
-peers'. The handshake is a write and a read on a socket, which POSIX counts as synchronising memory, so this holds on
-any processor. A half is written again two rounds later, and by then every peer has shown that it has done reading.
+peers'. The handshake rings and waits for `bells`, which synchronise memory. A half is written again two rounds later,
+and by then every peer has shown that it has done reading.
 
 Reductions always run in rank order, so all ranks get the same bits, run after run.
 """
@@ -10,9 +10,10 @@ Reductions always run in rank order, so all ranks get the same bits, run after r
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -20,13 +21,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raypar.comm import segments
+from raypar.comm import bells, segments
 from raypar.comm.handshake import Handshake
 from raypar.comm.operation import Operation, split_elements
 from raypar.comm.records import Record
 
 HALF_BYTES = 2 << 20
 MOST_MEMBERS = 64
+SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * bells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
 
 _Op: Any = dist.ReduceOp.RedOpType
@@ -64,21 +66,35 @@ def connect(handshake: Handshake, position: int) -> SharedTransport | None:
     peers, own = handshake.peers or [], None
     if len(peers) < MOST_MEMBERS and all(peer.socket.family == socket.AF_UNIX for peer in peers):
         with contextlib.suppress(OSError):
-            own = segments.create(2 * HALF_BYTES)
+            own = segments.create(SEGMENT_BYTES)
     descriptors, memory = [] if own is None else [own], []
     try:
         answers = handshake.swap(0, own)
         descriptors += [each for _, theirs in answers for each in theirs]
         if len(descriptors) == len(peers) + 1:
             with contextlib.suppress(OSError):
-                memory = [segments.attach(each, 2 * HALF_BYTES, writable=each == own) for each in descriptors]
+                mapped = [segments.attach(each, SEGMENT_BYTES, writable=True) for each in descriptors]
+                for peer in peers:
+                    _bell(mapped[0], peer.position).create()
+                memory = mapped
     finally:
         for each in descriptors:
             os.close(each)
-    if not all([memory, *(mapped for mapped, _ in handshake.swap(len(memory)))]):
+    if not all([memory, *(count for count, _ in handshake.swap(len(memory)))]):
         return None
+    handshake.use_bells(
+        [
+            (_bell(memory[0], peer.position), _bell(theirs, position))
+            for peer, theirs in zip(peers, memory[1:], strict=True)
+        ]
+    )
     memory.insert(position, memory.pop(0))
     return SharedTransport(handshake, position, memory)
+
+
+def _bell(segment: memoryview, receiver: int) -> bells.Bell:
+    start = 2 * HALF_BYTES + receiver * bells.BYTES
+    return bells.Bell(segment[start : start + bells.BYTES])
 
 
 class SharedTransport:
@@ -103,6 +119,28 @@ class SharedTransport:
         while self._staged:
             tensor, flat = self._staged.pop()
             tensor.copy_(flat.view(tensor.shape))
+
+    def rehearse(self, like: Tensor, op: Any) -> Callable[[Tensor, Record], None] | None:
+        """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if large."""
+        size, agree, copy = like.nbytes, self._handshake.agree, ctypes.memmove
+        if not 0 < size <= (HALF_BYTES if self._size == 2 else ONE_ROUND_BYTES):
+            return None
+        plain = self._size == 2 and op != _Op.AVG
+        combine: Any = _COMBINE[like.dtype][op]
+        slots = [[each.view(like.shape) for each in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
+        own = [each[self._me].data_ptr() for each in slots]
+
+        def all_reduce(tensor: Tensor, record: Record) -> None:
+            half = self._half
+            copy(own[half], tensor.data_ptr(), size)
+            agree(record)
+            self._half = half ^ 1
+            if plain:
+                combine(*slots[half], out=tensor)
+            else:
+                self._combine(slots[half], tensor, op, tensor)
+
+        return all_reduce
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> None:
         op = opts.reduceOp.op
@@ -241,13 +279,14 @@ class SharedTransport:
         self._handshake.agree(self._record)
         self._half, self._met = self._half ^ 1, True
 
-    def _slots(self, dtype: torch.dtype, offset: int, count: int) -> list[Tensor]:
-        """The same place in every member's segment, for the coming round."""
-        key = (self._half, dtype, offset, count)
+    def _slots(self, dtype: torch.dtype, offset: int, count: int, half: int | None = None) -> list[Tensor]:
+        """The same place in every member's segment, by default for the coming round."""
+        half = self._half if half is None else half
+        key = (half, dtype, offset, count)
         if (views := self._views.get(key)) is None:
             if len(self._views) > 1024:
                 self._views.clear()
-            start = self._half * HALF_BYTES + offset
+            start = half * HALF_BYTES + offset
             with torch.inference_mode(False):
                 views = self._views[key] = [
                     torch.frombuffer(each, dtype=dtype, count=count or 1, offset=start)[:count] for each in self._memory
