@@ -74,4 +74,4 @@ def attend_across(
     if counts[index] and batch and sum(lengths):
         value = functional.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale)
     rows = torch.cat([part.flatten(0, 1) for part in value.permute(1, 2, 0, 3).split(lengths, 1)])
-    return ops.all_to_all(rows, received, sent, group).unflatten(0, (heads, own)).permute(2, 0, 1, 3)
+    return torch.unflatten(ops.all_to_all(rows, received, sent, group), 0, (heads, own)).permute(2, 0, 1, 3)

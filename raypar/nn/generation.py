@@ -7,7 +7,6 @@ import itertools
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +15,10 @@ from torch import Tensor
 
 from raypar.comm.records import digest
 from raypar.errors import UsageError
-from raypar.nn.attention import own_attention
+from raypar.nn.attention import Attend, own_attention
 from raypar.nn.cache import Memory, packed_attention
 from raypar.nn.families import is_causal
+from raypar.nn.lean import Lean
 from raypar.nn.randomness import draw_seed
 from raypar.nn.relay import Relay
 from raypar.nn.sampling import Sampling
@@ -86,6 +86,7 @@ class Decoder:
                 f"Generation needs a causal language model of a known family, not a {type(model).__name__}."
             )
         self._model, self._stages = model, stages_of(model)
+        self._lean = Lean(model, self._stages) if Lean.suits(model) else None
         self.context: int = model.config.max_position_embeddings
         self._vocabulary: int = model.config.vocab_size
         self._sequences: dict[Hashable, _Sequence] = {}
@@ -131,26 +132,31 @@ class Decoder:
 
     def _logits(self, batch: list[_Sequence]) -> Tensor | None:
         """Of each sequence's last token, on the last stage."""
-        model, stages, device, relay = self._model, self._stages, self._me.device, Relay(self._me)
-        counts = [len(each.unread) for each in batch]
-        positions = [each.memory.length + at for each in batch for at in range(len(each.unread))]
-        forward = partial(
-            model.base_model,
-            input_ids=torch.tensor([[token for each in batch for token in each.unread]], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            use_cache=False,
-            raypar_attend=packed_attention([each.memory for each in batch], counts),
+        device, relay, counts = self._me.device, Relay(self._me), [len(each.unread) for each in batch]
+        ids = torch.tensor([[token for each in batch for token in each.unread]], device=device)
+        places = [each.memory.length + at for each in batch for at in range(len(each.unread))]
+        positions, attend = (
+            torch.tensor([places], device=device),
+            packed_attention([each.memory for each in batch], counts),
         )
-        logits = None
-        with own_attention(model), _evaluating(model):
-            for chunk in stages.chunks:
-                output = stages.run(chunk, relay.receive_activation() if chunk else None, forward)
-                if chunk < stages.count - 1:
-                    relay.send_activation(output)
-                else:
-                    logits = model.lm_head(output[0][0, [end - 1 for end in itertools.accumulate(counts)]])
+        run, logits = self._lean.run if self._lean else self._run_modules, None
+        for chunk in self._stages.chunks:
+            hidden = run(chunk, relay.receive_activation() if chunk else None, ids, positions, attend)
+            if chunk < self._stages.count - 1:
+                relay.send_activation(hidden)
+            else:
+                logits = self._model.lm_head(hidden[0, [end - 1 for end in itertools.accumulate(counts)]])
         relay.finish()
         return logits
+
+    def _run_modules(self, chunk: int, hidden: Tensor | None, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        def forward() -> Any:
+            base = self._model.base_model
+            return base(input_ids=ids, position_ids=positions, use_cache=False, raypar_attend=attend)[0]
+
+        with own_attention(self._model), _evaluating(self._model):
+            output: Tensor = self._stages.run(chunk, hidden, forward)
+        return output
 
 
 @contextlib.contextmanager

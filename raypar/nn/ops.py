@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from raypar.comm.durable import DurableGroup
 from raypar.nn.shards import Shard
 
 Move = Callable[[Tensor], Tensor]
@@ -31,7 +32,8 @@ class _Paired(torch.autograd.Function):
 
 def paired(tensor: Tensor, there: Move, back: Move) -> Tensor:
     """`there(tensor)`, whose gradient is `back(grad)`."""
-    return _Paired.apply(tensor, there, back) if is_tracked(tensor) else there(tensor)
+    function: Any = _Paired
+    return function.apply(tensor, there, back) if is_tracked(tensor) else there(tensor)
 
 
 def is_tracked(tensor: Tensor) -> bool:
@@ -53,7 +55,10 @@ def leave(partial: Tensor, group: ProcessGroup) -> Tensor:
     """Sharded work ends. Forward: the sum, which may overwrite `partial`. Backward: nothing."""
     if is_tracked(partial):
         return paired(partial, lambda each: summed(each, group), _same)
-    dist.all_reduce(partial, group=group)
+    # Decoding has two of these per layer and token, and torch's way to the group would take as long as they do.
+    short = isinstance(group, DurableGroup) and type(partial) is Tensor and not torch.compiler.is_compiling()
+    if not (short and group.router.repeat_all_reduce(partial, dist.ReduceOp.SUM)):  # type: ignore[attr-defined]
+        dist.all_reduce(partial, group=group)
     return partial
 
 
@@ -93,7 +98,8 @@ def gather(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup, 
     """Forward: `gathered`. Backward: this rank's slice, of the sum if the ranks' losses add up."""
 
     def back(grad: Tensor) -> Tensor:
-        return (summed(grad, group) if losses_add else grad).split(list(sizes), dim)[group.rank()].contiguous()
+        total = summed(grad, group) if losses_add else grad
+        return total.narrow(dim, sum(sizes[: group.rank()]), sizes[group.rank()]).contiguous()
 
     return paired(tensor, lambda each: gathered(each, dim, sizes, group), back)
 

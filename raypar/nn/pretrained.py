@@ -60,7 +60,8 @@ def from_pretrained(
     if me._geometry.pp > 1 or family_of(model):
         stages_of(model)
     _allocate(model, me.device)
-    for each, held in inventory(model).items():
+    tensors = inventory(model).items()
+    for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
         if (key := keys[each]) is not None:
             _read(files[key], key, held)
     if model.can_generate() and _find(name, "generation_config.json", revision):
@@ -71,7 +72,7 @@ def from_pretrained(
 def _skeleton(kind: Any, config: Any, dtype: torch.dtype) -> Any:
     """Parameters take no memory. Buffers, which no file holds, are computed as usual."""
 
-    def to_meta(module: nn.Module, name: str, given: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
         return None if given is None or given.is_meta else nn.Parameter(given.to("meta"), given.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
@@ -101,7 +102,8 @@ def _allocate(model: nn.Module, device: torch.device, only: list[str] | None = N
 def _find(name: str, file: str, revision: str | None) -> str | None:
     from transformers.utils import cached_file
 
-    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    path: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return path
 
 
 def _files(name: str, revision: str | None) -> dict[str, str]:
@@ -113,7 +115,7 @@ def _files(name: str, revision: str | None) -> dict[str, str]:
                 parts = sorted(set(json.load(file)["weight_map"].values()))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{index} is damaged: {describe_exception(error)}. Download it again.") from None
-    found = {}
+    found: dict[str, str] = {}
     for part in parts:
         if (path := _find(name, part, revision)) is None:
             raise CheckpointError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.inventory import Held, inventory
+from raypar.nn.inventory import inventory
 
 MODEL, OPTIMIZER = "model/", "optimizer/"
 

@@ -74,9 +74,9 @@ def write(folder: Path, held: Mapping[str, Held], group: ProcessGroup) -> set[st
 class Reader:
     def __init__(self, folder: Path) -> None:
         self._reader = dcp.FileSystemReader(folder)
-        metadata = self._reader.read_metadata()
+        metadata: Any = self._reader.read_metadata()
         self._reader.set_up_storage_reader(metadata, False)
-        self._stored: Any = metadata.state_dict_metadata
+        self._stored = metadata.state_dict_metadata
         self.forms = {key: Form(tuple(each.size), each.properties.dtype) for key, each in self._stored.items()}
 
     def fill(self, held: Mapping[str, Held]) -> None:

@@ -93,7 +93,7 @@ _STYLES: Any = MappingProxyType({"column": ColumnLinear, "row": RowLinear, "voca
 
 def _matches(model: nn.Module, plan: Plan) -> dict[str, tuple[nn.Module, Style]]:
     modules = {path: each for path, each in model.named_modules(remove_duplicate=False) if path}
-    found = {}
+    found: dict[str, tuple[nn.Module, Style]] = {}
     for pattern, style in plan.items():
         if not callable(style) and not (isinstance(style, str) and style in _STYLES):
             raise UsageError(f"The plan gives {pattern!r} the style {style!r}. Use {', '.join(_STYLES)} or a function.")

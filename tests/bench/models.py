@@ -69,7 +69,9 @@ def _decoding():
     torch.set_num_threads(cores)
     with raypar.launch("tp=2", device="cpu") as world:
         writer = world.spawn(Ours)
-        ours, theirs = _compare(*zip(*[(_our_tokens(writer, ids), their_tokens(model, ids)) for _ in range(9)], strict=True))
+        ours, theirs = _compare(
+            *zip(*[(_our_tokens(writer, ids), their_tokens(model, ids)) for _ in range(9)], strict=True)
+        )
     yield Result("decoding a token, tp=2", ours, "transformers, one process", theirs, at_least=1.2)
     with raypar.launch("tp=3", device="cpu") as world:
         writer = world.spawn(Ours)
@@ -85,7 +87,9 @@ def _peak_mib(sharded):
     """Above this process's memory with the libraries loaded, through loading and one forward pass."""
 
     def status(field):
-        return next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line)
+        return next(
+            int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line
+        )
 
     assert transformers.LlamaForCausalLM and transformers.AutoModelForCausalLM
     Path("/proc/self/clear_refs").write_text("5")
@@ -101,7 +105,9 @@ def measure():
     for layout in ("tp=2", "pp=2"):
         with raypar.launch(layout, device="cpu") as world:
             peak = max(world.run(_peak_mib, True))
-        yield Result(f"a rank's peak memory, {layout}", [peak], "transformers, one process", [alone], at_most=0.65, unit="MiB")
+        yield Result(
+            f"a rank's peak memory, {layout}", [peak], "transformers, one process", [alone], at_most=0.65, unit="MiB"
+        )
 
 
 if __name__ == "__main__":

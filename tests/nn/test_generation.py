@@ -16,8 +16,11 @@ def _by_prompt(steps):
     return [[token for token in tokens if token is not None] for tokens in zip(*steps, strict=True)]
 
 
-def _greedy(name):
+def _greedy(name, hooked=False):
     whole, sharded = pair(name, initializer_range=0.3)
+    for model in (whole, sharded) if hooked else ():
+        model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: -output)
+    assert nn.lean.Lean.suits(sharded) == (name in nn.lean.KINDS and not hooked)
     options = {"max_new_tokens": 12, "do_sample": False}
     expected = [whole.eval().generate(torch.tensor([each]), **options)[0, len(each) :].tolist() for each in PROMPTS]
     return _by_prompt(nn.generate(sharded, PROMPTS, max_new_tokens=12)), expected
@@ -30,6 +33,11 @@ def _greedy(name):
 def test_greedy_tokens_are_transformers_own(world, layout, name):
     for got, expected in world.with_layout(layout).run(_greedy, name):
         assert got == expected and len({token for each in got for token in each}) > 4
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_hook_on_a_layer_takes_effect(world, name):
+    assert all(got == expected for got, expected in world.run(_greedy, name, hooked=True))
 
 
 class Writer:

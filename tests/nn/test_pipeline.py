@@ -42,7 +42,7 @@ def test_the_schedule_ends_with_messages_in_order_and_few_open_passes(pp, vpp, c
     while any(todo):
         before = sum(map(len, todo)), len(connected)
         for steps in filter(None, todo):
-            verb, route, message = steps[0]
+            verb, route, _ = steps[0]
             if verb == "receive":
                 connected.add(route)
                 if routes[route]:
