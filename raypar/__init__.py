@@ -66,10 +66,11 @@ _HOMES = MappingProxyType(
         "split": "rank.marks",
     }
 )
-_PACKAGES = ("nn",)
+_PACKAGES = ("nn", "serve")
 
 if TYPE_CHECKING:
     from raypar import nn as nn
+    from raypar import serve as serve
     from raypar.layout.model import Layout
     from raypar.rank.marks import one_result, per_rank, split
     from raypar.rank.standalone import init

@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -12,14 +11,9 @@ import pytest
 import yaml
 
 from raypar import Layout
-from tests.helpers import ROOT, eventually, python
+from tests.helpers import ROOT, eventually, free_port, python
 
-MANIFESTS = sorted((ROOT / "deploy" / "kuberay").glob("*.yaml"))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+MANIFESTS = sorted((ROOT / "deploy").glob("*/ray-*.yaml"))
 
 
 def test_ray_job_submit_ships_the_package_and_reports_failure(tmp_path):
@@ -80,7 +74,7 @@ def test_ray_job_submit_ships_the_package_and_reports_failure(tmp_path):
 @pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.name)
 def test_manifests_have_authentication_shared_memory_and_enough_gpus(path):
     spec = yaml.safe_load(path.read_text())["spec"]
-    cluster = spec.get("rayClusterSpec", spec)
+    cluster = spec.get("rayClusterSpec") or spec.get("rayClusterConfig") or spec
     assert (
         cluster["authOptions"] == {"mode": "token"}
         and f"ray=={cluster['rayVersion']}" in (ROOT / "constraints.txt").read_text()

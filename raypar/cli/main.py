@@ -2,7 +2,7 @@
 
 import typer
 
-from raypar.cli import bench, doctor, layout, run, worlds
+from raypar.cli import bench, doctor, layout, run, serve, worlds
 
 app = typer.Typer(
     help="Megatron-style parallelism on Ray.",
@@ -12,6 +12,7 @@ app = typer.Typer(
 )
 app.command(context_settings={"ignore_unknown_options": True})(layout.layout)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(serve.serve)
 app.command()(worlds.status)
 app.command()(worlds.stacks)
 app.command()(worlds.stop)

@@ -62,13 +62,37 @@ def survey() -> dict[str, Node]:
     }  # fmt: skip
 
 
+def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
+    """The bundles and strategy of a placement group that another will reserve, when there is room."""
+    nodes, growth, layout = survey(), _growth(), options.layout
+    demand = _device_and_demand(options, nodes, growth)[1]
+    room = [planning.capacity(node.total, demand) for node in nodes.values()]
+    plan = planning.plan_bundles(
+        layout, room + [planning.capacity(each, demand) for each in growth] * layout.world_size
+    )
+    if plan is None:
+        raise PlacementError(f"{_shortage(options, demand, nodes)}\nUse a smaller layout, or add nodes.")
+    return _bundles(options, demand, plan), plan.strategy
+
+
+def _device_and_demand(
+    options: Options, nodes: Mapping[str, Node], growth: list[Mapping[str, float]]
+) -> tuple[str, dict[str, float]]:
+    has_gpus = any(each.get("GPU") for each in (*(node.total for node in nodes.values()), *growth))
+    device = planning.choose_device(options, has_gpus)
+    return device, planning.rank_demand(options, device, all(node.embedded for node in nodes.values()))
+
+
+def _bundles(options: Options, demand: Mapping[str, float], plan: planning.Plan) -> list[dict[str, float]]:
+    count = options.layout.world_size // plan.per_bundle
+    return [{name: round(amount * plan.per_bundle, 4) for name, amount in demand.items()} for _ in range(count)]
+
+
 def _in_own_group(
     options: Options, nodes: dict[str, Node], tell: Callable[[str], None]
 ) -> Reservation | tuple[str, bool]:
     layout, growth = options.layout, _growth()
-    has_gpus = any(each.get("GPU") for each in (*(node.total for node in nodes.values()), *growth))
-    device = planning.choose_device(options, has_gpus)
-    demand = planning.rank_demand(options, device, all(node.embedded for node in nodes.values()))
+    device, demand = _device_and_demand(options, nodes, growth)
     plan = planning.plan_bundles(layout, [planning.capacity(node.free, demand) for node in nodes.values()])
     wait = SETTLE_SECONDS
     if plan is None and (largest := max((planning.capacity(each, demand) for each in growth), default=0)):
@@ -76,9 +100,8 @@ def _in_own_group(
         plan, wait = planning.Plan(block if largest >= block else 1, "PACK"), options.start_timeout
         tell(f"Waiting up to {wait:g} s for the autoscaler. {_shortage(options, demand, nodes)}")
     if plan is not None:
-        bundle = {name: round(amount * plan.per_bundle, 4) for name, amount in demand.items()}
         name = f"{GROUP_PREFIX}{options.name}:{time.time_ns():x}"
-        group = placement_group([bundle] * (layout.world_size // plan.per_bundle), plan.strategy, name)
+        group = placement_group(_bundles(options, demand, plan), plan.strategy, name)
         if group.wait(wait):
             bundles = [rank // plan.per_bundle for rank in range(layout.world_size)]
             return Reservation(group, True, bundles, demand, device, nodes if wait == SETTLE_SECONDS else survey())
@@ -97,7 +120,8 @@ def _in_given_group(
         return "The given placement_group is not ready: it was removed, or the cluster cannot hold it.", True
     specs, homes = group.bundle_specs, placement_group_table(group)["bundles_to_node_id"]
     device = planning.choose_device(options, any(spec.get("GPU") for spec in specs))
-    demand = planning.rank_demand(options, device, embedded=False)
+    shares_cores = all(node.embedded for node in nodes.values()) and specs[-1].get("CPU", 1) % 1 > 0
+    demand = planning.rank_demand(options, device, shares_cores)
     if options.cpus_per_rank is None and device == "cuda":
         del demand["CPU"]  # The group's GPUs may be shared by more ranks than it has CPUs.
     room: defaultdict[str, list[int]] = defaultdict(list)

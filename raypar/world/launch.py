@@ -61,33 +61,22 @@ def launch(
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
         detached: Let the world outlive this process.
     """
-    layout, identity = as_layout(layout), uuid.uuid4().hex
-    options = Options(
-        layout=layout._plain(),
-        name=f"world-{identity[:6]}" if name is None else name,
-        identity=identity,
-        device=device,
-        collectives=collectives,
-        channel=channel,
-        collective_timeout=collective_timeout,
-        recover=recover,
-        cpus_per_rank=cpus_per_rank,
-        gpus_per_rank=gpus_per_rank,
-        resources=dict(resources or {}),
-        accelerator_type=accelerator_type,
-        runtime_env=runtime_env,
-        placement_group=placement_group,
-        start_timeout=start_timeout,
-        seed=seed,
-        detached=detached,
-        sys_path=_own_paths(),
-        cwd=os.getcwd(),
-    )
+    given = dict(locals())
+    layout = given["layout"] = as_layout(layout)
+    options = options_for(**given)
     ensure_ray()
     context = ray.get_runtime_context()
     if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
         options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
     return World(Session(options), layout)
+
+
+def options_for(layout: Layout, **given: Any) -> Options:
+    """Check a launch's options, and fill in the rest. Needs no cluster."""
+    values, identity = {**(launch.__kwdefaults__ or {}), **given}, uuid.uuid4().hex
+    values["name"] = f"world-{identity[:6]}" if values["name"] is None else values["name"]
+    values["resources"] = dict(values["resources"] or {})
+    return Options(layout=layout._plain(), identity=identity, sys_path=_own_paths(), cwd=os.getcwd(), **values)
 
 
 def attach(name: str) -> World:

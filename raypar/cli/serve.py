@@ -1,0 +1,85 @@
+"""`raypar serve`: a model behind HTTP, until Ctrl-C."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import signal
+import threading
+from typing import Annotated, Any
+
+import typer
+
+from raypar.cli.common import plain_errors, read_layout
+from raypar.errors import RayparError, UsageError
+
+NAME = "raypar"
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder on every node.")],
+    layout: Annotated[str, typer.Option("--layout", "-l", help="Of each replica, such as tp=2; or a file.")] = "dp=1",
+    host: Annotated[str, typer.Option(help="0.0.0.0 listens on every interface.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="RAYPAR_API_KEY", help="Clients must send it.")] = None,
+    replicas: Annotated[int, typer.Option(min=1)] = 1,
+    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto is float32 on CPUs, and else the model's.")] = "auto",
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    served_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    cpus_per_rank: Annotated[float | None, typer.Option(help="CPUs, and threads, for each rank.")] = None,
+    max_batch_size: Annotated[int | None, typer.Option(help="Sequences in a running batch; 16.")] = None,
+    max_queued: Annotated[int | None, typer.Option(help="Sequences that may wait in a replica; 128.")] = None,
+    max_context: Annotated[int | None, typer.Option(help="Tokens in a sequence, if fewer than the model's.")] = None,
+    max_body_bytes: Annotated[int | None, typer.Option(help="The largest request; 1 MiB.")] = None,
+) -> None:
+    """Serve a causal language model with OpenAI's routes, or a classifier at /classify."""
+    given = {name: value for name, value in locals().items() if value is not None and name not in ("host", "port")}
+    with plain_errors():
+        given["layout"] = read_layout(layout)
+        if os.path.isdir(model):
+            given |= {"model": os.path.abspath(model), "served_name": served_name or model}
+        if missing := [each for each in ("fastapi", "transformers") if not importlib.util.find_spec(each)]:
+            raise UsageError(f'Serving needs {missing[0]}. In raypar\'s folder, run: pip install ".[serve]"')
+        _run(_checked(given), host, port)
+
+
+def _checked(given: dict[str, Any]) -> Any:
+    import pydantic
+
+    from raypar.serve import Arguments
+
+    try:
+        return Arguments(**given)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from None
+
+
+def _run(arguments: Any, host: str, port: int) -> None:
+    from ray import serve as ray_serve
+
+    from raypar.cluster.embedded import ensure_ray
+    from raypar.serve import application
+    from raypar.serve.running import start
+    from raypar.serve.server import describe_model
+
+    generates = describe_model(arguments.model, arguments.revision)[2]
+    ensure_ray()
+    built = application(arguments)
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        if start(host, port, logging_config={"log_level": "WARNING"}):
+            stack.callback(lambda: ray_serve.status().applications or ray_serve.shutdown())
+        elif NAME in ray_serve.status().applications:
+            raise UsageError(f"This cluster has a Serve application named {NAME!r} already. Stop that one first.")
+        stack.callback(ray_serve.delete, NAME)
+        print(f"Loading {arguments.model} on {arguments.layout} ...", flush=True)
+        try:
+            ray_serve.run(built, name=NAME)
+        except RuntimeError as error:
+            raise RayparError(str(error)) from None
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}{'/v1' if generates else '/classify'}"
+        print(f"Serving {arguments.served_name or arguments.model} at {address}. Ctrl-C stops it.", flush=True)
+        threading.Event().wait()

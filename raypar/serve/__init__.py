@@ -1,0 +1,8 @@
+"""Ray Serve deployments in which each replica is one world. Needs `pip install "ray[serve]"`."""
+
+from raypar.serve.batching import batch
+from raypar.serve.building import Arguments, application
+from raypar.serve.deploying import deployment
+from raypar.serve.running import run
+
+__all__ = ["Arguments", "application", "batch", "deployment", "run"]

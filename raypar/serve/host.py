@@ -1,0 +1,110 @@
+"""A replica's world, and the object on its ranks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+
+from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError, WorldClosed
+from raypar.layout.model import Layout
+from raypar.serve.meters import Meters
+from raypar.world.calls import Callee
+from raypar.world.launch import launch
+
+LOST = (RankDied, WorldClosed)
+HEALTH_TIMEOUT_SECONDS = 30.0
+
+
+class Blueprint(NamedTuple):
+    layout: Layout
+    options: Mapping[str, Any]  # For `launch`.
+
+
+class Host:
+    def __init__(
+        self, blueprint: Blueprint, kind: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        """Returns once the object is built on every rank. Until then Serve does not call the replica ready."""
+        context = serve.get_replica_context()
+        title = re.sub(r"[^\w.-]", "_", f"{context.app_name}.{context.deployment}")[:80]
+        name, group = f"serve.{title}.{context.replica_id.unique_id}", ray.util.get_current_placement_group()
+        self.world = launch(blueprint.layout, name=name, placement_group=group, **blueprint.options)
+        try:
+            self.handle = self.world.spawn(kind, *args, **kwargs)
+        except BaseException:
+            self.world.close()
+            raise
+        self.meters = Meters()
+        self._patience = getattr(context._deployment_config, "health_check_timeout_s", HEALTH_TIMEOUT_SECONDS) / 3
+        self._lost: RayparError | None = None
+
+    async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Cancelling this stops the call on every rank."""
+        try:
+            return await self._method(method).submit(*args, **kwargs)
+        except RayparError as error:
+            raise self._noted(error) from error.__cause__
+
+    async def stream(self, method: str, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        steps = None
+        try:
+            async for value in (steps := self._method(method).stream(*args, **kwargs)):
+                yield value
+        except RayparError as error:
+            raise self._noted(error) from error.__cause__
+        finally:
+            if steps is not None:
+                steps._kept.free()
+
+    @contextlib.contextmanager
+    def request(self, method: str) -> Iterator[None]:
+        meters, began, outcome = self.meters, time.monotonic(), "cancelled"
+        meters.requests += 1
+        try:
+            yield
+            outcome = "ok"
+        except Exception:
+            outcome = "failed"
+            raise
+        finally:
+            meters.requests -= 1
+            meters.latencies.append((method, outcome, time.monotonic() - began))
+
+    async def check(self) -> None:
+        """Ranks answer from a thread of their own, so a long request passes and a frozen process does not."""
+        self.meters.report()
+        if self._lost is None:
+            try:
+                await asyncio.to_thread(self.world.check, self._patience)
+                return
+            except RayparError as error:
+                self._lose(error)
+                await self.close()  # This fails every request in flight.
+        assert self._lost is not None
+        raise self._lost.with_traceback(None)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.world.close)
+
+    def _method(self, name: str) -> Callee:
+        return vars(self.handle).get(name) or self.handle.__getattr__(name)  # `getattr` would miss "__call__".
+
+    def _noted(self, error: RayparError) -> RayparError:
+        if isinstance(error, LOST):
+            return self._lose(error)
+        self.meters.recoveries += isinstance(error, RankError | CollectiveMismatch | RankTimeout)
+        return error
+
+    def _lose(self, error: RayparError) -> RayparError:
+        """A new error each time, all with the first cause."""
+        first = self._lost = self._lost or error
+        reason = str(first).partition("\n")[0]
+        fields = {"rank": getattr(first, "rank", None), "node": getattr(first, "node", ""), "reason": reason}
+        return RankDied(f"{reason}\nServe is replacing this replica. Send the request again.", **fields)

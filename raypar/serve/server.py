@@ -1,0 +1,182 @@
+"""The ready-made application's replica: its routes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import hmac
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from raypar.errors import UsageError
+from raypar.serve.batching import Batcher, Limits
+from raypar.serve.completions import Answer, Language
+from raypar.serve.engine import Engine
+from raypar.serve.host import Host
+from raypar.serve.replica import Replica
+from raypar.serve.schemas import Chat, Classification, Completion
+from raypar.serve.web import Refusal, error_response, read_body
+from raypar.serve.worker import Worker
+
+if TYPE_CHECKING:
+    from raypar.serve.building import Arguments
+
+KEY_VARIABLE = "RAYPAR_API_KEY"
+
+
+def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
+    """Its config, its tokenizer, and whether it generates rather than classifies."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot load the model {name!r}: {error}") from None
+    kind = (config.architectures or ["model of no stated kind"])[0]
+    if not kind.endswith(("ForCausalLM", "LMHeadModel", "ForSequenceClassification")):
+        raise UsageError(
+            f"{name} is a {kind}, which is neither a causal language model nor a sequence classifier. "
+            "Serve any other with @raypar.serve.deployment."
+        )
+    return config, tokenizer, not kind.endswith("Classification")
+
+
+class Server(Replica):
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments, self._name, self._since = arguments, arguments.served_name or arguments.model, int(time.time())
+        self._key = arguments.api_key.get_secret_value() if arguments.api_key else os.environ.get(KEY_VARIABLE, "")
+        self._config, self._tokenizer, generates = describe_model(arguments.model, arguments.revision)
+        self._context = min(self._config.max_position_embeddings, arguments.max_context or 2**62)
+        self._host = Host(
+            self._blueprint, Worker, (arguments.model, arguments.dtype, arguments.revision, generates), {}
+        )
+        self._routes: dict[str, Any]
+        if generates:
+            ends = {*self._host.handle.end_tokens()[0], self._tokenizer.eos_token_id}
+            decode = functools.partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=True)
+            self._language = Language(self._name, self._context, self._config.vocab_size, ends, decode)
+            self._engine = Engine(self._host, arguments.max_batch_size, arguments.max_queued)
+            self._routes = {
+                "/v1/completions": (Completion, self._complete),
+                "/v1/chat/completions": (Chat, self._complete),
+            }
+        else:
+            size = arguments.max_batch_size * self._blueprint.layout.dp
+            self._batcher = Batcher(functools.partial(self._host.call, "classify"), Limits(size, 0))
+            self._context, self._room = (
+                min(self._context, self._tokenizer.model_max_length),
+                size + arguments.max_queued,
+            )
+            self._routes = {"/classify": (Classification, self._classify)}
+
+    async def __call__(self, request: Request) -> Response:
+        try:
+            return await self._route(request)
+        except Exception as error:
+            return error_response(error)
+
+    async def _route(self, request: Request) -> Response:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if self._key and not (
+            hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode()) and scheme.lower() == "bearer"
+        ):
+            raise Refusal(401, "Send this server's API key, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")).rstrip("/")
+        lists = f"{path}/".startswith("/v1/models/")
+        if not lists and path not in self._routes:
+            raise Refusal(
+                404,
+                f"There is no such route. This model has /v1/models, {', '.join(self._routes)}.",
+                code="unknown_url",
+            )
+        if request.method != (wanted := "GET" if lists else "POST"):
+            raise Refusal(405, f"This route takes {wanted}, not {request.method}.")
+        if lists:
+            self._require_model(path.removeprefix("/v1/models/") if path != "/v1/models" else None)
+            card = {"id": self._name, "object": "model", "created": self._since, "owned_by": "raypar"}
+            return JSONResponse({"object": "list", "data": [card]} if path == "/v1/models" else card)
+        schema, answer = self._routes[path]
+        body = schema.read(await read_body(request, self._arguments.max_body_bytes))
+        self._require_model(body.model)
+        response: Response = await answer(body, path)
+        return response
+
+    async def _complete(self, request: Chat | Completion, path: str) -> Response:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._host.request(path))
+            answer = Answer(request, await asyncio.to_thread(self._prompts, request), self._language)
+            stack.callback(answer.abandon)
+            self._engine.add(answer.jobs)
+            self._host.meters.tokens["prompt"] += answer.prompt_tokens
+            if not request.stream:
+                return JSONResponse(await answer.whole())
+            await answer.begun()
+            return _Events(answer, stack.pop_all())
+
+    def _prompts(self, request: Chat | Completion) -> list[list[int]]:
+        if isinstance(request, Completion):
+            given: Any = request.prompt
+            prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        else:
+            prompts = [self._chat_prompt(request)]
+        if (count := len(prompts) * request.n) > self._engine.room:
+            raise Refusal(
+                400, f"This asks for {count:,} choices, and the server holds {self._engine.room} at a time.", "n"
+            )
+        return [self._tokenizer(each, verbose=False).input_ids if isinstance(each, str) else each for each in prompts]
+
+    def _chat_prompt(self, request: Chat) -> list[int]:
+        from jinja2 import TemplateError
+
+        if not self._tokenizer.chat_template:
+            raise Refusal(400, f"{self._name} has no chat template. Use /v1/completions.", "messages")
+        messages = [each.for_template() for each in request.messages]
+        try:
+            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise Refusal(400, f"The model's chat template refuses these messages: {error}", "messages") from None
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    async def _classify(self, request: Classification, path: str) -> Response:
+        if self._host.meters.requests >= self._room:
+            raise Refusal(503, "The server's queue is full. Try again.", code="queue_full")
+        with self._host.request(path):
+            texts = [request.input] if isinstance(request.input, str) else request.input
+            rows = (await asyncio.to_thread(self._tokenizer, texts, verbose=False)).input_ids
+            for index, row in enumerate(rows):
+                if not 0 < len(row) <= self._context:
+                    told = f"Input {index} has {len(row):,} tokens, but this model takes 1 to {self._context:,}."
+                    raise Refusal(400, told, "input", "context_length_exceeded")
+            labels, data, count = self._config.id2label, [], sum(map(len, rows))
+            self._host.meters.tokens["prompt"] += count
+            for index, values in enumerate(await asyncio.gather(*(self._batcher({"ids": row}) for row in rows))):
+                scores = {labels[at]: value for at, value in enumerate(values)}
+                data.append({"index": index, "label": max(scores, key=scores.__getitem__), "scores": scores})
+        usage = {"prompt_tokens": count, "total_tokens": count}
+        return JSONResponse({"object": "list", "model": self._name, "data": data, "usage": usage})
+
+    def _require_model(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            raise Refusal(
+                404, f"There is no model {name!r:.200}. This server has {self._name!r}.", "model", "model_not_found"
+            )
+
+
+class _Events(StreamingResponse):
+    """However the response ends, its request leaves the batch."""
+
+    def __init__(self, answer: Answer, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(answer.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._answer, self._cleanup = answer, cleanup
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        with contextlib.suppress(Exception), self._cleanup:
+            await self.stream_response(send)  # Serve cancels this when the client goes.
+            if self._answer.error:
+                raise self._answer.error  # For the meters: the client has been told.

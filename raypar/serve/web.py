@@ -1,0 +1,55 @@
+"""What all of raypar's HTTP answers share: bounded bodies, and errors in OpenAI's shape with no traceback."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from raypar.errors import RankError, RayparError, describe_exception
+from raypar.serve.host import LOST
+
+MOST_BODY_BYTES = 1 << 20
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    too_large = Refusal(413, f"The request's body is larger than the limit of {most:,} bytes.", code="body_too_large")
+    if declared.isdecimal() and int(declared) > most:
+        raise too_large
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most:
+            raise too_large
+    return bytes(body)
+
+
+def error_fields(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body. The whole of an unexpected error goes to the replica's log."""
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, LOST):
+        refusal = Refusal(503, "This replica has lost a rank, and is being replaced. Try again.", code="replica_lost")
+    else:
+        logging.getLogger("ray.serve").error("A request failed.", exc_info=error)
+        told = str(error) if isinstance(error, RayparError) else f"{type(error).__name__}; the server's log has more."
+        if isinstance(error, RankError) and error.__cause__ is not None:
+            told = f"rank {error.rank} raised {describe_exception(error.__cause__)}"
+        refusal = Refusal(500, f"The request failed: {told.splitlines()[0][:500]}")
+    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    return refusal.status, {
+        "error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}
+    }
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status, body = error_fields(error)
+    return JSONResponse(body, status, {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status))

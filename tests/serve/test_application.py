@@ -1,0 +1,235 @@
+import concurrent.futures
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import openai
+import pytest
+import torch
+import transformers
+import yaml
+from ray import serve
+from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
+from ray.serve.schema import ServeDeploySchema
+
+import raypar
+from tests.helpers import ROOT, cli, eventually, is_running, this_ray
+from tests.serve.tools import metric, reservations, worlds
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+QUESTION = [{"role": "user", "content": "Tell me a long story about a lighthouse keeper."}]
+POISON = 4321
+
+
+@pytest.fixture(scope="module")
+def client(address, tmp_path_factory):
+    """Of the README's command."""
+    log = tmp_path_factory.mktemp("serve") / "log"
+    command = [sys.executable, "-m", "raypar", "serve", MODEL, "--layout", "tp=2", "--port", address.rpartition(":")[2]]
+    command += ["--max-batch-size", "4", "--max-queued", "4"]
+    with open(log, "w") as file:
+        server = subprocess.Popen(command, env={**this_ray(), "RAYPAR_API_KEY": "sesame"}, stdout=file, stderr=file)
+    try:
+        eventually(lambda: "Serving " in log.read_text() or server.poll() is not None, 200)
+        assert f"at {address}/v1" in log.read_text()
+        pids = [rank.pid for rank in worlds("raypar")[0].ranks]
+        yield openai.OpenAI(base_url=f"{address}/v1", api_key="sesame", max_retries=0, timeout=120)
+    finally:
+        server.send_signal(signal.SIGTERM)
+        assert server.wait(90) == 0, log.read_text()
+    eventually(lambda: not any(map(is_running, pids)) and not reservations("raypar"))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+
+    def text(prompt, count):
+        if not isinstance(prompt, str):
+            prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        made = model.generate(ids, max_new_tokens=count, do_sample=False)[0, ids.size(1) :]
+        return tokenizer.decode(made, skip_special_tokens=True), ids.size(1), len(made)
+
+    return text
+
+
+def complete(client, prompt, count=8, **options):
+    return client.completions.create(model=MODEL, prompt=prompt, max_tokens=count, **{"temperature": 0, **options})
+
+
+def test_a_chat_is_transformers_own_whole_or_streamed(client, expected):
+    assert [each.id for each in client.models.list()] == [client.models.retrieve(MODEL).id] == [MODEL]
+    text, read, made = expected(QUESTION, 12)
+    chat = functools.partial(client.chat.completions.create, model=MODEL, messages=QUESTION, temperature=0)
+    whole = chat(max_completion_tokens=12, presence_penalty=0, user="u")
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (text, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (
+        read,
+        made,
+        read + made,
+    )
+    *chunks, last = chat(max_tokens=12, stream=True, stream_options={"include_usage": True})
+    assert "".join(each.choices[0].delta.content for each in chunks) == text and len(chunks) > 6
+    assert chunks[0].choices[0].delta.role == "assistant" and last.usage == whole.usage
+    assert [each.choices[0].finish_reason for each in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    more = [
+        *QUESTION,
+        whole.choices[0].message,
+        {"role": "user", "content": [{"type": "text", "text": "What is 1+1?"}]},
+    ]
+    assert chat(messages=more).choices[0].finish_reason == "stop"
+
+
+def test_stops_characters_seeds_and_several_choices(client, expected):
+    for prompt, stop in (("1, 2, 3,", ["5, 6", "never"]), ("🙂🙃🙂🙃🙂🙃", "never")):
+        text = expected(prompt, 12)[0].partition(stop[0] if isinstance(stop, list) else stop)
+        chunks = [each.choices[0] for each in complete(client, prompt, 12, stop=stop, stream=True)]
+        assert "".join(each.text for each in chunks) == text[0]
+        assert not any("\ufffd" in each.text for each in chunks[:-1])
+        assert chunks[-1].finish_reason == ("stop" if text[1] else "length") and bool(text[1]) == (stop != "never")
+    draw = lambda **options: [each.text for each in complete(client, "My", temperature=1.5, **options).choices]  # noqa: E731
+    assert draw(seed=1, n=2) == draw(seed=1) + draw(seed=2) and draw(seed=1) != draw(seed=2) != draw()
+    assert draw(top_p=0) == [complete(client, "My").choices[0].text]
+
+
+def _watch_steps():
+    """Make rank 1 raise on one token, and have every rank note the size of each step."""
+    from raypar.nn.generation import Decoder
+
+    original = Decoder.original = getattr(Decoder, "original", Decoder.step)
+
+    def step(self, keys, joining):
+        Decoder.sizes.append(len(keys))
+        if raypar.current().rank == 1 and any(POISON in ids for ids, _ in joining.values()):
+            raise ValueError("poison")
+        return original(self, keys, joining)
+
+    Decoder.step, Decoder.sizes = step, []
+
+
+def _sizes():
+    return raypar.nn.generation.Decoder.sizes
+
+
+def test_requests_join_and_leave_and_one_that_raises_fails_alone(client, expected):
+    (world,) = worlds("raypar")
+    world.run(_watch_steps)
+    long = complete(client, "Once upon a time", 40, stream=True)
+    first = next(long).choices[0].text
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        short, bad = (
+            pool.submit(complete, client, ["The capital of France is", "def"], 4),
+            pool.submit(complete, client, [POISON]),
+        )
+        assert [each.text for each in short.result().choices] == [
+            expected(p, 4)[0] for p in ("The capital of France is", "def")
+        ]
+        with pytest.raises(openai.InternalServerError, match="rank 1 raised ValueError: poison") as caught:
+            bad.result()
+    assert "Traceback" not in caught.value.response.text
+    assert first + "".join(each.choices[0].text for each in long) == expected("Once upon a time", 40)[0]
+    sizes = world.run(_sizes)[0]
+    assert max(sizes) >= 3 and sizes[0] == sizes[-2] == 1
+    eventually(lambda: metric("raypar_tokens_total", kind="generated"), 60)
+
+
+def test_a_full_queue_answers_503_and_clients_that_go_leave_the_batch(client):
+    (world,) = worlds("raypar")
+    world.run(_watch_steps)
+    endless = complete(client, "1, 2, 3,", 5000, n=8, stream=True)
+    with pytest.raises(openai.InternalServerError, match="queue is full") as caught:
+        complete(client, "Hello")
+    assert caught.value.status_code == 503 and world.run(_sizes)[0][-1] == 4
+    endless.close()
+    eventually(lambda: world.run(_sizes)[0][-1] == 0)
+    with pytest.raises(openai.APITimeoutError):
+        complete(client, "1, 2, 3,", 5000, timeout=1)
+    eventually(lambda: world.run(_sizes)[0][-2:] == [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        (b"{", 400, "not valid JSON"),
+        (b"[]", 400, "must be a JSON object"),
+        (b"[" * 100_000, 400, "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
+        (b" " * (2**20 + 1), 413, "limit of 1,048,576 bytes"),
+        ({"model": "other"}, 404, "no model 'other'"),
+        ({"prompt": None}, 400, "prompt: Field required"),
+        ({"prompt": ""}, 400, "at least one token"),
+        ({"prompt": [10**6]}, 400, "each from 0 to 49151"),
+        ({"prompt": "word " * 9000}, 400, "context is 8,192"),
+        ({"max_tokens": 8192}, 400, "context is 8,192"),
+        ({"max_tokens": 0}, 400, "max_tokens: Input should be greater"),
+        ({"temperature": "hot"}, 400, "temperature: Input should be a valid number"),
+        ({"temprature": 1}, 400, "Did you mean 'temperature'"),
+        ({"frequency_penalty": 1}, 400, "'frequency_penalty' is not supported"),
+        ({"logprobs": 0}, 400, "'logprobs' is not supported"),
+        ({"n": 9}, 400, "holds 8 at a time"),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_errors_have_openais_shape(client, address, body, status, words):
+    content = body if isinstance(body, bytes) else json.dumps({"model": MODEL, "prompt": "Hi", **body})
+    answer = httpx.post(
+        f"{address}/v1/completions", content=content, headers={"Authorization": "Bearer sesame"}, timeout=60
+    )
+    assert answer.status_code == status and words in answer.json()["error"]["message"]
+    assert answer.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_the_key_and_the_routes_are_checked(client, address):
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").models.list()
+    assert httpx.get(f"{address}/v1/models").status_code == 401
+    with httpx.Client(base_url=address, headers={"Authorization": "Bearer sesame"}) as web:
+        assert [web.post("/classify").status_code, web.get("/v1/completions").status_code] == [404, 405]
+        assert web.post("/v1/completions", content=iter([b" " * 2**19] * 3)).status_code == 413
+
+
+def test_a_classifier_from_the_builder_matches_transformers(address):
+    arguments = {"model": CLASSIFIER, "layout": "dp=2", "served_name": "mood"}
+    serve.run(
+        call_user_app_builder_with_args_if_necessary(raypar.serve.application, arguments),
+        name="mood",
+        route_prefix="/mood",
+    )
+    try:
+        texts = ["I loved it.", "A long, dull and wasted evening.", "Fine"]
+        with httpx.Client(base_url=f"{address}/mood", timeout=60) as web:
+            data = web.post("/classify", json={"input": texts}).json()["data"]
+            assert (
+                web.post("/classify", json={"input": texts[0], "model": "mood"}).json()["data"][0]["label"]
+                == "POSITIVE"
+            )
+            assert "takes 1 to 512" in web.post("/classify", json={"input": "word " * 600}).json()["error"]["message"]
+            os.kill(worlds("mood")[0].ranks[1].pid, signal.SIGKILL)
+            lost = web.post("/classify", json={"input": texts})
+            assert (lost.status_code, lost.json()["error"]["code"]) == (503, "replica_lost")
+    finally:
+        serve.delete("mood")
+    for got, wanted in zip(data, transformers.pipeline("text-classification", CLASSIFIER)(texts), strict=True):
+        assert (got["label"], got["scores"][got["label"]]) == (
+            wanted["label"],
+            pytest.approx(wanted["score"], abs=1e-5),
+        )
+
+
+def test_the_configs_build_and_bad_arguments_are_named(address):
+    service = yaml.safe_load((ROOT / "deploy/serve/ray-service.yaml").read_text())
+    for text in ((ROOT / "deploy/serve/config.yaml").read_text(), service["spec"]["serveConfigV2"]):
+        (app,) = ServeDeploySchema(**yaml.safe_load(text)).applications
+        built = raypar.serve.application({**app.args, "device": "cpu"})
+        assert (app.import_path, app.deployments[0].name) == ("raypar.serve:application", built._bound_deployment.name)
+    with pytest.raises(ValueError, match="layuot"):
+        raypar.serve.application({"model": MODEL, "layuot": "tp=2"})
+    done = cli("serve", MODEL, "--dtype", "int8")
+    assert done.returncode == 2 and "raypar: --dtype: Input should be 'auto'" in done.stderr
