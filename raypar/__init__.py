@@ -68,6 +68,12 @@ _HOMES = MappingProxyType(
 )
 _PACKAGES = ("nn", "serve")
 
+
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext raypar`."""
+    shell.register_magics(importlib.import_module("raypar.notebook.magics").RayparMagics)
+
+
 if TYPE_CHECKING:
     from raypar import nn as nn
     from raypar import serve as serve

@@ -7,6 +7,8 @@ import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from raypar.tracebacks import for_ipython
+
 if TYPE_CHECKING:
     from raypar.layout.grid import Coords
 
@@ -20,6 +22,9 @@ class RayparError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), str(self), self.__dict__, pickle_exception(self.__cause__))
+
+    def _render_traceback_(self) -> list[str]:
+        return for_ipython(self)
 
 
 class LayoutError(RayparError, ValueError):

@@ -11,6 +11,7 @@ import random
 import signal
 import sys
 import time
+import warnings
 
 from tests import loopback
 
@@ -84,6 +85,7 @@ def main():
     parser.add_argument("--clients", type=int, default=24)
     args = parser.parse_args()
     loopback.confine()
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client warns at every use of /v1/completions.
     from ray import serve
 
     import raypar

@@ -141,3 +141,17 @@ def test_ray_client_uses_rays_path(local_ray):
     finally:
         serving.stop(0)
     assert "RESULT 200000.0 [['a', 'a']] [1, 1]" in done.stdout, done.stderr
+
+
+def test_a_call_sent_from_the_submitting_thread_keeps_every_promise(world):
+    def soon(fn, *args):
+        world.run(int)
+        return world._callee(fn)._submit(args, {}, 0.05)
+
+    assert any(soon(abs, -1).done() for _ in range(20)) and soon(abs, -1).result() == [1] * 4
+    slow = soon(time.sleep, 0.3)
+    assert not slow.done() and world.run(int) == [0] * 4 and slow.done()
+    with pytest.raises(raypar.RankError, match="ZeroDivisionError"):
+        soon(lambda: dist.barrier() if dist.get_rank() else 1 / 0).result()
+    assert soon(time.sleep, 600).cancel()
+    assert_works(world)

@@ -1,6 +1,7 @@
 """`raypar layout`: a layout's ranks and groups, with no cluster."""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -8,9 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from raypar.cli.common import console, plain_errors, read_layout
+from raypar.errors import UsageError
 from raypar.layout import advice
 from raypar.layout.grid import DENSE_AXES, EMBEDDINGS, EXPERT_AXES, Coords
 from raypar.layout.model import Layout
+from raypar.layout.picture import layout_picture
 from raypar.layout.text import FORMAT_VERSION
 
 MOST_NODES, MOST_GROUPS, MOST_MEMBERS = 16, 8, 16
@@ -23,11 +26,16 @@ def layout(
     ],
     ranks_per_node: Annotated[int, typer.Option("--ranks-per-node", "--gpus-per-node", min=1, max=1024)] = 8,
     as_json: Annotated[bool, typer.Option("--json", help="Print every rank and group, for programs.")] = False,
+    svg: Annotated[bool, typer.Option("--svg", help="Print a picture, as in a notebook: --svg > layout.svg")] = False,
 ) -> None:
     """Draw a layout's ranks by node, and list its groups."""
     with plain_errors():
         chosen = read_layout(" ".join(words))
-    if as_json:
+        if svg and as_json:
+            raise UsageError("Choose --svg or --json.")
+    if svg:
+        sys.stdout.buffer.write(layout_picture(chosen, ranks_per_node).encode())
+    elif as_json:
         print(json.dumps(_document(chosen, ranks_per_node)))
     else:
         _draw(chosen, ranks_per_node)

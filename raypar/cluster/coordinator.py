@@ -13,7 +13,7 @@ import ray
 from raypar.cluster import placement
 from raypar.cluster.crew import Crew
 from raypar.cluster.options import Options
-from raypar.cluster.protocol import Grant, RankInfo, Recipe, Report, State, Ticket, forget
+from raypar.cluster.protocol import Grant, RankInfo, Recipe, Report, State, Ticket, Vitals, forget
 from raypar.cluster.supervisor import Supervisor
 from raypar.cluster.verdicts import RESTART
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
@@ -106,6 +106,12 @@ class Coordinator:
 
     async def stacks(self) -> list[str]:
         return await (await self._supervised()).crew.stacks()
+
+    async def vitals(self) -> tuple[str, dict[int, Vitals]]:
+        return str((await self.summary()).state), await self._crew.vitals() if self._crew else {}
+
+    async def progress(self) -> str:
+        return self._crew.progress() if self._crew else "reserving resources"
 
     async def notices(self) -> list[str]:
         return [self._notices.pop(0) for _ in range(len(self._notices))]

@@ -17,7 +17,7 @@ from raypar.cluster import planning, probe
 from raypar.cluster.actor import RankActor
 from raypar.cluster.options import Options
 from raypar.cluster.placement import Reservation
-from raypar.cluster.protocol import Location, Output, RankInfo, Setting, Snapshot
+from raypar.cluster.protocol import Location, Output, RankInfo, Setting, Snapshot, Vitals
 from raypar.comm.records import rank_list
 from raypar.comm.wire import Address
 from raypar.errors import RankDied, RankTimeout, RayparError, describe_exception
@@ -49,6 +49,7 @@ class Crew:
         self.first_death: asyncio.Future[tuple[int, Exception]] = asyncio.Future()
         self._lifelines: list[asyncio.Task[None]] = []
         self._output: dict[int, list[tuple[int, bytes]]] = {}
+        self._step: list[asyncio.Future[Any]] = []
         self._dead: set[int] = set()
         self._numbers = itertools.count()
 
@@ -129,10 +130,10 @@ class Crew:
             await asyncio.wait(futures.values(), timeout=seconds)
         return {rank: each.result() for rank, each in futures.items() if each.done() and not each.cancelled()}
 
-    def take_output(self) -> tuple[dict[int, Output], bool]:
-        """The output that has come with answers, and whether some answers are still due."""
+    def take_output(self) -> tuple[dict[int, Output], set[int]]:
+        """The output that has come with answers, and the ranks whose answers are still due."""
         output, self._output = self._output, {}
-        return dict(output), any(box.orders for box in self.mailboxes)
+        return dict(output), {rank for rank, box in enumerate(self.mailboxes) if box.orders}
 
     async def stacks(self, seconds: float = 1.0) -> list[str]:
         answers = await self.ask("look", False, True, seconds=seconds)
@@ -147,6 +148,17 @@ class Crew:
             )
 
         return list(await asyncio.gather(*map(stack, range(len(self.actors)))))
+
+    async def vitals(self) -> dict[int, Vitals]:
+        answers = await self.ask("vitals", seconds=2.0)
+        return {
+            rank: answers.get(rank) or Vitals("dead" if rank in self._dead else "silent")
+            for rank in range(len(self.actors))
+        }
+
+    def progress(self) -> str:
+        done = sum(each.done() for each in self._step)
+        return f"{done} of {len(self.mailboxes)} ranks {'joined' if self.locations else 'started'}"
 
     async def stop(self) -> None:
         silent = [box.silent_for > 1 for box in self.mailboxes]
@@ -177,7 +189,7 @@ class Crew:
 
     async def _from_all(self, refs: Sequence[Any], deadline: float) -> list[Any]:
         """Wait for a step of the start on every actor, watching for the first failure."""
-        futures = [asyncio.wrap_future(ref.future()) for ref in refs]
+        futures = self._step = [asyncio.wrap_future(ref.future()) for ref in refs]
         await asyncio.wait(futures, timeout=max(0.0, deadline - time.monotonic()), return_when=asyncio.FIRST_EXCEPTION)
         late = [rank for rank, future in enumerate(futures) if not future.done()]
         errors = [

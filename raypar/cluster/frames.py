@@ -67,6 +67,10 @@ class Line:
             self.socket.sendall(frame)
         return None if segments else frame
 
+    def wait(self, seconds: float) -> None:
+        if seconds > 0:
+            self._poller.poll(seconds * 1000)
+
     def receive(self, flags: int = 0) -> Any:
         """The next message. After a BlockingIOError, calling again goes on where this left off."""
         buffer = self._buffer

@@ -13,11 +13,12 @@ import traceback
 from types import FrameType
 from typing import Any
 
+import psutil
 import ray
 import torch
 
 from raypar.cluster.executor import Executor
-from raypar.cluster.protocol import Snapshot
+from raypar.cluster.protocol import Snapshot, Vitals
 from raypar.cluster.server import Server
 from raypar.errors import describe_exception
 from raypar.rank.state import current
@@ -72,8 +73,13 @@ class Orders:
         if with_stack:
             snapshot.stack = _user_stack(frame) if snapshot.running else "Idle.\n"
         if with_output:
-            snapshot.output = executor.capture.take()
+            snapshot.output = executor.capture.take(final=not snapshot.running)
         return snapshot
+
+    def vitals(self) -> Vitals:
+        on_gpu = self._device.type == "cuda"
+        memory = torch.cuda.memory_reserved(self._device) if on_gpu else psutil.Process().memory_info().rss
+        return Vitals("busy" if self._gate.running else "idle", memory)
 
     def pause(self) -> Snapshot:
         self._gate.pause()

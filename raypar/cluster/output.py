@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import io
 import os
@@ -34,14 +33,27 @@ class Capture:
         # This handler needs no GIL, so it can show a rank that is stuck in native code.
         faulthandler.register(DUMP_SIGNAL, os.open(files + STACK_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
 
-    def take(self) -> Output:
+    def take(self, final: bool = True) -> Output:
+        """A call's `final` report leaves nothing over for the next call's. It cuts the middle out of a flood."""
         found = []
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock:
             for number, reader in self._readers:
-                if first := os.read(reader, 256):
-                    end, at = os.fstat(reader).st_size, os.lseek(reader, 0, os.SEEK_CUR)
-                    found.append((number, first + os.read(reader, min(end - at, MOST_BYTES))))
+                try:
+                    if first := os.read(reader, 256):
+                        found.append((number, first + _rest(reader, final)))
+                except OSError:
+                    continue
         return found
+
+
+def _rest(reader: int, final: bool) -> bytes:
+    left, half = os.fstat(reader).st_size - os.lseek(reader, 0, os.SEEK_CUR), MOST_BYTES // 2
+    if left <= MOST_BYTES or not final:
+        return os.read(reader, min(left, MOST_BYTES))
+    start = os.read(reader, half)
+    os.lseek(reader, left - MOST_BYTES, os.SEEK_CUR)
+    notice = f"\n... {left - MOST_BYTES:,} bytes are cut here; Ray's log folder has them all ...\n"
+    return start + notice.encode() + os.read(reader, half)
 
 
 def _unbuffered(number: int) -> io.TextIOWrapper:

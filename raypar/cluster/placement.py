@@ -171,7 +171,7 @@ def _holders(demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
             holder = f"placement group {group['name'] or group['placement_group_id']}"
             with contextlib.suppress(IndexError):
                 name = group["name"].split(GROUP_PREFIX)[1].split(":")[0]
-                holder = f"raypar world {name!r} (free it with its close(), or `raypar stop {name}`)"
+                holder = f"raypar world {name!r} (to free it: raypar.attach({name!r}).close(), or `raypar stop {name}`)"
             lines.append(f"{_amounts(held)} by {holder}")
             rest = {name: amount - held[name] for name, amount in rest.items()}
     if any(amount > 1e-3 for amount in rest.values()):

@@ -7,7 +7,7 @@ rank, and starts the next only when all have replied. A failure, or another call
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -107,6 +107,11 @@ class Snapshot:
     link_wait: tuple[str, float] | None = None  # What it waits in for another world, and for how long.
 
 
+class Vitals(NamedTuple):
+    state: str  # "idle", "busy", "silent" or "dead".
+    memory: int = 0  # Bytes.
+
+
 class Location(NamedTuple):
     """Where Ray put a rank actor."""
 
@@ -169,7 +174,7 @@ class Report:
     finished: bool = False
     warning: str | None = None
     output: dict[int, Output] = field(default_factory=dict)
-    more_output: bool = False
+    more_output: Collection[int] = ()  # Ranks whose output may still be on its way.
     refused: bool = False  # Its turn ended before it, so no rank has started it or will.
     replaced_for: float = 0.0  # How long ago a restart ended the processes that the call was sent to.
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from raypar.errors import LayoutError
-from raypar.layout import advice, fields, text
+from raypar.layout import advice, fields, picture, text
 from raypar.layout.fields import DEFAULT_ORDER, FIELDS, MAX_WORLD_SIZE, ORDER_AXES
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import DENSE_AXES
@@ -109,6 +109,9 @@ class Layout(Geometry, BaseModel):
     def replace(self, **axes: Any) -> Self:
         """Return a checked copy with some fields changed."""
         return type(self)(**{**self.model_dump(), **fields.named(axes.items())})
+
+    def _repr_svg_(self) -> str:
+        return picture.layout_picture(self)
 
     def __repr_args__(self) -> list[tuple[str | None, Any]]:
         return list(self._changed().items())

@@ -20,6 +20,12 @@ from raypar.world.launch import launch
 
 LOST = (RankDied, WorldClosed)
 HEALTH_TIMEOUT_SECONDS = 30.0
+QUICK_SECONDS = (
+    0.001  # The event loop waits this long for a method that has lately been quick, and saves two thread changes.
+)
+LOST_SECONDS = (
+    1.0  # Serve sends requests where the queue is shortest, so a replica that refuses at once would draw them all.
+)
 
 
 class Blueprint(NamedTuple):
@@ -43,12 +49,19 @@ class Host:
             raise
         self.meters = Meters()
         self._patience = getattr(context._deployment_config, "health_check_timeout_s", HEALTH_TIMEOUT_SECONDS) / 3
+        self._credit: dict[str, int] = {}  # How many more slow calls of each method the event loop may wait for.
         self._lost: RayparError | None = None
 
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Cancelling this stops the call on every rank."""
+        if self._lost is not None:
+            await asyncio.sleep(LOST_SECONDS)
+        began, credit = time.monotonic(), self._credit.get(method, 0)
         try:
-            return await self._method(method).submit(*args, **kwargs)
+            result = await self._method(method)._submit(args, kwargs, QUICK_SECONDS * (credit > 0))
+            was_quick = time.monotonic() - began < 4 * QUICK_SECONDS
+            self._credit[method] = 3 if was_quick else max(0, credit - 1)
+            return result
         except RayparError as error:
             raise self._noted(error) from error.__cause__
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from raypar.cluster.protocol import Reply, Task, Verb
 from raypar.rank.marks import Mark
 from raypar.world.dispatcher import Call
+from raypar.world.echo import Sink
 from raypar.world.future import Future
 from raypar.world.session import Session
 from raypar.world.spread import END, Shape, Spread
@@ -41,24 +42,18 @@ class Callee:
     _mark: Mark
     _function: Any
     _target: Kept | None = None
-    _bare: tuple[Spread, list[Task]] | None = None  # A method's call with no arguments is always the same.
+    # A method's call with no arguments is always the same.
+    _bare: dict[bool, tuple[Spread, list[Task]]] = field(default_factory=dict)
+    _echo: Sink | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._bare is None or args or kwargs:
-            spread = self._spread(args, kwargs)
-            tasks = spread.tasks(Verb.CALL, self._target.key if self._target else None)
-            if self._target and not (args or kwargs):
-                self._bare = spread, tasks
-        else:
-            self._session.require_usable()
-            spread, tasks = self._bare
-        return self._session.dispatcher.run(Call(self._name, tasks, spread.result, spread.objects, spread.refs))
+        spread, tasks = self._tasks(args, kwargs, store=False)
+        call = Call(self._name, tasks, spread.result, spread.objects, spread.refs, self._echo)
+        return self._session.dispatcher.run(call)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future:
         """Queue the call, and return its future."""
-        spread = self._spread(args, kwargs)
-        tasks = spread.tasks(Verb.CALL, self._target.key if self._target else None, store=True)
-        return self._session.dispatcher.submit(Call(self._name, tasks, spread.delivery, spread.objects, spread.refs))
+        return self._submit(args, kwargs)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """Call a generator, and iterate over its steps."""
@@ -69,6 +64,21 @@ class Callee:
 
     def __repr__(self) -> str:
         return f"<{self._name} on the ranks of {self._shape.text}>"
+
+    def _submit(self, args: Sequence[Any], kwargs: Mapping[str, Any], seconds: float = 0.0) -> Future:
+        spread, tasks = self._tasks(args, kwargs, store=True)
+        call = Call(self._name, tasks, spread.delivery, spread.objects, spread.refs)
+        return self._session.dispatcher.submit(call, seconds)
+
+    def _tasks(self, args: Sequence[Any], kwargs: Mapping[str, Any], store: bool) -> tuple[Spread, list[Task]]:
+        if not (args or kwargs) and store in self._bare:
+            self._session.require_usable()
+            return self._bare[store]
+        spread = self._spread(args, kwargs)
+        made = spread, spread.tasks(Verb.CALL, self._target.key if self._target else None, store=store)
+        if self._target and not (args or kwargs):
+            self._bare[store] = made
+        return made
 
     def _spread(self, args: Sequence[Any], kwargs: Mapping[str, Any], lasting: bool = False) -> Spread:
         self._session.require_usable()

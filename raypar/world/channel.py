@@ -6,6 +6,7 @@ import hmac
 import itertools
 import socket
 import struct
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ SLICE_SECONDS = 0.02
 CONNECT_SECONDS = 2.0
 MOST_ATTEMPTS = 3  # After that, a rank's port counts as closed.
 MOST_FUNCTIONS = 1024  # On one connection.
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 
 
 class _Connection(Line):
@@ -77,16 +79,21 @@ class Channel:
                     self._hang_up(rank)  # That ends its `serve`, and frees the actor for this call.
                 self._through_ray(rank)
 
-    def receive(self) -> dict[int, Reply]:
-        """The replies that have come, after waiting a short while at most for the rest."""
-        replies, flags, waiting, self._on_line = {}, 0, self._on_line, []
+    def is_direct(self) -> bool:
+        return len(self._lines) == self.size
+
+    def receive(self, deadline: float | None = None) -> dict[int, Reply]:
+        """The replies that have come, after waiting for the rest a short while, or until `deadline`, at most."""
+        replies, flags, waiting, self._on_line = {}, 0 if deadline is None else _DONT_WAIT, self._on_line, []
         for rank in waiting:
             line = self._lines[rank]
+            if deadline is not None:
+                line.wait(deadline - time.monotonic())
             try:
                 outcome, value, balance, output = line.receive(flags)
                 replies[rank] = Reply(outcome, line.unpack(value), balance, output)
             except BlockingIOError:
-                flags = socket.MSG_DONTWAIT
+                flags = _DONT_WAIT
                 self._on_line.append(rank)
             except OSError:  # `serve` has ended. Its return value says how.
                 self._on_ray[line.serving[0]] = rank, line.serving[1]

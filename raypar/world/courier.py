@@ -7,21 +7,32 @@ import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from raypar.cluster.protocol import Grant, Outcome, RankInfo, Reply, Report, Task, Ticket
 from raypar.comm.records import BALANCE_MODULUS
 from raypar.comm.wire import Address
 from raypar.errors import RankError, RayparError, SlowRankWarning, unpickle_exception
 from raypar.world.channel import Channel
-from raypar.world.echo import Echo
+from raypar.world.echo import Echo, Sink
 from raypar.world.link import Link
 
 FIRST_LOOK_SECONDS = 0.1
+OUTPUT_LOOKS = 20
 _TROUBLE = (Outcome.FAILED, Outcome.REFUSED)
 
 
 def _no_tick() -> None:
     pass
+
+
+class Flight(NamedTuple):
+    """A call that has been sent."""
+
+    channel: Channel
+    ticket: Ticket
+    sent: float
+    fresh: dict[int, Reply]
 
 
 class Courier:
@@ -35,25 +46,35 @@ class Courier:
         self._unreachable: Counter[Address] = Counter()
         self._number = 0
         self._contended = False  # The last turn went to another caller.
-        self._echo = Echo()
+        self._plain_echo = Echo()
+        self._echo: Sink = self._plain_echo
 
     def take(self, grant: Grant) -> None:
         self._channel, self._number, self.infos = Channel(grant, self._link.node, self._unreachable), 0, grant.infos
 
-    def deliver(self, tasks: Sequence[Task], tick: Callable[[], None] = _no_tick) -> list[Reply]:
+    def is_connected(self) -> bool:
+        """Whether a call can be sent without waiting for anything."""
+        return self._channel is not None and self._channel.is_direct()
+
+    def send_off(self, tasks: Sequence[Task], seconds: float) -> list[Reply] | Flight:
+        """The replies, if all goes well within `seconds`. Else the call's flight, which `deliver` must take next."""
+        flight = self._take_off(tasks, seconds)
+        if (replies := _uneventful(flight.fresh, len(tasks))) is None:
+            return flight
+        self._channel = flight.channel
+        return replies
+
+    def deliver(
+        self, tasks: Sequence[Task], tick: Callable[[], None] = _no_tick, sink: Sink | None = None,
+        flight: Flight | None = None,
+    ) -> list[Reply]:  # fmt: skip
         """Return every rank's reply, or raise the call's first cause. `tick` is called while waiting, and may raise."""
+        self._echo = sink or self._plain_echo
         while True:
-            self._link.require_open()
-            if self._channel is None:
+            if flight is None and self._channel is None:
                 self.take(self._link.ask("acquire", self.name, tick=tick))
-            channel, self._channel = self._channel, None  # It is put back only if all goes well.
-            assert channel is not None
-            self._number += 1
-            ticket, sent = Ticket(channel.turn, self._number), time.monotonic()
+            (channel, ticket, sent, fresh), flight = flight or self._take_off(tasks), None
             try:
-                # Connecting does not pay while callers take turns call by call.
-                channel.send(ticket, tasks, direct=self._number > 1 or not self._contended)
-                fresh = channel.receive()
                 outcome = _uneventful(fresh, len(tasks)) or self._follow(ticket, channel, fresh, sent, tick)
             except BaseException:
                 self._link.tell("cancel", ticket)
@@ -67,6 +88,21 @@ class Courier:
             if outcome is not None:
                 raise _with_causes(outcome)
 
+    def _take_off(self, tasks: Sequence[Task], seconds: float | None = None) -> Flight:
+        self._link.require_open()
+        channel, self._channel = self._channel, None  # It is put back only if all goes well.
+        assert channel is not None
+        self._number += 1
+        ticket, sent = Ticket(channel.turn, self._number), time.monotonic()
+        try:
+            # Connecting does not pay while callers take turns call by call.
+            channel.send(ticket, tasks, direct=self._number > 1 or not self._contended)
+            return Flight(channel, ticket, sent, channel.receive(None if seconds is None else sent + seconds))
+        except BaseException:
+            self._link.tell("cancel", ticket)
+            channel.close()
+            raise
+
     def _follow(
         self, ticket: Ticket, channel: Channel, fresh: dict[int, Reply], sent: float, tick: Callable[[], None]
     ) -> list[Reply] | RayparError | None:
@@ -77,7 +113,10 @@ class Courier:
         try:
             while True:
                 replies |= fresh
-                urgent = bool(fresh) and report.more_output  # Earlier output is to be shown first.
+                for _ in range(OUTPUT_LOOKS):  # A rank's earlier output is to be shown before its reply's.
+                    if not report.verdict and fresh.keys() & report.more_output:
+                        report = self._look(ticket, tick)
+                urgent = False
                 if not troubled and (channel.lost or any(each.outcome in _TROUBLE for each in fresh.values())):
                     troubled = urgent = True
                 balanced = sum(each.balance for each in replies.values()) % BALANCE_MODULUS == 0
@@ -100,6 +139,7 @@ class Courier:
                 if answered:
                     time.sleep(0.02)
                 self._link.require_open()
+                self._echo.show()
                 tick()
                 fresh = channel.receive()
         finally:

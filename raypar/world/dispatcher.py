@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import queue
 import threading
 import weakref
@@ -17,7 +18,8 @@ import ray
 
 from raypar.cluster.protocol import Reply, Task
 from raypar.errors import CallSkipped, UsageError
-from raypar.world.courier import Courier
+from raypar.world.courier import Courier, Flight
+from raypar.world.echo import Sink
 from raypar.world.future import Future
 
 
@@ -28,7 +30,10 @@ class Call:
     collect: Callable[[list[Reply]], Any]
     objects: frozenset[str] = frozenset()  # The spawned objects that it uses.
     refs: Sequence[Any] = ()  # Object refs that must be ready first.
+    sink: Sink | None = None  # For its output, in place of this process's own.
+    context: contextvars.Context | None = None  # A notebook knows from it which cell the output belongs to.
     author: object = None
+    flight: Flight | None = None  # If it was sent before it was queued.
     future: Future | None = None  # Once it is queued.
     skip_for: tuple[str, BaseException] | None = None
 
@@ -50,14 +55,27 @@ class Dispatcher:
         self.stop = weakref.finalize(self, self._jobs.put, None)
         self.stop.atexit = False
 
-    def submit(self, call: Call) -> Future:
+    def submit(self, call: Call, seconds: float = 0.0) -> Future:
+        """For `seconds`, a call that finds the queue empty is run from here. Changing threads costs more than it."""
         call.author = _author()
+        if seconds and not self._calls and not call.refs and self._running.acquire(blocking=False):
+            try:
+                if self._current is None and self._courier.is_connected():
+                    sent = self._courier.send_off(call.tasks, seconds)
+                    if isinstance(sent, list):
+                        (future := Future()).set_result(call.collect(sent))
+                        return future
+                    call.flight = sent
+                    return self.enqueue(call)
+            finally:
+                self._running.release()
         return self.enqueue(call)
 
     def enqueue(self, call: Call) -> Future:
         """Takes no lock, so a finalizer may call it."""
         future = call.future = Future()
-        self._calls.append(call)
+        call.context = contextvars.copy_context()
+        (self._calls.appendleft if call.flight else self._calls.append)(call)
         self._jobs.put(self._drain)
         return future
 
@@ -86,10 +104,10 @@ class Dispatcher:
         with self._running:
             while self._calls:
                 call = self._calls.popleft()
-                assert call.future is not None
+                assert call.future is not None and call.context is not None
                 with contextlib.suppress(InvalidStateError):  # It has been cancelled.
                     try:
-                        value = self._perform(call)
+                        value = call.context.run(self._perform, call)
                     except BaseException as error:
                         call.future.set_exception(error)
                     else:
@@ -102,7 +120,8 @@ class Dispatcher:
             if call.future and call.future.cancelled():
                 raise CancelledError
 
-        tick()
+        if call.flight is None:
+            tick()
         if call.skip_for is not None:
             name, cause = call.skip_for
             message = f"{call.name} did not run, because {name}, queued before it on the same object, failed."
@@ -115,7 +134,7 @@ class Dispatcher:
                 call.refs and ray.wait(list(call.refs), num_returns=len(call.refs), timeout=0.05, fetch_local=False)[1]
             ):
                 tick()
-            return call.collect(self._courier.deliver(call.tasks, tick))
+            return call.collect(self._courier.deliver(call.tasks, tick, call.sink, call.flight))
         except BaseException as error:
             author = call.author or _author()
             for later in list(self._calls):

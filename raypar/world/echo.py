@@ -4,10 +4,23 @@ from __future__ import annotations
 
 import re
 import sys
+from typing import Protocol
 
 from raypar.cluster.protocol import Output
 
 LONGEST_LINE = 1 << 16
+
+
+class Sink(Protocol):
+    """Where a call's output goes."""
+
+    def write(self, rank: int, output: Output) -> None: ...
+
+    def show(self) -> None:
+        """All that has come so far has been written."""
+
+    def flush(self) -> None:
+        """The call is over."""
 
 
 class Echo:
@@ -21,6 +34,9 @@ class Echo:
             if data[end:]:
                 self._partial[rank, number] = data[end:]
             _show(rank, number, data[:end])
+
+    def show(self) -> None:
+        """Each line is shown as it is written."""
 
     def flush(self) -> None:
         while self._partial:

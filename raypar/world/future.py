@@ -39,6 +39,16 @@ class Future(concurrent.futures.Future[Any]):
         return self._wait().__await__()
 
     async def _wait(self) -> Any:
+        if not self.done():
+            await self._ended()
+        if self.cancelled():
+            raise asyncio.CancelledError
+        outcome = super().result()
+        if not isinstance(outcome, Delivery):
+            return outcome
+        return await asyncio.to_thread(outcome.value) if outcome.is_remote else outcome.value()
+
+    async def _ended(self) -> None:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
         def tell(_: object) -> None:
@@ -50,11 +60,3 @@ class Future(concurrent.futures.Future[Any]):
             await ended.wait()
         finally:
             self.cancel()
-        if self.cancelled():
-            raise asyncio.CancelledError
-        outcome = super().result()
-        return (
-            await asyncio.to_thread(self.result)
-            if isinstance(outcome, Delivery) and outcome.is_remote
-            else self.result()
-        )

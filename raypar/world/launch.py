@@ -13,8 +13,10 @@ import ray
 
 from raypar.cluster.embedded import connect, ensure_ray
 from raypar.cluster.options import Options
+from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
-from raypar.world.link import find, is_client
+from raypar.world.link import find, is_client, make_way
+from raypar.world.progress import progress
 from raypar.world.session import Session
 from raypar.world.world import World
 
@@ -37,6 +39,7 @@ def launch(
     start_timeout: float = 300,
     seed: int | None = None,
     detached: bool = False,
+    replace: bool = False,
 ) -> World:
     """Start one Ray actor per rank of `layout`, and return their world once all have joined.
 
@@ -60,20 +63,28 @@ def launch(
         start_timeout: Seconds to wait for an autoscaler's nodes, and again for the ranks to start.
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
         detached: Let the world outlive this process.
+        replace: First end the world that has this `name`, if there is one, so that a cell can be run again.
     """
     given = dict(locals())
     layout = given["layout"] = as_layout(layout)
     options = options_for(**given)
-    ensure_ray()
-    context = ray.get_runtime_context()
-    if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
-        options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
-    return World(Session(options), layout)
+    with progress(f"Launching {layout}") as tell:
+        if tell:
+            tell("starting")
+        ensure_ray()
+        if replace:
+            make_way(options.name)
+        context = ray.get_runtime_context()
+        if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
+            options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
+        return World(Session(options, tell=tell), layout)
 
 
 def options_for(layout: Layout, **given: Any) -> Options:
     """Check a launch's options, and fill in the rest. Needs no cluster."""
     values, identity = {**(launch.__kwdefaults__ or {}), **given}, uuid.uuid4().hex
+    if values.pop("replace") and values["name"] is None:
+        raise UsageError("replace=True needs the name of the world to replace: pass name= too.")
     values["name"] = f"world-{identity[:6]}" if values["name"] is None else values["name"]
     values["resources"] = dict(values["resources"] or {})
     return Options(layout=layout._plain(), identity=identity, sys_path=_own_paths(), cwd=os.getcwd(), **values)

@@ -16,6 +16,7 @@ from raypar.cluster.options import Options
 from raypar.cluster.protocol import NAMESPACE, RankInfo, Recipe
 from raypar.cluster.verdicts import RESTART, ray_reason
 from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed, did_you_mean
+from raypar.world.progress import Tell
 
 TICK_SECONDS = 0.05
 PING_SECONDS = 1.0
@@ -26,11 +27,11 @@ CLOSE_SECONDS = 20.0
 class Link:
     def __init__(self, options: Options, coordinator: Any = None, owner: bool = False) -> None:
         self.options, self.coordinator, self.owner = options, coordinator, owner
-        self.closed = False
+        self.closed = self._replaced = False
         self._ray = _ray_session()
         self.node: str = "" if is_client() else ray.get_runtime_context().get_node_id()
 
-    def start(self, recipes: dict[str, Recipe]) -> list[RankInfo]:
+    def start(self, recipes: dict[str, Recipe], tell: Tell | None = None) -> list[RankInfo]:
         """Start a coordinator, and through it the ranks."""
         options = self.options
         here = NodeAffinitySchedulingStrategy(self.node, soft=True) if self.node else "DEFAULT"
@@ -47,15 +48,31 @@ class Link:
             self.coordinator = factory.remote(options, recipes)
         except ray.exceptions.ActorAlreadyExistsError:
             raise UsageError(
-                f"A world named {options.name!r} is running. Choose another name, or end it: `raypar stop {options.name}`."
+                f"A world named {options.name!r} is running. Choose another name, pass replace=True, "
+                f"or end it: `raypar stop {options.name}`."
             ) from None
         try:
             self._lifeline = [] if options.detached else [self.coordinator.forever.remote()]
-            infos: list[RankInfo] = self.ask("start", self._lifeline, silence=options.start_timeout, notices=True)
+            infos: list[RankInfo] = self.ask(
+                "start", self._lifeline, tick=self.reporter(tell), silence=options.start_timeout, notices=True
+            )
         except BaseException:
             ray.kill(self.coordinator)
             raise
         return infos
+
+    def reporter(self, tell: Tell | None) -> Callable[[], None] | None:
+        """A `tick` that passes on how far a start has come."""
+        asked: list[Any] = []
+
+        def tick() -> None:
+            if not asked:
+                asked.append(self.coordinator.progress.remote())
+            elif tell and ray.wait(asked, timeout=0)[0]:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    tell(ray.get(asked.pop()))
+
+        return tick if tell else None
 
     def ask(
         self, name: str, *args: Any, tick: Callable[[], None] | None = None, silence: float = SILENCE_SECONDS,
@@ -124,12 +141,16 @@ class Link:
         """Look for a coordinator that another process's restart() has put in the dead one's place."""
         with contextlib.suppress(RayparError):
             coordinator, summary = find(self.options.name)
-            if summary.options.identity == self.options.identity and coordinator != self.coordinator:
+            self._replaced = summary.options.identity != self.options.identity
+            if not self._replaced and coordinator != self.coordinator:
                 self.coordinator = coordinator
                 return True
         return False
 
     def _lost(self, reason: str) -> RayparError:
+        if self._replaced:
+            self.closed = True
+            return WorldClosed(f"World {self.options.name!r} has been replaced by a later launch of that name.")
         if "ray.kill" in reason and not self.owner:
             return WorldClosed(f"World {self.options.name!r} has been closed by another process.")
         message = f"The coordinator of world {self.options.name!r} is gone, and its ranks with it: {reason}\n{RESTART}"
@@ -172,6 +193,15 @@ def shut_down(coordinator: Any) -> None:
             ray.get(coordinator.request.remote("close"), timeout=CLOSE_SECONDS)
     finally:
         ray.kill(coordinator)
+
+
+def make_way(name: str) -> None:
+    """End the world of this name, if there is one, and wait until the name is free."""
+    deadline = time.monotonic() + CLOSE_SECONDS
+    with contextlib.suppress(ValueError):
+        shut_down(ray.get_actor(name, NAMESPACE))
+        while time.monotonic() < deadline and ray.get_actor(name, NAMESPACE):
+            time.sleep(TICK_SECONDS)
 
 
 def _unknown(name: str) -> UsageError:

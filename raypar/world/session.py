@@ -16,9 +16,12 @@ from raypar.cluster.parcels import Pool
 from raypar.cluster.protocol import RankInfo, Recipe, Task, Verb, forget
 from raypar.errors import RankDied, RayparError, UsageError
 from raypar.rank.state import current_or_none
+from raypar.tracebacks import current_shell
+from raypar.world.autoreload import Reloads
 from raypar.world.courier import Courier
 from raypar.world.dispatcher import Call, Dispatcher
 from raypar.world.link import Link
+from raypar.world.progress import Tell, progress
 
 if TYPE_CHECKING:
     from raypar.world.calls import Kept
@@ -32,15 +35,18 @@ class Remote:
 
 
 class Session:
-    def __init__(self, options: Options, coordinator: Any = None, infos: Sequence[RankInfo] = ()) -> None:
+    def __init__(
+        self, options: Options, coordinator: Any = None, infos: Sequence[RankInfo] = (), tell: Tell | None = None
+    ) -> None:
         """Join the world of `coordinator`, or with none, start the world and own it."""
         self.options = options
         self.link = Link(options, coordinator, owner=coordinator is None)
         self._recipes: dict[str, Recipe] = {}  # The coordinator has them too. These outlive it.
         self._pid = os.getpid()
+        self._reloads = Reloads(shell, options.layout) if (shell := current_shell()) else None
         self.pool = Pool()
         self.pickled_function = Pickled().get
-        self._courier = Courier(self.link, infos if coordinator else self.link.start({}))
+        self._courier = Courier(self.link, infos if coordinator else self.link.start({}, tell))
         self.dispatcher = Dispatcher(self._courier)
         if self.link.owner and not options.detached:
             atexit.register(self.close)
@@ -57,6 +63,8 @@ class Session:
             raise UsageError(
                 "A rank cannot call its own world: the call would wait for itself. Call the function directly."
             )
+        if self._reloads and (call := self._reloads.due()):
+            self.dispatcher.enqueue(call)
 
     def key_of(self, value: Any) -> str | None:
         """The key of the object that a handle stands for, if it is on these ranks."""
@@ -92,10 +100,12 @@ class Session:
             self.link.ask("notices", silence=10.0)
         except RankDied:
             ray.kill(self.link.coordinator)
-            self.link.start(self._recipes)
+            with progress(f"Restarting {self.options.layout}") as tell:
+                self.link.start(self._recipes, tell)
             grant, recipes = self.link.ask("rebuild", builder.name)
         else:
-            grant, recipes = self.link.ask("restart", builder.name, notices=True)
+            with progress(f"Restarting {self.options.layout}") as tell:
+                grant, recipes = self.link.ask("restart", builder.name, tick=self.link.reporter(tell), notices=True)
         builder.take(grant)
         self._courier.infos = grant.infos
         errors = []

@@ -99,10 +99,10 @@ class Spread:
             ]
 
         self._handles, self._common, self._own, self._shared = [], None, (), ()
-        delivery = Delivery(functools.cache(lambda: self.result(replies)), refs, Outcome.STORED in outcomes)
-        if not delivery.is_remote or Outcome.UNSENDABLE in outcomes:
-            delivery.value()
-        return delivery
+        if Outcome.STORED in outcomes and Outcome.UNSENDABLE not in outcomes:
+            return Delivery(functools.cache(lambda: self.result(replies)), refs, True)
+        value = self.result(replies)
+        return Delivery(lambda: value, refs, False)
 
     def _pack(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._per_rank: list[PerRank] = []

@@ -19,6 +19,7 @@ from raypar.world.calls import Callee, Kept, Stream
 from raypar.world.dispatcher import Call
 from raypar.world.future import Future
 from raypar.world.handle import Handle
+from raypar.world.picture import world_picture
 from raypar.world.session import Session
 from raypar.world.spread import Shape, Spread
 
@@ -141,6 +142,15 @@ class World:
 
     def __repr__(self) -> str:
         return f"<World {self.name!r}: {self.layout}{'' if self._is_open() else ', closed'}>"
+
+    def _repr_svg_(self) -> str:
+        state, vitals = "closed", {}
+        if self._is_open():
+            try:
+                state, vitals = self._session.link.ask("vitals", silence=5.0)
+            except RayparError as error:
+                state = "closed" if isinstance(error, WorldClosed) else "broken"
+        return world_picture(self.name, self.layout, self.ranks, state, vitals)
 
     def _is_open(self) -> bool:
         return not self._closed and self._session.link.is_open()

@@ -1,0 +1,29 @@
+"""Following IPython's `%autoreload` on the ranks."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from raypar.cluster import codec
+from raypar.cluster.protocol import Task, Verb
+from raypar.cluster.reloading import edited_modules, refresh
+from raypar.layout.geometry import Geometry
+from raypar.world.dispatcher import Call
+
+
+class Reloads:
+    def __init__(self, shell: Any, layout: Geometry) -> None:
+        self._shell, self._layout, self._since = shell, layout, time.time()
+        self._cell: int | None = None
+
+    def due(self) -> Call | None:
+        """The call to make before a cell's first other one, while autoreload is on."""
+        if self._cell == self._shell.execution_count:
+            return None
+        magics = self._shell.magics_manager.registry.get("AutoreloadMagics")
+        if magics is None or not magics._reloader.enabled:
+            return None
+        self._cell = self._shell.execution_count
+        parcel = codec.encode((refresh, (dict(edited_modules(self._since)), self._since), {}))
+        return Call("autoreload", [Task(Verb.CALL, str(self._layout), common=parcel)] * self._layout.world_size, len)

@@ -1,0 +1,59 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import torch
+import transformers
+
+from tests.helpers import ROOT, python, this_ray
+from tests.nn.oracle import tiny
+
+JOBS = ROOT / "deploy" / "jobs"
+
+
+def test_finetuning_survives_a_kill_resumes_under_another_layout_and_generates(local_ray, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(tmp_path / "start")
+    tiny("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "start")
+    job = [
+        JOBS / "finetune.py",
+        JOBS / "reviews.txt",
+        "--model",
+        tmp_path / "start",
+        "--out",
+        tmp_path,
+        "--device",
+        "cpu",
+    ]
+    job += ["--length", "9", "--batch-size", "3", "--lr", "0.01", "--save-every", "2", "--check"]
+
+    command, lines = [sys.executable, *job, "--layout", "pp=2", "--steps", "12"], []
+    with subprocess.Popen(command, env=this_ray(), stdout=subprocess.PIPE, text=True) as first:
+        for line in first.stdout:
+            lines.append(line)
+            if line.startswith("step 3 ") and "Restarting" not in "".join(lines):
+                os.kill(int(re.search(r"pids \[(\d+)", "".join(lines))[1]), signal.SIGKILL)
+    assert first.returncode == 0 and re.search(
+        r"(?s)died.*Starting after step [2468] .*step 12 .*Largest", "".join(lines)
+    )
+
+    second = python(*job, "--layout", "dp=2", "--steps", "14", env=this_ray())
+    assert second.returncode == 0 and re.findall(r"step (\d+)", second.stdout) == ["12", "13", "14"], second.stderr
+
+    ids = tokenizer("The film", return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    expected = tokenizer.decode(model.generate(ids, max_new_tokens=8)[0], skip_special_tokens=True)
+    written = python(
+        JOBS / "generate.py",
+        "The film",
+        "--model",
+        tmp_path / "model",
+        "--max-new-tokens",
+        8,
+        "--device",
+        "cpu",
+        env=this_ray(),
+    )
+    assert written.stdout.endswith(f"{expected}\n"), written.stderr
