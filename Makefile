@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint bench chaos clean
+.PHONY: demo test test-gpu lint bench chaos load docs clean
 
 demo: $(READY)  ## Label FILE (by default, sample reviews) with a sharded model.
 	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE") $(ARGS)
@@ -26,6 +26,14 @@ bench: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos --faults 1000 $(ARGS)
+
+load: $(READY)
+	$(BIN)/python -m tests.load $(ARGS)
+
+docs: $(READY)
+	$(BIN)/python docs/reference.py
+	$(BIN)/raypar layout tp=4,dp=2,pp=2 --svg > docs/layout.svg
+	$(BIN)/python -m tests.notebook.test_notebooks
 
 clean:
 	rm -rf .venv build dist

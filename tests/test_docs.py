@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 
@@ -23,3 +24,8 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target).read_text().lower()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text, (target, anchor)
+
+
+def test_the_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "docs" / "reference.py"))
+    assert made["PAGE"].read_text() == made["reference"](), "run: python docs/reference.py"

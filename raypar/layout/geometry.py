@@ -29,6 +29,7 @@ class Geometry:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self.tp * self.cp * self.dp * self.pp
 
     @property

@@ -81,7 +81,7 @@ def label(ranks: Iterable[int]) -> str:
 
 
 def _merged(entries: list[_Entry], lines: Sequence[str], ranks: list[int]) -> list[_Entry]:
-    places = defaultdict(deque[int])
+    places: defaultdict[str, deque[int]] = defaultdict(deque)
     for index, each in enumerate(entries):
         places[each.text].append(index)
     merged: list[_Entry] = []

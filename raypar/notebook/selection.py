@@ -15,7 +15,7 @@ def select(text: str, layout: Layout) -> list[int]:
     if text in ("", "all"):
         return list(range(layout.world_size))
     if "=" in text:
-        pairs = list(parse_pairs(text))
+        pairs = [(str(axis), index) for axis, index in parse_pairs(text)]
         if len(dict(pairs)) < len(pairs):
             raise UsageError(f"{text!r} names an axis twice. Give each one index, or list the ranks by number.")
         chosen = set(layout.ranks(**dict(pairs)))

@@ -43,7 +43,10 @@ class Process:
 
 
 class Rank:
-    """One process's place in a layout, and its groups."""
+    """One process's place in a layout, and its groups. `raypar.current()` returns it.
+
+    It has `rank`, `world_size`, `local_rank`, `local_size`, `node_rank`, `device`, `layout` and `coords`.
+    """
 
     def __init__(
         self, process: Process, layout: Geometry, partition: Mapping[str, Sequence[int]] | None = None

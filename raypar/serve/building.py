@@ -23,8 +23,8 @@ class Arguments(BaseModel):
 
     model: Annotated[str, Field(min_length=1, description="A name on the Hugging Face hub, or a folder on every node.")]
     layout: Annotated[Layout, Field(description="Of each replica.")] = Layout()
-    replicas: Annotated[int, Field(ge=1, description="For autoscaling, use Serve's config instead.")] | None = None
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    replicas: Annotated[int | None, Field(ge=1, description="1, unless Serve's config has autoscaling.")] = None
+    device: Annotated[Literal["auto", "cuda", "cpu"], Field(description="As for `launch`.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Field(description="auto is float32 on CPUs, and else the model's."),
@@ -34,7 +34,7 @@ class Arguments(BaseModel):
     api_key: Annotated[
         SecretStr | None, Field(min_length=1, description="By default, the replicas' RAYPAR_API_KEY, if set.")
     ] = None
-    cpus_per_rank: Annotated[float | None, Field(gt=0)] = None
+    cpus_per_rank: Annotated[float | None, Field(gt=0, description="As for `launch`.")] = None
     max_batch_size: Annotated[int, Field(ge=1, description="Sequences in one dp replica's running batch.")] = 16
     max_queued: Annotated[int, Field(ge=0, description="Sequences that may wait in a replica. More get 503.")] = 128
     max_context: Annotated[int | None, Field(ge=2, description="Tokens in a sequence, if fewer than the model's.")] = (

@@ -132,6 +132,7 @@ class Stream:
             self._dispatcher.run(call)
 
     async def aclose(self) -> None:
+        """The same, for asyncio."""
         if call := self._closing():
             await self._dispatcher.submit(call)
 

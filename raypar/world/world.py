@@ -41,6 +41,7 @@ class World:
 
     @property
     def layout(self) -> Layout:
+        """How its ranks are arranged."""
         return self._shape.layout
 
     @property

@@ -106,7 +106,7 @@ def test_an_error_shows_the_cells_own_lines_and_none_of_raypars(kernel):
 
 def test_figures_bars_floods_and_sharded_tensors(kernel):
     cell = kernel.run(
-        "%%ranks\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()\nprint('between')\nplt.plot([0, ctx.rank, 0]);"
+        "%%ranks\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()\nprint('between')\nplt.plot([0, ctx.rank]);"
     )
     assert [base64.b64decode(each)[:4] for each in cell.of_kind("image/png")] == [b"\x89PNG"] * 3
     assert [each for each in cell.lines if "Figure" not in each][:2] == ["[ranks 0-1]", "[ranks 0-1] between"]
@@ -117,8 +117,8 @@ def test_figures_bars_floods_and_sharded_tensors(kernel):
     flood = kernel.run("%%ranks\nprint('\\n'.join(map(str, range(10**6))))\nprint('y' * 10**7)").lines
     assert len(flood) == 201 and "999,801 lines are cut" in flood[100] and flood[-1].endswith("this line is cut")
     assert kernel.run("%%ranks 0\nprint('z' * 10**8)\n'result'").lines[-1] == "[rank 0] 'result'"
-    code = "from torch.distributed.tensor import Shard, distribute_tensor\ndistribute_tensor(torch.ones(2, 7), ctx.mesh['pp'], [Shard(1)])"
-    held = kernel.run(f"%%ranks\n{code}")
+    kernel.run("%%ranks\nfrom torch.distributed.tensor import Shard, distribute_tensor")
+    held = kernel.run("%%ranks\ndistribute_tensor(torch.ones(2, 7), ctx.mesh['pp'], [Shard(1)])")
     assert held.lines == ["float32[2, 7]", "[0:2, 0:4] on rank 0", "[0:2, 4:7] on rank 1"] and held.of_kind(
         "image/svg+xml"
     )
