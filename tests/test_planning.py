@@ -10,14 +10,13 @@ import raypar
 from raypar import Layout
 from raypar.cli import findings
 from raypar.cluster import planning
-from raypar.cluster.options import Options
 from raypar.cluster.protocol import Location, Setting
 from raypar.comm.cupy_nccl import cupy_problem
+from raypar.world.launch import options_for
 
 
 def options(layout="dp=2", **changes):
-    defaults = {**raypar.launch.__kwdefaults__, "name": "a", "identity": "a", "resources": {}}
-    return Options(layout=Layout.parse(layout), **{**defaults, **changes})
+    return options_for(Layout.parse(layout), **{"name": "a", **changes})
 
 
 def at(node, *gpus):

@@ -1,6 +1,7 @@
 """The promises hold on every path: shared memory, Gloo, Ray collective, and the unchecked line that NCCL uses."""
 
 import contextlib
+import itertools
 import os
 import resource
 from datetime import timedelta
@@ -185,3 +186,29 @@ def test_diagnosis_where_the_host_runs_ahead_of_the_device():
     for snapshot in long_ago.values():
         snapshot.traffic.pending.clear()
     assert "earlier in this call" in diagnosis.disagreement(long_ago).headline
+
+
+def test_a_repeated_all_reduce_is_exact_whichever_way_each_rank_takes(world):
+    """From its second time on, an all-reduce of one shape takes a short way, unless its tensor does not suit that."""
+
+    def check():
+        me = raypar.current()
+        for group, dtype, op in itertools.product(
+            (me.group(), me.group("tp")), (torch.float32, torch.bfloat16), (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
+        ):
+            ranks = dist.get_process_group_ranks(group)
+            for turn in range(6):
+                with torch.inference_mode(turn == 4):
+                    tensor = torch.arange(6.0, dtype=dtype).view(2, 3) * (me.rank + turn)
+                tensor = tensor.t().contiguous().t() if turn == me.rank else tensor
+                expected = torch.arange(6.0).view(2, 3) * sum(rank + turn for rank in ranks)
+                dist.all_reduce(tensor, op, group)
+                assert torch.equal(tensor, (expected / (len(ranks) if op == dist.ReduceOp.AVG else 1)).to(dtype))
+            assert group.router.repeat_all_reduce(tensor, op)
+
+    assert world.run(check) == [None] * 4
+    with pytest.raises(raypar.CollectiveMismatch):
+        world.run(
+            lambda: dist.all_reduce(torch.ones(2, 3), dist.ReduceOp.AVG if dist.get_rank() else dist.ReduceOp.SUM)
+        )
+    assert world.run(check) == [None] * 4

@@ -15,7 +15,7 @@ import ray
 from ray import cloudpickle
 from ray.actor import ActorHandle
 
-from raypar.cluster.parcels import Parcel, Shared
+from raypar.cluster.parcels import INLINE_BYTES, Parcel, Shared
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _BY_RAY = (ray.ObjectRef, ActorHandle)
@@ -24,12 +24,16 @@ Substitute = Callable[[Any], tuple[str, Any] | None]
 Resolve = Callable[[str, Any], Any]
 
 
-def encode(value: Any, substitute: Substitute | None = None) -> Parcel:
-    """Pickle `value`. The parcel shares its arrays' memory. `substitute` may swap an object for a (kind, key)."""
-    if type(value) in ATOMS:
-        return Parcel(pickle.dumps(value, 5), (), ())
-    with contextlib.suppress(_NotSimple):
-        return Parcel(pickle.dumps(_simple(value, set()), 5), (), ())
+def encode(value: Any, substitute: Substitute | None = None) -> Parcel | bytes:
+    """Pickle `value`. A parcel shares its arrays' memory. `substitute` may swap an object for a (kind, key).
+
+    What is small and simple comes out as plain bytes.
+    """
+    try:
+        data = pickle.dumps(value if type(value) in ATOMS else _simple(value, set()), 5)
+        return data if len(data) <= INLINE_BYTES else Parcel(data, (), ())
+    except _NotSimple:
+        pass
     file = io.BytesIO()
     pickler = _Pickler(file, 5)
     pickler.substitute, pickler.buffers, pickler.refs = substitute, [], []

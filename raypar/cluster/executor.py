@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import time
@@ -19,8 +20,9 @@ from raypar.cluster import codec
 from raypar.cluster.functions import Loaded
 from raypar.cluster.gate import Gate
 from raypar.cluster.output import Capture
-from raypar.cluster.protocol import Failure, Outcome, Reply, Task, Ticket, Verb
+from raypar.cluster.protocol import Failure, Outcome, Reply, Task, Ticket, Verb, made
 from raypar.cluster.tracing import Trace
+from raypar.comm.generation import Generation
 from raypar.comm.records import Aborted
 from raypar.errors import UsageError, describe_exception, pickle_exception
 from raypar.rank import marks
@@ -50,47 +52,44 @@ class Executor:
         set_current(root)
 
     def execute(self, ticket: Ticket, task: Task) -> Reply:
+        """On a few cores every line here is paid once per rank and call, so the usual case takes few."""
         if not self.gate.enter(ticket):
             return Reply(Outcome.REFUSED)
         try:
-            trace, began = self._trace, time.monotonic()
-            outcome, value = self._attempt(ticket, task)
-            if self._generation and self._generation.aborted:
+            trace, groups = self._trace, self.groups
+            began = trace and time.monotonic()
+            try:
+                groups.restore()
+                if groups.fabric is not None:
+                    self._begin(ticket, groups.fabric.generation)
+                value = self._perform(task)
+                if (groups.links or (self._generation and self._generation.fault)) and (fault := self._fault()):
+                    raise Aborted(fault)  # The program caught the abort, but its tensors are undefined all the same.
+            except BaseException as error:
+                self.failure, outcome, value = (ticket, self._describe(error)), Outcome.FAILED, None
+            else:
+                try:
+                    outcome = Outcome.EXHAUSTED if value is _END else Outcome.RETURNED
+                    value = codec.encode(value) if task.wants_result and value is not _END else None
+                except Exception as error:
+                    outcome, value = Outcome.UNSENDABLE, f"{type(value).__name__} ({describe_exception(error)})"
+            generation = self._generation
+            if generation and generation.aborted:
                 outcome, value = Outcome.FAILED, None  # An aborted NCCL kernel raises nothing, and leaves garbage.
-            if trace is not None and self._trace is trace:
+            if trace and began and self._trace is trace:
                 trace.add_call(task.name or task.verb, outcome, began)
-            balance = self._generation.journal.balance if self._generation else 0
-            return Reply(outcome, value, balance, () if outcome == Outcome.FAILED else self.capture.take())
+            output = () if outcome is Outcome.FAILED else self.capture.take()
+            return made(Reply, (outcome, value, generation.journal.balance if generation else 0, output))
         finally:
             self.gate.leave()
 
-    def _attempt(self, ticket: Ticket, task: Task) -> tuple[str, Any]:
-        try:
-            self._prepare(ticket)
-            value = self._perform(task)
-            if fault := self._fault():
-                raise Aborted(fault)  # The program caught the abort, but its tensors are undefined all the same.
-        except BaseException as error:
-            self.failure = ticket, self._describe(error)
-            return Outcome.FAILED, None
-        if value is _END:
-            return Outcome.EXHAUSTED, None
-        try:
-            return Outcome.RETURNED, codec.encode(value) if task.wants_result else None
-        except Exception as error:
-            return Outcome.UNSENDABLE, f"{type(value).__name__} ({describe_exception(error)})"
-
-    def _prepare(self, ticket: Ticket) -> None:
-        groups = self.groups
-        groups.restore()
-        if groups.fabric is not None:
-            recovered = self._generation is not groups.fabric.generation
-            self._generation = groups.fabric.generation
-            self._generation.journal.begin_call(ticket)
-            for link, _ in groups.links.values():
-                link.begin_call()
-            if recovered:
-                self._repairs.after_failure()
+    def _begin(self, ticket: Ticket, generation: Generation) -> None:
+        recovered, self._generation = self._generation is not generation, generation
+        generation.journal.begin_call(ticket)
+        for link, _ in self.groups.links.values():
+            link.begin_call()
+        if recovered:
+            self._repairs.after_failure()
 
     def _fault(self) -> str | None:
         """Why raypar cut a collective of this call short, if it did."""
@@ -101,9 +100,9 @@ class Executor:
 
     def _perform(self, task: Task) -> Any:
         """Everything under this frame may be interrupted."""
-        if task.layout not in self._contexts:
-            self._contexts[task.layout] = Rank(self._process, raypar.Layout.parse(task.layout))
-        set_current(self._contexts[task.layout])
+        if (context := self._contexts.get(task.layout)) is None:
+            context = self._contexts[task.layout] = Rank(self._process, raypar.Layout.parse(task.layout))
+        set_current(context)
         match task.verb:
             case Verb.CALL:
                 value = self._call(task)
@@ -132,17 +131,28 @@ class Executor:
         return _END
 
     def _call(self, task: Task) -> Any:
-        def resolve(kind: str, key: Any) -> Any:
-            return self._object(key) if kind == "handle" else codec.decode(task.own[key], resolve)
-
-        function: Any
-        function, args, kwargs = (None, (), {}) if task.common is None else codec.decode(task.common, resolve)
-        if isinstance(task.function, str):
-            function = getattr(self._object(task.target), task.function)
-        elif task.function is not None:
-            function = self._functions.load(task.function)
-        value = function(*map(codec.fetch, args), **{name: codec.fetch(each) for name, each in kwargs.items()})
+        function: Any = task.function
+        common = task.common
+        if common is None:
+            given, args, kwargs = None, (), {}
+        elif type(common) is bytes:
+            given, args, kwargs = codec.decode(common)
+        else:
+            given, args, kwargs = codec.decode(common, functools.partial(self._resolve, task))
+            args, kwargs = tuple(map(codec.fetch, args)), {name: codec.fetch(each) for name, each in kwargs.items()}
+        if type(function) is str:
+            given = getattr(self._object(task.target), function)
+        elif function is not None:
+            given = self._functions.load(function)
+        value = given(*args, **kwargs)  # type: ignore[misc]
         return asyncio.run(value) if type(value) is CoroutineType else value
+
+    def _resolve(self, task: Task, kind: str, key: Any) -> Any:
+        return (
+            self._object(key)
+            if kind == "handle"
+            else codec.decode(task.own[key], functools.partial(self._resolve, task))
+        )
 
     def _step(self, key: str | None) -> Any:
         return self._object(key).advance(_END)

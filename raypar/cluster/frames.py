@@ -16,6 +16,7 @@ from raypar.comm import wire
 MOST_BYTES = 128 * 1024  # A frame fits in a socket's buffer, so sending does not wait for the reader.
 MOST_DESCRIPTORS = 32
 HELLO = struct.Struct("!QQ16x")  # The turn, and the connection's number within it.
+_LENGTH = struct.Struct("!I")
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _ANCILLARY = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
 
@@ -27,8 +28,10 @@ class NeedsRay(Exception):
 class Line:
     """An authenticated connection. At most one frame is on its way in each direction."""
 
-    def __init__(self, peer: socket.socket) -> None:
-        self.socket, self.is_local = peer, peer.family == socket.AF_UNIX
+    patience_ms: float | None = None  # Of `receive`.
+
+    def __init__(self, peer: socket.socket, spin: bool = True) -> None:
+        self.socket, self.is_local, self._spin = peer, peer.family == socket.AF_UNIX, spin
         self._buffer = memoryview(bytearray(MOST_BYTES + 4))
         self._filled = 0
         self._poller = select.poll()
@@ -38,13 +41,13 @@ class Line:
 
     def pack(self, parcel: Any) -> Any:
         """A parcel as plain values, for the next `send`."""
+        if parcel is None or type(parcel) is bytes:
+            return parcel
         if type(parcel) is Parcel and not parcel.refs:
-            return parcel[:2] if parcel.buffers or b"_stand_in" in parcel.data else parcel.data
+            return parcel[:2]
         if type(parcel) is Shared and self.is_local and len(self._outgoing) < MOST_DESCRIPTORS:
             self._outgoing.append(parcel)
             return list(parcel.spans)
-        if parcel is None:
-            return None
         self._outgoing.clear()
         raise NeedsRay
 
@@ -60,7 +63,7 @@ class Line:
         segments, self._outgoing = self._outgoing, []
         if len(data) > MOST_BYTES:
             raise NeedsRay
-        frame = len(data).to_bytes(4) + data
+        frame = _LENGTH.pack(len(data)) + data
         if segments:
             frame = frame[socket.send_fds(self.socket, [frame], [each.descriptor for each in segments]) :]
         if frame:
@@ -73,18 +76,19 @@ class Line:
 
     def receive(self, flags: int = 0) -> Any:
         """The next message. After a BlockingIOError, calling again goes on where this left off."""
-        buffer = self._buffer
-        if not flags:
-            wire.spin(self._poller)
-        while self._filled < 4 or self._filled < 4 + int.from_bytes(buffer[:4]):
-            count, ancillary, status, _ = self.socket.recvmsg_into([buffer[self._filled :]], _ANCILLARY, flags)
+        buffer, filled = self._buffer, self._filled
+        # Asleep in recv, a process would also be woken whenever its peer reads.
+        if not flags and not (self._spin and wire.spin(self._poller)) and not self._poller.poll(self.patience_ms):
+            raise BlockingIOError
+        while filled < 4 or filled < 4 + _LENGTH.unpack_from(buffer)[0]:
+            count, ancillary, status, _ = self.socket.recvmsg_into((buffer[filled:],), _ANCILLARY, flags)
             for _, _, data in ancillary:
                 self._incoming += array.array("i", data)
             if count == 0 or status & _TRUNCATED:
                 raise ConnectionError("the connection closed, or this process is out of descriptors")
-            self._filled += count
-        end, self._filled = self._filled, 0
-        return pickle.loads(buffer[4:end])
+            filled = self._filled = filled + count
+        self._filled = 0
+        return pickle.loads(buffer[4:filled])
 
     def close(self) -> None:
         self.socket.close()

@@ -18,6 +18,7 @@ from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Coords
 
 NAMESPACE = "raypar"
+made = tuple.__new__  # `made(Reply, fields)` is `Reply(*fields)`, without a call in Python.
 
 
 class State(enum.StrEnum):

@@ -11,7 +11,7 @@ from raypar.cluster import frames
 from raypar.cluster.executor import Executor
 from raypar.cluster.frames import Line, NeedsRay
 from raypar.cluster.parcels import INLINE_BYTES, Parcel, Pool
-from raypar.cluster.protocol import Location, Outcome, Reply, Task, Ticket
+from raypar.cluster.protocol import Location, Outcome, Reply, Task, Ticket, made
 from raypar.comm import wire
 
 
@@ -31,7 +31,7 @@ class Server:
         last: tuple[Ticket | None, Reply] = None, Reply(Outcome.REFUSED)
         if (peer := self._sockets.get((turn, serial))) is None:
             return last
-        line, functions = Line(peer), list[bytes]()
+        line, functions = Line(peer, spin=wire.spare_cores() > 0), list[bytes]()
         try:
             while True:
                 number, head, function, common, own = line.receive()
@@ -39,12 +39,16 @@ class Server:
                     functions.append(function)
                 elif type(function) is int:
                     function = functions[function]
-                ticket = Ticket(turn, number)
-                task = Task._make((*head, function, line.unpack(common), own and [line.unpack(each) for each in own]))
+                if own or not (common is None or type(common) is bytes):
+                    common, own = line.unpack(common), [line.unpack(each) for each in own]
+                ticket, task = made(Ticket, (turn, number)), made(Task, (*head, function, common, own))
                 reply, store = self._executor.execute(ticket, task), task.store_result
                 del task, common, own  # Large arguments are not to be held while the rank is idle.
                 last = ticket, reply
-                last = ticket, self._send(line, reply, store)
+                if type(reply[1]) is Parcel:
+                    last = ticket, self._send(line, reply, store)
+                else:
+                    line.send(reply[:])
                 del reply
         except (OSError, NeedsRay):
             return last
@@ -66,17 +70,14 @@ class Server:
     def _send(self, line: Line, reply: Reply, store: bool) -> Reply:
         """Send a reply, and return a copy that holds on to none of the result's memory."""
         value: Any = reply.value
-        if type(value) is Parcel:
-            if value.size > INLINE_BYTES:
-                if store or not line.is_local or not (value := self._pool.write(value)):
-                    raise NeedsRay
-                line.send((reply.outcome, line.pack(value), reply.balance, reply.output))
-                self._pool.recycle([value])  # A caller reads one reply before it sends its next call.
-                return Reply(Outcome.UNSENDABLE, "large value (the socket closed)", reply.balance)
-            if value.buffers:
-                reply = reply._replace(value=value.copy())
-            value = line.pack(reply.value)
-        line.send((reply.outcome, value, reply.balance, reply.output))
+        if value.size > INLINE_BYTES:
+            if store or not line.is_local or not (value := self._pool.write(value)):
+                raise NeedsRay
+            line.send((reply.outcome, line.pack(value), reply.balance, reply.output))
+            self._pool.recycle([value])  # A caller reads one reply before it sends its next call.
+            return Reply(Outcome.UNSENDABLE, "large value (the socket closed)", reply.balance)
+        reply = reply._replace(value=value.copy())
+        line.send((reply.outcome, line.pack(reply.value), reply.balance, reply.output))
         return reply
 
     def _greet(self, peer: socket.socket, hello: bytes) -> None:

@@ -11,6 +11,8 @@ import os
 import time
 from collections.abc import Callable
 
+from raypar.comm.wire import spare_cores
+
 BYTES = 128  # For one pair: the semaphore, then the cards.
 CARDS = (slice(64, 88), slice(96, 120))
 SPINS, YIELDS = 60, 200  # About 0.03 ms and 0.5 ms. Waking a core that has gone to sleep costs more than a message.
@@ -27,8 +29,7 @@ class Bell:
         self.cards = [memory[each] for each in CARDS]
         self._semaphore = (ctypes.c_char * 64).from_buffer(memory)
         self._post, self._try = _quick.sem_post, _libc.sem_trywait
-        crowded = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(os.sched_getaffinity(0))
-        self._spins = range(1 if crowded else SPINS)
+        self._spins = range(SPINS if spare_cores() >= 0 else 1)
 
     def create(self) -> None:
         if _libc.sem_init(self._semaphore, 1, 0):

@@ -25,6 +25,7 @@ from raypar.comm import bells, segments
 from raypar.comm.handshake import Handshake
 from raypar.comm.operation import Operation, split_elements
 from raypar.comm.records import Record
+from raypar.layout.shares import share_bounds
 
 HALF_BYTES = 2 << 20
 MOST_MEMBERS = 64
@@ -104,6 +105,7 @@ class SharedTransport:
         self._handshake, self._me, self._size, self._memory = handshake, position, len(memory), memory
         self._slot_bytes = HALF_BYTES // self._size // 64 * 64
         self._half = 0
+        self._bases = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in memory]
         self._views: dict[tuple[int, torch.dtype, int, int], list[Tensor]] = {}
         self._staged: list[tuple[Tensor, Tensor]] = []
 
@@ -197,21 +199,33 @@ class SharedTransport:
         self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
 
     def _all_reduce_in_shares(self, flat: Tensor, op: Any) -> None:
-        """Each member reduces one share of each chunk. A round carries one chunk's parts and the last one's totals."""
-        me, dtype, slot = self._me, flat.dtype, self._slot_bytes
-        step, done = slot // flat.itemsize * self._size, tuple[Tensor, ...]()
-        for chunk in (*flat.split(step), None):
-            shares = () if chunk is None else chunk.tensor_split(self._size)
-            parts = list(self._slots(dtype, me * slot, shares[me].numel())) if shares else []
-            totals = [self._slots(dtype, member * slot, each.numel())[member] for member, each in enumerate(done)]
-            for member, share in enumerate(shares):
+        """Each member reduces one share of each chunk. A round carries one chunk's parts and the last one's totals.
+
+        It copies by address: making a view of each part would take a good part of the time.
+        """
+        me, slot, item, copy = self._me, self._slot_bytes, flat.itemsize, ctypes.memmove
+        count, address, step = flat.numel(), flat.data_ptr(), slot // item * self._size
+        done: list[tuple[int, int]] = []
+        for start in range(0, count + step, step):
+            shares = share_bounds(min(step, count - start), self._size) if start < count else []
+            half = self._half * HALF_BYTES
+            for member, (first, end) in enumerate(shares):
                 if member != me:
-                    self._slots(dtype, member * slot, share.numel())[me].copy_(share)
+                    copy(self._bases[me] + half + member * slot, address + (start + first) * item, (end - first) * item)
             self._meet()
-            for share, total in zip(done, totals, strict=True):
-                share.copy_(total)
+            for member, (first, end) in enumerate(done):
+                copy(
+                    address + (start - step + first) * item,
+                    self._bases[member] + half + member * slot,
+                    (end - first) * item,
+                )
             if done := shares:
-                parts[me], total = shares[me], self._slots(dtype, me * slot, shares[me].numel())[me]
+                first, end = shares[me]
+                parts = list(self._slots(flat.dtype, me * slot, end - first, self._half ^ 1))
+                parts[me], total = (
+                    flat[start + first : start + end],
+                    self._slots(flat.dtype, me * slot, end - first)[me],
+                )
                 self._combine(parts, total, op, total)
 
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
@@ -295,9 +309,9 @@ class SharedTransport:
 
     def _output(self, tensor: Tensor) -> Tensor:
         """A flat tensor to write. Like torch's own collectives, this is hidden from autograd."""
-        if tensor.is_contiguous():
+        if tensor.is_contiguous() and not tensor.is_neg():
             return tensor.data.view(-1)
-        self._staged.append((tensor.data, tensor.data.contiguous().view(-1)))
+        self._staged.append((tensor.data, tensor.data.resolve_neg().contiguous().view(-1)))
         return self._staged[-1][1]
 
     def _shares(self, flat: Tensor) -> Sequence[Tensor]:

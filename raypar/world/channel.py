@@ -15,7 +15,7 @@ import ray
 
 from raypar.cluster import frames
 from raypar.cluster.frames import Line, NeedsRay
-from raypar.cluster.protocol import Grant, Outcome, Reply, Task, Ticket
+from raypar.cluster.protocol import Grant, Outcome, Reply, Task, Ticket, made
 from raypar.comm import wire
 
 SLICE_SECONDS = 0.02
@@ -26,6 +26,8 @@ _DONT_WAIT = int(socket.MSG_DONTWAIT)
 
 
 class _Connection(Line):
+    patience_ms = SLICE_SECONDS * 1000
+
     def __init__(self, peer: socket.socket, serial: int) -> None:
         super().__init__(peer)
         self.serial = serial
@@ -90,8 +92,12 @@ class Channel:
             if deadline is not None:
                 line.wait(deadline - time.monotonic())
             try:
-                outcome, value, balance, output = line.receive(flags)
-                replies[rank] = Reply(outcome, line.unpack(value), balance, output)
+                reply = made(Reply, line.receive(flags))
+                replies[rank] = (
+                    reply
+                    if reply[1] is None or type(reply[1]) is bytes
+                    else reply._replace(value=line.unpack(reply[1]))
+                )
             except BlockingIOError:
                 flags = _DONT_WAIT
                 self._on_line.append(rank)

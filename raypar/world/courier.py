@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from raypar.cluster.protocol import Grant, Outcome, RankInfo, Reply, Report, Task, Ticket
+from raypar.cluster.protocol import Grant, Outcome, RankInfo, Reply, Report, Task, Ticket, made
 from raypar.comm.records import BALANCE_MODULUS
 from raypar.comm.wire import Address
 from raypar.errors import RankError, RayparError, SlowRankWarning, unpickle_exception
@@ -93,11 +93,11 @@ class Courier:
         channel, self._channel = self._channel, None  # It is put back only if all goes well.
         assert channel is not None
         self._number += 1
-        ticket, sent = Ticket(channel.turn, self._number), time.monotonic()
+        ticket, sent = made(Ticket, (channel.turn, self._number)), time.monotonic()
         try:
             # Connecting does not pay while callers take turns call by call.
             channel.send(ticket, tasks, direct=self._number > 1 or not self._contended)
-            return Flight(channel, ticket, sent, channel.receive(None if seconds is None else sent + seconds))
+            return made(Flight, (channel, ticket, sent, channel.receive(seconds and sent + seconds)))
         except BaseException:
             self._link.tell("cancel", ticket)
             channel.close()

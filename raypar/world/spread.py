@@ -110,6 +110,9 @@ class Spread:
             self._split(args, kwargs)
         self._given, own = (args, kwargs), []
         self._common = self._freeze((function, args, kwargs))
+        if type(self._common) is bytes:  # It holds nothing that is per rank, and no reference.
+            del self._given
+            return
         for each in self._per_rank:  # Grows if they are nested.
             parcels = {key: self._freeze(value) for key, value in {id(v): v for v in each.values}.items()}
             own.append([parcels[id(value)] for value in each.values])
@@ -185,6 +188,8 @@ class Spread:
                 f"Cannot send {culprit or 'the code, or something that it refers to,'} of {self.name} to the ranks: "
                 f"{describe_exception(error)}. Make such an object on the ranks, and pass what it takes to make it."
             ) from error
+        if isinstance(parcel, bytes):
+            return parcel
         if parcel.size <= INLINE_BYTES:
             return parcel.copy()
         # Either way it is written once, however many ranks read it.
@@ -208,6 +213,8 @@ class Spread:
                 rank=rank,
             )
         try:
+            if type(reply.value) is bytes:
+                return codec.decode(reply.value)
             if reply.outcome == Outcome.STORED:
                 return ray.get(reply.value)
             joined = self.mark.kind == "split" and self.mark.join == "cat"  # Joining tensors copies them.

@@ -98,7 +98,7 @@ def _idle(world):
     coordinator = ray.get(world._session.link.coordinator.__ray_call__.remote(lambda _: os.getpid()))
     (bare,) = _actors(1)
     pids = [ray.get(bare.__ray_call__.remote(lambda _: os.getpid())), coordinator, *(rank.pid for rank in world.ranks)]
-    time.sleep(2)
+    time.sleep(20)  # Ray goes on reporting earlier work for a while.
     before = [_cpu_seconds(pid) for pid in pids]
     time.sleep(10)
     floor, *ours = (100 * (_cpu_seconds(pid) - was) / 10 for pid, was in zip(pids, before, strict=True))

@@ -5,16 +5,14 @@ import random
 
 import raypar
 from raypar.cluster import planning
-from raypar.cluster.options import Options
 from raypar.cluster.protocol import Location
+from raypar.world.launch import options_for
 from tests.bench.common import Result, in_turns
 
 
 def _planner(count):
     layout = raypar.Layout.fit(8 * count, tp=8, pp=1 + (count % 2 == 0))
-    options = Options(
-        layout=layout._plain(), **{**raypar.launch.__kwdefaults__, "name": "a", "identity": "a", "resources": {}}
-    )
+    options = options_for(layout)
     room = {"CPU": 64, "GPU": 8}
     nodes = {f"{index:056x}": planning.Node(f"{index:056x}", "", room, room) for index in range(count)}
     placed = [Location(node, "", 0, 0.0, (str(gpu),), "") for node in nodes for gpu in range(8)]
