@@ -23,7 +23,8 @@ INTRODUCTION = """# Reference
 
 def reference() -> str:
     sections = {
-        each.__name__: {name: getattr(each, name) for name in each.__all__} for each in (raypar, raypar.nn, raypar.serve)
+        each.__name__: {name: getattr(each, name) for name in each.__all__}
+        for each in (raypar, raypar.nn, raypar.serve)
     }
     errors = {name: each for name, each in sections["raypar"].items() if each.__module__ == "raypar.errors"}
     sections["raypar"] = {name: each for name, each in sections["raypar"].items() if name not in errors}
@@ -60,7 +61,11 @@ def _entry(name: str, value: Any) -> Iterator[str]:
 
 def _signature(function: Any) -> str:
     given = inspect.signature(function).parameters.values()
-    kept = [each.replace(annotation=each.empty) for each in given if each.name not in ("self", "cls") or each.kind is each.POSITIONAL_ONLY]
+    kept = [
+        each.replace(annotation=each.empty)
+        for each in given
+        if each.name not in ("self", "cls") or each.kind is each.POSITIONAL_ONLY
+    ]
     return str(inspect.Signature(kept))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from raypar.layout import advice
@@ -22,6 +22,7 @@ class Band(NamedTuple):
     caption: str
     fills: Sequence[str]
     labels: Sequence[str]
+    picked: Collection[str] = ()  # In a panel, all other labels are faint. Dozens of colours at once show nothing.
 
 
 def layout_picture(layout: Geometry, ranks_per_node: int = 8) -> str:
@@ -58,7 +59,8 @@ def _groups(layout: Geometry, axis: str) -> Band:
     caption = f"{groups:,} group{'s' * (groups > 1)} of {count}, such as ranks {members}" + f" (every {stride})" * (
         count > 4 and stride > 1
     )
-    return Band(axis, caption, [colour(each) for each in of_rank], [_letters(each) for each in of_rank])
+    picked = [_letters(each) for each in (0, 1, len(numbers) // 2 + 2, len(numbers) - 1)] * (len(numbers) > 8)
+    return Band(axis, caption, [colour(each) for each in of_rank], [_letters(each) for each in of_rank], picked)
 
 
 def _letters(number: int) -> str:
@@ -99,13 +101,16 @@ def _panels(drawing: Drawing, nodes: Mapping[str, Sequence[int]], bands: Sequenc
     step = (WIDTH - 46 - gap * across) // (across * longest)
     for band in bands:
         drawing.text(1, y + 12, band.name, bold=True)
-        drawing.text(max(46, (len(band.name) + 1) * LETTER), y + 12, band.caption)
+        drawing.text(
+            max(46, (len(band.name) + 1) * LETTER), y + 12, band.caption + "; four stand out" * bool(band.picked)
+        )
         y += 19
         for index, (node, ranks) in enumerate(strips):
             x, top = 46 + index % across * (longest * step + gap), y + index // across * 12
             if index % across == 0:
                 drawing.text(40, top + 8, str(ranks[0]), size=9, anchor="end")
             for column, rank in enumerate(ranks):
+                faint = bool(band.picked) and band.labels[rank] not in band.picked
                 tip = f"rank {rank} on {node}: {band.name} {band.labels[rank]}"
-                drawing.box(x + column * step, top, step - 1, 10, band.fills[rank], tip=tip)
+                drawing.box(x + column * step, top, step - 1, 10, band.fills[rank], tip=tip, faint=faint)
         y += -(-len(strips) // across) * 12 + 8

@@ -32,9 +32,19 @@ class Drawing:
         self._parts.append(f'<text x="{x:g}" y="{y:g}" {look}>{_plain(words)}</text>')
         self._reach(x + len(words) * LETTER * size / 11 * {"start": 1, "middle": 0.5, "end": 0}[anchor], y + 4)
 
-    def box(self, x: float, y: float, width: float, height: float, fill: str, label: str = "", tip: str = "") -> None:
+    def box(
+        self,
+        x: float,
+        y: float,
+        width: float,
+        height: float,
+        fill: str,
+        label: str = "",
+        tip: str = "",
+        faint: bool = False,
+    ) -> None:
         place = f'x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" rx="{min(3, width / 5):.1f}"'
-        edge = f' stroke="{GREY}" stroke-opacity="0.6"' * (fill == "none")
+        edge = f' stroke="{GREY}" stroke-opacity="0.6"' * (fill == "none") + ' opacity="0.2"' * faint
         self._parts.append(
             f'<rect {place} fill="{fill}"{edge}' + (f"><title>{_plain(tip)}</title></rect>" if tip else "/>")
         )

@@ -30,35 +30,43 @@ _NOT_A_NUMBER = -1
 def generate(
     model: Any, prompts: Iterable[Sequence[int]], *, max_new_tokens: int = 64, temperature: float = 0.0,
     top_p: float = 1.0, top_k: int | None = None, seed: int | None = None, stop_tokens: Collection[int] | None = None,
+    together: bool = True,
 ) -> Iterator[list[int | None]]:  # fmt: skip
-    """Yield, step by step, the next token of each prompt, or None for one that has ended. All ranks yield the same.
+    """Yield, step by step, the next token of each prompt, or None for one that has ended. A replica's ranks agree.
 
     Args:
         model: A causal language model from `from_pretrained` or `tensor_parallel`.
         prompts: Lists of token ids, of any lengths, without padding.
         max_new_tokens: The most for each prompt. The end of the model's context ends one too.
         temperature: 0 is greedy. Above that, tokens are sampled from the likeliest `top_k`, up to a share of `top_p`.
-        seed: Makes sampling repeatable.
+        seed: Makes sampling repeatable. Replicas with equal seeds and prompts sample alike.
         stop_tokens: A prompt ends after one of these. By default, the model's end-of-text tokens.
+        together: All dp replicas generate, and go on until the last has ended, as a stream needs. With False, each
+            is on its own.
     """
     decoder = Decoder(model)
-    sampling, seed = Sampling(temperature, top_p, top_k), draw_seed() if seed is None and temperature else seed
+    sampling = Sampling(temperature, top_p, top_k)
+    seed = draw_seed() + decoder.me.coords.dp if seed is None and temperature else seed
     if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
         raise UsageError(f"max_new_tokens must be a whole number, not {max_new_tokens!r}.")
     joining = {
         index: (decoder.checked(prompt, f"Prompt {index}"), replace(sampling, seed=digest(f"{seed} {index}")))
         for index, prompt in enumerate(prompts)
     }
-    return _steps(decoder, joining, max_new_tokens, end_tokens(model) if stop_tokens is None else set(stop_tokens))
+    stops = end_tokens(model) if stop_tokens is None else set(stop_tokens)
+    return _steps(decoder, joining, max_new_tokens, stops, together)
 
 
 def _steps(
-    decoder: Decoder, joining: dict[int, tuple[list[int], Sampling]], most: int, stops: Collection[int]
+    decoder: Decoder, joining: dict[int, tuple[list[int], Sampling]], most: int, stops: Collection[int], together: bool
 ) -> Iterator[list[int | None]]:
     room = [decoder.context - len(prompt) for prompt, _ in joining.values()]
-    going = list(joining)
+    going, me = list(joining), decoder.me
     for step in range(1, most + 1):
-        if not going:
+        left = torch.tensor([len(going)], device=me.device)
+        if together and me._geometry.dp > 1:
+            dist.all_reduce(left, group=me.group("dp"))
+        if not left:
             return
         tokens = decoder.step(going, joining if step == 1 else {})
         yield [tokens.get(index) for index in range(len(room))]
@@ -90,7 +98,7 @@ class Decoder:
         self.context: int = model.config.max_position_embeddings
         self._vocabulary: int = model.config.vocab_size
         self._sequences: dict[Hashable, _Sequence] = {}
-        me = self._me = self._stages.me
+        me = self.me = self._stages.me
         replica = me._geometry.group_of(me.rank, "tp", "cp", "pp")
         self._chooser = next(rank for rank in replica if me._geometry.coords(rank).pp == me._geometry.pp - 1)
 
@@ -109,7 +117,7 @@ class Decoder:
     def step(self, keys: Sequence[Any], joining: Mapping[Any, tuple[list[int], Sampling]]) -> dict[Any, int]:
         """The next token of each of `keys`, of which the `joining` start anew. All other sequences are forgotten."""
         self._sequences = {key: _Sequence(*joining[key]) if key in joining else self._sequences[key] for key in keys}
-        batch, me = list(self._sequences.values()), self._me
+        batch, me = list(self._sequences.values()), self.me
         if not batch:
             return {}
         logits = self._logits(batch)
@@ -132,7 +140,7 @@ class Decoder:
 
     def _logits(self, batch: list[_Sequence]) -> Tensor | None:
         """Of each sequence's last token, on the last stage."""
-        device, relay, counts = self._me.device, Relay(self._me), [len(each.unread) for each in batch]
+        device, relay, counts = self.me.device, Relay(self.me), [len(each.unread) for each in batch]
         ids = torch.tensor([[token for each in batch for token in each.unread]], device=device)
         places = [each.memory.length + at for each in batch for at in range(len(each.unread))]
         positions, attend = (

@@ -86,7 +86,9 @@ def read(folder: Path) -> Manifest:
         fields: Any = json.loads(file.read_bytes())
         if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise ValueError(f"its format is not {FORMAT!r}")
-        if fields.get("version") != VERSION:
+        if type(fields.get("version")) is not int or fields["version"] < 1:
+            raise ValueError("its version is not a whole number above 0")
+        if fields["version"] > VERSION:
             raise CheckpointError(
                 f"{file} is of version {fields.get('version')!r}, and this raypar reads {VERSION}. Upgrade it."
             )

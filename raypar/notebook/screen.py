@@ -68,7 +68,7 @@ class Screen:
 
     def _add_rich(self, rank: int, data: bytes) -> None:
         too_large = {"text/plain": f"... an output of {len(data) >> 20} MiB is cut here ..."}
-        bundle = wire.unpack(data) if len(data) <= MOST_PICTURE_BYTES else too_large
+        bundle: wire.Bundle = wire.unpack(data) if len(data) <= MOST_PICTURE_BYTES else too_large
         if bundle.keys() <= {"text/plain"}:
             self._texts[self._section[rank]][rank].end_line(1)
             return self._add_text(rank, 1, f"{bundle.get('text/plain', '')}\n".encode(errors="replace"))

@@ -59,6 +59,15 @@ def test_sampling_is_agreed_by_all_ranks_and_repeats_under_any_layout(world):
     assert sample(first, seed=1) == sample(second, seed=1) != sample(first, seed=2) != sample(first)
 
 
+def test_a_split_stream_keeps_each_prompts_place_when_replicas_end_apart(world):
+    writer, prompts = world.spawn(Writer), [[4] * 46, [7]]
+    stream = raypar.split("prompts")(lambda it, prompts: it.write(prompts, max_new_tokens=4, stop_tokens=[]))
+    assert list(map(len, _by_prompt(world.stream(stream, writer, prompts)))) == [2, 4]
+    assert list(map(len, _by_prompt(world.stream(stream, writer, prompts[:1])))) == [2]
+    alone = lambda it: raypar.current().coords.dp and len(list(it.write(prompts[:1], stop_tokens=[], together=False)))  # noqa: E731
+    assert world.run(alone, writer) == [0, 0, 2, 2]
+
+
 def test_a_prompt_ends_at_a_stop_token_or_the_end_of_the_context(world):
     writer = world.spawn(Writer)
     free = _by_prompt(step[0] for step in writer.write.stream([[4] * 45, [7]], max_new_tokens=5, stop_tokens=[]))

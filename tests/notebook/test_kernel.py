@@ -114,7 +114,7 @@ def test_figures_bars_floods_and_sharded_tensors(kernel):
         "%%ranks\nfrom tqdm import trange\nfor _ in trange(3, desc=f'bar {ctx.rank}'): time.sleep(0.15)"
     ).lines
     assert [each[:20] for each in bars] == ["[rank 0] bar 0: 100%", "[rank 1] bar 1: 100%"]
-    flood = kernel.run("%%ranks\nprint('\\n'.join(map(str, range(10**6))))\nprint('y' * 10**7)").lines
+    flood = kernel.run("%%ranks\nprint('\\n'.join(map(str, range(10**6))))\nprint('y' * 9 * 10**6)").lines
     assert len(flood) == 201 and "999,801 lines are cut" in flood[100] and flood[-1].endswith("this line is cut")
     assert kernel.run("%%ranks 0\nprint('z' * 10**8)\n'result'").lines[-1] == "[rank 0] 'result'"
     kernel.run("%%ranks\nfrom torch.distributed.tensor import Shard, distribute_tensor")
