@@ -41,6 +41,6 @@ def with_cells(text: str) -> str:
 
     def name_cell(path: re.Match[str]) -> str:
         known = current_shell().compile.format_code_name(path[0]) if current_shell() else None
-        return f"<cell {known[1]}>" if known else path[0]
+        return f"<cell {known[1]}>" if known else path[0].rpartition("-packages/")[2]
 
     return re.sub(r'/[^\s"]+\.py|<ipython-input-[\w-]+>', name_cell, _FRAME_WITHOUT_LINE.sub(add_line, text))

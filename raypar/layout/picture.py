@@ -59,8 +59,9 @@ def _groups(layout: Geometry, axis: str) -> Band:
     caption = f"{groups:,} group{'s' * (groups > 1)} of {count}, such as ranks {members}" + f" (every {stride})" * (
         count > 4 and stride > 1
     )
-    picked = [_letters(each) for each in (0, 1, len(numbers) // 2 + 2, len(numbers) - 1)] * (len(numbers) > 8)
-    return Band(axis, caption, [colour(each) for each in of_rank], [_letters(each) for each in of_rank], picked)
+    picked = [0, 1, len(numbers) // 2 + 2, len(numbers) - 1] * (len(numbers) > 8 and layout.world_size > MOST_LABELLED)
+    fills = [colour(picked.index(each) if each in picked else each) for each in of_rank]
+    return Band(axis, caption, fills, [*map(_letters, of_rank)], [*map(_letters, picked)])
 
 
 def _letters(number: int) -> str:

@@ -31,5 +31,7 @@ if __name__ == "__main__":
     for path in NOTEBOOKS:
         notebook = execute(path, os.environ)
         for cell in (each for each in notebook.cells if "outputs" in each):  # Ray's logs name this machine's folders.
-            cell.outputs = [each for each in cell.outputs if each.get("name") != "stderr"]
+            cell.outputs = [
+                each for each in cell.outputs if each.get("name") != "stderr" and "(raylet)" not in str(each)
+            ]
         nbformat.write(notebook, path)

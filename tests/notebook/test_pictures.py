@@ -21,7 +21,10 @@ def parts(svg, tag):
 def test_colours_follow_the_groups_at_1024_ranks():
     layout = raypar.Layout(tp=8, dp=16, pp=8)
     svg = layout._repr_svg_()
-    fills = {(each[0].text.split()[-2], int(each[0].text.split()[1])): each.get("fill") for each in parts(svg, "rect")}
+    fills = {
+        (each[0].text.split()[-2], int(each[0].text.split()[1])): (each.get("fill"), each.get("opacity"))
+        for each in parts(svg, "rect")
+    }
     for axis in ("tp", "dp", "pp"):
         colours = [{fills[axis, rank] for rank in group} for group in layout.groups(axis)]
         assert all(len(each) == 1 for each in colours) and all(a != b for a, b in itertools.pairwise(colours))

@@ -8,6 +8,7 @@ import sys
 
 import httpx
 import openai
+import psutil
 import pytest
 import torch
 import transformers
@@ -184,6 +185,16 @@ def test_errors_have_openais_shape(client, address, body, status, words):
     )
     assert answer.status_code == status and words in answer.json()["error"]["message"]
     assert answer.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_the_replica_listens_on_loopback_only(client):
+    (replica,) = (
+        each
+        for each in psutil.Process().children(True)
+        if "ServeReplica:raypar" in " ".join(each.as_dict(["cmdline"])["cmdline"] or ())
+    )
+    hosts = {each.laddr.ip for each in replica.net_connections() if each.status == psutil.CONN_LISTEN}
+    assert hosts and all(host.endswith("127.0.0.1") for host in hosts)
 
 
 def test_the_key_and_the_routes_are_checked(client, address):
