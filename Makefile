@@ -8,7 +8,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(READY)  ## Label FILE (by default, sample reviews) with a sharded model.
 	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE") $(ARGS)
 
+# The tests start hundreds of processes. Where Python may not write bytecode, each would compile raypar again.
 test: $(READY)
+	$(BIN)/python -m compileall -q raypar tests
 	$(BIN)/python -m pytest $(ARGS)
 
 test-gpu: $(READY)
@@ -41,6 +43,7 @@ clean:
 # Megatron-Core is only the tests' oracle, and imports on a CPU without its own dependencies.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) --editable ".[test,lint]"
+	$(PIP) --no-compile --editable ".[test,lint]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|testing/_internal)/' .venv/lib || true  # On all cores; pip uses one.
 	$(PIP) --no-deps megatron-core
 	touch $@

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -63,8 +63,6 @@ class Host:
 
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Cancelling this stops the call on every rank."""
-        if self._lost is not None:
-            await asyncio.sleep(LOST_SECONDS)
         began, credit = time.monotonic(), self._credit.get(method, 0)
         try:
             result = await self._method(method)._submit(args, kwargs, QUICK_SECONDS * (credit > 0))
@@ -85,11 +83,14 @@ class Host:
             if steps is not None:
                 steps._kept.free()
 
-    @contextlib.contextmanager
-    def request(self, method: str) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def request(self, method: str) -> AsyncIterator[None]:
         meters, began, outcome = self.meters, time.monotonic(), "cancelled"
         meters.requests += 1
         try:
+            if self._lost is not None:
+                await asyncio.sleep(LOST_SECONDS)
+                raise self._lose(self._lost)
             yield
             outcome = "ok"
         except Exception:

@@ -54,11 +54,11 @@ def replica_for(kind: type, blueprint: Blueprint) -> type[Replica]:
 
 def _forwarded(name: str, method: Any) -> Callable[..., Any]:
     async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._host.request(name):
+        async with self._host.request(name):
             return await self._host.call(name, *args, **kwargs)
 
     async def stream(self: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        with self._host.request(name):
+        async with self._host.request(name):
             async with contextlib.aclosing(self._host.stream(name, *args, **kwargs)) as steps:
                 async for value in steps:
                     yield value
@@ -66,7 +66,7 @@ def _forwarded(name: str, method: Any) -> Callable[..., Any]:
     async def batched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if name not in self._batchers:
             self._batchers[name] = Batcher(functools.partial(self._host.call, name), getattr(method, ATTRIBUTE))
-        with self._host.request(name):
+        async with self._host.request(name):
             try:
                 bound = inspect.signature(method).bind(None, *args, **kwargs)
             except TypeError as error:

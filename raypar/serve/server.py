@@ -108,8 +108,8 @@ class Server(Replica):
         return response
 
     async def _complete(self, request: Chat | Completion, path: str) -> Response:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._host.request(path))
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self._host.request(path))
             answer = Answer(request, await asyncio.to_thread(self._prompts, request), self._language)
             stack.callback(answer.abandon)
             self._engine.add(answer.jobs)
@@ -146,7 +146,7 @@ class Server(Replica):
     async def _classify(self, request: Classification, path: str) -> Response:
         if self._host.meters.requests >= self._room:
             raise Refusal(503, "The server's queue is full. Try again.", code="queue_full")
-        with self._host.request(path):
+        async with self._host.request(path):
             texts = [request.input] if isinstance(request.input, str) else request.input
             rows = (await asyncio.to_thread(self._tokenizer, texts, verbose=False)).input_ids
             for index, row in enumerate(rows):
@@ -171,12 +171,13 @@ class Server(Replica):
 class _Events(StreamingResponse):
     """However the response ends, its request leaves the batch."""
 
-    def __init__(self, answer: Answer, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, answer: Answer, cleanup: contextlib.AsyncExitStack) -> None:
         super().__init__(answer.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         self._answer, self._cleanup = answer, cleanup
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        with contextlib.suppress(Exception), self._cleanup:
-            await self.stream_response(send)  # Serve cancels this when the client goes.
-            if self._answer.error:
-                raise self._answer.error  # For the meters: the client has been told.
+        with contextlib.suppress(Exception):
+            async with self._cleanup:
+                await self.stream_response(send)  # Serve cancels this when the client goes.
+                if self._answer.error:
+                    raise self._answer.error  # For the meters: the client has been told.

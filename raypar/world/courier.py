@@ -116,9 +116,8 @@ class Courier:
                 for _ in range(OUTPUT_LOOKS):  # A rank's earlier output is to be shown before its reply's.
                     if not report.verdict and fresh.keys() & report.more_output:
                         report = self._look(ticket, tick)
-                urgent = False
-                if not troubled and (channel.lost or any(each.outcome in _TROUBLE for each in fresh.values())):
-                    troubled = urgent = True
+                urgent = not troubled and bool(channel.lost or any(each.outcome in _TROUBLE for each in fresh.values()))
+                troubled |= urgent
                 balanced = sum(each.balance for each in replies.values()) % BALANCE_MODULUS == 0
                 answered = len(replies) + len(channel.lost) == channel.size
                 if urgent or (troubled or not balanced if answered else time.monotonic() >= look_at):
