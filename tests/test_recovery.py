@@ -18,7 +18,7 @@ import torch.distributed as dist
 import raypar
 from tests import chaos
 from tests.faults import FAULTS, Injected
-from tests.helpers import assert_works, eventually
+from tests.helpers import assert_works, eventually, sum_of_ranks
 from tests.models import STYLES, Trainer, train_and_compare
 
 
@@ -344,3 +344,21 @@ def test_a_groups_own_timeout_names_the_rank_that_holds_the_others_up(world):
 def test_a_short_chaos_run(world):
     tally = chaos.run(world, faults=60, seed=1, fatal=False)
     assert sum(tally.values()) == 60
+
+
+def test_the_next_call_waits_for_a_rank_that_is_slow_to_leave_a_cancelled_one(world, tmp_path):
+    def stubborn():
+        (tmp_path / str(dist.get_rank())).touch()
+        try:
+            time.sleep(600)
+        finally:
+            time.sleep(0.45 * (dist.get_rank() == 1))  # Longer than an abort waits.
+            dist.barrier()
+
+    for _ in range(3):
+        future = world.submit(stubborn)
+        eventually(lambda: len(list(tmp_path.iterdir())) == 4)
+        assert future.cancel()
+        assert [total for _, total in world.submit(sum_of_ranks).result(60)] == [6] * 4
+        for each in tmp_path.iterdir():
+            each.unlink()

@@ -46,6 +46,8 @@ class Supervisor:
         async with self._queue:
             if self._turn_is_live:
                 await asyncio.shield(self._end_turn(caller))
+            async with self._judging:  # An abort may be under way. Only at its end is it known who has yet to stop.
+                pass
             if self._recovery is not None:
                 await self._recovered(self._recovery)
             self._raise_if_broken()

@@ -58,10 +58,9 @@ def _forwarded(name: str, method: Any) -> Callable[..., Any]:
             return await self._host.call(name, *args, **kwargs)
 
     async def stream(self: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with self._host.request(name):
-            async with contextlib.aclosing(self._host.stream(name, *args, **kwargs)) as steps:
-                async for value in steps:
-                    yield value
+        async with self._host.request(name), contextlib.aclosing(self._host.stream(name, *args, **kwargs)) as steps:
+            async for value in steps:
+                yield value
 
     async def batched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if name not in self._batchers:

@@ -45,6 +45,7 @@ class Courier:
         self._channel: Channel | None = None
         self._unreachable: Counter[Address] = Counter()
         self._number = 0
+        self._in_the_air: tuple[Channel, Ticket] | None = None  # The last call that was sent.
         self._contended = False  # The last turn went to another caller.
         self._plain_echo = Echo()
         self._echo: Sink = self._plain_echo
@@ -58,7 +59,11 @@ class Courier:
 
     def send_off(self, tasks: Sequence[Task], seconds: float) -> list[Reply] | Flight:
         """The replies, if all goes well within `seconds`. Else the call's flight, which `deliver` must take next."""
-        flight = self._take_off(tasks, seconds)
+        try:
+            flight = self._take_off(tasks, seconds)
+        except BaseException:
+            self._abandon()
+            raise
         if (replies := _uneventful(flight.fresh, len(tasks))) is None:
             return flight
         self._channel = flight.channel
@@ -73,12 +78,11 @@ class Courier:
         while True:
             if flight is None and self._channel is None:
                 self.take(self._link.ask("acquire", self.name, tick=tick))
-            (channel, ticket, sent, fresh), flight = flight or self._take_off(tasks), None
             try:
+                (channel, ticket, sent, fresh), flight = flight or self._take_off(tasks), None
                 outcome = _uneventful(fresh, len(tasks)) or self._follow(ticket, channel, fresh, sent, tick)
             except BaseException:
-                self._link.tell("cancel", ticket)
-                channel.close()
+                self._abandon()
                 raise
             if isinstance(outcome, list):
                 self._channel = channel
@@ -94,14 +98,16 @@ class Courier:
         assert channel is not None
         self._number += 1
         ticket, sent = made(Ticket, (channel.turn, self._number)), time.monotonic()
-        try:
-            # Connecting does not pay while callers take turns call by call.
-            channel.send(ticket, tasks, direct=self._number > 1 or not self._contended)
-            return made(Flight, (channel, ticket, sent, channel.receive(seconds and sent + seconds)))
-        except BaseException:
+        self._in_the_air = channel, ticket
+        # Connecting does not pay while callers take turns call by call.
+        channel.send(ticket, tasks, direct=self._number > 1 or not self._contended)
+        return made(Flight, (channel, ticket, sent, channel.receive(seconds and sent + seconds)))
+
+    def _abandon(self) -> None:
+        if self._channel is None and self._in_the_air is not None:
+            channel, ticket = self._in_the_air
             self._link.tell("cancel", ticket)
             channel.close()
-            raise
 
     def _follow(
         self, ticket: Ticket, channel: Channel, fresh: dict[int, Reply], sent: float, tick: Callable[[], None]

@@ -1,5 +1,6 @@
 """raypar's deployments beside plain ones, over HTTP on one Serve."""
 
+import asyncio
 import concurrent.futures
 import http.client
 import json
@@ -35,8 +36,6 @@ class PlainModel:
         self.model, self.tokenizer = whole(), transformers.AutoTokenizer.from_pretrained(MODEL)
 
     async def __call__(self, request):
-        import asyncio
-
         return await asyncio.to_thread(self.answer, await request.json())
 
     def answer(self, body):
@@ -79,7 +78,7 @@ def _eight_clients(port, path):
 
 def _throughput(port):
     serve.run(raypar.serve.application({"model": MODEL, "layout": "tp=2"}), name="ours", route_prefix="/ours")
-    # Requests run side by side, so one thread each uses all cores, and is faster than two.
+    # Requests run side by side, so one thread each uses all cores.
     serve.run(serve.deployment(**PLAIN)(PlainModel).bind(1), name="plain", route_prefix="/plain")
     runs = [[_eight_clients(port, path) for path in ("/ours/v1/chat/completions", "/plain")] for _ in range(4)]
     assert len({texts for run in runs for _, texts in run}) == 1, "the texts differ"
