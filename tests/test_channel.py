@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 import raypar
-from raypar.cluster import frames
+from raypar.cluster import frames, trays
 from raypar.cluster.functions import Pickled
 from raypar.comm import wire
 from tests.helpers import assert_works, eventually, python
 
 
 def lines(world):
-    return world._session._courier._channel._lines
+    return {rank: each.line for rank, each in world._session._courier._channel._connections.items()}
 
 
 def test_calls_use_unix_sockets_and_go_on_when_those_break(world):
@@ -56,7 +56,7 @@ def test_a_wrong_secret_is_turned_away_before_anything_is_unpickled(world, tmp_p
     assert_works(world)
     channel, data = world._session._courier._channel, pickle.dumps(Touch())
     door = channel._grant.doors[0]
-    greeting = bytes(16) + frames.HELLO.pack(channel.turn, 0) + len(data).to_bytes(4) + data
+    greeting = bytes(16) + frames.HELLO.pack(channel.turn, 0, True) + len(data).to_bytes(4) + data
     with wire.dial(door, door.node if node == "own" else "", greeting) as peer, pytest.raises(ConnectionError):
         wire.read(peer, 1)
     assert_works(world)
@@ -87,7 +87,8 @@ def test_a_function_is_pickled_once_and_never_stale(world):
 
 def test_large_values_stay_their_own_when_shared_memory_is_used_again(world):
     def segments(pid):
-        return sum("memfd:raypar" in each.path for each in psutil.Process(pid).memory_maps(grouped=False))
+        maps = psutil.Process(pid).memory_maps(grouped=False)
+        return sum("memfd:raypar" in each.path and each.size > 2 * trays.TRAY_BYTES for each in maps)
 
     keeper, sent = world.spawn(list), [torch.full((10**6,), float(n)) for n in range(3)]
     results = [

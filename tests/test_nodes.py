@@ -100,9 +100,8 @@ def test_a_world_on_two_nodes(cluster):
         groups, large = world.spawn(Groups), torch.arange(10**6).view(-1, 4)
         assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)
         assert torch.equal(world.run(raypar.split(lambda rows: rows + 1), large), large + 1)
-        assert {line.is_local for line in world.run(int) and world._session._courier._channel._lines.values()} == {
-            False
-        }
+        world.run(int)
+        assert {each.line.is_local for each in world._session._courier._channel._connections.values()} == {False}
         assert sum(chaos.run(world, faults=30, seed=2, fatal=False).values()) == 30
     ray.kill(stranger)
 

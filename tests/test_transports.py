@@ -56,7 +56,7 @@ def test_ray_collective_over_rays_actor_calls(local_ray):
             assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)
             assert [world.run(conformance.ray_collective, axes)[0] for axes in AXES] == [4, 2, 2, 1, 2, 2]
             assert world.run(lambda: used(dist.group.WORLD)) == [{"shared": False, "gloo": "ThroughRay"}] * 4
-            assert not world._session._courier._channel._lines
+            assert not world._session._courier._channel._connections
             for fault in FAULTS.values():
                 with pytest.raises(fault.error, match=fault.words):
                     world.run(fault.run, 1)

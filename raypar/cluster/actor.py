@@ -16,7 +16,7 @@ from raypar.cluster.options import Options
 from raypar.cluster.output import Capture
 from raypar.cluster.parcels import INLINE_BYTES, Parcel
 from raypar.cluster.planning import rank_environment
-from raypar.cluster.protocol import Assignment, Location, Outcome, Reply, Setting, Task, Ticket
+from raypar.cluster.protocol import Assignment, Location, Outcome, PlainReply, PlainTicket, Reply, Setting, Task, Ticket
 from raypar.comm import wire
 
 
@@ -63,7 +63,7 @@ class RankActor:
     @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
     def execute(self, ticket: Ticket, task: Task) -> tuple[Any, Any]:
         """Run one call."""
-        return _returned(ticket, self._executor.execute(ticket, task))
+        return _returned(ticket, self._executor.execute(ticket, task[:8], task.common, task.own))
 
     @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
     def serve(self, turn: int, serial: int) -> tuple[Any, Any]:
@@ -75,8 +75,9 @@ class RankActor:
         """Is given an argument that never arrives, so it never runs. It fails when the actor dies."""
 
 
-def _returned(ticket: Ticket | None, reply: Reply) -> tuple[Any, Any]:
+def _returned(ticket: PlainTicket | None, fields: PlainReply) -> tuple[Any, Any]:
     """A large result is an object of its own, which the caller owns and need never fetch."""
+    reply = Reply(*fields)
     if isinstance(reply.value, Parcel) and reply.value.size > INLINE_BYTES:
         return (ticket, reply._replace(outcome=Outcome.STORED, value=None)), Packed(reply.value)
     return (ticket, reply), None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import io
 import pickle
@@ -15,9 +14,9 @@ import ray
 from ray import cloudpickle
 from ray.actor import ActorHandle
 
+from raypar.cluster import simple
 from raypar.cluster.parcels import INLINE_BYTES, Parcel, Shared
 
-ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _BY_RAY = (ray.ObjectRef, ActorHandle)
 
 Substitute = Callable[[Any], tuple[str, Any] | None]
@@ -30,9 +29,11 @@ def encode(value: Any, substitute: Substitute | None = None) -> Parcel | bytes:
     What is small and simple comes out as plain bytes.
     """
     try:
-        data = pickle.dumps(value if type(value) in ATOMS else _simple(value, set()), 5)
-        return data if len(data) <= INLINE_BYTES else Parcel(data, (), ())
-    except _NotSimple:
+        if len(data := simple.encode(value)) <= INLINE_BYTES:
+            return data
+        if type(value) in simple.ATOMS:
+            return Parcel(data, (), ())
+    except simple.NotSimple:
         pass
     file = io.BytesIO()
     pickler = _Pickler(file, 5)
@@ -50,7 +51,7 @@ def borrow(parcel: Any) -> Any:
         with contextlib.suppress(Exception):  # Whatever holds the tensor cannot be built on a description.
             found = unpickler.load() if len(parcel.data) < 256 else None
             if type(found) is _Described and found[0] == "tensor" and not any(found[4:]) and all(found[3]):
-                return _memory().view_of(parcel.buffers[0], *found[2:4])
+                return simple.memory().view_of(parcel.buffers[0], *found[2:4])
     return decode(parcel)
 
 
@@ -61,7 +62,9 @@ class _Described(tuple[Any, ...]):
 def decode(parcel: Any, resolve: Resolve | None = None) -> Any:
     """Unpickle a parcel in any of its forms."""
     if type(parcel) is bytes:
-        return pickle.loads(parcel)
+        return simple.decode(parcel)
+    if parcel is None:
+        return None
     if isinstance(parcel, ray.ObjectRef):
         parcel = ray.get(parcel)
     data, buffers, refs = parcel.open() if isinstance(parcel, Shared) else parcel
@@ -83,47 +86,6 @@ class Packed:
 def fetch(value: Any) -> Any:
     """The value behind an object ref, writable if it is an array. Anything else is returned as it is."""
     return decode(encode(ray.get(value))) if isinstance(value, ray.ObjectRef) else value
-
-
-class _NotSimple(Exception):
-    pass
-
-
-class _SmallTensor:
-    def __init__(self, tensor: Any) -> None:
-        data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
-        self._form = data, str(tensor.dtype)[len("torch.") :], tuple(tensor.shape)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _memory().filled, self._form
-
-
-def _simple(value: Any, seen: set[int]) -> Any:
-    """A few atoms and small tensors, ready for the standard pickler, which is several times as quick to set up."""
-    kind = type(value)
-    if kind in ATOMS:
-        return value
-    if id(value) in seen or len(seen) > 16:
-        raise _NotSimple
-    seen.add(id(value))
-    if (kind is tuple or kind is list) and len(value) <= 64:
-        return kind([_simple(each, seen) for each in value])
-    if kind is dict and len(value) <= 64:
-        return {_simple(key, seen): _simple(each, seen) for key, each in value.items()}
-    is_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None)
-    if is_tensor and _is_dense(value) and value.nbytes <= 4096 and not (value.requires_grad or value.__dict__):
-        return _SmallTensor(value)
-    raise _NotSimple
-
-
-def _is_dense(tensor: Any) -> bool:
-    """Whether its values are simply the bytes at its address."""
-    strided = (
-        tensor.is_cpu
-        and tensor.layout is sys.modules["torch"].strided
-        and not (tensor.is_quantized or tensor.is_nested)
-    )
-    return bool(strided and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()))
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
@@ -158,8 +120,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return NotImplemented  # A Parameter's own reduction comes back here with its data.
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             return NotImplemented if tensor.is_cpu else (_same, (tensor.detach().cpu(),))
-        memory = _memory()
-        plain = _is_dense(tensor)
+        memory = simple.memory()
+        plain = memory.is_dense(tensor)
         self.buffers.append(pickle.PickleBuffer(memory.memory_of(tensor if plain else memory.flat_bytes(tensor.cpu()))))
         form = str(tensor.dtype)[len("torch.") :], tuple(tensor.shape), tensor.requires_grad and tensor.is_leaf
         return _stand_in, ("tensor", len(self.buffers) - 1, *form, vars(tensor))
@@ -176,7 +138,7 @@ def _restore(buffers: Any, refs: Any, resolve: Resolve | None, kind: str, key: A
     """Arrays are always copied: the buffers are read-only, and their memory is used again."""
     if kind == "tensor":
         dtype, shape, trainable, attributes = form
-        tensor = _memory().filled(buffers[key], dtype, shape)
+        tensor = simple.memory().filled(buffers[key], dtype, shape)
         if attributes:
             vars(tensor).update(attributes)
         return tensor.requires_grad_() if trainable else tensor
@@ -185,14 +147,6 @@ def _restore(buffers: Any, refs: Any, resolve: Resolve | None, kind: str, key: A
 
         return numpy.frombuffer(buffers[key], form[0]).reshape(form[1]).copy()
     return refs[key] if kind == "ref" or resolve is None else resolve(kind, key)
-
-
-@functools.cache
-def _memory() -> Any:
-    """Torch is imported only when a tensor travels."""
-    from raypar.comm import memory
-
-    return memory
 
 
 def _same(value: Any) -> Any:

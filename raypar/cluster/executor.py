@@ -9,18 +9,18 @@ import gc
 import os
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CoroutineType, GeneratorType
 from typing import Any
 
 from ray import cloudpickle
 
 import raypar
-from raypar.cluster import codec
+from raypar.cluster import codec, simple
 from raypar.cluster.functions import Loaded
 from raypar.cluster.gate import Gate
 from raypar.cluster.output import Capture
-from raypar.cluster.protocol import Failure, Outcome, Reply, Task, Ticket, Verb, made
+from raypar.cluster.protocol import Failure, Head, Outcome, PlainReply, PlainTicket, Verb
 from raypar.cluster.tracing import Trace
 from raypar.comm.generation import Generation
 from raypar.comm.records import Aborted
@@ -31,6 +31,7 @@ from raypar.rank.repair import Repairs
 from raypar.rank.state import set_current
 from raypar.rank.steps import Steps
 
+CALL, RETURNED, FAILED = Verb.CALL, Outcome.RETURNED, Outcome.FAILED
 _END = object()
 _HIDDEN = (os.path.dirname(raypar.__file__) + os.sep, "<frozen runpy>")
 
@@ -41,7 +42,7 @@ class Executor:
         self.capture = capture
         self.device = root.device
         self.groups = root._process.groups
-        self.failure: tuple[Ticket, Failure] | None = None
+        self.failure: tuple[PlainTicket, Failure] | None = None
         self._process = root._process
         self._contexts = {str(root._geometry): root}
         self._objects: dict[str | None, Any] = {}
@@ -51,39 +52,38 @@ class Executor:
         self._generation = self.groups.fabric and self.groups.fabric.generation
         set_current(root)
 
-    def execute(self, ticket: Ticket, task: Task) -> Reply:
-        """On a few cores every line here is paid once per rank and call, so the usual case takes few."""
-        if not self.gate.enter(ticket):
-            return Reply(Outcome.REFUSED)
+    def execute(self, ticket: PlainTicket, head: Head, common: Any, own: Sequence[Any]) -> PlainReply:
+        """Run a task. Where ranks share cores, each line here runs with cold caches, so the usual case takes few."""
+        gate, groups, trace = self.gate, self.groups, self._trace
+        if not gate.enter(ticket):
+            return Outcome.REFUSED, None, 0, ()
         try:
-            trace, groups = self._trace, self.groups
             began = trace and time.monotonic()
             try:
                 groups.restore()
                 if groups.fabric is not None:
-                    self._begin(ticket, groups.fabric.generation)
-                value = self._perform(task)
-                if (groups.links or (self._generation and self._generation.fault)) and (fault := self._fault()):
+                    if groups.links or groups.fabric.generation is not self._generation:
+                        self._begin(ticket, groups.fabric.generation)
+                    else:
+                        groups.fabric.generation.journal.begin_call(ticket)
+                value = self._perform(head, common, own)
+                if fault := self._fault():
                     raise Aborted(fault)  # The program caught the abort, but its tensors are undefined all the same.
             except BaseException as error:
-                self.failure, outcome, value = (ticket, self._describe(error)), Outcome.FAILED, None
+                self.failure, outcome, value = (ticket, self._describe(error)), FAILED, None
             else:
-                try:
-                    outcome = Outcome.EXHAUSTED if value is _END else Outcome.RETURNED
-                    value = codec.encode(value) if task.wants_result and value is not _END else None
-                except Exception as error:
-                    outcome, value = Outcome.UNSENDABLE, f"{type(value).__name__} ({describe_exception(error)})"
+                outcome, value = (RETURNED, None) if value is None else _packed(value, wanted=head[5])
             generation = self._generation
-            if generation and generation.aborted:
-                outcome, value = Outcome.FAILED, None  # An aborted NCCL kernel raises nothing, and leaves garbage.
+            if generation is not None and generation.aborted:
+                outcome, value = FAILED, None  # An aborted NCCL kernel raises nothing, and leaves garbage.
             if trace and began and self._trace is trace:
-                trace.add_call(task.name or task.verb, outcome, began)
-            output = () if outcome is Outcome.FAILED else self.capture.take()
-            return made(Reply, (outcome, value, generation.journal.balance if generation else 0, output))
+                trace.add_call(head[4] or head[0], outcome, began)
+            output = () if outcome is FAILED else self.capture.take()
+            return outcome, value, 0 if generation is None else generation.journal.balance, output
         finally:
-            self.gate.leave()
+            gate.leave()
 
-    def _begin(self, ticket: Ticket, generation: Generation) -> None:
+    def _begin(self, ticket: PlainTicket, generation: Generation) -> None:
         recovered, self._generation = self._generation is not generation, generation
         generation.journal.begin_call(ticket)
         for link, _ in self.groups.links.values():
@@ -93,66 +93,61 @@ class Executor:
 
     def _fault(self) -> str | None:
         """Why raypar cut a collective of this call short, if it did."""
-        for link, _ in self.groups.links.values():
-            if fault := link.fault():
-                return fault
-        return self._generation.fault if self._generation else None
+        if self.groups.links:
+            for link, _ in self.groups.links.values():
+                if fault := link.fault():
+                    return fault
+        return None if self._generation is None else self._generation.fault
 
-    def _perform(self, task: Task) -> Any:
+    def _perform(self, head: Head, common: Any, own: Sequence[Any]) -> Any:
         """Everything under this frame may be interrupted."""
-        if (context := self._contexts.get(task.layout)) is None:
-            context = self._contexts[task.layout] = Rank(self._process, raypar.Layout.parse(task.layout))
-        set_current(context)
-        match task.verb:
-            case Verb.CALL:
-                value = self._call(task)
-                if type(value) is GeneratorType:
-                    raise UsageError(
-                        "This is a generator. Call it through .stream(...), which yields each of its steps."
-                    )
-                return value
+        verb, layout, target, keep_as, _, wants_result, _, function = head
+        if layout not in self._contexts:
+            self._contexts[layout] = Rank(self._process, raypar.Layout.parse(layout))
+        set_current(self._contexts[layout])
+        if verb == CALL:
+            value = self._call(target, function, common, own)
+            if type(value) is GeneratorType:
+                raise UsageError("This is a generator. Call it through .stream(...), which yields each of its steps.")
+            return value
+        match verb:
             case Verb.STEP:
-                return self._step(task.target)
+                return self._step(target)
             case Verb.SPAWN:
-                value = self._objects[task.keep_as] = self._call(task)
-                return marks.methods_of(value) if task.wants_result else None
+                value = self._objects[keep_as] = self._call(target, function, common, own)
+                return marks.methods_of(value) if wants_result else None
             case Verb.STREAM:
-                if not isinstance(value := self._call(task), Iterator):
+                if not isinstance(value := self._call(target, function, common, own), Iterator):
                     raise UsageError(f"stream needs a generator, but this returned a {type(value).__name__}.")
-                self._objects[task.keep_as] = Steps(value, self._process.device.type)
-                return self._step(task.keep_as)
+                self._objects[keep_as] = Steps(value, self._process.device.type)
+                return self._step(keep_as)
             case Verb.DROP:
-                return self._drop(task.target)
+                return self._drop(target)
             case Verb.START_TRACE | Verb.END_TRACE:
-                ended, self._trace = self._trace, Trace() if task.verb == Verb.START_TRACE else None
+                ended, self._trace = self._trace, Trace() if verb == Verb.START_TRACE else None
                 if self._generation:
                     self._generation.journal.trace = self._trace.collectives if self._trace else None
                 return ended.spans() if ended else []
         return _END
 
-    def _call(self, task: Task) -> Any:
-        function: Any = task.function
-        common = task.common
+    def _call(self, target: str | None, function: Any, common: Any, own: Sequence[Any]) -> Any:
+        given: Any
         if common is None:
-            given, args, kwargs = None, (), {}
+            given, args, kwargs = None, (), None
         elif type(common) is bytes:
-            given, args, kwargs = codec.decode(common)
+            given, args, kwargs = simple.decode(common)
         else:
-            given, args, kwargs = codec.decode(common, functools.partial(self._resolve, task))
+            given, args, kwargs = codec.decode(common, functools.partial(self._resolve, own))
             args, kwargs = tuple(map(codec.fetch, args)), {name: codec.fetch(each) for name, each in kwargs.items()}
         if type(function) is str:
-            given = getattr(self._object(task.target), function)
+            given = getattr(self._object(target), function)
         elif function is not None:
             given = self._functions.load(function)
-        value = given(*args, **kwargs)  # type: ignore[misc]
+        value = given(*args, **kwargs) if kwargs else given(*args)
         return asyncio.run(value) if type(value) is CoroutineType else value
 
-    def _resolve(self, task: Task, kind: str, key: Any) -> Any:
-        return (
-            self._object(key)
-            if kind == "handle"
-            else codec.decode(task.own[key], functools.partial(self._resolve, task))
-        )
+    def _resolve(self, own: Sequence[Any], kind: str, key: Any) -> Any:
+        return self._object(key) if kind == "handle" else codec.decode(own[key], functools.partial(self._resolve, own))
 
     def _step(self, key: str | None) -> Any:
         return self._object(key).advance(_END)
@@ -180,3 +175,13 @@ class Executor:
             traceback.clear_frames(error.__traceback__)  # After an out-of-memory error, its locals hold the memory.
         summary = fault if fault and on_link else describe_exception(error)
         return Failure(at, own, summary, "".join(report.format()), packed, on_link and "does not match" in summary)
+
+
+def _packed(value: Any, wanted: bool) -> tuple[str, Any]:
+    """A reply's outcome and value."""
+    if value is _END:
+        return Outcome.EXHAUSTED, None
+    try:
+        return RETURNED, codec.encode(value) if wanted else None
+    except Exception as error:
+        return Outcome.UNSENDABLE, f"{type(value).__name__} ({describe_exception(error)})"

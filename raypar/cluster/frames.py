@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import array
+import math
 import os
 import pickle
 import select
 import socket
 import struct
+from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from raypar.cluster.parcels import Parcel, Shared
@@ -15,7 +18,8 @@ from raypar.comm import wire
 
 MOST_BYTES = 128 * 1024  # A frame fits in a socket's buffer, so sending does not wait for the reader.
 MOST_DESCRIPTORS = 32
-HELLO = struct.Struct("!QQ16x")  # The turn, and the connection's number within it.
+BRISK_SECONDS = 0.001  # A wait begins by spinning only if the last one was shorter than this.
+HELLO = struct.Struct("!QQ?15x")  # The turn, the connection's number within it, and whether memory may be shared.
 _LENGTH = struct.Struct("!I")
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _ANCILLARY = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
@@ -28,15 +32,15 @@ class NeedsRay(Exception):
 class Line:
     """An authenticated connection. At most one frame is on its way in each direction."""
 
-    patience_ms: float | None = None  # Of `receive`.
-
-    def __init__(self, peer: socket.socket, spin: bool = True) -> None:
-        self.socket, self.is_local, self._spin = peer, peer.family == socket.AF_UNIX, spin
+    def __init__(self, peer: socket.socket) -> None:
+        self.socket, self.is_local = peer, peer.family == socket.AF_UNIX
         self._buffer = memoryview(bytearray(MOST_BYTES + 4))
         self._filled = 0
         self._poller = select.poll()
         self._poller.register(peer, select.POLLIN)
-        self._outgoing: list[Shared] = []
+        self._brisk = False
+        self._announce: Callable[[], object] = lambda: None  # Makes the other end look at the socket.
+        self.outgoing: list[Shared] = []  # The segments that go with the next frame.
         self._incoming: list[int] = []
 
     def pack(self, parcel: Any) -> Any:
@@ -45,10 +49,10 @@ class Line:
             return parcel
         if type(parcel) is Parcel and not parcel.refs:
             return parcel[:2]
-        if type(parcel) is Shared and self.is_local and len(self._outgoing) < MOST_DESCRIPTORS:
-            self._outgoing.append(parcel)
+        if type(parcel) is Shared and self.is_local and len(self.outgoing) < MOST_DESCRIPTORS:
+            self.outgoing.append(parcel)
             return list(parcel.spans)
-        self._outgoing.clear()
+        self.outgoing.clear()
         raise NeedsRay
 
     def unpack(self, packed: Any) -> Any:
@@ -57,40 +61,47 @@ class Line:
             return Parcel(packed[0], packed[1], ())
         return Shared(self._incoming.pop(0), packed) if type(packed) is list else packed
 
-    def send(self, message: Any) -> bytes | None:
-        """Return the frame, unless descriptors went with it."""
-        data = pickle.dumps(message, 5)
-        segments, self._outgoing = self._outgoing, []
-        if len(data) > MOST_BYTES:
+    def send(self, frame: bytes) -> None:
+        """Send a pickle, with the segments that were packed for it."""
+        shared, self.outgoing = self.outgoing, []
+        if len(frame) > MOST_BYTES:
             raise NeedsRay
-        frame = _LENGTH.pack(len(data)) + data
-        if segments:
-            frame = frame[socket.send_fds(self.socket, [frame], [each.descriptor for each in segments]) :]
+        self._announce()
+        frame = _LENGTH.pack(len(frame)) + frame
+        if shared:
+            frame = frame[socket.send_fds(self.socket, [frame], [each.descriptor for each in shared]) :]
         if frame:
             self.socket.sendall(frame)
-        return None if segments else frame
 
-    def wait(self, seconds: float) -> None:
-        if seconds > 0:
-            self._poller.poll(seconds * 1000)
-
-    def receive(self, flags: int = 0) -> Any:
-        """The next message. After a BlockingIOError, calling again goes on where this left off."""
-        buffer, filled = self._buffer, self._filled
-        # Asleep in recv, a process would also be woken whenever its peer reads.
-        if not flags and not (self._spin and wire.spin(self._poller)) and not self._poller.poll(self.patience_ms):
-            raise BlockingIOError
-        while filled < 4 or filled < 4 + _LENGTH.unpack_from(buffer)[0]:
-            count, ancillary, status, _ = self.socket.recvmsg_into((buffer[filled:],), _ANCILLARY, flags)
+    def receive(self, deadline: float) -> Any:
+        """The next message, or None at `deadline`. Calling again goes on where this left off."""
+        began, buffer = monotonic(), self._buffer
+        ready = self._brisk and began < deadline and wire.spin(self._poller)
+        self._brisk = False
+        while self._filled < 4 or self._filled < 4 + _LENGTH.unpack_from(buffer)[0]:
+            # Asleep in recv, a process would also be woken whenever its peer reads.
+            if not (ready or self._poller.poll(None if deadline == math.inf else max(0, deadline - monotonic()) * 1e3)):
+                return None
+            count, ancillary, status, _ = self.socket.recvmsg_into((buffer[self._filled :],), _ANCILLARY)
             for _, _, data in ancillary:
                 self._incoming += array.array("i", data)
             if count == 0 or status & _TRUNCATED:
                 raise ConnectionError("the connection closed, or this process is out of descriptors")
-            filled = self._filled = filled + count
-        self._filled = 0
-        return pickle.loads(buffer[4:filled])
+            self._filled, ready = self._filled + count, False
+        self._filled, self._brisk = 0, monotonic() - began < BRISK_SECONDS
+        return pickle.loads(buffer[4:])
+
+    def stop_receiving(self) -> None:
+        """From another thread, make `receive` fail. A frame may still go out."""
+        self.socket.shutdown(socket.SHUT_RD)
+
+    def hang_up(self) -> None:
+        wire.hang_up(self.socket)
+        self._announce()
+        self.close()
 
     def close(self) -> None:
+        """Let go of it, unknown to the other end if a forked process has it too."""
         self.socket.close()
         while self._incoming:
             os.close(self._incoming.pop())

@@ -13,7 +13,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from raypar.cluster.codec import ATOMS
+from raypar.cluster.simple import ATOMS
 from raypar.rank.marks import Mark
 
 MOST = 256

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
+import sys
 import threading
 import time
 from types import CodeType, FrameType
 
 from raypar import comm
-from raypar.cluster.protocol import Ticket
+from raypar.cluster.protocol import PlainTicket
 
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 GRACE_SECONDS = 0.05  # For a rank to unwind, or to raise an error of its own.
@@ -27,36 +27,37 @@ class Gate:
     """Shared by the main thread, which runs calls, and the thread that takes the coordinator's orders."""
 
     def __init__(self, user_code: CodeType) -> None:
-        self.ticket: Ticket | None = None
+        self.ticket: PlainTicket | None = None
         self.running = False
         self.interrupted = False
         self._user_code = user_code
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
-        self._turn, self._limit, self._undecided = 0, 0.0, False
+        self._turn, self._limit, self._undecided = 0, 0, False
         self._stopping_since: float | None = None
         self._raised_at = 0.0
         signal.signal(INTERRUPT_SIGNAL, self._on_signal)
 
-    def enter(self, ticket: Ticket) -> bool:
+    def enter(self, ticket: PlainTicket) -> bool:
         """Start a call, unless its turn is over. All ranks decide alike."""
+        turn, number = ticket
         with self.lock:
             while self._undecided:
                 self._changed.wait()
-            if ticket.turn != self._turn or ticket.number > self._limit:
+            if turn != self._turn or number > self._limit:
                 return False
-            self.ticket, self.running, self.interrupted = ticket, True, False
+            self.ticket, self.interrupted, self._stopping_since = ticket, False, None
+            self.running = True
             return True
 
     def leave(self) -> None:
-        with self.lock:
-            self.running = False
-            if self._stopping_since is not None:
-                self._stopping_since = None
+        self.running = False
+        if self._stopping_since is not None:  # If `stop` sets it only after this, it will find the call over.
+            with self.lock:
                 self._changed.notify_all()
 
     def open(self, turn: int) -> None:
-        self._set(turn, math.inf)
+        self._set(turn, sys.maxsize)
 
     def pause(self) -> None:
         """Hold new calls until the coordinator knows the last that any rank has started."""
@@ -75,7 +76,7 @@ class Gate:
             while not self._changed.wait_for(lambda: not self.running, GRACE_SECONDS) and time.monotonic() < deadline:
                 signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
-    def _set(self, turn: int, limit: float) -> None:
+    def _set(self, turn: int, limit: int) -> None:
         with self._changed:
             self._turn, self._limit, self._undecided = turn, limit, False
             self._changed.notify_all()

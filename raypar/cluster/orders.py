@@ -18,7 +18,7 @@ import ray
 import torch
 
 from raypar.cluster.executor import Executor
-from raypar.cluster.protocol import Snapshot, Vitals
+from raypar.cluster.protocol import Snapshot, Ticket, Vitals
 from raypar.cluster.server import Server
 from raypar.errors import describe_exception
 from raypar.rank.state import current
@@ -54,8 +54,9 @@ class Orders:
         executor, frame = self._executor, sys._current_frames().get(self._main)
         # In this order: if the call is seen to be over, the rest is its final state.
         with self._gate.lock:
+            ticket = Ticket(*self._gate.ticket) if self._gate.ticket else None
             snapshot = Snapshot(
-                self._gate.ticket, self._gate.running, current()._geometry._plain(), group_count=executor.groups.count
+                ticket, self._gate.running, current()._geometry._plain(), group_count=executor.groups.count
             )
             if executor.failure and executor.failure[0] == snapshot.ticket:
                 snapshot.failure = executor.failure[1]

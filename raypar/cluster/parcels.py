@@ -1,4 +1,4 @@
-"""The forms that a value travels in: plain bytes, a Parcel, an object ref to a Parcel, or Shared."""
+"""The forms that a value travels in: plain bytes, a Parcel, an object ref to a Parcel, or Shared. None is itself."""
 
 from __future__ import annotations
 

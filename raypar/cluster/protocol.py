@@ -34,6 +34,9 @@ class Ticket(NamedTuple):
     number: int  # From 1.
 
 
+PlainTicket = tuple[int, int]  # A rank does without the names: it pays for them on every call.
+
+
 class Verb:
     """Plain strings, like the outcomes: an enum costs microseconds to pickle."""
 
@@ -62,6 +65,9 @@ class Task(NamedTuple):
     own: Sequence[Any] = ()  # A parcel for each of this rank's per-rank values.
 
 
+Head = tuple[str, str, str | None, str | None, str, bool, bool, str | bytes | None]  # A task, less its arguments.
+
+
 class Outcome:
     RETURNED = "returned"
     STORED = "stored"  # The value is an object ref.
@@ -79,6 +85,9 @@ class Reply(NamedTuple):
     value: Any = None
     balance: int = 0
     output: Output = ()
+
+
+PlainReply = tuple[str, Any, int, Output]
 
 
 class Failure(NamedTuple):

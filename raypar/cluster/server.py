@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import socket
+import sys
 import threading
+from math import inf
+from pickle import dumps
 from typing import Any
 
-from raypar.cluster import frames
+from raypar.cluster import frames, trays
 from raypar.cluster.executor import Executor
 from raypar.cluster.frames import Line, NeedsRay
 from raypar.cluster.parcels import INLINE_BYTES, Parcel, Pool
-from raypar.cluster.protocol import Location, Outcome, Reply, Task, Ticket, made
+from raypar.cluster.protocol import Head, Location, Outcome, PlainReply, PlainTicket, Reply
 from raypar.comm import wire
 
 
@@ -23,49 +26,48 @@ class Server:
         self._lock = threading.Lock()
         self._turn = 0
         self._pool = Pool()
-        self._sockets: dict[tuple[int, int], socket.socket] = {}
+        self._lines: dict[tuple[int, int], Line] = {}
         self.address = wire.Door(here.address, here.node_id, secret[: wire.SECRET_BYTES], self._greet).address
 
-    def serve(self, turn: int, serial: int) -> tuple[Ticket | None, Reply]:
+    def serve(self, turn: int, serial: int) -> tuple[PlainTicket | None, PlainReply]:
         """Run calls until the line closes, or a reply needs Ray. Return the last reply, in case it did not arrive."""
-        last: tuple[Ticket | None, Reply] = None, Reply(Outcome.REFUSED)
-        if (peer := self._sockets.get((turn, serial))) is None:
+        last: tuple[PlainTicket | None, PlainReply] = None, Reply(Outcome.REFUSED)
+        with self._lock:
+            line = self._lines.get((turn, serial))
+        if line is None:
             return last
-        line, functions = Line(peer, spin=wire.spare_cores() > 0), list[bytes]()
+        executor, heads = self._executor, dict[int, Head]()
         try:
             while True:
-                number, head, function, common, own = line.receive()
-                if type(function) is bytes:
-                    functions.append(function)
-                elif type(function) is int:
-                    function = functions[function]
-                if own or not (common is None or type(common) is bytes):
+                number, index, head, common, own = line.receive(inf)
+                if head is not None:
+                    heads[index] = *head[:7], sys.intern(head[7]) if type(head[7]) is str else head[7]
+                if own or type(common) is tuple or type(common) is list:
                     common, own = line.unpack(common), [line.unpack(each) for each in own]
-                ticket, task = made(Ticket, (turn, number)), made(Task, (*head, function, common, own))
-                reply, store = self._executor.execute(ticket, task), task.store_result
-                del task, common, own  # Large arguments are not to be held while the rank is idle.
+                ticket = turn, number
+                reply = executor.execute(ticket, heads[index], common, own)
+                del common, own  # Large arguments are not to be held while the rank is idle.
                 last = ticket, reply
                 if type(reply[1]) is Parcel:
-                    last = ticket, self._send(line, reply, store)
+                    last = ticket, self._send(line, Reply(*reply), store=heads[index][6])
                 else:
-                    line.send(reply[:])
+                    line.send(dumps(reply, 5))
                 del reply
         except (OSError, NeedsRay):
             return last
         finally:
             self._pool = Pool()  # This caller may still be reading, and the next would not wait for it.
             with self._lock:
-                self._sockets.pop((turn, serial), None)
-                wire.hang_up(peer)
-                line.close()
+                self._lines.pop((turn, serial), None)
+                line.hang_up()
 
     def end_turns_before(self, turn: int) -> None:
         """Wake `serve`, so that the main thread is free for the next caller. A reply may still go out."""
         with self._lock:
             self._turn = turn
-            for key in [key for key in self._sockets if key[0] < turn]:
+            for key in [key for key in self._lines if key[0] < turn]:
                 with contextlib.suppress(OSError):
-                    self._sockets.pop(key).shutdown(socket.SHUT_RD)
+                    self._lines.pop(key).stop_receiving()
 
     def _send(self, line: Line, reply: Reply, store: bool) -> Reply:
         """Send a reply, and return a copy that holds on to none of the result's memory."""
@@ -73,18 +75,20 @@ class Server:
         if value.size > INLINE_BYTES:
             if store or not line.is_local or not (value := self._pool.write(value)):
                 raise NeedsRay
-            line.send((reply.outcome, line.pack(value), reply.balance, reply.output))
+            line.send(dumps((reply.outcome, line.pack(value), reply.balance, reply.output), 5))
             self._pool.recycle([value])  # A caller reads one reply before it sends its next call.
             return Reply(Outcome.UNSENDABLE, "large value (the socket closed)", reply.balance)
         reply = reply._replace(value=value.copy())
-        line.send((reply.outcome, line.pack(reply.value), reply.balance, reply.output))
+        line.send(dumps((reply.outcome, line.pack(reply.value), reply.balance, reply.output), 5))
         return reply
 
     def _greet(self, peer: socket.socket, hello: bytes) -> None:
-        turn, serial = frames.HELLO.unpack(hello)
-        with self._lock, contextlib.suppress(OSError):
-            if turn >= self._turn:
-                self._sockets[turn, serial] = peer
-            peer.sendall(self._answer)
+        turn, serial, with_trays = frames.HELLO.unpack(hello)
+        with self._lock:
+            try:
+                line = trays.answer(peer, self._answer, with_trays)
+            except OSError:
+                return peer.close()
             if turn < self._turn:
-                peer.close()
+                return line.hang_up()
+            self._lines[turn, serial] = line

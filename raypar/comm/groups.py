@@ -73,7 +73,7 @@ class Groups:
             self._switch(size, self.first(size))
 
     def restore(self) -> None:
-        if c10d._world.default_pg is not self.world:
+        if c10d._world._default_pg is not self.world:
             self._switch(None, self.world)
 
     def is_alive(self, group: dist.ProcessGroup | None) -> bool:

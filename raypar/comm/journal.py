@@ -42,6 +42,9 @@ class Journal:
         self._main = threading.main_thread().ident
 
     def begin_call(self, call: Hashable) -> None:
+        if not self._tallies:
+            self.call = call
+            return
         with self._lock:
             self.call, self.balance, self._tallies = call, 0, {}
 

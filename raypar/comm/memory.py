@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ import torch
 from raypar.comm.segments import AnyBytes, prefer_huge_pages
 
 HUGE_BYTES = 4 << 20
+# All addresses from 1. A copy to or from a slice of it takes a quarter of the time of one through ctypes.
+_ALL = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(1)).cast("B")
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,13 +42,44 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 def filled(data: Any, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     tensor = empty(shape, getattr(torch, dtype))
-    if type(data) is bytes and len(data) == tensor.nbytes:
-        ctypes.memmove(tensor.data_ptr(), data, len(data))
-    else:
-        memory_of(tensor)[:] = memoryview(data).cast("B")
+    memory_of(tensor)[:] = memoryview(data).cast("B")
+    return tensor
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values are simply the bytes at its address."""
+    strided = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return strided and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def form(tensor: torch.Tensor, most_bytes: int) -> tuple[bytes, str, tuple[int, ...]] | None:
+    """The arguments from which `small` makes a copy, if the tensor is small and has nothing but its values."""
+    if not is_dense(tensor) or (size := tensor.nbytes) > most_bytes or tensor.requires_grad or tensor.__dict__:
+        return None
+    start = tensor.data_ptr() - 1
+    if size and start < 0:
+        return None  # Its storage has been freed, as FSDP does.
+    return _ALL[start : start + size].tobytes(), _name(tensor.dtype), tuple(tensor.shape)
+
+
+def small(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty_like(_pattern(dtype, shape))
+    start = tensor.data_ptr() - 1
+    _ALL[start : start + tensor.nbytes] = data
     return tensor
 
 
 def view_of(data: memoryview, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     """A tensor on memory that may only be read."""
     return torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _pattern(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Torch takes half as long over `empty_like` as over `empty`."""
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+
+
+@functools.cache
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

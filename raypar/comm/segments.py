@@ -20,9 +20,13 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
+def are_on() -> bool:
+    return hasattr(os, "memfd_create") and os.environ.get("RAYPAR_SHARED_MEMORY") != "0"
+
+
 def create(reserve: int = 0) -> int:
     """Return a new segment's descriptor. Memory reserved now is an OSError if it is short, and never a bus error."""
-    if not hasattr(os, "memfd_create") or os.environ.get("RAYPAR_SHARED_MEMORY") == "0":
+    if not are_on():
         raise OSError("shared memory is off")
     descriptor = os.memfd_create("raypar")
     try:

@@ -14,7 +14,7 @@ from raypar.world.dispatcher import Call
 from raypar.world.echo import Sink
 from raypar.world.future import Future
 from raypar.world.session import Session
-from raypar.world.spread import END, Shape, Spread
+from raypar.world.spread import END, Shape, Spread, with_simple_arguments
 
 
 class Kept:
@@ -42,7 +42,7 @@ class Callee:
     _mark: Mark
     _function: Any
     _target: Kept | None = None
-    # A method's call with no arguments is always the same.
+    # A method's call with no arguments is always the same, and one with simple arguments nearly so.
     _bare: dict[bool, tuple[Spread, list[Task]]] = field(default_factory=dict)
     _echo: Sink | None = None
 
@@ -71,14 +71,17 @@ class Callee:
         return self._session.dispatcher.submit(call, seconds)
 
     def _tasks(self, args: Sequence[Any], kwargs: Mapping[str, Any], store: bool) -> tuple[Spread, list[Task]]:
-        if not (args or kwargs) and store in self._bare:
-            self._session.require_usable()
-            return self._bare[store]
+        target = self._target and self._target.key
+        if target and self._mark.kind != "split":
+            if store not in self._bare:
+                spread = self._spread((), {})
+                self._bare[store] = spread, spread.tasks(Verb.CALL, target, store=store)
+            spread, bare = self._bare[store]
+            if tasks := with_simple_arguments(bare, args, kwargs) if args or kwargs else bare:
+                self._session.require_usable()
+                return spread, tasks
         spread = self._spread(args, kwargs)
-        made = spread, spread.tasks(Verb.CALL, self._target.key if self._target else None, store=store)
-        if self._target and not (args or kwargs):
-            self._bare[store] = made
-        return made
+        return spread, spread.tasks(Verb.CALL, target, store=store)
 
     def _spread(self, args: Sequence[Any], kwargs: Mapping[str, Any], lasting: bool = False) -> Spread:
         self._session.require_usable()

@@ -9,45 +9,28 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pickle import dumps
 from typing import Any
 
 import ray
 
-from raypar.cluster import frames
+from raypar.cluster import frames, trays
 from raypar.cluster.frames import Line, NeedsRay
-from raypar.cluster.protocol import Grant, Outcome, Reply, Task, Ticket, made
-from raypar.comm import wire
+from raypar.cluster.protocol import Grant, Head, Outcome, Reply, Task, Ticket, made
+from raypar.comm import segments, wire
 
-SLICE_SECONDS = 0.02
 CONNECT_SECONDS = 2.0
 MOST_ATTEMPTS = 3  # After that, a rank's port counts as closed.
-MOST_FUNCTIONS = 1024  # On one connection.
-_DONT_WAIT = int(socket.MSG_DONTWAIT)
+MOST_HEADS = 256
 
 
-class _Connection(Line):
-    patience_ms = SLICE_SECONDS * 1000
-
-    def __init__(self, peer: socket.socket, serial: int) -> None:
-        super().__init__(peer)
-        self.serial = serial
-        self.functions: dict[bytes, int] = {}
-        self.serving: Sequence[Any] = ()
-        for option, microseconds in ((socket.SO_RCVTIMEO, int(SLICE_SECONDS * 1e6)), (socket.SO_SNDTIMEO, 900_000)):
-            peer.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, microseconds))
-
-    def call(self, number: int, task: Task) -> bytes | None:
-        """Send a task. Return its frame, if that means the same on every connection."""
-        function: Any = task.function
-        is_new = type(function) is bytes and function not in self.functions
-        if type(function) is bytes and not is_new:
-            function = self.functions[function]
-        frame = self.send(
-            (number, task[:7], function, self.pack(task.common), task.own and [self.pack(each) for each in task.own])
-        )
-        if is_new:
-            self.functions[function] = len(self.functions)
-        return None if type(task.function) is bytes else frame
+@dataclass(slots=True)
+class _Connection:
+    line: Line
+    serial: int
+    heads: set[int] = field(default_factory=set)  # Those that the rank has been sent.
+    serving: Sequence[Any] = ()
 
 
 class Channel:
@@ -55,7 +38,8 @@ class Channel:
         self.turn, self.size = grant.turn, len(grant.actors)
         self.lost: dict[int, Exception] = {}  # Ranks whose reply Ray could not bring.
         self._grant, self._node, self._unreachable = grant, node, unreachable
-        self._lines: dict[int, _Connection] = {}
+        self._connections: dict[int, _Connection] = {}
+        self._heads: dict[Head, int] = {}  # A task's head, with its function, is sent once and then by its number.
         self._serials = itertools.count()
         self._on_line: list[int] = []
         self._on_ray: dict[Any, tuple[int, Any]] = {}
@@ -63,55 +47,58 @@ class Channel:
 
     def send(self, ticket: Ticket, tasks: Sequence[Task], direct: bool) -> None:
         self._ticket, self._tasks = ticket, tasks
-        frame, framed = None, None
+        frame, framed, index, number = b"", None, 0, ticket[1]
         for rank, task in enumerate(tasks):
-            line = self._lines.get(rank) or (self._connect(rank) if direct else None)
+            connection = self._connections.get(rank) or (self._connect(rank) if direct else None)
             try:
-                if line is None or len(line.functions) >= MOST_FUNCTIONS:
+                if connection is None:
                     raise NeedsRay
-                if frame and task is framed:
-                    line.socket.sendall(frame)
+                line, heads = connection.line, connection.heads
+                if task is not framed or index not in heads:
+                    head, common, own, framed = task[:8], task[8], task[9], None
+                    index = self._heads.get(head) or self._add_head(head)
+                    if own or not (common is None or type(common) is bytes):
+                        common, own = line.pack(common), [line.pack(each) for each in own]
+                    frame = dumps((number, index, None if index in heads else head, common, own), 5)
+                    framed = None if line.outgoing else task
+                    line.send(frame)
+                    heads.add(index)
                 else:
-                    frame, framed = line.call(ticket.number, task), task
-                if not line.serving:
-                    line.serving = self._grant.actors[rank].serve.remote(self.turn, line.serial)
+                    line.send(frame)
+                if not connection.serving:
+                    connection.serving = self._grant.actors[rank].serve.remote(self.turn, connection.serial)
                 self._on_line.append(rank)
             except (NeedsRay, OSError) as error:
-                if line is not None and (line.serving or isinstance(error, OSError)):
+                if connection is not None and (connection.serving or isinstance(error, OSError)):
                     self._hang_up(rank)  # That ends its `serve`, and frees the actor for this call.
                 self._through_ray(rank)
 
     def is_direct(self) -> bool:
-        return len(self._lines) == self.size
+        return len(self._connections) == self.size
 
-    def receive(self, deadline: float | None = None) -> dict[int, Reply]:
-        """The replies that have come, after waiting for the rest a short while, or until `deadline`, at most."""
-        replies, flags, waiting, self._on_line = {}, 0 if deadline is None else _DONT_WAIT, self._on_line, []
+    def receive(self, deadline: float) -> dict[int, Reply]:
+        """The replies that have come, after waiting for the rest until `deadline` at most."""
+        replies, waiting, self._on_line = {}, self._on_line, []
         for rank in waiting:
-            line = self._lines[rank]
-            if deadline is not None:
-                line.wait(deadline - time.monotonic())
+            connection = self._connections[rank]
             try:
-                reply = made(Reply, line.receive(flags))
-                replies[rank] = (
-                    reply
-                    if reply[1] is None or type(reply[1]) is bytes
-                    else reply._replace(value=line.unpack(reply[1]))
-                )
-            except BlockingIOError:
-                flags = _DONT_WAIT
-                self._on_line.append(rank)
+                if (reply := connection.line.receive(deadline)) is None:
+                    self._on_line.append(rank)
+                elif type(reply[1]) is bytes or reply[1] is None:
+                    replies[rank] = made(Reply, reply)
+                else:
+                    replies[rank] = Reply(reply[0], connection.line.unpack(reply[1]), *reply[2:])
             except OSError:  # `serve` has ended. Its return value says how.
-                self._on_ray[line.serving[0]] = rank, line.serving[1]
+                self._on_ray[connection.serving[0]] = rank, connection.serving[1]
                 self._hang_up(rank)
         if self._on_ray:
-            self._collect(replies, 0 if flags else SLICE_SECONDS)
+            self._collect(replies, max(0.0, deadline - time.monotonic()))
         if not self._on_line and not self._on_ray:
             self._tasks = ()
         return replies
 
     def close(self) -> None:
-        for rank in list(self._lines):
+        for rank in list(self._connections):
             self._hang_up(rank)
 
     def _collect(self, replies: dict[int, Reply], seconds: float) -> None:
@@ -126,6 +113,13 @@ class Channel:
                 self._through_ray(rank)  # The rank never heard this call.
             else:
                 replies[rank] = reply._replace(value=stored) if reply.outcome == Outcome.STORED else reply
+
+    def _add_head(self, head: Head) -> int:
+        if len(self._heads) >= MOST_HEADS:
+            self._heads.clear()
+            for connection in self._connections.values():
+                connection.heads.clear()
+        return self._heads.setdefault(head, len(self._heads) + 1)
 
     def _through_ray(self, rank: int) -> None:
         reply, stored = self._grant.actors[rank].execute.remote(self._ticket, self._tasks[rank])
@@ -142,14 +136,15 @@ class Channel:
             return None
         peer = None
         try:
-            peer = wire.dial(
-                door, self._node, secret[: wire.SECRET_BYTES] + frames.HELLO.pack(self.turn, serial), CONNECT_SECONDS
-            )
+            hello = frames.HELLO.pack(self.turn, serial, segments.are_on())
+            peer = wire.dial(door, self._node, secret[: wire.SECRET_BYTES] + hello, CONNECT_SECONDS)
             peer.settimeout(CONNECT_SECONDS)
+            shown, line = trays.hear(peer)
             # Replies are unpickled too, so the rank has to show its half of the secret.
-            if not hmac.compare_digest(wire.read(peer, wire.SECRET_BYTES), secret[wire.SECRET_BYTES :]):
+            if not hmac.compare_digest(shown, secret[wire.SECRET_BYTES :]):
                 raise ConnectionError("wrong secret")
             peer.settimeout(None)
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 900_000))
         except OSError as error:
             if peer is not None:
                 peer.close()
@@ -158,10 +153,8 @@ class Channel:
                 door._replace(port=0, local="") if peer is None and isinstance(error, TimeoutError) else door
             ] += 1
             return None
-        line = self._lines[rank] = _Connection(peer, serial)
-        return line
+        connection = self._connections[rank] = _Connection(line, serial)
+        return connection
 
     def _hang_up(self, rank: int) -> None:
-        line = self._lines.pop(rank)
-        wire.hang_up(line.socket)
-        line.close()
+        self._connections.pop(rank).line.hang_up()

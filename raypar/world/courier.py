@@ -17,6 +17,7 @@ from raypar.world.channel import Channel
 from raypar.world.echo import Echo, Sink
 from raypar.world.link import Link
 
+SLICE_SECONDS = 0.02
 FIRST_LOOK_SECONDS = 0.1
 OUTPUT_LOOKS = 20
 _TROUBLE = (Outcome.FAILED, Outcome.REFUSED)
@@ -92,7 +93,7 @@ class Courier:
             if outcome is not None:
                 raise _with_causes(outcome)
 
-    def _take_off(self, tasks: Sequence[Task], seconds: float | None = None) -> Flight:
+    def _take_off(self, tasks: Sequence[Task], seconds: float = SLICE_SECONDS) -> Flight:
         self._link.require_open()
         channel, self._channel = self._channel, None  # It is put back only if all goes well.
         assert channel is not None
@@ -101,7 +102,7 @@ class Courier:
         self._in_the_air = channel, ticket
         # Connecting does not pay while callers take turns call by call.
         channel.send(ticket, tasks, direct=self._number > 1 or not self._contended)
-        return made(Flight, (channel, ticket, sent, channel.receive(seconds and sent + seconds)))
+        return made(Flight, (channel, ticket, sent, channel.receive(sent + seconds)))
 
     def _abandon(self) -> None:
         if self._channel is None and self._in_the_air is not None:
@@ -146,7 +147,7 @@ class Courier:
                 self._link.require_open()
                 self._echo.show()
                 tick()
-                fresh = channel.receive()
+                fresh = channel.receive(time.monotonic() + SLICE_SECONDS)
         finally:
             self._echo.flush()
 

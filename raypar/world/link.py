@@ -28,7 +28,8 @@ class Link:
     def __init__(self, options: Options, coordinator: Any = None, owner: bool = False) -> None:
         self.options, self.coordinator, self.owner = options, coordinator, owner
         self.closed = self._replaced = False
-        self._ray = _ray_session()
+        self._worker = ray._private.worker.global_worker
+        self._ray = getattr(self._worker, "core_worker", None)
         self.node: str = "" if is_client() else ray.get_runtime_context().get_node_id()
 
     def start(self, recipes: dict[str, Recipe], tell: Tell | None = None) -> list[RankInfo]:
@@ -112,7 +113,8 @@ class Link:
         shut_down(self.coordinator)
 
     def is_open(self) -> bool:
-        return not self.closed and _ray_session() is self._ray
+        """False also after `ray.shutdown()`. A Ray call then would start a new Ray unasked."""
+        return not self.closed and getattr(self._worker, "core_worker", None) is self._ray
 
     def require_open(self) -> None:
         if not self.is_open():
@@ -207,11 +209,6 @@ def make_way(name: str) -> None:
 def _unknown(name: str) -> UsageError:
     hint = did_you_mean(name, set(names()) - {name})
     return UsageError(f"No world is named {name!r}.{hint} `raypar status` lists the cluster's worlds.")
-
-
-def _ray_session() -> object:
-    """Changes when Ray is shut down. A Ray call after that would start a new Ray unasked."""
-    return getattr(ray._private.worker.global_worker, "core_worker", None)
 
 
 def _warn(notices: list[str]) -> None:

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import ray
 
-from raypar.cluster import codec
+from raypar.cluster import codec, simple
 from raypar.cluster.parcels import INLINE_BYTES, Pool, Shared
-from raypar.cluster.protocol import Outcome, Reply, Task, Verb
+from raypar.cluster.protocol import Outcome, Reply, Task, Verb, made
 from raypar.cluster.verdicts import name_ranks
 from raypar.errors import CollectiveMismatch, SerializationError, UsageError, describe_exception
 from raypar.layout.model import Layout
@@ -206,6 +206,8 @@ class Spread:
         return True
 
     def _decode(self, rank: int, reply: Reply) -> Any:
+        if reply.value is None:
+            return None
         if reply.outcome == Outcome.UNSENDABLE:
             raise SerializationError(
                 f"{self.name} ran, but rank {rank} cannot send back its result, a {reply.value}. "
@@ -214,7 +216,7 @@ class Spread:
             )
         try:
             if type(reply.value) is bytes:
-                return codec.decode(reply.value)
+                return simple.decode(reply.value)
             if reply.outcome == Outcome.STORED:
                 return ray.get(reply.value)
             joined = self.mark.kind == "split" and self.mark.join == "cat"  # Joining tensors copies them.
@@ -222,3 +224,19 @@ class Spread:
         except Exception as error:
             message = f"{self.name} ran, but rank {rank}'s result cannot be read here: {describe_exception(error)}."
             raise SerializationError(message, rank=rank) from error
+
+
+def with_simple_arguments(bare: list[Task], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Task] | None:
+    """The tasks of a call that had no arguments, with these. None unless they are small and simple."""
+    try:
+        common = simple.encode((None, args, kwargs or None))
+    except simple.NotSimple:
+        return None
+    if len(common) > INLINE_BYTES:
+        return None
+    tasks, last, task = [], None, bare[0]
+    for each in bare:
+        if each is not last:
+            last, task = each, made(Task, (*each[:8], common, ()))
+        tasks.append(task)
+    return tasks

@@ -1,0 +1,99 @@
+"""A line within a node: small frames lie in shared memory, at a quarter of a socket's cost."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import socket
+from time import monotonic
+from typing import Any
+
+from raypar.cluster.frames import BRISK_SECONDS, Line
+from raypar.comm import bells, segments, wire
+
+TRAY_BYTES = 16 * 1024  # For one direction: a bell, then a frame.
+WATCH_SECONDS = 1.0  # A sleeper looks this often whether the other process has gone.
+_ROOM = TRAY_BYTES - bells.BYTES
+
+
+class TrayLine(Line):
+    """A ring with an empty tray means that the socket has a frame, or has closed."""
+
+    def __init__(self, peer: socket.socket, outward: memoryview, inward: memoryview) -> None:
+        super().__init__(peer)
+        self._out, self._in = outward[bells.BYTES :], inward[bells.BYTES :]
+        self._bell, self._their_bell = bells.Bell(inward), bells.Bell(outward)
+        self._announce = self._their_bell.ring
+        self._on_socket = self._stopped = False
+
+    def send(self, frame: bytes) -> None:
+        if self.outgoing or len(frame) > _ROOM:
+            return super().send(frame)
+        self._out[: len(frame)] = frame
+        self._announce()
+
+    def receive(self, deadline: float) -> Any:
+        if not self._on_socket:
+            bell = self._bell
+            if not (bell.take(False) or (self._brisk and bell.spin(BRISK_SECONDS, deadline)) or self._sleep(deadline)):
+                return None
+            if self._stopped:
+                raise ConnectionError("this end has stopped receiving")
+            if (tray := self._in)[0]:  # No pickle begins with a zero.
+                message, tray[0] = pickle.loads(tray), 0
+                return message
+        message = super().receive(deadline)
+        self._on_socket = message is None
+        return message
+
+    def stop_receiving(self) -> None:
+        self._stopped = True
+        self._bell.ring()
+        super().stop_receiving()
+
+    def _sleep(self, deadline: float) -> bool:
+        began, spun, self._brisk = monotonic(), self._brisk, False
+        while not self._bell.take(True, min(deadline - monotonic(), WATCH_SECONDS)):
+            if self._poller.poll(0):  # A frame is announced before it is sent, so with no ring this is the end.
+                if not self._bell.take(False):
+                    raise ConnectionError("the connection closed")
+                break
+            if monotonic() >= deadline:
+                return False
+        self._brisk = not spun and monotonic() - began < BRISK_SECONDS
+        return True
+
+
+def answer(peer: socket.socket, secret: bytes, with_trays: bool) -> Line:
+    """A rank's end of a new connection. It shows its secret, and sends trays along if it can make them."""
+    with contextlib.ExitStack() as stack:
+        memory = None
+        with contextlib.suppress(OSError):
+            if with_trays and peer.family == socket.AF_UNIX:
+                descriptor = segments.create(2 * TRAY_BYTES)
+                stack.callback(os.close, descriptor)
+                mapped = segments.attach(descriptor, 2 * TRAY_BYTES, writable=True)
+                bells.Bell(mapped).create()
+                bells.Bell(mapped[TRAY_BYTES:]).create()
+                memory = mapped
+        if memory is None:
+            peer.sendall(secret)
+            return Line(peer)
+        socket.send_fds(peer, [secret], [descriptor])
+        return TrayLine(peer, memory[:TRAY_BYTES], memory[TRAY_BYTES:])
+
+
+def hear(peer: socket.socket) -> tuple[bytes, Line]:
+    """A caller's end of a new connection, and the secret that the rank has shown."""
+    secret, descriptors, status, _ = socket.recv_fds(peer, wire.SECRET_BYTES, 1)
+    try:
+        if status & socket.MSG_CTRUNC:
+            raise ConnectionError("this process is out of descriptors")
+        if not descriptors:
+            return secret + wire.read(peer, wire.SECRET_BYTES - len(secret)), Line(peer)
+        memory = segments.attach(descriptors[0], 2 * TRAY_BYTES, writable=True)
+        return secret, TrayLine(peer, memory[TRAY_BYTES:], memory[:TRAY_BYTES])
+    finally:
+        for each in descriptors:
+            os.close(each)
