@@ -15,10 +15,10 @@ from typing import Any
 
 from raypar.cluster.parcels import Parcel, Shared
 from raypar.comm import wire
+from raypar.comm.pace import Pace
 
 MOST_BYTES = 128 * 1024  # A frame fits in a socket's buffer, so sending does not wait for the reader.
 MOST_DESCRIPTORS = 32
-BRISK_SECONDS = 0.001  # A wait begins by spinning only if the last one was shorter than this.
 HELLO = struct.Struct("!QQ?15x")  # The turn, the connection's number within it, and whether memory may be shared.
 _LENGTH = struct.Struct("!I")
 _TRUNCATED = int(socket.MSG_CTRUNC)
@@ -38,7 +38,7 @@ class Line:
         self._filled = 0
         self._poller = select.poll()
         self._poller.register(peer, select.POLLIN)
-        self._brisk = False
+        self._pace = Pace()
         self._announce: Callable[[], object] = lambda: None  # Makes the other end look at the socket.
         self.outgoing: list[Shared] = []  # The segments that go with the next frame.
         self._incoming: list[int] = []
@@ -75,20 +75,17 @@ class Line:
 
     def receive(self, deadline: float) -> Any:
         """The next message, or None at `deadline`. Calling again goes on where this left off."""
-        began, buffer = monotonic(), self._buffer
-        ready = self._brisk and began < deadline and wire.spin(self._poller)
-        self._brisk = False
+        buffer = self._buffer
         while self._filled < 4 or self._filled < 4 + _LENGTH.unpack_from(buffer)[0]:
-            # Asleep in recv, a process would also be woken whenever its peer reads.
-            if not (ready or self._poller.poll(None if deadline == math.inf else max(0, deadline - monotonic()) * 1e3)):
+            if not self._pace.wait(self._poller.poll, self._poll, deadline):
                 return None
             count, ancillary, status, _ = self.socket.recvmsg_into((buffer[self._filled :],), _ANCILLARY)
             for _, _, data in ancillary:
                 self._incoming += array.array("i", data)
             if count == 0 or status & _TRUNCATED:
                 raise ConnectionError("the connection closed, or this process is out of descriptors")
-            self._filled, ready = self._filled + count, False
-        self._filled, self._brisk = 0, monotonic() - began < BRISK_SECONDS
+            self._filled += count
+        self._filled = 0
         return pickle.loads(buffer[4:])
 
     def stop_receiving(self) -> None:
@@ -107,3 +104,7 @@ class Line:
             os.close(self._incoming.pop())
 
     __del__ = close
+
+    def _poll(self, deadline: float) -> bool:
+        """Asleep in recv, a process would also be woken whenever its peer reads."""
+        return bool(self._poller.poll(None if deadline == math.inf else max(0, deadline - monotonic()) * 1000))

@@ -9,7 +9,7 @@ import socket
 from time import monotonic
 from typing import Any
 
-from raypar.cluster.frames import BRISK_SECONDS, Line
+from raypar.cluster.frames import Line
 from raypar.comm import bells, segments, wire
 
 TRAY_BYTES = 16 * 1024  # For one direction: a bell, then a frame.
@@ -35,8 +35,7 @@ class TrayLine(Line):
 
     def receive(self, deadline: float) -> Any:
         if not self._on_socket:
-            bell = self._bell
-            if not (bell.take(False) or (self._brisk and bell.spin(BRISK_SECONDS, deadline)) or self._sleep(deadline)):
+            if not (self._bell.take(False) or self._pace.wait(self._bell.take, self._sleep, deadline)):
                 return None
             if self._stopped:
                 raise ConnectionError("this end has stopped receiving")
@@ -53,15 +52,13 @@ class TrayLine(Line):
         super().stop_receiving()
 
     def _sleep(self, deadline: float) -> bool:
-        began, spun, self._brisk = monotonic(), self._brisk, False
         while not self._bell.take(True, min(deadline - monotonic(), WATCH_SECONDS)):
             if self._poller.poll(0):  # A frame is announced before it is sent, so with no ring this is the end.
-                if not self._bell.take(False):
-                    raise ConnectionError("the connection closed")
-                break
+                if self._bell.take(False):
+                    break
+                raise ConnectionError("the connection closed")
             if monotonic() >= deadline:
                 return False
-        self._brisk = not spun and monotonic() - began < BRISK_SECONDS
         return True
 
 

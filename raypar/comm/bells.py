@@ -7,18 +7,16 @@ counts `sem_post` and a successful wait as synchronising memory, so this holds o
 from __future__ import annotations
 
 import ctypes
-import math
 from _multiprocessing import SemLock
 from collections.abc import Callable
-from os import sched_yield
 from time import monotonic
 
-from raypar.comm.wire import spare_cores
+from raypar.comm import pace
 
 BYTES = 128  # For one pair: the semaphore, then the cards.
 CARDS = (slice(64, 88), slice(96, 120))
 SPINS = 300  # About 0.03 ms.
-YIELD_SECONDS = 0.0005  # Waking a core that has gone to sleep costs more than a message.
+YIELD_SECONDS = 0.0005
 SLICE_SECONDS = 0.02
 _COUNTING = 1  # The kind of SemLock that is a plain semaphore.
 
@@ -35,7 +33,7 @@ class Bell:
         semaphore = SemLock._rebuild(ctypes.addressof(self._memory), _COUNTING, SemLock.SEM_VALUE_MAX, None)
         self.ring: Callable[[], None] = semaphore.release
         self.take: Callable[..., bool] = semaphore.acquire  # take(False), or take(True, seconds).
-        self._spins = range(SPINS if spare_cores() >= 0 else 1)
+        self._spins = range(SPINS if pace.spare_cores() >= 0 else 1)
 
     def create(self) -> None:
         if _libc.sem_init(self._memory, 1, 0):
@@ -48,22 +46,9 @@ class Bell:
             for _ in self._spins:
                 if take(False):
                     return True
-            if self.spin(YIELD_SECONDS):
+            if pace.spin(take, monotonic() + YIELD_SECONDS):
                 return True
         while not take(True, SLICE_SECONDS):
             if is_hopeless():
                 return take(False)
         return True
-
-    def spin(self, seconds: float, deadline: float = math.inf) -> bool:
-        """Take a ring if one comes soon, without going to sleep."""
-        take, end = self.take, 0.0
-        while True:
-            for _ in range(4):
-                sched_yield()  # Where processes outnumber cores, this is what lets the peer run.
-                if take(False):
-                    return True
-            now = monotonic()
-            if now >= (end := end or min(now + seconds, deadline)):
-                return False
-            _libc.sched_yield()  # Unlike Python's, this lets the process's other threads have the GIL.

@@ -8,10 +8,11 @@ import socket
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import monotonic
 from typing import NamedTuple, NoReturn
 
-from raypar.comm import wire
-from raypar.comm.bells import Bell
+from raypar.comm import pace, wire
+from raypar.comm.bells import YIELD_SECONDS, Bell
 from raypar.comm.generation import Generation
 from raypar.comm.records import GroupInfo, Record, digest
 
@@ -66,8 +67,8 @@ class Handshake:
             for position, peer, _ in peers:
                 peer.sendall(CARD.pack(mark, splits[0][position], splits[1][position]) if splits else card)
             for position, peer, poller in peers:
-                if spin:
-                    wire.spin(poller)
+                if spin and not poller.poll(0):
+                    pace.spin(poller.poll, monotonic() + YIELD_SECONDS)
                 expected = CARD.pack(mark, splits[1][position], splits[0][position]) if splits else card
                 if wire.read(peer, CARD.size) != expected:
                     self._generation.fail(f"rank {self._group.members[position]} does not match {record}")

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hmac
-import os
-import select
 import socket
 import struct
 import sys
@@ -17,7 +15,6 @@ SECRET_BYTES = 16
 HELLO_BYTES = 32
 HELLO_SECONDS = 60.0
 PEER_HELLO = struct.Struct("!QQIB11x")  # generation, group, the dialling rank, purpose
-SPINS = 150
 CHECKS, MESSAGES = 0, 1
 
 
@@ -102,21 +99,6 @@ def read_into(peer: socket.socket, view: memoryview) -> None:
         if count == 0:
             raise ConnectionError("the peer closed the connection")
         view = view[count:]
-
-
-def spin(poller: select.poll) -> bool:
-    """Look for data for about 0.1 ms. Waking a core that has gone to sleep costs more than a small message."""
-    for _ in range(SPINS):
-        if poller.poll(0):
-            return True
-        os.sched_yield()  # Where processes outnumber cores, this is what lets the peer run.
-    return False
-
-
-def spare_cores() -> int:
-    """This process's cores, less one for each rank of its node. A rank that spins on the last ones only delays others."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return cores - int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def hang_up(peer: socket.socket) -> None:
