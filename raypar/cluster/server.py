@@ -7,12 +7,12 @@ import socket
 import sys
 import threading
 from math import inf
-from pickle import dumps
 from typing import Any
 
-from raypar.cluster import frames, trays
+from raypar.cluster import trays
 from raypar.cluster.executor import Executor
-from raypar.cluster.frames import Line, NeedsRay
+from raypar.cluster.frames import HELLO, of_reply, read_call
+from raypar.cluster.line import Line, NeedsRay
 from raypar.cluster.parcels import INLINE_BYTES, Parcel, Pool
 from raypar.cluster.protocol import Head, Location, Outcome, PlainReply, PlainTicket, Reply
 from raypar.comm import wire
@@ -38,12 +38,10 @@ class Server:
             return last
         executor, heads = self._executor, dict[int, Head]()
         try:
-            while True:
-                number, index, head, common, own = line.receive(inf)
-                if head is not None:
+            while (frame := line.receive(inf)) is not None:
+                number, index, head, common, own = read_call(line, frame)
+                if head is not None:  # Python looks up a method quickly only by a name that it has interned.
                     heads[index] = *head[:7], sys.intern(head[7]) if type(head[7]) is str else head[7]
-                if own or type(common) is tuple or type(common) is list:
-                    common, own = line.unpack(common), [line.unpack(each) for each in own]
                 ticket = turn, number
                 reply = executor.execute(ticket, heads[index], common, own)
                 del common, own  # Large arguments are not to be held while the rank is idle.
@@ -51,15 +49,16 @@ class Server:
                 if type(reply[1]) is Parcel:
                     last = ticket, self._send(line, Reply(*reply), store=heads[index][6])
                 else:
-                    line.send(dumps(reply, 5))
+                    line.send(of_reply(line, reply))
                 del reply
         except (OSError, NeedsRay):
-            return last
+            pass
         finally:
             self._pool = Pool()  # This caller may still be reading, and the next would not wait for it.
             with self._lock:
                 self._lines.pop((turn, serial), None)
                 line.hang_up()
+        return last
 
     def end_turns_before(self, turn: int) -> None:
         """Wake `serve`, so that the main thread is free for the next caller. A reply may still go out."""
@@ -75,15 +74,15 @@ class Server:
         if value.size > INLINE_BYTES:
             if store or not line.is_local or not (value := self._pool.write(value)):
                 raise NeedsRay
-            line.send(dumps((reply.outcome, line.pack(value), reply.balance, reply.output), 5))
+            line.send(of_reply(line, reply._replace(value=value)))
             self._pool.recycle([value])  # A caller reads one reply before it sends its next call.
             return Reply(Outcome.UNSENDABLE, "large value (the socket closed)", reply.balance)
         reply = reply._replace(value=value.copy())
-        line.send(dumps((reply.outcome, line.pack(reply.value), reply.balance, reply.output), 5))
+        line.send(of_reply(line, reply))
         return reply
 
     def _greet(self, peer: socket.socket, hello: bytes) -> None:
-        turn, serial, with_trays = frames.HELLO.unpack(hello)
+        turn, serial, with_trays = HELLO.unpack(hello)
         with self._lock:
             try:
                 line = trays.answer(peer, self._answer, with_trays)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
+from itertools import starmap
 from pickle import PickleBuffer, dumps, loads
 from typing import Any
 
-ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
-MOST_TENSOR_BYTES = 4096
-_WITH_TENSORS = b"T"  # After the pickle's own end.
+from raypar.cluster.parcels import INLINE_BYTES
+
+_NUMBERS = frozenset((type(None), bool, int, float, complex))
+ATOMS = _NUMBERS | {str, bytes}
+_CONTAINERS = frozenset((tuple, list, dict))
+_TENSOR, _WITH_TENSORS = b"T", b"W"  # After the pickle's own end.
 _HOLE = PickleBuffer(bytearray())  # Unpickling fills each from a list, and need not look up a function to do it.
 
 
@@ -18,20 +22,21 @@ class NotSimple(Exception):
 
 
 def encode(value: Any) -> bytes:
-    if type(value) in ATOMS:
+    kind = type(value)
+    if kind in ATOMS:
         return dumps(value, 5)
+    if kind not in _CONTAINERS:
+        return dumps(_form(value), 5) + _TENSOR
     forms: list[Any] = []
-    outline = _outline(value, set(), forms)
-    if not forms:
-        return dumps(outline, 5)
-    return dumps((None if outline is _HOLE else dumps(outline, 5, buffer_callback=_left_out), forms), 5) + _WITH_TENSORS
+    outline = dumps(_outline(value, set(), forms), 5, buffer_callback=_left_out)
+    return dumps((outline, forms), 5) + _WITH_TENSORS if forms else outline
 
 
 def decode(data: bytes) -> Any:
-    if data[-1] != _WITH_TENSORS[0]:
-        return loads(data)
-    (outline, forms), small = loads(data), memory().small
-    return loads(outline, buffers=[small(*each) for each in forms]) if outline else small(*forms[0])
+    value, tag = loads(data), data[-1:]
+    if tag == _TENSOR:
+        return memory().small(*value)
+    return loads(value[0], buffers=starmap(memory().small, value[1])) if tag == _WITH_TENSORS else value
 
 
 @functools.cache
@@ -43,23 +48,29 @@ def memory() -> Any:
 
 
 def _outline(value: Any, seen: set[int], forms: list[Any]) -> Any:
-    """A copy of a container or tensor with a hole for each tensor, whose form is added to `forms`."""
+    """A copy with a hole for each tensor, whose form is added to `forms`."""
     kind = type(value)
+    if kind in ATOMS:
+        if len(value) > INLINE_BYTES:
+            raise NotSimple
+        return value
     if id(value) in seen or len(seen) > 16:
         raise NotSimple
     seen.add(id(value))
-    if kind is tuple or kind is list:
-        if len(value) <= 64:
-            parts = []
-            for each in value:
-                parts.append(each if type(each) in ATOMS else _outline(each, seen, forms))
-            return tuple(parts) if kind is tuple else parts
-    elif kind is dict:
-        if len(value) <= 64 and ATOMS.issuperset(map(type, value)):
-            return {key: each if type(each) in ATOMS else _outline(each, seen, forms) for key, each in value.items()}
-    elif kind is getattr(sys.modules.get("torch"), "Tensor", None) and (form := memory().form(value, MOST_TENSOR_BYTES)):
-        forms.append(form)
+    if kind not in _CONTAINERS:
+        forms.append(_form(value))
         return _HOLE
+    if len(value) > 64 or (kind is dict and not ATOMS.issuperset(map(type, value))):
+        raise NotSimple
+    parts = []
+    for each in value.values() if kind is dict else value:
+        parts.append(each if type(each) in _NUMBERS else _outline(each, seen, forms))
+    return dict(zip(value, parts, strict=True)) if kind is dict else kind(parts)
+
+
+def _form(value: Any) -> Any:
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and (form := memory().form(value)):
+        return form
     raise NotSimple
 
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import socket
 from time import monotonic
-from typing import Any
 
-from raypar.cluster.frames import Line
+from raypar.cluster.line import Line
 from raypar.comm import bells, segments, wire
 
-TRAY_BYTES = 16 * 1024  # For one direction: a bell, then a frame.
+TRAY_BYTES = 16 * 1024  # For one direction: a bell, a byte that says whether there is a frame, and the frame.
 WATCH_SECONDS = 1.0  # A sleeper looks this often whether the other process has gone.
-_ROOM = TRAY_BYTES - bells.BYTES
+_FULL, _FRAME = bells.BYTES, bells.BYTES + 1
 
 
 class TrayLine(Line):
@@ -22,29 +20,31 @@ class TrayLine(Line):
 
     def __init__(self, peer: socket.socket, outward: memoryview, inward: memoryview) -> None:
         super().__init__(peer)
-        self._out, self._in = outward[bells.BYTES :], inward[bells.BYTES :]
+        self._out, self._in = outward, inward
+        self._frame = inward[_FRAME:]
         self._bell, self._their_bell = bells.Bell(inward), bells.Bell(outward)
         self._announce = self._their_bell.ring
         self._on_socket = self._stopped = False
 
     def send(self, frame: bytes) -> None:
-        if self.outgoing or len(frame) > _ROOM:
+        if self.outgoing or (end := _FRAME + len(frame)) > TRAY_BYTES:
             return super().send(frame)
-        self._out[: len(frame)] = frame
+        self._out[_FRAME:end] = frame
+        self._out[_FULL] = 1
         self._announce()
 
-    def receive(self, deadline: float) -> Any:
+    def receive(self, deadline: float) -> memoryview | None:
         if not self._on_socket:
             if not (self._bell.take(False) or self._pace.wait(self._bell.take, self._sleep, deadline)):
                 return None
             if self._stopped:
                 raise ConnectionError("this end has stopped receiving")
-            if (tray := self._in)[0]:  # No pickle begins with a zero.
-                message, tray[0] = pickle.loads(tray), 0
-                return message
-        message = super().receive(deadline)
-        self._on_socket = message is None
-        return message
+            if self._in[_FULL]:
+                self._in[_FULL] = 0
+                return self._frame
+        frame = super().receive(deadline)
+        self._on_socket = frame is None
+        return frame
 
     def stop_receiving(self) -> None:
         self._stopped = True

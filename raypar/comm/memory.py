@@ -12,6 +12,7 @@ import torch
 
 from raypar.comm.segments import AnyBytes, prefer_huge_pages
 
+SMALL_BYTES = 4096
 HUGE_BYTES = 4 << 20
 # All addresses from 1. A copy to or from a slice of it takes a quarter of the time of one through ctypes.
 _ALL = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(1)).cast("B")
@@ -52,20 +53,24 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return strided and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def form(tensor: torch.Tensor, most_bytes: int) -> tuple[bytes, str, tuple[int, ...]] | None:
+def form(tensor: torch.Tensor) -> tuple[bytes, str] | None:
     """The arguments from which `small` makes a copy, if the tensor is small and has nothing but its values."""
-    if not is_dense(tensor) or (size := tensor.nbytes) > most_bytes or tensor.requires_grad or tensor.__dict__:
+    if not tensor.is_cpu or tensor.requires_grad or tensor.__dict__:
         return None
-    start = tensor.data_ptr() - 1
-    if size and start < 0:
-        return None  # Its storage has been freed, as FSDP does.
-    return _ALL[start : start + size].tobytes(), _name(tensor.dtype), tuple(tensor.shape)
+    try:
+        start, (size, kind) = tensor.data_ptr() - 1, _kind(tensor.dtype, tensor.shape)
+    except RuntimeError:  # It is sparse or nested.
+        return None
+    if not size or start < 0 or not tensor.is_contiguous() or tensor.is_neg():
+        return None
+    return _ALL[start : start + size].tobytes(), kind
 
 
-def small(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.empty_like(_pattern(dtype, shape))
+def small(data: bytes, kind: str) -> torch.Tensor:
+    pattern, size = _pattern(kind)
+    tensor = torch.empty_like(pattern)  # Torch takes half as long over this as over `empty`.
     start = tensor.data_ptr() - 1
-    _ALL[start : start + tensor.nbytes] = data
+    _ALL[start : start + size] = data
     return tensor
 
 
@@ -75,11 +80,15 @@ def view_of(data: memoryview, dtype: str, shape: Sequence[int]) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=256)
-def _pattern(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """Torch takes half as long over `empty_like` as over `empty`."""
-    return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+def _kind(dtype: torch.dtype, shape: torch.Size) -> tuple[int, str]:
+    """The size of such a tensor, or 0 if it is not small and plain, and its description."""
+    name, size = str(dtype).removeprefix("torch."), shape.numel() * dtype.itemsize
+    is_plain = not (dtype.is_complex or name.startswith("q"))  # Those may be conjugated, or have a scale.
+    return size * (is_plain and size <= SMALL_BYTES), " ".join((name, *map(str, shape)))
 
 
-@functools.cache
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+@functools.lru_cache(maxsize=256)
+def _pattern(kind: str) -> tuple[torch.Tensor, int]:
+    dtype, *shape = kind.split()
+    tensor = torch.empty([*map(int, shape)], dtype=getattr(torch, dtype), device="cpu")
+    return tensor, tensor.nbytes

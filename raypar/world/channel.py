@@ -10,14 +10,14 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pickle import dumps
 from typing import Any
 
 import ray
 
-from raypar.cluster import frames, trays
-from raypar.cluster.frames import Line, NeedsRay
-from raypar.cluster.protocol import Grant, Head, Outcome, Reply, Task, Ticket, made
+from raypar.cluster import trays
+from raypar.cluster.frames import HELLO, of_call, read_reply
+from raypar.cluster.line import Line, NeedsRay
+from raypar.cluster.protocol import Grant, Head, Outcome, Reply, Task, Ticket
 from raypar.comm import segments, wire
 
 CONNECT_SECONDS = 2.0
@@ -55,11 +55,9 @@ class Channel:
                     raise NeedsRay
                 line, heads = connection.line, connection.heads
                 if task is not framed or index not in heads:
-                    head, common, own, framed = task[:8], task[8], task[9], None
+                    head, framed = task[:8], None
                     index = self._heads.get(head) or self._add_head(head)
-                    if own or not (common is None or type(common) is bytes):
-                        common, own = line.pack(common), [line.pack(each) for each in own]
-                    frame = dumps((number, index, None if index in heads else head, common, own), 5)
+                    frame = of_call(line, number, index, None if index in heads else head, task[8], task[9])
                     framed = None if line.outgoing else task
                     line.send(frame)
                     heads.add(index)
@@ -82,12 +80,10 @@ class Channel:
         for rank in waiting:
             connection = self._connections[rank]
             try:
-                if (reply := connection.line.receive(deadline)) is None:
+                if (frame := connection.line.receive(deadline)) is None:
                     self._on_line.append(rank)
-                elif type(reply[1]) is bytes or reply[1] is None:
-                    replies[rank] = made(Reply, reply)
                 else:
-                    replies[rank] = Reply(reply[0], connection.line.unpack(reply[1]), *reply[2:])
+                    replies[rank] = read_reply(connection.line, frame)
             except OSError:  # `serve` has ended. Its return value says how.
                 self._on_ray[connection.serving[0]] = rank, connection.serving[1]
                 self._hang_up(rank)
@@ -136,7 +132,7 @@ class Channel:
             return None
         peer = None
         try:
-            hello = frames.HELLO.pack(self.turn, serial, segments.are_on())
+            hello = HELLO.pack(self.turn, serial, segments.are_on())
             peer = wire.dial(door, self._node, secret[: wire.SECRET_BYTES] + hello, CONNECT_SECONDS)
             peer.settimeout(CONNECT_SECONDS)
             shown, line = trays.hear(peer)
