@@ -1,7 +1,9 @@
 """The direct channel, and the trace."""
 
 import json
+import math
 import pickle
+import random
 import socket
 import time
 
@@ -15,7 +17,9 @@ import torch.distributed as dist
 import raypar
 from raypar.cluster import frames, trays
 from raypar.cluster.functions import Pickled
-from raypar.comm import wire
+from raypar.cluster.line import MOST_BYTES, Line
+from raypar.cluster.parcels import INLINE_BYTES
+from raypar.comm import bells, pace, wire
 from tests.helpers import assert_works, eventually, python
 
 
@@ -35,6 +39,52 @@ def test_calls_use_unix_sockets_and_go_on_when_those_break(world):
         wire.hang_up(line.socket)  # While idle, or in the middle of a call.
         future.result(30) if future else counter.append(1)
     assert counter.copy() == [[1] * 6] * 4
+
+
+@pytest.mark.parametrize("with_trays", [True, False])
+def test_values_of_every_size_arrive_with_trays_and_without(world, monkeypatch, with_trays):
+    monkeypatch.setenv("RAYPAR_SHARED_MEMORY", str(int(with_trays)))
+    copy = pickle.loads(ray.cloudpickle.dumps(world))
+    for _ in range(2):
+        copy.run(int)
+    assert {type(line) for line in lines(copy).values()} == {trays.TrayLine if with_trays else Line}
+    edges = (trays.TRAY_BYTES - bells.BYTES, INLINE_BYTES, MOST_BYTES)
+    for size in (0, 1, *(edge + step for edge in edges for step in range(-75, 5))):
+        data = random.Random(size).randbytes(size)
+        assert copy.run(bytes, data) == [data] * 4
+
+
+def test_trays_go_with_their_connection_even_if_the_caller_just_vanishes(world):
+    def mapped():
+        maps = psutil.Process(world.ranks[0].pid).memory_maps(grouped=False)
+        return sum("memfd:raypar" in each.path and each.size == 2 * trays.TRAY_BYTES for each in maps)
+
+    for _ in range(5):
+        copy = pickle.loads(ray.cloudpickle.dumps(world))
+        assert [copy.run(int) for _ in range(2)] == [[0] * 4] * 2
+    eventually(lambda: mapped() == 1)
+    for line in lines(copy).values():
+        line.close()  # As when its process dies: no bell is rung.
+    eventually(lambda: mapped() == 0)
+    assert_works(world)
+
+
+def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(monkeypatch):
+    clock, log = [100.0], []
+    monkeypatch.setattr(pace, "monotonic", lambda: clock[0])
+    pacer = pace.Pace()
+
+    def wait(seconds):
+        def taking(name):
+            clock[0] += seconds
+            return log.append(name) or True
+
+        assert pacer.wait(lambda _: taking("spin"), lambda _: taking("sleep"), math.inf)
+        return log.pop()
+
+    assert [wait(each) for each in (0.1, 1e-5, 1e-5, 0.01, 1e-5)] == ["sleep", "sleep", "spin", "spin", "sleep"]
+    clock[0] += pace.MOST_REST_SECONDS
+    assert wait(1e-5) == "spin"
 
 
 def test_a_closed_port_means_rays_path(world):

@@ -1,6 +1,7 @@
 """The promises hold on every path: shared memory, Gloo, Ray collective, and the unchecked line that NCCL uses."""
 
 import contextlib
+import functools
 import itertools
 import os
 import resource
@@ -18,7 +19,7 @@ from raypar.comm.device import DeviceLine
 from raypar.comm.gloo import gloo_backend, plain_group
 from raypar.comm.journal import Journal
 from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.comm.shared import HALF_BYTES
+from raypar.comm.shared import HALF_BYTES, RELAY_BYTES
 from tests import chaos, conformance
 from tests.conformance import CHECKS, Groups
 from tests.faults import FAULTS
@@ -96,6 +97,28 @@ def test_shared_memory_reduces_in_rank_order_to_the_same_bits(world, size):
         found = used(group)
         dist.destroy_process_group(group)
         return found == {"shared": True, "gloo": "NoneType"}
+
+    assert world.run(on_rank) == [True] * 4
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_large_all_reduce_goes_in_relay_and_keeps_rank_order(world, size):
+    def on_rank():
+        group, me = dist.new_group(range(size)), dist.get_rank()
+        if me >= size:
+            return True
+        cases = [(torch.float32, OPS.AVG, torch.add), (torch.int32, OPS.BXOR, torch.bitwise_xor)]
+        for extra, (dtype, op, combine) in enumerate(cases):
+            count = 8 * size * RELAY_BYTES // 4 + 7 * extra
+            base = torch.randn(count, generator=torch.Generator().manual_seed(0)) * 1000
+            expected = functools.reduce(combine, (base.roll(rank).to(dtype) for rank in range(size)))
+            before, mine, after = torch.full((9,), me), base.roll(me).to(dtype), torch.full((9,), -me)
+            for each, its_op in ((before, OPS.MAX), (mine, op), (after, OPS.MIN)):  # They use the same memory.
+                dist.all_reduce(each, its_op, group)
+            assert torch.equal(mine, expected / size if op == OPS.AVG else expected)
+            assert before.tolist() == (-after).tolist() == [size - 1] * 9
+        dist.destroy_process_group(group)
+        return True
 
     assert world.run(on_rank) == [True] * 4
 
@@ -189,7 +212,7 @@ def test_diagnosis_where_the_host_runs_ahead_of_the_device():
 
 
 def test_a_repeated_all_reduce_is_exact_whichever_way_each_rank_takes(world):
-    """From its second time on, an all-reduce of one shape takes a short way, unless its tensor does not suit that."""
+    """From its third time on, an all-reduce of one shape takes a short way, unless its tensor does not suit that."""
 
     def check():
         me = raypar.current()

@@ -120,6 +120,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return NotImplemented  # A Parameter's own reduction comes back here with its data.
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             return NotImplemented if tensor.is_cpu else (_same, (tensor.detach().cpu(),))
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise ValueError("a tensor's memory has been freed, as FSDP does between passes")
         memory = simple.memory()
         plain = memory.is_dense(tensor)
         self.buffers.append(pickle.PickleBuffer(memory.memory_of(tensor if plain else memory.flat_bytes(tensor.cpu()))))

@@ -49,7 +49,7 @@ class Executor:
         self._functions = Loaded()
         self._trace: Trace | None = None
         self._repairs = Repairs()
-        self._generation = self.groups.fabric and self.groups.fabric.generation
+        self._generation = self.groups.fabric.generation if self.groups.fabric else None
         set_current(root)
 
     def execute(self, ticket: PlainTicket, head: Head, common: Any, own: Sequence[Any]) -> PlainReply:

@@ -31,7 +31,7 @@ class Router:
         self._generation = fabric.generation
         self._lines: dict[bool, HostLine | DeviceLine] = {}
         self._batch: list[dist.Work] | None = None
-        self._rehearsed: dict[tuple[Any, ...], tuple[HostLine, Any, str]] = {}
+        self._rehearsed: dict[tuple[Any, ...], tuple[HostLine, Any, str] | None] = {}
 
     def collective(self, operation: Operation, op: str, details: str, splits: Any = None) -> dist.Work:
         options, generation = operation.args[-1], self._current()
@@ -47,11 +47,13 @@ class Router:
             if (key := (tensor.dtype, tensor.shape, options.reduceOp.op)) not in self._rehearsed:
                 if len(self._rehearsed) >= MOST_REHEARSED:
                     self._rehearsed = {}
+                self._rehearsed[key] = None  # Many shapes never come again.
+            elif self._rehearsed[key] is None:
                 self._rehearsed[key] = line, line.rehearse(operation), record.signature
         return work
 
     def repeat_all_reduce(self, tensor: torch.Tensor, op: Any, seconds: float = 0.0) -> bool:
-        """Run a blocking all-reduce by the short way, if one like it has run. Peers may take either way."""
+        """Run a blocking all-reduce by the short way, if two like it have run. Peers may take either way."""
         known, generation = self._rehearsed.get((tensor.dtype, tensor.shape, op)), self._generation
         if known is None or known[1] is None or self.fabric.stale or generation is not self.fabric.generation:
             return False

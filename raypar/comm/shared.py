@@ -1,6 +1,6 @@
 """Collectives through shared memory, for CPU ranks on one node.
 
-Each member has a segment with two halves, which only it writes. A round is: write one half, shake hands, read the
+Each member has a segment with two halves. A round is: write one of your own, shake hands, read the
 peers'. The handshake rings and waits for `bells`, which synchronise memory. A half is written again two rounds later,
 and by then every peer has shown that it has done reading.
 
@@ -28,6 +28,7 @@ from raypar.comm.records import Record
 from raypar.layout.shares import share_bounds
 
 HALF_BYTES = 2 << 20
+RELAY_BYTES = 1 << 20
 MOST_MEMBERS = 64
 SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * bells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
@@ -149,14 +150,16 @@ class SharedTransport:
         for tensor in tensors:
             flat = self._output(tensor)
             count, step = flat.numel(), HALF_BYTES // flat.itemsize
-            if self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
+            if self._size > 1 and flat.nbytes >= 8 * self._size * RELAY_BYTES and flat.dtype not in _HALVES:
+                self._all_reduce_in_relay(flat, op)
+            elif self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
                 self._all_reduce_in_shares(flat, op)
-                continue
-            for part in (flat,) if count <= step else flat.split(step):
-                slots = self._slots(part.dtype, 0, part.numel())
-                slots[self._me].copy_(part)
-                self._meet()
-                self._combine(slots, part, op, part)
+            else:
+                for part in (flat,) if count <= step else flat.split(step):
+                    slots = self._slots(part.dtype, 0, part.numel())
+                    slots[self._me].copy_(part)
+                    self._meet()
+                    self._combine(slots, part, op, part)
 
     allreduce_coalesced = allreduce
 
@@ -197,6 +200,34 @@ class SharedTransport:
     def alltoall_base(self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: Any) -> None:
         received = self._output(output).split(split_elements(output, rows_in, self._size))
         self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
+
+    def _all_reduce_in_relay(self, flat: Tensor, op: Any) -> None:
+        """Each chunk is reduced in place in one half, whoever's it is, by one member in each round.
+
+        That takes a third less time than shares do, but the members start a round apart, so it needs many chunks.
+        """
+        me, size, copy = self._me, self._size, ctypes.memmove
+        combine: Any = _COMBINE[flat.dtype][op]
+        chunks = flat.split(RELAY_BYTES // flat.itemsize)
+
+        def total_of(index: int) -> Tensor:
+            member, half = divmod(index % (size + 1), 2)
+            return self._slots(flat.dtype, 0, chunks[index].numel(), half)[member]
+
+        self._meet()  # Nobody is reading any half now.
+        for turn in range(len(chunks) + size):
+            if 0 <= turn - me < len(chunks):
+                chunk, total = chunks[turn - me], total_of(turn - me)
+                if me == 0:
+                    copy(total.data_ptr(), chunk.data_ptr(), chunk.nbytes)
+                else:
+                    combine(total, chunk, out=total)
+                if me == size - 1 and op == _Op.AVG:
+                    total.div_(size)
+            if turn >= size:
+                chunk = chunks[turn - size]
+                copy(chunk.data_ptr(), total_of(turn - size).data_ptr(), chunk.nbytes)
+            self._meet()
 
     def _all_reduce_in_shares(self, flat: Tensor, op: Any) -> None:
         """Each member reduces one share of each chunk. A round carries one chunk's parts and the last one's totals.

@@ -71,7 +71,7 @@ class Callee:
         return self._session.dispatcher.submit(call, seconds)
 
     def _tasks(self, args: Sequence[Any], kwargs: Mapping[str, Any], store: bool) -> tuple[Spread, list[Task]]:
-        target = self._target and self._target.key
+        target = self._target.key if self._target else None
         if target and self._mark.kind != "split":
             if store not in self._bare:
                 spread = self._spread((), {})
