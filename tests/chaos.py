@@ -199,7 +199,9 @@ def main():
     args, history = parser.parse_args(), []
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
     fatal = args.faults // 50  # Apart from the rest, since new processes would hide a leak.
-    with raypar.launch("tp=2,dp=2", device="cpu", channel=args.channel, collectives=args.collectives) as world:
+    # Left to itself, glibc keeps a few freed MiB in each of its arenas, which would look like a leak.
+    options = {"runtime_env": {"env_vars": {"MALLOC_TRIM_THRESHOLD_": "131072"}}, "device": "cpu"}
+    with raypar.launch("tp=2,dp=2", channel=args.channel, collectives=args.collectives, **options) as world:
         tally = run(world, args.faults - fatal, args.seed, False, lambda: history.append(usage(world)))
         tally += run(world, fatal, args.seed, True)
     ray.shutdown()

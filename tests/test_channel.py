@@ -167,6 +167,7 @@ def test_a_trace_shows_who_waited_for_whom_even_after_an_error(world, tmp_path):
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     spans = {(each["pid"], each["name"]): each for each in events if each["ph"] == "X"}
     assert set(spans) >= {(rank, name) for rank in range(4) for name in ("late", "barrier", "all_reduce")}
+    assert not {each["tid"] for each in spans.values()} & set(range(4))
     waited = spans[1, "all_reduce"]["args"]
     assert waited["waited for rank"] == 3 and waited["waited (ms)"] > 100 and "test_channel.py" in waited["detail"]
     assert world.run(lambda: dist.group.WORLD.router.fabric.generation.journal.trace) == [None] * 4

@@ -32,7 +32,7 @@ class Line:
 
     def __init__(self, peer: socket.socket) -> None:
         self.socket, self.is_local = peer, peer.family == socket.AF_UNIX
-        self._buffer = memoryview(bytearray(MOST_BYTES + 4))
+        self._buffer: memoryview | None = None
         self._filled = 0
         self._poller = select.poll()
         self._poller.register(peer, select.POLLIN)
@@ -73,7 +73,7 @@ class Line:
 
     def receive(self, deadline: float) -> memoryview | None:
         """The next frame, to be read before the next `send`. None at `deadline`; calling again goes on from there."""
-        buffer = self._buffer
+        buffer = self._buffer = self._buffer or memoryview(bytearray(MOST_BYTES + 4))
         while self._filled < 4 or self._filled < 4 + _LENGTH.unpack_from(buffer)[0]:
             if not self._pace.wait(self._poller.poll, self._poll, deadline):
                 return None

@@ -46,6 +46,7 @@ def timeline(ranks: Sequence[Sequence[Span]], infos: Sequence[RankInfo]) -> dict
     origin = min((span.start for spans in ranks for span in spans), default=0.0)
     events: list[dict[str, Any]] = []
     meetings: defaultdict[Hashable, list[dict[str, Any]]] = defaultdict(list)
+    first_track = 10 ** (len(str(len(infos))) + 2)  # Perfetto moves up a track that has its rank's number.
     for info, spans in zip(infos, ranks, strict=True):
         events.append(
             {"ph": "M", "pid": info.rank, "name": "process_name", "args": {"name": f"rank {info.rank} on {info.node}"}}
@@ -53,7 +54,7 @@ def timeline(ranks: Sequence[Sequence[Span]], infos: Sequence[RankInfo]) -> dict
         tracks: dict[tuple[str, int], list[Any]] = {}
         for span in sorted(spans, key=lambda each: each.start):
             level = 0  # Asynchronous operations overlap, which spans on one track may not.
-            while (track := tracks.setdefault((span.track, level), [len(tracks) + 1, 0.0]))[1] > span.start:
+            while (track := tracks.setdefault((span.track, level), [first_track + len(tracks), 0.0]))[1] > span.start:
                 level += 1
             track[1] = span.end
             times = {"ts": (span.start - origin) * 1e6, "dur": (span.end - span.start) * 1e6}

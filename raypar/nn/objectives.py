@@ -48,9 +48,7 @@ class Plain:
                 "The default loss needs class numbers: labels in a dict, or (inputs, targets) for a Sequential. "
                 "For any other, pass loss=, a function of (output, microbatch) that returns (sum, count)."
             )
-        logits = self.output(result, batch).flatten(0, -2)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return functional.cross_entropy(logits, targets.flatten(), reduction="sum"), (targets != IGNORED).sum()
+        return _summed_loss(self.output(result, batch).flatten(0, -2), targets.flatten()), (targets != IGNORED).sum()
 
     def _targets(self, batch: Any) -> Tensor | None:
         return batch[1] if isinstance(batch, tuple) and len(batch) == 2 else None
@@ -105,9 +103,7 @@ class Language(Transformer):
         counted = targets != IGNORED
         if hasattr(head, "local"):
             return token_losses(head.local(result[0][counted]), targets[counted], IGNORED, self.me).sum(), counted.sum()
-        logits = head(result[0][counted])
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return functional.cross_entropy(logits, targets[counted], reduction="sum"), counted.sum()
+        return _summed_loss(head(result[0][counted]), targets[counted]), counted.sum()
 
     def _own(self, arguments: dict[str, Any]) -> dict[str, Any]:
         ids, seen = arguments["input_ids"], arguments.pop("attention_mask", None)
@@ -142,3 +138,8 @@ def objective_for(model: Any, me: Rank) -> Plain:
             f"Only a causal language model's sequences are shared over cp, not a {type(model).__name__}'s."
         )
     return Transformer(model, me) if family_of(model) else Plain(model, me)
+
+
+def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return functional.cross_entropy(wide, targets, reduction="sum")

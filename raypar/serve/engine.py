@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypar.serve.host import LOST, Host
-from raypar.serve.web import Refusal
+from raypar.serve.web import queue_full
 from raypar.serve.worker import Turn
 
 PROMPT_TOKENS = 2048  # In one step of one dp replica, unless a single prompt has more. Others' tokens wait for them.
@@ -39,7 +39,7 @@ class Engine:
 
     def add(self, jobs: Sequence[Job]) -> None:
         if sum(job.wanted for each in (self._waiting, *self._running) for job in each) + len(jobs) > self.room:
-            raise Refusal(503, "The server's queue is full. Try again.", code="queue_full")
+            raise queue_full()
         for job in jobs:
             job.key = next(self._keys)
         self._waiting += jobs

@@ -20,7 +20,7 @@ from raypar.serve.engine import Engine
 from raypar.serve.host import Host
 from raypar.serve.replica import Replica
 from raypar.serve.schemas import Chat, Classification, Completion
-from raypar.serve.web import Refusal, error_response, read_body
+from raypar.serve.web import Refusal, error_response, queue_full, read_body
 from raypar.serve.worker import Worker
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ class Server(Replica):
 
     async def _classify(self, request: Classification, path: str) -> Response:
         if self._host.meters.requests >= self._room:
-            raise Refusal(503, "The server's queue is full. Try again.", code="queue_full")
+            raise queue_full()
         async with self._host.request(path):
             texts = [request.input] if isinstance(request.input, str) else request.input
             rows = (await asyncio.to_thread(self._tokenizer, texts, verbose=False)).input_ids

@@ -20,6 +20,10 @@ class Refusal(Exception):
         self.status, self.param, self.code = status, param, code
 
 
+def queue_full() -> Refusal:
+    return Refusal(503, "The server's queue is full. Try again.", code="queue_full")
+
+
 async def read_body(request: Request, most: int) -> bytes:
     declared, body = request.headers.get("content-length", ""), bytearray()
     too_large = Refusal(413, f"The request's body is larger than the limit of {most:,} bytes.", code="body_too_large")

@@ -1,4 +1,4 @@
-"""Carrying one turn's calls to the ranks: over a socket where that works, and else as Ray actor calls."""
+"""Carrying one turn's calls to the ranks: over a line of its own where that works, and else as Ray actor calls."""
 
 from __future__ import annotations
 

@@ -48,8 +48,7 @@ class Courier:
         self._number = 0
         self._in_the_air: tuple[Channel, Ticket] | None = None  # The last call that was sent.
         self._contended = False  # The last turn went to another caller.
-        self._plain_echo = Echo()
-        self._echo: Sink = self._plain_echo
+        self._echo = Echo()
 
     def take(self, grant: Grant) -> None:
         self._channel, self._number, self.infos = Channel(grant, self._link.node, self._unreachable), 0, grant.infos
@@ -75,20 +74,19 @@ class Courier:
         flight: Flight | None = None,
     ) -> list[Reply]:  # fmt: skip
         """Return every rank's reply, or raise the call's first cause. `tick` is called while waiting, and may raise."""
-        self._echo = sink or self._plain_echo
         while True:
             if flight is None and self._channel is None:
                 self.take(self._link.ask("acquire", self.name, tick=tick))
             try:
-                (channel, ticket, sent, fresh), flight = flight or self._take_off(tasks), None
-                outcome = _uneventful(fresh, len(tasks)) or self._follow(ticket, channel, fresh, sent, tick)
+                sent, flight = flight or self._take_off(tasks), None
+                outcome = _uneventful(sent.fresh, len(tasks)) or self._follow(sent, tick, sink or self._echo)
             except BaseException:
                 self._abandon()
                 raise
             if isinstance(outcome, list):
-                self._channel = channel
+                self._channel = sent.channel
                 return outcome
-            channel.close()
+            sent.channel.close()
             self._contended = outcome is None
             if outcome is not None:
                 raise _with_causes(outcome)
@@ -110,10 +108,9 @@ class Courier:
             self._link.tell("cancel", ticket)
             channel.close()
 
-    def _follow(
-        self, ticket: Ticket, channel: Channel, fresh: dict[int, Reply], sent: float, tick: Callable[[], None]
-    ) -> list[Reply] | RayparError | None:
+    def _follow(self, flight: Flight, tick: Callable[[], None], echo: Sink) -> list[Reply] | RayparError | None:
         """Wait for the replies, or for a verdict. None means that the turn was over and nothing ran."""
+        channel, ticket, sent, fresh = flight
         replies: dict[int, Reply] = {}
         # A call whose turn is over may sit unanswered behind the next caller's, so then look at once.
         look_at, report, troubled = sent + FIRST_LOOK_SECONDS * (not self._contended), Report(), False
@@ -122,17 +119,17 @@ class Courier:
                 replies |= fresh
                 for _ in range(OUTPUT_LOOKS):  # A rank's earlier output is to be shown before its reply's.
                     if not report.verdict and fresh.keys() & report.more_output:
-                        report = self._look(ticket, tick)
+                        report = self._look(ticket, tick, echo)
                 urgent = not troubled and bool(channel.lost or any(each.outcome in _TROUBLE for each in fresh.values()))
                 troubled |= urgent
                 balanced = sum(each.balance for each in replies.values()) % BALANCE_MODULUS == 0
                 answered = len(replies) + len(channel.lost) == channel.size
                 if urgent or (troubled or not balanced if answered else time.monotonic() >= look_at):
-                    report = self._look(ticket, tick)
+                    report = self._look(ticket, tick, echo)
                     pause = min(0.25, max(0.05, (time.monotonic() - sent) / 4))
                     look_at = time.monotonic() + max(pause, channel.size / 1000)
                 for rank, reply in sorted(fresh.items()):
-                    self._echo.write(rank, reply.output)
+                    echo.write(rank, reply.output)
                 if answered and not troubled and not report.verdict and (balanced or report.finished):
                     return [replies[rank] for rank in range(len(replies))]
                 if report.replaced_for > time.monotonic() - sent or (report.refused and not report.verdict):
@@ -145,16 +142,16 @@ class Courier:
                 if answered:
                     time.sleep(0.02)
                 self._link.require_open()
-                self._echo.show()
+                echo.show()
                 tick()
                 fresh = channel.receive(time.monotonic() + SLICE_SECONDS)
         finally:
-            self._echo.flush()
+            echo.flush()
 
-    def _look(self, ticket: Ticket, tick: Callable[[], None]) -> Report:
+    def _look(self, ticket: Ticket, tick: Callable[[], None], echo: Sink) -> Report:
         report: Report = self._link.ask("inspect", ticket, tick=tick)
         for rank, output in sorted(report.output.items()):
-            self._echo.write(rank, output)
+            echo.write(rank, output)
         if report.warning:
             warnings.warn(report.warning, SlowRankWarning, stacklevel=2)
         return report
