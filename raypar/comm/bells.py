@@ -6,8 +6,8 @@ counts `sem_post` and a successful wait as synchronising memory, so this holds o
 
 from __future__ import annotations
 
+import _multiprocessing
 import ctypes
-from _multiprocessing import SemLock
 from collections.abc import Callable
 from time import monotonic
 
@@ -30,7 +30,9 @@ class Bell:
         self.cards = [memory[each] for each in CARDS]
         self._memory = (ctypes.c_char * 64).from_buffer(memory)
         # Python's own wrapper, on a semaphore that has no name. It takes a fifth of the time of a call through ctypes.
-        semaphore = SemLock._rebuild(ctypes.addressof(self._memory), _COUNTING, SemLock.SEM_VALUE_MAX, None)
+        if (wrapper := getattr(_multiprocessing, "SemLock", None)) is None:
+            raise OSError("this Python was built without semaphores")
+        semaphore = wrapper._rebuild(ctypes.addressof(self._memory), _COUNTING, wrapper.SEM_VALUE_MAX, None)
         self.ring: Callable[[], None] = semaphore.release
         self.take: Callable[..., bool] = semaphore.acquire  # take(False), or take(True, seconds).
         self._spins = range(SPINS if pace.spare_cores() >= 0 else 1)
