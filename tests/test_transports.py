@@ -216,15 +216,16 @@ def test_a_repeated_all_reduce_is_exact_whichever_way_each_rank_takes(world):
 
     def check():
         me = raypar.current()
-        for group, dtype, op in itertools.product(
-            (me.group(), me.group("tp")), (torch.float32, torch.bfloat16), (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
+        for group, dtype, op, rows in itertools.product(
+            (me.group(), me.group("tp")), (torch.float32, torch.bfloat16), (OPS.SUM, OPS.AVG), (2, 20_001)
         ):
+            base = (torch.arange(3.0 * rows) % 7).view(rows, 3)
             ranks = dist.get_process_group_ranks(group)
             for turn in range(6):
                 with torch.inference_mode(turn == 4):
-                    tensor = torch.arange(6.0, dtype=dtype).view(2, 3) * (me.rank + turn)
+                    tensor = base.to(dtype) * (me.rank + turn)
                 tensor = tensor.t().contiguous().t() if turn == me.rank else tensor
-                expected = torch.arange(6.0).view(2, 3) * sum(rank + turn for rank in ranks)
+                expected = base * sum(rank + turn for rank in ranks)
                 dist.all_reduce(tensor, op, group)
                 assert torch.equal(tensor, (expected / (len(ranks) if op == dist.ReduceOp.AVG else 1)).to(dtype))
             assert group.router.repeat_all_reduce(tensor, op)

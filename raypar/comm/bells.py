@@ -1,4 +1,4 @@
-"""Small messages between processes on one node, with no system call while the receiver is awake.
+"""Small messages between processes on one node.
 
 Each ordered pair has a POSIX semaphore and two places for a card, in the sender's shared memory. POSIX
 counts `sem_post` and a successful wait as synchronising memory, so this holds on any processor.
@@ -15,7 +15,6 @@ from raypar.comm import pace
 
 BYTES = 128  # For one pair: the semaphore, then the cards.
 CARDS = (slice(64, 88), slice(96, 120))
-SPINS = 300  # About 0.03 ms.
 YIELD_SECONDS = 0.0005
 SLICE_SECONDS = 0.02
 _COUNTING = 1  # The kind of SemLock that is a plain semaphore.
@@ -35,7 +34,6 @@ class Bell:
         semaphore = wrapper._rebuild(ctypes.addressof(self._memory), _COUNTING, wrapper.SEM_VALUE_MAX, None)
         self.ring: Callable[[], None] = semaphore.release
         self.take: Callable[..., bool] = semaphore.acquire  # take(False), or take(True, seconds).
-        self._spins = range(SPINS if pace.spare_cores() >= 0 else 1)
 
     def create(self) -> None:
         if _libc.sem_init(self._memory, 1, 0):
@@ -44,12 +42,8 @@ class Bell:
     def wait(self, spin: bool, is_hopeless: Callable[[], object]) -> bool:
         """Take one ring. False if none is left and `is_hopeless`."""
         take = self.take
-        if spin:
-            for _ in self._spins:
-                if take(False):
-                    return True
-            if pace.spin(take, monotonic() + YIELD_SECONDS):
-                return True
+        if take(False) or (spin and pace.spin(take, monotonic() + YIELD_SECONDS)):
+            return True
         while not take(True, SLICE_SECONDS):
             if is_hopeless():
                 return take(False)

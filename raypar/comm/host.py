@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,12 +52,12 @@ class HostLine:
                 wire.background(self._collectives)
         return work
 
-    def rehearse(self, operation: Operation) -> Callable[[torch.Tensor, Record], None] | None:
+    def rehearse(self, operation: Operation) -> shared.Repeat | None:
         """A short way to repeat an all-reduce that has just run, if shared memory has one."""
         op: Any = operation.args[-1].reduceOp.op
         return self._shared.rehearse(operation.outputs[0], op) if self._shared and shared.suits(operation) else None
 
-    def repeat(self, all_reduce: Callable[[torch.Tensor, Record], None], tensor: torch.Tensor, record: Record) -> bool:
+    def repeat(self, all_reduce: shared.Repeat, tensor: torch.Tensor, record: Record) -> bool:
         """False, with nothing done, if other collectives have yet to run."""
         if self._queue or self._closed:
             return False

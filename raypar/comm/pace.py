@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable
 from os import sched_yield
 from time import monotonic
@@ -47,9 +46,3 @@ def spin(look: Look, until: float) -> bool:
         _libc.sched_yield()  # Unlike Python's, this also lets the process's other threads have the GIL.
         if look(0):
             return True
-
-
-def spare_cores() -> int:
-    """This process's cores, less one for each rank of its node."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return cores - int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -29,9 +30,12 @@ from raypar.layout.shares import share_bounds
 
 HALF_BYTES = 2 << 20
 RELAY_BYTES = 1 << 20
+RELAY_OFFSET = 2048  # A large tensor starts near a page's start, and a copy between like offsets is slower.
 MOST_MEMBERS = 64
 SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * bells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
+
+Repeat = Callable[[Tensor, Record], None]
 
 _Op: Any = dist.ReduceOp.RedOpType
 _ARITHMETIC = {_Op.SUM: torch.add, _Op.PRODUCT: torch.mul, _Op.MIN: torch.minimum, _Op.MAX: torch.maximum}
@@ -123,23 +127,25 @@ class SharedTransport:
             tensor, flat = self._staged.pop()
             tensor.copy_(flat.view(tensor.shape))
 
-    def rehearse(self, like: Tensor, op: Any) -> Callable[[Tensor, Record], None] | None:
+    def rehearse(self, like: Tensor, op: Any) -> Repeat | None:
         """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if large."""
-        size, agree, copy = like.nbytes, self._handshake.agree, ctypes.memmove
-        if not 0 < size <= (HALF_BYTES if self._size == 2 else ONE_ROUND_BYTES):
+        me, size, agree, copy = self._me, like.nbytes, self._handshake.agree, ctypes.memmove
+        if not 0 < size <= HALF_BYTES:
             return None
+        if self._size > 2 and size > ONE_ROUND_BYTES:
+            return self._in_shares(like.dtype, like.numel(), op)
         plain = self._size == 2 and op != _Op.AVG
         combine: Any = _COMBINE[like.dtype][op]
         slots = [[each.view(like.shape) for each in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
-        own = [each[self._me].data_ptr() for each in slots]
+        own = [each[me].data_ptr() for each in slots]
 
         def all_reduce(tensor: Tensor, record: Record) -> None:
             half = self._half
             copy(own[half], tensor.data_ptr(), size)
             agree(record)
             self._half = half ^ 1
-            if plain:
-                combine(*slots[half], out=tensor)
+            if plain:  # Its own part is read from the tensor, which is about to be written anyway.
+                combine(slots[half][0], tensor, out=tensor) if me else combine(tensor, slots[half][1], out=tensor)
             else:
                 self._combine(slots[half], tensor, op, tensor)
 
@@ -153,7 +159,9 @@ class SharedTransport:
             if self._size > 1 and flat.nbytes >= 8 * self._size * RELAY_BYTES and flat.dtype not in _HALVES:
                 self._all_reduce_in_relay(flat, op)
             elif self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
-                self._all_reduce_in_shares(flat, op)
+                for part in flat.split(step):
+                    self._in_shares(part.dtype, part.numel(), op)(part, self._record)
+                self._met = True
             else:
                 for part in (flat,) if count <= step else flat.split(step):
                     slots = self._slots(part.dtype, 0, part.numel())
@@ -209,55 +217,43 @@ class SharedTransport:
         me, size, copy = self._me, self._size, ctypes.memmove
         combine: Any = _COMBINE[flat.dtype][op]
         chunks = flat.split(RELAY_BYTES // flat.itemsize)
-
-        def total_of(index: int) -> Tensor:
-            member, half = divmod(index % (size + 1), 2)
-            return self._slots(flat.dtype, 0, chunks[index].numel(), half)[member]
-
+        places = itertools.cycle(divmod(index, 2) for index in range(size + 1))
+        totals = [
+            self._slots(flat.dtype, RELAY_OFFSET, chunk.numel(), half)[member]
+            for chunk, (member, half) in zip(chunks, places, strict=False)
+        ]
+        spans = [
+            (chunk.data_ptr(), total.data_ptr(), chunk.nbytes) for chunk, total in zip(chunks, totals, strict=True)
+        ]
         self._meet()  # Nobody is reading any half now.
         for turn in range(len(chunks) + size):
-            if 0 <= turn - me < len(chunks):
-                chunk, total = chunks[turn - me], total_of(turn - me)
+            if 0 <= (index := turn - me) < len(chunks):
                 if me == 0:
-                    copy(total.data_ptr(), chunk.data_ptr(), chunk.nbytes)
+                    copy(spans[index][1], spans[index][0], spans[index][2])
                 else:
-                    combine(total, chunk, out=total)
+                    combine(totals[index], chunks[index], out=totals[index])
                 if me == size - 1 and op == _Op.AVG:
-                    total.div_(size)
+                    totals[index].div_(size)
             if turn >= size:
-                chunk = chunks[turn - size]
-                copy(chunk.data_ptr(), total_of(turn - size).data_ptr(), chunk.nbytes)
+                copy(*spans[turn - size])
             self._meet()
 
-    def _all_reduce_in_shares(self, flat: Tensor, op: Any) -> None:
-        """Each member reduces one share of each chunk. A round carries one chunk's parts and the last one's totals.
+    def _in_shares(self, dtype: torch.dtype, count: int, op: Any) -> Repeat:
+        """An all-reduce of up to a half's worth, in two rounds: each member reduces one share, and all collect them."""
+        me, item, agree, copy = self._me, dtype.itemsize, self._handshake.agree, ctypes.memmove
+        shares = [(first * item, end - first) for first, end in share_bounds(count, self._size)]
+        parts = [self._slots(dtype, *shares[me], half) for half in (0, 1)]
 
-        It copies by address: making a view of each part would take a good part of the time.
-        """
-        me, slot, item, copy = self._me, self._slot_bytes, flat.itemsize, ctypes.memmove
-        count, address, step = flat.numel(), flat.data_ptr(), slot // item * self._size
-        done: list[tuple[int, int]] = []
-        for start in range(0, count + step, step):
-            shares = share_bounds(min(step, count - start), self._size) if start < count else []
-            half = self._half * HALF_BYTES
-            for member, (first, end) in enumerate(shares):
-                if member != me:
-                    copy(self._bases[me] + half + member * slot, address + (start + first) * item, (end - first) * item)
-            self._meet()
-            for member, (first, end) in enumerate(done):
-                copy(
-                    address + (start - step + first) * item,
-                    self._bases[member] + half + member * slot,
-                    (end - first) * item,
-                )
-            if done := shares:
-                first, end = shares[me]
-                parts = list(self._slots(flat.dtype, me * slot, end - first, self._half ^ 1))
-                parts[me], total = (
-                    flat[start + first : start + end],
-                    self._slots(flat.dtype, me * slot, end - first)[me],
-                )
-                self._combine(parts, total, op, total)
+        def all_reduce(tensor: Tensor, record: Record) -> None:
+            half, address = self._half, tensor.data_ptr()
+            copy(self._bases[me] + half * HALF_BYTES, address, count * item)
+            agree(record)
+            self._combine(parts[half], total := parts[half ^ 1][me], op, total)
+            agree(record)
+            for base, (offset, length) in zip(self._bases, shares, strict=True):
+                copy(address + offset, base + (half ^ 1) * HALF_BYTES + offset, length * item)
+
+        return all_reduce
 
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
         self._require(inputs, output)

@@ -10,7 +10,7 @@ import raypar
 from raypar.comm.gloo import gloo_backend, plain_group
 from tests.bench.common import Result
 
-SIZES = (("4 KiB", 2**12, 10, 100, 10), ("1 MiB", 2**20, 10, 30, 5), ("64 MiB", 2**26, 4, 4, 3))
+SIZES = (("4 KiB", 2**12, 10, 100, 10), ("1 MiB", 2**20, 10, 30, 5), ("64 MiB", 2**26, 8, 4, 3))
 
 
 class Contest:
