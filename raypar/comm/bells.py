@@ -1,7 +1,7 @@
 """Small messages between processes on one node.
 
-Each ordered pair has a POSIX semaphore and two places for a card, in the sender's shared memory. POSIX
-counts `sem_post` and a successful wait as synchronising memory, so this holds on any processor.
+Each ordered pair has a POSIX semaphore and two places for a card, in the sender's shared memory. POSIX counts
+`sem_post` and a successful wait as synchronising memory, so this holds on any processor.
 """
 
 from __future__ import annotations
