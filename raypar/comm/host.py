@@ -62,7 +62,7 @@ class HostLine:
         if self._queue or self._closed:
             return False
         journal, record.waited = self._generation.journal, True
-        journal.open(record)
+        journal.open(record, depth=3)
         with self._turn:
             all_reduce(tensor, record)
         journal.close(record)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import sys
 import threading
@@ -48,9 +49,10 @@ class Journal:
         with self._lock:
             self.call, self.balance, self._tallies = call, 0, {}
 
-    def open(self, record: Record) -> None:
+    def open(self, record: Record, depth: int = 2) -> None:
+        """The user's line is at least `depth` frames up."""
         record.started, record.mark = time.monotonic(), digest(record.signature)
-        record.file, record.line = _user_line(sys._getframe(2))
+        record.file, record.line = _user_line(sys._getframe(depth))
         # Threads that Python did not start, such as autograd's, work for the main thread.
         if threading.get_ident() != self._main and not isinstance(threading.current_thread(), threading._DummyThread):
             record.side_thread = True
@@ -59,7 +61,7 @@ class Journal:
             record.call = self.call
             self._pending[record] = None
             self._recent.append(record)
-            if record.lane.source is not None or not record.is_message:
+            if record.lane.target is None or record.lane.source is not None:
                 self._count(record)
 
     def resolve_source(self, record: Record, source: int) -> None:
@@ -101,7 +103,7 @@ class Journal:
         mark = hash((digest(key), source or 0, target or 0, tag or 0, record.seq, record.mark))
         tally.digest ^= mark
         members = record.group.members
-        if record.is_message:
+        if target is not None:
             self.balance += mark if record.op == "send" else -mark
         else:
             self.balance += mark * (1 - len(members)) if self.rank == members[0] else mark
@@ -114,7 +116,12 @@ class Journal:
 def _user_line(frame: FrameType) -> tuple[str, int]:
     """The innermost line outside torch and raypar."""
     at: FrameType | None = frame
-    while at is not None and ((file := at.f_code.co_filename).startswith(_LIBRARIES) or file.endswith(_RAY_COLLECTIVE)):
+    while at is not None and _is_library(at.f_code.co_filename):
         at = at.f_back
     at = at or frame
     return at.f_code.co_filename, at.f_lineno
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or file.endswith(_RAY_COLLECTIVE)

@@ -74,6 +74,12 @@ def small(data: bytes, kind: str) -> torch.Tensor:
     return tensor
 
 
+def read_into(target: memoryview, tensor: torch.Tensor) -> None:
+    """Copy the bytes of a dense tensor of the target's size."""
+    start = tensor.data_ptr() - 1
+    target[:] = _ALL[start : start + len(target)]
+
+
 def view_of(data: memoryview, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     """A tensor on memory that may only be read."""
     return torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)

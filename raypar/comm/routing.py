@@ -44,7 +44,7 @@ class Router:
         work = self._noted(line.issue(operation, record, not options.asyncOp))
         if op == "all_reduce" and not options.asyncOp and isinstance(line, HostLine) and len(operation.outputs) == 1:
             tensor = operation.outputs[0]
-            if (key := (tensor.dtype, tensor.shape, options.reduceOp.op)) not in self._rehearsed:
+            if (key := (tensor.dtype, tensor.shape, int(options.reduceOp.op))) not in self._rehearsed:
                 if len(self._rehearsed) >= MOST_REHEARSED:
                     self._rehearsed = {}
                 self._rehearsed[key] = None  # Many shapes never come again.
@@ -54,7 +54,7 @@ class Router:
 
     def repeat_all_reduce(self, tensor: torch.Tensor, op: Any, seconds: float = 0.0) -> bool:
         """Run a blocking all-reduce by the short way, if two like it have run. Peers may take either way."""
-        known, generation = self._rehearsed.get((tensor.dtype, tensor.shape, op)), self._generation
+        known, generation = self._rehearsed.get((tensor.dtype, tensor.shape, int(op))), self._generation
         if known is None or known[1] is None or self.fabric.stale or generation is not self.fabric.generation:
             return False
         if generation.aborted or generation.fault or not (tensor.is_cpu and tensor.layout is torch.strided):

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from raypar.comm import bells, segments
 from raypar.comm.handshake import Handshake
+from raypar.comm.memory import read_into
 from raypar.comm.operation import Operation, split_elements
 from raypar.comm.records import Record
 from raypar.layout.shares import share_bounds
@@ -129,7 +130,7 @@ class SharedTransport:
 
     def rehearse(self, like: Tensor, op: Any) -> Repeat | None:
         """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if large."""
-        me, size, agree, copy = self._me, like.nbytes, self._handshake.agree, ctypes.memmove
+        me, size, agree = self._me, like.nbytes, self._handshake.agree
         if not 0 < size <= HALF_BYTES:
             return None
         if self._size > 2 and size > ONE_ROUND_BYTES:
@@ -137,11 +138,11 @@ class SharedTransport:
         plain = self._size == 2 and op != _Op.AVG
         combine: Any = _COMBINE[like.dtype][op]
         slots = [[each.view(like.shape) for each in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
-        own = [each[me].data_ptr() for each in slots]
+        own = [self._memory[me][start : start + size] for start in (0, HALF_BYTES)]
 
         def all_reduce(tensor: Tensor, record: Record) -> None:
             half = self._half
-            copy(own[half], tensor.data_ptr(), size)
+            read_into(own[half], tensor)
             agree(record)
             self._half = half ^ 1
             if plain:  # Its own part is read from the tensor, which is about to be written anyway.

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ from ray.dag import InputNode, MultiOutputNode
 
 import raypar
 from tests.bench.common import Result, in_turns
-from tests.helpers import python, sum_of_ranks
+from tests.helpers import ROOT, sum_of_ranks
 
 
 class Worker:
@@ -69,16 +70,23 @@ def _one_node(size):
         _end(actors)
         yield Result(f"empty call, {size} ranks", ours, "Ray compiled graph", compiled, at_least=2)
         if importlib.util.find_spec("monarch"):
-            done = python("-m", "tests.bench.monarch_peer", size)
-            assert done.returncode == 0, done.stderr
-            yield Result(
-                f"empty call, {size} ranks", ours, "Monarch", json.loads(done.stdout.splitlines()[-1]), at_least=8
-            )
+            yield _beside_monarch(empty, size)
         else:
             print("Monarch is left out: pip install torchmonarch", file=sys.stderr)
         if size == 2:
             yield _memory(world, worker)
         yield _idle(world)
+
+
+def _beside_monarch(empty, size):
+    ours, theirs, command = [], [], [sys.executable, "-m", "tests.bench.monarch_peer", str(size)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as peer:
+        for _ in range(10):
+            print(file=peer.stdin, flush=True)
+            theirs += json.loads(next(line for line in peer.stdout if line.startswith("samples")).split(" ", 1)[1])
+            ours += in_turns([empty], 1, 200, warm=30)[0]
+        peer.communicate(timeout=60)
+    return Result(f"empty call, {size} ranks", ours, "Monarch", theirs, at_least=8)
 
 
 def _memory(world, worker):

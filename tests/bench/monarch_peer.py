@@ -17,6 +17,7 @@ class Worker(Actor):
 if __name__ == "__main__":
     processes = this_host().spawn_procs(per_host={"ranks": int(sys.argv[1])})
     workers = processes.spawn("workers", Worker)
-    (samples,) = in_turns([lambda: workers.empty.call().get()], 5, 200, warm=30)
+    for _ in sys.stdin:  # A block of calls for each line.
+        (samples,) = in_turns([lambda: workers.empty.call().get()], 1, 200, warm=30)
+        print("samples", json.dumps(samples), flush=True)
     processes.stop().get()
-    print(json.dumps(samples), flush=True)
