@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import resource
+import time
 from datetime import timedelta
 
 import pytest
@@ -18,6 +19,7 @@ from raypar.cluster.protocol import Snapshot
 from raypar.comm.device import DeviceLine
 from raypar.comm.gloo import gloo_backend, plain_group
 from raypar.comm.journal import Journal
+from raypar.comm.operation import Operation
 from raypar.comm.records import GroupInfo, Lane, Record
 from raypar.comm.shared import HALF_BYTES, RELAY_BYTES
 from tests import chaos, conformance
@@ -156,6 +158,25 @@ def test_one_rank_short_of_shared_memory_makes_all_use_gloo(world):
         return total.mean().item(), used(group)
 
     assert world.run(on_rank) == [(4, {"shared": False, "gloo": "ProcessGroup"})] * 4
+
+
+def test_a_gloo_collective_that_sleeps_through_its_abort_is_left_behind(world):
+    def stuck():
+        line = dist.new_group().router.line(torch.device("cpu"))
+        line._try_sharing = False
+        gloo, tensor = line._gloo, torch.ones(1)
+        gloo._form()
+        dist.barrier()
+        if dist.get_rank() != 1:
+            time.sleep(600 if dist.get_rank() else 0.6)  # Longer than one look at the abort flag.
+            raise ValueError("elsewhere")
+        gloo.abort = lambda: None
+        gloo.run(Operation("allreduce", ([tensor],), [tensor], tensor.device))
+
+    with pytest.raises(raypar.RankError, match="elsewhere"):
+        world.run(stuck)
+    assert world.submit(int).result(30) == [0] * 4
+    assert_works(world)
 
 
 class Unchecked:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raypar.comm import wire
 from raypar.comm.generation import Generation
 from raypar.comm.operation import Operation
 from raypar.comm.records import GroupInfo
@@ -17,6 +18,7 @@ from raypar.comm.store import GenerationStore
 
 FORMING = timedelta(seconds=30)  # All members are known to be there by then.
 NEVER = timedelta(days=24)  # The coordinator keeps the time, since it can say who is late.
+WATCH = timedelta(seconds=0.25)
 UNUSED_TAG = 0x7261
 
 
@@ -61,7 +63,7 @@ class GlooTransport:
             self._generation.check()
             work = getattr(inner, operation.method)(*operation.args)
             if work is not None:
-                work.wait()
+                self._wait(work)
         except RuntimeError as error:
             self._generation.check()
             if "transport/" in str(error):  # Gloo names its source file. This is a lost peer, not a bad argument.
@@ -84,6 +86,22 @@ class GlooTransport:
         self._front = self._inner = None
         self._store.clear()
 
+    def _wait(self, work: dist.Work) -> None:
+        """Now and then a collective sleeps through the closing of its connections. It is then left behind."""
+        was_aborted = False
+        while True:
+            try:
+                work.wait(WATCH)
+                return
+            except RuntimeError as error:
+                if "Operation timed out" not in str(error):
+                    raise
+            if was_aborted:
+                wire.background(_outlast, work, self._inner)
+                self._generation.check()
+            if was_aborted := self._generation.aborted:
+                self.abort()
+
     def _form(self) -> Any:
         size, host = len(self._group.members), self._generation.site.host
 
@@ -96,5 +114,11 @@ class GlooTransport:
         if self._through_ray:
             from raypar.comm.ray_collective import ThroughRay, TorchCarrier
 
-            self._front = ThroughRay(self._index, size, TorchCarrier(self._inner))
+            self._front = ThroughRay(self._index, size, TorchCarrier(self._inner, self._wait))
         return self._front
+
+
+def _outlast(work: dist.Work, group: Any) -> None:
+    """Hold on to a group while its collective runs. Whichever thread let go of it last would wait for that."""
+    with contextlib.suppress(RuntimeError):
+        work.wait()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -98,24 +98,25 @@ class RayGroup(BaseGroup):  # type: ignore[misc]
 class TorchCarrier:
     """Carries a Ray collective group on a torch process group."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, group: Any, wait: Callable[[dist.Work], None] | None = None) -> None:
+        """`wait` waits for a collective."""
+        self._group, self._wait = group, wait or _wait
         self._batch: list[dist.Work] | None = None
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
-        _wait(self._group.allreduce([tensor], _options(c10d.AllreduceOptions, reduceOp=op)))
+        self._wait(self._group.allreduce([tensor], _options(c10d.AllreduceOptions, reduceOp=op)))
 
     def reduce(self, tensor: Tensor, root: int, op: Any) -> None:
-        _wait(self._group.reduce([tensor], _options(c10d.ReduceOptions, reduceOp=op, rootRank=root)))
+        self._wait(self._group.reduce([tensor], _options(c10d.ReduceOptions, reduceOp=op, rootRank=root)))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        _wait(self._group.broadcast([tensor], _options(c10d.BroadcastOptions, rootRank=root)))
+        self._wait(self._group.broadcast([tensor], _options(c10d.BroadcastOptions, rootRank=root)))
 
     def all_gather(self, outputs: list[Tensor], input: Tensor) -> None:
-        _wait(self._group.allgather([outputs], [input], _options(c10d.AllgatherOptions)))
+        self._wait(self._group.allgather([outputs], [input], _options(c10d.AllgatherOptions)))
 
     def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: Any) -> None:
-        _wait(self._group.reduce_scatter([output], [inputs], _options(c10d.ReduceScatterOptions, reduceOp=op)))
+        self._wait(self._group.reduce_scatter([output], [inputs], _options(c10d.ReduceScatterOptions, reduceOp=op)))
 
     def send(self, tensor: Tensor, peer: int) -> None:
         self._message(self._group.send([tensor.contiguous()], peer, 0))
@@ -124,7 +125,7 @@ class TorchCarrier:
         self._message(self._group.recv([tensor], peer, 0))
 
     def barrier(self) -> None:
-        _wait(self._group.barrier(_options(c10d.BarrierOptions)))
+        self._wait(self._group.barrier(_options(c10d.BarrierOptions)))
 
     @contextlib.contextmanager
     def batch(self, whole_group: bool) -> Iterator[None]:
