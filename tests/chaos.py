@@ -22,7 +22,8 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 import raypar  # noqa: E402
-from tests.faults import FAULTS, Injected  # noqa: E402
+from tests import standin  # noqa: E402
+from tests.faults import FAULTS, ON_NCCL, Injected  # noqa: E402
 from tests.helpers import assert_works  # noqa: E402
 from tests.models import STYLES, Trainer  # noqa: E402
 
@@ -41,7 +42,8 @@ def traffic(rounds):
                 work.wait()
             assert value.eq(sum(members) + step * len(members)).all(), "WRONG RESULT"
         got = torch.zeros(1000)
-        works = [dist.isend(got + me.rank + step, (me.rank + 1) % 4), dist.irecv(got, (me.rank - 1) % 4)]
+        ring = [(dist.isend, got + me.rank + step, (me.rank + 1) % 4), (dist.irecv, got, (me.rank - 1) % 4)]
+        works = dist.batch_isend_irecv([dist.P2POp(*each) for each in ring])
         assert all(work.wait() for work in works) and got.eq((me.rank - 1) % 4 + step).all(), "WRONG RESULT"
 
 
@@ -79,6 +81,8 @@ class Chaos:
     def __init__(self, world, seed):
         self.world, self.random = world, random.Random(seed)
         self.trainers = {style: world.spawn(Trainer, style) for style in STYLES}
+        on_nccl = world.run(dist.get_backend)[0] == "nccl"
+        self.faults = ON_NCCL if on_nccl else list(FAULTS)
         self.oracle = Trainer()
         self.oracle.backward(0)
 
@@ -94,7 +98,7 @@ class Chaos:
         return self.random.choice([0, 0, 0.002, 0.01, 0.05]) * self.random.random()
 
     def listed(self, culprit):
-        fault = FAULTS[self.random.choice(list(FAULTS))]
+        fault = FAULTS[self.random.choice(self.faults)]
         future = self.world.submit(traffic_then, self.random.randrange(3), fault.run, culprit, self.moment())
         self.expect(future, fault.error, culprit, fault.words)
 
@@ -196,11 +200,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--channel", default="auto")
     parser.add_argument("--collectives", default="torch")
+    parser.add_argument("--stand-in", action="store_true", help="run on the model of NCCL")
     args, history = parser.parse_args(), []
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
     fatal = args.faults // 50  # Apart from the rest, since new processes would hide a leak.
     # Left to itself, glibc keeps a few freed MiB in each of its arenas, which would look like a leak.
     options = {"runtime_env": {"env_vars": {"MALLOC_TRIM_THRESHOLD_": "131072"}}, "device": "cpu"}
+    if args.stand_in:
+        options["runtime_env"]["env_vars"] |= standin.environment()
     with raypar.launch("tp=2,dp=2", channel=args.channel, collectives=args.collectives, **options) as world:
         tally = run(world, args.faults - fatal, args.seed, False, lambda: history.append(usage(world)))
         tally += run(world, fatal, args.seed, True)

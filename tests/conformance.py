@@ -17,6 +17,7 @@ class On:
 
     def __init__(self, group):
         self.group, self.device = group, raypar.current().device
+        self.is_nccl = dist.get_backend(group) == "nccl"
         self.members = dist.get_process_group_ranks(group)
         self.me, self.size = dist.get_rank(group), len(self.members)
         self.next, self.previous = self.members[(self.me + 1) % self.size], self.members[self.me - 1]
@@ -80,7 +81,7 @@ def all_reduce_of_other_layouts(on):
     turned, pair = on.of(on.me).view(2, 3).t(), torch.complex(on.of(on.me), on.of(0))
     dist.all_reduce(pair, group=on.group)
     same(pair, torch.complex(on.all().sum(0), on.of(0) * on.size))
-    if on.device.type == "cpu":
+    if not on.is_nccl:
         dist.all_reduce(turned, group=on.group)
         same(turned, on.all().sum(0).view(2, 3).t())
         sparse = on.of(on.me).to_sparse()
@@ -162,7 +163,7 @@ def coalesced(on):
                 call(*args, group=on.group)
             manager.wait()
         same((value, gathered, scattered[0]), (on.all().sum(0), on.all().flatten(), on.all(on.size).sum(0)[on.me]))
-    if on.device.type == "cpu":
+    if not on.is_nccl:
         outputs = [[on.zeros(6), on.zeros(2)] for _ in on.members]
         dist.all_gather_coalesced(outputs, [on.of(on.me), on.of(on.me, 2)], on.group)
         same(outputs, [[on.of(index), on.of(index, 2)] for index in range(on.size)])
@@ -210,6 +211,17 @@ def send_and_receive(on):
         for work in dist.batch_isend_irecv(ops):
             work.wait()
         same(value, on.of((on.me - 1) % on.size, count))
+    # A batch between two members needs no others, and memory that is not contiguous goes in its logical order.
+    if on.me < 2:
+        peer, value = on.members[1 - on.me], on.zeros(3, 2).t()
+        ops = [
+            dist.P2POp(dist.irecv, value, peer, on.group),
+            dist.P2POp(dist.isend, on.of(on.me).view(2, 3), peer, on.group),
+        ]
+        for work in dist.batch_isend_irecv(ops) if type(on.group) is not dist.ProcessGroup else ():
+            work.wait()
+            assert work.is_success() and work.exception() is None
+        assert type(on.group) is dist.ProcessGroup or torch.equal(value, on.of(1 - on.me).view(2, 3))
     if on.me == 0:
         dist.send(on.of(7), on.next, on.group)
     elif on.me == 1:
@@ -220,7 +232,7 @@ def send_and_receive(on):
 
 @check
 def tags_and_any_source(on):
-    if on.device.type != "cpu" or on.size == 1:
+    if on.is_nccl or on.size == 1:
         return
     sends = [dist.isend(on.of(tag), on.next, on.group, tag) for tag in (1, 2)]
     second, first = on.zeros(6), on.zeros(6)
@@ -270,8 +282,12 @@ def ray_collective(axes):
 
     on, name = On(raypar.current().group(*axes)), raypar.current().ray_group(*axes)
     assert (collective.get_rank(name), collective.get_collective_group_size(name)) == (on.me, on.size)
-    other = (lambda tensor: tensor.numpy()) if on.device.type == "cpu" else __import__("cupy").from_dlpack
-    for view in (lambda tensor: tensor, other):  # Checking the tensors shows that the arrays were not copied.
+    views = [lambda tensor: tensor]
+    if on.device.type == "cuda":
+        views.append(__import__("cupy").from_dlpack)
+    elif not on.is_nccl:
+        views.append(lambda tensor: tensor.numpy())
+    for view in views:  # Checking the tensors shows that the arrays were not copied.
         total, most, shared, reduced, part = (on.of(on.me) for _ in range(5))
         gathered = on.zeros(on.size, 6)
         collective.allreduce(view(total), name)
@@ -295,7 +311,7 @@ def ray_collective(axes):
 
 @check
 def introspection(on):
-    backend = "nccl" if on.device.type == "cuda" else "gloo"
+    backend = raypar.current()._process.groups.backend
     assert isinstance(on.group, dist.ProcessGroup)
     assert dist.get_backend(on.group) == on.group.name() == on.group._get_backend(on.device).name() == backend
     assert dist.get_global_rank(on.group, on.me) == dist.get_rank()

@@ -158,3 +158,6 @@ mismatched("no send", receive, lambda _: None, "returned without it")
 mismatched("no send to any", if_next(lambda _: dist.recv(torch.ones(1))), lambda _: None, "from any rank")
 mismatched("no receive", lambda _: None, to_next(torch.ones(4)), "returned without it")
 mismatched("both receive", receive, lambda culprit: dist.recv(torch.ones(4), (culprit + 1) % 4), "wait for each other")
+
+# NCCL has no tags, and no receive from any source.
+ON_NCCL = [name for name in FAULTS if name not in ("peers in recv from any", "another tag", "no send to any")]

@@ -11,7 +11,7 @@ from raypar import Layout
 from raypar.cli import findings
 from raypar.cluster import planning
 from raypar.cluster.protocol import Location, Setting
-from raypar.comm.cupy_nccl import cupy_problem
+from raypar.comm.cuda.cupy_check import cupy_problem
 from raypar.world.launch import options_for
 
 

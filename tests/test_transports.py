@@ -1,12 +1,10 @@
-"""The promises hold on every path: shared memory, Gloo, Ray collective, and the unchecked line that NCCL uses."""
+"""The promises hold on every path for CPU tensors: shared memory, Gloo and Ray collective."""
 
-import contextlib
 import functools
 import itertools
 import os
 import resource
 import time
-from datetime import timedelta
 
 import pytest
 import ray
@@ -16,12 +14,10 @@ import torch.distributed as dist
 import raypar
 from raypar.cluster import diagnosis
 from raypar.cluster.protocol import Snapshot
-from raypar.comm.device import DeviceLine
-from raypar.comm.gloo import gloo_backend, plain_group
+from raypar.comm.backend import Operation
+from raypar.comm.cpu.shared import HALF_BYTES, RELAY_BYTES
 from raypar.comm.journal import Journal
-from raypar.comm.operation import Operation
 from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.comm.shared import HALF_BYTES, RELAY_BYTES
 from tests import chaos, conformance
 from tests.conformance import CHECKS, Groups
 from tests.faults import FAULTS
@@ -33,7 +29,7 @@ AXES = [(), ("tp",), ("dp",), ("pp",), ("dp", "cp"), ("edp",)]
 
 
 def used(group):
-    line = group.router.line(torch.device("cpu"))
+    line = group.router._cpu_backend()
     return {"shared": line._shared is not None, "gloo": type(line._gloo._front).__name__}
 
 
@@ -162,7 +158,7 @@ def test_one_rank_short_of_shared_memory_makes_all_use_gloo(world):
 
 def test_a_gloo_collective_that_sleeps_through_its_abort_is_left_behind(world):
     def stuck():
-        line = dist.new_group().router.line(torch.device("cpu"))
+        line = dist.new_group().router._cpu_backend()
         line._try_sharing = False
         gloo, tensor = line._gloo, torch.ones(1)
         gloo._form()
@@ -171,41 +167,11 @@ def test_a_gloo_collective_that_sleeps_through_its_abort_is_left_behind(world):
             time.sleep(600 if dist.get_rank() else 0.6)  # Longer than one look at the abort flag.
             raise ValueError("elsewhere")
         gloo.abort = lambda: None
-        gloo.run(Operation("allreduce", ([tensor],), [tensor], tensor.device))
+        gloo.run(Operation(lambda on: on.allreduce([tensor]), [tensor], True))
 
     with pytest.raises(raypar.RankError, match="elsewhere"):
         world.run(stuck)
     assert world.submit(int).result(30) == [0] * 4
-    assert_works(world)
-
-
-class Unchecked:
-    """Gloo, standing where NCCL would: nothing is compared before an operation."""
-
-    def __init__(self, store, rank):
-        backend = gloo_backend(store, rank, 4, "127.0.0.1", timedelta(seconds=60))
-        self.inner = plain_group(store, backend, dist.ProcessGroup.BackendType.GLOO, ("cpu",))
-        self.allreduce, self.shutdown = self.inner.allreduce, self.inner.shutdown
-
-    def abort(self):
-        for peer in set(range(4)) - {self.inner.rank()}:
-            with contextlib.suppress(RuntimeError):
-                self.inner.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
-
-
-def test_a_backend_without_checks_is_caught_before_the_call_returns(world):
-    def sums(odd):
-        group = dist.new_group()
-        router = group.router
-        router._is_direct = lambda device: True
-        router._device_line = lambda now: DeviceLine(now, router.group, lambda store: Unchecked(store, group.rank()))
-        value = torch.ones(1, dtype=torch.int32 if dist.get_rank() == odd else torch.float32)
-        dist.all_reduce(value, group=group, async_op=True).wait()
-        return value.item()
-
-    assert world.run(sums, None) == [4] * 4
-    with pytest.raises(raypar.CollectiveMismatch, match=r"rank 3 called all_reduce\(int32\[1\]"):
-        world.run(sums, 3)
     assert_works(world)
 
 
@@ -249,7 +215,7 @@ def test_a_repeated_all_reduce_is_exact_whichever_way_each_rank_takes(world):
                 expected = base * sum(rank + turn for rank in ranks)
                 dist.all_reduce(tensor, op, group)
                 assert torch.equal(tensor, (expected / (len(ranks) if op == dist.ReduceOp.AVG else 1)).to(dtype))
-            assert group.router.repeat_all_reduce(tensor, op)
+            assert group.router.repeat_all_reduce(tensor, op.name.lower())
 
     assert world.run(check) == [None] * 4
     with pytest.raises(raypar.CollectiveMismatch):

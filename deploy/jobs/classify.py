@@ -50,8 +50,10 @@ def read_lines(path: Path) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).with_name("reviews.txt"))
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--layout", default="tp=2,dp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
+    parser.add_argument("--ranks-per-gpu", type=int, default=1, help="to try a layout on fewer GPUs, slowly")
     parser.add_argument("--collectives", default="torch", choices=["torch", "ray"])
     parser.add_argument("--batch-size", type=int, default=16)
     args = parser.parse_args()
@@ -61,18 +63,20 @@ def main() -> int:
         parser.error(str(error))
     if args.batch_size < 1:
         parser.error("--batch-size must be at least 1")
-    reference = Classifier(MODEL, sharded=False)  # First, so that the model is downloaded once.
-    if layout.tp > (heads := reference.model.config.n_heads):
+    reference = Classifier(args.model, sharded=False)  # First, so that the model is downloaded once.
+    if layout.tp > (heads := reference.model.config.num_attention_heads):
         parser.error(f"tp={layout.tp} is more than the model's {heads} heads")
 
     notes = Console(stderr=True, markup=False, highlight=False)
     batches = [lines[start : start + args.batch_size] for start in range(0, len(lines), args.batch_size)]
-    with raypar.launch(layout, device=args.device, collectives=args.collectives) as world:
+    with raypar.launch(
+        layout, device=args.device, ranks_per_gpu=args.ranks_per_gpu, collectives=args.collectives
+    ) as world:
         placement = Table("rank", "tp", "dp", "node", "device", "pid", title=f"{layout}")
         for rank in world.ranks:
             placement.add_row(*map(str, (rank.rank, rank.coords.tp, rank.coords.dp, rank.node, rank.device, rank.pid)))
         notes.print(placement)
-        classifier = world.spawn(Classifier, MODEL)
+        classifier = world.spawn(Classifier, args.model)
         logits = torch.cat([classifier.logits(batch) for batch in track(batches, "Labelling", console=notes)])
 
     for line, chances in zip(lines, logits.softmax(dim=1), strict=True):

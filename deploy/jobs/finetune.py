@@ -1,4 +1,4 @@
-"""Fine-tune a language model on a text file. It survives a lost rank, and resumes under any layout.
+"""Fine-tune a language model on a text file. It survives a failed step or a lost rank, and resumes under any layout.
 
 python deploy/jobs/finetune.py FILE [--layout tp=2,pp=2] [--steps 20] [--out finetuned]
 
@@ -9,6 +9,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -17,7 +18,7 @@ from texts import read_text
 import raypar
 from raypar import nn
 
-MOST_RESTARTS = 3
+MOST_FAILURES = 3
 TOLERANCE = 1e-3
 
 
@@ -28,22 +29,31 @@ class Trainer:
         self.model = nn.from_pretrained(name, dtype=torch.float32).train()
         self.pipeline = nn.pipeline(self.model, microbatches=microbatches)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, fused=True)
-        self.checkpoint, self.done = checkpoint, 0
+        self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "stepping", True))
+        self.checkpoint, self.done, self.stepping = checkpoint, 0, False
         if (checkpoint / "checkpoint.json").exists():
             self.done = nn.load(checkpoint, self.model, self.optimizer)["done"]
 
     @raypar.split(join="list")  # Each replica gets its share of the rows, and returns the loss over all of them.
-    def step(self, rows: torch.Tensor) -> float:
+    def step(self, rows: torch.Tensor, fail: bool = False) -> float:
+        if fail and raypar.current().rank == raypar.current().world_size - 1:
+            raise RuntimeError("--fail-step asked for this.")
+        self.optimizer.zero_grad()
         loss = self.pipeline.step({"input_ids": rows})
         nn.clip_grad_norm(self.model, 1.0)
         self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.done += 1
+        self.done, self.stepping = self.done + 1, False
         return loss
 
     @raypar.one_result
     def steps_done(self) -> int:
         return self.done
+
+    def is_whole(self) -> bool:
+        """Whether all ranks hold the weights of the same step. A call may fail after only some have stepped."""
+        done = [None] * raypar.current().world_size
+        torch.distributed.all_gather_object(done, None if self.stepping else self.done)
+        return set(done) == {self.done}
 
     def save(self) -> None:
         nn.save(self.checkpoint, self.model, self.optimizer, extra={"done": self.done})
@@ -59,25 +69,37 @@ def batch_of(step: int, tokens: torch.Tensor, args: argparse.Namespace) -> torch
 
 
 def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
-    losses, restarts = {}, 0
-    with raypar.launch(args.layout, device=args.device) as world:
+    losses, failures = {}, 0
+    with raypar.launch(args.layout, device=args.device, ranks_per_gpu=args.ranks_per_gpu) as world:
         trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint")
         while True:
             try:
                 done = trainer.steps_done()
                 print(f"Starting after step {done} on {args.layout}, pids {[each.pid for each in world.ranks]}")
                 for step in range(done + 1, args.steps + 1):
-                    losses[step] = trainer.step(batch_of(step, tokens, args))[0]
+                    losses[step] = trainer.step(batch_of(step, tokens, args), step == args.fail_step and not failures)[
+                        0
+                    ]
                     if step % args.save_every == 0 or step == args.steps:
                         trainer.save()
                     print(f"step {step} loss {losses[step]:.5f}")
                 trainer.export(args.out / "model")
                 return losses
-            except raypar.RankDied as error:
-                if (restarts := restarts + 1) > MOST_RESTARTS:
+            except (raypar.RankError, raypar.RankDied) as error:
+                if (failures := failures + 1) > MOST_FAILURES:
                     raise
-                print(f"{str(error).splitlines()[0]} Restarting.")
-                world.restart()
+                if isinstance(error, raypar.RankError) and has_its_weights(trainer):
+                    print(f"{str(error).splitlines()[0]} Going on with the same weights.")
+                else:
+                    print(f"{str(error).splitlines()[0]} Restarting.")
+                    world.restart()
+
+
+def has_its_weights(trainer: Any) -> bool:
+    try:
+        return all(trainer.is_whole())
+    except raypar.RankDied:  # The failure cost a rank its process, as a CUDA assertion does.
+        return False
 
 
 def train_in_one_process(tokens: torch.Tensor, args: argparse.Namespace) -> Iterator[float]:
@@ -99,6 +121,7 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layout", default="tp=2,pp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
+    parser.add_argument("--ranks-per-gpu", type=int, default=1, help="to try a layout on fewer GPUs, slowly")
     parser.add_argument("--out", type=Path, default=Path("finetuned"), help="a folder that all nodes share")
     parser.add_argument("--steps", type=int, default=20, help="in all, with those of earlier runs")
     parser.add_argument("--save-every", type=int, default=10)
@@ -106,6 +129,7 @@ def main() -> int:
     parser.add_argument("--microbatches", type=int)
     parser.add_argument("--length", type=int, default=64, help="tokens in a row")
     parser.add_argument("--lr", type=float, default=1e-4, help="a resumed run keeps its checkpoint's")
+    parser.add_argument("--fail-step", type=int, help="make one rank fail once in this step, to see the recovery")
     parser.add_argument("--check", action="store_true", help="train in one process too, and compare the losses")
     args = parser.parse_args()
     for name, least in (("steps", 1), ("save_every", 1), ("batch_size", 1), ("length", 2)):

@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layout", default="tp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
+    parser.add_argument("--ranks-per-gpu", type=int, default=1, help="to try a layout on fewer GPUs, slowly")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
     parser.add_argument("--max-new-tokens", type=int, default=64)
@@ -50,7 +51,7 @@ def main() -> None:
     if not prompt:
         parser.error("The prompt is empty.")
     text = DecodeStream(prompt, skip_special_tokens=True)  # It holds back a character until all its bytes are there.
-    with raypar.launch(layout, device=args.device) as world:
+    with raypar.launch(layout, device=args.device, ranks_per_gpu=args.ranks_per_gpu) as world:
         writer = world.spawn(Writer, args.model, args.dtype)
         print("" if args.chat else args.prompt, end="", flush=True)
         options = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature, "seed": args.seed}

@@ -25,6 +25,10 @@ def doctor(
     device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
     collectives: Annotated[str, typer.Option(help="torch or ray.")] = "torch",
     timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for a node or a rank.")] = 60,
+    recovery: Annotated[
+        bool, typer.Option("--recovery", help="Also fail a call, and check that it is survived.")
+    ] = False,
+    ranks_per_gpu: Annotated[int, typer.Option(help="Let this many ranks share each GPU.")] = 1,
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
     """Check every node's software, then run a checked collective on each axis. Exits with 1 on an error."""
@@ -35,13 +39,15 @@ def doctor(
         ensure_ray()
         nodes = _examine_nodes(timeout)
         found = list(findings.about_nodes(nodes, collectives))
-        axes = _exercise(
-            chosen, found, device=device, collectives=collectives, collective_timeout=timeout, start_timeout=timeout
+        options = {"device": device, "collectives": collectives, "ranks_per_gpu": ranks_per_gpu}
+        axes, recovered = _exercise(
+            chosen, found, recovery, **options, collective_timeout=timeout, start_timeout=timeout
         )
     if as_json:
-        print(json.dumps({"nodes": nodes, "axes": axes, "findings": [each._asdict() for each in found]}))
+        report = {"nodes": nodes, "axes": axes, "findings": [each._asdict() for each in found]}
+        print(json.dumps(report | {"recovery_seconds": recovered} if recovery else report))
     else:
-        _show(nodes, axes, found)
+        _show(nodes, axes, recovered, found)
     raise typer.Exit(any(each.level == "error" for each in found))
 
 
@@ -78,10 +84,14 @@ def _examine_nodes(timeout: float) -> list[dict[str, Any]]:
     return nodes
 
 
-def _exercise(layout: Layout | None, found: list[Finding], **options: Any) -> list[dict[str, Any]]:
+def _exercise(
+    layout: Layout | None, found: list[Finding], recovery: bool, **options: Any
+) -> tuple[list[dict[str, Any]], float | None]:
+    """Each axis's figures, and the seconds that a recovery took."""
     from ray.util.placement_group import placement_group
 
     from raypar.cli import measures
+    from raypar.cli.recovery import check_recovery
     from raypar.cluster.placement import survey
     from raypar.world.launch import launch
 
@@ -90,6 +100,9 @@ def _exercise(layout: Layout | None, found: list[Finding], **options: Any) -> li
         gpus = [int(node.free["GPU"]) for node in nodes if node.free.get("GPU", 0) >= 1 and options["device"] != "cpu"]
         count = sum(node.free.get("CPU", 0) >= 1 for node in nodes)
         if gpus:
+            if recovery and sum(gpus) == 1:  # One rank alone would make no communicator.
+                options["ranks_per_gpu"] = max(2, options["ranks_per_gpu"])
+            gpus = [each * options["ranks_per_gpu"] for each in gpus]
             layout = Layout.fit(sum(gpus), tp=math.gcd(*gpus))
         elif count > 1:
             layout, options["placement_group"] = (
@@ -99,6 +112,7 @@ def _exercise(layout: Layout | None, found: list[Finding], **options: Any) -> li
         else:
             layout, options["cpus_per_rank"] = Layout(dp=2), 0.5
     axes: list[dict[str, Any]] = []
+    recovered = None
     try:
         with warnings.catch_warnings(record=True) as told, launch(layout, **options) as world:
             for axis in Coords._fields:
@@ -133,6 +147,9 @@ def _exercise(layout: Layout | None, found: list[Finding], **options: Any) -> li
             found += findings.about_speeds(
                 world.run(measures.own_speed), [_name(r.node, r.node_id) for r in world.ranks]
             )
+            if recovery:
+                recovered, problems = check_recovery(world)
+                found += problems
         found += [
             Finding("warning", str(each.message), "See docs/clusters.md.")
             for each in told
@@ -146,14 +163,16 @@ def _exercise(layout: Layout | None, found: list[Finding], **options: Any) -> li
     except RayparError as error:
         remedy = "Fix that rank's node. If it cannot be reached, open all TCP ports between the nodes' Ray addresses."
         found.append(Finding("error", str(error).partition("\n")[0], remedy))
-    return axes
+    return axes, recovered
 
 
 def _name(address: str, node_id: str) -> str:
     return f"{address}/{node_id[:6]}"
 
 
-def _show(nodes: list[dict[str, Any]], axes: list[dict[str, Any]], found: list[Finding]) -> None:
+def _show(
+    nodes: list[dict[str, Any]], axes: list[dict[str, Any]], recovered: float | None, found: list[Finding]
+) -> None:
     out = console()
     for node in nodes:
         out.print(f"node {node['node']}: {node['cpus']:g} CPUs, {node['gpus']:g} GPUs", style="bold")
@@ -168,6 +187,8 @@ def _show(nodes: list[dict[str, Any]], axes: list[dict[str, Any]], found: list[F
         table.add_row(each["axis"], str(each["size"]), "right" if each["correct"] else "WRONG", *figures)
     if axes:
         out.print(table)
+    if recovered is not None:
+        out.print(f"A failed step kept the weights, and the next step ended {recovered:.1f} s after it began.")
     for finding in found:
         out.print(
             f"{finding.level}: {finding.what}\n  {finding.remedy}",

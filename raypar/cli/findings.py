@@ -28,7 +28,7 @@ def node_facts() -> dict[str, Any]:
     import ray
     import torch
 
-    from raypar.comm.cupy_nccl import cupy_problem
+    from raypar.comm.cuda.cupy_check import cupy_problem
     from raypar.rank.setup import interface_of
 
     installed = {(each.name or "").lower(): each.version for each in importlib.metadata.distributions()}

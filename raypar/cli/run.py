@@ -27,6 +27,7 @@ def run(
     name: Annotated[str | None, typer.Option(help="The world's name, for `raypar stacks`.")] = None,
     collective_timeout: Annotated[float, typer.Option(help="Seconds that ranks wait for one another.")] = 600,
     cpus_per_rank: Annotated[float | None, typer.Option(help="CPUs, and threads, for each rank.")] = None,
+    ranks_per_gpu: Annotated[int, typer.Option(help="Let this many ranks share each GPU, slowly.")] = 1,
     recover: Annotated[bool, typer.Option(help="Check collectives; --no-recover gives torch's own groups.")] = True,
 ) -> None:
     """Run an unchanged torchrun script on every rank. Exits with the status of the first rank that fails."""
@@ -40,7 +41,7 @@ def run(
 
         with launch(
             chosen, device=device, name=name, collective_timeout=collective_timeout, cpus_per_rank=cpus_per_rank,
-            recover=recover, collectives=collectives,
+            recover=recover, collectives=collectives, ranks_per_gpu=ranks_per_gpu,
         ) as world:  # fmt: skip
             try:
                 world.run(run_script, target, module, args or [])

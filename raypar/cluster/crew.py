@@ -47,6 +47,7 @@ class Crew:
         self.secret = secrets.token_bytes(32)
         self.mailboxes = [Mailbox() for _ in reservation.bundles]
         self.first_death: asyncio.Future[tuple[int, Exception]] = asyncio.Future()
+        self.ended: dict[int, str] = {}  # Ranks whose processes were ended because they could not go on, and why.
         self._lifelines: list[asyncio.Task[None]] = []
         self._output: dict[int, list[tuple[int, bytes]]] = {}
         self._step: list[asyncio.Future[Any]] = []
@@ -104,6 +105,8 @@ class Crew:
         box = self.mailboxes[rank]
         if answer is not None and box.orders and box.orders[0][0] == answer[0]:
             if isinstance(answer[1], Exception):
+                self.ended[rank] = str(answer[1])
+                ray.kill(self.actors[rank])  # It may hold a GPU's memory, or spin in a kernel.
                 self._lose(rank, answer[1])
             else:
                 if isinstance(answer[1], Snapshot) and answer[1].output:
@@ -129,6 +132,11 @@ class Crew:
         if futures:
             await asyncio.wait(futures.values(), timeout=seconds)
         return {rank: each.result() for rank, each in futures.items() if each.done() and not each.cancelled()}
+
+    @property
+    def died_by_itself(self) -> bool:
+        """Whether a rank's death is the first cause, rather than what a failed call led to."""
+        return self.first_death.done() and self.first_death.result()[0] not in self.ended
 
     def take_output(self) -> tuple[dict[int, Output], set[int]]:
         """The output that has come with answers, and the ranks whose answers are still due."""

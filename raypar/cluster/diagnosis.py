@@ -12,10 +12,19 @@ from raypar.comm.records import Lane, Record, Tally
 # The snapshots of those ranks that answered and have started the call.
 Snapshots = Mapping[int, Snapshot]
 
+BATCH_HINT = " On NCCL, sends and receives that must make progress together go in one batch_isend_irecv."
+
 
 class Mismatch(NamedTuple):
     headline: str
     calls: dict[int, str]
+    hint: str = ""
+
+
+class Deadlock(NamedTuple):
+    mismatch: Mismatch
+    state: Hashable  # Equal between two looks only if none of those ranks has moved.
+    on_device: bool
 
 
 class Wait(NamedTuple):
@@ -71,11 +80,8 @@ def desertion(snapshots: Snapshots) -> Mismatch | None:
     return None
 
 
-def deadlock(snapshots: Snapshots) -> tuple[Mismatch, Hashable] | None:
-    """Find ranks that each wait for another of them. The snapshots are not of one instant, so this must be seen twice.
-
-    The second value is equal between two looks only if none of those ranks has moved.
-    """
+def deadlock(snapshots: Snapshots) -> Deadlock | None:
+    """Find ranks that each wait for another of them. The snapshots are not of one instant, so this must be seen twice."""
     blocked = {rank: record for rank, snapshot in snapshots.items() if (record := _blocked_on(snapshot))}
     needs = {rank: set(_missing(rank, record, snapshots)) for rank, record in blocked.items()}
     returned = {rank for rank, snapshot in snapshots.items() if not snapshot.running}
@@ -92,7 +98,9 @@ def deadlock(snapshots: Snapshots) -> tuple[Mismatch, Hashable] | None:
         return None
     calls = {rank: f"waited in {blocked[rank]}" for rank in sorted(stuck)}
     state = tuple((rank, blocked[rank].started, blocked[rank].waited or snapshots[rank].cpu_time) for rank in calls)
-    return Mismatch("Ranks wait for each other in different operations", calls), state
+    on_device = all(blocked[rank].on_device for rank in stuck)
+    hint = BATCH_HINT if on_device and all(blocked[rank].is_message for rank in stuck) else ""
+    return Deadlock(Mismatch("Ranks wait for each other in different operations", calls, hint), state, on_device)
 
 
 def waits(snapshots: Snapshots) -> Iterator[Wait]:
@@ -127,20 +135,47 @@ def _missing(rank: int, record: Record, snapshots: Snapshots) -> list[int]:
 
 
 def _has_reached(snapshot: Snapshot, record: Record) -> bool:
-    blocked = _blocked_on(snapshot)
     for other in snapshot.traffic.pending:
         if (other.lane, other.call, other.seq) == (record.lane, record.call, record.seq):
-            # On a GPU the host runs ahead: what it queued behind a wait has been issued, but not reached.
-            return not (blocked and blocked.on_device and other.on_device and other.started > blocked.started)
+            return not _is_held_back(snapshot, other)
         if record.op == "send" and not other.seq and other.lane == record.lane._replace(source=None):
             return True
     return record.call != snapshot.ticket or _count(snapshot, record.lane) >= record.seq
 
 
+def _is_held_back(snapshot: Snapshot, record: Record) -> bool:
+    """On a GPU the host runs ahead, so an operation may have been issued and yet not be reached."""
+    if not record.on_device:
+        return False
+    waited = _waited_for(snapshot)
+    if waited is not None and waited.on_device and record.started > _waiting_since(waited):
+        return True
+    return _first_in_line(snapshot, record).started < record.started
+
+
 def _blocked_on(snapshot: Snapshot) -> Record | None:
+    waited = _waited_for(snapshot)
+    return _first_in_line(snapshot, waited) if waited and waited.on_device else waited
+
+
+def _first_in_line(snapshot: Snapshot, record: Record) -> Record:
+    """The oldest operation on the same NCCL communicator: the group's, or for a message the pair's."""
+    ends = {record.lane.source, record.lane.target}
+    return next(
+        each
+        for each in snapshot.traffic.pending
+        if each.on_device and each.lane.key == record.lane.key and {each.lane.source, each.lane.target} == ends
+    )
+
+
+def _waited_for(snapshot: Snapshot) -> Record | None:
     own = [record for record in snapshot.traffic.pending if snapshot.running and not record.side_thread]
     by_future = (each for each in own if each.has_future and snapshot.waits_on_futures)
-    return next((each for each in own if each.waited), None) or next(by_future, None)
+    return min((each for each in own if each.waited), key=_waiting_since, default=None) or next(by_future, None)
+
+
+def _waiting_since(record: Record) -> float:
+    return max(record.started, record.waited_at)
 
 
 def _count(snapshot: Snapshot, lane: Lane) -> int:

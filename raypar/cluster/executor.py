@@ -28,6 +28,7 @@ from raypar.errors import UsageError, describe_exception, pickle_exception
 from raypar.rank import marks
 from raypar.rank.context import Rank
 from raypar.rank.repair import Repairs
+from raypar.rank.settling import settle_call
 from raypar.rank.state import set_current
 from raypar.rank.steps import Steps
 
@@ -49,6 +50,7 @@ class Executor:
         self._functions = Loaded()
         self._trace: Trace | None = None
         self._repairs = Repairs()
+        self._on_nccl = self.groups.backend == "nccl"
         self._generation = self.groups.fabric.generation if self.groups.fabric else None
         set_current(root)
 
@@ -67,10 +69,13 @@ class Executor:
                     else:
                         groups.fabric.generation.journal.begin_call(ticket)
                 value = self._perform(head, common, own)
+                if self._on_nccl:
+                    settle_call(self._process)
                 if fault := self._fault():
                     raise Aborted(fault)  # The program caught the abort, but its tensors are undefined all the same.
             except BaseException as error:
                 self.failure, outcome, value = (ticket, self._describe(error)), FAILED, None
+                self._process.checks.clear()
             else:
                 outcome, value = (RETURNED, None) if value is None else _packed(value, wanted=head[5])
             generation = self._generation
@@ -167,7 +172,9 @@ class Executor:
 
     def _describe(self, error: BaseException) -> Failure:
         at, fault = time.time(), self._fault()
-        own, on_link = not self.gate.interrupted and not fault, bool(fault and fault.startswith("On link"))
+        on_garbage = any(each.connections.aborting for each in self.groups.fabrics if not each.stale)
+        own = not (self.gate.interrupted or fault or on_garbage)
+        on_link = bool(fault and fault.startswith("On link"))
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN)]
         packed = pickle_exception(error, cloudpickle.dumps) if own else None

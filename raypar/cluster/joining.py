@@ -12,16 +12,18 @@ from raypar.cluster.executor import Executor
 from raypar.cluster.options import Options
 from raypar.cluster.orders import Orders
 from raypar.cluster.output import Capture
+from raypar.cluster.planning import cuda_index
 from raypar.cluster.protocol import Assignment, Location, Setting
 from raypar.cluster.server import Server
 from raypar.comm import wire
-from raypar.comm.cupy_nccl import require_cupy
+from raypar.comm.cuda.cupy_check import require_cupy
 from raypar.comm.fabric import Fabric
 from raypar.comm.generation import Site
 from raypar.comm.groups import Groups
 from raypar.comm.store import open_store
 from raypar.rank import setup
 from raypar.rank.context import Process, Rank
+from raypar.rank.settling import guard_optimizers
 
 
 def join(
@@ -36,7 +38,7 @@ def join(
 ) -> tuple[Executor, Server | None]:
     size, timeout = options.layout.world_size, options.collective_timeout
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", own.threads)))
-    device = setup.bind_device(setting.device, own.local_rank)
+    device = setup.bind_device(setting.device, cuda_index(own))
     if options.collectives == "ray" and device.type == "cuda":
         require_cupy()
     if options.seed is not None:
@@ -51,10 +53,12 @@ def join(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo listens wherever the host name points.
     groups = Groups(device, timeout, fabric)
     groups.start(store, own.rank, size)
-    setup.adopt_default_group(groups, own.rank, size, device)
+    setup.adopt_default_group(groups, own.rank, size)
     neighbours = range(own.rank - own.local_rank, own.rank - own.local_rank + own.local_size)
     process = Process(own.rank, neighbours, own.node_rank, device, setting.seed, groups, options.identity)
+    if groups.backend == "nccl":
+        guard_optimizers(process)
     executor = Executor(Rank(process, options.layout, own.partition), capture)
     server = Server(executor, here, setting.call_secret) if options.channel == "auto" else None
-    wire.background(Orders(executor, server, device).follow, coordinator, crew, own.rank)
+    wire.background(Orders(executor, server, timeout).follow, coordinator, crew, own.rank)
     return executor, server

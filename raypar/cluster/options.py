@@ -12,6 +12,8 @@ from typing import Any
 from raypar.errors import UsageError, did_you_mean
 from raypar.layout.geometry import Geometry
 
+MOST_RANKS_PER_GPU = 64
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,6 +37,7 @@ class Options:
     # Where the launching process finds its code and files.
     sys_path: tuple[str, ...] = field(default=())
     cwd: str = ""
+    ranks_per_gpu: int = 1
 
     def __post_init__(self) -> None:
         _one_of("device", self.device, ("auto", "cuda", "cpu"))
@@ -50,6 +53,7 @@ class Options:
             _positive("gpus_per_rank", self.gpus_per_rank)
             if self.gpus_per_rank > 1:
                 raise UsageError(f"A rank holds one GPU, or a part of one, not {self.gpus_per_rank}. Use a larger tp.")
+        require_ranks_per_gpu(self.ranks_per_gpu, self.gpus_per_rank)
         for resource, amount in self.resources.items():
             if resource in ("CPU", "GPU"):
                 raise UsageError(f"Give {resource} as {resource.lower()}s_per_rank, not in resources.")
@@ -63,6 +67,13 @@ class Options:
     def patience(self) -> float:
         """How long ranks wait for one another before a warning."""
         return min(30.0, self.collective_timeout / 2)
+
+
+def require_ranks_per_gpu(count: int, gpus_per_rank: float | None) -> None:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= MOST_RANKS_PER_GPU:
+        raise UsageError(f"ranks_per_gpu must be a whole number from 1 to {MOST_RANKS_PER_GPU}, not {count!r}.")
+    if count > 1 and gpus_per_rank is not None:
+        raise UsageError("ranks_per_gpu sets each rank's part of a GPU, so leave gpus_per_rank out.")
 
 
 def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -18,8 +18,11 @@ import ray
 import torch
 
 from raypar.cluster.executor import Executor
-from raypar.cluster.protocol import Snapshot, Ticket, Vitals
+from raypar.cluster.protocol import Failure, Snapshot, Ticket, Vitals
 from raypar.cluster.server import Server
+from raypar.comm.cuda import runtime
+from raypar.comm.cuda.connections import ABORT_SECONDS
+from raypar.comm.link import LinkFabric
 from raypar.errors import describe_exception
 from raypar.rank.state import current
 
@@ -27,16 +30,25 @@ _WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
+class CannotGoOn(RuntimeError):
+    """This process is of no more use. The message says why."""
+
+
 class Orders:
-    def __init__(self, executor: Executor, server: Server | None, device: torch.device) -> None:
+    def __init__(self, executor: Executor, server: Server | None, timeout: float) -> None:
         self._server = server
-        self._executor, self._gate, self._device = executor, executor.gate, device
+        self._executor, self._gate, self._device = executor, executor.gate, executor.device
+        self._on_nccl = executor.groups.backend == "nccl" and executor.groups.fabric is not None
+        self._abort_seconds = min(ABORT_SECONDS, timeout)
+        self._aborting_since: float | None = None
         self._fabric = executor.groups.fabric
         self._main = threading.main_thread().ident or 0
         self._own_threads = set(threading.enumerate())
 
     def follow(self, coordinator: Any, crew: int, rank: int) -> None:
         answer = None
+        if self._on_nccl:
+            runtime.allow_polling_during_capture()
         while True:
             try:
                 name, args = ray.get(coordinator.next_order.remote(crew, rank, answer))
@@ -47,6 +59,8 @@ class Orders:
                 os._exit(1)  # Without its coordinator a rank is of no use, and may hold a GPU.
             try:
                 answer = (args[0], getattr(self, name)(*args[1:]))
+            except CannotGoOn as error:
+                answer = (args[0], RuntimeError(str(error)))
             except Exception as error:
                 answer = (args[0], RuntimeError(f"it cannot go on after {describe_exception(error)}"))
 
@@ -61,6 +75,7 @@ class Orders:
             if executor.failure and executor.failure[0] == snapshot.ticket:
                 snapshot.failure = executor.failure[1]
             if self._fabric is not None:
+                self._fabric.connections.poll()
                 journal = self._fabric.generation.journal
                 if journal.call == snapshot.ticket:
                     snapshot.traffic = journal.traffic()
@@ -69,8 +84,9 @@ class Orders:
         if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
             snapshot.waits_on_futures = frame.f_code.co_filename.startswith(_TORCH)
             snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._main))
-        for link, _ in list(executor.groups.links.values()) if snapshot.running else ():
-            snapshot.link_wait = link.waiting() or snapshot.link_wait
+        snapshot.communicators = sum(each.connections.live for each in executor.groups.fabrics)
+        for link, _ in list(executor.groups.links.values()):
+            self._look_at_link(link, snapshot)
         if with_stack:
             snapshot.stack = _user_stack(frame) if snapshot.running else "Idle.\n"
         if with_output:
@@ -89,24 +105,56 @@ class Orders:
     def limit(self, number: int) -> None:
         self._gate.limit(number)
 
-    def abort(self, seconds: float, with_output: bool = False) -> Snapshot:
-        """End the turn, wake every collective, interrupt the call, and wait a while for it to end."""
+    def abort(self, seconds: float, with_output: bool = False, communicators: bool = False) -> Snapshot:
+        """End the turn, wake every collective, interrupt the call, and wait a while for it to end.
+
+        NCCL's `communicators` are aborted only on request, once all ranks have had this order without it.
+        """
         self._gate.limit(0)
         if self._fabric is not None:
-            self._fabric.generation.abort()
+            self._fabric.interrupt()
         for link, _ in list(self._executor.groups.links.values()):
             link.abort("A call failed in one of the two worlds; that call's error has the cause.")
-        self._gate.stop(seconds)
+        if communicators:
+            self._abort_communicators(seconds)
+        live = any(each.connections.live for each in self._executor.groups.fabrics)
+        self._gate.stop(0 if live else seconds)
+        if self._on_nccl and not live and not self._gate.running:
+            runtime.raise_sticky_error(self._device)
         return self.look(with_output)
 
     def open(self, turn: int, group_count: int) -> None:
         if self._fabric is not None and self._fabric.generation.aborted:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)  # Raises a sticky CUDA error, which only a new process clears.
+            if self._on_nccl:
+                torch.cuda.synchronize(self._device)  # What the abort released may yet raise a sticky CUDA error.
             self._executor.groups.renew(turn, group_count)
+            self._aborting_since = None
         self._gate.open(turn)
         if self._server is not None:
             self._server.end_turns_before(turn)
+
+    def _abort_communicators(self, seconds: float) -> None:
+        now, every = time.monotonic(), [each.connections for each in self._executor.groups.fabrics]
+        self._aborting_since = self._aborting_since or now
+        for connections in every:
+            connections.begin_abort()
+        for connections in every:
+            connections.wait_for_abort(now + seconds - time.monotonic())
+        if any(each.live for each in every) and now - self._aborting_since > self._abort_seconds:
+            raise CannotGoOn(
+                f"NCCL's abort did not end in {self._abort_seconds:g} s. A kernel may never end, or a CUDA graph "
+                "that torch.cuda.CUDAGraph did not make may hold a collective"
+            )
+
+    def _look_at_link(self, link: LinkFabric, snapshot: Snapshot) -> None:
+        if snapshot.running:
+            snapshot.link_wait = link.waiting() or snapshot.link_wait
+        if link.stale or not any(each.unfinished() for each in list(link.connections.open)):
+            return
+        snapshot.link_cut_short = True
+        if snapshot.running and snapshot.failure is None and (fault := link.fault()):
+            # The program may be waiting for its GPU, and only this world's abort will wake it.
+            snapshot.failure = Failure(time.time(), False, fault, _user_stack(sys._current_frames()[self._main]), None)
 
 
 def _user_stack(frame: FrameType | None) -> str:

@@ -66,9 +66,11 @@ def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
     """The bundles and strategy of a placement group that another will reserve, when there is room."""
     nodes, growth, layout = survey(), _growth(), options.layout
     demand = _device_and_demand(options, nodes, growth)[1]
-    room = [planning.capacity(node.total, demand) for node in nodes.values()]
+    room = [_room(options, node.total, demand) for node in nodes.values()]
     plan = planning.plan_bundles(
-        layout, room + [planning.capacity(each, demand) for each in growth] * layout.world_size
+        layout,
+        room + [_room(options, each, demand) for each in growth] * layout.world_size,
+        options.ranks_per_gpu,
     )
     if plan is None:
         raise PlacementError(f"{_shortage(options, demand, nodes)}\nUse a smaller layout, or add nodes.")
@@ -83,6 +85,10 @@ def _device_and_demand(
     return device, planning.rank_demand(options, device, all(node.embedded for node in nodes.values()))
 
 
+def _room(options: Options, resources: Mapping[str, float], demand: Mapping[str, float]) -> int:
+    return planning.capacity(resources, demand, options.ranks_per_gpu)
+
+
 def _bundles(options: Options, demand: Mapping[str, float], plan: planning.Plan) -> list[dict[str, float]]:
     count = options.layout.world_size // plan.per_bundle
     return [{name: round(amount * plan.per_bundle, 4) for name, amount in demand.items()} for _ in range(count)]
@@ -93,10 +99,14 @@ def _in_own_group(
 ) -> Reservation | tuple[str, bool]:
     layout, growth = options.layout, _growth()
     device, demand = _device_and_demand(options, nodes, growth)
-    plan = planning.plan_bundles(layout, [planning.capacity(node.free, demand) for node in nodes.values()])
+    plan = planning.plan_bundles(
+        layout,
+        [_room(options, node.free, demand) for node in nodes.values()],
+        options.ranks_per_gpu,
+    )
     wait = SETTLE_SECONDS
-    if plan is None and (largest := max((planning.capacity(each, demand) for each in growth), default=0)):
-        block = layout._dense().span("tp")
+    if plan is None and (largest := max((_room(options, each, demand) for each in growth), default=0)):
+        block = planning.bundle_block(layout, options.ranks_per_gpu)
         plan, wait = planning.Plan(block if largest >= block else 1, "PACK"), options.start_timeout
         tell(f"Waiting up to {wait:g} s for the autoscaler. {_shortage(options, demand, nodes)}")
     if plan is not None:
@@ -106,9 +116,12 @@ def _in_own_group(
             bundles = [rank // plan.per_bundle for rank in range(layout.world_size)]
             return Reservation(group, True, bundles, demand, device, nodes if wait == SETTLE_SECONDS else survey())
         remove_placement_group(group)
-    hopeless = sum(planning.capacity(node.total, demand) for node in nodes.values()) < layout.world_size
+    hopeless = sum(_room(options, node.total, demand) for node in nodes.values()) < layout.world_size
     remedy = "Use a smaller layout, or add nodes" if hopeless else "Free some of that, or use a smaller layout"
-    remedy += "; device='cpu' needs no GPUs." if "GPU" in demand else "; a smaller cpus_per_rank shares cores."
+    if "GPU" in demand:
+        remedy += "; ranks_per_gpu lets ranks share a GPU, slowly; device='cpu' needs no GPUs."
+    else:
+        remedy += "; a smaller cpus_per_rank shares cores."
     return f"{_shortage(options, demand, nodes)}{_holders(demand, nodes)}\n{remedy}", hopeless
 
 
@@ -128,14 +141,14 @@ def _in_given_group(
     for index, node_id in sorted(homes.items()):
         free = nodes[node_id].free if node_id in nodes else {}
         left = {name: free.get(f"{name}_group_{index}_{group.id.hex()}", 0) for name in demand}
-        room[node_id] += [index] * planning.capacity(left, demand)
+        room[node_id] += [index] * _room(options, left, demand)
     bundles = planning.fill_bundles(layout, room)
     if bundles is not None:
         return Reservation(group, False, bundles, demand, device, nodes)
     return (
         f"{_need(options, demand)} The placement group, with bundles {specs[:8]}{'...' * (len(specs) > 8)}, has room "
         f"for {sum(map(len, room.values()))} now. Reserve raypar.bundles(layout) for the world, beside your own bundle.",
-        sum(planning.capacity(spec, demand) for spec in specs) < layout.world_size,
+        sum(_room(options, spec, demand) for spec in specs) < layout.world_size,
     )
 
 
@@ -156,7 +169,7 @@ def _shortage(options: Options, demand: Mapping[str, float], nodes: Mapping[str,
     lines = [
         f"\n  node {node.address} ({node.id[:8]}): "
         + ", ".join(f"{node.free.get(name, 0):g} of {node.total.get(name, 0):g} {name}" for name in demand)
-        for node in sorted(nodes.values(), key=lambda node: -planning.capacity(node.free, demand))
+        for node in sorted(nodes.values(), key=lambda node: -_room(options, node.free, demand))
     ]
     more = f"\n  and {len(lines) - 16} more nodes" if len(lines) > 16 else ""
     return f"{_need(options, demand)} Free now:{''.join(lines[:16])}{more}"

@@ -39,11 +39,13 @@ def choose_device(options: Options, has_gpus: bool) -> str:
 
 def rank_demand(options: Options, device: str, embedded: bool) -> dict[str, float]:
     """What one rank reserves."""
-    cpus, gpus = (
-        options.cpus_per_rank or (SHARED_CPU if embedded else 1),
-        options.gpus_per_rank or int(device == "cuda"),
-    )
+    cpus = options.cpus_per_rank or (SHARED_CPU if embedded else 1)
+    gpus = options.gpus_per_rank or (gpu_share(options.ranks_per_gpu) if device == "cuda" else 0)
     return rank_resources(cpus, gpus, options.resources, options.accelerator_type)
+
+
+def gpu_share(ranks_per_gpu: int) -> float:
+    return 1 if ranks_per_gpu == 1 else 10_000 // ranks_per_gpu / 10_000  # Ray counts in ten-thousandths.
 
 
 def rank_resources(cpus: float, gpus: float, others: Mapping[str, float], accelerator: str | None) -> dict[str, float]:
@@ -51,20 +53,25 @@ def rank_resources(cpus: float, gpus: float, others: Mapping[str, float], accele
     return {name: amount for name, amount in amounts.items() if amount}
 
 
-def capacity(resources: Mapping[str, float], demand: Mapping[str, float]) -> int:
-    """How many ranks fit. Ranks of one world never share a GPU."""
+def capacity(resources: Mapping[str, float], demand: Mapping[str, float], ranks_per_gpu: int = 1) -> int:
+    """How many ranks fit."""
     counts = [math.floor(resources.get(name, 0) / amount + 1e-6) for name, amount in demand.items()]
-    return min([*counts, math.ceil(resources.get("GPU", 0))] if "GPU" in demand else counts)
+    return min([*counts, math.ceil(resources.get("GPU", 0)) * ranks_per_gpu] if "GPU" in demand else counts)
 
 
-def plan_bundles(layout: Geometry, capacities: Sequence[int]) -> Plan | None:
+def plan_bundles(layout: Geometry, capacities: Sequence[int], ranks_per_gpu: int = 1) -> Plan | None:
     """Choose bundles that hold whole tp groups, if the nodes allow it. None if the ranks do not fit at all."""
-    size, block = layout.world_size, layout._dense().span("tp")
+    size, block = layout.world_size, bundle_block(layout, ranks_per_gpu)
     if max(capacities, default=0) >= size:
         return Plan(1, "STRICT_PACK")
     if sum(each // block * block for each in capacities) >= size:
         return Plan(block, "PACK")
     return Plan(1, "PACK") if sum(capacities) >= size else None
+
+
+def bundle_block(layout: Geometry, ranks_per_gpu: int) -> int:
+    """How many ranks to keep in one bundle. Ray takes no bundle of a GPU and a half, so those that share go singly."""
+    return layout._dense().span("tp") if ranks_per_gpu == 1 else 1
 
 
 def fill_bundles(layout: Geometry, room: Mapping[str, Sequence[int]]) -> list[int] | None:
@@ -91,10 +98,11 @@ def number_ranks(
     for node_rank, (node_id, indices) in enumerate(ordered):
         indices.sort(key=lambda index: [(len(gpu), gpu) for gpu in locations[index].gpu_ids])
         gpus = tuple(gpu for index in indices for gpu in locations[index].gpu_ids)
-        if device == "cuda" and len(set(gpus)) < len(gpus):
+        if device == "cuda" and len(set(gpus)) < len(gpus) and options.ranks_per_gpu == 1:
             raise PlacementError(
                 f"Two ranks were placed on one GPU of node {locations[indices[0]].address}, and NCCL refuses that. "
-                "To share GPUs between worlds, give each a placement_group with one whole GPU in every bundle."
+                "To share GPUs between worlds, give each a placement_group with one whole GPU in every bundle. "
+                "To put several of this world's ranks on a GPU, pass ranks_per_gpu."
             )
         threads = _threads(options, device, nodes.get(node_id), len(indices))
         for local_rank, index in enumerate(indices):
@@ -111,13 +119,19 @@ def split_tp_group(assignments: Sequence[Assignment]) -> Sequence[int] | None:
     return next((g for g in groups if assignments[g[0]].node_rank != assignments[g[-1]].node_rank), None)
 
 
+def cuda_index(own: Assignment) -> int:
+    """The index of a rank's GPU among those that it sees. That is its local rank, unless ranks share GPUs."""
+    gpus = own.visible_gpus
+    return list(dict.fromkeys(gpus)).index(gpus[own.local_rank]) if len(gpus) == own.local_size else own.local_rank
+
+
 def rank_environment(options: Options, setting: Setting, own: Assignment) -> dict[str, str]:
     """Torchrun's variables, and those that must be set before torch and CUDA start."""
     size = options.layout.world_size
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), own.rank),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
-        "LOCAL_RANK": own.local_rank,
+        "LOCAL_RANK": cuda_index(own),
         "LOCAL_WORLD_SIZE": own.local_size,
         "GROUP_RANK": own.node_rank,
         "GROUP_WORLD_SIZE": setting.nodes,
@@ -129,10 +143,13 @@ def rank_environment(options: Options, setting: Setting, own: Assignment) -> dic
         "TORCHELASTIC_USE_AGENT_STORE": True,  # The store is up already: env:// joins it, and starts none.
         "OMP_NUM_THREADS": own.threads,
         # Ray shows an actor only its own GPU, which hides the others from NCCL's peer-to-peer paths.
-        "CUDA_VISIBLE_DEVICES": ",".join(own.visible_gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(own.visible_gpus)),
     }
-    if options.recover and setting.device == "cuda":
-        variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = 0  # Else torch's watchdog ends the process on an error.
+    if options.ranks_per_gpu > 1 and setting.device == "cuda":
+        # NCCL refuses two ranks on one GPU of one host. Told that they are on different hosts, it uses sockets.
+        variables |= {"NCCL_HOSTID": f"{options.identity}-{own.rank}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": 1}
+        if setting.store[0] == "127.0.0.1":
+            variables["NCCL_SOCKET_IFNAME"] = "lo"
     chosen = (options.runtime_env or {}).get("env_vars", {})
     return {name: str(value) for name, value in variables.items() if name != "OMP_NUM_THREADS" or name not in chosen}
 
@@ -142,5 +159,5 @@ def _threads(options: Options, device: str, node: Node | None, ranks_here: int) 
         return max(1, int(options.cpus_per_rank or 1))
     cores = node.total.get("CPU", 1)
     if device == "cuda":
-        return max(1, min(MOST_GPU_THREADS, int(cores // node.total.get("GPU", 1))))
+        return max(1, min(MOST_GPU_THREADS, int(cores // (node.total.get("GPU", 1) * options.ranks_per_gpu))))
     return max(1, int(cores // ranks_here)) if node.embedded else 1

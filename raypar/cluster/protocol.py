@@ -115,6 +115,8 @@ class Snapshot:
     has_helpers: bool = False  # Other threads of the user's may communicate for it.
     group_count: int = 0
     link_wait: tuple[str, float] | None = None  # What it waits in for another world, and for how long.
+    link_cut_short: bool = False  # An NCCL operation with another world has not ended.
+    communicators: int = 0  # NCCL communicators that have yet to be aborted.
 
 
 class Vitals(NamedTuple):
@@ -174,6 +176,7 @@ class Grant(NamedTuple):
     infos: Sequence[RankInfo]
     doors: Sequence[Address | None]
     secret: bytes
+    warning: str = ""  # About an earlier, cancelled call.
 
 
 @dataclass

@@ -9,15 +9,16 @@ from collections.abc import Hashable
 from typing import Any
 
 from raypar.cluster import diagnosis, probe
+from raypar.cluster.aborting import STOP_SECONDS, stop_call
 from raypar.cluster.crew import Crew
 from raypar.cluster.protocol import Grant, Report, Snapshot, State, Ticket
-from raypar.cluster.verdicts import RESTART, Cancelled, Wording, name_ranks
+from raypar.cluster.verdicts import RESTART, Cancelled, Wording, name_ranks, with_notes
 from raypar.errors import RankTimeout, RayparError
 
 LOOK_SECONDS = 0.25  # A rank that takes longer to answer is left out of this look.
-STOP_SECONDS = 0.3  # The verdict does not wait longer for ranks to leave a failed call.
 CLAIM_SECONDS = 2.0  # A turn that is not used within this may be taken away.
 SEND_SECONDS = 10.0  # A call that has reached some ranks and not others for this long has lost its caller.
+DEVICE_SECONDS = 2.0  # Operations on different CUDA streams may only seem to wait for each other, while a GPU is busy.
 SLOW = "If it is only slow, raise collective_timeout."
 
 
@@ -38,6 +39,7 @@ class Supervisor:
         self._suspicion: tuple[Hashable, float] | None = None
         self._warned: Hashable = None
         self._stopped: dict[int, Snapshot] = {}
+        self._damage = ""  # What the last abort left that cannot be trusted, until a caller has been told.
         self._recovery: asyncio.Task[None] | None = None
         self._mourning = asyncio.create_task(self._mourn())
 
@@ -56,7 +58,8 @@ class Supervisor:
             self._holder, self._reserved, self._turn_is_live = caller, calls, True
             await self._from_all("open", self._turn, count)
             self._granted = time.monotonic()
-            return Grant(self._turn, self.crew.actors, self.crew.infos, self.crew.doors, self.crew.secret)
+            warning, self._damage = self._damage and f"The last call was cancelled. {self._damage}", ""
+            return Grant(self._turn, self.crew.actors, self.crew.infos, self.crew.doors, self.crew.secret, warning)
 
     async def inspect(self, ticket: Ticket, with_output: bool = True) -> Report:
         """Look at a call once. If it has failed, stop it everywhere and say why."""
@@ -79,7 +82,9 @@ class Supervisor:
         async with self._judging:
             if self._is_live(ticket):
                 await self._abort(True)
+                damage = self._damage  # Nobody reads this verdict, so it is kept for the next call.
                 self._conclude(ticket, Cancelled("The call was cancelled, or its caller vanished."))
+                self._damage = damage
 
     async def check(self, seconds: float) -> None:
         answers = await self.crew.ask("look", seconds=seconds)
@@ -95,8 +100,7 @@ class Supervisor:
         """The processes are about to be ended on purpose."""
         self._mourning.cancel()
         self._mourning = asyncio.create_task(asyncio.sleep(0))
-        self._break(why)
-        self.broken_by = why
+        self._break(why, replace=True)
 
     async def _examine(self, ticket: Ticket, report: Report, with_output: bool) -> None:
         answers = await self.crew.ask("look", with_output, seconds=LOOK_SECONDS)
@@ -128,19 +132,22 @@ class Supervisor:
             # A lost connection is never the cause. A peer has probably died, which Ray is about to notice.
             seconds = 2.0 if own else min(self.options.collective_timeout, 60.0)
             await self.crew.ask("look", seconds=seconds, ranks=silent)
-        if self.crew.first_death.done():
+        if self.crew.died_by_itself:
             return
         lost = {rank: each.failure for rank, each in before.items() if each.failure}
         self._conclude(ticket, self._wording.mismatch(mismatch) if mismatch else self._wording.raised(own or lost))
 
     def _deadlock(self, here: dict[int, Snapshot]) -> diagnosis.Mismatch | None:
         found, now = diagnosis.deadlock(here), time.monotonic()
-        if found is None or self._suspicion is None or self._suspicion[0] != found[1]:
-            self._suspicion = found and (found[1], now)
+        if found is None or self._suspicion is None or self._suspicion[0] != found.state:
+            self._suspicion = found and (found.state, now)
             return None
-        # Another thread of a waiting rank may yet issue what the others wait for.
-        helped = any(here[rank].has_helpers for rank in found[0].calls)
-        return found[0] if now - self._suspicion[1] > (self.options.patience if helped else 0.05) else None
+        seconds = 0.05
+        if any(here[rank].has_helpers for rank in found.mismatch.calls):
+            seconds = self.options.patience  # Another thread of a waiting rank may yet issue what the others wait for.
+        elif found.on_device:
+            seconds = DEVICE_SECONDS
+        return found.mismatch if now - self._suspicion[1] > seconds else None
 
     async def _lateness(self, here: dict[int, Snapshot], report: Report) -> RayparError | None:
         waits = list(diagnosis.waits(here))
@@ -179,8 +186,8 @@ class Supervisor:
     async def _abort(self, with_output: bool) -> dict[int, Snapshot]:
         """Stop the running call on every rank. Those that take their time are left to a task of their own."""
         self._turn_is_live = False
-        answers = await self.crew.ask("abort", STOP_SECONDS, with_output, seconds=STOP_SECONDS + LOOK_SECONDS)
-        self._stopped = {rank: each for rank, each in answers.items() if not each.running}
+        answers, self._damage = await stop_call(self.crew, with_output)
+        self._stopped = _stopped(answers)
         if len(self._stopped) < self._size and self.state is State.READY:
             self.state = State.RECOVERING
             self._recovery = asyncio.create_task(self._keep_stopping())
@@ -191,8 +198,8 @@ class Supervisor:
             if not (left := self._silent(self._stopped)):
                 self.state, self._recovery = State.READY, None
                 return
-            answers = await self.crew.ask("abort", STOP_SECONDS, False, seconds=1.0, ranks=left)
-            self._stopped |= {rank: each for rank, each in answers.items() if not each.running}
+            answers = await self.crew.ask("abort", STOP_SECONDS, False, True, seconds=1.0, ranks=left)
+            self._stopped |= _stopped(answers)
             await asyncio.sleep(0.01)
 
     async def _recovered(self, recovery: asyncio.Task[None], seconds: float | None = None) -> None:
@@ -203,7 +210,11 @@ class Supervisor:
             raise self._wording.timed_out(what, left, await self.crew.stacks(), f"Wait for it, or: {RESTART}")
 
     def _conclude(self, ticket: Ticket, verdict: RayparError) -> None:
-        self._verdicts[ticket.turn] = ticket, verdict
+        if ended := self.crew.ended:
+            self._break(self._wording.ended(*next(iter(ended.items())), verdict), replace=True)
+        losses = [self._wording.lost(rank, why) for rank, why in ended.items()]
+        self._verdicts[ticket.turn] = ticket, with_notes(verdict, losses or [self._damage])
+        self._damage = ""
         while len(self._verdicts) > 64:
             self._verdicts.popitem(last=False)
         self._close_turn(ticket)
@@ -257,19 +268,25 @@ class Supervisor:
     async def _mourn(self) -> None:
         rank, error = await asyncio.shield(self.crew.first_death)
         self._turn_is_live = False
+        if rank in self.crew.ended:
+            _, cause = self._verdicts.get(self._turn) or self._verdicts.get(self._turn - 1) or (None, None)
+            self._break(self._wording.ended(rank, self.crew.ended[rank], cause))
+            return
         stopping = asyncio.create_task(self.crew.ask("abort", STOP_SECONDS, True, seconds=LOOK_SECONDS))
         output: list[str] = await probe.on_node(self.crew.locations[rank], probe.last_output, [])
         await stopping
-        self.broken_by = None  # A death outranks what recover=False made of it.
-        self._break(self._wording.died(rank, error, output))
+        await self.crew.ask("abort", STOP_SECONDS, True, True, seconds=0)  # Else the survivors' kernels spin on.
+        self._break(self._wording.died(rank, error, output), replace=True)  # It outranks what recover=False made of it.
 
     def _close_turn(self, last: Ticket) -> None:
         self._last[last.turn] = last.number
         while len(self._last) > 4096:
             self._last.popitem(last=False)
 
-    def _break(self, why: RayparError) -> None:
-        self.state, self.broken_by, self._turn_is_live = State.BROKEN, self.broken_by or why, False
+    def _break(self, why: RayparError, replace: bool = False) -> None:
+        self.state, self._turn_is_live = State.BROKEN, False
+        if replace or self.broken_by is None:
+            self.broken_by = why
 
     def _raise_if_broken(self) -> None:
         if self.broken_by is not None:
@@ -284,3 +301,7 @@ class Supervisor:
 
     def _silent(self, answers: dict[int, Any]) -> list[int]:
         return [rank for rank in range(self._size) if rank not in answers]
+
+
+def _stopped(answers: dict[int, Snapshot]) -> dict[int, Snapshot]:
+    return {rank: each for rank, each in answers.items() if not each.running and not each.communicators}

@@ -44,7 +44,7 @@ class Wording:
         sides = "".join(f"\n  {name_ranks(ranks)} {call}" for call, ranks in fold(found.calls.items()).items())
         return CollectiveMismatch(
             f"{found.headline}:{sides}\nAll ranks of a group must issue the same operations in the same order, with "
-            "matching sizes, dtypes and roots, within one call.",
+            f"matching sizes, dtypes and roots, within one call.{found.hint}",
             ranks=sorted(found.calls), calls=found.calls,
         )  # fmt: skip
 
@@ -69,6 +69,13 @@ class Wording:
         message = f"Rank {self.who(rank)}, process {info.pid}, died: {reason}\n{last}{RESTART}"
         return RankDied(message, rank=rank, node=info.node, reason=reason)
 
+    def lost(self, rank: int, why: str) -> str:
+        return f"Rank {self.who(rank)} was lost: {why.rstrip('.')}. Its process was ended. {RESTART}"
+
+    def ended(self, rank: int, why: str, cause: RayparError | None) -> RankDied:
+        first = "" if cause is None else f"\nThe first cause: {str(cause).splitlines()[0]}"
+        return RankDied(self.lost(rank, why) + first, rank=rank, node=self._infos[rank].node, reason=why)
+
     def _one(self, rank: int, failure: Failure) -> RankError:
         info = self._infos[rank]
         return RankError(
@@ -76,6 +83,10 @@ class Wording:
             rank=rank, coords=self._layout.coords(rank), node=info.node, traceback=failure.traceback,
             packed=failure.exception,
         )  # fmt: skip
+
+
+def with_notes(error: RayparError, notes: Iterable[str]) -> RayparError:
+    return type(error)("\n".join([str(error), *filter(None, notes)]), **vars(error))
 
 
 def fold(texts: Iterable[tuple[int, str]]) -> dict[str, list[int]]:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from raypar.comm.device import DeviceLine
-from raypar.comm.operation import Operation, kind, reduction, shapes, split_elements
+from raypar.comm.backend import Operation
+from raypar.comm.collectives import split_elements
+from raypar.comm.records import Splits
 from raypar.comm.routing import Router
+from raypar.comm.signatures import into, kind, reduction, shapes
 from raypar.comm.work import Finished
+from raypar.errors import UsageError
 
 if TYPE_CHECKING:
     _ProcessGroup = Any  # torch's stubs overload every method, in a different way in each version.
@@ -28,90 +31,111 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     Method and argument names are those that torch's Python and C++ look up.
     """
 
+    # Torch asks a backend for these, and where there is no backend of its own the group answers.
+    supports_coalescing = supports_splitting = supports_time_estimate = supports_shrinking = False
+
     def __init__(self, store: dist.Store, router: Router, name: str) -> None:
         members = router.group.members
         super().__init__(members.index(router.fabric.site.rank), len(members))
         self.router = router
-        self._name, self._store = name, store
+        self._name = name
+        self._store = store
 
     def allreduce(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
-        if type(opts) is c10d.AllreduceOptions and type(tensors) is list and len(tensors) == 1 and not opts.asyncOp:
-            seconds, op = opts.timeout.total_seconds(), opts.reduceOp.op  # type: ignore[attr-defined]
-            if type(tensors[0]) is Tensor and self.router.repeat_all_reduce(tensors[0], op, seconds):
-                return Finished(tensors)
-        tensors, opts = _listed(tensors), _options(c10d.AllreduceOptions, opts, **short)
-        return self._issue("allreduce", (tensors, opts), tensors, "all_reduce", f"{shapes(tensors)}, {reduction(opts)}")
+        if type(opts) is not c10d.AllreduceOptions or type(tensors) is not list:
+            tensors, opts = _listed(tensors), _options(c10d.AllreduceOptions, opts, **short)
+        op, blocking, seconds = reduction(opts.reduceOp), not opts.asyncOp, opts.timeout.total_seconds()
+        is_plain = blocking and len(tensors) == 1 and type(tensors[0]) is Tensor
+        if is_plain and self.router.repeat_all_reduce(tensors[0], op, seconds):
+            return Finished(tensors)
+        operation = Operation(lambda on: on.allreduce(tensors, opts), tensors, blocking, op)
+        return self.router.collective(operation, "all_reduce", f"{shapes(tensors)}, {op}", seconds)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllreduceCoalescedOptions, opts)
-        details = f"{shapes(tensors)}, {reduction(opts)}"
-        return self._issue("allreduce_coalesced", (tensors, opts), tensors, "all_reduce_coalesced", details)
+        operation = Operation(lambda on: on.allreduce_coalesced(tensors, opts), tensors, not opts.asyncOp)
+        return self._reducing(operation, opts, "all_reduce_coalesced", shapes(tensors))
 
     def broadcast(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
         tensors, opts = _listed(tensors), _options(c10d.BroadcastOptions, opts, **short)
-        return self._issue("broadcast", (tensors, opts), tensors, "broadcast", f"{shapes(tensors)}, {self._root(opts)}")
+        operation = Operation(lambda on: on.broadcast(tensors, opts), tensors, not opts.asyncOp)
+        return self._issue(operation, opts, "broadcast", f"{shapes(tensors)}, {self._root(opts)}")
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, **short: Any) -> dist.Work:
         tensors, opts = _listed(tensors), _options(c10d.ReduceOptions, opts, op=op, **short)
-        details = f"{shapes(tensors)}, {reduction(opts)}, {self._root(opts)}"
-        return self._issue("reduce", (tensors, opts), tensors, "reduce", details)
+        operation = Operation(lambda on: on.reduce(tensors, opts), tensors, not opts.asyncOp, reduction(opts.reduceOp))
+        details = f"{shapes(tensors)}, {operation.reduce_op}, {self._root(opts)}"
+        return self._issue(operation, opts, "reduce", details)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
-        outputs, inputs = _nested(outputs), _listed(inputs)
-        args = (outputs, inputs, _options(c10d.AllgatherOptions, opts, **short))
-        return self._issue("allgather", args, outputs[0], "all_gather", shapes(outputs[0]))
+        outputs, inputs, opts = _nested(outputs), _listed(inputs), _options(c10d.AllgatherOptions, opts, **short)
+        operation = Operation(lambda on: on.allgather(outputs, inputs, opts), outputs[0], not opts.asyncOp)
+        return self._issue(operation, opts, "all_gather", shapes(outputs[0]))
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> dist.Work:
-        args, flat = (outputs, inputs, _options(c10d.AllgatherOptions, opts)), [t for each in outputs for t in each]
-        return self._issue("allgather_coalesced", args, flat, "all_gather_coalesced", shapes(inputs))
+        opts, flat = _options(c10d.AllgatherOptions, opts), [tensor for each in outputs for tensor in each]
+        operation = Operation(lambda on: on.allgather_coalesced(outputs, inputs, opts), flat, not opts.asyncOp)
+        return self._issue(operation, opts, "all_gather_coalesced", shapes(inputs))
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        args = (output, input, _options(c10d.AllgatherOptions, opts))
-        return self._issue("_allgather_base", args, [output], "all_gather_into_tensor", _into([input], [output]))
+        opts = _options(c10d.AllgatherOptions, opts)
+        operation = Operation(lambda on: on._allgather_base(output, input, opts), [output], not opts.asyncOp)
+        return self._issue(operation, opts, "all_gather_into_tensor", into([input], [output]))
 
     def allgather_into_tensor_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
-        method, args = "allgather_into_tensor_coalesced", (outputs, inputs, _options(c10d.AllgatherOptions, opts))
-        return self._issue(method, args, outputs, "all_gather_into_tensor_coalesced", _into(inputs, outputs))
+        opts = _options(c10d.AllgatherOptions, opts)
+        operation = Operation(
+            lambda on: on.allgather_into_tensor_coalesced(outputs, inputs, opts), outputs, not opts.asyncOp
+        )
+        return self._issue(operation, opts, "all_gather_into_tensor_coalesced", into(inputs, outputs))
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
         outputs, inputs, opts = _nested(outputs), _listed(inputs), _options(c10d.GatherOptions, opts, **short)
         results = outputs[0] if outputs else inputs
-        return self._issue(
-            "gather", (outputs, inputs, opts), results, "gather", f"{shapes(inputs)}, {self._root(opts)}"
-        )
+        operation = Operation(lambda on: on.gather(outputs, inputs, opts), results, not opts.asyncOp)
+        operation.pattern = f"to {opts.rootRank}"
+        return self._issue(operation, opts, "gather", f"{shapes(inputs)}, {self._root(opts)}")
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
         outputs, inputs, opts = _listed(outputs), _nested(inputs), _options(c10d.ScatterOptions, opts, **short)
-        details = f"{shapes(outputs)}, {self._root(opts)}"
-        return self._issue("scatter", (outputs, inputs, opts), outputs, "scatter", details)
+        operation = Operation(lambda on: on.scatter(outputs, inputs, opts), outputs, not opts.asyncOp)
+        operation.pattern = f"from {opts.rootRank}"
+        return self._issue(operation, opts, "scatter", f"{shapes(outputs)}, {self._root(opts)}")
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
         outputs, inputs, opts = _listed(outputs), _nested(inputs), _options(c10d.ReduceScatterOptions, opts, **short)
-        details = f"{shapes(inputs[0])}, {reduction(opts)}"
-        return self._issue("reduce_scatter", (outputs, inputs, opts), outputs, "reduce_scatter", details)
+        operation = Operation(lambda on: on.reduce_scatter(outputs, inputs, opts), outputs, not opts.asyncOp)
+        return self._reducing(operation, opts, "reduce_scatter", shapes(inputs[0]))
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         opts = _options(c10d.ReduceScatterOptions, opts)
-        details = f"{_into([input], [output])}, {reduction(opts)}"
-        return self._issue("_reduce_scatter_base", (output, input, opts), [output], "reduce_scatter_tensor", details)
+        operation = Operation(lambda on: on._reduce_scatter_base(output, input, opts), [output], not opts.asyncOp)
+        return self._reducing(operation, opts, "reduce_scatter_tensor", into([input], [output]))
 
     def reduce_scatter_tensor_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
-        name, opts = "reduce_scatter_tensor_coalesced", _options(c10d.ReduceScatterOptions, opts)
-        return self._issue(name, (outputs, inputs, opts), outputs, name, f"{_into(inputs, outputs)}, {reduction(opts)}")
+        opts = _options(c10d.ReduceScatterOptions, opts)
+        operation = Operation(
+            lambda on: on.reduce_scatter_tensor_coalesced(outputs, inputs, opts), outputs, not opts.asyncOp
+        )
+        return self._reducing(operation, opts, "reduce_scatter_tensor_coalesced", into(inputs, outputs))
 
     def alltoall_base(self, output: Tensor, input: Tensor, rows_in: Any, rows_out: Any, opts: Any = None) -> dist.Work:
-        args = (output, input, rows_in, rows_out, _options(c10d.AllToAllOptions, opts))
-        splits = split_elements(input, rows_out, self.size()), split_elements(output, rows_in, self.size())
-        return self._issue("alltoall_base", args, [output], "all_to_all_single", kind(input), self._per_member(splits))
+        opts = _options(c10d.AllToAllOptions, opts)
+        operation = Operation(
+            lambda on: on.alltoall_base(output, input, rows_in, rows_out, opts), [output], not opts.asyncOp
+        )
+        sent, expected = split_elements(input, rows_out, self.size()), split_elements(output, rows_in, self.size())
+        return self._all_to_all(operation, opts, "all_to_all_single", kind(input), sent, expected)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
-        args = (outputs, inputs, _options(c10d.AllToAllOptions, opts))
-        splits = self._per_member(([each.numel() for each in inputs], [each.numel() for each in outputs]))
-        return self._issue("alltoall", args, outputs, "all_to_all", kind(inputs[0]), splits)
+        opts = _options(c10d.AllToAllOptions, opts)
+        operation = Operation(lambda on: on.alltoall(outputs, inputs, opts), outputs, not opts.asyncOp)
+        sent, expected = [each.numel() for each in inputs], [each.numel() for each in outputs]
+        return self._all_to_all(operation, opts, "all_to_all", kind(inputs[0]), sent, expected)
 
     # Torch 2.13's names for the same.
     all_gather_single = _allgather_base
@@ -121,10 +145,8 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     all_to_all_single = alltoall_base
 
     def barrier(self, opts: Any = None, **short: Any) -> dist.Work:
-        opts, device = _options(c10d.BarrierOptions, opts, **short), self._own_device()
-        if device.type == "cuda":
-            opts.device, opts.device_ids = device, [device.index]  # Left to itself, NCCL may guess GPU 0.
-        return self.router.collective(Operation("barrier", (opts,), (), device), "barrier", "")
+        opts = _options(c10d.BarrierOptions, opts, **short)
+        return self.router.barrier(not opts.asyncOp, opts.timeout.total_seconds())
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         self.barrier(timeout=timeout).wait()  # Any barrier here names the ranks that it is missing.
@@ -139,10 +161,10 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         return self.router.message("recv", tensors, None, tag)
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self.router.start_batch(device)
+        self.router.start_batch()
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
-        return self.router.end_batch(device)
+        return self.router.end_batch()
 
     def shutdown(self) -> None:
         self.router.close()
@@ -150,13 +172,23 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     def set_timeout(self, timeout: timedelta) -> None:
         self.router.timeout = timeout.total_seconds()
 
-    def _get_backend(self, device: torch.device) -> Any:
-        line = self.router.line(torch.device(device))
-        return line.inner._get_backend(device) if isinstance(line, DeviceLine) else _HostBackend(self)
+    _set_default_timeout = set_timeout
+
+    @property
+    def options(self) -> SimpleNamespace:
+        return SimpleNamespace(_timeout=timedelta(seconds=self.router.timeout), backend=self.router.backend)
+
+    def _get_backend(self, device: torch.device) -> c10d.Backend | DurableGroup:
+        return self.router.native_backend(torch.device(device)) or self
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(self._own_device().type)]
+        return [torch.device(self.router.device.type)]
+
+    def split_group(self, *args: object, **kwargs: object) -> NoReturn:
+        raise UsageError("A durable group cannot be split or merged. Use dist.new_group, or launch with recover=False.")
+
+    merge_remote_group = split_group
 
     def get_group_store(self) -> dist.Store:
         return self._store
@@ -185,38 +217,25 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"<{self.router.group.label} group of {self.size()} ranks on {self.router.backend}>"
 
-    def _issue(
-        self, method: str, args: Any, outputs: list[Tensor], op: str, details: str, splits: Any = None
-    ) -> dist.Work:
-        device = outputs[0].device if outputs else self._own_device()
-        return self.router.collective(Operation(method, args, outputs, device), op, details, splits)
+    def _issue(self, operation: Operation, opts: Any, op: str, details: str, splits: Splits = None) -> dist.Work:
+        return self.router.collective(operation, op, details, opts.timeout.total_seconds(), splits)
 
-    def _own_device(self) -> torch.device:
-        return self.router.fabric.site.device if self.router.backend == "nccl" else torch.device("cpu")
+    def _reducing(self, operation: Operation, opts: Any, op: str, details: str) -> dist.Work:
+        operation.reduce_op = reduction(opts.reduceOp)
+        return self._issue(operation, opts, op, f"{details}, {operation.reduce_op}")
+
+    def _all_to_all(
+        self, operation: Operation, opts: Any, op: str, details: str, sent: list[int], expected: list[int]
+    ) -> dist.Work:
+        if not len(sent) == len(expected) == self.size():
+            raise ValueError(f"An all-to-all over {self.size()} ranks needs {self.size()} inputs and as many outputs.")
+        operation.pattern = "all to all"
+        return self._issue(operation, opts, op, details, (sent, expected))
 
     def _root(self, opts: Any) -> str:
         if not 0 <= opts.rootRank < self.size():
             raise ValueError(f"The root must be one of the group's {self.size()} ranks, not {opts.rootRank}.")
         return f"root rank {self.router.group.members[opts.rootRank]}"
-
-    def _per_member(self, splits: tuple[list[int], list[int]]) -> tuple[list[int], list[int]]:
-        if {len(each) for each in splits} != {self.size()}:
-            raise ValueError(f"An all-to-all over {self.size()} ranks needs {self.size()} inputs and as many outputs.")
-        return splits
-
-
-class _HostBackend:
-    """Stands in for the Gloo backend, which exists only once all members have met and is lost in a recovery."""
-
-    supports_coalescing = supports_splitting = supports_time_estimate = supports_shrinking = False
-
-    def __init__(self, group: DurableGroup) -> None:
-        self._group = group
-        self.options = SimpleNamespace(_timeout=timedelta(seconds=group.router.timeout), backend="gloo")
-        self._set_default_timeout = group.set_timeout
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._group, name)
 
 
 def _options(make: Any, given: Any, op: Any = None, root: int | None = None, timeout: timedelta | None = None) -> Any:
@@ -237,7 +256,3 @@ def _listed(tensors: Any) -> list[Tensor]:
 
 def _nested(tensors: Any) -> list[list[Tensor]]:
     return [tensors] if tensors and isinstance(tensors[0], Tensor) else tensors
-
-
-def _into(inputs: list[Tensor], outputs: list[Tensor]) -> str:
-    return f"{shapes(inputs)} into {shapes(outputs)}"

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Callable
 
 from raypar.comm import wire
+from raypar.comm.cpu.mail import Mail
+from raypar.comm.cuda.connections import ABORT_SECONDS, Connections
 from raypar.comm.generation import Generation, Site
-from raypar.comm.mail import Mail
+from raypar.comm.records import Record
 
 
 class Fabric:
@@ -23,6 +26,8 @@ class Fabric:
     def renew(self, number: int) -> None:
         """Leave an aborted generation behind. Closing Gloo takes tens of milliseconds, so nobody waits for it."""
         old = self.generation
+        self.connections.begin_abort()  # The new communicators are not to be made while the old are freed.
+        self.connections.wait_for_abort(ABORT_SECONDS)
         self._begin(number)
         self.generation.journal.trace = old.journal.trace
         wire.background(old.close)
@@ -30,15 +35,26 @@ class Fabric:
     def catch_up(self) -> None:
         """A world's own fabric is renewed by its coordinator."""
 
+    def interrupt(self) -> None:
+        """End the generation on the host. What has not ended on the device by now will never count as finished."""
+        self.connections.poll()
+        self.generation.abort()
+
+    def wait_for_device(self, wanted: Callable[[Record], bool]) -> None:
+        """Block the host until the `wanted` NCCL operations have truly ended, or raise `Aborted`."""
+        if self.connections.open:
+            self.connections.wait(wanted)
+
     def close(self) -> None:
         self._door.close()
         self.generation.close()
 
     def _begin(self, number: int) -> None:
         generation = Generation(self.site, number)
-        mail = Mail(generation)
+        mail, connections = Mail(generation), Connections(generation)
         generation.own(mail)
-        self.generation, self.mail = generation, mail
+        generation.own(connections)
+        self.mail, self.connections, self.generation = mail, connections, generation
 
     def _admit(self, peer: socket.socket, hello: bytes) -> None:
         self._greet(peer, *wire.PEER_HELLO.unpack(hello))

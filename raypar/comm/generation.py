@@ -10,7 +10,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,8 @@ import torch.distributed as dist
 from raypar.comm import wire
 from raypar.comm.journal import Journal
 from raypar.comm.records import STOPPED, Aborted
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Part(Protocol):
 
 
 class Generation:
-    """Owns every socket and transport, so that one `abort` wakes every wait."""
+    """Owns every socket and transport, so that one `abort` wakes every wait on the host."""
 
     def __init__(self, site: Site, number: int) -> None:
         self.site, self.number = site, number
@@ -69,7 +71,10 @@ class Generation:
     def fail(self, why: str) -> NoReturn:
         """Tell the program that its collective is lost. The call now counts as failed even if the program goes on."""
         self.fault = self.fault or why
-        raise Aborted(f"raypar stopped this collective: {why}") from None
+        raise self.error(why) from None
+
+    def error(self, why: str = STOPPED) -> Aborted:
+        return Aborted(f"raypar stopped this collective: {why}")
 
     def wait_until(self, ready: Callable[[], object]) -> None:
         """Wait for something that another thread announces through `changed`."""
@@ -77,24 +82,24 @@ class Generation:
             self.changed.wait_for(lambda: self.aborted or ready())
         self.check()
 
-    def unless_aborted(self, make: Callable[[], Any], problem: str) -> Any:
+    def unless_aborted(self, make: Callable[[], T], problem: str) -> T:
         """Run what nothing can wake in another thread, and wait for it in a way that an abort ends."""
-        outcome: list[Any] = []
+        made: list[T] = []
+        errors: list[str] = []
 
         def connect() -> None:
             try:
-                made = make()
+                made.append(make())
             except Exception as error:
-                made = error.with_traceback(None)
+                errors.append(str(error))
             with self.changed:
-                outcome.append(made)
                 self.changed.notify_all()
 
         wire.background(connect)
-        self.wait_until(lambda: outcome)
-        if isinstance(outcome[0], Exception):
-            self.fail(f"{problem}: {outcome[0]}")
-        return outcome.pop()
+        self.wait_until(lambda: made or errors)
+        if errors:
+            self.fail(f"{problem}: {errors[0]}")
+        return made.pop()
 
     def own(self, part: Part) -> None:
         with self.changed:

@@ -13,12 +13,14 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from raypar.comm import patches
+from raypar.comm.cuda.backend import prepare_process
 from raypar.comm.durable import DurableGroup
 from raypar.comm.fabric import Fabric
 from raypar.comm.generation import Site
 from raypar.comm.link import LinkFabric
 from raypar.comm.records import GroupInfo, digest
 from raypar.comm.routing import Router
+from raypar.private import require_private_names
 
 PLUGIN = "raypar"
 c10d: Any = distributed_c10d  # Its private names are used below, and pinned by the tests.
@@ -32,8 +34,9 @@ class Groups:
     """Starts torch.distributed and makes this rank's groups: durable ones on a `fabric`, else torch's own."""
 
     def __init__(self, device: torch.device, timeout: float, fabric: Fabric | None = None) -> None:
+        require_private_names("torch")
         self.fabric = fabric
-        self._backend = backend_for(device.type)
+        self.backend = backend_for(device.type)
         self._timeout = timedelta(seconds=timeout)
         self._made: dict[str, tuple[dist.ProcessGroup, int]] = {}
         self.links: dict[str, tuple[LinkFabric, dist.ProcessGroup]] = {}
@@ -46,7 +49,7 @@ class Groups:
             make_all_durable(self.fabric)
         store = dist.PrefixStore("default_pg", store)
         hook = sys.excepthook
-        dist.init_process_group(self._backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
+        dist.init_process_group(self.backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
         if hook.__module__ == c10d.__name__:
             sys.excepthook = hook  # Torch wraps it anew every time, to put the rank before each line.
         self.adopt()
@@ -82,14 +85,19 @@ class Groups:
     def first(self, size: int) -> dist.ProcessGroup:
         return self.world if size == self.world.size() else self.get("world", range(size))
 
-    def get(self, label: str, members: Sequence[int]) -> dist.ProcessGroup:
-        """Return the group of these ranks. Only its members take part in making it, unlike with `new_group`."""
+    def get(self, label: str, members: Sequence[int], on_host: bool = False) -> dist.ProcessGroup:
+        """Return the group of these ranks. Only its members take part in making it, unlike with `new_group`.
+
+        With `on_host` it is a Gloo group whatever the device, for CPU tensors that must not wait for a GPU.
+        """
+        on_host = on_host and self.backend != "gloo"
+        label = f"{label} host" if on_host else label
         name = f"{label}-{digest(str(list(members))):016x}"
         group, times = self._made.get(name, (None, 0))
         if group is not None and self.is_alive(group):
             return group
         store, index = c10d._world.pg_map[self.world][1], members.index(self.world.rank())
-        backend, bound = dist.Backend(self._backend), self.world.bound_device_id
+        backend, bound = dist.Backend("gloo" if on_host else self.backend), self.world.bound_device_id
         self.world.bound_device_id = None  # Else torch splits the default communicator, which takes every rank.
         try:
             made: dist.ProcessGroup = c10d._new_process_group_helper(
@@ -117,13 +125,23 @@ class Groups:
             old.close()
             dist.destroy_process_group(group)
         link = LinkFabric(name, site, self.fabric.timeout, collectives)
-        router = Router(link, GroupInfo(f"link-{name}", f"{name!r} link", range(size)), backend, link.timeout, None)
+        router = Router(link, GroupInfo(f"link-{name}", f"{name!r} link", range(size)), backend, link.timeout)
         group, store = c10d._new_process_group_helper(
             size, site.rank, [], dist.Backend(PLUGIN), site.store, router.group.key, router, self._timeout
         )
         _list_as(group, store, dist.Backend(backend))
         c10d._world.pg_group_ranks[group] = {index: index for index in range(size)}
         self.links[name] = link, group
+
+    @property
+    def fabrics(self) -> list[Fabric]:
+        """The world's own, and its links'."""
+        return [] if self.fabric is None else [self.fabric, *(link for link, _ in list(self.links.values()))]
+
+    def check(self) -> None:
+        """Raise `Aborted` if this call's collectives have been."""
+        if self.fabric is not None:
+            self.fabric.generation.check()
 
     @property
     def count(self) -> int:
@@ -163,7 +181,7 @@ def make_all_durable(fabric: Fabric) -> None:
         given = bound.arguments
         asked, config = given["backend"], c10d.BackendConfig(given["backend"])
         kinds = set(config.get_device_backend_map().values())
-        if not kinds <= {"gloo", "nccl"} or ("nccl" in kinds and fabric.site.device.type != "cuda"):
+        if not kinds <= {"gloo", "nccl"} or ("nccl" in kinds and backend_for(fabric.site.device.type) != "nccl"):
             return helper(*args, **kwargs)
         members = tuple(given["global_ranks_in_group"]) or range(given["group_size"])
         label = {"default_pg": "world", None: "unnamed"}.get(given.get("group_desc"), given.get("group_desc"))
@@ -171,7 +189,10 @@ def make_all_durable(fabric: Fabric) -> None:
         # Subgroups do not inherit the default group's timeout, so torch's default stands for "not given".
         default = given["timeout"] == c10d._get_default_timeout(asked)
         timeout = fabric.timeout if default else given["timeout"].total_seconds()
-        router = Router(fabric, info, "nccl" if "nccl" in kinds else "gloo", timeout, given.get("backend_options"))
+        if "nccl" in kinds:
+            router = Router(fabric, info, "nccl", timeout, given.get("backend_options"))
+        else:
+            router = Router(fabric, info, "gloo", timeout)
         given.update(backend=dist.Backend(PLUGIN), backend_options=router, device_id=None)
         group, store = helper(*bound.args, **bound.kwargs)
         if isinstance(group, DurableGroup):
@@ -181,6 +202,10 @@ def make_all_durable(fabric: Fabric) -> None:
     dist.Backend.register_backend(PLUGIN, create, extended_api=True, devices=["cpu", "cuda"])
     c10d._new_process_group_helper = durable_helper
     patches.admit_durable_groups()
+    if backend_for(fabric.site.device.type) == "nccl":
+        require_private_names("torch with NCCL")
+        prepare_process()
+        patches.admit_nccl_groups()
 
 
 def _list_as(group: dist.ProcessGroup, store: dist.Store, backend: str) -> None:

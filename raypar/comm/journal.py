@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, MutableSequence
+from collections.abc import Hashable, MutableSequence
 from types import FrameType
 
 import torch
@@ -39,7 +39,6 @@ class Journal:
         self._tallies: dict[Lane, Tally] = {}
         self._recent: deque[Record] = deque(maxlen=RECENT)
         self._pending: dict[Record, None] = {}
-        self._on_device: deque[tuple[Record, Callable[[], bool]]] = deque()
         self._main = threading.main_thread().ident
 
     def begin_call(self, call: Hashable) -> None:
@@ -76,18 +75,11 @@ class Journal:
             if self.trace is not None:
                 self.trace.append((record, time.monotonic()))
 
-    def close_when(self, record: Record, ended: Callable[[], bool]) -> None:
-        """For work on a device, whose end the host can only poll for."""
-        with self._lock:
-            while self._on_device and self._on_device[0][1]():
-                self.close(self._on_device.popleft()[0])
-            self._on_device.append((record, ended))
+    def is_open(self, record: Record) -> bool:
+        return record in self._pending
 
     def traffic(self) -> Traffic:
         with self._lock:
-            for entry in [entry for entry in self._on_device if entry[1]()]:
-                self._on_device.remove(entry)
-                self.close(entry[0])
             tallies = {lane: copy.copy(tally) for lane, tally in self._tallies.items()}
             return Traffic(time.monotonic(), tallies, list(self._recent), [copy.copy(each) for each in self._pending])
 

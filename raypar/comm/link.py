@@ -6,9 +6,11 @@ import contextlib
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from raypar.comm.fabric import Fabric
 from raypar.comm.generation import Site
+from raypar.comm.records import STOPPED, Record
 
 
 class LinkFabric(Fabric):
@@ -41,7 +43,14 @@ class LinkFabric(Fabric):
                 if store.add("generation", 0) == generation.number:
                     store.set("why", why)
                     store.compare_set("generation", str(generation.number), str(generation.number + 1))
-        generation.abort()
+        self.interrupt()
+
+    def wait_for_device(self, wanted: Callable[[Record], bool]) -> None:
+        if not self.stale and self.connections.open:
+            super().wait_for_device(wanted)
+            # The other world's abort can let an operation finish here, with garbage. It counts the number up first.
+            if not self._is_current(self.used.number):
+                self.used.fail(STOPPED)
 
     def fault(self) -> str | None:
         """Why this call's use of the link was cut short, if it was."""
@@ -56,14 +65,22 @@ class LinkFabric(Fabric):
     def waiting(self) -> tuple[str, float] | None:
         """The oldest operation that is waited for, and for how long. Wakes it if the other side has failed."""
         generation = self.used
+        self.connections.poll()
         pending = [] if self.stale else [each for each in generation.journal.traffic().pending if each.waited]
         if not pending:
             return None
-        with contextlib.suppress(RuntimeError):
-            if self.site.store.add("generation", 0) == generation.number:
-                return str(pending[0]), time.monotonic() - pending[0].started
+        if self._is_current(generation.number):
+            return str(pending[0]), time.monotonic() - pending[0].started
         generation.abort()
+        if pending[0].on_device:  # The program may be in a wait of CUDA's, where it will not find out by itself.
+            generation.fault = generation.fault or STOPPED
         return None
+
+    def _is_current(self, number: int) -> bool:
+        try:
+            return self.site.store.add("generation", 0) == number
+        except RuntimeError:
+            return False
 
     def _reach(self, number: int) -> None:
         with self._lock:

@@ -6,7 +6,8 @@ import functools
 import importlib.util
 import inspect
 import sys
-from typing import Any
+import warnings
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
 from raypar.comm.durable import DurableGroup
+from raypar.errors import UsageError
 
 
 def replace(name: str, function: Any) -> None:
@@ -36,17 +38,22 @@ def admit_links() -> None:
 
 
 def admit_durable_groups() -> None:
-    one_by_one = dist.batch_isend_irecv
+    torchs_own = dist.batch_isend_irecv
 
     def batch_isend_irecv(p2p_op_list: list[dist.P2POp]) -> list[dist.Work]:
-        # Torch coalesces only when the group's type is exactly ProcessGroup. Uncoalesced, 1F1B deadlocks on NCCL.
+        # Before 2.14 torch batches only for its own class. Later versions do not end a batch that raises.
         distributed_c10d._check_p2p_op_list(p2p_op_list)
-        group, device = p2p_op_list[0].group, p2p_op_list[0].tensor.device
-        if not isinstance(group, DurableGroup) or not group._get_backend(device).supports_coalescing:
-            return one_by_one(p2p_op_list)
-        group._start_coalescing(device)
-        one_by_one(p2p_op_list)
-        return [group._end_coalescing(device)]
+        group = p2p_op_list[0].group
+        if not isinstance(group, DurableGroup) or group.router.backend != "nccl":
+            return torchs_own(p2p_op_list)
+        group.router.start_batch()
+        try:
+            for each in p2p_op_list:
+                peer = {"group_dst" if each.op is dist.isend else "group_src": each.group_peer}
+                each.op(each.tensor, group=group, tag=each.tag, **peer)
+            return [group.router.end_batch()]
+        finally:
+            group.router.drop_batch()
 
     def all_gather_into_tensor_out(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
         # The one functional collective whose C++ calls a method that a Python subclass cannot override.
@@ -61,6 +68,18 @@ def admit_durable_groups() -> None:
     batch_isend_irecv.library = library  # type: ignore[attr-defined]  # The kernels last as long as it does.
     if torch.__version__ < "2.13":
         _DynamoPatch().install()
+
+
+def admit_nccl_groups() -> None:
+    from torch.distributed import _symmetric_memory
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise UsageError("Symmetric memory works only with torch's own groups. Launch with recover=False.")
+
+    # Its C++ reads the group's store, which a subclass in Python cannot set, and would crash.
+    _symmetric_memory.rendezvous = refuse
+    # A durable group knows its device, though it does not tell torch, which would then split communicators.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
 class _DynamoPatch:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +20,8 @@ from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from raypar.comm.operation import split_elements
+from raypar.comm.collectives import Collectives
+from raypar.private import require_private_names
 
 BACKEND = "RAYPAR"
 
@@ -28,24 +29,25 @@ BACKEND = "RAYPAR"
 class Carrier(Protocol):
     """What moves the tensors of a Ray collective group. Ranks are those within the group."""
 
-    def all_reduce(self, tensor: Tensor, op: Any) -> None: ...
-    def reduce(self, tensor: Tensor, root: int, op: Any) -> None: ...
+    def all_reduce(self, tensor: Tensor, op: dist.ReduceOp) -> None: ...
+    def reduce(self, tensor: Tensor, root: int, op: dist.ReduceOp) -> None: ...
     def broadcast(self, tensor: Tensor, root: int) -> None: ...
     def all_gather(self, outputs: list[Tensor], input: Tensor) -> None: ...
-    def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: Any) -> None: ...
+    def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: dist.ReduceOp) -> None: ...
     def send(self, tensor: Tensor, peer: int) -> None: ...
     def receive(self, tensor: Tensor, peer: int) -> None: ...
-    def barrier(self) -> None: ...
-    def batch(self, whole_group: bool) -> contextlib.AbstractContextManager[None]:
+    def batch(self) -> contextlib.AbstractContextManager[None]:
         """Sends and receives within this run together, so their order cannot deadlock."""
 
 
-def open_group(name: str, rank: int, size: int, carrier: Carrier) -> str:
+def open_group(name: str, rank: int, size: int, carrier: Carrier, barrier: Callable[[], None] | None = None) -> str:
+    require_private_names("ray collective")
     if not collective.is_backend_available(BACKEND):
         backend_registry.register_collective_backend(BACKEND, RayGroup)
     if not collective.is_group_initialized(name):
         collective.init_collective_group(size, rank, BACKEND, name)
-    collective.get_group_handle(name).carrier = carrier
+    handle = collective.get_group_handle(name)
+    handle.carrier, handle.wait_for_all = carrier, barrier
     return name
 
 
@@ -53,6 +55,7 @@ class RayGroup(BaseGroup):  # type: ignore[misc]
     """Takes torch tensors, numpy arrays and CuPy arrays, and copies none of them."""
 
     carrier: Carrier
+    wait_for_all: Callable[[], None]
 
     @classmethod
     def backend(cls) -> str:
@@ -92,21 +95,21 @@ class RayGroup(BaseGroup):  # type: ignore[misc]
             self.carrier.receive(tensor, options.src_rank)
 
     def barrier(self, options: Any = None) -> None:
-        self.carrier.barrier()
+        self.wait_for_all()
 
 
 class TorchCarrier:
     """Carries a Ray collective group on a torch process group."""
 
-    def __init__(self, group: Any, wait: Callable[[dist.Work], None] | None = None) -> None:
+    def __init__(self, group: dist.ProcessGroup, wait: Callable[[dist.Work], None] | None = None) -> None:
         """`wait` waits for a collective."""
         self._group, self._wait = group, wait or _wait
         self._batch: list[dist.Work] | None = None
 
-    def all_reduce(self, tensor: Tensor, op: Any) -> None:
+    def all_reduce(self, tensor: Tensor, op: dist.ReduceOp) -> None:
         self._wait(self._group.allreduce([tensor], _options(c10d.AllreduceOptions, reduceOp=op)))
 
-    def reduce(self, tensor: Tensor, root: int, op: Any) -> None:
+    def reduce(self, tensor: Tensor, root: int, op: dist.ReduceOp) -> None:
         self._wait(self._group.reduce([tensor], _options(c10d.ReduceOptions, reduceOp=op, rootRank=root)))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
@@ -115,7 +118,7 @@ class TorchCarrier:
     def all_gather(self, outputs: list[Tensor], input: Tensor) -> None:
         self._wait(self._group.allgather([outputs], [input], _options(c10d.AllgatherOptions)))
 
-    def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: Any) -> None:
+    def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: dist.ReduceOp) -> None:
         self._wait(self._group.reduce_scatter([output], [inputs], _options(c10d.ReduceScatterOptions, reduceOp=op)))
 
     def send(self, tensor: Tensor, peer: int) -> None:
@@ -128,7 +131,7 @@ class TorchCarrier:
         self._wait(self._group.barrier(_options(c10d.BarrierOptions)))
 
     @contextlib.contextmanager
-    def batch(self, whole_group: bool) -> Iterator[None]:
+    def batch(self) -> Iterator[None]:
         works = self._batch = list[dist.Work]()
         try:
             yield
@@ -141,96 +144,58 @@ class TorchCarrier:
         _wait(work) if self._batch is None else self._batch.append(work)
 
 
-class ThroughRay:
+class ThroughRay(Collectives):
     """A torch ProcessGroup's methods, made of `ray.util.collective` calls. Each returns when its work is queued."""
 
     def __init__(self, rank: int, size: int, carrier: Carrier) -> None:
-        self._rank, self._size, self._carrier = rank, size, carrier
+        super().__init__(rank, size)
+        self._carrier = carrier
         self._name = open_group(f"raypar-{uuid.uuid4().hex}", rank, size, carrier)
-        self._coalescing = contextlib.ExitStack()
 
-    def allreduce(self, tensors: list[Tensor], opts: Any) -> None:
+    def allreduce(self, tensors: list[Tensor], opts: c10d.AllreduceOptions) -> None:
         # collective.allreduce keeps its op on a class, where another thread's call could change it.
         options = types.AllReduceOptions()
         options.reduceOp = opts.reduceOp
         for tensor in tensors:
             collective.get_group_handle(self._name).allreduce([tensor], options)
 
-    allreduce_coalesced = allreduce
-
-    def reduce(self, tensors: list[Tensor], opts: Any) -> None:
+    def reduce(self, tensors: list[Tensor], opts: c10d.ReduceOptions) -> None:
         collective.reduce(tensors[0], opts.rootRank, self._name, opts.reduceOp)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> None:
+    def broadcast(self, tensors: list[Tensor], opts: c10d.BroadcastOptions) -> None:
         collective.broadcast(tensors[0], opts.rootRank, self._name)
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
-        collective.allgather(outputs[0], inputs[0], self._name)
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions) -> None:
+        self._require(outputs[0], inputs[0])
+        input = inputs[0].data.reshape(outputs[0][self._me].shape)
+        collective.allgather(outputs[0], input, self._name)
 
-    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
-        for index, input in enumerate(inputs):
-            collective.allgather([each[index] for each in outputs], input, self._name)
-
-    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
-        collective.allgather(list(output.data.view(self._size, *input.shape)), input, self._name)
-
-    def allgather_into_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
-        for output, input in zip(outputs, inputs, strict=True):
-            self._allgather_base(output, input, opts)
-
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ReduceScatterOptions
+    ) -> None:
+        self._require(inputs[0], outputs[0])
         collective.reducescatter(outputs[0], inputs[0], self._name, opts.reduceOp)
 
-    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
-        self.reduce_scatter([output], [list(input.data.reshape(self._size, *output.shape))], opts)
-
-    def reduce_scatter_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
-        for output, input in zip(outputs, inputs, strict=True):
-            self._reduce_scatter_base(output, input, opts)
-
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
-        self._exchange(dict(enumerate(outputs[0])) if opts.rootRank == self._rank else {}, {opts.rootRank: inputs[0]})
-
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
-        self._exchange({opts.rootRank: outputs[0]}, dict(enumerate(inputs[0])) if opts.rootRank == self._rank else {})
-
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any) -> None:
-        self._exchange(dict(enumerate(outputs)), dict(enumerate(inputs)))
-
-    def alltoall_base(self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: Any) -> None:
-        received = output.data.view(-1).split(split_elements(output, rows_in, self._size))
-        self.alltoall(received, input.data.reshape(-1).split(split_elements(input, rows_out, self._size)), opts)
-
-    def barrier(self, opts: Any) -> None:
-        collective.barrier(self._name)
-
-    def send(self, tensors: list[Tensor], peer: int, tag: int) -> None:
-        collective.send(tensors[0], peer, self._name)
-
-    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> None:
-        collective.recv(tensors[0], peer, self._name)
-
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._coalescing.enter_context(self._carrier.batch(whole_group=False))
-
-    def _end_coalescing(self, device: torch.device) -> None:
-        self._coalescing.close()
+    def transfer(self, transfers: Iterable[tuple[bool, Tensor, int]]) -> None:
+        """Run these together. Each is whether to send, the tensor, and the peer."""
+        with self._carrier.batch():
+            for is_send, tensor, peer in transfers:
+                (collective.send if is_send else collective.recv)(tensor, peer, self._name)
 
     def close(self) -> None:
         # Destroying a group looks up a named actor, which would cost every recovery a trip to Ray's head.
         with collective.collective._group_mgr_lock:
             collective.collective._group_mgr._name_group_map.pop(self._name, None)
 
-    def _exchange(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> None:
+    def _exchange(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
         """Ray collective has no all-to-all, gather or scatter, so they are sends and receives."""
-        if self._rank in sends:
-            own = receives.pop(self._rank).data
-            own.copy_(sends.pop(self._rank).data.reshape(own.shape))
-        with self._carrier.batch(whole_group=True):
-            for tensors, move in ((sends, collective.send), (receives, collective.recv)):
-                for peer, tensor in tensors.items():
-                    if tensor.numel():
-                        move(tensor, peer, self._name)
+        if self._me in sends:
+            own = receives[self._me].data
+            own.copy_(sends[self._me].data.reshape(own.shape))
+        # Empty ones go too, so that NCCL connects all these pairs at the first use.
+        transfers = [(True, tensor.contiguous(), peer) for peer, tensor in sends.items() if peer != self._me]
+        transfers += [(False, tensor, peer) for peer, tensor in receives.items() if peer != self._me]
+        self.transfer(transfers)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 BALANCE_MODULUS = 2**64
 STOPPED = "the call failed on another rank, or was cancelled"
+
+Splits = tuple[Sequence[int], Sequence[int]] | None  # Elements sent to, and expected from, each member.
 
 
 class Aborted(RuntimeError):
@@ -40,7 +43,7 @@ class Record:
     op: str
     signature: str  # Must be equal on all sides.
     timeout: float
-    splits: tuple[Sequence[int], Sequence[int]] | None = None  # Elements sent to, and expected from, each member.
+    splits: Splits = None
     mark: int = 0  # The signature's digest.
     call: Hashable = None
     seq: int = 0  # Counts from 1 in its lane, within one call.
@@ -48,9 +51,16 @@ class Record:
     line: int = 0
     started: float = 0.0
     waited: bool = False  # The program, or its CUDA stream, cannot go on until this ends.
+    waited_at: float = 0.0  # Since when, if that began after it was issued.
     has_future: bool = False
     on_device: bool = False
+    in_graph: bool = False  # It is part of a CUDA graph's replay.
     side_thread: bool = False
+
+    def begin_waiting(self) -> None:
+        if not self.waited:
+            self.waited_at = time.monotonic()
+            self.waited = True
 
     @property
     def is_message(self) -> bool:

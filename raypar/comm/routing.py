@@ -1,70 +1,78 @@
-"""Recording a group's operations, and sending each down the line that suits its device."""
+"""Recording a group's operations, and handing each to the backend for its device."""
 
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
-from raypar.comm.device import CupyGroup, DeviceLine, nccl_group
+from raypar.comm.backend import Backend, Message, Operation
+from raypar.comm.cpu.backend import CpuBackend
+from raypar.comm.cuda.backend import NcclBackend
 from raypar.comm.fabric import Fabric
 from raypar.comm.generation import Generation
-from raypar.comm.host import HostLine
-from raypar.comm.operation import Operation, shapes
-from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.comm.work import Several
-
-MOST_REHEARSED = 256
+from raypar.comm.records import GroupInfo, Lane, Record, Splits
+from raypar.comm.signatures import shapes
+from raypar.comm.work import Batch
 
 
 class Router:
     """The part of a durable group that changes with the generation."""
 
-    def __init__(self, fabric: Fabric, group: GroupInfo, backend: str, timeout: float, options: Any) -> None:
-        self.fabric, self.group, self.backend, self.timeout = fabric, group, backend, timeout
+    def __init__(
+        self,
+        fabric: Fabric,
+        group: GroupInfo,
+        backend: str,
+        timeout: float,
+        options: c10d.ProcessGroupNCCL.Options | None = None,
+    ) -> None:
+        self.fabric = fabric
+        self.group = group
+        self.backend = backend  # "gloo" or "nccl". An NCCL group takes CPU tensors too.
+        self.timeout = timeout
+        self.device = fabric.site.device if backend == "nccl" else torch.device("cpu")
         self.through_ray = fabric.collectives == "ray"
+        self._nccl_device = self.device if backend == "nccl" else None
         self._options = options
         self._lane = Lane(group.key)
         self._lock = threading.Lock()
         self._generation = fabric.generation
-        self._lines: dict[bool, HostLine | DeviceLine] = {}
-        self._batch: list[dist.Work] | None = None
-        self._rehearsed: dict[tuple[Any, ...], tuple[HostLine, Any, str] | None] = {}
+        self._cpu: CpuBackend | None = None
+        self._nccl: NcclBackend | None = None
+        self._batches: dict[int, tuple[Batch, list[Message]]] = {}  # Those that are open, by thread.
 
-    def collective(self, operation: Operation, op: str, details: str, splits: Any = None) -> dist.Work:
-        options, generation = operation.args[-1], self._current()
-        seconds = options.timeout.total_seconds()
+    def collective(
+        self, operation: Operation, op: str, details: str, seconds: float, splits: Splits = None
+    ) -> dist.Work:
+        """`seconds` is the operation's own timeout, if above 0."""
+        generation = self._current()
+        backend = self._backend_for(operation.outputs[0].device if operation.outputs else self.device)
         record = Record(
             self.group, self._lane, op, f"{op}({details})", seconds if seconds > 0 else self.timeout, splits
         )
-        line = self._lines.get(self._is_direct(operation.device)) or self.line(operation.device)
-        generation.journal.open(record)
-        work = self._noted(line.issue(operation, record, not options.asyncOp))
-        if op == "all_reduce" and not options.asyncOp and isinstance(line, HostLine) and len(operation.outputs) == 1:
-            tensor = operation.outputs[0]
-            if (key := (tensor.dtype, tensor.shape, int(options.reduceOp.op))) not in self._rehearsed:
-                if len(self._rehearsed) >= MOST_REHEARSED:
-                    self._rehearsed = {}
-                self._rehearsed[key] = None  # Many shapes never come again.
-            elif self._rehearsed[key] is None:
-                self._rehearsed[key] = line, line.rehearse(operation), record.signature
+        generation.journal.open(record, depth=3)
+        work = backend.collective(operation, record)
+        if self._batches and (batch := self._batches.get(threading.get_ident())):
+            batch[0].works.append(work)
         return work
 
-    def repeat_all_reduce(self, tensor: torch.Tensor, op: Any, seconds: float = 0.0) -> bool:
-        """Run a blocking all-reduce by the short way, if two like it have run. Peers may take either way."""
-        known, generation = self._rehearsed.get((tensor.dtype, tensor.shape, int(op))), self._generation
-        if known is None or known[1] is None or self.fabric.stale or generation is not self.fabric.generation:
+    def barrier(self, blocking: bool, seconds: float) -> dist.Work:
+        generation = self._current()
+        backend = self._backend_for(self.device)
+        record = Record(self.group, self._lane, "barrier", "barrier()", seconds if seconds > 0 else self.timeout)
+        generation.journal.open(record)
+        return backend.barrier(record, blocking)
+
+    def repeat_all_reduce(self, tensor: torch.Tensor, op: str, seconds: float = 0.0) -> bool:
+        """Run a blocking all-reduce by the CPU's short way, if two like it have run. Peers may take either way."""
+        cpu = self._cpu
+        if cpu is None or self.fabric.stale or self._generation is not self.fabric.generation:
             return False
-        if generation.aborted or generation.fault or not (tensor.is_cpu and tensor.layout is torch.strided):
-            return False
-        if not tensor.is_contiguous() or tensor.is_neg():
-            return False
-        record = Record(self.group, self._lane, "all_reduce", known[2], seconds if seconds > 0 else self.timeout)
-        if torch.is_inference_mode_enabled():
-            return known[0].repeat(known[1], tensor if tensor.is_inference() else tensor.data, record)
-        return not tensor.is_inference() and known[0].repeat(known[1], tensor.data, record)
+        return cpu.repeat_all_reduce(tensor, op, self._lane, seconds if seconds > 0 else self.timeout)
 
     def message(self, op: str, tensors: list[torch.Tensor], index: int | None, tag: int) -> dist.Work:
         """Send to, or receive from, the member at `index`."""
@@ -72,62 +80,84 @@ class Router:
             raise ValueError(f"{op} takes one tensor, not {len(tensors)}.")
         if index is not None and not 0 <= index < len(self.group.members):
             raise ValueError(f"The {self.group.label} group has {len(self.group.members)} ranks, so no rank {index}.")
-        generation, tensor, me = self._current(), tensors[0], self.fabric.site.rank
-        peer = None if index is None else self.group.members[index]
-        direct = self._is_direct(tensor.device)
-        if not direct and (not tensor.is_cpu or tensor.layout != torch.strided):
-            raise ValueError(f"A gloo group can {op} only dense CPU tensors. Use an NCCL group for CUDA tensors.")
-        source, target = (me, peer) if op == "send" else (peer, me)
-        lane = Lane(self.group.key, source, target, 0 if direct else tag)  # NCCL ignores tags.
-        record = Record(self.group, lane, op, shapes(tensors), self.timeout)
-        generation.journal.open(record)
-        if direct:
-            method, args = (op, (tensors, index, tag)) if index is not None else ("recv_anysource", (tensors, tag))
-            return self.line(tensor.device).issue(Operation(method, args, tensors, tensor.device), record, False)
-        mail = self.fabric.mail
-        return self._noted(mail.send(tensor, record) if op == "send" else mail.receive(tensor, record))
-
-    def start_batch(self, device: torch.device) -> None:
         self._current()
-        line = self.line(device)
-        if isinstance(line, DeviceLine):
-            line.start_batch(device)
-        else:
-            self._batch = []
+        tensor, me = tensors[0], self.fabric.site.rank
+        on_nccl = self._is_for_nccl(tensor.device)
+        if tensor.layout != torch.strided or not (on_nccl or tensor.is_cpu):
+            raise ValueError(f"A group can {op} only dense tensors, and CUDA tensors only if it is an NCCL group.")
+        if on_nccl and index is None:
+            raise ValueError("NCCL cannot receive from any source. Name the sender, or use a gloo group.")
+        peer = None if index is None else self.group.members[index]
+        source, target = (me, peer) if op == "send" else (peer, me)
+        lane = Lane(self.group.key, source, target, 0 if on_nccl else tag)  # NCCL ignores tags.
+        message = Message(tensor, Record(self.group, lane, op, shapes(tensors), self.timeout))
+        if batch := self._batches.get(threading.get_ident()):
+            batch[1].append(message)
+            return batch[0]
+        return self._exchange([message])[0]
 
-    def end_batch(self, device: torch.device) -> dist.Work:
-        line = self.line(device)
-        works, self._batch = self._batch or [], None
-        return line.end_batch(device) if isinstance(line, DeviceLine) else Several(works)
+    def start_batch(self) -> None:
+        """This thread's messages are only collected until `end_batch`, so an error in between leaves NCCL as it was."""
+        self._current()
+        self._batches[threading.get_ident()] = Batch(), []
 
-    def line(self, device: torch.device) -> HostLine | DeviceLine:
-        generation, direct = self._current(), self._is_direct(device)
-        line = self._lines.get(direct)
-        if line is None:
-            with self._lock:
-                if direct not in self._lines:
-                    self._lines[direct] = (
-                        self._device_line(generation) if direct else HostLine(generation, self.group, self.through_ray)
-                    )
-                    generation.own(self._lines[direct])
-                line = self._lines[direct]
-        return line
+    def end_batch(self) -> dist.Work:
+        self._current()
+        batch, messages = self._batches.pop(threading.get_ident())
+        if len({each.tensor.device for each in messages}) > 1:
+            raise ValueError("The tensors of one batch of sends and receives must all be on one device.")
+        batch.end(self._exchange(messages) if messages else [])
+        return batch
+
+    def drop_batch(self) -> None:
+        self._batches.pop(threading.get_ident(), None)
+
+    def native_backend(self, device: torch.device) -> c10d.Backend | None:
+        """Torch's own NCCL backend, if that carries this device's tensors. It lasts only until the next failure."""
+        self._current()
+        is_nccl = self._nccl_device is not None and device.type == self._nccl_device.type
+        return self._nccl_backend().native if is_nccl else None
 
     def close(self) -> None:
         with self._lock:
-            lines, self._lines, self._rehearsed = self._lines, {}, {}
-        for line in lines.values():
-            self._generation.release(line)
+            backends = self._cpu, self._nccl
+            self._cpu = self._nccl = None
+        for backend in backends:
+            if backend is not None:
+                self._generation.release(backend)
         self.fabric.mail.forget(self.group.key)
 
-    def _is_direct(self, device: torch.device) -> bool:
-        return self.backend == "nccl" and device.type == "cuda"
+    def _exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
+        backend = self._backend_for(messages[0].tensor.device)
+        for message in messages:
+            self._generation.journal.open(message.record)
+        return backend.exchange(messages)
 
-    def _device_line(self, generation: Generation) -> DeviceLine:
-        if self.through_ray:
-            return DeviceLine(generation, self.group, lambda store: CupyGroup(generation, store, self.group))
-        rank = generation.site.rank
-        return DeviceLine(generation, self.group, lambda store: nccl_group(store, self.group, rank, self._options))
+    def _backend_for(self, device: torch.device) -> Backend:
+        if device == self._nccl_device or self._is_for_nccl(device):
+            return self._nccl or self._nccl_backend()
+        return self._cpu or self._cpu_backend()
+
+    def _is_for_nccl(self, device: torch.device) -> bool:
+        own = self._nccl_device
+        if own is not None and device != own and device.type == own.type:
+            raise ValueError(f"This rank's GPU is {own}, but the tensor is on {device}. Use raypar.current().device.")
+        return device == own
+
+    def _cpu_backend(self) -> CpuBackend:
+        with self._lock:
+            if self._cpu is None:
+                self._cpu = CpuBackend(self._generation, self.fabric.mail, self.group, self.through_ray)
+                self._generation.own(self._cpu)
+            return self._cpu
+
+    def _nccl_backend(self) -> NcclBackend:
+        with self._lock:
+            if self._nccl is None:
+                connections = self.fabric.connections
+                self._nccl = NcclBackend(self._generation, connections, self.group, self.through_ray, self._options)
+                self._generation.own(self._nccl)
+            return self._nccl
 
     def _current(self) -> Generation:
         if self.fabric.stale:
@@ -136,11 +166,9 @@ class Router:
         if generation is not self._generation:
             with self._lock:
                 if generation is not self._generation:
-                    self._lines, self._rehearsed, self._batch, self._generation = {}, {}, None, generation
-        generation.check()
+                    self._cpu = self._nccl = None
+                    self._batches = {}
+                    self._generation = generation
+        if generation.aborted or generation.fault:
+            generation.check()
         return generation
-
-    def _noted(self, work: dist.Work) -> dist.Work:
-        if self._batch is not None:
-            self._batch.append(work)
-        return work

@@ -34,29 +34,36 @@ class GenerationStore(dist.Store):
 
     def __init__(self, generation: Generation, name: str, grace: float = 0.0) -> None:
         super().__init__()
-        self._generation, self._grace = generation, grace
-        self._store = dist.PrefixStore(f"raypar/{generation.number}/{name}", generation.site.store)
-        self._written: list[str] = []
+        self.generation = generation
+        self._grace = grace
+        self.plain = dist.PrefixStore(f"raypar/{generation.number}/{name}", generation.site.store)
+        self._written: set[str] = set()
 
     def set(self, key: str, value: Any) -> None:
-        self._written.append(key)
-        self._store.set(key, value)
+        self._written.add(key)
+        self.plain.set(key, value)
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self._store.get(key)
+        return self.plain.get(key)
 
     def add(self, key: str, value: int) -> int:
-        return self._store.add(key, value)
+        self._written.add(key)
+        return self.plain.add(key, value)
+
+    def propose(self, key: str, value: str) -> str:
+        """Set a key unless it has been set, and return what it then holds."""
+        self._written.add(key)
+        return self.plain.compare_set(key, "", value).decode()
 
     def check(self, keys: Sequence[str]) -> bool:
-        return self._store.check(list(keys))
+        return self.plain.check(list(keys))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         pause, grace = 0.0002, self._grace
         while not self.check(keys):
-            if self._generation.aborted and (grace := grace - pause) < 0:
-                self._generation.check()
+            if self.generation.aborted and (grace := grace - pause) < 0:
+                self.generation.check()
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
 
@@ -67,4 +74,4 @@ class GenerationStore(dist.Store):
         """Remove what this rank wrote, so that the store does not grow with every recovery."""
         with contextlib.suppress(RuntimeError):  # The rank that serves it may be gone.
             for key in self._written:
-                self._store.delete_key(key)
+                self.plain.delete_key(key)

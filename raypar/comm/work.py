@@ -30,6 +30,15 @@ class Finished(dist.Work):
     def is_success(self) -> bool:
         return True
 
+    def exception(self) -> BaseException | None:
+        return None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
     def result(self) -> list[torch.Tensor]:
         return list(self.outputs)
 
@@ -78,7 +87,7 @@ class Pending(Finished):
     def is_success(self) -> bool:
         return self._error is None
 
-    def exception(self) -> Any:
+    def exception(self) -> BaseException | None:
         return self._error
 
     def source_rank(self) -> int:
@@ -109,47 +118,41 @@ class Pending(Finished):
             raise self._error
 
 
-class Several(Finished):
-    """The operations of one coalesced batch."""
+class Batch(Finished):
+    """The operations that are issued between the start and the end of a batch. Its messages start at the end."""
 
-    def __init__(self, works: Sequence[dist.Work]) -> None:
+    def __init__(self) -> None:
         super().__init__(())
-        self._works = works
+        self.works: list[dist.Work] = []
+        self._has_ended = False
+
+    def end(self, messages: Sequence[dist.Work]) -> None:
+        self.works += messages
+        self._has_ended = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return all(work.wait(timeout or timedelta(0)) for work in self._works)
+        return all(work.wait(timeout or timedelta(0)) for work in self._started())
 
     def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
+        return all(work.is_completed() for work in self._started())
+
+    def is_success(self) -> bool:
+        return all(work.is_success() for work in self._started())
+
+    def exception(self) -> BaseException | None:
+        return next((work.exception() for work in self._started() if not work.is_success()), None)
 
     def get_future(self) -> torch.futures.Future[Any]:
-        return torch.futures.collect_all([work.get_future() for work in self._works])
+        futures = [work.get_future() for work in self._started()]
+        for future in futures:
+            if future.done():
+                future.wait()  # A future on a GPU is done at once. This orders the streams, as `collect_all` does not.
+        return torch.futures.collect_all(futures)
 
-
-class OnDevice(Finished):
-    """Work that the backend has queued on a device. Waiting orders the streams, and does not block the host."""
-
-    def __init__(self, generation: Generation, records: Sequence[Record], inner: dist.Work) -> None:
-        super().__init__(())
-        self._generation, self._records, self._inner = generation, records, inner
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        for record in self._records:
-            record.waited = True
-        try:
-            return self._inner.wait(timeout or timedelta(0))
-        except RuntimeError:
-            self._generation.check()
-            raise
-
-    def is_completed(self) -> bool:
-        return self._inner.is_completed()
-
-    def result(self) -> list[torch.Tensor]:
-        return self._inner.result()
-
-    def get_future(self) -> torch.futures.Future[Any]:
-        return self._inner.get_future()
-
-    def block_current_stream(self) -> None:
-        self._inner.block_current_stream()
+    def _started(self) -> list[dist.Work]:
+        if not self._has_ended:
+            raise RuntimeError(
+                "This send or receive is in a batch that was never ended, so it has not started. "
+                "Wait for it after the batch; and do not go on after an exception inside a _coalescing_manager."
+            )
+        return self.works

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
-from raypar.nn import ops
+from raypar.nn import host, ops
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
@@ -20,8 +20,7 @@ def split_sequence(tensor: Tensor, dim: int = 1) -> Tensor:
 
 def gather_sequence(tensor: Tensor, dim: int = 1) -> Tensor:
     """Return the whole sequence on every cp rank. In the backward pass, those ranks' losses add up."""
-    group = current().group("cp")
-    return ops.gather(tensor, dim, ops.all_sizes(tensor.size(dim), group, tensor.device), group, losses_add=True)
+    return gather_shares(tensor, dim, current())
 
 
 def ulysses_attention(
@@ -39,6 +38,10 @@ def ulysses_attention(
 def own_share(tensor: Tensor, dim: int, me: Rank) -> Tensor:
     start, stop = share_bounds(tensor.size(dim), me._geometry.cp)[me.coords.cp]
     return tensor.narrow(dim, start, stop - start)
+
+
+def gather_shares(tensor: Tensor, dim: int, me: Rank) -> Tensor:
+    return ops.gather(tensor, dim, host.all_sizes(tensor.size(dim), me, "cp"), me.group("cp"), losses_add=True)
 
 
 def attend_across(
@@ -59,7 +62,7 @@ def attend_across(
             f"The mask must be the same for all heads, as [batch, 1, tokens, tokens], not {list(mask.shape)}."
         )
     group, index, (batch, heads, own, size) = me.group("cp"), me.coords.cp, query.shape
-    lengths = ops.all_sizes(own, group, query.device)
+    lengths = host.all_sizes(own, me, "cp")
     counts = [stop - start for start, stop in share_bounds(heads, len(lengths))]
     sent, received = [count * own for count in counts], [counts[index] * length for length in lengths]
 

@@ -84,16 +84,21 @@ def _dispatch(tokens: Tensor, choices: Tensor, experts: int, me: Rank) -> Dispat
             f"not {choices.dtype} of {list(choices.shape)}."
         )
     flat, bounds, group = choices.flatten(), _bounds(experts, me), me.group("ep")
-    if (wrong := flat[(flat < 0) | (flat >= experts)]).numel():
-        raise UsageError(f"A token chose expert {int(wrong[0])}, but they are numbered 0 to {experts - 1}.")
-    own, counts = range(*bounds[me.coords.ep]), flat.bincount(minlength=experts)
-    coming = ops.all_to_all(counts, [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)
-    going, table = counts.tolist(), coming.view(len(bounds), len(own))
+    own = range(*bounds[me.coords.ep])
+    wrong = (flat < 0) | (flat >= experts)
+    counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)  # The last counts wrong choices.
+    counts.index_add_(0, flat.long().masked_fill(wrong, experts), torch.ones_like(flat, dtype=torch.int64))
+    coming = ops.all_to_all(counts[:-1], [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)
+    # The layer's one wait for the device. No token is dropped or padded, so the shapes depend on the choices.
+    known = torch.cat([counts, coming]).cpu()
+    going, table = known[: experts + 1].tolist(), known[experts + 1 :].view(len(bounds), len(own))
+    me._process.groups.check()  # After an abort the counts are garbage, and would size the kernels below.
+    if going[-1]:
+        raise UsageError(f"A token chose expert {int(flat[wrong][0])}, but they are numbered 0 to {experts - 1}.")
     sent, received = [sum(going[start:stop]) for start, stop in bounds], table.sum(1).tolist()
     by_target = flat.argsort(stable=True)
     arrived = ops.all_to_all(tokens.reshape(-1, tokens.size(-1))[by_target // choices.size(-1)], sent, received, group)
-    by_expert = (
-        torch.arange(len(own), device=flat.device).repeat(len(bounds)).repeat_interleave(coming).argsort(stable=True)
-    )
+    numbers = torch.arange(len(own), device=flat.device).repeat(len(bounds))
+    by_expert = numbers.repeat_interleave(coming, output_size=sum(received)).argsort(stable=True)
     inputs = dict(zip(own, arrived[by_expert].split(table.sum(0).tolist()), strict=True))
     return Dispatched(inputs, by_expert, by_target, sent, received, choices.shape, me)

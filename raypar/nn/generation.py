@@ -15,6 +15,7 @@ from torch import Tensor
 
 from raypar.comm.records import digest
 from raypar.errors import UsageError
+from raypar.nn import host, ops
 from raypar.nn.attention import Attend, own_attention
 from raypar.nn.cache import Memory, packed_attention
 from raypar.nn.families import is_causal
@@ -63,9 +64,9 @@ def _steps(
     room = [decoder.context - len(prompt) for prompt, _ in joining.values()]
     going, me = list(joining), decoder.me
     for step in range(1, most + 1):
-        left = torch.tensor([len(going)], device=me.device)
+        left = torch.tensor([len(going)], device="cpu")
         if together and me._geometry.dp > 1:
-            dist.all_reduce(left, group=me.group("dp"))
+            ops.all_reduce(left, host.host_group(me, "dp"))
         if not left:
             return
         tokens = decoder.step(going, joining if step == 1 else {})
@@ -120,15 +121,17 @@ class Decoder:
         batch, me = list(self._sequences.values()), self.me
         if not batch:
             return {}
-        logits = self._logits(batch)
+        with _without_cudnn_attention():
+            logits = self._logits(batch)
         for each in batch:
             each.memory.length += len(each.unread)
-        chosen = torch.empty(len(batch), dtype=torch.int64, device=me.device)
+        chosen = torch.empty(len(batch), dtype=torch.int64, device="cpu")
         if me.rank == self._chooser:
             assert logits is not None
             picks = [each.sampling.choose(row, each.memory.length) for each, row in zip(batch, logits, strict=True)]
-            chosen = torch.stack(picks).masked_fill(logits.amax(1).isnan(), _NOT_A_NUMBER)
-        dist.broadcast(chosen, self._chooser, group=me.group("tp", "cp", "pp"))
+            chosen = torch.stack(picks).masked_fill(logits.amax(1).isnan(), _NOT_A_NUMBER).cpu()  # The one wait.
+        if me.world_size > me._geometry.dp:
+            dist.broadcast(chosen, self._chooser, group=host.host_group(me, "tp", "cp", "pp"))
         tokens: list[int] = chosen.tolist()
         if _NOT_A_NUMBER in tokens:
             raise FloatingPointError(
@@ -141,19 +144,18 @@ class Decoder:
     def _logits(self, batch: list[_Sequence]) -> Tensor | None:
         """Of each sequence's last token, on the last stage."""
         device, relay, counts = self.me.device, Relay(self.me), [len(each.unread) for each in batch]
-        ids = torch.tensor([[token for each in batch for token in each.unread]], device=device)
+        tokens = [token for each in batch for token in each.unread]
         places = [each.memory.length + at for each in batch for at in range(len(each.unread))]
-        positions, attend = (
-            torch.tensor([places], device=device),
-            packed_attention([each.memory for each in batch], counts),
-        )
+        ids, positions = host.upload(torch.tensor([[tokens], [places]], device="cpu"), device)
+        attend = packed_attention([each.memory for each in batch], counts)
         run, logits = self._lean.run if self._lean else self._run_modules, None
         for chunk in self._stages.chunks:
-            hidden = run(chunk, relay.receive_activation() if chunk else None, ids, positions, attend)
+            hidden = run(chunk, relay.receive_activation().take() if chunk else None, ids, positions, attend)
             if chunk < self._stages.count - 1:
                 relay.send_activation(hidden)
             else:
-                logits = self._model.lm_head(hidden[0, [end - 1 for end in itertools.accumulate(counts)]])
+                lasts = torch.tensor([end - 1 for end in itertools.accumulate(counts)], device="cpu")
+                logits = self._model.lm_head(hidden[0].index_select(0, host.upload(lasts, device)))
         relay.finish()
         return logits
 
@@ -165,6 +167,17 @@ class Decoder:
         with own_attention(self._model), _evaluating(self._model):
             output: Tensor = self._stages.run(chunk, hidden, forward)
         return output
+
+
+@contextlib.contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new length of sequence, which here would be for each token."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 @contextlib.contextmanager

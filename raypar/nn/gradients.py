@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raypar.errors import UsageError
+from raypar.nn import ops
+from raypar.nn.host import device_group
 from raypar.nn.inventory import Held, inventory, is_dtensor, rank_of, unwrapped
 from raypar.rank.context import Rank
 
@@ -30,7 +32,7 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     if isinstance(model, DistributedDataParallel) or any(is_dtensor(each.tensor) for each in held):
         raise UsageError("DDP, FSDP and DTensor reduce their own gradients. Use them or reduce_gradients, not both.")
     count = torch.tensor([int(tokens)], device=me.device)
-    dist.all_reduce(count, group=me.group("dp", "cp"))
+    ops.all_reduce(count, device_group(me, "dp", "cp"))
     total, layout = max(1, int(count)), me._geometry
     _sum([each.tensor for each in held if not each.is_expert], me, ("dp", "cp"), total)
     if any(vars(each).get("_raypar_experts") for each in model.modules()):
@@ -63,7 +65,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     # A sum of one slot per rank, since a maximum across ranks may lose a NaN.
     by_rank = norms[0].new_zeros(me.world_size)
     by_rank[me.rank] = torch.linalg.vector_norm(torch.stack(norms), norm_type)
-    dist.all_reduce(by_rank, group=me.group())
+    ops.all_reduce(by_rank, me.group())
     total: Tensor = torch.linalg.vector_norm(by_rank, norm_type).float()
     if max_norm < math.inf:
         factor = (max_norm / (total + 1e-6)).clamp(max=1)
@@ -89,7 +91,7 @@ def _counts_here(held: Held, me: Rank) -> bool:
 
 
 def _sum(parameters: list[Tensor], me: Rank, axes: tuple[str, ...], divisor: int) -> None:
-    group = me.group(*axes)
+    group = device_group(me, *axes)
     if group.size() > 1 and parameters:
         used = torch.tensor([int(each.grad is not None) for each in parameters], device=me.device)
         dist.all_reduce(used, group=group)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raypar.nn import ops
+from raypar.nn.host import device_group
 from raypar.nn.shards import Shard, shards_of
 from raypar.rank.context import Rank
 from raypar.rank.state import current
@@ -86,7 +87,7 @@ def slots_by_tensor(model: nn.Module) -> dict[Tensor, list[tuple[str, nn.Module,
 
 def make_equal(model: nn.Module, me: Rank, *axes: str) -> None:
     """Where the ranks along `axes` hold different weights, give all the first one's. Experts are seeded alike."""
-    group = me.group(*axes)
+    group = device_group(me, *axes)
     if group.size() == 1:
         return
     held = [each.tensor for each in inventory(model).values() if not each.is_expert]

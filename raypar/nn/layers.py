@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn import ops
+from raypar.nn import host, ops
 from raypar.nn.randomness import Dice
 from raypar.nn.shards import Shard, Spans, even_groups, mark, shards_of, spans_for, unit_columns, units_needed
 from raypar.rank.state import current
@@ -161,20 +161,13 @@ class VocabEmbedding(Sharded):
         self._own = range(*spans[me.coords.tp][0])
 
     def forward(self, input: Tensor) -> Tensor:
-        require_ids(input, self.num_embeddings)
         own, padding = self._own, self.padding_idx
         rows = input - own.start
         nearest = rows.clamp(0, len(own) - 1)
         padding = padding - own.start if padding is not None and padding in own else None
         found = functional.embedding(nearest, self.weight, padding).masked_fill((rows != nearest).unsqueeze(-1), 0)
+        found = host.guard_ids(input, self.num_embeddings, found, self._raypar_rank)
         return ops.leave(found, self._raypar_rank.group("tp"))
-
-
-def require_ids(ids: Tensor, count: int) -> None:
-    """No rank holds such an id, so without this it would pass as zeros."""
-    wrong = (ids < 0) | (ids >= count)
-    if wrong.any():
-        raise IndexError(f"Token id {int(ids[wrong][0])} is outside the vocabulary of {count}.")
 
 
 def _parts_of(linear: Any) -> tuple[nn.Parameter, nn.Parameter | None, bool]:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from raypar.errors import UsageError
-from raypar.nn import ops
-from raypar.nn.layers import require_ids
+from raypar.nn import host, ops
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
@@ -31,12 +30,12 @@ def token_losses(logits: Tensor, target: Tensor, ignore_index: int, me: Rank) ->
             f"Logits of {list(logits.shape)} need targets of {list(logits.shape[:-1])}, not {list(target.shape)}."
         )
     group, counted = me.group("tp"), target != ignore_index
-    sizes = ops.all_sizes(logits.size(-1), group, logits.device)
-    require_ids(target[counted], sum(sizes))
+    sizes = host.all_sizes(logits.size(-1), me, "tp")
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     column = target - sum(sizes[: me.coords.tp])
     nearest = column.clamp(0, logits.size(-1) - 1)
     picked = logits.gather(-1, nearest.unsqueeze(-1)).squeeze(-1).masked_fill(column != nearest, 0)
     # Two numbers per token and rank: the log of its share of the denominator, and the target's logit if it has it.
     both = ops.gather(torch.stack([logits.logsumexp(-1), picked]).unsqueeze(0), 0, [1] * len(sizes), group)
-    return (both[:, 0].logsumexp(0) - both[:, 1].sum(0)).masked_fill(~counted, 0)
+    losses = (both[:, 0].logsumexp(0) - both[:, 1].sum(0)).masked_fill(~counted, 0)
+    return host.guard_ids(target.masked_fill(~counted, 0), sum(sizes), losses, me)

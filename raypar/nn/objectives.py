@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn import ops
+from raypar.nn import host
 from raypar.nn.attention import own_attention, window_mask
-from raypar.nn.context import attend_across, own_share
+from raypar.nn.context import attend_across, gather_shares, own_share
 from raypar.nn.families import family_of, is_causal
 from raypar.nn.loss import token_losses
 from raypar.rank.context import Rank
 
 Loss = Callable[[Any, Any], tuple[Tensor, int | Tensor]]
 IGNORED = -100
+
+
+class Microbatch(NamedTuple):
+    on_device: Any
+    on_host: Any = None  # For a language model: the same, for decisions that would else wait for the device.
+
+
+def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(batch, Mapping):
+        return {name: change(each) for name, each in batch.items()}
+    return tuple(map(change, batch)) if isinstance(batch, tuple) else change(batch)
 
 
 class Plain:
@@ -33,22 +44,28 @@ class Plain:
     def prepared(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def forward(self, batch: Any, hidden: Tensor | None) -> Any:
+    def place(self, batch: Any) -> Microbatch:
+        return Microbatch(map_tensors(batch, lambda tensor: host.upload(tensor, self.me.device)))
+
+    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
+        batch = microbatch.on_device
         if isinstance(batch, Mapping):
             raise UsageError("A Sequential's batch is a tensor, or a tuple that starts with its input; not a dict.")
         return self.model(hidden if hidden is not None else batch[0] if isinstance(batch, tuple) else batch)
 
-    def output(self, result: Any, batch: Any) -> Any:
+    def output(self, result: Any, microbatch: Microbatch) -> Any:
         return result
 
-    def loss(self, result: Any, batch: Any) -> tuple[Tensor, int | Tensor]:
-        targets = self._targets(batch)
+    def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
+        targets = self._targets(microbatch.on_device)
         if targets is None or targets.is_floating_point():
             raise UsageError(
                 "The default loss needs class numbers: labels in a dict, or (inputs, targets) for a Sequential. "
                 "For any other, pass loss=, a function of (output, microbatch) that returns (sum, count)."
             )
-        return _summed_loss(self.output(result, batch).flatten(0, -2), targets.flatten()), (targets != IGNORED).sum()
+        return _summed_loss(self.output(result, microbatch).flatten(0, -2), targets.flatten()), (
+            targets != IGNORED
+        ).sum()
 
     def _targets(self, batch: Any) -> Tensor | None:
         return batch[1] if isinstance(batch, tuple) and len(batch) == 2 else None
@@ -59,10 +76,10 @@ class Transformer(Plain):
 
     runs_on_nothing = False
 
-    def forward(self, batch: Any, hidden: Tensor | None) -> Any:
-        return self.model(**self._arguments(batch))
+    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
+        return self.model(**self._arguments(microbatch.on_device))
 
-    def output(self, result: Any, batch: Any) -> Any:
+    def output(self, result: Any, microbatch: Microbatch) -> Any:
         return result[0]
 
     def _targets(self, batch: Any) -> Tensor | None:
@@ -80,39 +97,52 @@ class Language(Transformer):
     def prepared(self) -> contextlib.AbstractContextManager[Any]:
         return own_attention(self.model) if self.me._geometry.cp > 1 else contextlib.nullcontext()
 
-    def forward(self, batch: Any, hidden: Tensor | None) -> Any:
-        arguments = self._arguments(batch)
-        return self.model.base_model(
-            **(self._own(arguments) if self.me._geometry.cp > 1 else arguments), use_cache=False
-        )
+    def place(self, batch: Any) -> Microbatch:
+        on_host = map_tensors(batch, Tensor.cpu)
+        # On a GPU a wrong id would fail an assertion in a kernel, which no process survives.
+        host.require_ids(self._arguments(on_host)["input_ids"], self.model.config.vocab_size)
+        return super().place(batch)._replace(on_host=on_host)
 
-    def output(self, result: Any, batch: Any) -> Any:
+    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
+        arguments = self._own(microbatch) if self.me._geometry.cp > 1 else self._arguments(microbatch.on_device)
+        return self.model.base_model(**arguments, use_cache=False)
+
+    def output(self, result: Any, microbatch: Microbatch) -> Any:
         logits = self.model.lm_head(result[0])
         if self.me._geometry.cp == 1:
             return logits
-        group = self.me.group("cp")
-        whole = ops.gather(logits, 1, ops.all_sizes(logits.size(1), group, logits.device), group, losses_add=True)
-        return whole[:, : batch["input_ids"].size(1)]
+        return gather_shares(logits, 1, self.me)[:, : microbatch.on_host["input_ids"].size(1)]
 
-    def loss(self, result: Any, batch: Any) -> tuple[Tensor, int | Tensor]:
-        labels, head = batch.get("labels"), self.model.lm_head
+    def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
+        batch, head = microbatch.on_host, self.model.lm_head
+        labels = batch.get("labels")
         if labels is None:
             labels, mask = batch["input_ids"], batch.get("attention_mask")
             labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
         targets = self._share(functional.pad(labels[:, 1:], (0, 1), value=IGNORED), IGNORED)
-        counted = targets != IGNORED
+        if targets.shape != result[0].shape[:2]:
+            raise UsageError(
+                f"labels must have input_ids' shape, {list(batch['input_ids'].shape)}, not {list(labels.shape)}."
+            )
+        counted = targets.flatten().ne(IGNORED).nonzero().flatten()
+        targets = targets.flatten()[counted].long()
+        host.require_ids(targets, self.model.config.vocab_size)
+        counted, targets = host.upload(torch.stack([counted, targets]), self.me.device)
+        hidden = result[0].flatten(0, 1).index_select(0, counted)
         if hasattr(head, "local"):
-            return token_losses(head.local(result[0][counted]), targets[counted], IGNORED, self.me).sum(), counted.sum()
-        return _summed_loss(head(result[0][counted]), targets[counted]), counted.sum()
+            return token_losses(head.local(hidden), targets, IGNORED, self.me).sum(), len(targets)
+        return _summed_loss(head(hidden), targets), len(targets)
 
-    def _own(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _own(self, microbatch: Microbatch) -> dict[str, Any]:
+        arguments, on_host = self._arguments(microbatch.on_device), microbatch.on_host
         ids, seen = arguments["input_ids"], arguments.pop("attention_mask", None)
         positions = arguments.setdefault("position_ids", torch.arange(ids.size(1), device=ids.device)[None])
         length, allowed = max(ids.size(1), self.me._geometry.cp), None
         if seen is not None:
-            allowed = None if seen.all() else self._padded(seen, 0).bool()[:, None, None, :]
-        elif (restarts := positions.diff() != 1).any():  # Packed sequences, as transformers reads them.
-            document = self._padded(functional.pad(restarts.cumsum(1), (1, 0)), 0)
+            allowed = None if on_host["attention_mask"].all() else self._padded(seen, 0).bool()[:, None, None, :]
+        elif "position_ids" in on_host and (on_host["position_ids"].diff() != 1).any():
+            # Packed sequences, as transformers reads them.
+            document = self._padded(functional.pad((positions.diff() != 1).cumsum(1), (1, 0)), 0)
             allowed = (document[:, :, None] == document[:, None, :])[:, None]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: Any, dropout: float, window: Any) -> Tensor:

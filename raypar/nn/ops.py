@@ -42,8 +42,14 @@ def is_tracked(tensor: Tensor) -> bool:
 
 def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
+    all_reduce(total, group)
     return total
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup) -> None:
+    """Nothing in a group of one, for which torch's own NCCL would make a communicator."""
+    if group.size() > 1:
+        dist.all_reduce(tensor, group=group)
 
 
 def enter(tensor: Tensor, group: ProcessGroup) -> Tensor:
@@ -57,8 +63,8 @@ def leave(partial: Tensor, group: ProcessGroup) -> Tensor:
         return paired(partial, lambda each: summed(each, group), _same)
     # Decoding has two of these per layer and token, and torch's way to the group would take as long as they do.
     short = isinstance(group, DurableGroup) and type(partial) is Tensor and not torch.compiler.is_compiling()
-    if not (short and group.router.repeat_all_reduce(partial, dist.ReduceOp.SUM)):  # type: ignore[attr-defined]
-        dist.all_reduce(partial, group=group)
+    if not (short and group.router.repeat_all_reduce(partial, "sum")):  # type: ignore[attr-defined]
+        all_reduce(partial, group)
     return partial
 
 
@@ -86,6 +92,8 @@ def with_copies_summed(weight: Tensor, shard: Shard, group: ProcessGroup) -> Ten
 
 def gathered(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
     """Every rank's tensor, end to end along `dim`. Outside autograd."""
+    if len(sizes) == 1:
+        return tensor.clone()
     shape = list(tensor.shape)
     shape[dim] = max(sizes)
     padded, *parts = (tensor.new_empty(shape) for _ in range(len(sizes) + 1))
@@ -108,15 +116,13 @@ def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group
     """Send `sent[i]` rows to rank i, and take `received[i]` from it. Backward: the way back."""
 
     def move(tensor: Tensor, going: Sequence[int], coming: Sequence[int]) -> Tensor:
+        if group.size() == 1:
+            return tensor.clone()
         result = tensor.new_empty(sum(coming), *tensor.shape[1:])
         dist.all_to_all_single(result, tensor.contiguous(), list(coming), list(going), group=group)
         return result
 
     return paired(rows, lambda each: move(each, sent, received), lambda grad: move(grad, received, sent))
-
-
-def all_sizes(size: int, group: ProcessGroup, device: torch.device) -> list[int]:
-    return gathered(torch.tensor([size], device=device), 0, [1] * group.size(), group).tolist()
 
 
 def all_objects(value: Any, group: ProcessGroup) -> list[Any]:

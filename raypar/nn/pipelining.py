@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
+from raypar.nn import ops
 from raypar.nn.gradients import reduce_gradients
+from raypar.nn.host import device_group
 from raypar.nn.inventory import inventory
-from raypar.nn.objectives import Loss, objective_for
-from raypar.nn.relay import Relay
-from raypar.nn.schedule import one_forward_one_backward
+from raypar.nn.objectives import Loss, Microbatch, map_tensors, objective_for
+from raypar.nn.relay import Arrival, Relay
+from raypar.nn.schedule import Pass, steps
 from raypar.nn.stages import stages_of
 
 
@@ -53,9 +55,9 @@ class Pipeline:
         """
         totals = torch.zeros(2, dtype=torch.float64, device=self._me.device)
 
-        def loss(result: Any, microbatch: Any) -> Tensor:
+        def loss(result: Any, microbatch: Microbatch) -> Tensor:
             objective = self._objective
-            given = self._loss(objective.output(result, microbatch), microbatch) if self._loss else None
+            given = self._loss(objective.output(result, microbatch), microbatch.on_device) if self._loss else None
             if self._loss and not (isinstance(given, tuple) and len(given) == 2):
                 raise UsageError(f"loss must return (sum of losses, their number), not a {type(given).__name__}.")
             total, count = given or objective.loss(result, microbatch)
@@ -68,13 +70,13 @@ class Pipeline:
         for parameter in earlier:
             parameter.grad = None
         self._run(batch, loss, training)
-        dist.all_reduce(totals, group=self._me.group("pp"))
+        ops.all_reduce(totals, self._me.group("pp"))
         if training:
             self._sum_tied()
             reduce_gradients(self.model, totals[1])
         for parameter, grad in earlier.items():
             parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
-        dist.all_reduce(totals, group=self._me.group("dp", "cp"))
+        ops.all_reduce(totals, device_group(self._me, "dp", "cp"))
         return float(totals[0] / totals[1].clamp(min=1))
 
     @torch.no_grad()
@@ -87,38 +89,48 @@ class Pipeline:
         self._run(batch, lambda result, microbatch: outputs.append(self._objective.output(result, microbatch)), False)
         return None if not outputs else outputs if isinstance(batch, list) else torch.cat(outputs)
 
-    def _run(self, batch: Any, conclude: Callable[[Any, Any], Any], backward: bool) -> None:
-        me, stages, relay, microbatches = self._me, self._stages, Relay(self._me), self._microbatches(batch)
-        passes = one_forward_one_backward(me.coords.pp, me._geometry.pp, len(stages.chunks), len(microbatches))
-        open_passes = {}
+    def _run(self, batch: Any, conclude: Callable[[Any, Microbatch], Any], backward: bool) -> None:
+        layout, relay, microbatches = self._me._geometry, Relay(self._me), self._microbatches(batch)
+        arrivals: dict[Pass, Arrival] = {}
+        inputs: dict[tuple[int, int], Tensor] = {}  # These two by chunk and microbatch, until their last use.
+        outputs: dict[tuple[int, int], Any] = {}
+        plan = steps(self._me.coords.pp, layout.pp, len(self._stages.chunks), len(microbatches), backward)
         with self._objective.prepared():
-            for forward, chunk, index in passes:
-                is_last = chunk == stages.count - 1
-                if forward:
-                    entry = relay.receive_activation() if chunk else None
-                    given = (
-                        entry.clone() if entry is not None and entry.requires_grad else entry
-                    )  # For in-place layers.
-                    output = stages.run(chunk, given, partial(self._objective.forward, microbatches[index], given))
-                    if is_last:
-                        output = conclude(output, microbatches[index])
-                    else:
-                        relay.send_activation(output)
-                    if backward:
-                        open_passes[chunk, index] = entry, output
-                elif backward:
-                    entry, output = open_passes.pop((chunk, index))
-                    if output.requires_grad:
-                        output.backward(None if is_last else relay.receive_gradient(output))
-                    if entry is not None and entry.requires_grad:
-                        relay.send_gradient(entry)
+            for action, each in plan:
+                key = each.chunk, each.microbatch
+                match action, each.forward:
+                    case "receive", True:
+                        arrivals[each] = relay.receive_activation()
+                    case "run", True:
+                        entry = arrivals.pop(each).take() if each.chunk else None
+                        if entry is not None and entry.requires_grad and backward:
+                            inputs[key] = entry
+                        outputs[key] = self._forward(each.chunk, entry, microbatches[each.microbatch], conclude)
+                    case "send", True:
+                        relay.send_activation(outputs[key] if backward else outputs.pop(key))
+                    case "receive", False if outputs[key].requires_grad:
+                        arrivals[each] = relay.receive_gradient(outputs[key])
+                    case "run", False:
+                        output = outputs.pop(key)
+                        if output.requires_grad:
+                            output.backward(arrivals.pop(each).take() if each in arrivals else None)
+                    case "send", False if key in inputs:
+                        relay.send_gradient(inputs.pop(key))
         relay.finish()
 
-    def _microbatches(self, batch: Any) -> list[Any]:
+    def _forward(
+        self, chunk: int, entry: Tensor | None, microbatch: Microbatch, conclude: Callable[[Any, Microbatch], Any]
+    ) -> Any:
+        if entry is not None and entry.requires_grad:
+            entry = entry.clone()  # A layer may work in place, which a leaf does not allow.
+        output = self._stages.run(chunk, entry, partial(self._objective.forward, microbatch, entry))
+        return conclude(output, microbatch) if chunk == self._stages.count - 1 else output
+
+    def _microbatches(self, batch: Any) -> list[Microbatch]:
         if not isinstance(batch, list):
-            batch = [_map(batch, itemgetter(slice(*rows))) for rows in share_bounds(_rows(batch), self._count)]
-        kept = [each for each in batch if _rows(each) or self._objective.runs_on_nothing]
-        return [_map(each, lambda tensor: tensor.to(self._me.device)) for each in kept]
+            bounds = share_bounds(_rows(batch), self._count)
+            batch = [map_tensors(batch, itemgetter(slice(*rows))) for rows in bounds]
+        return [self._objective.place(each) for each in batch if _rows(each) or self._objective.runs_on_nothing]
 
     def _sum_tied(self) -> None:
         """A weight that several stages hold gets the sum of their gradients."""
@@ -144,9 +156,3 @@ def _rows(batch: Any) -> int:
         found = [list(each.shape) if isinstance(each, Tensor) else type(each).__name__ for each in values]
         raise UsageError(f"A batch is a tensor, or a tuple or dict of tensors with equal numbers of rows, not {found}.")
     return len(next(iter(values)))
-
-
-def _map(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(batch, Mapping):
-        return {name: change(each) for name, each in batch.items()}
-    return tuple(map(change, batch)) if isinstance(batch, tuple) else change(batch)

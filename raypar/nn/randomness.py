@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from raypar.nn import host
 from raypar.rank.context import Rank
 
 
@@ -42,9 +42,7 @@ class Dice:
         if not module.training:
             return forward(*args, **kwargs)
         # Agreed anew each time, so neither a failed call nor a rank's own use of random numbers can part them.
-        seed = torch.tensor([draw_seed() + self._me.rank], device=self._me.device)
-        dist.broadcast(seed, group=self._me.group("tp"), group_src=0)
-        with seeded(int(seed), self._me.device):
+        with seeded(host.from_first(draw_seed() + self._me.rank, self._me, "tp"), self._me.device):
             try:
                 return forward(*args, **kwargs)
             finally:

@@ -1,14 +1,68 @@
-"""The order in which a pipeline stage runs its forward and backward passes."""
+"""The order in which a pipeline stage runs its forward and backward passes, and passes their results on."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from collections import deque
+from typing import Literal, NamedTuple
 
 
 class Pass(NamedTuple):
     forward: bool
     chunk: int  # Of the whole model: chunk c is on stage c % pp.
     microbatch: int
+
+    def moved(self, chunks: int) -> Pass:
+        """The pass that many chunks further along this one's way."""
+        return self._replace(chunk=self.chunk + (chunks if self.forward else -chunks))
+
+
+class Step(NamedTuple):
+    action: Literal["receive", "run", "send"]
+    of: Pass  # The pass that is run, whose input is received, or whose result is sent.
+
+
+@functools.lru_cache(maxsize=64)
+def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> tuple[Step, ...]:
+    """A stage's passes, with its sends and receives between them in an order that cannot deadlock.
+
+    The whole pipeline is simulated, and both ends post each message at the simulated moment that it is ready. So all
+    stages follow one order, and they would end even if every send blocked until its receive, as NCCL's may.
+
+    >>> " ".join(each.action for each in steps(0, pp=2, vpp=1, microbatches=2, backward=True))
+    'run send run send receive run receive run'
+    """
+    timed = []
+    for each, (start, end) in _simulate(pp, vpp, microbatches, backward).items():
+        home, following = each.chunk % pp, each.moved(1)
+        if home == stage:
+            timed.append(((start, pp), Step("run", each)))  # After the messages that are ready when it starts.
+        if 0 <= following.chunk < pp * vpp:
+            if home == stage:
+                timed.append(((end, home), Step("send", each)))
+            if following.chunk % pp == stage:
+                timed.append(((end, home), Step("receive", following)))
+    return tuple(step for _, step in sorted(timed))
+
+
+def _simulate(pp: int, vpp: int, microbatches: int, backward: bool) -> dict[Pass, tuple[int, int]]:
+    """When each pass starts and ends, if a backward pass takes twice as long as a forward one."""
+    queues = [
+        deque(each for each in one_forward_one_backward(stage, pp, vpp, microbatches) if each.forward or backward)
+        for stage in range(pp)
+    ]
+    times: dict[Pass, tuple[int, int]] = {}
+    free = [0] * pp
+    while any(queues):
+        for stage, queue in enumerate(queues):
+            while queue:
+                source = queue[0].moved(-1)
+                if 0 <= source.chunk < pp * vpp and source not in times:
+                    break
+                start = max(free[stage], times.get(source, (0, 0))[1])
+                free[stage] = start + (1 if queue[0].forward else 2)
+                times[queue.popleft()] = start, free[stage]
+    return times
 
 
 def one_forward_one_backward(stage: int, pp: int, vpp: int, microbatches: int) -> list[Pass]:

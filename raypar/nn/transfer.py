@@ -15,11 +15,13 @@ from raypar.errors import UsageError
 from raypar.nn import ops
 from raypar.nn.inventory import Held
 from raypar.nn.state import Form, State, require_fit
+from raypar.rank.settling import settle
 from raypar.rank.state import current
 
 Box = tuple[tuple[int, int], ...]  # A start and a stop in each dimension.
 Side = nn.Module | tuple[nn.Module, torch.optim.Optimizer] | None
 ROUND_BYTES = 32 << 20  # About the most that a rank holds in buffers, unless one block is larger.
+ALIGNMENT = 16  # Bytes. The largest element of any type.
 
 
 class Move(NamedTuple):
@@ -27,6 +29,10 @@ class Move(NamedTuple):
     box: Box
     source: int
     target: int
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(stop - start for start, stop in self.box)
 
 
 def reshard(source: Side, target: Side, *, link: str | None = None) -> None:
@@ -69,32 +75,50 @@ class Offer:
 
     def deliver(self, wanted: Mapping[str, Held]) -> None:
         """Fill this rank's `wanted` tensors. Every rank works out the same moves, in the same order."""
-        group, me, room = self._group, self._group.rank(), _boxes(wanted, owned=False)
-        needs = ops.all_objects({key: list(boxes) for key, boxes in room.items()}, group)
-        device = current().device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+        me, room = self._group.rank(), _boxes(wanted, owned=False)
+        needs = ops.all_objects({key: list(boxes) for key, boxes in room.items()}, self._group)
         for moves in self._rounds(needs):
-            operations, arriving = [], []
-            for key, box, source, target in (each for each in moves if me in (each.source, each.target)):
-                if target != me:
-                    data = _view(self._own[key], box).to(device).contiguous()
-                    operations.append(dist.P2POp(dist.isend, data, group=group, group_peer=target))
-                elif source == me:
+            for key, box, source, target in moves:
+                if source == target == me:
                     _view(room[key], box).copy_(_view(self._own[key], box))
-                else:
-                    place = _view(room[key], box)
-                    arriving.append((place, torch.empty(place.shape, dtype=self.forms[key].dtype, device=device)))
-                    operations.append(dist.P2POp(dist.irecv, arriving[-1][1], group=group, group_peer=source))
-            for work in dist.batch_isend_irecv(operations) if operations else ():
-                work.wait()
-            for place, data in arriving:
-                place.copy_(data)
+            if remote := [each for each in moves if each.source != each.target]:
+                self._exchange(remote, room)
+
+    def _exchange(self, moves: Sequence[Move], room: Mapping[str, Mapping[Box, Tensor]]) -> None:
+        """One all-to-all of bytes. Sends and receives would take an NCCL communicator for each pair."""
+        group, me = self._group, self._group.rank()
+        device = current().device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+        going, sent, leaving = self._buffer([(each.target, each) for each in moves if each.source == me], device)
+        coming, received, arriving = self._buffer([(each.source, each) for each in moves if each.target == me], device)
+        for move, slot in leaving:
+            slot.copy_(_view(self._own[move.key], move.box))
+        dist.all_to_all_single(coming, going, received, sent, group=group)
+        settle(current()._process)  # So that an abort leaves no garbage in the weights.
+        for move, slot in arriving:
+            _view(room[move.key], move.box).copy_(slot)
+
+    def _buffer(
+        self, by_peer: Sequence[tuple[int, Move]], device: torch.device
+    ) -> tuple[Tensor, list[int], list[tuple[Move, Tensor]]]:
+        """Room for these moves in the order of their peers: all of it, each peer's bytes, and each move's place."""
+        ordered = sorted(by_peer, key=lambda each: each[0])
+        sizes = [-(-self._bytes(move) // ALIGNMENT) * ALIGNMENT for _, move in ordered]
+        whole = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        totals, slots = [0] * self._group.size(), []
+        for (peer, move), part in zip(ordered, whole.split(sizes), strict=True):
+            totals[peer] += len(part)
+            slots.append((move, part[: self._bytes(move)].view(self.forms[move.key].dtype).view(move.shape)))
+        return whole, totals, slots
+
+    def _bytes(self, move: Move) -> int:
+        return move.shape.numel() * self.forms[move.key].dtype.itemsize
 
     def _rounds(self, needs: Sequence[Mapping[str, Sequence[Box]]]) -> Iterator[list[Move]]:
         moves: list[Move] = []
         load = [0] * len(needs)
-        for key, form in self.forms.items():
+        for key in self.forms:
             for move in plan_moves(key, self._holders[key], [each.get(key, ()) for each in needs]):
-                size = torch.Size(stop - start for start, stop in move.box).numel() * form.dtype.itemsize
+                size = self._bytes(move)
                 if moves and max(load[move.source], load[move.target]) + size > ROUND_BYTES:
                     yield moves
                     moves, load = [], [0] * len(needs)

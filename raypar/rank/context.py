@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from raypar.comm.cuda.cupy_check import require_cupy
 from raypar.comm.groups import Groups
 from raypar.comm.records import digest
 from raypar.errors import UsageError, did_you_mean
@@ -24,6 +25,12 @@ MESH = ("pp", "dp", "cp", "tp")
 EXPERT_MESH = ("pp", "edp", "ep", "etp")
 
 
+class Check(Protocol):
+    """A test of values on a GPU, put off until the host has to wait for the device anyway."""
+
+    def run(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Process:
     """What all the layouts of one process share."""
@@ -35,6 +42,7 @@ class Process:
     seed: int
     groups: Groups
     world_identity: str | None = None  # None without Ray.
+    checks: dict[Hashable, Check] = field(default_factory=dict)
 
     def narrowed(self, size: int, seed: int | None) -> Process:
         """The same process in a world of only the first `size` ranks."""
@@ -118,7 +126,7 @@ class Rank:
         """Return the name of the same group for `ray.util.collective`. Ranks in its calls count within the group."""
         if self._process.world_identity is None:
             raise UsageError("Ray collective works only inside Ray. Use raypar.launch or `raypar run`, or group().")
-        from raypar.comm import cupy_nccl, ray_collective
+        from raypar.comm import ray_collective
 
         group: Any = self.group(*axes)
         if not isinstance(group, dist.ProcessGroup):
@@ -126,13 +134,12 @@ class Rank:
         groups, label = self._process.groups, "-".join(self._geometry._axes(axes)) if axes else "world"
         name = f"raypar-{group.group_name}"
         if name not in self._ray_groups:
-            if self.device.type == "cuda" and groups.fabric and groups.fabric.collectives != "ray":
-                cupy_nccl.require_cupy()
+            if groups.backend == "nccl" and groups.fabric and groups.fabric.collectives != "ray":
+                require_cupy()
                 group = groups.get(f"ray-{label}", dist.get_process_group_ranks(group))
                 group.router.through_ray = True
-            self._ray_groups.add(
-                ray_collective.open_group(name, group.rank(), group.size(), ray_collective.TorchCarrier(group))
-            )
+            carrier = ray_collective.TorchCarrier(group)
+            self._ray_groups.add(ray_collective.open_group(name, group.rank(), group.size(), carrier, carrier.barrier))
         return name
 
     def link(self, name: str) -> dist.ProcessGroup:

@@ -48,7 +48,7 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def adopt_default_group(groups: Groups, rank: int, size: int, device: torch.device) -> None:
+def adopt_default_group(groups: Groups, rank: int, size: int) -> None:
     """Let a torchrun script's own `init_process_group` and `destroy_process_group` work in a launched world.
 
     The first takes over the default group. The second only hides it, since spawned objects may still hold it.
@@ -63,7 +63,7 @@ def adopt_default_group(groups: Groups, rank: int, size: int, device: torch.devi
         for name, value in (("rank", rank), ("world_size", world_size)):
             if value not in (-1, own[name]):
                 raise UsageError(f"init_process_group got {name}={value}, but here it is {own[name]}. Leave it out.")
-        if str(backend).lower() == "nccl" and device.type != "cuda":
+        if str(backend).lower() == "nccl" and groups.backend != "nccl":
             raise UsageError("init_process_group got backend='nccl', but this world runs on CPU. Use 'gloo', or GPUs.")
         groups.reveal()
 

@@ -16,6 +16,7 @@ from raypar.rank import launchers, setup, state
 from raypar.rank.context import Process, Rank
 from raypar.rank.launchers import Launch
 from raypar.rank.meeting import Meeting
+from raypar.rank.settling import guard_optimizers
 
 TIMEOUT = 600.0
 
@@ -117,4 +118,7 @@ def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, s
             os.environ.update(
                 {name: str(value) for name, value in variables.items()}, MASTER_ADDR=host, MASTER_PORT=str(port)
             )
-    return Process(rank, neighbours, node_rank, bound, int(seeds[0]) if seed is None else seed, groups)
+    process = Process(rank, neighbours, node_rank, bound, int(seeds[0]) if seed is None else seed, groups)
+    if groups.backend == "nccl":
+        guard_optimizers(process)
+    return process

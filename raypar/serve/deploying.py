@@ -18,8 +18,8 @@ from raypar.serve.replica import Replica, replica_for
 from raypar.world.launch import options_for
 
 WORLD_OPTIONS = (
-    "device", "collectives", "channel", "collective_timeout", "cpus_per_rank", "gpus_per_rank", "resources",
-    "accelerator_type", "start_timeout", "seed",
+    "device", "collectives", "channel", "collective_timeout", "cpus_per_rank", "gpus_per_rank", "ranks_per_gpu",
+    "resources", "accelerator_type", "start_timeout", "seed",
 )  # fmt: skip
 # Serve's own would starve batches, queue without limit, and take half a minute to replace a replica.
 DEFAULTS = MappingProxyType({"max_ongoing_requests": 64, "max_queued_requests": 256, "health_check_period_s": 1.0})
@@ -29,7 +29,8 @@ def deployment(layout: Layout | str, **options: Any) -> Callable[[type], serve.D
     """Turn a class that lives on every rank into a Serve deployment. Each replica is one world of `layout`.
 
     Takes the options of `serve.deployment`, and these of `launch`: `device`, `collectives`, `channel`,
-    `collective_timeout`, `cpus_per_rank`, `gpus_per_rank`, `resources`, `accelerator_type`, `start_timeout`, `seed`.
+    `collective_timeout`, `cpus_per_rank`, `gpus_per_rank`, `ranks_per_gpu`, `resources`, `accelerator_type`,
+    `start_timeout`, `seed`.
     """
     if inspect.isclass(layout):
         raise UsageError('deployment needs a layout: write @raypar.serve.deployment("tp=2").')

@@ -52,6 +52,8 @@ class Courier:
 
     def take(self, grant: Grant) -> None:
         self._channel, self._number, self.infos = Channel(grant, self._link.node, self._unreachable), 0, grant.infos
+        if grant.warning:
+            warnings.warn(grant.warning, RuntimeWarning, stacklevel=2)
 
     def is_connected(self) -> bool:
         """Whether a call can be sent without waiting for anything."""

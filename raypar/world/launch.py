@@ -32,6 +32,7 @@ def launch(
     name: str | None = None,
     cpus_per_rank: float | None = None,
     gpus_per_rank: float | None = None,
+    ranks_per_gpu: int = 1,
     resources: Mapping[str, float] | None = None,
     accelerator_type: str | None = None,
     runtime_env: Mapping[str, Any] | None = None,
@@ -55,6 +56,7 @@ def launch(
         name: The world's name in the cluster. By default one is made up.
         cpus_per_rank: CPUs reserved for each rank, and its number of threads.
         gpus_per_rank: The part of a GPU reserved for each rank.
+        ranks_per_gpu: Put up to this many ranks on each GPU, to try a layout. They take turns, so it is slow.
         resources: Custom Ray resources for each rank.
         accelerator_type: Ray's name for the kind of GPU to use.
         runtime_env: A Ray runtime environment for the ranks.

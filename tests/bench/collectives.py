@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import raypar
-from raypar.comm.gloo import gloo_backend, plain_group
+from raypar.comm.collectives import plain_group
+from raypar.comm.cpu.gloo import gloo_backend
 from tests.bench.common import Result
 
 SIZES = (("4 KiB", 2**12, 10, 100, 10), ("1 MiB", 2**20, 10, 30, 5), ("64 MiB", 2**26, 8, 4, 3))

@@ -32,7 +32,7 @@ MODELS = {
     "distilbert": ("DistilBertForSequenceClassification", DISTILBERT),
 }
 CAUSAL = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt2")
-close = functools.partial(assert_close, rtol=2e-4, atol=2e-5)
+close = functools.partial(assert_close, rtol=2e-4, atol=2e-5, check_device=False)
 
 
 def tiny(name, seed=0, **changes):
@@ -50,9 +50,9 @@ def tiny(name, seed=0, **changes):
 
 
 def pair(name, **changes):
-    """A model in one process, and its copy sharded over tp."""
+    """A model in one process, on the CPU, and its copy sharded over tp."""
     whole = tiny(name, **changes)
-    return whole, raypar.nn.tensor_parallel(copy.deepcopy(whole))
+    return whole, raypar.nn.tensor_parallel(copy.deepcopy(whole)).to(raypar.current().device)
 
 
 def text(rows=5, length=7, seed=1, classes=False):
@@ -96,4 +96,20 @@ def assert_same_step(sharded, whole):
     for order in (float("inf"), 2):
         norm = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.01, order)
         close(raypar.nn.clip_grad_norm(sharded, 0.01, order), norm.float())
-    assert_same(sharded, whole, grads=True, compare=functools.partial(assert_close, rtol=1e-3, atol=1e-7))
+    assert_same(
+        sharded, whole, grads=True, compare=functools.partial(assert_close, rtol=1e-3, atol=1e-7, check_device=False)
+    )
+
+
+def step_matches_one_process(name, rows, length, microbatches):
+    (whole, sharded), batch, me = pair(name), text_for(name, rows=rows, length=length), raypar.current()
+    pipeline, expected = raypar.nn.pipeline(sharded, microbatches=microbatches), whole(**batch)
+    expected.loss.backward()
+    close(pipeline.step(own_rows(batch)), expected.loss.item())
+    assert_same_step(sharded, whole)
+    logits = pipeline(own_rows(batch))
+    if me.coords.pp == me.layout.pp - 1 and len(own_rows(batch["input_ids"])):
+        close(logits, own_rows(expected.logits.detach()))
+    else:
+        assert logits is None
+    return sum(each.numel() for each in sharded.parameters()) / sum(each.numel() for each in whole.parameters())

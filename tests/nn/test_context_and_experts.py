@@ -89,7 +89,7 @@ class Mixture(torch.nn.Module):
         if isinstance(self.experts, nn.Experts):
             return self.experts(x, choices, weights)
         everything = torch.stack([each(x) for each in self.experts], -2)
-        return (everything * torch.zeros(*x.shape[:-1], 5).scatter(-1, choices, weights)[..., None]).sum(-2)
+        return (everything * x.new_zeros(*x.shape[:-1], 5).scatter(-1, choices, weights)[..., None]).sum(-2)
 
 
 @pytest.mark.parametrize(
@@ -104,11 +104,11 @@ class Mixture(torch.nn.Module):
 )
 def test_experts_match_one_process_and_are_saved_whole(world, tmp_path, layout, rows, plan):
     def check():
-        whole, sharded = Mixture(False), Mixture(True)
+        whole, sharded = Mixture(False), Mixture(True).to(raypar.current().device)
         if plan:
             nn.tensor_parallel(sharded, plan)
         x = torch.randn(rows, 3, 4, generator=torch.Generator().manual_seed(1))
-        expected, got = whole(x), sharded(own_rows(x))
+        expected, got = whole(x), sharded(own_rows(x).to(raypar.current().device))
         close(got, own_rows(expected))
         expected.square().sum((1, 2)).mean().backward()
         got.square().sum().backward()

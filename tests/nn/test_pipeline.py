@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
-from raypar.nn.schedule import one_forward_one_backward
-from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, pair, text, text_for
+from raypar.nn.schedule import one_forward_one_backward, steps
+from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, pair, step_matches_one_process, text
 
 
 @settings(derandomize=True, deadline=None)
@@ -23,47 +23,33 @@ def test_each_layer_has_one_owner(n, pp, vpp):
 
 
 @settings(derandomize=True, deadline=None)
-@given(pp=st.integers(2, 6), vpp=st.integers(1, 4), count=st.integers(0, 14))
-def test_the_schedule_ends_with_messages_in_order_and_few_open_passes(pp, vpp, count):
-    """As on NCCL, the first send of each route waits for its receiver."""
-    todo, routes, connected = [], collections.defaultdict(collections.deque), set()
+@given(pp=st.integers(1, 9), vpp=st.integers(1, 4), count=st.integers(0, 20))
+def test_the_schedule_keeps_few_passes_open(pp, vpp, count):
     for stage in range(pp):
-        passes, steps, open_passes = one_forward_one_backward(stage, pp, vpp, count), collections.deque(), 0
+        passes, open_passes = one_forward_one_backward(stage, pp, vpp, count), 0
         assert len(set(passes)) == len(passes) == 2 * vpp * count
-        for forward, chunk, index in passes:
-            open_passes += 1 if forward else -1
+        for each in passes:
+            open_passes += 1 if each.forward else -1
             assert 0 <= open_passes <= (pp - stage if vpp == 1 else (vpp + 1) * pp)
-            way = 1 if forward else -1
-            if 0 <= chunk - way < pp * vpp:
-                steps.append(("receive", (way, stage), (chunk, index)))
-            if 0 <= chunk + way < pp * vpp:
-                steps.append(("send", (way, (stage + way) % pp), (chunk + way, index)))
-        todo.append(steps)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(pp=st.integers(2, 9), vpp=st.integers(1, 4), count=st.integers(0, 20), backward=st.booleans())
+def test_the_schedule_ends_even_if_every_send_blocks_until_its_receive(pp, vpp, count, backward):
+    todo = [collections.deque(steps(stage, pp, vpp, count, backward)) for stage in range(pp)]
+    arrived, ran = set(), set()
     while any(todo):
-        before = sum(map(len, todo)), len(connected)
-        for steps in filter(None, todo):
-            verb, route, _ = steps[0]
-            if verb == "receive":
-                connected.add(route)
-                if routes[route]:
-                    assert routes[route].popleft() == steps.popleft()[2]
-            elif route in connected:
-                routes[route].append(steps.popleft()[2])
-        assert (sum(map(len, todo)), len(connected)) != before
-
-
-def _matches_one_process(name, rows, length, microbatches):
-    (whole, sharded), batch, me = pair(name), text_for(name, rows=rows, length=length), raypar.current()
-    pipeline, expected = nn.pipeline(sharded, microbatches=microbatches), whole(**batch)
-    expected.loss.backward()
-    close(pipeline.step(own_rows(batch)), expected.loss.item())
-    assert_same_step(sharded, whole)
-    logits = pipeline(own_rows(batch))
-    if me.coords.pp == me.layout.pp - 1 and len(own_rows(batch["input_ids"])):
-        close(logits, own_rows(expected.logits.detach()))
-    else:
-        assert logits is None
-    return sum(each.numel() for each in sharded.parameters()) / sum(each.numel() for each in whole.parameters())
+        before = sum(map(len, todo))
+        for own in filter(None, todo):
+            action, each = own[0]
+            if action == "run":
+                assert each in arrived or not 0 <= each.moved(-1).chunk < pp * vpp
+                ran.add(own.popleft().of)
+            elif action == "send" and (other := todo[each.moved(1).chunk % pp])[0] == ("receive", each.moved(1)):
+                assert own.popleft().of in ran
+                arrived.add(other.popleft().of)
+        assert sum(map(len, todo)) < before
+    assert len(ran) == pp * vpp * count * (1 + backward)
 
 
 @pytest.mark.parametrize(
@@ -86,14 +72,14 @@ def _matches_one_process(name, rows, length, microbatches):
     ],
 )
 def test_a_step_matches_one_process(world, layout, name, rows, length, microbatches):
-    shares = world.with_layout(layout).run(_matches_one_process, name, rows, length, microbatches)
+    shares = world.with_layout(layout).run(step_matches_one_process, name, rows, length, microbatches)
     assert max(shares) < 0.9 or not ("pp" in layout or "tp" in layout)
 
 
 def test_eight_ranks(local_ray):
     with raypar.launch("tp=2,dp=2,pp=2,vpp=2", device="cpu") as world:
-        assert max(world.run(_matches_one_process, "llama", 5, 7, 2)) < 0.5
-        assert max(world.with_layout("tp=2,cp=2,pp=2").run(_matches_one_process, "llama", 3, 7, 2)) < 0.5
+        assert max(world.run(step_matches_one_process, "llama", 5, 7, 2)) < 0.5
+        assert max(world.with_layout("tp=2,cp=2,pp=2").run(step_matches_one_process, "llama", 3, 7, 2)) < 0.5
 
 
 def test_packed_sequences_over_cp(world):

@@ -1,13 +1,11 @@
-"""Durable groups with no Ray: conformance, training and recovery, then their cost. Run it under torchrun.
+"""Durable groups with no Ray: conformance, training and recovery. Run it under torchrun.
 
-It uses GPUs and NCCL if there are any. A thread plays the coordinator.
+A thread plays the coordinator.
 """
 
 import os
-import statistics
 import sys
 import threading
-import time
 
 import torch
 import torch.distributed as dist
@@ -23,8 +21,7 @@ from raypar.rank.repair import Repairs
 from tests import conformance, models
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-device = setup.bind_device("cuda" if torch.cuda.is_available() else "cpu", rank)
-os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+device = setup.bind_device("cpu", rank)
 store = dist.PrefixStore("test", open_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), None, 120))
 fabric = Fabric(Site(rank, device, "127.0.0.1", bytes(16), store, "here"), 120, "torch")
 groups, repairs = Groups(device, 120, fabric), Repairs()
@@ -56,21 +53,6 @@ for generation in range(1, 4):
     store.wait([f"renewed/{generation}/{peer}" for peer in range(size)])
     repairs.after_failure()
 
-if device.type == "cuda":
-    from raypar.comm.gloo import plain_group
-
-    own = dist.PrefixStore("plain", store)
-    plain = plain_group(own, dist.ProcessGroupNCCL(own, rank, size), dist.ProcessGroup.BackendType.NCCL, ("cuda",))
-    tensor, samples = torch.zeros(1 << 18, device=device), {dist.group.WORLD: [], plain: []}
-    for _ in range(50):
-        for group, taken in samples.items():
-            started = time.perf_counter()
-            for _ in range(20):
-                dist.all_reduce(tensor, group=group)
-            torch.cuda.synchronize()
-            taken.append(time.perf_counter() - started)
-    ours, theirs = map(statistics.median, samples.values())
-    print(f"A durable all-reduce of 1 MiB on {size} GPUs costs {ours / theirs:.2f} times plain NCCL's (target 1.05).")
 dist.barrier()
 os.write(1, f"PASSED {'ray' in sys.modules}\n".encode())
 os._exit(0)

@@ -14,19 +14,21 @@ import ctypes
 import itertools
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from raypar.comm import bells, segments
-from raypar.comm.handshake import Handshake
+from raypar.comm.backend import Operation
+from raypar.comm.collectives import Collectives, split_elements
+from raypar.comm.cpu.handshake import Handshake
 from raypar.comm.memory import read_into
-from raypar.comm.operation import Operation, split_elements
 from raypar.comm.records import Record
+from raypar.comm.signatures import reduction
 from raypar.layout.shares import share_bounds
 
 HALF_BYTES = 2 << 20
@@ -38,34 +40,26 @@ ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than eve
 
 Repeat = Callable[[Tensor, Record], None]
 
-_Op: Any = dist.ReduceOp.RedOpType
-_ARITHMETIC = {_Op.SUM: torch.add, _Op.PRODUCT: torch.mul, _Op.MIN: torch.minimum, _Op.MAX: torch.maximum}
-_BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
+_ARITHMETIC = {"sum": torch.add, "product": torch.mul, "min": torch.minimum, "max": torch.maximum}
+_BITWISE = {"band": torch.bitwise_and, "bor": torch.bitwise_or, "bxor": torch.bitwise_xor}
 _HALVES = (torch.float16, torch.bfloat16)
 _COMBINE = MappingProxyType(
     {
-        **dict.fromkeys((torch.float32, torch.float64, *_HALVES), {**_ARITHMETIC, _Op.AVG: torch.add}),  # noqa: RUF024
+        **dict.fromkeys((torch.float32, torch.float64, *_HALVES), {**_ARITHMETIC, "avg": torch.add}),  # noqa: RUF024
         **dict.fromkeys(
             (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), _ARITHMETIC | _BITWISE
         ),
     }
 )
-_REDUCING = (
-    "allreduce",
-    "allreduce_coalesced",
-    "reduce_scatter",
-    "_reduce_scatter_base",
-    "reduce_scatter_tensor_coalesced",
-)
-_MOVING = ("broadcast", "allgather", "_allgather_base", "allgather_into_tensor_coalesced", "alltoall", "alltoall_base")
 
 
 def suits(operation: Operation) -> bool:
     """Whether shared memory can run this. It depends only on what the members have compared, so all decide alike."""
-    if operation.method in _REDUCING:
-        op = operation.args[-1].reduceOp.op
-        return all(t.is_cpu and not t.is_sparse and op in _COMBINE.get(t.dtype, ()) for t in operation.outputs)
-    return operation.method in _MOVING and all(t.is_cpu and not t.is_sparse for t in operation.outputs)
+    op = operation.reduce_op
+    return all(
+        each.is_cpu and not each.is_sparse and (op is None or op in _COMBINE.get(each.dtype, ()))
+        for each in operation.outputs
+    )
 
 
 def connect(handshake: Handshake, position: int) -> SharedTransport | None:
@@ -104,11 +98,11 @@ def _bell(segment: memoryview, receiver: int) -> bells.Bell:
     return bells.Bell(segment[start : start + bells.BYTES])
 
 
-class SharedTransport:
-    """Its methods have the names and arguments of torch's ProcessGroup."""
-
+class SharedTransport(Collectives):
     def __init__(self, handshake: Handshake, position: int, memory: Sequence[memoryview]) -> None:
-        self._handshake, self._me, self._size, self._memory = handshake, position, len(memory), memory
+        super().__init__(position, len(memory))
+        self._handshake = handshake
+        self._memory = memory
         self._slot_bytes = HALF_BYTES // self._size // 64 * 64
         self._half = 0
         self._bases = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in memory]
@@ -121,21 +115,21 @@ class SharedTransport:
         if any(each.is_inference() for each in operation.outputs) and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
                 return self.run(operation, record)
-        getattr(self, operation.method)(*operation.args)
+        operation.run(self)
         if not self._met:
             self._meet()
         while self._staged:
             tensor, flat = self._staged.pop()
             tensor.copy_(flat.view(tensor.shape))
 
-    def rehearse(self, like: Tensor, op: Any) -> Repeat | None:
+    def rehearse(self, like: Tensor, op: str) -> Repeat | None:
         """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if large."""
         me, size, agree = self._me, like.nbytes, self._handshake.agree
         if not 0 < size <= HALF_BYTES:
             return None
         if self._size > 2 and size > ONE_ROUND_BYTES:
             return self._in_shares(like.dtype, like.numel(), op)
-        plain = self._size == 2 and op != _Op.AVG
+        plain = self._size == 2 and op != "avg"
         combine: Any = _COMBINE[like.dtype][op]
         slots = [[each.view(like.shape) for each in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
         own = [self._memory[me][start : start + size] for start in (0, HALF_BYTES)]
@@ -152,8 +146,15 @@ class SharedTransport:
 
         return all_reduce
 
-    def allreduce(self, tensors: list[Tensor], opts: Any) -> None:
-        op = opts.reduceOp.op
+    def allreduce(self, tensors: list[Tensor], opts: c10d.AllreduceOptions) -> None:
+        self._all_reduce(tensors, reduction(opts.reduceOp))
+
+    def reduce(self, tensors: list[Tensor], opts: c10d.ReduceOptions) -> None:
+        self._all_reduce(
+            tensors if opts.rootRank == self._me else [tensors[0].detach().clone()], reduction(opts.reduceOp)
+        )
+
+    def _all_reduce(self, tensors: list[Tensor], op: str) -> None:
         for tensor in tensors:
             flat = self._output(tensor)
             count, step = flat.numel(), HALF_BYTES // flat.itemsize
@@ -170,29 +171,21 @@ class SharedTransport:
                     self._meet()
                     self._combine(slots, part, op, part)
 
-    allreduce_coalesced = allreduce
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ReduceScatterOptions
+    ) -> None:
+        self._reduce_scatter(self._output(outputs[0]), [_flat(each) for each in inputs[0]], reduction(opts.reduceOp))
 
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
-        self._reduce_scatter(self._output(outputs[0]), [_flat(each) for each in inputs[0]], opts.reduceOp.op)
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions) -> None:
+        self._reduce_scatter(self._output(output), self._shares(_flat(input)), reduction(opts.reduceOp))
 
-    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
-        self._reduce_scatter(self._output(output), self._shares(_flat(input)), opts.reduceOp.op)
-
-    def reduce_scatter_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
-        for output, input in zip(outputs, inputs, strict=True):
-            self._reduce_scatter_base(output, input, opts)
-
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions) -> None:
         self._all_gather([self._output(each) for each in outputs[0]], _flat(inputs[0]))
 
-    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any) -> None:
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> None:
         self._all_gather(self._shares(self._output(output)), _flat(input))
 
-    def allgather_into_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
-        for output, input in zip(outputs, inputs, strict=True):
-            self._allgather_base(output, input, opts)
-
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> None:
+    def broadcast(self, tensors: list[Tensor], opts: c10d.BroadcastOptions) -> None:
         is_root = opts.rootRank == self._me
         flat = _flat(tensors[0]) if is_root else self._output(tensors[0])
         for part in flat.split(HALF_BYTES // flat.itemsize):
@@ -203,14 +196,18 @@ class SharedTransport:
             if not is_root:
                 part.copy_(slot)
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> None:
-        self._all_to_all([self._output(each) for each in outputs], [_flat(each) for each in inputs])
+    def _exchange(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
+        nothing, members = next(iter({**receives, **sends}.values())).new_empty(0), range(self._size)
+        outputs = [self._output(receives.get(member, nothing)) for member in members]
+        self._all_to_all(outputs, [_flat(sends.get(member, nothing)) for member in members])
 
-    def alltoall_base(self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: Any) -> None:
+    def alltoall_base(
+        self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: c10d.AllToAllOptions
+    ) -> None:
         received = self._output(output).split(split_elements(output, rows_in, self._size))
         self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
 
-    def _all_reduce_in_relay(self, flat: Tensor, op: Any) -> None:
+    def _all_reduce_in_relay(self, flat: Tensor, op: str) -> None:
         """Each chunk is reduced in place in one half, whoever's it is, by one member in each round.
 
         That takes a third less time than shares do, but the members start a round apart, so it needs many chunks.
@@ -233,13 +230,13 @@ class SharedTransport:
                     copy(spans[index][1], spans[index][0], spans[index][2])
                 else:
                     combine(totals[index], chunks[index], out=totals[index])
-                if me == size - 1 and op == _Op.AVG:
+                if me == size - 1 and op == "avg":
                     totals[index].div_(size)
             if turn >= size:
                 copy(*spans[turn - size])
             self._meet()
 
-    def _in_shares(self, dtype: torch.dtype, count: int, op: Any) -> Repeat:
+    def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> Repeat:
         """An all-reduce of up to a half's worth, in two rounds: each member reduces one share, and all collect them."""
         me, item, agree, copy = self._me, dtype.itemsize, self._handshake.agree, ctypes.memmove
         shares = [(first * item, end - first) for first, end in share_bounds(count, self._size)]
@@ -256,7 +253,7 @@ class SharedTransport:
 
         return all_reduce
 
-    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
+    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
         self._require(inputs, output)
         step = self._slot_bytes // output.itemsize
         for start in range(0, max(each.numel() for each in inputs), step):
@@ -302,15 +299,15 @@ class SharedTransport:
                 part = each[start : start + step]
                 self._slots(part.dtype, member * self._slot_bytes, part.numel())[self._me].copy_(part)
 
-    def _combine(self, parts: Sequence[Tensor], out: Tensor, op: Any, spare: Tensor) -> None:
+    def _combine(self, parts: Sequence[Tensor], out: Tensor, op: str, spare: Tensor) -> None:
         """Reduce in rank order. Running totals go to `spare`, since `out` may be one of the parts."""
         combine: Any = _COMBINE[out.dtype][op]
         total = parts[0]
-        if out.dtype in _HALVES and (self._size > 2 or op == _Op.AVG):
+        if out.dtype in _HALVES and (self._size > 2 or op == "avg"):
             total = spare = total.float()  # Rounded once, at the end.
         for part in parts[1:-1]:
             total = combine(total, part, out=spare)
-        if op == _Op.AVG:
+        if op == "avg":
             torch.div(combine(total, parts[-1], out=spare) if self._size > 1 else total, self._size, out=out)
         elif self._size > 1:
             combine(total, parts[-1], out=out)
@@ -341,22 +338,6 @@ class SharedTransport:
             return tensor.data.view(-1)
         self._staged.append((tensor.data, tensor.data.resolve_neg().contiguous().view(-1)))
         return self._staged[-1][1]
-
-    def _shares(self, flat: Tensor) -> Sequence[Tensor]:
-        if flat.numel() % self._size:
-            raise ValueError(f"{flat.numel()} elements cannot be shared equally among {self._size} ranks.")
-        return flat.tensor_split(self._size)
-
-    def _require(self, parts: Sequence[Tensor], own: Tensor) -> None:
-        if (
-            len(parts) != self._size
-            or parts[self._me].numel() != own.numel()
-            or any(p.dtype != own.dtype for p in parts)
-        ):
-            found = f"{len(parts)} parts of {[each.numel() for each in parts]} {parts[0].dtype}"
-            raise ValueError(
-                f"Each of {self._size} ranks needs a part, and this one's {own.numel()} {own.dtype}; got {found}."
-            )
 
 
 def _flat(tensor: Tensor) -> Tensor:

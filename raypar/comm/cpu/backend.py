@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from raypar.comm import shared, wire
+from raypar.comm import wire
+from raypar.comm.backend import Message, Operation
+from raypar.comm.cpu import shared
+from raypar.comm.cpu.gloo import GlooTransport
+from raypar.comm.cpu.handshake import Handshake
+from raypar.comm.cpu.mail import Mail
 from raypar.comm.generation import Generation
-from raypar.comm.gloo import GlooTransport
-from raypar.comm.handshake import Handshake
-from raypar.comm.operation import Operation
-from raypar.comm.records import Aborted, GroupInfo, Record
+from raypar.comm.records import Aborted, GroupInfo, Lane, Record
 from raypar.comm.work import Finished, Pending
 
+MOST_REHEARSED = 256
 
-class HostLine:
+
+class CpuBackend:
     """A blocking collective runs in its caller's thread. An asynchronous one, and any behind it, in a helper's."""
 
-    def __init__(self, generation: Generation, group: GroupInfo, through_ray: bool) -> None:
+    def __init__(self, generation: Generation, mail: Mail, group: GroupInfo, through_ray: bool) -> None:
         self._generation = generation
+        self._mail = mail
+        self._group = group
         self._handshake = Handshake(generation, group)
         self._gloo = GlooTransport(generation, group, through_ray)
         self._position = group.members.index(generation.site.rank)
@@ -32,16 +38,20 @@ class HostLine:
         self._wake = threading.Condition()
         self._queue: deque[tuple[Operation, Pending, bool]] = deque()
         self._has_helper = self._closed = False
+        # By type, shape and reduction: a short way to repeat an all-reduce, and its signature.
+        self._rehearsed: dict[tuple[torch.dtype, torch.Size, str], tuple[shared.Repeat | None, str] | None] = {}
 
-    def issue(self, operation: Operation, record: Record, blocking: bool) -> dist.Work:
+    def collective(self, operation: Operation, record: Record) -> dist.Work:
         # Gloo orders CUDA tensors after the issuing thread's stream, so those stay in that thread.
-        if blocking or operation.device.type != "cpu":
+        if operation.blocking or not all(each.is_cpu for each in operation.outputs):
             record.waited = True
             if self._queue:
                 with self._wake:
                     self._wake.wait_for(lambda: not self._queue)
             self._run(operation, record)
             self._generation.journal.close(record)
+            if record.op == "all_reduce" and len(operation.outputs) == 1:
+                self._rehearse(operation, record)
             return Finished(operation.outputs)
         work = Pending(self._generation, record, operation.outputs)
         with self._wake:
@@ -52,20 +62,29 @@ class HostLine:
                 wire.background(self._collectives)
         return work
 
-    def rehearse(self, operation: Operation) -> shared.Repeat | None:
-        """A short way to repeat an all-reduce that has just run, if shared memory has one."""
-        op: Any = operation.args[-1].reduceOp.op
-        return self._shared.rehearse(operation.outputs[0], op) if self._shared and shared.suits(operation) else None
+    def barrier(self, record: Record, blocking: bool) -> dist.Work:
+        return self.collective(Operation(lambda on: None, (), blocking), record)  # The handshake is all of it.
 
-    def repeat(self, all_reduce: shared.Repeat, tensor: torch.Tensor, record: Record) -> bool:
-        """False, with nothing done, if other collectives have yet to run."""
-        if self._queue or self._closed:
+    def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
+        mail = self._mail
+        return [mail.send(*each) if each.record.op == "send" else mail.receive(*each) for each in messages]
+
+    def repeat_all_reduce(self, tensor: torch.Tensor, op: str, lane: Lane, timeout: float) -> bool:
+        """False, with nothing done, if the short way does not suit this tensor or other collectives have yet to run."""
+        known, generation = self._rehearsed.get((tensor.dtype, tensor.shape, op)), self._generation
+        if known is None or known[0] is None or self._queue or self._closed or generation.aborted or generation.fault:
             return False
-        journal, record.waited = self._generation.journal, True
-        journal.open(record, depth=3)
+        if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()) or tensor.is_neg():
+            return False
+        if not tensor.is_inference():
+            tensor = tensor.data
+        elif not torch.is_inference_mode_enabled():
+            return False
+        record = Record(self._group, lane, "all_reduce", known[1], timeout, waited=True)
+        generation.journal.open(record, depth=3)
         with self._turn:
-            all_reduce(tensor, record)
-        journal.close(record)
+            known[0](tensor, record)
+        generation.journal.close(record)
         return True
 
     def abort(self) -> None:
@@ -81,20 +100,36 @@ class HostLine:
             self._handshake.close()
             self._gloo.close()
             self._shared = None
+            self._rehearsed = {}
+
+    def _rehearse(self, operation: Operation, record: Record) -> None:
+        """The second time that an all-reduce runs, work out a short way to repeat it. Many shapes never come again."""
+        tensor, op = operation.outputs[0], operation.reduce_op
+        if self._shared is None or op is None or not shared.suits(operation):
+            return
+        key = tensor.dtype, tensor.shape, op
+        if key not in self._rehearsed:
+            if len(self._rehearsed) >= MOST_REHEARSED:
+                self._rehearsed = {}
+            self._rehearsed[key] = None
+        elif self._rehearsed[key] is None:
+            self._rehearsed[key] = self._shared.rehearse(tensor, op), record.signature
 
     def _run(self, operation: Operation, record: Record) -> None:
         with self._turn:
             self._generation.check()
             try:
-                if self._try_sharing and operation.method != "barrier":
+                if record.op == "barrier":
+                    self._handshake.agree(record)
+                    return
+                if self._try_sharing:
                     self._handshake.agree(record)
                     self._shared = shared.connect(self._handshake, self._position)
                     self._try_sharing = False
                 if self._shared is not None and shared.suits(operation):
                     self._shared.run(operation, record)
-                    return
-                self._handshake.agree(record, spin=operation.method == "barrier")
-                if operation.method != "barrier":
+                else:
+                    self._handshake.agree(record, spin=False)
                     self._gloo.run(operation)
             except Aborted:
                 raise

@@ -5,26 +5,26 @@ from __future__ import annotations
 import contextlib
 import os
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from raypar.comm import wire
+from raypar.comm.backend import NEVER, Operation
+from raypar.comm.collectives import Collectives, plain_group
 from raypar.comm.generation import Generation
-from raypar.comm.operation import Operation
 from raypar.comm.records import GroupInfo
 from raypar.comm.store import GenerationStore
 
 FORMING = timedelta(seconds=30)  # All members are known to be there by then.
-NEVER = timedelta(days=24)  # The coordinator keeps the time, since it can say who is late.
 WATCH = timedelta(seconds=0.25)
 UNUSED_TAG = 0x7261
 
 
-def gloo_backend(store: dist.Store, index: int, size: int, host: str, timeout: timedelta) -> Any:
+def gloo_backend(store: dist.Store, index: int, size: int, host: str, timeout: timedelta) -> dist.ProcessGroupGloo:
     """Make a Gloo backend on the node's own address. Torch's choice, the host name's, is often loopback."""
-    gloo: Any = dist.ProcessGroupGloo
+    gloo: Any = dist.ProcessGroupGloo  # Torch's stubs lack its options.
     options = gloo._Options()
     interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
     options._devices = [gloo.create_device(interface=name) for name in interfaces] or [
@@ -32,16 +32,7 @@ def gloo_backend(store: dist.Store, index: int, size: int, host: str, timeout: t
     ]
     options._threads = 2 * len(options._devices)
     options._timeout = timeout
-    return gloo(store, index, size, options)
-
-
-def plain_group(store: dist.Store, backend: Any, kind: Any, devices: tuple[str, ...]) -> Any:
-    """Put a backend in one of torch's own groups, which has the coalesced operations that a backend lacks."""
-    group: Any = dist.ProcessGroup(store, backend.rank(), backend.size())
-    group._set_default_backend(kind)
-    for device in devices:
-        group._register_backend(torch.device(device), kind, backend)
-    return group
+    return cast(dist.ProcessGroupGloo, gloo(store, index, size, options))
 
 
 class GlooTransport:
@@ -52,8 +43,9 @@ class GlooTransport:
         self._index = group.members.index(generation.site.rank)
         # With a little grace after an abort, peers that had all begun to connect also all finish.
         self._store = GenerationStore(generation, f"{group.key}/gloo", grace=1.0)
-        self._inner: Any = None
-        self._front: Any = None  # The same, or Ray collective on top of it.
+        self._inner: dist.ProcessGroup | None = None
+        self._front: Collectives | None = None  # The same, or Ray collective on top of it.
+        self._closing = contextlib.ExitStack()
         self._busy = False
 
     def run(self, operation: Operation) -> None:
@@ -61,7 +53,7 @@ class GlooTransport:
         self._busy = True
         try:
             self._generation.check()
-            work = getattr(inner, operation.method)(*operation.args)
+            work = operation.run(inner)
             if work is not None:
                 self._wait(work)
         except RuntimeError as error:
@@ -81,8 +73,7 @@ class GlooTransport:
                     inner.recv([torch.empty(1)], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        if self._front is not self._inner:
-            self._front.close()
+        self._closing.close()
         self._front = self._inner = None
         self._store.clear()
 
@@ -102,23 +93,25 @@ class GlooTransport:
             if was_aborted := self._generation.aborted:
                 self.abort()
 
-    def _form(self) -> Any:
+    def _form(self) -> Collectives:
         size, host = len(self._group.members), self._generation.site.host
 
-        def connect() -> Any:
+        def connect() -> dist.ProcessGroup:
             backend = gloo_backend(self._store, self._index, size, host, FORMING)
             backend.set_timeout(NEVER)
             return plain_group(self._store, backend, dist.ProcessGroup.BackendType.GLOO, ("cpu", "cuda"))
 
-        self._front = self._inner = self._generation.unless_aborted(connect, "Gloo could not connect")
+        self._inner = self._generation.unless_aborted(connect, "Gloo could not connect")
+        self._front = cast(Collectives, self._inner)
         if self._through_ray:
             from raypar.comm.ray_collective import ThroughRay, TorchCarrier
 
             self._front = ThroughRay(self._index, size, TorchCarrier(self._inner, self._wait))
+            self._closing.callback(self._front.close)
         return self._front
 
 
-def _outlast(work: dist.Work, group: Any) -> None:
+def _outlast(work: dist.Work, group: dist.ProcessGroup) -> None:
     """Hold on to a group while its collective runs. Whichever thread let go of it last would wait for that."""
     with contextlib.suppress(RuntimeError):
         work.wait()

@@ -1,0 +1,68 @@
+"""Stopping a failed call on every rank, and saying what that did to work on their GPUs.
+
+Each step has a bound:
+
+1. Every rank is told. From then on none counts a collective as finished, or starts an optimizer's step behind one.
+2. Every rank aborts all its NCCL communicators at once. Any sooner, and a rank that had not been told could finish a
+   collective with the garbage that an aborted kernel sends.
+3. A rank whose abort does not end says so, and its process is ended. See `Orders.abort` and `Crew.next_order`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from raypar.cluster import diagnosis
+from raypar.cluster.crew import Crew
+from raypar.cluster.protocol import Snapshot
+from raypar.cluster.verdicts import name_ranks
+
+STOP_SECONDS = 0.3  # The verdict does not wait longer for ranks to leave a failed call.
+ANSWER_SECONDS = STOP_SECONDS + 0.25
+SILENT_SECONDS = 5.0  # With NCCL, how long a rank that does not answer is waited for at each step.
+
+
+class Stopping(NamedTuple):
+    answers: dict[int, Snapshot]
+    damage: str = ""  # What can no longer be trusted, if anything.
+
+
+async def stop_call(crew: Crew, with_output: bool) -> Stopping:
+    answers = await crew.ask("abort", STOP_SECONDS, with_output, seconds=ANSWER_SECONDS)
+    if not any(each.communicators for each in answers.values()):
+        return Stopping(answers)
+    everyone = range(len(crew.actors))
+    late = [rank for rank in everyone if rank not in answers]
+    answers |= await crew.ask("abort", STOP_SECONDS, with_output, seconds=SILENT_SECONDS, ranks=late)
+    untold = [rank for rank in everyone if rank not in answers]
+    await crew.ask("abort", STOP_SECONDS, with_output, True, seconds=0, ranks=untold)
+    busy = list(answers)
+    while busy:
+        fresh = await crew.ask("abort", STOP_SECONDS, with_output, True, seconds=SILENT_SECONDS, ranks=busy)
+        answers |= fresh
+        busy = [rank for rank, each in fresh.items() if each.communicators]
+    return Stopping(answers, damage(answers, untold))
+
+
+def damage(answers: Mapping[int, Snapshot], untold: Sequence[int]) -> str:
+    records = {rank: (*each.traffic.recent, *each.traffic.pending) for rank, each in answers.items()}
+    cut = {rank: [record for record in each.traffic.pending if record.on_device] for rank, each in answers.items()}
+    ranks = sorted(rank for rank, each in answers.items() if cut[rank] or each.link_cut_short)
+    latest = max((each.ticket for each in answers.values() if each.ticket), default=None)
+    in_call = {rank: each for rank, each in answers.items() if each.ticket == latest}
+    if any(record.on_device for each in records.values() for record in each) and diagnosis.disagreement(in_call):
+        why = "NCCL does not compare what ranks pass to it, so an operation may have ended with garbage"
+    elif any(record.in_graph for each in cut.values() for record in each):
+        why = "A CUDA graph's collectives were cut short, and the rest of the graph ran on garbage"
+    elif ranks and untold:
+        why = f"NCCL was aborted before {name_ranks(untold)} could be told, so an operation may have left garbage"
+    elif ranks:
+        return (
+            f"NCCL operations were cut short on {name_ranks(ranks)}. No torch optimizer stepped on their results. "
+            "Whatever else this call computed from them, such as gradients or weights that it updates by hand, "
+            "can no longer be trusted."
+        )
+    else:
+        return ""
+    return f"{why}. Weights that this call updated can no longer be trusted: load them from a checkpoint."

@@ -1,0 +1,202 @@
+"""A group's operations on NCCL. They are queued at once: nothing is compared first, and the host does not wait."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from raypar.comm.backend import Message, Operation
+from raypar.comm.cuda import graphs, torch_nccl
+from raypar.comm.cuda.communicator import Alone, Communicator, Transfer, copy_elements
+from raypar.comm.cuda.connection import Connection
+from raypar.comm.cuda.connections import Connections
+from raypar.comm.cuda.work import Queued
+from raypar.comm.generation import Generation
+from raypar.comm.records import GroupInfo, Record
+from raypar.comm.store import GenerationStore
+from raypar.comm.work import Finished
+
+_QUEUED_IN_ORDER = Finished(())  # For blocking operations, where torch's NCCL returns nothing at all.
+
+
+def prepare_process() -> None:
+    """Call this before the process's first communicator is made."""
+    os.environ.update(torch_nccl.ENVIRONMENT)
+    # By default NCCL connects for each algorithm at its first use, which blocks the host where no abort is safe.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    graphs.install()
+
+
+class NcclBackend:
+    """One communicator for the group's collectives, and one for each pair of members that exchanges messages.
+
+    So a message needs only its two ends, and a send that waits for its receive holds up no other pair.
+    """
+
+    def __init__(
+        self,
+        generation: Generation,
+        connections: Connections,
+        group: GroupInfo,
+        through_ray: bool,
+        options: c10d.ProcessGroupNCCL.Options | None,
+    ) -> None:
+        self._generation = generation
+        self._connections = connections
+        self._group = group
+        self._through_ray = through_ray
+        self._options = options
+        self._lock = threading.Lock()
+        self._everyone: Connection | None = None
+        self._pairs: dict[int, Connection] = {}
+
+    @property
+    def native(self) -> c10d.Backend | None:
+        return self._group_connection().communicator.native
+
+    def collective(self, operation: Operation, record: Record) -> dist.Work:
+        connection, records = self._everyone or self._group_connection(), (record,)
+        record.on_device = True
+        try:
+            if operation.pattern in connection.prepared:
+                return self._queue(connection, operation, records)
+            if None not in connection.prepared:
+                connection.connect(records)
+            if operation.pattern is None:
+                return self._queue(connection, operation, records)
+            with connection.first_use(operation.pattern, records):
+                work = self._queue(connection, operation, records)
+            record.waited = operation.blocking
+            return work
+        except Exception as error:
+            self._refused(error, records)
+
+    def barrier(self, record: Record, blocking: bool) -> dist.Work:
+        token, options = torch.zeros(1, device=self._generation.site.device), c10d.AllreduceOptions()
+        options.asyncOp = False
+        work = self.collective(Operation(lambda on: on.allreduce([token], options), [token], False), record)
+        if blocking:
+            work.wait()
+        return work
+
+    def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
+        by_peer: defaultdict[int, list[Message]] = defaultdict(list)
+        for message in messages:
+            message.record.on_device = True
+            message.record.started = messages[0].record.started  # So that none seems to be behind another.
+            lane = message.record.lane
+            peer = lane.target if message.record.op == "send" else lane.source
+            assert peer is not None
+            by_peer[peer].append(message)
+        # Every rank takes its peers in rising order, so ranks that all connect at once never wait in a circle.
+        peers = sorted(by_peer)
+        records = {peer: [each.record for each in by_peer[peer]] for peer in peers}
+        try:
+            connections = {peer: self._pair_connection(peer, records[peer]) for peer in peers}
+            return [self._exchange_with(peer, connections[peer], by_peer[peer]) for peer in peers]
+        except Exception as error:
+            self._refused(error, [each.record for each in messages])
+
+    def abort(self) -> None:
+        """The host's waits watch the generation. `Connections` aborts the communicators, all together and later."""
+
+    def close(self) -> None:
+        for connection in (self._everyone, *self._pairs.values()):
+            if connection is not None:
+                self._connections.release(connection)
+
+    def _queue(self, connection: Connection, operation: Operation, records: Sequence[Record]) -> dist.Work:
+        if not operation.blocking:
+            run = functools.partial(_run, operation, connection.communicator)
+            return self._queue_aside(connection, run, records, operation.outputs)
+        records[0].waited = True
+        _run(operation, connection.communicator)
+        if torch.cuda.is_current_stream_capturing():
+            self._capture(connection, records)
+        else:
+            connection.follow(records)
+        return _QUEUED_IN_ORDER
+
+    def _queue_aside(
+        self, connection: Connection, run: Callable[[], None], records: Sequence[Record], outputs: Sequence[Tensor]
+    ) -> Queued:
+        held: list[object] = [run]  # It refers to all the operation's tensors.
+        event = connection.run_aside(run, records, held)
+        if torch.cuda.is_current_stream_capturing():
+            self._capture(connection, records)
+        return Queued(connection, records, event, held, outputs)
+
+    def _exchange_with(self, peer: int, connection: Connection, messages: Sequence[Message]) -> Queued:
+        index = int(peer > self._generation.site.rank)
+
+        def run() -> None:
+            transfers = [Transfer(record.op == "send", tensor.contiguous(), index) for tensor, record in messages]
+            connection.communicator.exchange(transfers)
+            for message, transfer in zip(messages, transfers, strict=True):
+                if not transfer.is_send and transfer.tensor is not message.tensor:
+                    copy_elements(message.tensor, transfer.tensor)
+
+        return self._queue_aside(
+            connection, run, [each.record for each in messages], [each.tensor for each in messages]
+        )
+
+    def _capture(self, connection: Connection, records: Sequence[Record]) -> None:
+        graphs.capture(connection, records)
+        for record in records:
+            self._generation.journal.close(record)
+
+    def _refused(self, error: Exception, records: Sequence[Record]) -> NoReturn:
+        self._generation.check()
+        if isinstance(error, dist.DistError):
+            self._generation.fail(f"NCCL failed: {error}")
+        for record in records:  # The arguments were refused, and the program may go on.
+            self._generation.journal.close(record)
+        raise error
+
+    def _group_connection(self) -> Connection:
+        with self._lock:
+            if self._everyone is None:
+                self._everyone = self._new_connection("all", self._group.members)
+            return self._everyone
+
+    def _pair_connection(self, peer: int, records: Sequence[Record]) -> Connection:
+        with self._lock:
+            if peer not in self._pairs:
+                ranks = sorted({peer, self._generation.site.rank})
+                self._pairs[peer] = self._new_connection(f"{ranks[0]}-{ranks[-1]}", ranks)
+        if not self._pairs[peer].prepared:
+            self._pairs[peer].connect_pair(records)
+        return self._pairs[peer]
+
+    def _new_connection(self, name: str, members: Sequence[int]) -> Connection:
+        store = GenerationStore(self._generation, f"{self._group.key}/nccl/{name}")
+        rank, size = members.index(self._generation.site.rank), len(members)
+        connection = Connection(store, self._communicator(store.plain, rank, size), rank, size)
+        self._connections.add(connection)
+        return connection
+
+    def _communicator(self, store: dist.Store, rank: int, size: int) -> Communicator:
+        device = self._generation.site.device
+        if size == 1:
+            return Alone()
+        if self._through_ray:
+            from raypar.comm.cuda.cupy_nccl import CupyCommunicator
+
+            return CupyCommunicator(store, rank, size, device)
+        return torch_nccl.TorchCommunicator(store, rank, size, device, self._options)
+
+
+def _run(operation: Operation, communicator: Communicator) -> None:
+    """Queue an operation so that the current stream's later work follows it."""
+    work = operation.run(communicator.collectives)
+    if work is not None:
+        work.wait()

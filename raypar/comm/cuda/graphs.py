@@ -1,0 +1,98 @@
+"""CUDA graphs that hold collectives: recording each replay, and releasing them so that an abort can end.
+
+NCCL's abort waits for as long as a graph holds one of the communicator's kernels. Such a graph is of no use after a
+recovery, since its communicator is gone.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Concatenate, ParamSpec
+
+import torch
+
+from raypar.comm.cuda.connection import Connection
+from raypar.comm.records import Record
+from raypar.errors import UsageError
+
+P = ParamSpec("P")
+Method = Callable[Concatenate[torch.cuda.CUDAGraph, P], None]
+Captured = dict[Connection, list[Record]]
+_capturing: Captured = {}  # Torch allows one capture at a time in a process.
+_graphs: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Captured] = weakref.WeakKeyDictionary()
+_released: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+
+def capture(connection: Connection, records: Sequence[Record]) -> None:
+    """These operations go into the graph that is being captured, and do not run now."""
+    _capturing.setdefault(connection, []).extend(records)
+
+
+def release(connections: Collection[Connection]) -> None:
+    for graph, captured in list(_graphs.items()):
+        if any(each in connections for each in captured):
+            _released.add(graph)
+            del _graphs[graph]
+            graph.reset()
+
+
+@functools.cache
+def install() -> None:
+    """Wrap the methods of `torch.cuda.CUDAGraph`, once."""
+    kind = torch.cuda.CUDAGraph
+    kind.capture_begin = _begin(kind.capture_begin)  # type: ignore[method-assign,assignment]
+    kind.capture_end = _end(kind.capture_end)  # type: ignore[method-assign,assignment]
+    kind.replay = _replay(kind.replay)  # type: ignore[method-assign,assignment]
+
+
+def _begin(original: Method[P]) -> Method[P]:
+    @functools.wraps(original)
+    def capture_begin(graph: torch.cuda.CUDAGraph, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        _capturing.clear()
+        _graphs.pop(graph, None)
+        _released.discard(graph)
+        original(graph, *args, **kwargs)
+
+    return capture_begin
+
+
+def _end(original: Method[[]]) -> Method[[]]:
+    @functools.wraps(original)
+    def capture_end(graph: torch.cuda.CUDAGraph, /) -> None:
+        if shared := {connection: records for connection, records in _capturing.items() if connection.size > 1}:
+            _graphs[graph] = shared
+        _capturing.clear()
+        original(graph)
+
+    return capture_end
+
+
+def _replay(original: Method[[]]) -> Method[[]]:
+    @functools.wraps(original)
+    def replay(graph: torch.cuda.CUDAGraph, /) -> None:
+        captured = _graphs.get(graph, {})
+        for connection in captured:
+            connection.generation.check()
+        if graph in _released:
+            raise UsageError(
+                "This CUDA graph holds collectives, and a failed call, or the end of their group, has ended them. "
+                "Capture it again."
+            )
+        replayed = {connection: _reopen(connection, records) for connection, records in captured.items()}
+        original(graph)
+        for connection, records in replayed.items():
+            connection.follow(records)
+
+    return replay
+
+
+def _reopen(connection: Connection, captured: Sequence[Record]) -> list[Record]:
+    records = [copy.copy(each) for each in captured]
+    for record in records:
+        connection.generation.journal.open(record)
+        record.in_graph = True
+        record.begin_waiting()
+    return records

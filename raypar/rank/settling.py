@@ -1,0 +1,63 @@
+"""Waiting for a GPU's collectives at the two places where garbage would last: an optimizer's step, and a reply.
+
+On a GPU the host runs ahead. An abort releases all that is queued, which then works on whatever the collective left.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from raypar.comm.records import Record
+from raypar.rank.context import Process
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def settle(process: Process) -> None:
+    """Wait until the collectives that the GPU's later work follows have truly ended, and raise if any has not."""
+    on_main = threading.current_thread() is threading.main_thread()
+    _wait(process, lambda record: (record.waited or record.has_future) and not (on_main and record.side_thread))
+
+
+def settle_call(process: Process) -> None:
+    """Wait for all of a call's collectives, so that no later abort can reach them."""
+    _wait(process, lambda record: not record.side_thread)
+
+
+def guard_optimizers(process: Process) -> None:
+    """From now on every `torch.optim.Optimizer` settles before it changes weights."""
+
+    @torch._disable_dynamo
+    def before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        settle(process)
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": _settled(kwargs["closure"], process)}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], _settled(args[1], process), *args[2:])
+        return args, kwargs
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def _settled(closure: Callable[[], object], process: Process) -> Callable[[], object]:
+    def run() -> object:
+        loss = closure()
+        settle(process)
+        return loss
+
+    return run
+
+
+def _wait(process: Process, wanted: Callable[[Record], bool]) -> None:
+    for fabric in process.groups.fabrics:
+        fabric.wait_for_device(wanted)
+    if process.checks and not torch.cuda.is_current_stream_capturing():
+        checks = list(process.checks.values())
+        process.checks.clear()
+        for check in checks:
+            check.run()

@@ -1,0 +1,39 @@
+import signal
+
+import pytest
+
+from tests.gpu.worlds import GPUS, Worlds
+
+SECONDS = 120
+ORDER = ("failures", "collectives", "models", "jobs", "standin")  # The most telling first.
+collect_ignore = ["test_standin.py"] if GPUS else []
+
+
+def pytest_collection_modifyitems(items):
+    places = [index for index, item in enumerate(items) if item.path.parent.name == "gpu"]
+    ours = sorted((items[index] for index in places), key=lambda item: ORDER.index(item.path.stem[len("test_") :]))
+    for index, item in zip(places, ours, strict=True):
+        items[index] = item
+
+
+@pytest.fixture(scope="package")
+def worlds(shared):
+    worlds = Worlds(shared)
+    yield worlds
+    worlds.close()
+
+
+@pytest.fixture(autouse=True)
+def time_limit(worlds):
+    """A GPU machine may have no pytest-timeout. A hang ends the test and its processes, and the next test goes on."""
+
+    def expire(*_):
+        worlds.close()
+        pytest.fail(f"It took more than {SECONDS} s.")
+
+    if GPUS:
+        signal.signal(signal.SIGALRM, expire)
+        signal.alarm(SECONDS)
+    yield
+    if GPUS:
+        signal.alarm(0)

@@ -1,0 +1,105 @@
+"""tp, pp, cp and ep against one process; checkpoints; generation. The models are tiny, and nothing is downloaded."""
+
+import collections
+
+import pytest
+import torch
+
+import raypar
+from raypar import nn
+from tests.gpu.waits import host_waits
+from tests.nn import test_context_and_experts as experts
+from tests.nn import test_generation as generation
+from tests.nn import test_weights as weights
+from tests.nn.oracle import assert_same, own_rows, pair, step_matches_one_process, text, tiny
+from tests.nn.test_weights import losses  # noqa: F401
+
+
+@pytest.fixture
+def world(worlds):
+    return worlds.get("tp=2,dp=2")
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"), [("tp=2,pp=2,vpp=2", "llama"), ("pp=4", "gpt2"), ("cp=2,dp=2", "mistral"), ("tp=4", "bert")]
+)
+def test_a_step_matches_one_process(world, layout, name):
+    assert all(world.with_layout(layout).run(step_matches_one_process, name, 5, 7, 2))
+
+
+def test_experts_match_one_process(world, tmp_path):
+    experts.test_experts_match_one_process_and_are_saved_whole(world, tmp_path, "dp=4,ep=4", 3, None)
+
+
+def test_generation_matches_transformers(world):
+    generation.test_greedy_tokens_are_transformers_own(world, "tp=2,pp=2", "llama")
+
+
+def test_weights_go_through_a_checkpoint_a_live_move_and_an_export(world, tmp_path, losses):  # noqa: F811
+    first, second, third = (
+        world.with_layout(layout).spawn(weights.Trainer, seed=seed)
+        for seed, layout in enumerate(["tp=2,pp=2", "dp=2,pp=2", "cp=2,pp=2"])
+    )
+    world.run(lambda it: nn.export(tmp_path / "whole", it.model), first)
+    world.run(lambda: assert_same(nn.from_pretrained(tmp_path / "whole"), tiny("llama")))
+    found = first.steps(0)
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    found += second.steps(1)
+    world.run(lambda old, new: nn.reshard((old.model, old.optimizer), (new.model, new.optimizer)), second, third)
+    assert found + third.steps(2, 3) == losses
+
+
+def _count(found, within):
+    return collections.Counter(file for file, functions in found if within in functions)
+
+
+@pytest.mark.parametrize("layout", ["tp=2,pp=2", "cp=2,pp=2"])
+def test_the_host_does_not_wait_inside_a_microbatch_and_waits_once_for_a_token(world, layout):
+    def count():
+        model = pair("llama", attention_dropout=0.1)[1]
+        pipeline = nn.pipeline(model, microbatches=2)
+        with host_waits(model) as found:
+            pipeline.step(own_rows(text()))
+            tokens = len(
+                list(nn.generate(model, [[5, 9], [4]], max_new_tokens=3, temperature=1.0, top_p=0.9, stop_tokens=[]))
+            )
+        assert _count(found, "step")["pipelining.py"]  # The step's loss is read, so this check can fail.
+        return _count(found, "_run"), _count(found, "_steps"), tokens
+
+    for rank, (in_passes, in_decoding, tokens) in enumerate(world.with_layout(layout).run(count)):
+        # Without cp, transformers itself reads the attention mask in each forward pass.
+        assert set(in_passes) <= (set() if "cp" in layout else {"transformers"})
+        assert in_decoding == ({"generation.py": tokens} if rank == 2 else {})
+
+
+def test_an_expert_layer_waits_once(world):
+    def count():
+        model = experts.Mixture(True).to(device := raypar.current().device)
+        x = torch.randn(3, 4, device=device)
+        with host_waits(model) as found:
+            model(x).sum().backward()
+        return [file for file, _ in found]
+
+    assert world.with_layout("dp=4,ep=2").run(count) == [["experts.py"]] * 4
+
+
+def test_a_wrong_token_id_is_an_error_before_it_reaches_the_weights(world):
+    def step(model, optimizer):
+        ids = torch.tensor([[5, 99, 7]], device=raypar.current().device)
+        logits = model(ids).logits
+        assert logits[0, 1].isnan().all()
+        logits.sum().backward()
+        if optimizer:
+            torch.optim.SGD(model.parameters(), 1.0).step()
+
+    model = world.spawn(lambda: pair("llama", num_hidden_layers=1)[1])
+    for optimizer in (False, True):
+        with pytest.raises(raypar.RankError, match="Token id 99 is outside the vocabulary of 37"):
+            world.run(step, model, optimizer)
+    world.run(lambda model: assert_same(model, tiny("llama", num_hidden_layers=1)), model)
+
+
+@pytest.mark.parametrize("layout", ["pp=4", "tp=2,pp=2,vpp=2"])
+def test_a_pipeline_on_ray_collective(worlds, layout):
+    assert all(worlds.get(layout, "ray").run(step_matches_one_process, "llama", 5, 7, 5))

@@ -1,0 +1,63 @@
+"""Worlds on NCCL, or on its stand-in."""
+
+import contextlib
+import importlib.util
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import raypar
+from tests import standin
+
+GPUS = torch.cuda.device_count()
+
+
+def options_for(ranks):
+    """Launch options under which this many ranks fit."""
+    if GPUS:
+        return {"device": "cuda", "ranks_per_gpu": -(-ranks // GPUS)}
+    return {"device": "cpu", "runtime_env": {"env_vars": standin.environment()}}
+
+
+class Worlds:
+    """On a GPU, one world at a time. The stand-in's are kept, since a launch takes longer than most tests."""
+
+    def __init__(self, shared):
+        self._shared, self._open = shared, {}
+
+    def get(self, layout, collectives="torch", **options):
+        if GPUS and collectives == "ray" and not importlib.util.find_spec("cupy"):
+            pytest.skip("CuPy is not installed")
+        size = raypar.Layout.parse(layout).world_size
+        key = size, collectives, *options.items()
+        if key in self._open:
+            with contextlib.suppress(raypar.RayparError):
+                self._open[key].check(10)
+                return self._open[key].with_layout(layout)
+            self._open.pop(key).close()
+        if GPUS:
+            self.close()
+        self._shared.ray()
+        self._open[key] = raypar.launch(layout, collectives=collectives, **{**options_for(size), **options})
+        assert self._open[key].run(dist.get_backend) == ["nccl"] * size
+        return self._open[key]
+
+    def fresh(self, layout, collectives="torch", **options):
+        """On a GPU, processes that no other fault has touched."""
+        if GPUS:
+            self.close()
+        return self.get(layout, collectives, **options)
+
+    def close(self):
+        while self._open:
+            self._open.popitem()[1].close()
+
+
+def ones(count=4, **options):
+    return torch.ones(count, device=raypar.current().device, **options)
+
+
+def total(count=4, group=None):
+    dist.all_reduce(value := ones(count), group=group)
+    return value[0].item()
