@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections import deque
@@ -13,6 +14,7 @@ import torch
 from raypar.comm.cuda import runtime
 from raypar.comm.cuda.communicator import Communicator, Transfer
 from raypar.comm.cuda.rendezvous import meet
+from raypar.comm.generation import Generation
 from raypar.comm.records import Record
 from raypar.comm.store import GenerationStore
 from raypar.errors import UsageError
@@ -117,19 +119,15 @@ class Connection:
         with self._polling:
             return [record for records, _, _ in list(self._in_flight) for record in records]
 
-    def wait_for(self, records: Sequence[Record], seconds: float = float("inf")) -> None:
-        """Block the host until these have ended on the device. Unlike CUDA's own waits, an abort ends it at once."""
-        began = time.monotonic()
-        while True:
+    def wait_for(self, records: Sequence[Record], seconds: float = math.inf) -> None:
+        """Block the host until these have ended on the device."""
+
+        def have_ended() -> bool:
             self.poll()
-            left = [record for record in records if self.generation.journal.is_open(record)]
-            if not left:
-                return
-            self.generation.check()
-            waited = time.monotonic() - began
-            if waited > seconds:
-                raise RuntimeError(f"Timed out after {seconds:g} s waiting for {left[0]}")
-            time.sleep(min(waited / 50, LONGEST_PAUSE))
+            return not any(map(self.generation.journal.is_open, records))
+
+        if not poll_until(have_ended, self.generation, seconds):
+            raise RuntimeError(f"Timed out after {seconds:g} s waiting for {records[0]}")
 
     def abort(self) -> None:
         # NCCL may crash or spin if it is aborted while it connects. All ranks are there, so that ends by itself,
@@ -142,3 +140,15 @@ class Connection:
         self.communicator.close()
         self._in_flight.clear()
         self._store.clear()
+
+
+def poll_until(ready: Callable[[], bool], generation: Generation, seconds: float = math.inf) -> bool:
+    """False if the time ran out. Unlike CUDA's own waits, this one ends with `Aborted` as soon as the generation does."""
+    began = time.monotonic()
+    while not ready():
+        generation.check()
+        waited = time.monotonic() - began
+        if waited > seconds:
+            return False
+        time.sleep(min(waited / 50, LONGEST_PAUSE))
+    return True

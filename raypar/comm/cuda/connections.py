@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from raypar.comm.cuda import graphs
-from raypar.comm.cuda.connection import Connection
+from raypar.comm.cuda.connection import Connection, poll_until
 from raypar.comm.generation import Generation
 from raypar.comm.records import Record
 
@@ -58,6 +58,10 @@ class Connections:
         chosen = {each: _begin_waiting(list(filter(wanted, each.unfinished()))) for each in list(self.open)}
         for connection, records in chosen.items():
             connection.wait_for(records)
+        if any(record.waited for each in chosen for record in each.unfinished()):
+            # Those are other threads'. They count too if this thread's stream is behind them.
+            poll_until(torch.cuda.current_stream().record_event().query, self._generation)
+            self._generation.check()
 
     @property
     def live(self) -> int:
