@@ -3,18 +3,38 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint bench chaos load docs clean
+# The oldest and the newest that pyproject.toml allows. It allows one version of Ray.
+TORCHES ?= 2.11.0 2.14.1
+VERSION_SUITES := tests/test_torch.py tests/test_conformance.py tests/test_recovery.py tests/test_transports.py \
+	tests/gpu/test_failures.py tests/gpu/test_collectives.py
+
+.PHONY: demo compiled test test-unit test-quick test-long test-gpu test-versions lint bench chaos load docs clean
 
 demo: $(READY)  ## Label FILE (by default, sample reviews) with a sharded model.
 	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE") $(ARGS)
 
 # The tests start hundreds of processes. Where Python may not write bytecode, each would compile raypar again.
-test: $(READY)
+compiled: $(READY)
 	$(BIN)/python -m compileall -q raypar tests
+
+test: compiled
 	$(BIN)/python -m pytest $(ARGS)
 
-test-gpu: $(READY)
+test-unit: compiled
+	$(BIN)/python -m pytest --tier unit $(ARGS)
+
+test-quick: compiled
+	$(BIN)/python -m pytest --tier quick $(ARGS)
+
+test-long: compiled
+	$(BIN)/python -m pytest --long $(ARGS)
+
+test-gpu: compiled
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU. make test runs these tests on a stand-in.')"
 	$(BIN)/python -m pytest tests/gpu -s $(ARGS)
+
+test-versions: $(TORCHES:%=.venvs/torch-%/.ready)
+	for torch in $(TORCHES); do .venvs/torch-$$torch/bin/python -m pytest $(VERSION_SUITES) $(ARGS) || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -38,7 +58,7 @@ docs: $(READY)
 	$(BIN)/python -m tests.notebook.test_notebooks
 
 clean:
-	rm -rf .venv build dist
+	rm -rf .venv .venvs build dist
 
 # Megatron-Core is only the tests' oracle, and imports on a CPU without its own dependencies.
 $(READY): pyproject.toml constraints.txt
@@ -46,4 +66,10 @@ $(READY): pyproject.toml constraints.txt
 	$(PIP) --no-compile --editable ".[test,lint]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|testing/_internal)/' .venv/lib || true  # On all cores; pip uses one.
 	$(PIP) --no-deps megatron-core
+	touch $@
+
+.venvs/torch-%/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt torch==$* pytest pytest-timeout --editable .
 	touch $@

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from raypar.errors import RayparError
 
-TESTED = MappingProxyType({"torch": ">=2.11,<2.15", "ray": ">=2.61,<2.62"})  # As in pyproject.toml.
+TESTED = MappingProxyType({"torch": ">=2.11,<=2.14.1", "ray": "==2.61.0"})  # As in pyproject.toml.
 
 _C10D = "torch.distributed.distributed_c10d:"
 _NATIVE = "torch._C._distributed_c10d:"

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests import loopback
+from tests.tiers import long, pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 loopback.confine()
 

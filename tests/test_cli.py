@@ -63,7 +63,8 @@ def test_run_exits_with_the_failing_ranks_status(local_ray, ending, status):
     assert "raypar: Rank 1 (dp=1" in done.stderr and (done.stdout + done.stderr).count("total 3") >= 2
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.launches
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     if source == "wheel":
         assert python("-m", "build", "--wheel", "--outdir", tmp_path, ROOT).returncode == 0
@@ -89,7 +90,7 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     assert (site / "raypar" / "py.typed").exists()
 
 
-@pytest.mark.parametrize("collectives", ["torch", "ray"])
+@pytest.mark.parametrize("collectives", ["torch", pytest.param("ray", marks=pytest.mark.long)])
 def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
     lines = ["A wonderful [bold]film[/bold].", "Dreadful, dull café. " * 300, "I love it."]
     (tmp_path / "in.txt").write_bytes("\r\n\r\n".join(lines).encode("utf-16"))

@@ -16,6 +16,7 @@ from tests.helpers import ROOT, eventually, free_port, python
 MANIFESTS = sorted((ROOT / "deploy").glob("*/ray-*.yaml"))
 
 
+@pytest.mark.launches
 def test_ray_job_submit_ships_the_package_and_reports_failure(tmp_path):
     # The cluster's Python has the dependencies, and no raypar.
     assert python("-m", "venv", "--without-pip", tmp_path / "env").returncode == 0

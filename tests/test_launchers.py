@@ -87,8 +87,8 @@ def test_one_script_gives_the_same_groups_under_every_launcher(start, launcher):
 
 
 @pytest.mark.parametrize("launcher", ["raypar", "torchrun"])
-def test_a_hundred_cycles_leak_nothing(start, launcher):
-    ranks = results(start(launcher, 2, "cycles.py"))
+def test_cycles_of_set_up_and_destruction_leak_nothing(start, launcher, long):
+    ranks = results(start(launcher, 2, "cycles.py", 100 if long else 32))
     assert len(ranks) == 2
     for early, late in ranks:
         assert late[0] <= early[0] + 4 and late[1] <= early[1] + 4 and late[2] == early[2], ranks
@@ -111,6 +111,7 @@ def test_one_ranks_crash_ends_the_job(start, launcher, culprit):
     assert done.returncode != 0 and "the true cause" in done.stderr
 
 
+@pytest.mark.launches
 def test_durable_groups_need_no_ray():
     done = without_ray(2)
     assert done.stdout.count("PASSED False") == 2, done.stderr

@@ -1,6 +1,7 @@
 """The decisions of the GPU path, which need no GPU."""
 
 import collections
+import dataclasses
 
 import pytest
 from hypothesis import given, settings
@@ -76,15 +77,28 @@ def test_variables_for_nccl():
     (_, first), _ = planning.number_ranks(options(), "cuda", [at("n", "GPU-b"), at("n", "GPU-a")], {"n": node})
     setting = Setting("cuda", 1, ("host", 5), b"", b"", 0)
     variables = planning.rank_environment(options(), setting, first)
-    assert [
-        variables[name] for name in ("CUDA_VISIBLE_DEVICES", "TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS")
-    ] == ["GPU-a,GPU-b", "0", "3"]
+    assert [variables[name] for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")] == ["GPU-a,GPU-b", "3"]
+    assert "NCCL_HOSTID" not in variables
     own = options(recover=False, runtime_env={"env_vars": {"OMP_NUM_THREADS": "5"}})
-    assert not {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS"} & set(
-        planning.rank_environment(own, setting, first)
-    )
-    with pytest.raises(raypar.PlacementError, match="NCCL refuses"):
-        planning.number_ranks(options(), "cuda", [at("n", "0")] * 2, {})
+    assert "OMP_NUM_THREADS" not in planning.rank_environment(own, setting, first)
+
+
+def test_ranks_that_share_gpus():
+    shared = dataclasses.replace(options(), layout=raypar.Layout(tp=4), ranks_per_gpu=3)
+    demand = planning.rank_demand(shared, "cuda", embedded=False)
+    assert demand == {"CPU": 1, "GPU": 0.3333} == raypar.bundles("tp=4", device="cuda", ranks_per_gpu=3)[0]
+    assert planning.capacity({"CPU": 64, "GPU": 2}, demand, 3) == 6
+    assert planning.plan_bundles(shared.layout, [3, 3], 3) == (1, "PACK")
+    placed = [at("n", gpu) for gpu in "7575"]
+    setting = Setting("cuda", 1, ("10.0.0.1", 5), b"", b"", 0)
+    found = [
+        planning.rank_environment(shared, setting, own) for _, own in planning.number_ranks(shared, "cuda", placed, {})
+    ]
+    assert [(each["CUDA_VISIBLE_DEVICES"], each["LOCAL_RANK"]) for each in found] == [("5,7", i) for i in "0011"]
+    assert len({each["NCCL_HOSTID"] for each in found}) == 4 and "NCCL_SOCKET_IFNAME" not in found[0]
+    for bad in ({"ranks_per_gpu": 0}, {"ranks_per_gpu": 1.5}, {"ranks_per_gpu": 2, "gpus_per_rank": 0.5}):
+        with pytest.raises(raypar.UsageError, match="ranks_per_gpu"):
+            options(**bad)
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def test_the_coordinator_has_no_torch_and_everything_listens_on_loopback(other):
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.launches
 def test_an_embedded_ray_needs_no_settings_to_stay_on_loopback():
     code = """if True:
         import concurrent.futures, time, psutil, raypar, torch, torch.distributed as dist

@@ -84,25 +84,29 @@ class Journal:
             return Traffic(time.monotonic(), tallies, list(self._recent), [copy.copy(each) for each in self._pending])
 
     def _count(self, record: Record) -> None:
-        tally = self._tallies.get(record.lane)
-        if tally is None:
-            tally = self._tallies[record.lane] = Tally(record)
-        tally.count += 1
-        tally.last, record.seq = record, tally.count
+        tally = self._tallies.get(record.lane) or self._new_tally(record)
+        record.seq = tally.count = tally.count + 1
+        tally.last = record
         tally.side_thread |= record.side_thread
+        mark = hash((tally.seed, record.seq, record.mark))
+        tally.digest ^= mark
+        balance = self.balance + mark * tally.weight
+        if record.splits:
+            for peer, sent, expected in zip(record.group.members, *record.splits, strict=False):
+                balance += hash((mark, self.rank, peer, sent)) - hash((mark, peer, self.rank, expected))
+        self.balance = balance % BALANCE_MODULUS
+
+    def _new_tally(self, record: Record) -> Tally:
         key, source, target, tag = record.lane
         # Unlike a string's, the hash of a tuple of integers is the same in every process.
-        mark = hash((digest(key), source or 0, target or 0, tag or 0, record.seq, record.mark))
-        tally.digest ^= mark
+        seed = hash((digest(key), source or 0, target or 0, tag or 0))
         members = record.group.members
         if target is not None:
-            self.balance += mark if record.op == "send" else -mark
+            weight = 1 if record.op == "send" else -1
         else:
-            self.balance += mark * (1 - len(members)) if self.rank == members[0] else mark
-        if record.splits:
-            for peer, sent, expected in zip(members, *record.splits, strict=False):
-                self.balance += hash((mark, self.rank, peer, sent)) - hash((mark, peer, self.rank, expected))
-        self.balance %= BALANCE_MODULUS
+            weight = 1 - len(members) if self.rank == members[0] else 1
+        tally = self._tallies[record.lane] = Tally(record, seed, weight)
+        return tally
 
 
 def _user_line(frame: FrameType) -> tuple[str, int]:

@@ -88,6 +88,8 @@ class Tally:
     """All that a rank did in one lane during one call."""
 
     last: Record
+    seed: int  # Stands for the lane in checksums.
+    weight: int  # What this rank's marks are multiplied by, so that all sides' add up to zero.
     count: int = 0
     digest: int = 0
     side_thread: bool = False

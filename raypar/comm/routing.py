@@ -134,15 +134,17 @@ class Router:
         return backend.exchange(messages)
 
     def _backend_for(self, device: torch.device) -> Backend:
-        if device == self._nccl_device or self._is_for_nccl(device):
+        if self._nccl_device is not None and self._is_for_nccl(device):
             return self._nccl or self._nccl_backend()
         return self._cpu or self._cpu_backend()
 
     def _is_for_nccl(self, device: torch.device) -> bool:
         own = self._nccl_device
-        if own is not None and device != own and device.type == own.type:
+        if device == own:
+            return True
+        if own is not None and device.type == own.type:
             raise ValueError(f"This rank's GPU is {own}, but the tensor is on {device}. Use raypar.current().device.")
-        return device == own
+        return False
 
     def _cpu_backend(self) -> CpuBackend:
         with self._lock:

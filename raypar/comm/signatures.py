@@ -19,7 +19,7 @@ def shapes(tensors: Sequence[torch.Tensor]) -> str:
 
 
 def kind(tensor: torch.Tensor) -> str:
-    return _kind(tensor.dtype, tensor.is_sparse, tensor.device)
+    return _kind(tensor.dtype, tensor.is_sparse, tensor.is_cuda)
 
 
 def into(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> str:
@@ -32,15 +32,12 @@ def reduction(op: dist.ReduceOp) -> str:
 
 
 def _shape(tensor: torch.Tensor) -> str:
-    return f"{_kind(tensor.dtype, tensor.is_sparse, tensor.device)}[{tensor.numel()}]"
+    return f"{_kind(tensor.dtype, tensor.is_sparse, tensor.is_cuda)}[{tensor.numel()}]"
 
 
 @functools.cache
-def _kind(dtype: torch.dtype, is_sparse: bool, device: torch.device) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if is_sparse:
-        name = f"sparse {name}"
-    return name if device.type == "cpu" else f"{device.type} {name}"
+def _kind(dtype: torch.dtype, is_sparse: bool, is_cuda: bool) -> str:
+    return f"{'cuda ' * is_cuda}{'sparse ' * is_sparse}{str(dtype).removeprefix('torch.')}"
 
 
 _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}

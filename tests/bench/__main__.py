@@ -9,7 +9,7 @@ import sys
 
 from tests import loopback
 
-NAMES = ("layouts", "planning", "launching", "collectives", "calls", "models", "serving")
+NAMES = ("layouts", "planning", "launching", "collectives", "overhead", "calls", "models", "serving")
 
 
 def main():

@@ -64,8 +64,8 @@ def test_finetuning_survives_a_failed_step_and_its_result_generates(job, tmp_pat
 
 def test_the_demo(job, tmp_path):
     save_model(tmp_path, "distilbert")
-    options, env = job(4)
-    done = python(JOBS / "classify.py", "--model", tmp_path, *options, env=env)
+    options, env = job(2)
+    done = python(JOBS / "classify.py", "--model", tmp_path, "--layout", "tp=2", *options, env=env)
     assert done.returncode == 0 and "Largest difference" in done.stderr, done.stdout + done.stderr
 
 

@@ -51,8 +51,9 @@ def test_fault(world, name):
     assert_works(world)
 
 
-@pytest.mark.parametrize(("collectives", "faults"), [("torch", 30), ("ray", 15)])
-def test_a_short_chaos_run(worlds, collectives, faults):
+@pytest.mark.parametrize("collectives", ["torch", "ray"])
+def test_a_short_chaos_run(worlds, collectives, long):
+    faults = 150 if long else 15
     assert sum(chaos.run(worlds.get("tp=2,dp=2", collectives), faults, seed=2, fatal=False).values()) == faults
 
 

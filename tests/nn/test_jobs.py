@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 
-import torch
 import transformers
 
 from tests.helpers import ROOT, python, this_ray
@@ -13,7 +12,7 @@ from tests.nn.oracle import tiny
 JOBS = ROOT / "deploy" / "jobs"
 
 
-def test_finetuning_survives_a_kill_resumes_under_another_layout_and_generates(local_ray, tmp_path):
+def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.save_pretrained(tmp_path / "start")
     tiny("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "start")
@@ -41,19 +40,3 @@ def test_finetuning_survives_a_kill_resumes_under_another_layout_and_generates(l
 
     second = python(*job, "--layout", "dp=2", "--steps", "14", env=this_ray())
     assert second.returncode == 0 and re.findall(r"step (\d+)", second.stdout) == ["12", "13", "14"], second.stderr
-
-    ids = tokenizer("The film", return_tensors="pt").input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
-    expected = tokenizer.decode(model.generate(ids, max_new_tokens=8)[0], skip_special_tokens=True)
-    written = python(
-        JOBS / "generate.py",
-        "The film",
-        "--model",
-        tmp_path / "model",
-        "--max-new-tokens",
-        8,
-        "--device",
-        "cpu",
-        env=this_ray(),
-    )
-    assert written.stdout.endswith(f"{expected}\n"), written.stderr

@@ -76,6 +76,7 @@ def test_a_step_matches_one_process(world, layout, name, rows, length, microbatc
     assert max(shares) < 0.9 or not ("pp" in layout or "tp" in layout)
 
 
+@pytest.mark.long
 def test_eight_ranks(local_ray):
     with raypar.launch("tp=2,dp=2,pp=2,vpp=2", device="cpu") as world:
         assert max(world.run(step_matches_one_process, "llama", 5, 7, 2)) < 0.5
