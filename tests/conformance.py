@@ -138,9 +138,11 @@ def reduce_scatter(on):
 def all_to_all(on):
     for as_list, as_tensor in zip(both_ways(dist.all_to_all), both_ways(dist.all_to_all_single), strict=True):
         listed, even = on.zeros(on.size, 1), on.zeros(on.size)
-        as_list(list(listed), list(on.of(on.me, on.size).view(-1, 1)), on.group)
+        if type(on.group) is not dist.ProcessGroup or torch.__version__ >= "2.13":  # Older Gloo takes no lists.
+            as_list(list(listed), list(on.of(on.me, on.size).view(-1, 1)), on.group)
+            same(listed[:, 0], on.all(on.size)[:, on.me])
         as_tensor(even, on.of(on.me, on.size), group=on.group)
-        same((listed[:, 0], even), (on.all(on.size)[:, on.me],) * 2)
+        same(even, on.all(on.size)[:, on.me])
         # Member j gets j rows from everyone.
         sent, uneven = on.zeros(sum(range(on.size)), 2) + on.me, on.zeros(on.size * on.me, 2)
         as_tensor(uneven, sent, [on.me] * on.size, list(range(on.size)), on.group)

@@ -88,17 +88,19 @@ def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
             except (raypar.RankError, raypar.RankDied) as error:
                 if (failures := failures + 1) > MOST_FAILURES:
                     raise
-                if isinstance(error, raypar.RankError) and has_its_weights(trainer):
+                if has_its_weights(trainer, error):
                     print(f"{str(error).splitlines()[0]} Going on with the same weights.")
                 else:
                     print(f"{str(error).splitlines()[0]} Restarting.")
                     world.restart()
 
 
-def has_its_weights(trainer: Any) -> bool:
+def has_its_weights(trainer: Any, error: Exception) -> bool:
+    if "Weights that this call updated can no longer be trusted" in str(error):
+        return False
     try:
         return all(trainer.is_whole())
-    except raypar.RankDied:  # The failure cost a rank its process, as a CUDA assertion does.
+    except raypar.RankDied:
         return False
 
 

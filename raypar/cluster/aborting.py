@@ -5,11 +5,12 @@ Each step has a bound:
 1. Every rank is told. From then on none counts a collective as finished, or starts an optimizer's step behind one.
 2. Every rank aborts all its NCCL communicators at once. Any sooner, and a rank that had not been told could finish a
    collective with the garbage that an aborted kernel sends.
-3. A rank whose abort does not end says so, and its process is ended. See `Orders.abort` and `Crew.next_order`.
+3. If a rank's abort does not end, its process is ended.
 """
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,10 +18,11 @@ from raypar.cluster import diagnosis
 from raypar.cluster.crew import Crew
 from raypar.cluster.protocol import Snapshot
 from raypar.cluster.verdicts import name_ranks
+from raypar.comm.records import ABORT_SECONDS
 
 STOP_SECONDS = 0.3  # The verdict does not wait longer for ranks to leave a failed call.
 ANSWER_SECONDS = STOP_SECONDS + 0.25
-SILENT_SECONDS = 5.0  # With NCCL, how long a rank that does not answer is waited for at each step.
+SILENT_SECONDS = 5.0  # With NCCL, how long the first step waits for a rank that does not answer.
 
 
 class Stopping(NamedTuple):
@@ -37,12 +39,25 @@ async def stop_call(crew: Crew, with_output: bool) -> Stopping:
     answers |= await crew.ask("abort", STOP_SECONDS, with_output, seconds=SILENT_SECONDS, ranks=late)
     untold = [rank for rank in everyone if rank not in answers]
     await crew.ask("abort", STOP_SECONDS, with_output, True, seconds=0, ranks=untold)
-    busy = list(answers)
-    while busy:
-        fresh = await crew.ask("abort", STOP_SECONDS, with_output, True, seconds=SILENT_SECONDS, ranks=busy)
-        answers |= fresh
-        busy = [rank for rank, each in fresh.items() if each.communicators]
+    answers |= await abort_communicators(crew, list(answers), with_output)
     return Stopping(answers, damage(answers, untold))
+
+
+async def abort_communicators(crew: Crew, ranks: Sequence[int], with_output: bool) -> dict[int, Snapshot]:
+    """The second and third steps. Returns the ranks' last answers."""
+    seconds = min(ABORT_SECONDS, crew.options.collective_timeout)
+    deadline = time.monotonic() + seconds
+    answers: dict[int, Snapshot] = {}
+    while ranks and time.monotonic() < deadline:
+        answers |= await crew.ask("abort", STOP_SECONDS, with_output, True, seconds=SILENT_SECONDS, ranks=ranks)
+        ranks = [rank for rank in ranks if crew.is_alive(rank) and (rank not in answers or answers[rank].communicators)]
+    for rank in ranks:
+        crew.end(
+            rank,
+            f"NCCL's abort did not end in {seconds:g} s. A kernel may never end, or a CUDA graph that "
+            "torch.cuda.CUDAGraph did not make may hold a collective",
+        )
+    return answers
 
 
 def damage(answers: Mapping[int, Snapshot], untold: Sequence[int]) -> str:

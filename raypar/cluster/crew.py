@@ -105,9 +105,7 @@ class Crew:
         box = self.mailboxes[rank]
         if answer is not None and box.orders and box.orders[0][0] == answer[0]:
             if isinstance(answer[1], Exception):
-                self.ended[rank] = str(answer[1])
-                ray.kill(self.actors[rank])  # It may hold a GPU's memory, or spin in a kernel.
-                self._lose(rank, answer[1])
+                self.end(rank, str(answer[1]))
             else:
                 if isinstance(answer[1], Snapshot) and answer[1].output:
                     self._output.setdefault(rank, []).extend(answer[1].output)
@@ -132,6 +130,16 @@ class Crew:
         if futures:
             await asyncio.wait(futures.values(), timeout=seconds)
         return {rank: each.result() for rank, each in futures.items() if each.done() and not each.cancelled()}
+
+    def end(self, rank: int, why: str) -> None:
+        """Give up on a rank. Its process may hold a GPU's memory, or spin in a kernel, so it is killed."""
+        if rank not in self._dead:
+            self.ended[rank] = why
+            ray.kill(self.actors[rank])
+            self._lose(rank, RuntimeError(why))
+
+    def is_alive(self, rank: int) -> bool:
+        return rank not in self._dead
 
     @property
     def died_by_itself(self) -> bool:

@@ -57,8 +57,8 @@ def join(
     neighbours = range(own.rank - own.local_rank, own.rank - own.local_rank + own.local_size)
     process = Process(own.rank, neighbours, own.node_rank, device, setting.seed, groups, options.identity)
     if groups.backend == "nccl":
-        guard_optimizers(process)
+        guard_optimizers()
     executor = Executor(Rank(process, options.layout, own.partition), capture)
     server = Server(executor, here, setting.call_secret) if options.channel == "auto" else None
-    wire.background(Orders(executor, server, timeout).follow, coordinator, crew, own.rank)
+    wire.background(Orders(executor, server).follow, coordinator, crew, own.rank)
     return executor, server

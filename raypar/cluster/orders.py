@@ -21,7 +21,6 @@ from raypar.cluster.executor import Executor
 from raypar.cluster.protocol import Failure, Snapshot, Ticket, Vitals
 from raypar.cluster.server import Server
 from raypar.comm.cuda import runtime
-from raypar.comm.cuda.connections import ABORT_SECONDS
 from raypar.comm.link import LinkFabric
 from raypar.errors import describe_exception
 from raypar.rank.state import current
@@ -30,17 +29,11 @@ _WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
-class CannotGoOn(RuntimeError):
-    """This process is of no more use. The message says why."""
-
-
 class Orders:
-    def __init__(self, executor: Executor, server: Server | None, timeout: float) -> None:
+    def __init__(self, executor: Executor, server: Server | None) -> None:
         self._server = server
         self._executor, self._gate, self._device = executor, executor.gate, executor.device
         self._on_nccl = executor.groups.backend == "nccl" and executor.groups.fabric is not None
-        self._abort_seconds = min(ABORT_SECONDS, timeout)
-        self._aborting_since: float | None = None
         self._fabric = executor.groups.fabric
         self._main = threading.main_thread().ident or 0
         self._own_threads = set(threading.enumerate())
@@ -59,8 +52,6 @@ class Orders:
                 os._exit(1)  # Without its coordinator a rank is of no use, and may hold a GPU.
             try:
                 answer = (args[0], getattr(self, name)(*args[1:]))
-            except CannotGoOn as error:
-                answer = (args[0], RuntimeError(str(error)))
             except Exception as error:
                 answer = (args[0], RuntimeError(f"it cannot go on after {describe_exception(error)}"))
 
@@ -128,23 +119,16 @@ class Orders:
             if self._on_nccl:
                 torch.cuda.synchronize(self._device)  # What the abort released may yet raise a sticky CUDA error.
             self._executor.groups.renew(turn, group_count)
-            self._aborting_since = None
         self._gate.open(turn)
         if self._server is not None:
             self._server.end_turns_before(turn)
 
     def _abort_communicators(self, seconds: float) -> None:
-        now, every = time.monotonic(), [each.connections for each in self._executor.groups.fabrics]
-        self._aborting_since = self._aborting_since or now
+        deadline, every = time.monotonic() + seconds, [each.connections for each in self._executor.groups.fabrics]
         for connections in every:
             connections.begin_abort()
         for connections in every:
-            connections.wait_for_abort(now + seconds - time.monotonic())
-        if any(each.live for each in every) and now - self._aborting_since > self._abort_seconds:
-            raise CannotGoOn(
-                f"NCCL's abort did not end in {self._abort_seconds:g} s. A kernel may never end, or a CUDA graph "
-                "that torch.cuda.CUDAGraph did not make may hold a collective"
-            )
+            connections.wait_for_abort(deadline - time.monotonic())
 
     def _look_at_link(self, link: LinkFabric, snapshot: Snapshot) -> None:
         if snapshot.running:

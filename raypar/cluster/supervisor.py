@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from raypar.cluster import diagnosis, probe
-from raypar.cluster.aborting import STOP_SECONDS, stop_call
+from raypar.cluster.aborting import STOP_SECONDS, abort_communicators, stop_call
 from raypar.cluster.crew import Crew
 from raypar.cluster.protocol import Grant, Report, Snapshot, State, Ticket
 from raypar.cluster.verdicts import RESTART, Cancelled, Wording, name_ranks, with_notes
@@ -199,6 +199,7 @@ class Supervisor:
                 self.state, self._recovery = State.READY, None
                 return
             answers = await self.crew.ask("abort", STOP_SECONDS, False, True, seconds=1.0, ranks=left)
+            answers |= await abort_communicators(self.crew, [r for r in answers if answers[r].communicators], False)
             self._stopped |= _stopped(answers)
             await asyncio.sleep(0.01)
 

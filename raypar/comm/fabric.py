@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from raypar.comm import wire
 from raypar.comm.cpu.mail import Mail
-from raypar.comm.cuda.connections import ABORT_SECONDS, Connections
+from raypar.comm.cuda.connections import Connections
 from raypar.comm.generation import Generation, Site
-from raypar.comm.records import Record
+from raypar.comm.records import ABORT_SECONDS, Record
 
 
 class Fabric:

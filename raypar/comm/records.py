@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+ABORT_SECONDS = 30.0  # For NCCL's abort. It takes under a second, once the GPU has run what was queued.
 BALANCE_MODULUS = 2**64
 STOPPED = "the call failed on another rank, or was cancelled"
 

@@ -5,6 +5,7 @@ On a GPU the host runs ahead. An abort releases all that is queued, which then w
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from raypar.comm.records import Record
 from raypar.rank.context import Process
+from raypar.rank.state import current_or_none
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -29,19 +31,20 @@ def settle_call(process: Process) -> None:
     _wait(process, lambda record: not record.side_thread)
 
 
-def guard_optimizers(process: Process) -> None:
-    """From now on every `torch.optim.Optimizer` settles before it changes weights."""
+@functools.cache
+def guard_optimizers() -> None:
+    """From now on every `torch.optim.Optimizer` of this process settles before it changes weights."""
+    register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
 
-    @torch._disable_dynamo
-    def before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        settle(process)
+
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    if me := current_or_none():
+        settle(me._process)
         if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": _settled(kwargs["closure"], process)}
-        elif len(args) > 1 and callable(args[1]):
-            args = (args[0], _settled(args[1], process), *args[2:])
-        return args, kwargs
-
-    register_optimizer_step_pre_hook(before_step)
+            kwargs = {**kwargs, "closure": _settled(kwargs["closure"], me._process)}
+        elif len(args) > 1 and callable(args[1]):  # The first is the optimizer.
+            args = (args[0], _settled(args[1], me._process), *args[2:])
+    return args, kwargs
 
 
 def _settled(closure: Callable[[], object], process: Process) -> Callable[[], object]:

@@ -118,7 +118,6 @@ def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, s
             os.environ.update(
                 {name: str(value) for name, value in variables.items()}, MASTER_ADDR=host, MASTER_PORT=str(port)
             )
-    process = Process(rank, neighbours, node_rank, bound, int(seeds[0]) if seed is None else seed, groups)
     if groups.backend == "nccl":
-        guard_optimizers(process)
-    return process
+        guard_optimizers()
+    return Process(rank, neighbours, node_rank, bound, int(seeds[0]) if seed is None else seed, groups)

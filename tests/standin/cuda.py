@@ -144,6 +144,10 @@ class StreamOrder(TorchDispatchMode):
     def ignore_compile_internals(cls):
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Else the first operation imports torch.compile, which takes seconds.
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # DTensor and the like come back with their plain tensors.

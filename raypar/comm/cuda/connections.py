@@ -13,9 +13,8 @@ import torch
 from raypar.comm.cuda import graphs
 from raypar.comm.cuda.connection import Connection, poll_until
 from raypar.comm.generation import Generation
-from raypar.comm.records import Record
+from raypar.comm.records import ABORT_SECONDS, Record
 
-ABORT_SECONDS = 30.0  # An abort takes under a second, once the GPU has run what was queued.
 CLOSE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)

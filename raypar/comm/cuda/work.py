@@ -44,7 +44,8 @@ class Queued(Finished):
         return True
 
     def is_completed(self) -> bool:
-        self._connection.poll()
+        if not torch.cuda.is_current_stream_capturing():
+            self._connection.poll()
         self._check()
         return not self._is_open()
 
