@@ -8,6 +8,7 @@ import torch
 import raypar
 from raypar import nn
 from tests.gpu.waits import host_waits
+from tests.gpu.worlds import GPUS
 from tests.nn import test_context_and_experts as experts
 from tests.nn import test_generation as generation
 from tests.nn import test_weights as weights
@@ -103,3 +104,8 @@ def test_a_wrong_token_id_is_an_error_before_it_reaches_the_weights(world):
 @pytest.mark.parametrize("layout", ["pp=4", "tp=2,pp=2,vpp=2"])
 def test_a_pipeline_on_ray_collective(worlds, layout):
     assert all(worlds.get(layout, "ray").run(step_matches_one_process, "llama", 5, 7, 5))
+
+
+@pytest.mark.skipif(not GPUS, reason="the stand-in is only under durable groups")
+def test_a_pipeline_on_torchs_own_groups(worlds):
+    assert all(worlds.get("pp=2,vpp=2", recover=False).run(step_matches_one_process, "llama", 5, 7, 3))
