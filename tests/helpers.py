@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -75,3 +76,8 @@ TORCHRUN = (
 def without_ray(size):
     env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
     return python(*TORCHRUN, "--nproc-per-node", size, SCRIPTS / "without_ray.py", env=env, seconds=280)
+
+
+def beyond_the_sample(*values):
+    """A case of a sweep that only `make test-long` runs."""
+    return pytest.param(*values, marks=pytest.mark.long)

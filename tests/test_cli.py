@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from raypar import Layout
 from raypar.cli.main import app
-from tests.helpers import ROOT, SCRIPTS, cli, python, this_ray
+from tests.helpers import ROOT, SCRIPTS, beyond_the_sample, cli, python, this_ray
 
 
 def layout(*args):
@@ -63,7 +63,7 @@ def test_run_exits_with_the_failing_ranks_status(local_ray, ending, status):
     assert "raypar: Rank 1 (dp=1" in done.stderr and (done.stdout + done.stderr).count("total 3") >= 2
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("source", ["wheel", beyond_the_sample("git")])
 @pytest.mark.launches
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     if source == "wheel":
@@ -90,7 +90,7 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     assert (site / "raypar" / "py.typed").exists()
 
 
-@pytest.mark.parametrize("collectives", ["torch", pytest.param("ray", marks=pytest.mark.long)])
+@pytest.mark.parametrize("collectives", ["torch", beyond_the_sample("ray")])
 def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
     lines = ["A wonderful [bold]film[/bold].", "Dreadful, dull café. " * 300, "I love it."]
     (tmp_path / "in.txt").write_bytes("\r\n\r\n".join(lines).encode("utf-16"))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import raypar
 from raypar.rank.launchers import Launch, first_host, gpu_index, read_launch
-from tests.helpers import SCRIPTS, TORCHRUN, python, this_ray, without_ray
+from tests.helpers import SCRIPTS, TORCHRUN, beyond_the_sample, python, this_ray, without_ray
 
 OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
 
@@ -86,7 +86,7 @@ def test_one_script_gives_the_same_groups_under_every_launcher(start, launcher):
     assert results(start(launcher, 4, "every_interface.py")) == [expected]
 
 
-@pytest.mark.parametrize("launcher", ["raypar", "torchrun"])
+@pytest.mark.parametrize("launcher", ["raypar", beyond_the_sample("torchrun")])
 def test_cycles_of_set_up_and_destruction_leak_nothing(start, launcher, long):
     ranks = results(start(launcher, 2, "cycles.py", 100 if long else 32))
     assert len(ranks) == 2
@@ -104,7 +104,8 @@ def test_a_layout_that_does_not_fit_fails_on_every_rank(start):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "culprit"), [("torchrun", 1), ("openmpi", 1), ("mpich", 1), ("srun", 0), ("srun", 1)]
+    ("launcher", "culprit"),
+    [("torchrun", 1), ("srun", 0), *(beyond_the_sample(each, 1) for each in ("openmpi", "mpich", "srun"))],
 )
 def test_one_ranks_crash_ends_the_job(start, launcher, culprit):
     done = start(launcher, 2, "misbehave.py", str(culprit))

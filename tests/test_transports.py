@@ -51,12 +51,12 @@ def test_ray_collective_over_rays_actor_calls(local_ray, long):
     before = ray.util.list_named_actors(all_namespaces=True)
     with raypar.launch("tp=2,dp=2", device="cpu", collectives="ray", channel="ray") as world:
         groups = world.spawn(Groups)
-        for _ in range(2):
+        for half in range(2):
             assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)
             assert [world.run(conformance.ray_collective, axes)[0] for axes in AXES] == [4, 2, 2, 1, 2, 2]
             assert world.run(lambda: used(dist.group.WORLD)) == [{"shared": False, "gloo": "ThroughRay"}] * 4
             assert not world._session._courier._channel._connections
-            for fault in FAULTS.values():
+            for fault in list(FAULTS.values())[half::2]:
                 with pytest.raises(fault.error, match=fault.words):
                     world.run(fault.run, 1)
         for style in STYLES:

@@ -7,9 +7,10 @@ import nbformat
 import pytest
 
 from tests import loopback
-from tests.helpers import ROOT, free_port, this_ray
+from tests.helpers import ROOT, beyond_the_sample, free_port, this_ray
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+SLOW = ("3-training", "5-serving")
 ERRORS = {"4-debugging": ["RankError", "CollectiveMismatch", "RankDied"]}
 
 
@@ -19,7 +20,9 @@ def execute(path, env):
     return client.execute(cwd=path.parent, env={**env, "PORT": str(free_port())})
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [beyond_the_sample(each) if each.stem in SLOW else each for each in NOTEBOOKS], ids=lambda path: path.stem
+)
 def test_a_notebook_runs(local_ray, path):
     outputs = [each for cell in execute(path, this_ray()).cells for each in cell.get("outputs", ())]
     assert [each.ename for each in outputs if each.output_type == "error"] == ERRORS.get(path.stem, [])

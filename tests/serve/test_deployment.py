@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ray import serve
 
 import raypar
-from tests.helpers import eventually, is_running
+from tests.helpers import beyond_the_sample, eventually, is_running
 from tests.serve.tools import metric, reservations, worlds
 
 
@@ -156,7 +156,7 @@ def _pids_once_it_serves(handle):
     return eventually(pids, 120)
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, beyond_the_sample(signal.SIGSTOP)], ids=["dead", "frozen"])
 def test_a_lost_rank_fails_requests_in_flight_and_its_replica_is_replaced(adder, fault):
     old = adder.pid.remote().result()
     in_flight = [adder.sleep.remote(600)]
