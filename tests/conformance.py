@@ -113,6 +113,9 @@ def rooted(on):
             same((gathered, value), (on.all(), on.all().sum(0)))
         scatter(value, list(on.all()) if last else None, root, on.group)
         same(value, on.of(on.me))
+    if hasattr(dist, "gather_single") and type(on.group) is not dist.ProcessGroup:  # From torch 2.14.
+        dist.gather_single(on.of(on.me), flat := on.zeros(on.size * 6), root, on.group)
+        same(flat, on.all().flatten() * last)
 
 
 @check

@@ -16,7 +16,8 @@ HARMLESS |= {"boxed", "unbox", "_id", "_backend_id", "_register_backend", "_set_
 # These go over the registered backends, of which there are none, or raise that there is none.
 HARMLESS |= {"abort", "_set_sequence_number_for_group", "_get_sequence_number_for_group", "_has_hooks"}
 HARMLESS |= {"_register_on_completion_hook", "_wait_for_pending_works", "_enable_collectives_timing"}
-HARMLESS |= {"use_pg_for_symm_mem_rendezvous", "_pybind11_conduit_v1_"}
+HARMLESS |= {"use_pg_for_symm_mem_rendezvous", "_pybind11_conduit_v1_", "_add_ephemeral_timeout"}
+HARMLESS |= {"unregister_abort_hook", "unregister_pre_hook", "unregister_post_hook"}
 
 
 def test_every_method_of_torchs_group_is_overridden_or_known_to_be_harmless():

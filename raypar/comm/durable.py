@@ -33,6 +33,7 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
 
     # Torch asks a backend for these, and where there is no backend of its own the group answers.
     supports_coalescing = supports_splitting = supports_time_estimate = supports_shrinking = False
+    supports_reconfigure = supports_window = False
 
     def __init__(self, store: dist.Store, router: Router, name: str) -> None:
         members = router.group.members
@@ -98,6 +99,11 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         operation.pattern = f"to {opts.rootRank}"
         return self._issue(operation, opts, "gather", f"{shapes(inputs)}, {self._root(opts)}")
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        opts = _options(c10d.GatherOptions, opts)
+        parts = [list(output.data.view(self.size(), *input.shape))] if opts.rootRank == self.rank() else []
+        return self.gather(parts, [input], opts)
+
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
         outputs, inputs, opts = _listed(outputs), _nested(inputs), _options(c10d.ScatterOptions, opts, **short)
         operation = Operation(lambda on: on.scatter(outputs, inputs, opts), outputs, not opts.asyncOp)
@@ -137,7 +143,8 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         sent, expected = [each.numel() for each in inputs], [each.numel() for each in outputs]
         return self._all_to_all(operation, opts, "all_to_all", kind(inputs[0]), sent, expected)
 
-    # Torch 2.13's names for the same.
+    # Newer torch's names for the same.
+    gather_into_tensor = gather_single
     all_gather_single = _allgather_base
     all_gather_single_coalesced = allgather_into_tensor_coalesced
     reduce_scatter_single = _reduce_scatter_base
@@ -181,14 +188,20 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     def _get_backend(self, device: torch.device) -> c10d.Backend | DurableGroup:
         return self.router.native_backend(torch.device(device)) or self
 
+    get_backend = _get_backend
+
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device(self.router.device.type)]
 
-    def split_group(self, *args: object, **kwargs: object) -> NoReturn:
-        raise UsageError("A durable group cannot be split or merged. Use dist.new_group, or launch with recover=False.")
+    def _unsupported(self, *args: object, **kwargs: object) -> NoReturn:
+        raise UsageError(
+            "A durable group has no splitting, merging, reconfiguring, windows or hooks. "
+            "Use dist.new_group, or launch with recover=False for torch's own groups."
+        )
 
-    merge_remote_group = split_group
+    split_group = merge_remote_group = reconfigure = get_reconfigure_handle = new_window = _unsupported
+    register_abort_hook = register_pre_hook = register_post_hook = _unsupported
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import types
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -201,5 +202,6 @@ def install():
     from raypar.comm.cuda import torch_nccl
 
     dist.ProcessGroupNCCL = ProcessGroupNCCL
+    warnings.filterwarnings("ignore", "Attempted to get default timeout for nccl")
     torch.cuda.nccl.version = lambda: (2, 30, 0)
     torch_nccl.plain_group = lambda store, backend, kind, devices: backend  # Torch's group takes only a native backend.
