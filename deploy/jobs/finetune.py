@@ -77,9 +77,8 @@ def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
                 done = trainer.steps_done()
                 print(f"Starting after step {done} on {args.layout}, pids {[each.pid for each in world.ranks]}")
                 for step in range(done + 1, args.steps + 1):
-                    losses[step] = trainer.step(batch_of(step, tokens, args), step == args.fail_step and not failures)[
-                        0
-                    ]
+                    fail = step == args.fail_step and not failures
+                    losses[step] = trainer.step(batch_of(step, tokens, args), fail)[0]
                     if step % args.save_every == 0 or step == args.steps:
                         trainer.save()
                     print(f"step {step} loss {losses[step]:.5f}")

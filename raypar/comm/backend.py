@@ -13,9 +13,8 @@ from torch import Tensor
 from raypar.comm.collectives import Collectives
 from raypar.comm.records import Record
 
-NEVER = timedelta(
-    days=24
-)  # The timeout that torch's backends get. The coordinator keeps the time: it knows who is late.
+# The timeout that torch's backends get. The coordinator keeps the time: it knows who is late.
+NEVER = timedelta(days=24)
 
 
 @dataclass(slots=True)

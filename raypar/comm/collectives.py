@@ -132,6 +132,11 @@ def plain_group(
     return group
 
 
+def copy_elements(target: Tensor, source: Tensor) -> None:
+    """Copy whatever the shapes, and hidden from autograd, as a collective does."""
+    target.data.copy_(source.data.reshape(target.shape))
+
+
 def split_elements(tensor: Tensor, rows: Sequence[int], parts: int) -> list[int]:
     """How many elements go to, or come from, each rank in `all_to_all_single`."""
     if not rows:

@@ -20,7 +20,7 @@ from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from raypar.comm.collectives import Collectives
+from raypar.comm.collectives import Collectives, copy_elements
 from raypar.private import require_private_names
 
 BACKEND = "RAYPAR"
@@ -190,8 +190,7 @@ class ThroughRay(Collectives):
     def _exchange(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
         """Ray collective has no all-to-all, gather or scatter, so they are sends and receives."""
         if self._me in sends:
-            own = receives[self._me].data
-            own.copy_(sends[self._me].data.reshape(own.shape))
+            copy_elements(receives[self._me], sends[self._me])
         # Empty ones go too, so that NCCL connects all these pairs at the first use.
         transfers = [(True, tensor.contiguous(), peer) for peer, tensor in sends.items() if peer != self._me]
         transfers += [(False, tensor, peer) for peer, tensor in receives.items() if peer != self._me]

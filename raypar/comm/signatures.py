@@ -32,7 +32,7 @@ def reduction(op: dist.ReduceOp) -> str:
 
 
 def _shape(tensor: torch.Tensor) -> str:
-    return f"{_kind(tensor.dtype, tensor.is_sparse, tensor.is_cuda)}[{tensor.numel()}]"
+    return f"{kind(tensor)}[{tensor.numel()}]"
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.layout.grid import DENSE_AXES
 from raypar.layout.shares import share_bounds
-from raypar.nn import ops
+from raypar.nn import host, ops
 from raypar.nn.randomness import draw_seed, seeded
 from raypar.rank.context import Rank
 from raypar.rank.state import current
@@ -85,7 +85,7 @@ def _dispatch(tokens: Tensor, choices: Tensor, experts: int, me: Rank) -> Dispat
         )
     flat, bounds, group = choices.flatten(), _bounds(experts, me), me.group("ep")
     own = range(*bounds[me.coords.ep])
-    wrong = (flat < 0) | (flat >= experts)
+    wrong = host.outside(flat, experts)
     counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)  # The last counts wrong choices.
     counts.index_add_(0, flat.long().masked_fill(wrong, experts), torch.ones_like(flat, dtype=torch.int64))
     coming = ops.all_to_all(counts[:-1], [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)

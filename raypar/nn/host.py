@@ -51,9 +51,14 @@ def from_first(value: int, me: Rank, axis: str) -> int:
     return int(shared)
 
 
+def outside(numbers: Tensor, count: int) -> Tensor:
+    """Which of them are not from 0 to `count - 1`."""
+    return (numbers < 0) | (numbers >= count)
+
+
 def require_ids(ids: Tensor, count: int) -> None:
     """No rank holds an id outside the vocabulary, so unchecked it would pass as zeros. This reads `ids`."""
-    wrong = (ids < 0) | (ids >= count)
+    wrong = outside(ids, count)
     if wrong.any():
         raise IndexError(f"Token id {int(ids[wrong][0])} is outside the vocabulary of {count}.")
 
@@ -72,7 +77,7 @@ def guard_ids(ids: Tensor, count: int, results: Tensor, me: Rank) -> Tensor:
         if isinstance(earlier, _Ids):
             extremes = torch.stack(torch.cat([earlier.extremes, extremes]).aminmax())
         checks[count] = _Ids(extremes, count)
-    wrong = (ids < 0) | (ids >= count)
+    wrong = outside(ids, count)
     return results.masked_fill(wrong.view(*ids.shape, *[1] * (results.ndim - ids.ndim)), torch.nan)
 
 

@@ -63,9 +63,8 @@ class Plain:
                 "The default loss needs class numbers: labels in a dict, or (inputs, targets) for a Sequential. "
                 "For any other, pass loss=, a function of (output, microbatch) that returns (sum, count)."
             )
-        return _summed_loss(self.output(result, microbatch).flatten(0, -2), targets.flatten()), (
-            targets != IGNORED
-        ).sum()
+        logits = self.output(result, microbatch).flatten(0, -2)
+        return _summed_loss(logits, targets.flatten()), (targets != IGNORED).sum()
 
     def _targets(self, batch: Any) -> Tensor | None:
         return batch[1] if isinstance(batch, tuple) and len(batch) == 2 else None

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.backend import Message, Operation
+from raypar.comm.collectives import copy_elements
 from raypar.comm.cuda import graphs, torch_nccl
-from raypar.comm.cuda.communicator import Alone, Communicator, Transfer, copy_elements
+from raypar.comm.cuda.communicator import Alone, Communicator, Transfer
 from raypar.comm.cuda.connection import Connection
 from raypar.comm.cuda.connections import Connections
 from raypar.comm.cuda.work import Queued
@@ -67,11 +68,9 @@ class NcclBackend:
         connection, records = self._everyone or self._group_connection(), (record,)
         record.on_device = True
         try:
-            if operation.pattern in connection.prepared:
-                return self._queue(connection, operation, records)
             if None not in connection.prepared:
                 connection.connect(records)
-            if operation.pattern is None:
+            if operation.pattern in connection.prepared:
                 return self._queue(connection, operation, records)
             with connection.first_use(operation.pattern, records):
                 work = self._queue(connection, operation, records)

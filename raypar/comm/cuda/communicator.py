@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from raypar.comm.collectives import Collectives
+from raypar.comm.collectives import Collectives, copy_elements
 
 
 class Transfer(NamedTuple):
@@ -96,11 +96,6 @@ class Alone(Collectives):
 
     def close(self) -> None:
         pass
-
-
-def copy_elements(target: Tensor, source: Tensor) -> None:
-    """Copy whatever the shapes, and hidden from autograd, as a collective does."""
-    target.data.copy_(source.data.reshape(target.shape))
 
 
 def _scale(tensor: Tensor, op: dist.ReduceOp) -> None:

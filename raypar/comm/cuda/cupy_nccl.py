@@ -10,8 +10,9 @@ import torch.distributed as dist
 from cupy.cuda import nccl
 from torch import Tensor
 
+from raypar.comm.collectives import copy_elements
 from raypar.comm.cuda import runtime
-from raypar.comm.cuda.communicator import Transfer, copy_elements
+from raypar.comm.cuda.communicator import Transfer
 from raypar.comm.ray_collective import ThroughRay
 from raypar.comm.signatures import reduction
 
