@@ -9,7 +9,8 @@ import sys
 import traceback
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+from raypar.sources import Origin, origin_of
+
 _PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("IPython", "asyncio", "concurrent"))
 _FRAME_WITHOUT_LINE = re.compile(r'^( *)File "([^"\n]+)", line (\d+), in .*\n(?!\1  )', re.MULTILINE)
 
@@ -24,7 +25,7 @@ def for_ipython(error: BaseException) -> list[str]:
     frames = [
         each
         for each in traceback.extract_tb(error.__traceback__)
-        if not each.filename.startswith(_PACKAGE) and not any(part in each.filename for part in _PLUMBING)
+        if origin_of(each.filename) not in Origin.RAYPAR and not any(part in each.filename for part in _PLUMBING)
     ]
     frames = [each for each in frames if not (each.line or "").startswith("get_ipython().run_")]
     told = "\n".join([f"\x1b[31m{type(error).__name__}\x1b[39m: {error}", *getattr(error, "__notes__", ())])

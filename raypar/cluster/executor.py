@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import gc
-import os
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -31,10 +30,11 @@ from raypar.rank.repair import Repairs
 from raypar.rank.settling import settle_call
 from raypar.rank.state import set_current
 from raypar.rank.steps import Steps
+from raypar.sources import Origin, origin_of
 
 CALL, RETURNED, FAILED = Verb.CALL, Outcome.RETURNED, Outcome.FAILED
 _END = object()
-_HIDDEN = (os.path.dirname(raypar.__file__) + os.sep, "<frozen runpy>")
+_HIDDEN = Origin.RAYPAR | Origin.RUNPY
 
 
 class Executor:
@@ -176,7 +176,7 @@ class Executor:
         own = not (self.gate.interrupted or fault or on_garbage)
         on_link = bool(fault and fault.startswith("On link"))
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN)]
+        report.stack[:] = [frame for frame in report.stack if origin_of(frame.filename) not in _HIDDEN]
         packed = pickle_exception(error, cloudpickle.dumps) if own else None
         with contextlib.suppress(RuntimeError):
             traceback.clear_frames(error.__traceback__)  # After an out-of-memory error, its locals hold the memory.

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 import threading
 import time
 from types import CodeType, FrameType
 
-from raypar import comm
 from raypar.cluster.protocol import PlainTicket
+from raypar.sources import Origin, origin_of
 
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 GRACE_SECONDS = 0.05  # For a rank to unwind, or to raise an error of its own.
 REPEAT_SECONDS = 0.5  # A `finally` block gets this long; a bare `except` cannot swallow it for ever.
 IMPORT_SECONDS = 20.0  # An import that is cut short can leave its package broken for good.
-_COMM = os.path.dirname(comm.__file__) + os.sep
 
 
 class Interrupted(KeyboardInterrupt):
@@ -86,8 +84,8 @@ class Gate:
         if since is None or (self.interrupted and now - self._raised_at < REPEAT_SECONDS):
             return
         while frame is not None and frame.f_code is not self._user_code:
-            file = frame.f_code.co_filename
-            if file.startswith(_COMM) or (file.startswith("<frozen importlib") and now - since < IMPORT_SECONDS):
+            origin = origin_of(frame.f_code.co_filename)
+            if origin is Origin.COMM or (origin is Origin.IMPORT and now - since < IMPORT_SECONDS):
                 return  # The abort wakes our own waits, and they leave their locks in order.
             frame = frame.f_back
         if frame is not None:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -24,9 +25,9 @@ from raypar.comm.cuda import runtime
 from raypar.comm.link import LinkFabric
 from raypar.errors import describe_exception
 from raypar.rank.state import current
+from raypar.sources import Origin, origin_of
 
 _WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Orders:
@@ -73,7 +74,7 @@ class Orders:
                 others = (each for each in threading.enumerate() if each not in self._own_threads)
                 snapshot.has_helpers = any(not each.daemon or each.ident in journal.side_threads for each in others)
         if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
-            snapshot.waits_on_futures = frame.f_code.co_filename.startswith(_TORCH)
+            snapshot.waits_on_futures = origin_of(frame.f_code.co_filename) is Origin.TORCH
             snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._main))
         snapshot.communicators = sum(each.connections.live for each in executor.groups.fabrics)
         for link, _ in list(executor.groups.links.values()):
@@ -144,9 +145,7 @@ class Orders:
 def _user_stack(frame: FrameType | None) -> str:
     """The frames from the user's function inwards."""
     frames = traceback.extract_stack(frame)
-    here = os.path.dirname(__file__)
-    start = max((index for index, each in enumerate(frames) if each.filename.startswith(here)), default=-1) + 1
-    ours = (os.path.dirname(here) + os.sep, "<frozen runpy>")
-    end = next((i for i in range(start, len(frames)) if frames[i].filename.startswith(ours[0] + "comm")), len(frames))
-    shown = [each for each in frames[start:end] if not each.filename.startswith(ours)]
+    inner = takewhile(lambda each: origin_of(each.filename) is not Origin.WORKER, reversed(frames))
+    before_comm = takewhile(lambda each: origin_of(each.filename) is not Origin.COMM, reversed(list(inner)))
+    shown = [each for each in before_comm if origin_of(each.filename) not in Origin.RAYPAR | Origin.RUNPY]
     return "".join(traceback.format_list(shown)) or "Loading the call's arguments.\n"

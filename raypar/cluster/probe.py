@@ -16,10 +16,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypar.cluster.output import DUMP_SIGNAL, STACK_SUFFIX, SUFFIXES
 from raypar.cluster.protocol import Location
+from raypar.sources import Origin, origin_of
 
 T = TypeVar("T")
 TAIL_BYTES = 8192
 PROBE_SECONDS = 5.0
+_FRAME = re.compile(r'  File "(.+)", line ')
+_CRASH_NOISE = re.compile(r"logging\.cc:|@ +0x|^Extension modules|^raypar:[ {]")
 
 
 async def on_node(location: Location, probe: Callable[[Location], T], otherwise: T) -> T:
@@ -36,8 +39,13 @@ async def on_node(location: Location, probe: Callable[[Location], T], otherwise:
 
 
 def last_output(location: Location) -> list[str]:
-    """The ends of the rank's standard output and error."""
-    return [_tail(location.files + suffix) for _, suffix in SUFFIXES]
+    """The ends of the rank's standard output and error, without what Ray and raypar add to a crash."""
+
+    def is_worth_showing(line: str) -> bool:
+        return not _CRASH_NOISE.search(line) and _origin_of_frame(line) not in (Origin.RAY, Origin.WORKER)
+
+    tails = (_tail(location.files + suffix) for _, suffix in SUFFIXES)
+    return ["".join(filter(is_worth_showing, tail.splitlines(keepends=True))) for tail in tails]
 
 
 def frozen_stack(location: Location) -> str:
@@ -50,7 +58,7 @@ def frozen_stack(location: Location) -> str:
     time.sleep(0.2)
     main = re.split(r"(?:Current thread|Thread) 0x.*\n", _tail(path))[-1].splitlines(keepends=True)
     own = [line for line in main if line.strip()]
-    ours = next((index for index, line in enumerate(own) if f"raypar{os.sep}cluster" in line), len(own))
+    ours = next((index for index, line in enumerate(own) if _origin_of_frame(line) is Origin.WORKER), len(own))
     return f"Process {location.pid} is in native code that holds the GIL.\n" + "".join(reversed(own[:ours]))
 
 
@@ -74,6 +82,12 @@ def _process(location: Location) -> psutil.Process:
     if abs(process.create_time() - location.born) > 1:
         raise psutil.NoSuchProcess(location.pid)
     return process
+
+
+def _origin_of_frame(line: str) -> Origin | None:
+    """None unless the line is a frame of a Python stack."""
+    frame = _FRAME.match(line)
+    return origin_of(frame[1]) if frame else None
 
 
 def _tail(path: str) -> str:

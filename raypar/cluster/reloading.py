@@ -14,22 +14,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from raypar.sources import Origin, origin_of
+
 
 def edited_modules(since: float) -> Iterator[tuple[str, str]]:
     """The name and source of each module of the user's own that is loaded here, and was written after `since`."""
-    installed = (
-        sys.prefix + os.sep + "lib",
-        sys.base_prefix + os.sep + "lib",
-        os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    )
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType and name != "__main__" else None
-        if (
-            isinstance(file, str)
-            and file.endswith(".py")
-            and not file.startswith(installed)
-            and "-packages" not in file
-        ):
+        if isinstance(file, str) and file.endswith(".py") and origin_of(file) is Origin.USER:
             with contextlib.suppress(OSError, ValueError, SyntaxError):
                 if os.stat(file).st_mtime > since:
                     yield name, importlib.util.decode_source(Path(file).read_bytes())

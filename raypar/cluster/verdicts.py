@@ -14,9 +14,6 @@ from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, 
 from raypar.layout.geometry import Geometry
 
 RESTART = "world.restart() starts new processes and builds the spawned objects again."
-_CRASH_NOISE = re.compile(
-    r"logging\.cc:|@ +0x|^Extension modules|^  File .*/(ray/(_private|util)|raypar/cluster)/|^raypar:[ {]"
-)
 
 
 class Cancelled(RayparError):
@@ -64,7 +61,7 @@ class Wording:
 
     def died(self, rank: int, error: Exception, output: Sequence[str]) -> RankDied:
         reason, info = ray_reason(str(error), output[-1] if output else ""), self._infos[rank]
-        tail = [line for line in "".join(output).splitlines() if line.strip() and not _CRASH_NOISE.search(line)][-20:]
+        tail = [line for line in "".join(output).splitlines() if line.strip()][-20:]
         last = "Its last output:\n" + "\n".join(f"  {line[:1000]}" for line in tail) + "\n" if tail else ""
         message = f"Rank {self.who(rank)}, process {info.pid}, died: {reason}\n{last}{RESTART}"
         return RankDied(message, rank=rank, node=info.node, reason=reason)

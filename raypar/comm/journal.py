@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 import sys
 import threading
 import time
@@ -12,14 +11,10 @@ from collections import deque
 from collections.abc import Hashable, MutableSequence
 from types import FrameType
 
-import torch
-
 from raypar.comm.records import BALANCE_MODULUS, Lane, Record, Tally, Traffic, digest
+from raypar.sources import Origin, origin_of
 
 RECENT = 64
-_RAYPAR = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _RAYPAR)
-_RAY_COLLECTIVE = os.path.join("ray", "util", "collective", "collective.py")
 
 
 class Journal:
@@ -110,7 +105,7 @@ class Journal:
 
 
 def _user_line(frame: FrameType) -> tuple[str, int]:
-    """The innermost line outside torch and raypar."""
+    """The innermost line outside torch, Ray and raypar."""
     at: FrameType | None = frame
     while at is not None and _is_library(at.f_code.co_filename):
         at = at.f_back
@@ -120,4 +115,4 @@ def _user_line(frame: FrameType) -> tuple[str, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or file.endswith(_RAY_COLLECTIVE)
+    return origin_of(file) in Origin.TORCH | Origin.RAY | Origin.RAYPAR

@@ -11,7 +11,6 @@ the model always does.
 """
 
 import os
-import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -24,11 +23,13 @@ def environment():
 
 
 def install():
+    from raypar import sources
     from raypar.comm import groups
     from tests.standin import cuda, cupy_nccl, torch_nccl
 
     groups.backend_for = lambda device_type: "nccl"
     for layer in (cuda, torch_nccl, cupy_nccl):
         layer.install()
-    if gate := sys.modules.get("raypar.cluster.gate"):
-        gate._COMM = (gate._COMM, str(HERE))  # A signal cannot interrupt native code, which this stands for.
+    # A signal cannot interrupt native code, which this stands for.
+    sources._prefixes().insert(0, (str(HERE), sources.Origin.COMM))
+    sources.origin_of.cache_clear()

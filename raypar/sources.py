@@ -1,0 +1,58 @@
+"""Whose code a source file is. Every decision that depends on a file's path is made from this one answer."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib.util
+import os
+import sys
+import sysconfig
+
+
+class Origin(enum.Flag):
+    USER = enum.auto()
+    LIBRARY = enum.auto()  # Any other installed package.
+    PYTHON = enum.auto()  # The standard library, apart from the next two.
+    IMPORT = enum.auto()  # Python's import machinery.
+    RUNPY = enum.auto()  # What runs a script for `raypar run`.
+    TORCH = enum.auto()
+    RAY = enum.auto()
+    WORKER = enum.auto()  # raypar's code between Ray and the user's function.
+    COMM = enum.auto()  # raypar's collectives, and the waits in them.
+    OTHER_RAYPAR = enum.auto()
+    RAYPAR = WORKER | COMM | OTHER_RAYPAR
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_of(file: str) -> Origin:
+    """`file` is as a frame or a module on this machine gives it."""
+    for prefix, origin in _prefixes():
+        if file.startswith(prefix):
+            return origin
+    if "-packages" in file:
+        return Origin.LIBRARY
+    if file.startswith(("<frozen ", sysconfig.get_path("stdlib") + os.sep)):
+        return Origin.PYTHON
+    is_installed = file.startswith((os.path.join(sys.prefix, "lib"), os.path.join(sys.base_prefix, "lib")))
+    return Origin.LIBRARY if is_installed else Origin.USER
+
+
+@functools.cache
+def _prefixes() -> list[tuple[str, Origin]]:
+    return [
+        (_folder("raypar", "cluster"), Origin.WORKER),
+        (_folder("raypar", "comm"), Origin.COMM),
+        (_folder("raypar"), Origin.OTHER_RAYPAR),
+        (_folder("torch"), Origin.TORCH),
+        (_folder("ray"), Origin.RAY),
+        ("<frozen importlib", Origin.IMPORT),
+        ("<frozen runpy>", Origin.RUNPY),
+    ]
+
+
+def _folder(package: str, subpackage: str = "") -> str:
+    """With a separator at the end. The package is not imported for this, and need not be installed."""
+    spec = importlib.util.find_spec(package)
+    top = os.path.dirname(spec.origin) if spec and spec.origin else f"<no {package}>"
+    return os.path.join(top, subpackage, "")
