@@ -41,8 +41,9 @@ def origin_of(file: str) -> Origin:
 @functools.cache
 def _prefixes() -> list[tuple[str, Origin]]:
     return [
-        (_folder("raypar", "cluster"), Origin.WORKER),
+        (_folder("raypar", "worker"), Origin.WORKER),
         (_folder("raypar", "comm"), Origin.COMM),
+        (_folder("raypar", "ipc"), Origin.COMM),
         (_folder("raypar"), Origin.OTHER_RAYPAR),
         (_folder("torch"), Origin.TORCH),
         (_folder("ray"), Origin.RAY),

@@ -12,9 +12,9 @@ from raypar.sources import Origin, origin_of
 @pytest.mark.parametrize(
     ("module", "origin"),
     [
-        ("raypar.cluster.executor", Origin.WORKER),
+        ("raypar.worker.executor", Origin.WORKER),
         ("raypar.comm.cpu.shared", Origin.COMM),
-        ("raypar.comm.bells", Origin.COMM),
+        ("raypar.ipc.doorbells", Origin.COMM),
         ("raypar.layout.model", Origin.OTHER_RAYPAR),
         ("torch.distributed", Origin.TORCH),
         ("ray.util.collective.collective", Origin.RAY),

@@ -14,7 +14,7 @@ from raypar.cli.common import console, plain_errors
 from raypar.errors import RayparError, UsageError
 
 if TYPE_CHECKING:
-    from raypar.world.link import Link
+    from raypar.world.coordinator_client import Link
 
 Address = Annotated[str | None, typer.Option(help="Ray's address. By default RAY_ADDRESS, or the Ray on this machine.")]
 Name = Annotated[str, typer.Argument(help="A name from `raypar status`.")]
@@ -23,7 +23,7 @@ Name = Annotated[str, typer.Argument(help="A name from `raypar status`.")]
 def status(address: Address = None, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
     """List the cluster's worlds."""
     from raypar.cluster.embedded import connect
-    from raypar.world.link import names
+    from raypar.world.coordinator_client import names
 
     with plain_errors():
         connect(address)
@@ -46,7 +46,7 @@ def status(address: Address = None, as_json: Annotated[bool, typer.Option("--jso
 
 def stacks(name: Name, address: Address = None) -> None:
     """Show where each rank of a world is. Equal stacks are folded together."""
-    from raypar.cluster.verdicts import folded_stacks
+    from raypar.coordinator.root_causes import folded_stacks
 
     with plain_errors():
         print(folded_stacks(dict(enumerate(_link(name, address).ask("stacks")))), end="")
@@ -55,7 +55,7 @@ def stacks(name: Name, address: Address = None) -> None:
 def stop(name: Name, address: Address = None) -> None:
     """End a world, and free its resources."""
     from raypar.cluster.embedded import connect
-    from raypar.world.link import coordinator_of, shut_down
+    from raypar.world.coordinator_client import coordinator_of, shut_down
 
     with plain_errors():
         connect(address)
@@ -65,7 +65,7 @@ def stop(name: Name, address: Address = None) -> None:
 
 def _link(name: str, address: str | None) -> Link:
     from raypar.cluster.embedded import connect
-    from raypar.world.link import Link, find
+    from raypar.world.coordinator_client import Link, find
 
     connect(address)
     coordinator, summary = find(name)
@@ -73,7 +73,7 @@ def _link(name: str, address: str | None) -> Link:
 
 
 def _describe(name: str) -> dict[str, Any] | None:
-    from raypar.world.link import find
+    from raypar.world.coordinator_client import find
 
     try:
         _, summary = find(name)

@@ -14,9 +14,9 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 
 from raypar.cluster import planning
 from raypar.cluster.embedded import EMBEDDED_LABEL
-from raypar.cluster.options import Options
 from raypar.cluster.planning import Node
 from raypar.errors import PlacementError
+from raypar.protocol.options import Options
 
 SETTLE_SECONDS = 3.0  # Ray's count of free resources lags behind a world that has just closed.
 GROUP_PREFIX = "raypar:"

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from raypar.cluster.options import Options
-from raypar.cluster.protocol import Assignment, Location, Setting
 from raypar.errors import PlacementError
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Coords
+from raypar.protocol.calls import Assignment, Location, Setting
+from raypar.protocol.options import Options
 
 SHARED_CPU = 0.001  # On an embedded Ray ranks may outnumber cores, but a bundle cannot be empty.
 MOST_GPU_THREADS = 8

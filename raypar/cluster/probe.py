@@ -14,9 +14,9 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypar.cluster.output import DUMP_SIGNAL, STACK_SUFFIX, SUFFIXES
-from raypar.cluster.protocol import Location
+from raypar.protocol.calls import Location
 from raypar.sources import Origin, origin_of
+from raypar.worker.output import DUMP_SIGNAL, STACK_SUFFIX, SUFFIXES
 
 T = TypeVar("T")
 TAIL_BYTES = 8192

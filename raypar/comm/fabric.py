@@ -5,11 +5,11 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable
 
-from raypar.comm import wire
-from raypar.comm.cpu.mail import Mail
+from raypar.comm.cpu.p2p import Mail
 from raypar.comm.cuda.connections import Connections
-from raypar.comm.generation import Generation, Site
+from raypar.comm.epoch import Generation, Site
 from raypar.comm.records import ABORT_SECONDS, Record
+from raypar.ipc import sockets
 
 
 class Fabric:
@@ -20,7 +20,7 @@ class Fabric:
     def __init__(self, site: Site, timeout: float, collectives: str) -> None:
         self.site, self.timeout, self.collectives = site, timeout, collectives
         self._begin(0)
-        self._door = wire.Door(site.host, site.node, site.secret, self._admit)
+        self._door = sockets.Door(site.host, site.node, site.secret, self._admit)
         site.announce(self._door.address)
 
     def renew(self, number: int) -> None:
@@ -30,7 +30,7 @@ class Fabric:
         self.connections.wait_for_abort(ABORT_SECONDS)
         self._begin(number)
         self.generation.journal.trace = old.journal.trace
-        wire.background(old.close)
+        sockets.background(old.close)
 
     def catch_up(self) -> None:
         """A world's own fabric is renewed by its coordinator."""
@@ -57,13 +57,13 @@ class Fabric:
         self.mail, self.connections, self.generation = mail, connections, generation
 
     def _admit(self, peer: socket.socket, hello: bytes) -> None:
-        self._greet(peer, *wire.PEER_HELLO.unpack(hello))
+        self._greet(peer, *sockets.PEER_HELLO.unpack(hello))
 
     def _greet(self, peer: socket.socket, number: int, group: int, rank: int, purpose: int) -> None:
         generation, mail = self.generation, self.mail
         if number != generation.number:
             peer.close()
-        elif purpose == wire.MESSAGES:
+        elif purpose == sockets.MESSAGES:
             mail.read_from(peer, group, rank)
         else:
             generation.called_by(rank, group, peer)

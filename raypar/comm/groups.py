@@ -15,8 +15,8 @@ from torch.distributed import distributed_c10d
 from raypar.comm import patches
 from raypar.comm.cuda.backend import prepare_process
 from raypar.comm.durable import DurableGroup
+from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
-from raypar.comm.generation import Site
 from raypar.comm.link import LinkFabric
 from raypar.comm.records import GroupInfo, digest
 from raypar.comm.routing import Router

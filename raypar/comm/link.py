@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
-from raypar.comm.generation import Site
 from raypar.comm.records import STOPPED, Record
 
 

@@ -12,8 +12,8 @@ from torch._C import _distributed_c10d as c10d
 from raypar.comm.backend import Backend, Message, Operation
 from raypar.comm.cpu.backend import CpuBackend
 from raypar.comm.cuda.backend import NcclBackend
+from raypar.comm.epoch import Generation
 from raypar.comm.fabric import Fabric
-from raypar.comm.generation import Generation
 from raypar.comm.records import GroupInfo, Lane, Record, Splits
 from raypar.comm.signatures import shapes
 from raypar.comm.work import Batch

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from raypar.comm.generation import Generation
+from raypar.comm.epoch import Generation
 
 
 def open_store(host: str, port: int, listener: socket.socket | None, timeout: float) -> dist.Store:

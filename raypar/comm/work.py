@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raypar.comm.generation import Generation
+from raypar.comm.epoch import Generation
 from raypar.comm.records import Aborted, Record
 
 

@@ -1,18 +1,18 @@
 """Small, exact pieces that put a model on any layout. They run inside a rank, with or without Ray."""
 
 from raypar.layout.shares import partition_layers
-from raypar.nn.checkpoint import load, save
-from raypar.nn.context import gather_sequence, split_sequence, ulysses_attention
-from raypar.nn.experts import Experts, combine, dispatch
-from raypar.nn.exporting import export
-from raypar.nn.generation import generate
-from raypar.nn.gradients import clip_grad_norm, reduce_gradients
-from raypar.nn.layers import ColumnLinear, RowLinear, VocabEmbedding
-from raypar.nn.loss import vocab_cross_entropy
-from raypar.nn.pipelining import Pipeline, pipeline
-from raypar.nn.pretrained import from_pretrained
-from raypar.nn.tensor import tensor_parallel
-from raypar.nn.transfer import reshard
+from raypar.nn.inference.generation import generate
+from raypar.nn.layers.context import gather_sequence, split_sequence, ulysses_attention
+from raypar.nn.layers.experts import Experts, combine, dispatch
+from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
+from raypar.nn.layers.loss import vocab_cross_entropy
+from raypar.nn.models.pretrained import from_pretrained
+from raypar.nn.models.tensor import tensor_parallel
+from raypar.nn.training.gradients import clip_grad_norm, reduce_gradients
+from raypar.nn.training.pipelining import Pipeline, pipeline
+from raypar.nn.weights.checkpoint import load, save
+from raypar.nn.weights.exporting import export
+from raypar.nn.weights.transfer import reshard
 
 __all__ = [
     "ColumnLinear",

@@ -13,7 +13,7 @@ from IPython.core.error import UsageError as MagicError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
-from raypar.cluster.verdicts import folded_stacks
+from raypar.coordinator.root_causes import folded_stacks
 from raypar.errors import LayoutError, UsageError, did_you_mean
 from raypar.notebook.cells import Namespace, compile_cell
 from raypar.notebook.screen import Screen

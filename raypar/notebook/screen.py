@@ -8,10 +8,10 @@ from typing import Any
 
 from IPython.display import display
 
-from raypar.cluster.protocol import Output
 from raypar.notebook import wire
 from raypar.notebook.folding import Lines, folded, label
 from raypar.notebook.slices import slices_picture
+from raypar.protocol.calls import Output
 
 MOST_PICTURES = 50
 MOST_PICTURE_BYTES = 32 << 20

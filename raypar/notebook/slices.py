@@ -18,8 +18,8 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor | torch.nn.Module):
         return None
-    from raypar.nn.inventory import Held, is_dtensor
-    from raypar.nn.shards import shards_of
+    from raypar.nn.core.inventory import Held, is_dtensor
+    from raypar.nn.core.shards import shards_of
 
     if isinstance(value, torch.nn.Module):
         tensor, shard = getattr(value, "weight", None), shards_of(value).get("weight")

@@ -18,10 +18,10 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-from raypar.comm import wire
 from raypar.comm.records import digest
 from raypar.comm.store import open_store
 from raypar.errors import RankTimeout, UsageError
+from raypar.ipc import sockets
 from raypar.rank.launchers import Launch
 
 LINGER_SECONDS = 10.0
@@ -47,7 +47,7 @@ class Meeting:
                 "as in `mpirun -x MASTER_ADDR=$(hostname) ...`."
             )
         elif launch.rank == 0:
-            listener = wire.listen("127.0.0.1")
+            listener = sockets.listen("127.0.0.1")
             self.address = listener.getsockname()[:2]
             if launch.size > 1:
                 self._leave_note()
@@ -100,19 +100,19 @@ class Meeting:
         """Each rank keeps a socket to rank 0. One that closes without a farewell is a crash."""
         if self.launch.rank > 0:
             note = self.store.get("lifeline")
-            peer = wire.dial(
-                wire.Address("", self.address[0], int(note[16:]), ""), "", note[:16] + self.launch.rank.to_bytes(4)
+            peer = sockets.dial(
+                sockets.Address("", self.address[0], int(note[16:]), ""), "", note[:16] + self.launch.rank.to_bytes(4)
             )
             self._lifelines.append(peer)
-            wire.background(self._watch, peer, 0)
+            sockets.background(self._watch, peer, 0)
             return
         # The others come by the same name as to the store, which here may stand for loopback.
-        listener, secret = wire.listen("127.0.0.1" if self.launch.one_node else ""), secrets.token_bytes(16)
+        listener, secret = sockets.listen("127.0.0.1" if self.launch.one_node else ""), secrets.token_bytes(16)
         self.store.set("lifeline", secret + str(listener.getsockname()[1]).encode())  # type: ignore[arg-type]
 
         def admit(peer: socket.socket) -> None:
             with contextlib.suppress(OSError), peer:
-                hello = wire.read(peer, _HELLO_BYTES)
+                hello = sockets.read(peer, _HELLO_BYTES)
                 if hmac.compare_digest(hello[:16], secret):
                     with self._changed:
                         self._lifelines.append(peer)
@@ -120,9 +120,9 @@ class Meeting:
 
         def accept() -> None:
             while True:
-                wire.background(admit, listener.accept()[0])
+                sockets.background(admit, listener.accept()[0])
 
-        wire.background(accept)
+        sockets.background(accept)
 
     def _watch(self, peer: socket.socket, rank: int) -> None:
         farewell = b""

@@ -20,7 +20,7 @@ class Worker:
         import transformers
 
         from raypar import nn
-        from raypar.nn.generation import Decoder
+        from raypar.nn.inference.generation import Decoder
 
         if dtype == "auto" and current().device.type == "cpu":
             dtype = "float32"  # Most CPUs are slow with half precision.
@@ -29,13 +29,13 @@ class Worker:
         self.runner: Any = Decoder(self.model) if generates else nn.pipeline(self.model)
 
     def end_tokens(self) -> set[int]:
-        from raypar.nn.generation import end_tokens
+        from raypar.nn.inference.generation import end_tokens
 
         return end_tokens(self.model)
 
     @split(join="list")
     def step(self, turns: list[Turn]) -> dict[int, int]:
-        from raypar.nn.sampling import Sampling
+        from raypar.nn.inference.sampling import Sampling
 
         ((keys, joining),) = turns
         tokens: dict[int, int] = self.runner.step(

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from raypar.cluster import codec
-from raypar.cluster.protocol import Task, Verb
-from raypar.cluster.reloading import edited_modules, refresh
 from raypar.layout.geometry import Geometry
-from raypar.world.dispatcher import Call
+from raypar.protocol.calls import Task, Verb
+from raypar.rpc import codec
+from raypar.rpc.reloading import edited_modules, refresh
+from raypar.world.dispatch.dispatcher import Call
 
 
 class Reloads:

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from raypar.cluster.protocol import Reply, Task, Verb
+from raypar.protocol.calls import Reply, Task, Verb
 from raypar.rank.marks import Mark
-from raypar.world.dispatcher import Call
-from raypar.world.echo import Sink
+from raypar.world.dispatch.call import END, Shape, Spread, with_simple_arguments
+from raypar.world.dispatch.dispatcher import Call
+from raypar.world.display.echo import Sink
 from raypar.world.future import Future
 from raypar.world.session import Session
-from raypar.world.spread import END, Shape, Spread, with_simple_arguments
 
 
 class Kept:

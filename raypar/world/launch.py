@@ -12,11 +12,11 @@ from typing import Any
 import ray
 
 from raypar.cluster.embedded import connect, ensure_ray
-from raypar.cluster.options import Options
 from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
-from raypar.world.link import find, is_client, make_way
-from raypar.world.progress import progress
+from raypar.protocol.options import Options
+from raypar.world.coordinator_client import find, is_client, make_way
+from raypar.world.display.progress import progress
 from raypar.world.session import Session
 from raypar.world.world import World
 

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from raypar.cluster.functions import Pickled
-from raypar.cluster.options import Options
-from raypar.cluster.parcels import Pool
-from raypar.cluster.protocol import RankInfo, Recipe, Task, Verb, forget
 from raypar.errors import RankDied, RayparError, UsageError
+from raypar.protocol.calls import RankInfo, Recipe, Task, Verb, forget
+from raypar.protocol.options import Options
 from raypar.rank.state import current_or_none
+from raypar.rpc.functions import Pickled
+from raypar.rpc.segment_pool import Pool
 from raypar.tracebacks import current_shell
 from raypar.world.autoreload import Reloads
-from raypar.world.courier import Courier
-from raypar.world.dispatcher import Call, Dispatcher
-from raypar.world.link import Link
-from raypar.world.progress import Tell, progress
+from raypar.world.coordinator_client import Link
+from raypar.world.dispatch.dispatcher import Call, Dispatcher
+from raypar.world.dispatch.runner import Courier
+from raypar.world.display.progress import Tell, progress
 
 if TYPE_CHECKING:
     from raypar.world.calls import Kept

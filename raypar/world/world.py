@@ -10,18 +10,18 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from raypar.cluster.protocol import RankInfo, Recipe, Verb
-from raypar.cluster.tracing import timeline
 from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
+from raypar.protocol.calls import RankInfo, Recipe, Verb
 from raypar.rank.marks import Mark, mark_of, name_of
+from raypar.worker.tracing import timeline
 from raypar.world.calls import Callee, Kept, Stream
-from raypar.world.dispatcher import Call
+from raypar.world.dispatch.call import Shape, Spread
+from raypar.world.dispatch.dispatcher import Call
+from raypar.world.display.picture import world_picture
 from raypar.world.future import Future
 from raypar.world.handle import Handle
-from raypar.world.picture import world_picture
 from raypar.world.session import Session
-from raypar.world.spread import Shape, Spread
 
 
 class World:

@@ -7,6 +7,12 @@ import torch.distributed as dist
 import raypar
 from tests import chaos
 from tests.conformance import CHECKS, Groups
+from tests.coordinator.test_recovery import (  # noqa: F401
+    test_a_second_failure_during_recovery,
+    test_an_error_in_the_middle_of_a_stream,
+    test_an_unrelated_error_between_forward_and_backward_changes_nothing,
+    test_training_goes_on_after_an_error_in_the_forward_or_backward_pass,
+)
 from tests.faults import FAULTS, ON_NCCL
 from tests.helpers import assert_works
 from tests.nn.test_context_and_experts import (  # noqa: F401
@@ -17,12 +23,6 @@ from tests.nn.test_pipeline import (  # noqa: F401
     test_a_bad_batch_costs_only_its_step,
     test_a_sequential_with_its_own_loss_accumulates_over_microbatches_of_any_shape,
     test_a_step_matches_one_process,
-)
-from tests.test_recovery import (  # noqa: F401
-    test_a_second_failure_during_recovery,
-    test_an_error_in_the_middle_of_a_stream,
-    test_an_unrelated_error_between_forward_and_backward_changes_nothing,
-    test_training_goes_on_after_an_error_in_the_forward_or_backward_pass,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The last call was cancelled")

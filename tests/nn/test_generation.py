@@ -5,7 +5,7 @@ import torch
 
 import raypar
 from raypar import nn
-from raypar.nn.sampling import Sampling
+from raypar.nn.inference.sampling import Sampling
 from tests.nn import oracle
 from tests.nn.oracle import pair
 

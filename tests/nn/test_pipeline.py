@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
-from raypar.nn.schedule import one_forward_one_backward, steps
+from raypar.nn.training.schedule import one_forward_one_backward, steps
 from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, pair, step_matches_one_process, text
 
 

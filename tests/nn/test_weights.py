@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import raypar
 from raypar import nn
-from raypar.nn import manifest, transfer
-from raypar.nn.inventory import inventory
+from raypar.nn.core.inventory import inventory
+from raypar.nn.weights import manifest, transfer
 from tests.nn.oracle import assert_same, close, own_rows, pair, text, text_for, tiny
 
 FORMAT_1 = Path(__file__).with_name("checkpoint-1")

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raypar
-from raypar.cluster.protocol import RankInfo, Vitals
 from raypar.notebook.folding import Lines, _merged, folded
 from raypar.notebook.selection import select
 from raypar.notebook.slices import slices_picture
-from raypar.world.picture import world_picture
+from raypar.protocol.calls import RankInfo, Vitals
+from raypar.world.display.picture import world_picture
 from tests.helpers import ROOT, cli
 
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from raypar import Layout
+from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
-from raypar.comm.generation import Site
 from raypar.comm.groups import Groups
 from raypar.comm.store import open_store
 from raypar.rank import setup, state

@@ -102,7 +102,7 @@ def test_stops_characters_seeds_and_several_choices(client, expected):
 
 def _watch_steps():
     """Make rank 1 raise on one token, and have every rank note the size of each step."""
-    from raypar.nn.generation import Decoder
+    from raypar.nn.inference.generation import Decoder
 
     original = Decoder.original = getattr(Decoder, "original", Decoder.step)
 
@@ -116,7 +116,7 @@ def _watch_steps():
 
 
 def _sizes():
-    return raypar.nn.generation.Decoder.sizes
+    return raypar.nn.inference.generation.Decoder.sizes
 
 
 def test_requests_join_and_leave_and_one_that_raises_fails_alone(client, expected):

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from raypar.comm import wire
 from raypar.comm.backend import Message, Operation
 from raypar.comm.cpu import shared
 from raypar.comm.cpu.gloo import GlooTransport
 from raypar.comm.cpu.handshake import Handshake
-from raypar.comm.cpu.mail import Mail
-from raypar.comm.generation import Generation
+from raypar.comm.cpu.p2p import Mail
+from raypar.comm.epoch import Generation
 from raypar.comm.records import Aborted, GroupInfo, Lane, Record
 from raypar.comm.work import Finished, Pending
+from raypar.ipc import sockets
 
 MOST_REHEARSED = 256
 
@@ -59,7 +59,7 @@ class CpuBackend:
             self._wake.notify_all()
             if not self._has_helper:
                 self._has_helper = True
-                wire.background(self._collectives)
+                sockets.background(self._collectives)
         return work
 
     def barrier(self, record: Record, blocking: bool) -> dist.Work:
@@ -159,7 +159,7 @@ class CpuBackend:
             self._wake.notify_all()
         if work.record.has_future:
             # A future's callback may issue a collective and wait for it, as DDP's PowerSGD hook does.
-            wire.background(work.finish, failure)
+            sockets.background(work.finish, failure)
         else:
             work.finish(failure)
         return True

@@ -10,12 +10,12 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from raypar.comm import wire
 from raypar.comm.backend import NEVER, Operation
 from raypar.comm.collectives import Collectives, plain_group
-from raypar.comm.generation import Generation
+from raypar.comm.epoch import Generation
 from raypar.comm.records import GroupInfo
 from raypar.comm.store import GenerationStore
+from raypar.ipc import sockets
 
 FORMING = timedelta(seconds=30)  # All members are known to be there by then.
 WATCH = timedelta(seconds=0.25)
@@ -88,7 +88,7 @@ class GlooTransport:
                 if "Operation timed out" not in str(error):
                     raise
             if was_aborted:
-                wire.background(_outlast, work, self._inner)
+                sockets.background(_outlast, work, self._inner)
                 self._generation.check()
             if was_aborted := self._generation.aborted:
                 self.abort()

@@ -11,10 +11,10 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple, NoReturn
 
-from raypar.comm import pace, wire
-from raypar.comm.bells import YIELD_SECONDS, Bell
-from raypar.comm.generation import Generation
+from raypar.comm.epoch import Generation
 from raypar.comm.records import GroupInfo, Record, digest
+from raypar.ipc import sockets, spinning
+from raypar.ipc.doorbells import YIELD_SECONDS, Bell
 
 CARD = struct.Struct("!Qqq")  # the signature's digest; elements that I send you; elements that I expect from you
 
@@ -68,9 +68,9 @@ class Handshake:
                 peer.sendall(CARD.pack(mark, splits[0][position], splits[1][position]) if splits else card)
             for position, peer, poller in peers:
                 if spin and not poller.poll(0):
-                    pace.spin(poller.poll, monotonic() + YIELD_SECONDS)
+                    spinning.spin(poller.poll, monotonic() + YIELD_SECONDS)
                 expected = CARD.pack(mark, splits[1][position], splits[0][position]) if splits else card
-                if wire.read(peer, CARD.size) != expected:
+                if sockets.read(peer, CARD.size) != expected:
                     self._generation.fail(f"rank {self._group.members[position]} does not match {record}")
         except OSError:
             self._lost(position)
@@ -83,7 +83,7 @@ class Handshake:
                 socket.send_fds(peer, [number.to_bytes(8)], [] if descriptor is None else [descriptor])
             for position, peer, _ in self.peers or ():  # noqa: B007
                 data, descriptors, _flags, _address = socket.recv_fds(peer, 8, 1)
-                answers.append((int.from_bytes(data + wire.read(peer, 8 - len(data))), descriptors))
+                answers.append((int.from_bytes(data + sockets.read(peer, 8 - len(data))), descriptors))
         except OSError:
             for _, descriptors in answers:
                 for each in descriptors:
@@ -103,7 +103,7 @@ class Handshake:
     def _connect(self) -> list[Peer]:
         generation, me, name = self._generation, self._generation.site.rank, digest(self._group.key)
         members = list(enumerate(self._group.members))
-        found = [(index, generation.dial(rank, name, wire.CHECKS)) for index, rank in members if rank > me]
+        found = [(index, generation.dial(rank, name, sockets.CHECKS)) for index, rank in members if rank > me]
         found += [(index, generation.answer(rank, name)) for index, rank in members if rank < me]
         self.peers = [Peer(index, peer, select.poll()) for index, peer in sorted(found, key=lambda each: each[0])]
         for peer in self.peers:

@@ -22,20 +22,20 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from raypar.comm import bells, segments
 from raypar.comm.backend import Operation
 from raypar.comm.collectives import Collectives, split_elements
 from raypar.comm.cpu.handshake import Handshake
-from raypar.comm.memory import read_into
 from raypar.comm.records import Record
 from raypar.comm.signatures import reduction
+from raypar.ipc import doorbells, segments
+from raypar.ipc.tensors import read_into
 from raypar.layout.shares import share_bounds
 
 HALF_BYTES = 2 << 20
 RELAY_BYTES = 1 << 20
 RELAY_OFFSET = 2048  # A large tensor starts near a page's start, and a copy between like offsets is slower.
 MOST_MEMBERS = 64
-SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * bells.BYTES
+SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * doorbells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
 
 Repeat = Callable[[Tensor, Record], None]
@@ -93,9 +93,9 @@ def connect(handshake: Handshake, position: int) -> SharedTransport | None:
     return SharedTransport(handshake, position, memory)
 
 
-def _bell(segment: memoryview, receiver: int) -> bells.Bell:
-    start = 2 * HALF_BYTES + receiver * bells.BYTES
-    return bells.Bell(segment[start : start + bells.BYTES])
+def _bell(segment: memoryview, receiver: int) -> doorbells.Bell:
+    start = 2 * HALF_BYTES + receiver * doorbells.BYTES
+    return doorbells.Bell(segment[start : start + doorbells.BYTES])
 
 
 class SharedTransport(Collectives):

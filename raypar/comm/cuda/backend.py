@@ -21,7 +21,7 @@ from raypar.comm.cuda.communicator import Alone, Communicator, Transfer
 from raypar.comm.cuda.connection import Connection
 from raypar.comm.cuda.connections import Connections
 from raypar.comm.cuda.work import Queued
-from raypar.comm.generation import Generation
+from raypar.comm.epoch import Generation
 from raypar.comm.records import GroupInfo, Record
 from raypar.comm.store import GenerationStore
 from raypar.comm.work import Finished

@@ -14,7 +14,7 @@ import torch
 from raypar.comm.cuda import runtime
 from raypar.comm.cuda.communicator import Communicator, Transfer
 from raypar.comm.cuda.rendezvous import meet
-from raypar.comm.generation import Generation
+from raypar.comm.epoch import Generation
 from raypar.comm.records import Record
 from raypar.comm.store import GenerationStore
 from raypar.errors import UsageError

@@ -12,7 +12,7 @@ import torch
 
 from raypar.comm.cuda import graphs
 from raypar.comm.cuda.connection import Connection, poll_until
-from raypar.comm.generation import Generation
+from raypar.comm.epoch import Generation
 from raypar.comm.records import ABORT_SECONDS, Record
 
 CLOSE_SECONDS = 5.0

@@ -1,0 +1,1 @@
+"""What processes share or wait on: sockets, shared memory and semaphores."""

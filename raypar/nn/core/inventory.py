@@ -1,0 +1,126 @@
+"""A rank's tensors as parts of the whole model's."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from raypar.nn.core import ops
+from raypar.nn.core.host import device_group
+from raypar.nn.core.shards import Shard, shards_of
+from raypar.rank.context import Rank
+from raypar.rank.state import current
+
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
+
+
+class Block(NamedTuple):
+    """A box of the whole tensor that starts at `offsets`, as a view of this rank's."""
+
+    offsets: tuple[int, ...]
+    data: Tensor
+
+
+class Held(NamedTuple):
+    tensor: Tensor
+    shard: Shard | None = None
+    names: tuple[str, ...] = ()  # More than one if it is tied. The first is the one that it is stored under.
+    is_expert: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shard.shape if self.shard else tuple(self.tensor.shape)
+
+    def blocks(self, owned: bool = False) -> list[Block]:
+        """With `owned`, the blocks of any two ranks are either the same or apart."""
+        data, offsets = self.tensor.detach(), (0,) * self.tensor.ndim
+        if is_dtensor(data):
+            from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+            spread: Any = data
+            offsets = compute_local_shape_and_global_offset(spread.shape, spread.device_mesh, spread.placements)[1]
+            data = spread.to_local()
+        if self.shard is None:
+            return [Block(tuple(offsets), data)] if data.numel() or not self.tensor.numel() else []
+        dim, found = self.shard.dim, []
+        for (start, stop), at in self.shard.pieces(owned):
+            first, end = max(at, offsets[dim]), min(at + stop - start, offsets[dim] + data.size(dim))
+            if first < end and data.numel():
+                place = (*offsets[:dim], start + first - at, *offsets[dim + 1 :])
+                found.append(Block(place, data.narrow(dim, first - offsets[dim], end - first)))
+        return found
+
+
+def inventory(model: nn.Module) -> dict[str, Held]:
+    """Parameters and persistent buffers, under the names that they have in the whole model."""
+    model = unwrapped(model)
+    stages = vars(model).get("_raypar_stages")
+    experts = {
+        id(each) for parent in model.modules() if vars(parent).get("_raypar_experts") for each in parent.modules()
+    }
+    found = {}
+    for tensor, places in slots_by_tensor(model).items():
+        path, module, name = places[0]
+        names = stages.names.get(path, (path,)) if stages else tuple(each[0] for each in places)
+        found[names[0]] = Held(tensor, shards_of(module).get(name), names, id(module) in experts)
+    return found
+
+
+def slots_by_tensor(model: nn.Module) -> dict[Tensor, list[tuple[str, nn.Module, str]]]:
+    """Everywhere that each tensor is registered: its path, its module and its name there."""
+    slots = defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        for wrapper in _WRAPPERS:
+            prefix = prefix.replace(wrapper, "")
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                slots[tensor].append((prefix + name, module, name))
+    return slots
+
+
+def make_equal(model: nn.Module, me: Rank, *axes: str) -> None:
+    """Where the ranks along `axes` hold different weights, give all the first one's. Experts are seeded alike."""
+    group = device_group(me, *axes)
+    if group.size() == 1:
+        return
+    held = [each.tensor for each in inventory(model).values() if not each.is_expert]
+    tensors = [each.detach() for each in held if not each.is_meta and not is_dtensor(each)]
+    sums = ops.all_objects([_checksum(each) for each in tensors], group)
+    for tensor, *each_ranks in zip(tensors, *sums, strict=True):
+        if len(set(each_ranks)) > 1:
+            moved = tensor.to(me.device)
+            dist.broadcast(moved, group=group, group_src=0)
+            tensor.copy_(moved)
+
+
+def rank_of(model: nn.Module) -> Rank:
+    """The context that the model was sharded in, which a call through another layout does not change."""
+    ranks = (vars(each).get("_raypar_rank") for each in model.modules())
+    return next(filter(None, ranks), None) or current()
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    while (
+        inner := model.module if isinstance(model, DistributedDataParallel) else model._modules.get("_orig_mod")
+    ) is not None:
+        model = inner
+    return model
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _checksum(tensor: Tensor) -> tuple[int, ...]:
+    """Of the bits, since a sum of floats depends on the number of threads."""
+    flat = tensor.reshape(-1)
+    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32))
+    return tuple(int(part.sum()) for part in words.split(1 << 22))

@@ -1,0 +1,136 @@
+"""Collectives that autograd sees through.
+
+Along tp every rank computes the same loss, which counts once. Along the other axes the ranks' losses add up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from raypar.comm.durable import DurableGroup
+from raypar.nn.core.shards import Shard
+
+Move = Callable[[Tensor], Tensor]
+
+
+class _Paired(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, there: Move, back: Move) -> Tensor:
+        ctx.back = back
+        return there(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(grad), None, None
+
+
+def paired(tensor: Tensor, there: Move, back: Move) -> Tensor:
+    """`there(tensor)`, whose gradient is `back(grad)`."""
+    function: Any = _Paired
+    return function.apply(tensor, there, back) if is_tracked(tensor) else there(tensor)
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    all_reduce(total, group)
+    return total
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup) -> None:
+    """Nothing in a group of one, for which torch's own NCCL would make a communicator."""
+    if group.size() > 1:
+        dist.all_reduce(tensor, group=group)
+
+
+def enter(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """A replicated tensor goes into sharded work. Forward: nothing. Backward: the sum."""
+    return paired(tensor, _same, lambda grad: summed(grad, group))
+
+
+def leave(partial: Tensor, group: ProcessGroup) -> Tensor:
+    """Sharded work ends. Forward: the sum, which may overwrite `partial`. Backward: nothing."""
+    if is_tracked(partial):
+        return paired(partial, lambda each: summed(each, group), _same)
+    # Decoding has two of these per layer and token, and torch's way to the group would take as long as they do.
+    short = isinstance(group, DurableGroup) and type(partial) is Tensor and not torch.compiler.is_compiling()
+    if not (short and group.router.repeat_all_reduce(partial, "sum")):  # type: ignore[attr-defined]
+        all_reduce(partial, group)
+    return partial
+
+
+def with_copies_summed(weight: Tensor, shard: Shard, group: ProcessGroup) -> Tensor:
+    """Forward: nothing. Backward: each copy of a span gets the sum of all copies' gradients."""
+
+    def back(grad: Tensor) -> Tensor:
+        grad, starts, lengths = grad.clone(), dict(shard.pieces()), [stop - start for start, stop in shard.copied]
+        rows = grad.movedim(shard.dim, 0)
+        totals = rows.new_zeros(sum(lengths), *rows.shape[1:])
+        pairs = [
+            (rows[starts[span] : starts[span] + len(total)], total)
+            for span, total in zip(shard.copied, totals.split(lengths), strict=True)
+            if span in starts
+        ]
+        for own, total in pairs:
+            total.copy_(own)
+        dist.all_reduce(totals, group=group)
+        for own, total in pairs:
+            own.copy_(total)
+        return grad
+
+    return paired(weight, _same, back)
+
+
+def gathered(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Every rank's tensor, end to end along `dim`. Outside autograd."""
+    if len(sizes) == 1:
+        return tensor.clone()
+    shape = list(tensor.shape)
+    shape[dim] = max(sizes)
+    padded, *parts = (tensor.new_empty(shape) for _ in range(len(sizes) + 1))
+    padded.narrow(dim, 0, tensor.size(dim)).copy_(tensor)
+    dist.all_gather(parts, padded, group=group)
+    return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
+
+
+def gather(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup, losses_add: bool = False) -> Tensor:
+    """Forward: `gathered`. Backward: this rank's slice, of the sum if the ranks' losses add up."""
+
+    def back(grad: Tensor) -> Tensor:
+        total = summed(grad, group) if losses_add else grad
+        return total.narrow(dim, sum(sizes[: group.rank()]), sizes[group.rank()]).contiguous()
+
+    return paired(tensor, lambda each: gathered(each, dim, sizes, group), back)
+
+
+def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Send `sent[i]` rows to rank i, and take `received[i]` from it. Backward: the way back."""
+
+    def move(tensor: Tensor, going: Sequence[int], coming: Sequence[int]) -> Tensor:
+        if group.size() == 1:
+            return tensor.clone()
+        result = tensor.new_empty(sum(coming), *tensor.shape[1:])
+        dist.all_to_all_single(result, tensor.contiguous(), list(coming), list(going), group=group)
+        return result
+
+    return paired(rows, lambda each: move(each, sent, received), lambda grad: move(grad, received, sent))
+
+
+def all_objects(value: Any, group: ProcessGroup) -> list[Any]:
+    values = [value] * group.size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

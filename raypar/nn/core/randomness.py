@@ -1,0 +1,83 @@
+"""Dropout under tensor parallelism: equal where activations are replicated, different where they are sharded.
+
+Both kinds draw from torch's default generators, which is what activation checkpointing saves and restores.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raypar.nn.core import host
+from raypar.rank.context import Rank
+
+
+class Dice:
+    def __init__(self, me: Rank) -> None:
+        self._me = me
+        self._shared: list[Tensor] | None = None  # Put aside between a column layer and the next row layer.
+
+    def govern(self, module: nn.Module) -> None:
+        forward = functools.partial(self._forward, module, module.forward)
+        module.forward = functools.update_wrapper(forward, module.forward)
+
+    def enter_sharded(self) -> None:
+        if self._shared is None:
+            seed, generators = draw_seed(), _defaults(self._me.device)
+            self._shared = [each.get_state() for each in generators]
+            for each in generators:
+                each.manual_seed(seed + self._me.coords.tp)
+
+    def leave_sharded(self) -> None:
+        if self._shared is not None:
+            _restore(self._me.device, self._shared)
+            self._shared = None
+
+    def _forward(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not module.training:
+            return forward(*args, **kwargs)
+        # Agreed anew each time, so neither a failed call nor a rank's own use of random numbers can part them.
+        with seeded(host.from_first(draw_seed() + self._me.rank, self._me, "tp"), self._me.device):
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._shared = None
+
+
+def has_dropout(model: nn.Module) -> bool:
+    return any(
+        isinstance(value, float) and value > 0 and ("drop" in name or "drop" in type(module).__name__.lower())
+        for module in model.modules()
+        for name, value in vars(module).items()
+    )
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the default generators for a block, and put them back after it."""
+    states = [each.get_state() for each in _defaults(device)]
+    for each in _defaults(device):
+        each.manual_seed(seed)
+    try:
+        yield
+    finally:
+        _restore(device, states)
+
+
+def _defaults(device: torch.device) -> list[torch.Generator]:
+    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_device]
+
+
+def _restore(device: torch.device, states: list[Tensor]) -> None:
+    for each, state in zip(_defaults(device), states, strict=True):
+        each.set_state(state)

@@ -1,0 +1,102 @@
+"""The Llama layer, for generation only, in as few Python calls as it can be.
+
+Decoding a token is a few small products per layer, and transformers' modules take nearly as long around them. Those
+modules still run wherever this might differ from them: with hooks, adapters, FSDP or another family.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raypar.nn.core import ops
+from raypar.nn.core.attention import Attend
+from raypar.nn.layers.linear import ColumnLinear, RowLinear
+from raypar.nn.models.stages import Stages
+
+KINDS = ("llama", "mistral", "qwen2", "qwen3")
+Layer = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
+
+
+class Lean:
+    """It holds the model's own parameters, and copies none."""
+
+    def __init__(self, model: Any, stages: Stages) -> None:
+        self._base, self._last = model.base_model, stages.count - 1
+        self._chunks = {chunk: [_layer(self._base.layers[at]) for at in own] for chunk, own in stages.chunks.items()}
+
+    @staticmethod
+    def suits(model: Any) -> bool:
+        return model.config.model_type in KINDS and all(map(_is_unchanged, model.base_model.layers.modules()))
+
+    def run(self, chunk: int, hidden: Tensor | None, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The chunk's output; after the last, the final hidden state."""
+        x: Tensor = self._base.embed_tokens(ids) if hidden is None else hidden
+        cos, sin = self._base.rotary_emb(x, positions)
+        first, second = sin.chunk(2, -1)
+        sin = torch.cat((-first, second), -1)  # So that rotating half of a head is one roll.
+        for layer in self._chunks[chunk]:
+            x = layer(x, cos, sin, attend)
+        return self._base.norm(x) if chunk == self._last else x
+
+
+def _layer(layer: Any) -> Layer:
+    attention, mlp = layer.self_attn, layer.mlp
+    before, between = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
+    query, key, value, out = (_linear(getattr(attention, f"{name}_proj")) for name in "qkvo")
+    gate, up, down = map(_linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
+    number, size, scale, activate = attention.layer_idx, attention.head_dim, attention.scaling, mlp.act_fn.forward
+    own_window = attention.config.sliding_window if attention.config.model_type == "mistral" else None
+    window = getattr(attention, "sliding_window", own_window)
+
+    def run(x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        shape, h = (1, x.size(1), -1, size), before(x)
+        q, k, v = query(h).view(shape), key(h).view(shape), value(h).view(shape)
+        if norms:
+            q, k = norms[0](q), norms[1](k)
+        both = torch.cat((q, k), 2).transpose(1, 2)
+        q, k = (both * cos).add_(both.roll(size // 2, -1).mul_(sin)).split_with_sizes((q.size(2), k.size(2)), 1)
+        x = out(attend(number, q, k, v.transpose(1, 2), scale, 0.0, window).reshape(shape[:3])).add_(x)
+        h = between(x)
+        return down(activate(gate(h)).mul_(up(h))).add_(x)
+
+    return run
+
+
+def _norm(module: Any) -> Callable[[Tensor], Tensor]:
+    weight, eps = module.weight, module.variance_epsilon
+    if weight.dtype != torch.float32:
+        return module.forward  # type: ignore[no-any-return]  # It rounds before it scales.
+    return partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+
+
+def _linear(module: Any) -> Callable[[Tensor], Tensor]:
+    weight, bias, linear = module.weight, module.bias, functional.linear
+    if isinstance(module, RowLinear) and bias is None:
+        group = module._raypar_rank.group("tp")
+        return lambda x: ops.leave(linear(x, weight), group)
+    if (
+        isinstance(module, RowLinear)
+        or getattr(module, "_repeats", None) is not None
+        or getattr(module, "gather", False)
+    ):
+        return module.forward  # type: ignore[no-any-return]
+    return lambda x: linear(x, weight, bias)
+
+
+def _is_unchanged(module: nn.Module) -> bool:
+    kind = type(module)
+    known = kind in (nn.Linear, nn.ModuleList, nn.SiLU, ColumnLinear, RowLinear)
+    # raypar's own hook on a shared norm matters only to gradients.
+    hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) - ("_raypar_rank" in vars(module) and not known)
+    return (
+        (known or kind.__module__.startswith(("transformers.", "raypar.")))
+        and not hooks
+        and "forward" not in vars(module)
+    )

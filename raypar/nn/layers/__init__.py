@@ -1,0 +1,1 @@
+"""Layers and losses that are sharded over tp, cp and ep."""

@@ -1,0 +1,104 @@
+"""Experts that are shared over ep, and the tokens' way to them and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raypar.errors import UsageError
+from raypar.layout.grid import DENSE_AXES
+from raypar.layout.shares import share_bounds
+from raypar.nn.core import host, ops
+from raypar.nn.core.randomness import draw_seed, seeded
+from raypar.rank.context import Rank
+from raypar.rank.state import current
+
+
+class Dispatched(NamedTuple):
+    """What `dispatch` brought here. Only `inputs` is public: each of this rank's experts' tokens, by its number."""
+
+    inputs: dict[int, Tensor]
+    by_expert: Tensor  # The order that sorts the arrived rows.
+    by_target: Tensor  # The order that sorted the rows that left.
+    sent: list[int]
+    received: list[int]
+    choices: torch.Size
+    me: Rank
+
+
+def dispatch(tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
+    """Send each of `[..., size]` tokens to its `[..., k]` chosen experts, of `experts` in all. None is dropped.
+
+    Each ep rank has a contiguous share of the experts, and gets their tokens as the result's `inputs`.
+    """
+    return _dispatch(tokens, choices, experts, current())
+
+
+def combine(outputs: Sequence[Tensor], dispatched: Dispatched, weights: Tensor) -> Tensor:
+    """Bring back the experts' outputs, given in the order of `inputs`, and sum each token's by its `[..., k]` weights."""
+    got, wanted = [len(each) for each in outputs], [len(each) for each in dispatched.inputs.values()]
+    if got != wanted or weights.shape != dispatched.choices:
+        raise UsageError(
+            f"combine needs outputs of {wanted} rows and weights of {list(dispatched.choices)}, "
+            f"not {got} and {list(weights.shape)}."
+        )
+    rows = torch.cat(list(outputs))[dispatched.by_expert.argsort()]
+    back = ops.all_to_all(rows, dispatched.received, dispatched.sent, dispatched.me.group("ep"))
+    chosen = back[dispatched.by_target.argsort()].view(*dispatched.choices, back.size(-1))
+    return (chosen * weights.unsqueeze(-1).to(chosen.dtype)).sum(-2)
+
+
+class Experts(nn.ModuleDict):
+    """This rank's share of `count` experts, each built by `make(number)` and named as in a whole `ModuleList`.
+
+    An expert's replicas start with equal weights. `reduce_gradients`, `clip_grad_norm` and checkpoints know them.
+    """
+
+    def __init__(self, count: int, make: Callable[[int], nn.Module]) -> None:
+        super().__init__()
+        me = self._raypar_rank = current()
+        self.count, self._raypar_experts, seed = count, True, draw_seed(me.generator(*DENSE_AXES))
+        for number in range(*_bounds(count, me)[me.coords.ep]):
+            with seeded(seed + number, me.device):
+                self[str(number)] = make(number)
+
+    def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """Each token's weighted sum of its chosen experts' outputs. An expert with no tokens runs on none."""
+        dispatched = _dispatch(tokens, choices, self.count, self._raypar_rank)
+        return combine([self[str(number)](rows) for number, rows in dispatched.inputs.items()], dispatched, weights)
+
+
+def _bounds(experts: int, me: Rank) -> list[tuple[int, int]]:
+    if experts < me._geometry.ep:
+        raise UsageError(f"{experts} experts cannot be shared among ep={me._geometry.ep} ranks. Use a smaller ep.")
+    return share_bounds(experts, me._geometry.ep)
+
+
+def _dispatch(tokens: Tensor, choices: Tensor, experts: int, me: Rank) -> Dispatched:
+    if tokens.shape[:-1] != choices.shape[:-1] or choices.is_floating_point():
+        raise UsageError(
+            f"Tokens of {list(tokens.shape)} need whole-number choices of {[*tokens.shape[:-1], 'k']}, "
+            f"not {choices.dtype} of {list(choices.shape)}."
+        )
+    flat, bounds, group = choices.flatten(), _bounds(experts, me), me.group("ep")
+    own = range(*bounds[me.coords.ep])
+    wrong = host.outside(flat, experts)
+    counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)  # The last counts wrong choices.
+    counts.index_add_(0, flat.long().masked_fill(wrong, experts), torch.ones_like(flat, dtype=torch.int64))
+    coming = ops.all_to_all(counts[:-1], [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)
+    # The layer's one wait for the device. No token is dropped or padded, so the shapes depend on the choices.
+    known = torch.cat([counts, coming]).cpu()
+    going, table = known[: experts + 1].tolist(), known[experts + 1 :].view(len(bounds), len(own))
+    me._process.groups.check()  # After an abort the counts are garbage, and would size the kernels below.
+    if going[-1]:
+        raise UsageError(f"A token chose expert {int(flat[wrong][0])}, but they are numbered 0 to {experts - 1}.")
+    sent, received = [sum(going[start:stop]) for start, stop in bounds], table.sum(1).tolist()
+    by_target = flat.argsort(stable=True)
+    arrived = ops.all_to_all(tokens.reshape(-1, tokens.size(-1))[by_target // choices.size(-1)], sent, received, group)
+    numbers = torch.arange(len(own), device=flat.device).repeat(len(bounds))
+    by_expert = numbers.repeat_interleave(coming, output_size=sum(received)).argsort(stable=True)
+    inputs = dict(zip(own, arrived[by_expert].split(table.sum(0).tolist()), strict=True))
+    return Dispatched(inputs, by_expert, by_target, sent, received, choices.shape, me)

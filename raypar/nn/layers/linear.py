@@ -1,0 +1,184 @@
+"""Linear and embedding layers that are sharded over tp. Each is made from the whole layer, and keeps its names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raypar.errors import UsageError
+from raypar.nn.core import host, ops
+from raypar.nn.core.randomness import Dice
+from raypar.nn.core.shards import Shard, Spans, even_groups, mark, shards_of, spans_for, unit_columns, units_needed
+from raypar.rank.state import current
+
+
+class Entrance:
+    """Lets sibling column layers with the same input share one all-reduce in the backward pass."""
+
+    def __init__(self, siblings: int = 1) -> None:
+        self._siblings, self._left = siblings, 0
+        self._last: tuple[Tensor, int, Tensor] | None = None
+
+    def __call__(self, tensor: Tensor, group: Any) -> Tensor:
+        if self._last is None or self._last[0] is not tensor or self._last[1] != tensor._version:
+            self._last, self._left = (tensor, tensor._version, ops.enter(tensor, group)), self._siblings
+        entered, self._left = self._last[2], self._left - 1
+        if not self._left:
+            self._last = None
+        return entered
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Entrance, (self._siblings,)  # A copy of the model takes no activation with it.
+
+
+class Sharded(nn.Module):
+    weight: nn.Parameter
+    dice: Dice | None = None
+
+    def __init__(self, whole: nn.Module) -> None:
+        super().__init__()
+        self._raypar_rank = current()
+        self.train(whole.training)
+
+    def extra_repr(self) -> str:
+        shard = shards_of(self)["weight"]
+        spans = ", ".join(f"{start}:{stop}" for start, stop in shard.spans[shard.index])
+        return f"{spans} along dim {shard.dim} of {list(shard.shape)}"
+
+    def _take(self, name: str, whole: nn.Parameter | None, dim: int, spans: Spans) -> None:
+        if whole is not None:
+            mark(self, name, Shard(tuple(whole.shape), dim, spans, self._raypar_rank.coords.tp))
+        self.register_parameter(name, None if whole is None else shards_of(self)[name].cut(whole))
+
+
+class ColumnLinear(Sharded):
+    """A linear layer whose outputs are shared over tp. Its input is the same on every rank.
+
+    Args:
+        linear: The whole `torch.nn.Linear`, or GPT-2's `Conv1D`.
+        unit: Outputs are shared in whole units of this size, such as an attention head's.
+        parts: For fused projections: their number, or each one's units, as in `(9, 3, 3)`. A rank's output has its
+            share of each, end to end.
+        heads: The number of query heads, if this layer has fewer. Each rank gets the heads that its queries need,
+            some of them repeated in the output so that each serves as many queries.
+        gather: Return all outputs, on every rank.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self, linear: nn.Module, *, unit: int = 1, parts: int | Sequence[int] = 1, heads: int | None = None,
+        gather: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(linear)
+        weight, bias, self._transposed = _parts_of(linear)
+        width, me = weight.size(int(self._transposed)), self._raypar_rank
+        counts = _counts(width, unit, parts)
+        heads = heads or max(counts)
+        if gather and counts != [heads]:
+            raise UsageError("gather=True cannot be combined with parts or heads.")
+        spans = spans_for(counts, heads, unit, me._geometry.tp)
+        self._take("weight", weight, int(self._transposed), spans)
+        self._take("bias", bias, 0, spans)
+        self.gather, self.entrance = gather, Entrance()
+        self.units: list[int] = []  # Of each part, in this rank's output.
+        order: list[int] = []
+        for count in counts:
+            own = even_groups(units_needed(count, heads, me._geometry.tp)[me.coords.tp])
+            first = order[-1] + 1 if order else 0
+            order += [first + each for each in own]
+            self.units.append(len(own))
+        self._repeats = unit_columns(order, unit).to(me.device) if len(order) > order[-1] + 1 else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = self.local(input)
+        if self.gather:
+            return ops.gather(output, -1, shards_of(self)["weight"].sizes, self._raypar_rank.group("tp"))
+        if self.dice is not None and self.training:
+            self.dice.enter_sharded()
+        return output
+
+    def local(self, input: Tensor) -> Tensor:
+        """This rank's outputs, even if `gather` is set."""
+        weight: Tensor = self.weight
+        bias: Tensor | None = self.bias
+        if torch.is_grad_enabled():
+            group, shards = self._raypar_rank.group("tp"), shards_of(self)
+            input = self.entrance(input, group) if input.requires_grad else input
+            if shards["weight"].copied:
+                weight = ops.with_copies_summed(weight, shards["weight"], group)
+                bias = None if bias is None else ops.with_copies_summed(bias, shards["bias"], group)
+        output = functional.linear(input, weight.t() if self._transposed else weight, bias)
+        return output if self._repeats is None else output.index_select(-1, self._repeats.to(output.device))
+
+
+class RowLinear(Sharded):
+    """A linear layer whose inputs are shared over tp, as a `ColumnLinear` with the same `unit` leaves them.
+
+    Its output is whole, and the same on every rank.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(self, linear: nn.Module, *, unit: int = 1) -> None:
+        super().__init__(linear)
+        weight, bias, self._transposed = _parts_of(linear)
+        dim = int(not self._transposed)
+        counts = _counts(weight.size(dim), unit, 1)
+        self._take("weight", weight, dim, spans_for(counts, counts[0], unit, self._raypar_rank._geometry.tp))
+        self.register_parameter("bias", bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.dice is not None:
+            self.dice.leave_sharded()
+        weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
+        if input.size(-1) != weight.size(1):
+            raise UsageError(
+                f"This row layer takes {weight.size(1)} features on this rank, but got {input.size(-1)}. "
+                "Feed it from a column layer with the same unit."
+            )
+        output = ops.leave(functional.linear(input, weight), self._raypar_rank.group("tp"))
+        return output if bias is None else output + bias.to(output.dtype)
+
+
+class VocabEmbedding(Sharded):
+    """An embedding whose rows are shared over tp. Its output is whole, and the same on every rank."""
+
+    def __init__(self, embedding: nn.Embedding) -> None:
+        super().__init__(embedding)
+        if type(embedding).forward is not nn.Embedding.forward:
+            raise UsageError(f"Only a plain Embedding can be sharded by vocabulary, not a {type(embedding).__name__}.")
+        if embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse:
+            raise UsageError("An embedding with max_norm, scale_grad_by_freq or sparse cannot be sharded.")
+        self.num_embeddings, self.embedding_dim = embedding.weight.shape
+        self.padding_idx, me = embedding.padding_idx, self._raypar_rank
+        spans = spans_for([self.num_embeddings], self.num_embeddings, 1, me._geometry.tp)
+        self._take("weight", embedding.weight, 0, spans)  # type: ignore[arg-type]
+        self._own = range(*spans[me.coords.tp][0])
+
+    def forward(self, input: Tensor) -> Tensor:
+        own, padding = self._own, self.padding_idx
+        rows = input - own.start
+        nearest = rows.clamp(0, len(own) - 1)
+        padding = padding - own.start if padding is not None and padding in own else None
+        found = functional.embedding(nearest, self.weight, padding).masked_fill((rows != nearest).unsqueeze(-1), 0)
+        found = host.guard_ids(input, self.num_embeddings, found, self._raypar_rank)
+        return ops.leave(found, self._raypar_rank.group("tp"))
+
+
+def _parts_of(linear: Any) -> tuple[nn.Parameter, nn.Parameter | None, bool]:
+    transposed = type(linear).__name__ == "Conv1D"
+    if type(linear).forward is not nn.Linear.forward and not transposed:
+        raise UsageError(f"Only a plain Linear can be sharded by columns or rows, not a {type(linear).__name__}.")
+    return linear.weight, linear.bias, transposed
+
+
+def _counts(width: int, unit: int, parts: int | Sequence[int]) -> list[int]:
+    counts = [width // max(1, unit * parts)] * parts if isinstance(parts, int) else list(parts)
+    if unit < 1 or sum(counts) * unit != width:
+        raise UsageError(f"A layer of {width} features is not made of parts={parts} in units of {unit}.")
+    return counts

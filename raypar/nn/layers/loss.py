@@ -1,0 +1,41 @@
+"""Cross-entropy on logits that are sharded by vocabulary."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from raypar.errors import UsageError
+from raypar.nn.core import host, ops
+from raypar.rank.context import Rank
+from raypar.rank.state import current
+
+
+def vocab_cross_entropy(logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+    """Cross-entropy of `[..., this rank's classes]` logits and `[...]` targets, without gathering the logits.
+
+    The result is the same on every tp rank. `reduction` is "mean", "sum" or "none".
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise UsageError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+    losses = token_losses(logits, target, ignore_index, current())
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
+
+
+def token_losses(logits: Tensor, target: Tensor, ignore_index: int, me: Rank) -> Tensor:
+    if logits.shape[:-1] != target.shape:
+        raise UsageError(
+            f"Logits of {list(logits.shape)} need targets of {list(logits.shape[:-1])}, not {list(target.shape)}."
+        )
+    group, counted = me.group("tp"), target != ignore_index
+    sizes = host.all_sizes(logits.size(-1), me, "tp")
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    column = target - sum(sizes[: me.coords.tp])
+    nearest = column.clamp(0, logits.size(-1) - 1)
+    picked = logits.gather(-1, nearest.unsqueeze(-1)).squeeze(-1).masked_fill(column != nearest, 0)
+    # Two numbers per token and rank: the log of its share of the denominator, and the target's logit if it has it.
+    both = ops.gather(torch.stack([logits.logsumexp(-1), picked]).unsqueeze(0), 0, [1] * len(sizes), group)
+    losses = (both[:, 0].logsumexp(0) - both[:, 1].sum(0)).masked_fill(~counted, 0)
+    return host.guard_ids(target.masked_fill(~counted, 0), sum(sizes), losses, me)

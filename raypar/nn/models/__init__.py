@@ -1,0 +1,1 @@
+"""Sharding whole models: plans, pipeline stages, and loading from Hugging Face."""

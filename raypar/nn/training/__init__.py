@@ -1,0 +1,1 @@
+"""Pipeline schedules, losses and gradients."""

@@ -1,0 +1,1 @@
+"""How messages travel: connections, framing, and the pickling of values and functions."""

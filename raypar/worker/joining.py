@@ -1,0 +1,64 @@
+"""Turning a placed process into a rank."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import Any
+
+import torch
+
+from raypar.cluster.planning import cuda_index
+from raypar.comm.cuda.cupy_check import require_cupy
+from raypar.comm.epoch import Site
+from raypar.comm.fabric import Fabric
+from raypar.comm.groups import Groups
+from raypar.comm.store import open_store
+from raypar.ipc import sockets
+from raypar.protocol.calls import Assignment, Location, Setting
+from raypar.protocol.options import Options
+from raypar.rank import setup
+from raypar.rank.context import Process, Rank
+from raypar.rank.settling import guard_optimizers
+from raypar.worker.control import Orders
+from raypar.worker.executor import Executor
+from raypar.worker.output import Capture
+from raypar.worker.server import Server
+
+
+def join(
+    options: Options,
+    setting: Setting,
+    own: Assignment,
+    here: Location,
+    store_socket: socket.socket | None,
+    capture: Capture,
+    coordinator: Any,
+    crew: int,
+) -> tuple[Executor, Server | None]:
+    size, timeout = options.layout.world_size, options.collective_timeout
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", own.threads)))
+    device = setup.bind_device(setting.device, cuda_index(own))
+    if options.collectives == "ray" and device.type == "cuda":
+        require_cupy()
+    if options.seed is not None:
+        setup.seed_everything(options.seed)
+    store = open_store(*setting.store, store_socket, max(options.start_timeout, timeout))
+    fabric = None
+    if options.recover:
+        fabric = Fabric(
+            Site(own.rank, device, here.address, setting.secret, store, here.node_id), timeout, options.collectives
+        )
+    elif interface := setup.interface_of(here.address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo listens wherever the host name points.
+    groups = Groups(device, timeout, fabric)
+    groups.start(store, own.rank, size)
+    setup.adopt_default_group(groups, own.rank, size)
+    neighbours = range(own.rank - own.local_rank, own.rank - own.local_rank + own.local_size)
+    process = Process(own.rank, neighbours, own.node_rank, device, setting.seed, groups, options.identity)
+    if groups.backend == "nccl":
+        guard_optimizers()
+    executor = Executor(Rank(process, options.layout, own.partition), capture)
+    server = Server(executor, here, setting.call_secret) if options.channel == "auto" else None
+    sockets.background(Orders(executor, server).follow, coordinator, crew, own.rank)
+    return executor, server

@@ -1,0 +1,1 @@
+"""What a person sees of a world: output, progress, its picture and its timeline."""

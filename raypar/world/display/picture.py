@@ -1,0 +1,43 @@
+"""A world's picture: its layout on its real nodes, with each rank's device, memory and state."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
+from raypar.layout.geometry import Geometry
+from raypar.layout.picture import Band, ranks_picture
+from raypar.layout.svg import BLANK, shade
+from raypar.protocol.calls import RankInfo, Vitals
+
+_HUES = MappingProxyType({"idle": 0.36, "busy": 0.58, "silent": 0.11, "dead": 0.0})
+
+
+def world_picture(
+    name: str, layout: Geometry, infos: Sequence[RankInfo], state: str, vitals: Mapping[int, Vitals]
+) -> str:
+    by_node = defaultdict(list)
+    for each in infos:
+        by_node[each.node_id, each.node].append(each.rank)
+    nodes = {f"node {number}: {address}": ranks for number, ((_, address), ranks) in enumerate(by_node.items())}
+    each_rank = [vitals.get(info.rank, Vitals("closed" if state == "closed" else "dead")) for info in infos]
+    sizes, states = [each.memory for each in each_rank], [each.state for each in each_rank]
+    most, devices = max(sizes), [each.device for each in infos]
+    counted = ", ".join(f"{count:,} {each}" for each, count in Counter(states).items())
+    where = "resident in each process" if devices[0] == "cpu" else "reserved by torch on each GPU"
+    bands = [
+        Band("device", "", [BLANK] * len(infos), devices),
+        Band(
+            "memory",
+            f"{where}; the most is {_size(most)}",
+            [shade(0.75, 0.92 - 0.2 * each / (most or 1)) for each in sizes],
+            [*map(_size, sizes)],
+        ),
+        Band("state", counted, [shade(_HUES[each], 0.72) if each in _HUES else BLANK for each in states], states),
+    ]
+    return ranks_picture(layout, nodes, bands, state, name)
+
+
+def _size(count: int) -> str:
+    return "-" if not count else f"{count / 2**30:.1f} GiB" if count >= 1000 * 2**20 else f"{count / 2**20:.0f} MiB"
