@@ -40,9 +40,15 @@ def run(
         from raypar.world.launch import launch
 
         with launch(
-            chosen, device=device, name=name, collective_timeout=collective_timeout, cpus_per_rank=cpus_per_rank,
-            recover=recover, collectives=collectives, ranks_per_gpu=ranks_per_gpu,
-        ) as world:  # fmt: skip
+            chosen,
+            device=device,
+            name=name,
+            collective_timeout=collective_timeout,
+            cpus_per_rank=cpus_per_rank,
+            recover=recover,
+            collectives=collectives,
+            ranks_per_gpu=ranks_per_gpu,
+        ) as world:
             try:
                 world.run(run_script, target, module, args or [])
             except (RankError, RankDied) as error:

@@ -54,12 +54,15 @@ def survey() -> dict[str, Node]:
     free = state.available_resources_per_node()
     return {
         each["NodeID"]: Node(
-            each["NodeID"], each["NodeManagerAddress"], each["Resources"], free.get(each["NodeID"], {}),
+            each["NodeID"],
+            each["NodeManagerAddress"],
+            each["Resources"],
+            free.get(each["NodeID"], {}),
             EMBEDDED_LABEL in each.get("Labels", {}),
         )
         for each in ray.nodes()
         if each["Alive"]
-    }  # fmt: skip
+    }
 
 
 def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:

@@ -36,7 +36,7 @@ class Message(NamedTuple):
 
 
 class Backend(Protocol):
-    """One group's traffic on one kind of device, for one generation. It closes each record when its operation ends."""
+    """One group's traffic on one kind of device, for one epoch. It closes each record when its operation ends."""
 
     def collective(self, operation: Operation, record: Record) -> dist.Work: ...
 

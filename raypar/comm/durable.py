@@ -47,7 +47,7 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
             tensors, opts = _listed(tensors), _options(c10d.AllreduceOptions, opts, **short)
         op, blocking, seconds = reduction(opts.reduceOp), not opts.asyncOp, opts.timeout.total_seconds()
         is_plain = blocking and len(tensors) == 1 and type(tensors[0]) is Tensor
-        if is_plain and self.router.repeat_all_reduce(tensors[0], op, seconds):
+        if is_plain and self.router.planned_all_reduce(tensors[0], op, seconds):
             return Finished(tensors)
         operation = Operation(lambda on: on.allreduce(tensors, opts), tensors, blocking, op)
         return self.router.collective(operation, "all_reduce", f"{shapes(tensors)}, {op}", seconds)

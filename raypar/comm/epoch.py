@@ -15,7 +15,7 @@ from typing import NoReturn, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
-from raypar.comm.flight_recorder import Journal
+from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.records import STOPPED, Aborted
 from raypar.ipc import sockets
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Site:
-    """What stays the same on a rank through all generations."""
+    """What stays the same on a rank through all epochs."""
 
     rank: int
     device: torch.device
@@ -51,12 +51,12 @@ class Part(Protocol):
         """Release it."""
 
 
-class Generation:
+class Epoch:
     """Owns every socket and transport, so that one `abort` wakes every wait on the host."""
 
     def __init__(self, site: Site, number: int) -> None:
         self.site, self.number = site, number
-        self.journal = Journal(site.rank)
+        self.recorder = FlightRecorder(site.rank)
         self.aborted = False
         self.fault: str | None = None  # Why a collective was cut short here, once the program has been told.
         self.changed = threading.Condition()

@@ -1,44 +1,44 @@
-"""A rank's connection to its peers, which outlives the generations of its transports."""
+"""A rank's connection to its peers, which outlives the epochs of its transports."""
 
 from __future__ import annotations
 
 import socket
 from collections.abc import Callable
 
-from raypar.comm.cpu.p2p import Mail
+from raypar.comm.cpu.p2p import P2P
 from raypar.comm.cuda.connections import Connections
-from raypar.comm.epoch import Generation, Site
+from raypar.comm.epoch import Epoch, Site
 from raypar.comm.records import ABORT_SECONDS, Record
 from raypar.ipc import sockets
 
 
 class Fabric:
-    """Holds the current generation. Groups look here at every operation, and form their transports on first use."""
+    """Holds the current epoch. Groups look here at every operation, and form their transports on first use."""
 
     stale = False  # Whether `catch_up` is due.
 
     def __init__(self, site: Site, timeout: float, collectives: str) -> None:
         self.site, self.timeout, self.collectives = site, timeout, collectives
         self._begin(0)
-        self._door = sockets.Door(site.host, site.node, site.secret, self._admit)
-        site.announce(self._door.address)
+        self._endpoint = sockets.Endpoint(site.host, site.node, site.secret, self._admit)
+        site.announce(self._endpoint.address)
 
     def renew(self, number: int) -> None:
-        """Leave an aborted generation behind. Closing Gloo takes tens of milliseconds, so nobody waits for it."""
-        old = self.generation
+        """Leave an aborted epoch behind. Closing Gloo takes tens of milliseconds, so nobody waits for it."""
+        old = self.epoch
         self.connections.begin_abort()  # The new communicators are not to be made while the old are freed.
         self.connections.wait_for_abort(ABORT_SECONDS)
         self._begin(number)
-        self.generation.journal.trace = old.journal.trace
+        self.epoch.recorder.trace = old.recorder.trace
         sockets.background(old.close)
 
     def catch_up(self) -> None:
         """A world's own fabric is renewed by its coordinator."""
 
     def interrupt(self) -> None:
-        """End the generation on the host. What has not ended on the device by now will never count as finished."""
+        """End the epoch on the host. What has not ended on the device by now will never count as finished."""
         self.connections.poll()
-        self.generation.abort()
+        self.epoch.abort()
 
     def wait_for_device(self, wanted: Callable[[Record], bool]) -> None:
         """Block the host until the `wanted` NCCL operations have truly ended, or raise `Aborted`."""
@@ -46,24 +46,24 @@ class Fabric:
             self.connections.wait(wanted)
 
     def close(self) -> None:
-        self._door.close()
-        self.generation.close()
+        self._endpoint.close()
+        self.epoch.close()
 
     def _begin(self, number: int) -> None:
-        generation = Generation(self.site, number)
-        mail, connections = Mail(generation), Connections(generation)
-        generation.own(mail)
-        generation.own(connections)
-        self.mail, self.connections, self.generation = mail, connections, generation
+        epoch = Epoch(self.site, number)
+        p2p, connections = P2P(epoch), Connections(epoch)
+        epoch.own(p2p)
+        epoch.own(connections)
+        self.p2p, self.connections, self.epoch = p2p, connections, epoch
 
     def _admit(self, peer: socket.socket, hello: bytes) -> None:
         self._greet(peer, *sockets.PEER_HELLO.unpack(hello))
 
     def _greet(self, peer: socket.socket, number: int, group: int, rank: int, purpose: int) -> None:
-        generation, mail = self.generation, self.mail
-        if number != generation.number:
+        epoch, p2p = self.epoch, self.p2p
+        if number != epoch.number:
             peer.close()
         elif purpose == sockets.MESSAGES:
-            mail.read_from(peer, group, rank)
+            p2p.read_from(peer, group, rank)
         else:
-            generation.called_by(rank, group, peer)
+            epoch.called_by(rank, group, peer)

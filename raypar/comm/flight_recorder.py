@@ -17,7 +17,7 @@ from raypar.sources import Origin, origin_of
 RECENT = 64
 
 
-class Journal:
+class FlightRecorder:
     """Counts operations by lane, keeps the latest, and knows which have not ended.
 
     `balance` is a checksum whose sum over all ranks is zero when every operation of the call met its match. So the

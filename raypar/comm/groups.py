@@ -141,16 +141,16 @@ class Groups:
     def check(self) -> None:
         """Raise `Aborted` if this call's collectives have been."""
         if self.fabric is not None:
-            self.fabric.generation.check()
+            self.fabric.epoch.check()
 
     @property
     def count(self) -> int:
         """Torch names new groups by counting them, so after a failed call all ranks must agree on this again."""
         return int(self._counts.get(None, c10d._world.group_count))
 
-    def renew(self, generation: int, count: int) -> None:
+    def renew(self, epoch: int, count: int) -> None:
         assert self.fabric is not None
-        self.fabric.renew(generation)
+        self.fabric.renew(epoch)
         self.restore()
         self._counts.clear()
         c10d._world.group_count = count
@@ -159,7 +159,7 @@ class Groups:
     def _switch(self, size: int | None, default: dist.ProcessGroup) -> None:
         # Ranks that sit out make no groups, so each width counts its own, from a number that no other reaches.
         self._counts[self._narrowed_to] = c10d._world.group_count
-        start = digest(f"{size} {self.fabric and self.fabric.generation.number}")
+        start = digest(f"{size} {self.fabric and self.fabric.epoch.number}")
         c10d._world.group_count, self._narrowed_to = self._counts.pop(size, start), size
         c10d._update_default_pg(default)
 

@@ -14,35 +14,35 @@ from raypar.comm.records import STOPPED, Record
 
 
 class LinkFabric(Fabric):
-    """No one coordinator sees both worlds, so the link keeps its generation's number in a store.
+    """No one coordinator sees both worlds, so the link keeps its epoch's number in a store.
 
-    A failed call on either side ends the generation and counts the number up. Each call reads it at its first use.
+    A failed call on either side ends the epoch and counts the number up. Each call reads it at its first use.
     """
 
     def __init__(self, name: str, site: Site, timeout: float, collectives: str) -> None:
         self.name = name
         self._lock = threading.Lock()
         super().__init__(site, timeout, collectives)
-        self.used = self.generation
+        self.used = self.epoch
 
     def begin_call(self) -> None:
         self.stale = True
 
     def catch_up(self) -> None:
         try:
-            self._reach(self.site.store.add("generation", 0))
+            self._reach(self.site.store.add("epoch", 0))
         except RuntimeError:
             self.abort("")
-        self.used, self.stale = self.generation, False
+        self.used, self.stale = self.epoch, False
 
     def abort(self, why: str) -> None:
-        """End the generation on both sides, unless the other has."""
-        generation, store = self.generation, self.site.store
-        if not generation.aborted:
+        """End the epoch on both sides, unless the other has."""
+        epoch, store = self.epoch, self.site.store
+        if not epoch.aborted:
             with contextlib.suppress(RuntimeError):
-                if store.add("generation", 0) == generation.number:
+                if store.add("epoch", 0) == epoch.number:
                     store.set("why", why)
-                    store.compare_set("generation", str(generation.number), str(generation.number + 1))
+                    store.compare_set("epoch", str(epoch.number), str(epoch.number + 1))
         self.interrupt()
 
     def wait_for_device(self, wanted: Callable[[Record], bool]) -> None:
@@ -58,36 +58,36 @@ class LinkFabric(Fabric):
             return None
         why = "The other world may have died or restarted; then connect them again."
         with contextlib.suppress(RuntimeError):
-            if self.site.store.add("generation", 0) > self.used.number:
+            if self.site.store.add("epoch", 0) > self.used.number:
                 why = self.site.store.get("why").decode()
         return f"On link {self.name!r}, {self.used.fault}. {why}"
 
     def waiting(self) -> tuple[str, float] | None:
         """The oldest operation that is waited for, and for how long. Wakes it if the other side has failed."""
-        generation = self.used
+        epoch = self.used
         self.connections.poll()
-        pending = [] if self.stale else [each for each in generation.journal.traffic().pending if each.waited]
+        pending = [] if self.stale else [each for each in epoch.recorder.traffic().pending if each.waited]
         if not pending:
             return None
-        if self._is_current(generation.number):
+        if self._is_current(epoch.number):
             return str(pending[0]), time.monotonic() - pending[0].started
-        generation.abort()
+        epoch.abort()
         if pending[0].on_device:  # The program may be in a wait of CUDA's, where it will not find out by itself.
-            generation.fault = generation.fault or STOPPED
+            epoch.fault = epoch.fault or STOPPED
         return None
 
     def _is_current(self, number: int) -> bool:
         try:
-            return self.site.store.add("generation", 0) == number
+            return self.site.store.add("epoch", 0) == number
         except RuntimeError:
             return False
 
     def _reach(self, number: int) -> None:
         with self._lock:
-            if number > self.generation.number:
-                self.generation.abort()
+            if number > self.epoch.number:
+                self.epoch.abort()
                 self.renew(number)
 
     def _greet(self, peer: socket.socket, number: int, group: int, rank: int, purpose: int) -> None:
-        self._reach(number)  # The other world may be the first to use a new generation.
+        self._reach(number)  # The other world may be the first to use a new epoch.
         super()._greet(peer, number, group, rank, purpose)

@@ -12,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from raypar.comm.backend import Backend, Message, Operation
 from raypar.comm.cpu.backend import CpuBackend
 from raypar.comm.cuda.backend import NcclBackend
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.fabric import Fabric
 from raypar.comm.records import GroupInfo, Lane, Record, Splits
 from raypar.comm.signatures import shapes
@@ -20,7 +20,7 @@ from raypar.comm.work import Batch
 
 
 class Router:
-    """The part of a durable group that changes with the generation."""
+    """The part of a durable group that changes with the epoch."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Router:
         self._options = options
         self._lane = Lane(group.key)
         self._lock = threading.Lock()
-        self._generation = fabric.generation
+        self._epoch = fabric.epoch
         self._cpu: CpuBackend | None = None
         self._nccl: NcclBackend | None = None
         self._batches: dict[int, tuple[Batch, list[Message]]] = {}  # Those that are open, by thread.
@@ -49,30 +49,30 @@ class Router:
         self, operation: Operation, op: str, details: str, seconds: float, splits: Splits = None
     ) -> dist.Work:
         """`seconds` is the operation's own timeout, if above 0."""
-        generation = self._current()
+        epoch = self._current()
         backend = self._backend_for(operation.outputs[0].device if operation.outputs else self.device)
         record = Record(
             self.group, self._lane, op, f"{op}({details})", seconds if seconds > 0 else self.timeout, splits
         )
-        generation.journal.open(record, depth=3)
+        epoch.recorder.open(record, depth=3)
         work = backend.collective(operation, record)
         if self._batches and (batch := self._batches.get(threading.get_ident())):
             batch[0].works.append(work)
         return work
 
     def barrier(self, blocking: bool, seconds: float) -> dist.Work:
-        generation = self._current()
+        epoch = self._current()
         backend = self._backend_for(self.device)
         record = Record(self.group, self._lane, "barrier", "barrier()", seconds if seconds > 0 else self.timeout)
-        generation.journal.open(record)
+        epoch.recorder.open(record)
         return backend.barrier(record, blocking)
 
-    def repeat_all_reduce(self, tensor: torch.Tensor, op: str, seconds: float = 0.0) -> bool:
+    def planned_all_reduce(self, tensor: torch.Tensor, op: str, seconds: float = 0.0) -> bool:
         """Run a blocking all-reduce by the CPU's short way, if two like it have run. Peers may take either way."""
         cpu = self._cpu
-        if cpu is None or self.fabric.stale or self._generation is not self.fabric.generation:
+        if cpu is None or self.fabric.stale or self._epoch is not self.fabric.epoch:
             return False
-        return cpu.repeat_all_reduce(tensor, op, self._lane, seconds if seconds > 0 else self.timeout)
+        return cpu.planned_all_reduce(tensor, op, self._lane, seconds if seconds > 0 else self.timeout)
 
     def message(self, op: str, tensors: list[torch.Tensor], index: int | None, tag: int) -> dist.Work:
         """Send to, or receive from, the member at `index`."""
@@ -124,13 +124,13 @@ class Router:
             self._cpu = self._nccl = None
         for backend in backends:
             if backend is not None:
-                self._generation.release(backend)
-        self.fabric.mail.forget(self.group.key)
+                self._epoch.release(backend)
+        self.fabric.p2p.forget(self.group.key)
 
     def _exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
         backend = self._backend_for(messages[0].tensor.device)
         for message in messages:
-            self._generation.journal.open(message.record)
+            self._epoch.recorder.open(message.record)
         return backend.exchange(messages)
 
     def _backend_for(self, device: torch.device) -> Backend:
@@ -149,28 +149,28 @@ class Router:
     def _cpu_backend(self) -> CpuBackend:
         with self._lock:
             if self._cpu is None:
-                self._cpu = CpuBackend(self._generation, self.fabric.mail, self.group, self.through_ray)
-                self._generation.own(self._cpu)
+                self._cpu = CpuBackend(self._epoch, self.fabric.p2p, self.group, self.through_ray)
+                self._epoch.own(self._cpu)
             return self._cpu
 
     def _nccl_backend(self) -> NcclBackend:
         with self._lock:
             if self._nccl is None:
                 connections = self.fabric.connections
-                self._nccl = NcclBackend(self._generation, connections, self.group, self.through_ray, self._options)
-                self._generation.own(self._nccl)
+                self._nccl = NcclBackend(self._epoch, connections, self.group, self.through_ray, self._options)
+                self._epoch.own(self._nccl)
             return self._nccl
 
-    def _current(self) -> Generation:
+    def _current(self) -> Epoch:
         if self.fabric.stale:
             self.fabric.catch_up()
-        generation = self.fabric.generation
-        if generation is not self._generation:
+        epoch = self.fabric.epoch
+        if epoch is not self._epoch:
             with self._lock:
-                if generation is not self._generation:
+                if epoch is not self._epoch:
                     self._cpu = self._nccl = None
                     self._batches = {}
-                    self._generation = generation
-        if generation.aborted or generation.fault:
-            generation.check()
-        return generation
+                    self._epoch = epoch
+        if epoch.aborted or epoch.fault:
+            epoch.check()
+        return epoch

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 
 
 def open_store(host: str, port: int, listener: socket.socket | None, timeout: float) -> dist.Store:
@@ -26,17 +26,17 @@ def open_store(host: str, port: int, listener: socket.socket | None, timeout: fl
     )
 
 
-class GenerationStore(dist.Store):
-    """The keys of one transport in one generation. Old keys point at dead sockets, so none is ever reused.
+class EpochStore(dist.Store):
+    """The keys of one transport in one epoch. Old keys point at dead sockets, so none is ever reused.
 
     A TCPStore's own wait cannot be woken, and locks the connection for other threads. This one polls.
     """
 
-    def __init__(self, generation: Generation, name: str, grace: float = 0.0) -> None:
+    def __init__(self, epoch: Epoch, name: str, grace: float = 0.0) -> None:
         super().__init__()
-        self.generation = generation
+        self.epoch = epoch
         self._grace = grace
-        self.plain = dist.PrefixStore(f"raypar/{generation.number}/{name}", generation.site.store)
+        self.plain = dist.PrefixStore(f"raypar/{epoch.number}/{name}", epoch.site.store)
         self._written: set[str] = set()
 
     def set(self, key: str, value: Any) -> None:
@@ -62,12 +62,12 @@ class GenerationStore(dist.Store):
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         pause, grace = 0.0002, self._grace
         while not self.check(keys):
-            if self.generation.aborted and (grace := grace - pause) < 0:
-                self.generation.check()
+            if self.epoch.aborted and (grace := grace - pause) < 0:
+                self.epoch.check()
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
 
-    def clone(self) -> GenerationStore:
+    def clone(self) -> EpochStore:
         return self
 
     def clear(self) -> None:

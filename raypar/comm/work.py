@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import Aborted, Record
 
 
@@ -51,11 +51,11 @@ class Finished(dist.Work):
 class Pending(Finished):
     """An operation that another thread will `finish`."""
 
-    def __init__(self, generation: Generation, record: Record, outputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, epoch: Epoch, record: Record, outputs: Sequence[torch.Tensor]) -> None:
         super().__init__(outputs)
         self.record = record
         self.source = -1
-        self._generation = generation
+        self._epoch = epoch
         self._error: BaseException | None = None
         self._ended = threading.Event()
         self._lock = threading.Lock()
@@ -67,7 +67,7 @@ class Pending(Finished):
                 return
             self._error = error
             if error is None:
-                self._generation.journal.close(self.record)  # A failed one stays open, as evidence.
+                self._epoch.recorder.close(self.record)  # A failed one stays open, as evidence.
             self._ended.set()
             signals, self._signals = self._signals, []
         for signal in signals:
@@ -113,7 +113,7 @@ class Pending(Finished):
 
     def _raise(self) -> None:
         if isinstance(self._error, Aborted):
-            self._generation.fail(str(self._error).removeprefix("raypar stopped this collective: "))
+            self._epoch.fail(str(self._error).removeprefix("raypar stopped this collective: "))
         if self._error is not None:
             raise self._error
 

@@ -42,8 +42,9 @@ class Wording:
         return CollectiveMismatch(
             f"{found.headline}:{sides}\nAll ranks of a group must issue the same operations in the same order, with "
             f"matching sizes, dtypes and roots, within one call.{found.hint}",
-            ranks=sorted(found.calls), calls=found.calls,
-        )  # fmt: skip
+            ranks=sorted(found.calls),
+            calls=found.calls,
+        )
 
     def waiting(self, wait: Wait, late: Sequence[int]) -> str:
         text = f"Rank {wait.rank} has waited {wait.seconds:.0f} s in {wait.record}"
@@ -77,9 +78,12 @@ class Wording:
         info = self._infos[rank]
         return RankError(
             f"Rank {self.who(rank)} raised {failure.summary}\n\n{failure.traceback.rstrip()}",
-            rank=rank, coords=self._layout.coords(rank), node=info.node, traceback=failure.traceback,
+            rank=rank,
+            coords=self._layout.coords(rank),
+            node=info.node,
+            traceback=failure.traceback,
             packed=failure.exception,
-        )  # fmt: skip
+        )
 
 
 def with_notes(error: RayparError, notes: Iterable[str]) -> RayparError:

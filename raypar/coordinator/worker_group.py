@@ -224,6 +224,8 @@ class Crew:
             raise RankTimeout(
                 f"Ranks {rank_list(late)} did not start within {self.options.start_timeout:g} s. If a runtime_env is "
                 "being installed, raise start_timeout. Otherwise check that the nodes can reach each other's ports.",
-                rank=late[0], missing=late, stacks={},
-            )  # fmt: skip
+                rank=late[0],
+                missing=late,
+                stacks={},
+            )
         return [future.result() for future in futures]

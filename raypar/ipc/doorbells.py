@@ -1,6 +1,6 @@
 """Small messages between processes on one node.
 
-Each ordered pair has a POSIX semaphore and two places for a card, in the sender's shared memory. POSIX counts
+Each ordered pair has a POSIX semaphore and two places for a header, in the sender's shared memory. POSIX counts
 `sem_post` and a successful wait as synchronising memory, so this holds on any processor.
 """
 
@@ -13,8 +13,8 @@ from time import monotonic
 
 from raypar.ipc import spinning
 
-BYTES = 128  # For one pair: the semaphore, then the cards.
-CARDS = (slice(64, 88), slice(96, 120))
+BYTES = 128  # For one pair: the semaphore, then the headers.
+HEADERS = (slice(64, 88), slice(96, 120))
 YIELD_SECONDS = 0.0005
 SLICE_SECONDS = 0.02
 _COUNTING = 1  # The kind of SemLock that is a plain semaphore.
@@ -22,11 +22,11 @@ _COUNTING = 1  # The kind of SemLock that is a plain semaphore.
 _libc = ctypes.CDLL(None)
 
 
-class Bell:
+class Doorbell:
     """One direction of one pair. Keep it for as long as its `ring` or `take` is in use."""
 
     def __init__(self, memory: memoryview) -> None:
-        self.cards = [memory[each] for each in CARDS]
+        self.headers = [memory[each] for each in HEADERS]
         self._memory = (ctypes.c_char * 64).from_buffer(memory)
         # Python's own wrapper, on a semaphore that has no name. It takes a fifth of the time of a call through ctypes.
         if (wrapper := getattr(_multiprocessing, "SemLock", None)) is None:

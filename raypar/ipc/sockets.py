@@ -14,7 +14,7 @@ from typing import NamedTuple
 SECRET_BYTES = 16
 HELLO_BYTES = 32
 HELLO_SECONDS = 60.0
-PEER_HELLO = struct.Struct("!QQIB11x")  # generation, group, the dialling rank, purpose
+PEER_HELLO = struct.Struct("!QQIB11x")  # epoch, group, the dialling rank, purpose
 CHECKS, MESSAGES = 0, 1
 
 
@@ -30,7 +30,7 @@ def listen(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
 
 
-class Door:
+class Endpoint:
     """Accepts connections in the background. `greet` gets each that knows the secret, in a thread that it may keep."""
 
     def __init__(self, host: str, node: str, secret: bytes, greet: Callable[[socket.socket, bytes], None]) -> None:

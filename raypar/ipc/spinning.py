@@ -15,7 +15,7 @@ Look = Callable[[int], object]  # Given 0, it says at once whether the thing has
 _libc = ctypes.CDLL(None)
 
 
-class Pace:
+class AdaptiveSpin:
     """Spins while the other side has lately been quick, and no busy process wants the core."""
 
     def __init__(self) -> None:

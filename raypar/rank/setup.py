@@ -57,9 +57,14 @@ def adopt_default_group(groups: Groups, rank: int, size: int) -> None:
     own = {"rank": rank, "world_size": size}
 
     def init_process_group(
-        backend: Any = None, init_method: Any = None, timeout: Any = None, world_size: int = -1, rank: int = -1,
-        *_: Any, **__: Any,
-    ) -> None:  # fmt: skip
+        backend: Any = None,
+        init_method: Any = None,
+        timeout: Any = None,
+        world_size: int = -1,
+        rank: int = -1,
+        *_: Any,
+        **__: Any,
+    ) -> None:
         for name, value in (("rank", rank), ("world_size", world_size)):
             if value not in (-1, own[name]):
                 raise UsageError(f"init_process_group got {name}={value}, but here it is {own[name]}. Leave it out.")

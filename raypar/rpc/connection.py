@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from raypar.ipc import sockets
-from raypar.ipc.spinning import Pace
+from raypar.ipc.spinning import AdaptiveSpin
 from raypar.rpc.segment_pool import Parcel, Shared
 
 MOST_BYTES = 128 * 1024  # A frame fits in a socket's buffer, so sending does not wait for the reader.
@@ -36,7 +36,7 @@ class Line:
         self._filled = 0
         self._poller = select.poll()
         self._poller.register(peer, select.POLLIN)
-        self._pace = Pace()
+        self._pace = AdaptiveSpin()
         self._announce: Callable[[], object] = lambda: None  # Makes the other end look at the socket.
         self.outgoing: list[Shared] = []  # The segments that go with the next frame.
         self._incoming: list[int] = []

@@ -22,7 +22,7 @@ class TrayLine(Line):
         super().__init__(peer)
         self._out, self._in = outward, inward
         self._frame = inward[_FRAME:]
-        self._bell, self._their_bell = doorbells.Bell(inward), doorbells.Bell(outward)
+        self._doorbell, self._their_bell = doorbells.Doorbell(inward), doorbells.Doorbell(outward)
         self._announce = self._their_bell.ring
         self._on_socket = self._stopped = False
 
@@ -35,7 +35,7 @@ class TrayLine(Line):
 
     def receive(self, deadline: float) -> memoryview | None:
         if not self._on_socket:
-            if not (self._bell.take(False) or self._pace.wait(self._bell.take, self._sleep, deadline)):
+            if not (self._doorbell.take(False) or self._pace.wait(self._doorbell.take, self._sleep, deadline)):
                 return None
             if self._stopped:
                 raise ConnectionError("this end has stopped receiving")
@@ -48,13 +48,13 @@ class TrayLine(Line):
 
     def stop_receiving(self) -> None:
         self._stopped = True
-        self._bell.ring()
+        self._doorbell.ring()
         super().stop_receiving()
 
     def _sleep(self, deadline: float) -> bool:
-        while not self._bell.take(True, min(deadline - monotonic(), WATCH_SECONDS)):
+        while not self._doorbell.take(True, min(deadline - monotonic(), WATCH_SECONDS)):
             if self._poller.poll(0):  # A frame is announced before it is sent, so with no ring this is the end.
-                if self._bell.take(False):
+                if self._doorbell.take(False):
                     break
                 raise ConnectionError("the connection closed")
             if monotonic() >= deadline:
@@ -71,8 +71,8 @@ def answer(peer: socket.socket, secret: bytes, with_trays: bool) -> Line:
                 descriptor = segments.create(2 * TRAY_BYTES)
                 stack.callback(os.close, descriptor)
                 mapped = segments.attach(descriptor, 2 * TRAY_BYTES, writable=True)
-                doorbells.Bell(mapped).create()
-                doorbells.Bell(mapped[TRAY_BYTES:]).create()
+                doorbells.Doorbell(mapped).create()
+                doorbells.Doorbell(mapped[TRAY_BYTES:]).create()
                 memory = mapped
         if memory is None:
             peer.sendall(secret)

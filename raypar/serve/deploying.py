@@ -18,9 +18,18 @@ from raypar.serve.replica import Replica, replica_for
 from raypar.world.launch import options_for
 
 WORLD_OPTIONS = (
-    "device", "collectives", "channel", "collective_timeout", "cpus_per_rank", "gpus_per_rank", "ranks_per_gpu",
-    "resources", "accelerator_type", "start_timeout", "seed",
-)  # fmt: skip
+    "device",
+    "collectives",
+    "channel",
+    "collective_timeout",
+    "cpus_per_rank",
+    "gpus_per_rank",
+    "ranks_per_gpu",
+    "resources",
+    "accelerator_type",
+    "start_timeout",
+    "seed",
+)
 # Serve's own would starve batches, queue without limit, and take half a minute to replace a replica.
 DEFAULTS = MappingProxyType({"max_ongoing_requests": 64, "max_queued_requests": 256, "health_check_period_s": 1.0})
 

@@ -21,9 +21,11 @@ class Meters:
         self._recoveries = metrics.Counter("raypar_recoveries", "Failed calls that the world outlived.")
         self._tokens = metrics.Counter("raypar_tokens", "Tokens read and generated.", tag_keys=("kind",))
         self._latency = metrics.Histogram(
-            "raypar_request_latency_seconds", "From a request's arrival at a replica to its end.", list(SECONDS),
+            "raypar_request_latency_seconds",
+            "From a request's arrival at a replica to its end.",
+            list(SECONDS),
             tag_keys=("method", "outcome"),
-        )  # fmt: skip
+        )
 
     def report(self) -> None:
         self._depth.set(self.requests)

@@ -17,11 +17,21 @@ Count = Annotated[int, Field(ge=1)]
 # OpenAI's options that clients send unasked, with the values at which they do nothing.
 NEUTRAL = MappingProxyType(
     {
-        "presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "logprobs": False, "top_logprobs": 0,
-        "best_of": 1, "echo": False, "suffix": "", "tools": [], "tool_choice": "none", "store": False,
-        "response_format": {"type": "text"}, "modalities": ["text"],
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "logit_bias": {},
+        "logprobs": False,
+        "top_logprobs": 0,
+        "best_of": 1,
+        "echo": False,
+        "suffix": "",
+        "tools": [],
+        "tool_choice": "none",
+        "store": False,
+        "response_format": {"type": "text"},
+        "modalities": ["text"],
     }
-)  # fmt: skip
+)
 
 
 class Strict(BaseModel):

@@ -68,11 +68,11 @@ class Orders:
                 snapshot.failure = executor.failure[1]
             if self._fabric is not None:
                 self._fabric.connections.poll()
-                journal = self._fabric.generation.journal
-                if journal.call == snapshot.ticket:
-                    snapshot.traffic = journal.traffic()
+                recorder = self._fabric.epoch.recorder
+                if recorder.call == snapshot.ticket:
+                    snapshot.traffic = recorder.traffic()
                 others = (each for each in threading.enumerate() if each not in self._own_threads)
-                snapshot.has_helpers = any(not each.daemon or each.ident in journal.side_threads for each in others)
+                snapshot.has_helpers = any(not each.daemon or each.ident in recorder.side_threads for each in others)
         if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
             snapshot.waits_on_futures = origin_of(frame.f_code.co_filename) is Origin.TORCH
             snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._main))
@@ -116,7 +116,7 @@ class Orders:
         return self.look(with_output)
 
     def open(self, turn: int, group_count: int) -> None:
-        if self._fabric is not None and self._fabric.generation.aborted:
+        if self._fabric is not None and self._fabric.epoch.aborted:
             if self._on_nccl:
                 torch.cuda.synchronize(self._device)  # What the abort released may yet raise a sticky CUDA error.
             self._executor.groups.renew(turn, group_count)

@@ -15,7 +15,7 @@ from typing import Any
 from ray import cloudpickle
 
 import raypar
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import Aborted
 from raypar.errors import UsageError, describe_exception, pickle_exception
 from raypar.protocol.calls import Failure, Head, Outcome, PlainReply, PlainTicket, Verb
@@ -51,7 +51,7 @@ class Executor:
         self._trace: Trace | None = None
         self._repairs = Repairs()
         self._on_nccl = self.groups.backend == "nccl"
-        self._generation = self.groups.fabric.generation if self.groups.fabric else None
+        self._epoch = self.groups.fabric.epoch if self.groups.fabric else None
         set_current(root)
 
     def execute(self, ticket: PlainTicket, head: Head, common: Any, own: Sequence[Any]) -> PlainReply:
@@ -64,10 +64,10 @@ class Executor:
             try:
                 groups.restore()
                 if groups.fabric is not None:
-                    if groups.links or groups.fabric.generation is not self._generation:
-                        self._begin(ticket, groups.fabric.generation)
+                    if groups.links or groups.fabric.epoch is not self._epoch:
+                        self._begin(ticket, groups.fabric.epoch)
                     else:
-                        groups.fabric.generation.journal.begin_call(ticket)
+                        groups.fabric.epoch.recorder.begin_call(ticket)
                 value = self._perform(head, common, own)
                 if self._on_nccl:
                     settle_call(self._process)
@@ -78,19 +78,19 @@ class Executor:
                 self._process.checks.clear()
             else:
                 outcome, value = (RETURNED, None) if value is None else _packed(value, wanted=head[5])
-            generation = self._generation
-            if generation is not None and generation.aborted:
+            epoch = self._epoch
+            if epoch is not None and epoch.aborted:
                 outcome, value = FAILED, None  # An aborted NCCL kernel raises nothing, and leaves garbage.
             if trace and began and self._trace is trace:
                 trace.add_call(head[4] or head[0], outcome, began)
             output = () if outcome is FAILED else self.capture.take()
-            return outcome, value, 0 if generation is None else generation.journal.balance, output
+            return outcome, value, 0 if epoch is None else epoch.recorder.balance, output
         finally:
             gate.leave()
 
-    def _begin(self, ticket: PlainTicket, generation: Generation) -> None:
-        recovered, self._generation = self._generation is not generation, generation
-        generation.journal.begin_call(ticket)
+    def _begin(self, ticket: PlainTicket, epoch: Epoch) -> None:
+        recovered, self._epoch = self._epoch is not epoch, epoch
+        epoch.recorder.begin_call(ticket)
         for link, _ in self.groups.links.values():
             link.begin_call()
         if recovered:
@@ -102,7 +102,7 @@ class Executor:
             for link, _ in self.groups.links.values():
                 if fault := link.fault():
                     return fault
-        return None if self._generation is None else self._generation.fault
+        return None if self._epoch is None else self._epoch.fault
 
     def _perform(self, head: Head, common: Any, own: Sequence[Any]) -> Any:
         """Everything under this frame may be interrupted."""
@@ -130,8 +130,8 @@ class Executor:
                 return self._drop(target)
             case Verb.START_TRACE | Verb.END_TRACE:
                 ended, self._trace = self._trace, Trace() if verb == Verb.START_TRACE else None
-                if self._generation:
-                    self._generation.journal.trace = self._trace.collectives if self._trace else None
+                if self._epoch:
+                    self._epoch.recorder.trace = self._trace.collectives if self._trace else None
                 return ended.spans() if ended else []
         return _END
 

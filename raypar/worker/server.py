@@ -27,7 +27,7 @@ class Server:
         self._turn = 0
         self._pool = Pool()
         self._lines: dict[tuple[int, int], Line] = {}
-        self.address = sockets.Door(here.address, here.node_id, secret[: sockets.SECRET_BYTES], self._greet).address
+        self.address = sockets.Endpoint(here.address, here.node_id, secret[: sockets.SECRET_BYTES], self._greet).address
 
     def serve(self, turn: int, serial: int) -> tuple[PlainTicket | None, PlainReply]:
         """Run calls until the line closes, or a reply needs Ray. Return the last reply, in case it did not arrive."""

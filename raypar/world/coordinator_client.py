@@ -76,9 +76,13 @@ class Link:
         return tick if tell else None
 
     def ask(
-        self, name: str, *args: Any, tick: Callable[[], None] | None = None, silence: float = SILENCE_SECONDS,
+        self,
+        name: str,
+        *args: Any,
+        tick: Callable[[], None] | None = None,
+        silence: float = SILENCE_SECONDS,
         notices: bool = False,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         """Make a request, and wait for as long as the coordinator shows signs of life. `tick` may raise to give up."""
         while True:
             self.require_open()

@@ -43,7 +43,7 @@ def contest(rounds=200, each=500):
             for _ in range(each):
                 dist.all_reduce(tensor, group=group)
             taken.append((time.perf_counter() - started) / each)
-    raypar.current()._process.groups.fabric.generation.journal.begin_call(None)  # No peer matches those calls.
+    raypar.current()._process.groups.fabric.epoch.recorder.begin_call(None)  # No peer matches those calls.
     return samples
 
 

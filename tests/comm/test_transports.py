@@ -14,7 +14,7 @@ import torch.distributed as dist
 import raypar
 from raypar.comm.backend import Operation
 from raypar.comm.cpu.shared import HALF_BYTES, RELAY_BYTES
-from raypar.comm.flight_recorder import Journal
+from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.records import GroupInfo, Lane, Record
 from raypar.coordinator import diagnosis
 from raypar.protocol.calls import Snapshot
@@ -180,12 +180,12 @@ def on_devices(*programs):
     """Snapshots of ranks whose hosts have queued these (group, signature) pairs, none of which has ended."""
     snapshots = {}
     for rank, program in enumerate(programs):
-        journal = Journal(rank)
-        journal.begin_call((1, 1))
+        recorder = FlightRecorder(rank)
+        recorder.begin_call((1, 1))
         for key, signature in program:
             group = GroupInfo(key, key, (0, 1))
-            journal.open(Record(group, Lane(key), "all_reduce", signature, 60, waited=True, on_device=True))
-        snapshots[rank] = Snapshot((1, 1), True, raypar.Layout(dp=2), traffic=journal.traffic())
+            recorder.open(Record(group, Lane(key), "all_reduce", signature, 60, waited=True, on_device=True))
+        snapshots[rank] = Snapshot((1, 1), True, raypar.Layout(dp=2), traffic=recorder.traffic())
     return snapshots
 
 
@@ -216,7 +216,7 @@ def test_a_repeated_all_reduce_is_exact_whichever_way_each_rank_takes(world):
                 expected = base * sum(rank + turn for rank in ranks)
                 dist.all_reduce(tensor, op, group)
                 assert torch.equal(tensor, (expected / (len(ranks) if op == dist.ReduceOp.AVG else 1)).to(dtype))
-            assert group.router.repeat_all_reduce(tensor, op.name.lower())
+            assert group.router.planned_all_reduce(tensor, op.name.lower())
 
     assert world.run(check) == [None] * 4
     with pytest.raises(raypar.CollectiveMismatch):

@@ -87,10 +87,10 @@ def test_an_explicit_plan_and_the_sharded_loss_match_one_process_from_unequal_se
             got = nn.vocab_cross_entropy(sharded(ids), targets, reduction=reduction)
             close(got, expected)
         expected.backward()
-        journal = raypar.current()._process.groups.fabric.generation.journal
-        before = sum(each.count for each in journal.traffic().tallies.values())
+        recorder = raypar.current()._process.groups.fabric.epoch.recorder
+        before = sum(each.count for each in recorder.traffic().tallies.values())
         got.backward()
-        in_backward = sum(each.count for each in journal.traffic().tallies.values()) - before
+        in_backward = sum(each.count for each in recorder.traffic().tallies.values()) - before
         assert_same_step(sharded, whole)
         close(copy.deepcopy(sharded)(ids), sharded(ids))
         for wrong in (lambda: sharded(ids + 1), lambda: nn.vocab_cross_entropy(sharded(ids), targets.abs())):

@@ -72,7 +72,7 @@ def test_trays_go_with_their_connection_even_if_the_caller_just_vanishes(world):
 def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(monkeypatch):
     clock, log = [100.0], []
     monkeypatch.setattr(spinning, "monotonic", lambda: clock[0])
-    pacer = spinning.Pace()
+    pacer = spinning.AdaptiveSpin()
 
     def wait(seconds):
         def taking(name):
@@ -170,7 +170,7 @@ def test_a_trace_shows_who_waited_for_whom_even_after_an_error(world, tmp_path):
     assert not {each["tid"] for each in spans.values()} & set(range(4))
     waited = spans[1, "all_reduce"]["args"]
     assert waited["waited for rank"] == 3 and waited["waited (ms)"] > 100 and "test_channel.py" in waited["detail"]
-    assert world.run(lambda: dist.group.WORLD.router.fabric.generation.journal.trace) == [None] * 4
+    assert world.run(lambda: dist.group.WORLD.router.fabric.epoch.recorder.trace) == [None] * 4
 
 
 def test_ray_client_uses_rays_path(local_ray):

@@ -30,7 +30,7 @@ state.set_current(Rank(Process(rank, range(size), 0, device, 0, groups), Layout(
 held, trainers, oracle = conformance.Groups(), [models.Trainer(style) for style in ("ddp", "fsdp")], models.Trainer()
 oracle.backward(0)
 
-for generation in range(1, 4):
+for epoch in range(1, 4):
     for name in conformance.CHECKS:
         held.run(name)
     held.run("compiled", "aot_eager")
@@ -38,19 +38,19 @@ for generation in range(1, 4):
         trainer.backward(0)
         torch.testing.assert_close(trainer.gradients(), oracle.gradients(), check_device=False)
     dist.barrier()
-    coordinator = threading.Timer(1, fabric.generation.abort)
+    coordinator = threading.Timer(1, fabric.epoch.abort)
     coordinator.start()
     try:
-        trainers[generation % 2].backward(1, culprit=size - 1)
+        trainers[epoch % 2].backward(1, culprit=size - 1)
         dist.barrier()
-        fabric.generation.check()
+        fabric.epoch.check()
     except (ArithmeticError, RuntimeError):
         coordinator.join()
     else:
         sys.exit("the backward pass should have failed")
-    groups.renew(generation, groups.count)
-    store.set(f"renewed/{generation}/{rank}", "")
-    store.wait([f"renewed/{generation}/{peer}" for peer in range(size)])
+    groups.renew(epoch, groups.count)
+    store.set(f"renewed/{epoch}/{rank}", "")
+    store.wait([f"renewed/{epoch}/{peer}" for peer in range(size)])
     repairs.after_failure()
 
 dist.barrier()

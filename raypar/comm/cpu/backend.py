@@ -13,33 +13,33 @@ from raypar.comm.backend import Message, Operation
 from raypar.comm.cpu import shared
 from raypar.comm.cpu.gloo import GlooTransport
 from raypar.comm.cpu.handshake import Handshake
-from raypar.comm.cpu.p2p import Mail
-from raypar.comm.epoch import Generation
+from raypar.comm.cpu.p2p import P2P
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import Aborted, GroupInfo, Lane, Record
 from raypar.comm.work import Finished, Pending
 from raypar.ipc import sockets
 
-MOST_REHEARSED = 256
+MOST_PLANS = 256
 
 
 class CpuBackend:
     """A blocking collective runs in its caller's thread. An asynchronous one, and any behind it, in a helper's."""
 
-    def __init__(self, generation: Generation, mail: Mail, group: GroupInfo, through_ray: bool) -> None:
-        self._generation = generation
-        self._mail = mail
+    def __init__(self, epoch: Epoch, p2p: P2P, group: GroupInfo, through_ray: bool) -> None:
+        self._epoch = epoch
+        self._p2p = p2p
         self._group = group
-        self._handshake = Handshake(generation, group)
-        self._gloo = GlooTransport(generation, group, through_ray)
-        self._position = group.members.index(generation.site.rank)
+        self._handshake = Handshake(epoch, group)
+        self._gloo = GlooTransport(epoch, group, through_ray)
+        self._position = group.members.index(epoch.site.rank)
         self._shared: shared.SharedTransport | None = None
         self._try_sharing = not through_ray
-        self._turn = threading.Lock()
+        self._running = threading.Lock()
         self._wake = threading.Condition()
         self._queue: deque[tuple[Operation, Pending, bool]] = deque()
         self._has_helper = self._closed = False
         # By type, shape and reduction: a short way to repeat an all-reduce, and its signature.
-        self._rehearsed: dict[tuple[torch.dtype, torch.Size, str], tuple[shared.Repeat | None, str] | None] = {}
+        self._plans: dict[tuple[torch.dtype, torch.Size, str], tuple[shared.Plan | None, str] | None] = {}
 
     def collective(self, operation: Operation, record: Record) -> dist.Work:
         # Gloo orders CUDA tensors after the issuing thread's stream, so those stay in that thread.
@@ -49,11 +49,11 @@ class CpuBackend:
                 with self._wake:
                     self._wake.wait_for(lambda: not self._queue)
             self._run(operation, record)
-            self._generation.journal.close(record)
+            self._epoch.recorder.close(record)
             if record.op == "all_reduce" and len(operation.outputs) == 1:
-                self._rehearse(operation, record)
+                self._remember_plan(operation, record)
             return Finished(operation.outputs)
-        work = Pending(self._generation, record, operation.outputs)
+        work = Pending(self._epoch, record, operation.outputs)
         with self._wake:
             self._queue.append((operation, work, torch.is_inference_mode_enabled()))
             self._wake.notify_all()
@@ -66,13 +66,13 @@ class CpuBackend:
         return self.collective(Operation(lambda on: None, (), blocking), record)  # The handshake is all of it.
 
     def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
-        mail = self._mail
-        return [mail.send(*each) if each.record.op == "send" else mail.receive(*each) for each in messages]
+        p2p = self._p2p
+        return [p2p.send(*each) if each.record.op == "send" else p2p.receive(*each) for each in messages]
 
-    def repeat_all_reduce(self, tensor: torch.Tensor, op: str, lane: Lane, timeout: float) -> bool:
+    def planned_all_reduce(self, tensor: torch.Tensor, op: str, lane: Lane, timeout: float) -> bool:
         """False, with nothing done, if the short way does not suit this tensor or other collectives have yet to run."""
-        known, generation = self._rehearsed.get((tensor.dtype, tensor.shape, op)), self._generation
-        if known is None or known[0] is None or self._queue or self._closed or generation.aborted or generation.fault:
+        known, epoch = self._plans.get((tensor.dtype, tensor.shape, op)), self._epoch
+        if known is None or known[0] is None or self._queue or self._closed or epoch.aborted or epoch.fault:
             return False
         if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()) or tensor.is_neg():
             return False
@@ -81,10 +81,10 @@ class CpuBackend:
         elif not torch.is_inference_mode_enabled():
             return False
         record = Record(self._group, lane, "all_reduce", known[1], timeout, waited=True)
-        generation.journal.open(record, depth=3)
-        with self._turn:
+        epoch.recorder.open(record, depth=3)
+        with self._running:
             known[0](tensor, record)
-        generation.journal.close(record)
+        epoch.recorder.close(record)
         return True
 
     def abort(self) -> None:
@@ -96,28 +96,28 @@ class CpuBackend:
             self._closed = True
             self._wake.notify_all()
             self._wake.wait_for(lambda: not self._queue)
-        with self._turn:
+        with self._running:
             self._handshake.close()
             self._gloo.close()
             self._shared = None
-            self._rehearsed = {}
+            self._plans = {}
 
-    def _rehearse(self, operation: Operation, record: Record) -> None:
+    def _remember_plan(self, operation: Operation, record: Record) -> None:
         """The second time that an all-reduce runs, work out a short way to repeat it. Many shapes never come again."""
         tensor, op = operation.outputs[0], operation.reduce_op
         if self._shared is None or op is None or not shared.suits(operation):
             return
         key = tensor.dtype, tensor.shape, op
-        if key not in self._rehearsed:
-            if len(self._rehearsed) >= MOST_REHEARSED:
-                self._rehearsed = {}
-            self._rehearsed[key] = None
-        elif self._rehearsed[key] is None:
-            self._rehearsed[key] = self._shared.rehearse(tensor, op), record.signature
+        if key not in self._plans:
+            if len(self._plans) >= MOST_PLANS:
+                self._plans = {}
+            self._plans[key] = None
+        elif self._plans[key] is None:
+            self._plans[key] = self._shared.plan_all_reduce(tensor, op), record.signature
 
     def _run(self, operation: Operation, record: Record) -> None:
-        with self._turn:
-            self._generation.check()
+        with self._running:
+            self._epoch.check()
             try:
                 if record.op == "barrier":
                     self._handshake.agree(record)
@@ -134,7 +134,7 @@ class CpuBackend:
             except Aborted:
                 raise
             except Exception:
-                self._generation.journal.close(record)  # The arguments were refused, and the program may go on.
+                self._epoch.recorder.close(record)  # The arguments were refused, and the program may go on.
                 raise
 
     def _collectives(self) -> None:

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from raypar.comm.backend import NEVER, Operation
 from raypar.comm.collectives import Collectives, plain_group
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import GroupInfo
-from raypar.comm.store import GenerationStore
+from raypar.comm.store import EpochStore
 from raypar.ipc import sockets
 
 FORMING = timedelta(seconds=30)  # All members are known to be there by then.
@@ -38,11 +38,11 @@ def gloo_backend(store: dist.Store, index: int, size: int, host: str, timeout: t
 class GlooTransport:
     """Runs one collective at a time, to its end. The members have agreed on each beforehand."""
 
-    def __init__(self, generation: Generation, group: GroupInfo, through_ray: bool) -> None:
-        self._generation, self._group, self._through_ray = generation, group, through_ray
-        self._index = group.members.index(generation.site.rank)
+    def __init__(self, epoch: Epoch, group: GroupInfo, through_ray: bool) -> None:
+        self._epoch, self._group, self._through_ray = epoch, group, through_ray
+        self._index = group.members.index(epoch.site.rank)
         # With a little grace after an abort, peers that had all begun to connect also all finish.
-        self._store = GenerationStore(generation, f"{group.key}/gloo", grace=1.0)
+        self._store = EpochStore(epoch, f"{group.key}/gloo", grace=1.0)
         self._inner: dist.ProcessGroup | None = None
         self._front: Collectives | None = None  # The same, or Ray collective on top of it.
         self._closing = contextlib.ExitStack()
@@ -52,14 +52,14 @@ class GlooTransport:
         inner = self._front or self._form()
         self._busy = True
         try:
-            self._generation.check()
+            self._epoch.check()
             work = operation.run(inner)
             if work is not None:
                 self._wait(work)
         except RuntimeError as error:
-            self._generation.check()
+            self._epoch.check()
             if "transport/" in str(error):  # Gloo names its source file. This is a lost peer, not a bad argument.
-                self._generation.fail(str(error))
+                self._epoch.fail(str(error))
             raise
         finally:
             self._busy = False
@@ -89,19 +89,19 @@ class GlooTransport:
                     raise
             if was_aborted:
                 sockets.background(_outlast, work, self._inner)
-                self._generation.check()
-            if was_aborted := self._generation.aborted:
+                self._epoch.check()
+            if was_aborted := self._epoch.aborted:
                 self.abort()
 
     def _form(self) -> Collectives:
-        size, host = len(self._group.members), self._generation.site.host
+        size, host = len(self._group.members), self._epoch.site.host
 
         def connect() -> dist.ProcessGroup:
             backend = gloo_backend(self._store, self._index, size, host, FORMING)
             backend.set_timeout(NEVER)
             return plain_group(self._store, backend, dist.ProcessGroup.BackendType.GLOO, ("cpu", "cuda"))
 
-        self._inner = self._generation.unless_aborted(connect, "Gloo could not connect")
+        self._inner = self._epoch.unless_aborted(connect, "Gloo could not connect")
         self._front = cast(Collectives, self._inner)
         if self._through_ray:
             from raypar.comm.ray_collective import ThroughRay, TorchCarrier

@@ -11,12 +11,12 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple, NoReturn
 
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import GroupInfo, Record, digest
 from raypar.ipc import sockets, spinning
-from raypar.ipc.doorbells import YIELD_SECONDS, Bell
+from raypar.ipc.doorbells import YIELD_SECONDS, Doorbell
 
-CARD = struct.Struct("!Qqq")  # the signature's digest; elements that I send you; elements that I expect from you
+HEADER = struct.Struct("!Qqq")  # the signature's digest; elements that I send you; elements that I expect from you
 
 
 class Peer(NamedTuple):
@@ -28,50 +28,55 @@ class Peer(NamedTuple):
 class Handshake:
     """Every member tells every other what it is about to do. That also makes it a barrier."""
 
-    def __init__(self, generation: Generation, group: GroupInfo) -> None:
-        self._generation, self._group = generation, group
+    def __init__(self, epoch: Epoch, group: GroupInfo) -> None:
+        self._epoch, self._group = epoch, group
         self.peers: list[Peer] | None = None
-        self._bells: list[tuple[int, Bell, Bell, Callable[[], object]]] = []
+        self._doorbells: list[tuple[int, Doorbell, Doorbell, Callable[[], object]]] = []
         self._side = 0
 
-    def use_bells(self, pairs: Sequence[tuple[Bell, Bell]]) -> None:
-        """From now on, cards go through shared memory. For each peer: the bell to it, and the one from it."""
+    def use_doorbells(self, pairs: Sequence[tuple[Doorbell, Doorbell]]) -> None:
+        """From now on, headers go through shared memory. For each peer: the doorbell to it, and the one from it."""
         for peer, (out, back) in zip(self.peers or (), pairs, strict=True):
             closed = select.poll()
             closed.register(peer.socket, select.POLLRDHUP)
-            self._bells.append((peer.position, out, back, partial(closed.poll, 0)))
+            self._doorbells.append((peer.position, out, back, partial(closed.poll, 0)))
 
     def agree(self, record: Record, spin: bool = True) -> None:
-        if not self._bells:
+        if not self._doorbells:
             return self._agree_by_socket(record, spin)
         mark, splits, side = record.mark, record.splits, self._side
-        card, self._side = CARD.pack(mark, 0, 0), side ^ 1  # A card is written again only after its reader's next ring.
-        for position, out, _, _ in self._bells:
-            out.cards[side][:] = CARD.pack(mark, splits[0][position], splits[1][position]) if splits else card
+        header, self._side = (
+            HEADER.pack(mark, 0, 0),
+            side ^ 1,
+        )  # A header is written again only after its reader's next ring.
+        for position, out, _, _ in self._doorbells:
+            out.headers[side][:] = HEADER.pack(mark, splits[0][position], splits[1][position]) if splits else header
             out.ring()
-        for position, _, back, is_closed in self._bells:
-            if not back.wait(spin, is_closed) or self._generation.aborted:
+        for position, _, back, is_closed in self._doorbells:
+            if not back.wait(spin, is_closed) or self._epoch.aborted:
                 self._lost(position)
-            if back.cards[side] != (CARD.pack(mark, splits[1][position], splits[0][position]) if splits else card):
-                self._generation.fail(f"rank {self._group.members[position]} does not match {record}")
+            if back.headers[side] != (
+                HEADER.pack(mark, splits[1][position], splits[0][position]) if splits else header
+            ):
+                self._epoch.fail(f"rank {self._group.members[position]} does not match {record}")
 
     def abort(self) -> None:
-        for _, _, back, _ in self._bells:
+        for _, _, back, _ in self._doorbells:
             back.ring()
 
     def _agree_by_socket(self, record: Record, spin: bool) -> None:
         peers = self.peers if self.peers is not None else self._connect()
         mark, splits = record.mark, record.splits
-        card, position = CARD.pack(mark, 0, 0), 0
+        header, position = HEADER.pack(mark, 0, 0), 0
         try:
             for position, peer, _ in peers:
-                peer.sendall(CARD.pack(mark, splits[0][position], splits[1][position]) if splits else card)
+                peer.sendall(HEADER.pack(mark, splits[0][position], splits[1][position]) if splits else header)
             for position, peer, poller in peers:
                 if spin and not poller.poll(0):
                     spinning.spin(poller.poll, monotonic() + YIELD_SECONDS)
-                expected = CARD.pack(mark, splits[1][position], splits[0][position]) if splits else card
-                if sockets.read(peer, CARD.size) != expected:
-                    self._generation.fail(f"rank {self._group.members[position]} does not match {record}")
+                expected = HEADER.pack(mark, splits[1][position], splits[0][position]) if splits else header
+                if sockets.read(peer, HEADER.size) != expected:
+                    self._epoch.fail(f"rank {self._group.members[position]} does not match {record}")
         except OSError:
             self._lost(position)
 
@@ -92,19 +97,19 @@ class Handshake:
         return answers
 
     def close(self) -> None:
-        self._bells = []
+        self._doorbells = []
         for peer in self.peers or ():
             peer.socket.close()
 
     def _lost(self, position: int) -> NoReturn:
-        self._generation.check()
-        self._generation.fail(f"the connection to rank {self._group.members[position]} closed")
+        self._epoch.check()
+        self._epoch.fail(f"the connection to rank {self._group.members[position]} closed")
 
     def _connect(self) -> list[Peer]:
-        generation, me, name = self._generation, self._generation.site.rank, digest(self._group.key)
+        epoch, me, name = self._epoch, self._epoch.site.rank, digest(self._group.key)
         members = list(enumerate(self._group.members))
-        found = [(index, generation.dial(rank, name, sockets.CHECKS)) for index, rank in members if rank > me]
-        found += [(index, generation.answer(rank, name)) for index, rank in members if rank < me]
+        found = [(index, epoch.dial(rank, name, sockets.CHECKS)) for index, rank in members if rank > me]
+        found += [(index, epoch.answer(rank, name)) for index, rank in members if rank < me]
         self.peers = [Peer(index, peer, select.poll()) for index, peer in sorted(found, key=lambda each: each[0])]
         for peer in self.peers:
             peer.poller.register(peer.socket, select.POLLIN)

@@ -16,14 +16,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import STOPPED, Aborted, Record, digest
 from raypar.comm.work import Pending
 from raypar.ipc import sockets
 from raypar.ipc.tensors import flat_bytes, memory_of
 
-ENVELOPE = struct.Struct("!QqQQ")  # number, tag, the signature's digest, bytes
-RECEIPT = struct.Struct("!Q")
+HEADER = struct.Struct("!QqQQ")  # number, tag, the signature's digest, bytes
+ACK = struct.Struct("!Q")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _Route:
 
 
 @dataclass(eq=False)
-class _Letter:
+class _Incoming:
     source: int
     tag: int
     signature: int
@@ -43,51 +43,51 @@ class _Letter:
     early: torch.Tensor | None = None  # Its bytes, if it came before its receive.
 
 
-class Mail:
-    """All of one rank's messages in one generation. A message may arrive before this rank has made its group."""
+class P2P:
+    """All of one rank's messages in one epoch. A message may arrive before this rank has made its group."""
 
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
+    def __init__(self, epoch: Epoch) -> None:
+        self._epoch = epoch
         self._lock = threading.Lock()
         self._dialling = threading.Lock()
         self._numbers = itertools.count()
         self._routes: dict[tuple[int, int], _Route] = {}
         self._posted: defaultdict[int, list[Pending]] = defaultdict(list)
-        self._arrived: defaultdict[int, list[_Letter]] = defaultdict(list)
+        self._arrived: defaultdict[int, list[_Incoming]] = defaultdict(list)
 
     def send(self, tensor: torch.Tensor, record: Record) -> Pending:
         assert record.lane.target is not None
         route = self._route(digest(record.group.key), record.lane.target)
-        work, number, data = Pending(self._generation, record, [tensor]), next(self._numbers), flat_bytes(tensor)
+        work, number, data = Pending(self._epoch, record, [tensor]), next(self._numbers), flat_bytes(tensor)
         route.unanswered[number] = work
         try:
             with route.lock:
-                route.peer.sendall(ENVELOPE.pack(number, record.lane.tag, record.mark, data.numel()))
+                route.peer.sendall(HEADER.pack(number, record.lane.tag, record.mark, data.numel()))
                 route.peer.sendall(memory_of(data))
         except OSError:
-            self._generation.check()
-            self._generation.fail(f"the connection to rank {record.lane.target} closed")
+            self._epoch.check()
+            self._epoch.fail(f"the connection to rank {record.lane.target} closed")
         return work
 
     def receive(self, tensor: torch.Tensor, record: Record) -> Pending:
-        work, group = Pending(self._generation, record, [tensor]), digest(record.group.key)
+        work, group = Pending(self._epoch, record, [tensor]), digest(record.group.key)
         with self._lock:
-            self._generation.check()
-            letter = next((each for each in self._arrived[group] if _fits(each, record)), None)
-            if letter is None:
+            self._epoch.check()
+            message = next((each for each in self._arrived[group] if _fits(each, record)), None)
+            if message is None:
                 self._posted[group].append(work)
                 return work
-            self._arrived[group].remove(letter)
-        self._deliver(letter, work)
+            self._arrived[group].remove(message)
+        self._deliver(message, work)
         return work
 
     def read_from(self, peer: socket.socket, group: int, source: int) -> None:
         """Take one peer's messages until it hangs up."""
-        route = _Route(self._generation.watch(peer))
+        route = _Route(self._epoch.watch(peer))
         with peer, contextlib.suppress(OSError):
             while True:
-                number, tag, signature, size = ENVELOPE.unpack(sockets.read(peer, ENVELOPE.size))
-                self._take(group, _Letter(source, tag, signature, number, route), size)
+                number, tag, signature, size = HEADER.unpack(sockets.read(peer, HEADER.size))
+                self._take(group, _Incoming(source, tag, signature, number, route), size)
 
     def forget(self, key: str) -> None:
         """Hang up on the peers of a destroyed group."""
@@ -112,61 +112,61 @@ class Mail:
         self._routes.clear()
         self._arrived.clear()
 
-    def _take(self, group: int, letter: _Letter, size: int) -> None:
-        work = self._claim(group, letter)
+    def _take(self, group: int, message: _Incoming, size: int) -> None:
+        work = self._claim(group, message)
         if work is None:
-            letter.early = torch.empty(size, dtype=torch.uint8, device="cpu")
-            sockets.read_into(letter.route.peer, memory_of(letter.early))
-            work = self._claim(group, letter)
+            message.early = torch.empty(size, dtype=torch.uint8, device="cpu")
+            sockets.read_into(message.route.peer, memory_of(message.early))
+            work = self._claim(group, message)
         if work is not None:
-            self._deliver(letter, work)
+            self._deliver(message, work)
 
-    def _claim(self, group: int, letter: _Letter) -> Pending | None:
-        """Find the receive for a letter. If there is none and its bytes are in, keep it for later."""
+    def _claim(self, group: int, message: _Incoming) -> Pending | None:
+        """Find the receive for a message. If there is none and its bytes are in, keep it for later."""
         with self._lock:
-            work = next((each for each in self._posted[group] if _fits(letter, each.record)), None)
+            work = next((each for each in self._posted[group] if _fits(message, each.record)), None)
             if work is not None:
                 self._posted[group].remove(work)
-            elif letter.early is not None:
-                self._arrived[group].append(letter)
+            elif message.early is not None:
+                self._arrived[group].append(message)
         return work
 
-    def _deliver(self, letter: _Letter, work: Pending) -> None:
+    def _deliver(self, message: _Incoming, work: Pending) -> None:
         record, tensor = work.record, work.outputs[0]
-        work.source = record.group.members.index(letter.source)
+        work.source = record.group.members.index(message.source)
         if record.lane.source is None:
-            self._generation.journal.resolve_source(record, letter.source)
-        if letter.signature != record.mark:
-            work.finish(Aborted(f"what rank {letter.source} sent does not match {record}"))
-            sockets.hang_up(letter.route.peer)
+            self._epoch.recorder.resolve_source(record, message.source)
+        if message.signature != record.mark:
+            work.finish(Aborted(f"what rank {message.source} sent does not match {record}"))
+            sockets.hang_up(message.route.peer)
             return
         try:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                direct = letter.early is None and tensor.is_contiguous()
-                data = flat_bytes(tensor) if letter.early is None else letter.early
-                if letter.early is None:
-                    sockets.read_into(letter.route.peer, memory_of(data))
+                direct = message.early is None and tensor.is_contiguous()
+                data = flat_bytes(tensor) if message.early is None else message.early
+                if message.early is None:
+                    sockets.read_into(message.route.peer, memory_of(data))
                 if not direct and tensor.numel():
                     tensor.data.copy_(data.view(tensor.dtype).view(tensor.shape))
         except OSError:
-            work.finish(Aborted(f"the connection to rank {letter.source} closed"))
+            work.finish(Aborted(f"the connection to rank {message.source} closed"))
             return
-        with letter.route.lock, contextlib.suppress(OSError):
-            letter.route.peer.sendall(RECEIPT.pack(letter.number))
+        with message.route.lock, contextlib.suppress(OSError):
+            message.route.peer.sendall(ACK.pack(message.number))
         work.finish()
 
     def _route(self, group: int, target: int) -> _Route:
         with self._dialling:
             if (group, target) not in self._routes:
-                route = self._routes[group, target] = _Route(self._generation.dial(target, group, sockets.MESSAGES))
-                sockets.background(_receipts, route, target)
+                route = self._routes[group, target] = _Route(self._epoch.dial(target, group, sockets.MESSAGES))
+                sockets.background(_read_acks, route, target)
             return self._routes[group, target]
 
 
-def _receipts(route: _Route, target: int) -> None:
+def _read_acks(route: _Route, target: int) -> None:
     with contextlib.suppress(OSError):
         while True:
-            route.unanswered.pop(RECEIPT.unpack(sockets.read(route.peer, RECEIPT.size))[0]).finish()
+            route.unanswered.pop(ACK.unpack(sockets.read(route.peer, ACK.size))[0]).finish()
     sockets.hang_up(route.peer)  # From here on a send fails by itself.
     with route.lock:
         route.peer.close()
@@ -174,5 +174,5 @@ def _receipts(route: _Route, target: int) -> None:
         work.finish(Aborted(f"the connection to rank {target} closed"))
 
 
-def _fits(letter: _Letter, record: Record) -> bool:
-    return record.lane.tag == letter.tag and record.lane.source in (None, letter.source)
+def _fits(message: _Incoming, record: Record) -> bool:
+    return record.lane.tag == message.tag and record.lane.source in (None, message.source)

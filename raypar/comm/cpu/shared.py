@@ -1,7 +1,7 @@
 """Collectives through shared memory, for CPU ranks on one node.
 
 Each member has a segment with two halves. A round is: write one of your own, shake hands, read the
-peers'. The handshake rings and waits for `bells`, which synchronise memory. A half is written again two rounds later,
+peers'. The handshake rings and waits for `doorbells`, which synchronise memory. A half is written again two rounds later,
 and by then every peer has shown that it has done reading.
 
 Reductions always run in rank order, so all ranks get the same bits, run after run.
@@ -38,7 +38,7 @@ MOST_MEMBERS = 64
 SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * doorbells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
 
-Repeat = Callable[[Tensor, Record], None]
+Plan = Callable[[Tensor, Record], None]
 
 _ARITHMETIC = {"sum": torch.add, "product": torch.mul, "min": torch.minimum, "max": torch.maximum}
 _BITWISE = {"band": torch.bitwise_and, "bor": torch.bitwise_or, "bxor": torch.bitwise_xor}
@@ -76,16 +76,16 @@ def connect(handshake: Handshake, position: int) -> SharedTransport | None:
             with contextlib.suppress(OSError):
                 mapped = [segments.attach(each, SEGMENT_BYTES, writable=True) for each in descriptors]
                 for peer in peers:
-                    _bell(mapped[0], peer.position).create()
+                    _doorbell(mapped[0], peer.position).create()
                 memory = mapped
     finally:
         for each in descriptors:
             os.close(each)
     if not all([memory, *(count for count, _ in handshake.swap(len(memory)))]):
         return None
-    handshake.use_bells(
+    handshake.use_doorbells(
         [
-            (_bell(memory[0], peer.position), _bell(theirs, position))
+            (_doorbell(memory[0], peer.position), _doorbell(theirs, position))
             for peer, theirs in zip(peers, memory[1:], strict=True)
         ]
     )
@@ -93,9 +93,9 @@ def connect(handshake: Handshake, position: int) -> SharedTransport | None:
     return SharedTransport(handshake, position, memory)
 
 
-def _bell(segment: memoryview, receiver: int) -> doorbells.Bell:
+def _doorbell(segment: memoryview, receiver: int) -> doorbells.Doorbell:
     start = 2 * HALF_BYTES + receiver * doorbells.BYTES
-    return doorbells.Bell(segment[start : start + doorbells.BYTES])
+    return doorbells.Doorbell(segment[start : start + doorbells.BYTES])
 
 
 class SharedTransport(Collectives):
@@ -122,7 +122,7 @@ class SharedTransport(Collectives):
             tensor, flat = self._staged.pop()
             tensor.copy_(flat.view(tensor.shape))
 
-    def rehearse(self, like: Tensor, op: str) -> Repeat | None:
+    def plan_all_reduce(self, like: Tensor, op: str) -> Plan | None:
         """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if large."""
         me, size, agree = self._me, like.nbytes, self._handshake.agree
         if not 0 < size <= HALF_BYTES:
@@ -236,7 +236,7 @@ class SharedTransport(Collectives):
                 copy(*spans[turn - size])
             self._meet()
 
-    def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> Repeat:
+    def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> Plan:
         """An all-reduce of up to a half's worth, in two rounds: each member reduces one share, and all collect them."""
         me, item, agree, copy = self._me, dtype.itemsize, self._handshake.agree, ctypes.memmove
         shares = [(first * item, end - first) for first, end in share_bounds(count, self._size)]

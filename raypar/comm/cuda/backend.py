@@ -21,9 +21,9 @@ from raypar.comm.cuda.communicator import Alone, Communicator, Transfer
 from raypar.comm.cuda.connection import Connection
 from raypar.comm.cuda.connections import Connections
 from raypar.comm.cuda.work import Queued
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import GroupInfo, Record
-from raypar.comm.store import GenerationStore
+from raypar.comm.store import EpochStore
 from raypar.comm.work import Finished
 
 _QUEUED_IN_ORDER = Finished(())  # For blocking operations, where torch's NCCL returns nothing at all.
@@ -45,13 +45,13 @@ class NcclBackend:
 
     def __init__(
         self,
-        generation: Generation,
+        epoch: Epoch,
         connections: Connections,
         group: GroupInfo,
         through_ray: bool,
         options: c10d.ProcessGroupNCCL.Options | None,
     ) -> None:
-        self._generation = generation
+        self._epoch = epoch
         self._connections = connections
         self._group = group
         self._through_ray = through_ray
@@ -80,7 +80,7 @@ class NcclBackend:
             self._refused(error, records)
 
     def barrier(self, record: Record, blocking: bool) -> dist.Work:
-        token, options = torch.zeros(1, device=self._generation.site.device), c10d.AllreduceOptions()
+        token, options = torch.zeros(1, device=self._epoch.site.device), c10d.AllreduceOptions()
         options.asyncOp = False
         work = self.collective(Operation(lambda on: on.allreduce([token], options), [token], False), record)
         if blocking:
@@ -106,7 +106,7 @@ class NcclBackend:
             self._refused(error, [each.record for each in messages])
 
     def abort(self) -> None:
-        """The host's waits watch the generation. `Connections` aborts the communicators, all together and later."""
+        """The host's waits watch the epoch. `Connections` aborts the communicators, all together and later."""
 
     def close(self) -> None:
         for connection in (self._everyone, *self._pairs.values()):
@@ -135,7 +135,7 @@ class NcclBackend:
         return Queued(connection, records, event, held, outputs)
 
     def _exchange_with(self, peer: int, connection: Connection, messages: Sequence[Message]) -> Queued:
-        index = int(peer > self._generation.site.rank)
+        index = int(peer > self._epoch.site.rank)
 
         def run() -> None:
             transfers = [Transfer(record.op == "send", tensor.contiguous(), index) for tensor, record in messages]
@@ -151,14 +151,14 @@ class NcclBackend:
     def _capture(self, connection: Connection, records: Sequence[Record]) -> None:
         graphs.capture(connection, records)
         for record in records:
-            self._generation.journal.close(record)
+            self._epoch.recorder.close(record)
 
     def _refused(self, error: Exception, records: Sequence[Record]) -> NoReturn:
-        self._generation.check()
+        self._epoch.check()
         if isinstance(error, dist.DistError):
-            self._generation.fail(f"NCCL failed: {error}")
+            self._epoch.fail(f"NCCL failed: {error}")
         for record in records:  # The arguments were refused, and the program may go on.
-            self._generation.journal.close(record)
+            self._epoch.recorder.close(record)
         raise error
 
     def _group_connection(self) -> Connection:
@@ -170,21 +170,21 @@ class NcclBackend:
     def _pair_connection(self, peer: int, records: Sequence[Record]) -> Connection:
         with self._lock:
             if peer not in self._pairs:
-                ranks = sorted({peer, self._generation.site.rank})
+                ranks = sorted({peer, self._epoch.site.rank})
                 self._pairs[peer] = self._new_connection(f"{ranks[0]}-{ranks[-1]}", ranks)
         if not self._pairs[peer].prepared:
             self._pairs[peer].connect_pair(records)
         return self._pairs[peer]
 
     def _new_connection(self, name: str, members: Sequence[int]) -> Connection:
-        store = GenerationStore(self._generation, f"{self._group.key}/nccl/{name}")
-        rank, size = members.index(self._generation.site.rank), len(members)
+        store = EpochStore(self._epoch, f"{self._group.key}/nccl/{name}")
+        rank, size = members.index(self._epoch.site.rank), len(members)
         connection = Connection(store, self._communicator(store.plain, rank, size), rank, size)
         self._connections.add(connection)
         return connection
 
     def _communicator(self, store: dist.Store, rank: int, size: int) -> Communicator:
-        device = self._generation.site.device
+        device = self._epoch.site.device
         if size == 1:
             return Alone()
         if self._through_ray:

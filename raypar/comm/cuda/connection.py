@@ -14,9 +14,9 @@ import torch
 from raypar.comm.cuda import runtime
 from raypar.comm.cuda.communicator import Communicator, Transfer
 from raypar.comm.cuda.rendezvous import meet
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import Record
-from raypar.comm.store import GenerationStore
+from raypar.comm.store import EpochStore
 from raypar.errors import UsageError
 
 POLL_EVERY = 16  # Blocking operations that may pile up before the oldest is looked at.
@@ -30,10 +30,10 @@ InFlight = tuple[Sequence[Record], torch.cuda.Event, list[object] | None]
 class Connection:
     """NCCL runs a communicator's operations in the order they were issued, so they also end in that order."""
 
-    def __init__(self, store: GenerationStore, communicator: Communicator, rank: int, size: int) -> None:
+    def __init__(self, store: EpochStore, communicator: Communicator, rank: int, size: int) -> None:
         self.communicator = communicator
-        self.generation = store.generation
-        self.device = store.generation.site.device
+        self.epoch = store.epoch
+        self.device = store.epoch.site.device
         self.size = size
         self.stream = torch.cuda.Stream(self.device, priority=-1)  # For asynchronous operations.
         self.prepared: set[str | None] = set()  # The patterns that need no more connecting. None is NCCL's own rings.
@@ -65,7 +65,7 @@ class Connection:
         if self.size > 1 and torch.cuda.is_current_stream_capturing():
             raise UsageError("NCCL cannot connect while a CUDA graph is captured. Run the same code once beforehand.")
         with self._connecting:
-            self.generation.check()
+            self.epoch.check()
             if pattern not in self.prepared and self.size > 1:  # Another thread may have come first.
                 for record in records:
                     record.begin_waiting()
@@ -104,12 +104,12 @@ class Connection:
 
     def poll(self) -> None:
         """Close the records of what has ended. After an abort everything ends, with garbage, so nothing is closed."""
-        in_flight, generation = self._in_flight, self.generation
+        in_flight, epoch = self._in_flight, self.epoch
         with self._polling:
-            while in_flight and in_flight[0][1].query() and not generation.aborted:
+            while in_flight and in_flight[0][1].query() and not epoch.aborted:
                 records, event, held = in_flight.popleft()
                 for record in records:
-                    generation.journal.close(record)
+                    epoch.recorder.close(record)
                 if held is None:
                     self._spare_events.append(event)
                 else:
@@ -124,9 +124,9 @@ class Connection:
 
         def have_ended() -> bool:
             self.poll()
-            return not any(map(self.generation.journal.is_open, records))
+            return not any(map(self.epoch.recorder.is_open, records))
 
-        if not poll_until(have_ended, self.generation, seconds):
+        if not poll_until(have_ended, self.epoch, seconds):
             raise RuntimeError(f"Timed out after {seconds:g} s waiting for {records[0]}")
 
     def abort(self) -> None:
@@ -142,11 +142,11 @@ class Connection:
         self._store.clear()
 
 
-def poll_until(ready: Callable[[], bool], generation: Generation, seconds: float = math.inf) -> bool:
-    """False if the time ran out. Unlike CUDA's own waits, this one ends with `Aborted` as soon as the generation does."""
+def poll_until(ready: Callable[[], bool], epoch: Epoch, seconds: float = math.inf) -> bool:
+    """False if the time ran out. Unlike CUDA's own waits, this one ends with `Aborted` as soon as the epoch does."""
     began = time.monotonic()
     while not ready():
-        generation.check()
+        epoch.check()
         waited = time.monotonic() - began
         if waited > seconds:
             return False

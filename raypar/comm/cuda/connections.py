@@ -1,4 +1,4 @@
-"""All of a generation's NCCL connections, which are polled, waited for and aborted together."""
+"""All of an epoch's NCCL connections, which are polled, waited for and aborted together."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 from raypar.comm.cuda import graphs
 from raypar.comm.cuda.connection import Connection, poll_until
-from raypar.comm.epoch import Generation
+from raypar.comm.epoch import Epoch
 from raypar.comm.records import ABORT_SECONDS, Record
 
 CLOSE_SECONDS = 5.0
@@ -21,23 +21,23 @@ log = logging.getLogger(__name__)
 
 
 class Connections:
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
+    def __init__(self, epoch: Epoch) -> None:
+        self._epoch = epoch
         self._lock = threading.Lock()
         self.open: list[Connection] = []
         self._aborts: list[threading.Thread] | None = None
 
     def add(self, connection: Connection) -> None:
         with self._lock:
-            self._generation.check()
+            self._epoch.check()
             self.open.append(connection)
 
     def release(self, connection: Connection) -> None:
         """Free the connection of a group that the program has destroyed, unless recovery is going to."""
-        if not self._generation.aborted:
+        if not self._epoch.aborted:
             connection.wait_for(_begin_waiting(connection.unfinished()))
             with self._lock:
-                self._generation.check()
+                self._epoch.check()
                 self.open.remove(connection)
             graphs.release([connection])
             # NCCL may wait here until the peers on this node destroy theirs, which they need not ever do.
@@ -59,8 +59,8 @@ class Connections:
             connection.wait_for(records)
         if any(record.waited for each in chosen for record in each.unfinished()):
             # Those are other threads'. They count too if this thread's stream is behind them.
-            poll_until(torch.cuda.current_stream().record_event().query, self._generation)
-            self._generation.check()
+            poll_until(torch.cuda.current_stream().record_event().query, self._epoch)
+            self._epoch.check()
 
     @property
     def live(self) -> int:
@@ -77,7 +77,7 @@ class Connections:
 
     def begin_abort(self) -> None:
         """Abort all communicators at once. In turn, each abort would wait for the kernels of those yet to come."""
-        self._generation.abort()
+        self._epoch.abort()
         with self._lock:
             if self._aborts is None:
                 steps = [each.abort for each in self.open if each.size > 1]

@@ -75,7 +75,7 @@ def _replay(original: Method[[]]) -> Method[[]]:
     def replay(graph: torch.cuda.CUDAGraph, /) -> None:
         captured = _graphs.get(graph, {})
         for connection in captured:
-            connection.generation.check()
+            connection.epoch.check()
         if graph in _released:
             raise UsageError(
                 "This CUDA graph holds collectives, and a failed call, or the end of their group, has ended them. "
@@ -92,7 +92,7 @@ def _replay(original: Method[[]]) -> Method[[]]:
 def _reopen(connection: Connection, captured: Sequence[Record]) -> list[Record]:
     records = [copy.copy(each) for each in captured]
     for record in records:
-        connection.generation.journal.open(record)
+        connection.epoch.recorder.open(record)
         record.in_graph = True
         record.begin_waiting()
     return records

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 
 from raypar.comm.records import Aborted
-from raypar.comm.store import GenerationStore
+from raypar.comm.store import EpochStore
 
 GO, OFF = "go", "off"
 
 
-def meet(store: GenerationStore, name: str, size: int) -> None:
+def meet(store: EpochStore, name: str, size: int) -> None:
     """Return on all `size` ranks, or on none. An abort ends the wait with `Aborted`.
 
     A rank that is connecting cannot be woken, so none may begin unless all do. The last to arrive says "go", one that
@@ -22,4 +22,4 @@ def meet(store: GenerationStore, name: str, size: int) -> None:
     with contextlib.suppress(Aborted):
         store.wait([decision])
     if store.propose(decision, OFF) != GO:
-        store.generation.fail("a peer's call failed before NCCL had connected")
+        store.epoch.fail("a peer's call failed before NCCL had connected")

@@ -50,10 +50,10 @@ class Queued(Finished):
         return not self._is_open()
 
     def is_success(self) -> bool:
-        return not (self._connection.generation.aborted and self._is_open())
+        return not (self._connection.epoch.aborted and self._is_open())
 
     def exception(self) -> BaseException | None:
-        return None if self.is_success() else self._connection.generation.error()
+        return None if self.is_success() else self._connection.epoch.error()
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         self._check()
@@ -62,9 +62,9 @@ class Queued(Finished):
         return runtime.future_after(self._connection.stream, self.outputs)
 
     def _is_open(self) -> bool:
-        return self._connection.generation.journal.is_open(self._records[-1])
+        return self._connection.epoch.recorder.is_open(self._records[-1])
 
     def _check(self) -> None:
         """An abort concerns only what had not ended before it."""
         if self._is_open():
-            self._connection.generation.check()
+            self._connection.epoch.check()

@@ -38,7 +38,16 @@ def window_mask(length: int, window: int | None, device: torch.device) -> Tensor
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, raypar_attend: Attend,
-    scaling: float | None = None, dropout: float = 0.0, sliding_window: int | None = None, **_: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    raypar_attend: Attend,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
     return raypar_attend(module.layer_idx, query, key, value, scaling, dropout, sliding_window), None

@@ -13,7 +13,7 @@ from raypar.nn.core.attention import Attend, window_mask
 SPARE_TOKENS = 64
 
 
-class Memory:
+class KVCache:
     """One sequence's. Each has its own, so nothing is padded, and joining or leaving a batch moves nothing."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Memory:
         return kept.narrow(2, 0, end)
 
 
-def packed_attention(memories: Sequence[Memory], counts: list[int]) -> Attend:
+def packed_attention(caches: Sequence[KVCache], counts: list[int]) -> Attend:
     """For one row of tokens: of each sequence in turn, its whole prompt or its one next token."""
 
     def attend(
@@ -40,8 +40,8 @@ def packed_attention(memories: Sequence[Memory], counts: list[int]) -> Attend:
     ) -> Tensor:
         (_one, heads, _tokens, size), pairs, outputs = query.shape, key.size(1), []
         queries, news = query.split_with_sizes(counts, 2), torch.cat((key, value)).split_with_sizes(counts, 2)
-        for memory, count, asking, new in zip(memories, counts, queries, news, strict=True):
-            seen = memory.extend(layer, new)
+        for cache, count, asking, new in zip(caches, counts, queries, news, strict=True):
+            seen = cache.extend(layer, new)
             if count == 1:  # A group's queries go as the tokens of one head.
                 keys, values = (seen[:, :, -window:] if window else seen).chunk(2)
                 found = functional.scaled_dot_product_attention(

@@ -19,7 +19,7 @@ from raypar.nn.core import host, ops
 from raypar.nn.core.attention import Attend, own_attention
 from raypar.nn.core.randomness import draw_seed
 from raypar.nn.core.relay import Relay
-from raypar.nn.inference.cache import Memory, packed_attention
+from raypar.nn.inference.cache import KVCache, packed_attention
 from raypar.nn.inference.lean import Lean
 from raypar.nn.inference.sampling import Sampling
 from raypar.nn.models.families import is_causal
@@ -29,10 +29,17 @@ _NOT_A_NUMBER = -1
 
 
 def generate(
-    model: Any, prompts: Iterable[Sequence[int]], *, max_new_tokens: int = 64, temperature: float = 0.0,
-    top_p: float = 1.0, top_k: int | None = None, seed: int | None = None, stop_tokens: Collection[int] | None = None,
+    model: Any,
+    prompts: Iterable[Sequence[int]],
+    *,
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    seed: int | None = None,
+    stop_tokens: Collection[int] | None = None,
     together: bool = True,
-) -> Iterator[list[int | None]]:  # fmt: skip
+) -> Iterator[list[int | None]]:
     """Yield, step by step, the next token of each prompt, or None for one that has ended. A replica's ranks agree.
 
     Args:
@@ -83,7 +90,7 @@ def end_tokens(model: Any) -> set[int]:
 class _Sequence:
     unread: list[int]
     sampling: Sampling
-    memory: Memory = field(default_factory=Memory)
+    cache: KVCache = field(default_factory=KVCache)
 
 
 class Decoder:
@@ -124,11 +131,11 @@ class Decoder:
         with _without_cudnn_attention():
             logits = self._logits(batch)
         for each in batch:
-            each.memory.length += len(each.unread)
+            each.cache.length += len(each.unread)
         chosen = torch.empty(len(batch), dtype=torch.int64, device="cpu")
         if me.rank == self._chooser:
             assert logits is not None
-            picks = [each.sampling.choose(row, each.memory.length) for each, row in zip(batch, logits, strict=True)]
+            picks = [each.sampling.choose(row, each.cache.length) for each, row in zip(batch, logits, strict=True)]
             chosen = torch.stack(picks).masked_fill(logits.amax(1).isnan(), _NOT_A_NUMBER).cpu()  # The one wait.
         if me.world_size > me._geometry.dp:
             dist.broadcast(chosen, self._chooser, group=host.host_group(me, "tp", "cp", "pp"))
@@ -145,9 +152,9 @@ class Decoder:
         """Of each sequence's last token, on the last stage."""
         device, relay, counts = self.me.device, Relay(self.me), [len(each.unread) for each in batch]
         tokens = [token for each in batch for token in each.unread]
-        places = [each.memory.length + at for each in batch for at in range(len(each.unread))]
+        places = [each.cache.length + at for each in batch for at in range(len(each.unread))]
         ids, positions = host.upload(torch.tensor([[tokens], [places]], device="cpu"), device)
-        attend = packed_attention([each.memory for each in batch], counts)
+        attend = packed_attention([each.cache for each in batch], counts)
         run, logits = self._lean.run if self._lean else self._run_modules, None
         for chunk in self._stages.chunks:
             hidden = run(chunk, relay.receive_activation().take() if chunk else None, ids, positions, attend)

@@ -24,9 +24,15 @@ def gather_sequence(tensor: Tensor, dim: int = 1) -> Tensor:
 
 
 def ulysses_attention(
-    query: Tensor, key: Tensor, value: Tensor, *, causal: bool = False, mask: Tensor | None = None,
-    scale: float | None = None, dropout: float = 0.0,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
     """Scaled dot-product attention over a sequence that is shared over cp.
 
     The tensors are `[batch, heads, this rank's tokens, size]`, and so is the result. `key` and `value` may have fewer
@@ -45,9 +51,15 @@ def gather_shares(tensor: Tensor, dim: int, me: Rank) -> Tensor:
 
 
 def attend_across(
-    query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float | None, dropout: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    mask: Tensor | None,
+    scale: float | None,
+    dropout: float,
     me: Rank,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """One all-to-all trades shares of the tokens for shares of the heads, and a second trades them back."""
     if (
         query.ndim != 4

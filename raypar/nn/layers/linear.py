@@ -71,9 +71,14 @@ class ColumnLinear(Sharded):
     bias: nn.Parameter | None
 
     def __init__(
-        self, linear: nn.Module, *, unit: int = 1, parts: int | Sequence[int] = 1, heads: int | None = None,
+        self,
+        linear: nn.Module,
+        *,
+        unit: int = 1,
+        parts: int | Sequence[int] = 1,
+        heads: int | None = None,
         gather: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(linear)
         weight, bias, self._transposed = _parts_of(linear)
         width, me = weight.size(int(self._transposed)), self._raypar_rank

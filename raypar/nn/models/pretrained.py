@@ -24,9 +24,14 @@ READ_BYTES = 8 << 20  # The file is mapped anew for each such part, since pages 
 
 
 def from_pretrained(
-    name: str | os.PathLike[str], *, kind: Any = None, dtype: torch.dtype | str | None = None, plan: Plan | None = None,
-    revision: str | None = None, **settings: Any,
-) -> Any:  # fmt: skip
+    name: str | os.PathLike[str],
+    *,
+    kind: Any = None,
+    dtype: torch.dtype | str | None = None,
+    plan: Plan | None = None,
+    revision: str | None = None,
+    **settings: Any,
+) -> Any:
     """Load a model from the Hugging Face hub or a folder, sharded over tp and pp, on this rank's device, in eval mode.
 
     Args:

@@ -53,9 +53,16 @@ class Spread:
     _own: Sequence[Sequence[Any]] = ()
 
     def __init__(
-        self, caller: Caller, shape: Shape, name: str, mark: Mark, function: Any, args: Sequence[Any],
-        kwargs: Mapping[str, Any], lasting: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        caller: Caller,
+        shape: Shape,
+        name: str,
+        mark: Mark,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        lasting: bool = False,
+    ) -> None:
         """`function` may be a method's name. A `lasting` call is kept, to be made again after a restart."""
         self.shape, self.name, self.mark = shape, name, mark
         self._function = function if isinstance(function, str) else caller.pickled_function(function)
@@ -133,8 +140,9 @@ class Spread:
             raise CollectiveMismatch(
                 f"The stream of {self.name} ended on {name_ranks(ended)} but not on {name_ranks(going)}. "
                 "Yield equally often on every rank.",
-                ranks=ended, calls={**dict.fromkeys(ended, "returned"), **dict.fromkeys(going, "yielded")},
-            )  # fmt: skip
+                ranks=ended,
+                calls={**dict.fromkeys(ended, "returned"), **dict.fromkeys(going, "yielded")},
+            )
         self.left_out |= replicas
         return self.result(replies)
 

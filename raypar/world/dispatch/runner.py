@@ -72,9 +72,12 @@ class Courier:
         return replies
 
     def deliver(
-        self, tasks: Sequence[Task], tick: Callable[[], None] = _no_tick, sink: Sink | None = None,
+        self,
+        tasks: Sequence[Task],
+        tick: Callable[[], None] = _no_tick,
+        sink: Sink | None = None,
         flight: Flight | None = None,
-    ) -> list[Reply]:  # fmt: skip
+    ) -> list[Reply]:
         """Return every rank's reply, or raise the call's first cause. `tick` is called while waiting, and may raise."""
         while True:
             if flight is None and self._channel is None:
