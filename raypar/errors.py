@@ -5,12 +5,10 @@ from __future__ import annotations
 import difflib
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raypar.coords import Coords
 from raypar.tracebacks import for_ipython
-
-if TYPE_CHECKING:
-    from raypar.layout.grid import Coords
 
 
 class RayparError(Exception):
@@ -55,6 +53,10 @@ class WorldClosed(RayparError):
 
 class CallSkipped(RayparError):
     """The call did not run, because one queued before it on the same object failed. That error is the `__cause__`."""
+
+
+class Cancelled(RayparError):
+    """The call was stopped at its caller's wish, or because its caller vanished."""
 
 
 class RankError(RayparError):

@@ -46,6 +46,26 @@ def assert_works(world):
     assert world.run(sum_of_ranks) == [(rank.pid, size * (size - 1) / 2) for rank in world.ranks]
 
 
+def another_caller(world):
+    """The same world with a session of its own, as in another process."""
+    from raypar.world.coordinator_client import CoordinatorClient
+    from raypar.world.session import Session
+
+    own = world._session
+    return type(world)(Session(CoordinatorClient(own.options, own.client.coordinator), own.infos), world.layout)
+
+
+def connections(world):
+    """This process's direct connections, by rank."""
+    return {rank: each.connection for rank, each in world._session._runner._state.channel._direct.items()}
+
+
+def coordinator_pid(world):
+    import ray
+
+    return ray.get(world._session.client.coordinator.__ray_call__.remote(lambda _: os.getpid()))
+
+
 def this_ray():
     """The environment in which a subprocess joins the tests' Ray."""
     import ray

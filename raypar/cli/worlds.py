@@ -12,9 +12,10 @@ from rich.table import Table
 
 from raypar.cli.common import console, plain_errors
 from raypar.errors import RayparError, UsageError
+from raypar.wording import folded_stacks
 
 if TYPE_CHECKING:
-    from raypar.world.coordinator_client import Link
+    from raypar.world.coordinator_client import CoordinatorClient
 
 Address = Annotated[str | None, typer.Option(help="Ray's address. By default RAY_ADDRESS, or the Ray on this machine.")]
 Name = Annotated[str, typer.Argument(help="A name from `raypar status`.")]
@@ -23,7 +24,7 @@ Name = Annotated[str, typer.Argument(help="A name from `raypar status`.")]
 def status(address: Address = None, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
     """List the cluster's worlds."""
     from raypar.cluster.embedded import connect
-    from raypar.world.coordinator_client import names
+    from raypar.world.discovery import names
 
     with plain_errors():
         connect(address)
@@ -46,16 +47,14 @@ def status(address: Address = None, as_json: Annotated[bool, typer.Option("--jso
 
 def stacks(name: Name, address: Address = None) -> None:
     """Show where each rank of a world is. Equal stacks are folded together."""
-    from raypar.coordinator.root_causes import folded_stacks
-
     with plain_errors():
-        print(folded_stacks(dict(enumerate(_link(name, address).ask("stacks")))), end="")
+        print(folded_stacks(dict(enumerate(_client(name, address).stacks()))), end="")
 
 
 def stop(name: Name, address: Address = None) -> None:
     """End a world, and free its resources."""
     from raypar.cluster.embedded import connect
-    from raypar.world.coordinator_client import coordinator_of, shut_down
+    from raypar.world.discovery import coordinator_of, shut_down
 
     with plain_errors():
         connect(address)
@@ -63,17 +62,18 @@ def stop(name: Name, address: Address = None) -> None:
     print(f"Stopped {name}.")
 
 
-def _link(name: str, address: str | None) -> Link:
+def _client(name: str, address: str | None) -> CoordinatorClient:
     from raypar.cluster.embedded import connect
-    from raypar.world.coordinator_client import Link, find
+    from raypar.world.coordinator_client import CoordinatorClient
+    from raypar.world.discovery import find
 
     connect(address)
     coordinator, summary = find(name)
-    return Link(summary.options, coordinator)
+    return CoordinatorClient(summary.options, coordinator)
 
 
 def _describe(name: str) -> dict[str, Any] | None:
-    from raypar.world.coordinator_client import find
+    from raypar.world.discovery import find
 
     try:
         _, summary = find(name)
@@ -83,7 +83,7 @@ def _describe(name: str) -> dict[str, Any] | None:
         return {"name": name, "state": "unknown", "problem": str(error)}
     return {
         "name": name,
-        "state": str(summary.state),
+        "state": str(summary.status),
         "layout": str(summary.options.layout),
         "ranks": summary.options.layout.world_size,
         "nodes": len({rank.node_id for rank in summary.ranks}),

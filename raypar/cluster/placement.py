@@ -16,6 +16,7 @@ from raypar.cluster import planning
 from raypar.cluster.embedded import EMBEDDED_LABEL
 from raypar.cluster.planning import Node
 from raypar.errors import PlacementError
+from raypar.ipc.waiting import wait_until
 from raypar.protocol.options import Options
 
 SETTLE_SECONDS = 3.0  # Ray's count of free resources lags behind a world that has just closed.
@@ -35,19 +36,24 @@ class Reservation(NamedTuple):
             remove_placement_group(self.group)
 
 
+class Shortage(NamedTuple):
+    message: str
+    hopeless: bool  # The ranks would not fit even if everything were free.
+
+
 def reserve(options: Options, tell: Callable[[str], None]) -> Reservation:
     """Reserve room for every rank, or raise PlacementError with nothing held. Blocks for up to `start_timeout`."""
-    started = time.monotonic()
-    while True:
-        nodes = survey()
-        attempt = _in_given_group if options.placement_group is not None else _in_own_group
-        outcome = attempt(options, nodes, tell)
-        if isinstance(outcome, Reservation):
-            return outcome
-        message, hopeless = outcome
-        if hopeless or time.monotonic() - started > min(SETTLE_SECONDS, options.start_timeout):
-            raise PlacementError(message)
-        time.sleep(0.05)
+    attempt = _in_given_group if options.placement_group is not None else _in_own_group
+    outcomes: list[Reservation | Shortage] = []
+
+    def is_settled() -> bool:
+        outcomes.append(outcome := attempt(options, survey(), tell))
+        return isinstance(outcome, Reservation) or outcome.hopeless
+
+    wait_until(is_settled, min(SETTLE_SECONDS, options.start_timeout), longest_pause=0.05)
+    if isinstance(outcomes[-1], Shortage):
+        raise PlacementError(outcomes[-1].message)
+    return outcomes[-1]
 
 
 def survey() -> dict[str, Node]:
@@ -97,9 +103,7 @@ def _bundles(options: Options, demand: Mapping[str, float], plan: planning.Plan)
     return [{name: round(amount * plan.per_bundle, 4) for name, amount in demand.items()} for _ in range(count)]
 
 
-def _in_own_group(
-    options: Options, nodes: dict[str, Node], tell: Callable[[str], None]
-) -> Reservation | tuple[str, bool]:
+def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
     layout, growth = options.layout, _growth()
     device, demand = _device_and_demand(options, nodes, growth)
     plan = planning.plan_bundles(
@@ -125,15 +129,13 @@ def _in_own_group(
         remedy += "; ranks_per_gpu lets ranks share a GPU, slowly; device='cpu' needs no GPUs."
     else:
         remedy += "; a smaller cpus_per_rank shares cores."
-    return f"{_shortage(options, demand, nodes)}{_holders(demand, nodes)}\n{remedy}", hopeless
+    return Shortage(f"{_shortage(options, demand, nodes)}{_holders(demand, nodes)}\n{remedy}", hopeless)
 
 
-def _in_given_group(
-    options: Options, nodes: dict[str, Node], tell: Callable[[str], None]
-) -> Reservation | tuple[str, bool]:
+def _in_given_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
     group, layout = options.placement_group, options.layout
     if placement_group_table(group).get("state") == "REMOVED" or not group.wait(options.start_timeout):
-        return "The given placement_group is not ready: it was removed, or the cluster cannot hold it.", True
+        return Shortage("The given placement_group is not ready: it was removed, or the cluster cannot hold it.", True)
     specs, homes = group.bundle_specs, placement_group_table(group)["bundles_to_node_id"]
     device = planning.choose_device(options, any(spec.get("GPU") for spec in specs))
     shares_cores = all(node.embedded for node in nodes.values()) and specs[-1].get("CPU", 1) % 1 > 0
@@ -148,7 +150,7 @@ def _in_given_group(
     bundles = planning.fill_bundles(layout, room)
     if bundles is not None:
         return Reservation(group, False, bundles, demand, device, nodes)
-    return (
+    return Shortage(
         f"{_need(options, demand)} The placement group, with bundles {specs[:8]}{'...' * (len(specs) > 8)}, has room "
         f"for {sum(map(len, room.values()))} now. Reserve raypar.bundles(layout) for the world, beside your own bundle.",
         sum(_room(options, spec, demand) for spec in specs) < layout.world_size,

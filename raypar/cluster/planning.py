@@ -10,8 +10,8 @@ from typing import NamedTuple
 from raypar.errors import PlacementError
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Coords
-from raypar.protocol.calls import Assignment, Location, Setting
 from raypar.protocol.options import Options
+from raypar.protocol.startup import Assignment, Location, Setting
 
 SHARED_CPU = 0.001  # On an embedded Ray ranks may outnumber cores, but a bundle cannot be empty.
 MOST_GPU_THREADS = 8

@@ -14,9 +14,9 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypar.protocol.calls import Location
+from raypar.ipc.waiting import wait_until
+from raypar.protocol.startup import DUMP_SIGNAL, Location
 from raypar.sources import Origin, origin_of
-from raypar.worker.output import DUMP_SIGNAL, STACK_SUFFIX, SUFFIXES
 
 T = TypeVar("T")
 TAIL_BYTES = 8192
@@ -44,7 +44,7 @@ def last_output(location: Location) -> list[str]:
     def is_worth_showing(line: str) -> bool:
         return not _CRASH_NOISE.search(line) and _origin_of_frame(line) not in (Origin.RAY, Origin.WORKER)
 
-    tails = (_tail(location.files + suffix) for _, suffix in SUFFIXES)
+    tails = map(_tail, location.output_files.values())
     return ["".join(filter(is_worth_showing, tail.splitlines(keepends=True))) for tail in tails]
 
 
@@ -52,7 +52,7 @@ def frozen_stack(location: Location) -> str:
     """Why the process is silent, and its stacks if it can still dump them."""
     if _process(location).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
         return f"Process {location.pid} is stopped, by SIGSTOP or a debugger.\n"
-    path = location.files + STACK_SUFFIX
+    path = location.stack_file
     os.truncate(path, 0)
     os.kill(location.pid, DUMP_SIGNAL)
     time.sleep(0.2)
@@ -64,13 +64,15 @@ def frozen_stack(location: Location) -> str:
 
 def end(location: Location) -> None:
     """Wait until the process, which Ray has been told to kill, is gone. Kill it if it lingers."""
-    started = time.monotonic()
     with contextlib.suppress(psutil.Error):
         process = _process(location)
-        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() - started < PROBE_SECONDS:
-            if time.monotonic() - started > 1:  # Any sooner, and Ray would report a crash.
-                process.kill()
-            time.sleep(0.005)
+
+        def is_gone() -> bool:
+            return process.status() == psutil.STATUS_ZOMBIE
+
+        if not wait_until(is_gone, 1.0, longest_pause=0.005):  # Any sooner, and Ray would report a crash.
+            process.kill()
+            wait_until(is_gone, PROBE_SECONDS)
 
 
 def is_here(location: Location) -> bool:

@@ -28,6 +28,7 @@ class FlightRecorder:
         self.rank = rank
         self.balance = 0
         self.call: Hashable = None
+        self.ended = 0  # How many operations have.
         self.trace: MutableSequence[tuple[Record, float]] | None = None  # While tracing: each record, and its end.
         self.side_threads: set[int] = set()
         self._lock = threading.RLock()
@@ -41,11 +42,14 @@ class FlightRecorder:
             self.call = call
             return
         with self._lock:
-            self.call, self.balance, self._tallies = call, 0, {}
+            self.call = call
+            self.balance = 0
+            self._tallies = {}
 
     def open(self, record: Record, depth: int = 2) -> None:
         """The user's line is at least `depth` frames up."""
-        record.started, record.mark = time.monotonic(), digest(record.signature)
+        record.started = time.monotonic()
+        record.mark = digest(record.signature)
         record.file, record.line = _user_line(sys._getframe(depth))
         # Threads that Python did not start, such as autograd's, work for the main thread.
         if threading.get_ident() != self._main and not isinstance(threading.current_thread(), threading._DummyThread):
@@ -67,11 +71,16 @@ class FlightRecorder:
     def close(self, record: Record) -> None:
         with self._lock:
             self._pending.pop(record, None)
+            self.ended += 1
             if self.trace is not None:
                 self.trace.append((record, time.monotonic()))
 
     def is_open(self, record: Record) -> bool:
         return record in self._pending
+
+    def pending(self) -> list[Record]:
+        with self._lock:
+            return list(self._pending)
 
     def traffic(self) -> Traffic:
         with self._lock:

@@ -66,7 +66,7 @@ class LinkFabric(Fabric):
         """The oldest operation that is waited for, and for how long. Wakes it if the other side has failed."""
         epoch = self.used
         self.connections.poll()
-        pending = [] if self.stale else [each for each in epoch.recorder.traffic().pending if each.waited]
+        pending = [] if self.stale else [each for each in epoch.recorder.pending() if each.waited]
         if not pending:
             return None
         if self._is_current(epoch.number):

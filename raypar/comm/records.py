@@ -9,6 +9,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from raypar.wording import rank_list
+
 ABORT_SECONDS = 30.0  # For NCCL's abort. It takes under a second, once the GPU has run what was queued.
 BALANCE_MODULUS = 2**64
 STOPPED = "the call failed on another rank, or was cancelled"
@@ -109,9 +111,3 @@ class Traffic:
 @functools.lru_cache(maxsize=4096)
 def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-
-
-def rank_list(ranks: Sequence[int]) -> str:
-    if len(ranks) <= 8:
-        return str(list(ranks))
-    return f"[{ranks[0]}, {ranks[1]}, {ranks[2]}, ..., {ranks[-1]}] ({len(ranks)} ranks)"

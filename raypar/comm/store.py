@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import socket
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from raypar.comm.epoch import Epoch
+from raypar.ipc.waiting import wait_until
 
 
 def open_store(host: str, port: int, listener: socket.socket | None, timeout: float) -> dist.Store:
@@ -60,12 +61,9 @@ class EpochStore(dist.Store):
         return self.plain.check(list(keys))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        pause, grace = 0.0002, self._grace
-        while not self.check(keys):
-            if self.epoch.aborted and (grace := grace - pause) < 0:
-                self.epoch.check()
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.02)
+        wait_until(lambda: self.check(keys) or self.epoch.aborted, math.inf)
+        if self.epoch.aborted and not wait_until(lambda: self.check(keys), self._grace):
+            self.epoch.check()
 
     def clone(self) -> EpochStore:
         return self

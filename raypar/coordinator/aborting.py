@@ -10,49 +10,61 @@ Each step has a bound:
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from raypar.comm.records import ABORT_SECONDS
 from raypar.coordinator import diagnosis
-from raypar.coordinator.root_causes import name_ranks
-from raypar.coordinator.worker_group import Crew
-from raypar.protocol.calls import Snapshot
+from raypar.coordinator.worker_group import WorkerGroup
+from raypar.ipc.waiting import wait_until_async
+from raypar.protocol.commands import Abort, Snapshot
+from raypar.wording import name_ranks
 
-STOP_SECONDS = 0.3  # The verdict does not wait longer for ranks to leave a failed call.
-ANSWER_SECONDS = STOP_SECONDS + 0.25
+STOP_SECONDS = 0.3  # The caller's error does not wait longer for ranks to leave a failed call.
 SILENT_SECONDS = 5.0  # With NCCL, how long the first step waits for a rank that does not answer.
 
 
-class Stopping(NamedTuple):
+class Stopped(NamedTuple):
     answers: dict[int, Snapshot]
     damage: str = ""  # What can no longer be trusted, if anything.
 
 
-async def stop_call(crew: Crew, with_output: bool) -> Stopping:
-    answers = await crew.ask("abort", STOP_SECONDS, with_output, seconds=ANSWER_SECONDS)
+async def stop_call(group: WorkerGroup, with_output: bool) -> Stopped:
+    tell = Abort(STOP_SECONDS, with_output=with_output)
+    answers = await group.ask(tell, STOP_SECONDS + group.answer_seconds())
     if not any(each.communicators for each in answers.values()):
-        return Stopping(answers)
-    everyone = range(len(crew.actors))
-    late = [rank for rank in everyone if rank not in answers]
-    answers |= await crew.ask("abort", STOP_SECONDS, with_output, seconds=SILENT_SECONDS, ranks=late)
-    untold = [rank for rank in everyone if rank not in answers]
-    await crew.ask("abort", STOP_SECONDS, with_output, True, seconds=0, ranks=untold)
-    answers |= await abort_communicators(crew, list(answers), with_output)
-    return Stopping(answers, damage(answers, untold))
+        return Stopped(answers)
+    answers |= await group.ask(tell, SILENT_SECONDS, group.absent_from(answers))
+    untold = group.absent_from(answers)
+    group.tell(Abort(STOP_SECONDS, communicators=True, with_output=with_output), untold)
+    answers |= await _abort_communicators(group, list(answers), with_output)
+    return Stopped(answers, damage(answers, untold))
 
 
-async def abort_communicators(crew: Crew, ranks: Sequence[int], with_output: bool) -> dict[int, Snapshot]:
+async def stop_again(group: WorkerGroup, ranks: Sequence[int]) -> dict[int, Snapshot]:
+    """For ranks that had not left the call when `stop_call` returned."""
+    answers = await group.ask(Abort(STOP_SECONDS, communicators=True), 1.0 + group.answer_seconds(), ranks)
+    with_communicators = [rank for rank, each in answers.items() if each.communicators]
+    return answers | await _abort_communicators(group, with_communicators, with_output=False)
+
+
+async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_output: bool) -> dict[int, Snapshot]:
     """The second and third steps. Returns the ranks' last answers."""
-    seconds = min(ABORT_SECONDS, crew.options.collective_timeout)
-    deadline = time.monotonic() + seconds
+    command = Abort(STOP_SECONDS, communicators=True, with_output=with_output)
     answers: dict[int, Snapshot] = {}
-    while ranks and time.monotonic() < deadline:
-        answers |= await crew.ask("abort", STOP_SECONDS, with_output, True, seconds=SILENT_SECONDS, ranks=ranks)
-        ranks = [rank for rank in ranks if crew.is_alive(rank) and (rank not in answers or answers[rank].communicators)]
-    for rank in ranks:
-        crew.end(
+
+    def unfinished() -> list[int]:
+        alive = (rank for rank in ranks if group.members[rank].alive)
+        return [rank for rank in alive if rank not in answers or answers[rank].communicators]
+
+    async def have_ended() -> bool:
+        answers.update(await group.ask(command, SILENT_SECONDS, unfinished()))
+        return not unfinished()
+
+    seconds = min(ABORT_SECONDS, group.options.collective_timeout)
+    await wait_until_async(have_ended, seconds, longest_pause=0)
+    for rank in unfinished():
+        group.give_up(
             rank,
             f"NCCL's abort did not end in {seconds:g} s. A kernel may never end, or a CUDA graph that "
             "torch.cuda.CUDAGraph did not make may hold a collective",
@@ -64,8 +76,8 @@ def damage(answers: Mapping[int, Snapshot], untold: Sequence[int]) -> str:
     records = {rank: (*each.traffic.recent, *each.traffic.pending) for rank, each in answers.items()}
     cut = {rank: [record for record in each.traffic.pending if record.on_device] for rank, each in answers.items()}
     ranks = sorted(rank for rank, each in answers.items() if cut[rank] or each.link_cut_short)
-    latest = max((each.ticket for each in answers.values() if each.ticket), default=None)
-    in_call = {rank: each for rank, each in answers.items() if each.ticket == latest}
+    latest = max((each.call for each in answers.values() if each.call), default=None)
+    in_call = {rank: each for rank, each in answers.items() if each.call == latest}
     if any(record.on_device for each in records.values() for record in each) and diagnosis.disagreement(in_call):
         why = "NCCL does not compare what ranks pass to it, so an operation may have ended with garbage"
     elif any(record.in_graph for each in cut.values() for record in each):

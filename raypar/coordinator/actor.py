@@ -4,29 +4,74 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import logging
 import os
 import time
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
 
 import ray
 
 from raypar.cluster import placement
-from raypar.coordinator.root_causes import RESTART
+from raypar.cluster.logs import log_to_file
+from raypar.coordinator import states
+from raypar.coordinator.processes import Processes
 from raypar.coordinator.supervisor import Supervisor
-from raypar.coordinator.worker_group import Crew
+from raypar.coordinator.worker_group import WorkerGroup
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
-from raypar.protocol.calls import Grant, RankInfo, Recipe, Report, State, Ticket, Vitals, forget
+from raypar.protocol.calls import CallId, Output
+from raypar.protocol.commands import Answer, Command, Heartbeat, Vitals
+from raypar.protocol.leases import Lease, Report, Result, Status, Summary
 from raypar.protocol.options import Options
+from raypar.protocol.payloads import AnyPayload
+from raypar.protocol.refs import Actor, Ref
+from raypar.protocol.registry import Published, Recipe, Registry
+from raypar.protocol.startup import RankInfo
+from raypar.rpc import actors
+from raypar.wording import RESTART, headline
 
-ORPHAN_SECONDS = 60.0
+P = ParamSpec("P")
+R = TypeVar("R")
+ORPHAN_SECONDS = 60.0  # A coordinator that nobody starts within this has lost its launcher, and exits.
+OUTPUT_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
 
 
-class Summary(NamedTuple):
-    options: Options
-    state: State
-    ranks: list[RankInfo]
-    since: float
-    problem: str
+@dataclass(frozen=True)
+class Starting:
+    pass
+
+
+@dataclass(frozen=True)
+class Running:
+    supervisor: Supervisor
+    replaced_at: float  # When the worker group before this one was ended.
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    error: RayparError
+
+
+@dataclass(frozen=True)
+class Closed:
+    pass
+
+
+def request(method: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, Result[R]]]:
+    """Marks a method for callers, whose errors go back as values."""
+
+    @functools.wraps(method)
+    async def answer(*args: P.args, **kwargs: P.kwargs) -> Result[R]:
+        try:
+            return Result(await method(*args, **kwargs))
+        except RayparError as error:
+            return Result(error)
+
+    return answer
 
 
 class Coordinator:
@@ -36,165 +81,219 @@ class Coordinator:
     job ends, so a world launched in a Serve replica or a Tune trial would leak it.
     """
 
-    def __init__(self, options: Options, recipes: dict[str, Recipe]) -> None:
-        self._options, self._recipes = options, recipes
+    def __init__(self, options: Options, registry: Registry) -> None:
+        self._options = options
+        self._registry = registry
         self._since = time.time()
-        self._crew: Crew | None = None
-        self._supervisor: Supervisor | None = None
-        self._state = State.STARTING
-        self._failure: RayparError | None = None
+        self._phase: Starting | Running | StartFailed | Closed = Starting()
+        self._group: WorkerGroup | None = None  # From the start of its processes to their end.
+        self._replacing = asyncio.Lock()
         self._notices: list[str] = []
-        self._published: dict[str, Any] = {}
-        self._changing = asyncio.Lock()
-        self._claimed = False
-        self._watchers: list[asyncio.Task[None]] = []
-        asyncio.get_event_loop().call_later(ORPHAN_SECONDS, lambda: self._claimed or os._exit(0))
+        self._owner_watch: list[asyncio.Task[None]] = []
+        self._orphan_timer = asyncio.get_event_loop().call_later(ORPHAN_SECONDS, os._exit, 0)
 
-    async def request(self, name: str, *args: Any) -> tuple[Any, RayparError | None]:
-        """Run a method for a caller. Errors go back as values, which Ray leaves as they are."""
-        try:
-            return await getattr(self, name)(*args), None
-        except RayparError as error:
-            return None, error
+    # What workers call.
 
-    async def next_order(self, crew: int, rank: int, answer: Any) -> Any:
-        if self._crew is None or self._crew.number != crew:
+    async def next_command(self, group: int, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]:
+        if self._group is None or self._group.id != group:
             raise WorldClosed("This rank has been replaced.")
-        return await self._crew.next_order(rank, answer)
+        return await self._group.next_command(rank, answer)
+
+    async def heartbeat(self, group: int, rank: int, heartbeat: Heartbeat) -> None:
+        if self._group is not None and self._group.id == group:
+            self._group.note_heartbeat(rank, heartbeat)
+
+    # What callers call.
+
+    @request
+    async def start(self, owner: Sequence[Ref[None]]) -> list[RankInfo]:
+        """`owner` is empty for a detached world. Otherwise it has the launching process's result of `forever`."""
+        self._orphan_timer.cancel()
+        log_to_file(f"{self._options.name}-coordinator.log")
+        self._handle: Actor[Coordinator] = ray.get_runtime_context().current_actor
+        self._never = actors.call(self._handle, Coordinator.forever)
+        self._owner_watch = [asyncio.create_task(self._end_with(each)) for each in owner]
+        return await self._replace_group()
+
+    @request
+    async def restart(self) -> list[RankInfo]:
+        if isinstance(self._phase, Closed):
+            raise self._closed()
+        return await self._replace_group()
+
+    @request
+    async def close(self) -> None:
+        log.info("World %r is closing", self._options.name)
+        self._retire(Closed(), self._closed())
+        await self._stop_group()
+
+    @request
+    async def ping(self) -> None:
+        pass
+
+    @request
+    async def acquire(self, caller: str, abandoned: CallId | None) -> Lease:
+        """`abandoned` is a call that this caller has cancelled. That request may have been lost, or be yet to arrive."""
+        supervisor = (await self._running()).supervisor
+        if abandoned is not None:
+            await supervisor.cancel(abandoned)
+        return await supervisor.acquire(caller, calls=1)
+
+    @request
+    async def poll(self, call: CallId, suspect: bool) -> Report:
+        running = await self._running()
+        if call.lease >> 32 != running.supervisor.group.id:
+            return Report(_restarted(), finished=True, replaced_for=time.monotonic() - running.replaced_at)
+        return await running.supervisor.poll(call, suspect)
+
+    @request
+    async def output(self, ranks: Collection[int]) -> dict[int, Output]:
+        """Wait for the output that is due from these ranks, and return all that has come."""
+        group = (await self._running()).supervisor.group
+        if due := [answer for rank, answer in group.output_due().items() if rank in ranks]:
+            await asyncio.wait(due, timeout=OUTPUT_SECONDS)
+        return group.take_output()
+
+    @request
+    async def cancel(self, call: CallId) -> None:
+        await (await self._running()).supervisor.cancel(call)
+
+    @request
+    async def check(self, seconds: float) -> None:
+        await (await self._running()).supervisor.check(seconds)
+
+    @request
+    async def stacks(self) -> list[str]:
+        group = (await self._running()).supervisor.group
+        return list((await group.stacks(group.ranks)).values())
+
+    @request
+    async def vitals(self) -> tuple[str, dict[int, Vitals]]:
+        return str((await self.summary()).status), await self._group.vitals() if self._group else {}
+
+    @request
+    async def remember(self, key: str, recipe: Recipe) -> None:
+        self._registry.recipes[key] = recipe
+        if self._options.detached:
+            await _take_ownership(recipe)
+
+    @request
+    async def forget(self, key: str) -> None:
+        self._registry.forget(key)
+
+    @request
+    async def rebuild(self, caller: str) -> tuple[Lease, dict[str, Recipe]]:
+        """Give the caller the lease for long enough to build the spawned objects again."""
+        supervisor = (await self._running()).supervisor
+        recipes = self._registry.recipes
+        return await supervisor.acquire(caller, calls=sum(1 + each.dropped for each in recipes.values())), recipes
+
+    @request
+    async def publish(self, name: str, published: Published) -> None:
+        self._registry.published[name] = published
+
+    @request
+    async def published(self, name: str) -> Published:
+        if name not in self._registry.published:
+            hint = did_you_mean(str(name), map(str, self._registry.published))
+            raise UsageError(f"Nothing is published as {name!r}.{hint} world.publish(name, handle) does that.")
+        return self._registry.published[name]
+
+    async def summary(self) -> Summary:
+        match self._phase:
+            case Running(supervisor):
+                state = supervisor.state
+                problem = headline(state.error) if isinstance(state, states.Broken) else ""
+                infos = supervisor.group.processes.infos
+                return Summary(self._options, states.status_of(state), infos, self._since, problem)
+            case StartFailed(error):
+                return Summary(self._options, Status.BROKEN, [], self._since, headline(error))
+        status = Status.CLOSED if isinstance(self._phase, Closed) else Status.STARTING
+        return Summary(self._options, status, [], self._since, "")
+
+    async def progress(self) -> str:
+        return self._group.processes.progress() if self._group else "reserving resources"
+
+    async def notices(self) -> list[str]:
+        """New warnings about placement. A caller that waits asks for them, to see that the coordinator is alive."""
+        notices = list(self._notices)
+        del self._notices[: len(notices)]  # Another thread may have added one just now.
+        return notices
 
     async def forever(self) -> None:
         """Its result never comes. Whoever awaits it is told when the process that asked for it dies."""
         await asyncio.Event().wait()
 
-    async def start(self, owner: list[Any]) -> list[RankInfo]:
-        self._claimed = True
-        self._self = ray.get_runtime_context().current_actor
-        self._never = self._self.forever.remote()
-        self._watchers = [asyncio.create_task(self._outlive(each)) for each in owner]
-        return await self._new_crew()
-
-    async def restart(self, caller: str) -> tuple[Grant, dict[str, Recipe]]:
-        if self._state is State.CLOSED:
-            raise self._closed()
-        await self._new_crew()
-        return await self.rebuild(caller)
-
-    async def rebuild(self, caller: str) -> tuple[Grant, dict[str, Recipe]]:
-        """Give the caller the turn for long enough to build the objects again."""
-        calls = sum(1 + recipe.dropped for recipe in self._recipes.values())
-        return await self.acquire(caller, calls), self._recipes
-
-    async def close(self) -> None:
-        self._state = State.CLOSED
-        await self._end_crew(self._closed())
-
-    async def acquire(self, caller: str, calls: int = 1) -> Grant:
-        return await (await self._supervised()).acquire(caller, calls)
-
-    async def inspect(self, ticket: Ticket) -> Report:
-        supervisor = await self._supervised()
-        if ticket.turn >> 32 != supervisor.crew.number:
-            return Report(self._restarted(), finished=True, replaced_for=time.monotonic() - self._replaced_at)
-        return await supervisor.inspect(ticket)
-
-    async def cancel(self, ticket: Ticket) -> Report:
-        await (await self._supervised()).cancel(ticket)
-        return await self.inspect(ticket)
-
-    async def check(self, seconds: float) -> None:
-        await (await self._supervised()).check(seconds)
-
-    async def stacks(self) -> list[str]:
-        return await (await self._supervised()).crew.stacks()
-
-    async def vitals(self) -> tuple[str, dict[int, Vitals]]:
-        return str((await self.summary()).state), await self._crew.vitals() if self._crew else {}
-
-    async def progress(self) -> str:
-        return self._crew.progress() if self._crew else "reserving resources"
-
-    async def notices(self) -> list[str]:
-        return [self._notices.pop(0) for _ in range(len(self._notices))]
-
-    async def summary(self) -> Summary:
-        supervisor = self._supervisor if self._state is State.READY else None
-        problem = supervisor.broken_by if supervisor else self._failure
-        state, ranks = (supervisor.state, supervisor.crew.infos) if supervisor else (self._state, [])
-        return Summary(self._options, state, ranks, self._since, str(problem or "").partition("\n")[0])
-
-    async def remember(self, key: str, recipe: Recipe) -> None:
-        self._recipes[key] = recipe
-        if self._options.detached:
-            # Large arguments belong to the job that put them, and would be lost with it. Take copies, still pickled.
-            parcels = [each for task in recipe.tasks for each in (task.common, *task.own)]
-            copies = {each: ray.put(await each) for each in set(filter(_is_ref, parcels))}
-
-            def own(parcel: Any) -> Any:
-                return copies[parcel] if _is_ref(parcel) else parcel
-
-            recipe.tasks = [task._replace(common=own(task.common), own=[*map(own, task.own)]) for task in recipe.tasks]
-
-    async def forget(self, key: str) -> None:
-        forget(self._recipes, key)
-
-    async def publish(self, name: str, description: Any) -> None:
-        self._published[name] = description
-
-    async def published(self, name: str) -> Any:
-        if name not in self._published:
-            hint = did_you_mean(str(name), map(str, self._published))
-            raise UsageError(f"Nothing is published as {name!r}.{hint} world.publish(name, handle) does that.")
-        return self._published[name]
-
-    async def _supervised(self) -> Supervisor:
-        if self._state is State.STARTING:
-            async with self._changing:
+    async def _running(self) -> Running:
+        if isinstance(self._phase, Starting):
+            async with self._replacing:
                 pass
-        if self._state is State.CLOSED:
-            raise self._closed()
-        if self._supervisor is None:
-            raise self._failure or RayparError(f"World {self._options.name!r} is still starting.")
-        return self._supervisor
+        match self._phase:
+            case Running():
+                return self._phase
+            case StartFailed(error):
+                raise error
+            case Closed():
+                raise self._closed()
+        raise RayparError(f"World {self._options.name!r} is still starting.")
 
-    async def _new_crew(self) -> list[RankInfo]:
-        async with self._changing:
-            self._state, self._failure = State.STARTING, None
-            await self._end_crew(self._restarted())
-            self._replaced_at = time.monotonic()
+    async def _replace_group(self) -> list[RankInfo]:
+        async with self._replacing:
+            log.info("World %r is starting %s", self._options.name, self._options.layout)
+            self._retire(Starting(), _restarted())
+            await self._stop_group()
+            replaced_at = time.monotonic()
             try:
-                reservation = await asyncio.to_thread(placement.reserve, self._options, self._notices.append)
-                # The number is in every turn's, so a ticket for other processes is never taken for one of these.
-                crew = self._crew = Crew(time.time_ns() // 10**6 % 2**30, self._options, reservation)
-                await crew.start(self._self, self._never, self._notices.append)
+                group = await self._start_group()
             except RayparError as error:
-                await self._end_crew(error)
-                self._state = State.BROKEN
-                self._failure = type(error)(f"{error}\nThe world has no ranks now. {RESTART}", **vars(error))
+                log.error("World %r could not start: %s", self._options.name, headline(error))
+                await self._stop_group()
+                self._phase = StartFailed(type(error)(f"{error}\nThe world has no ranks now. {RESTART}", **vars(error)))
                 raise
-            self._supervisor, self._state = Supervisor(crew), State.READY
-            return crew.infos
+            self._phase = Running(Supervisor(group), replaced_at)
+            for each in group.processes.infos:
+                log.info("Rank %d is process %d on node %s, with %s", each.rank, each.pid, each.node, each.device)
+            return group.processes.infos
 
-    async def _end_crew(self, why: RayparError) -> None:
-        if self._supervisor is not None:
-            self._supervisor.retire(why)
-        self._supervisor = None
-        if self._crew is not None:
-            await self._crew.stop()
-        self._crew = None
+    async def _start_group(self) -> WorkerGroup:
+        reservation = await asyncio.to_thread(placement.reserve, self._options, self._notices.append)
+        group_id = time.time_ns() // 10**6 % 2**30  # From the clock, so that it differs from a dead coordinator's too.
+        group = self._group = WorkerGroup(group_id, self._options, Processes(self._options, reservation))
+        await group.processes.start(self._handle, group_id, self._never, self._notices.append)
+        group.watch_for_deaths()
+        return group
 
-    async def _outlive(self, owner: Any) -> None:
+    def _retire(self, phase: Starting | Closed, why: RayparError) -> None:
+        if isinstance(self._phase, Running):
+            self._phase.supervisor.retire(why)
+        self._phase = phase
+
+    async def _stop_group(self) -> None:
+        if self._group is not None:
+            await self._group.stop()
+        self._group = None
+
+    async def _end_with(self, owner: Ref[None]) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
             await owner
+        log.info("The process that launched world %r is gone", self._options.name)
         await self.close()
-        ray.kill(self._self)
+        ray.kill(self._handle)
 
     def _closed(self) -> WorldClosed:
         return WorldClosed(f"World {self._options.name!r} is closed. Launch a new one.")
 
-    def _restarted(self) -> RankDied:
-        reason = "restart() ended it"
-        return RankDied("The world was restarted while this call was running.", node="", reason=reason)
+
+def _restarted() -> RankDied:
+    return RankDied("The world was restarted while this call was running.", node="", reason="restart() ended it")
 
 
-def _is_ref(parcel: Any) -> bool:
-    return isinstance(parcel, ray.ObjectRef)
+async def _take_ownership(recipe: Recipe) -> None:
+    """Large arguments belong to the job that put them in the object store, and would be lost with it. Take copies."""
+    stored: set[Any] = {each for task in recipe.tasks for each in task.arguments if isinstance(each, ray.ObjectRef)}
+    copies: dict[Any, AnyPayload] = {each: actors.put(await each) for each in stored}
+
+    def own(payload: AnyPayload) -> AnyPayload:
+        return copies[payload] if isinstance(payload, ray.ObjectRef) else payload
+
+    recipe.tasks = [task._replace(arguments=[*map(own, task.arguments)]) for task in recipe.tasks]

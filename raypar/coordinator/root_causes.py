@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
-from raypar.comm.records import rank_list
-from raypar.coordinator.diagnosis import Mismatch, Wait
+from raypar.coordinator.diagnosis import Mismatch
+from raypar.coordinator.wait_graph import Wait
 from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError
 from raypar.layout.geometry import Geometry
-from raypar.protocol.calls import Failure, RankInfo
+from raypar.protocol.commands import Failure
+from raypar.protocol.startup import RankInfo
+from raypar.rpc.actors import ray_reason
+from raypar.wording import RESTART, fold, folded_stacks, headline, name_ranks
 
-RESTART = "world.restart() starts new processes and builds the spawned objects again."
+E = TypeVar("E", bound=RayparError)
+LAST_LINES = 20
 
 
-class Cancelled(RayparError):
-    """The call was stopped at its caller's wish, or because its caller vanished."""
+class RootCauses:
+    """Makes the errors that callers get."""
 
-
-class Wording:
     def __init__(self, layout: Geometry, infos: Sequence[RankInfo]) -> None:
-        self._layout, self._infos = layout, infos
+        self._layout = layout
+        self._infos = infos
         self._axes = [axis for axis in ("tp", "cp", "dp", "pp", "ep") if getattr(layout, axis) > 1]
 
     def who(self, rank: int) -> str:
@@ -46,33 +49,27 @@ class Wording:
             calls=found.calls,
         )
 
-    def waiting(self, wait: Wait, late: Sequence[int]) -> str:
-        text = f"Rank {wait.rank} has waited {wait.seconds:.0f} s in {wait.record}"
-        if not late:
-            return f"{text}. All its peers have issued it, so the transport itself is slow or stuck."
-        text += f" for {name_ranks(wait.missing)}"
-        if sorted(wait.missing) != list(late):
-            text += f", held up in turn by {name_ranks(late)}"
-        return f"{text}."
-
-    def timed_out(self, what: str, late: Sequence[int], stacks: Sequence[str], remedy: str) -> RankTimeout:
-        shown = {rank: stacks[rank] for rank in late}
-        message = f"Rank {self.who(late[0])} is late. {what}\n{folded_stacks(shown)}{remedy}"
-        return RankTimeout(message, rank=late[0], missing=list(late), stacks=shown)
+    def timed_out(self, what: str, stacks: Mapping[int, str], remedy: str) -> RankTimeout:
+        """`stacks` has those of the ranks that are late."""
+        late = list(stacks)
+        message = f"Rank {self.who(late[0])} is late. {what}\n{folded_stacks(stacks)}{remedy}"
+        return RankTimeout(message, rank=late[0], missing=late, stacks=dict(stacks))
 
     def died(self, rank: int, error: Exception, output: Sequence[str]) -> RankDied:
-        reason, info = ray_reason(str(error), output[-1] if output else ""), self._infos[rank]
-        tail = [line for line in "".join(output).splitlines() if line.strip()][-20:]
+        """`output` is the end of its standard output and then of its standard error, if its node could be reached."""
+        info = self._infos[rank]
+        reason = _crash_reason(output[-1] if output else "") or ray_reason(str(error))
+        tail = [line for line in "".join(output).splitlines() if line.strip()][-LAST_LINES:]
         last = "Its last output:\n" + "\n".join(f"  {line[:1000]}" for line in tail) + "\n" if tail else ""
         message = f"Rank {self.who(rank)}, process {info.pid}, died: {reason}\n{last}{RESTART}"
         return RankDied(message, rank=rank, node=info.node, reason=reason)
 
-    def lost(self, rank: int, why: str) -> str:
+    def describe_loss(self, rank: int, why: str) -> str:
         return f"Rank {self.who(rank)} was lost: {why.rstrip('.')}. Its process was ended. {RESTART}"
 
-    def ended(self, rank: int, why: str, cause: RayparError | None) -> RankDied:
-        first = "" if cause is None else f"\nThe first cause: {str(cause).splitlines()[0]}"
-        return RankDied(self.lost(rank, why) + first, rank=rank, node=self._infos[rank].node, reason=why)
+    def given_up(self, rank: int, why: str, root_cause: RayparError | None) -> RankDied:
+        first = "" if root_cause is None else f"\nThe first cause: {headline(root_cause)}"
+        return RankDied(self.describe_loss(rank, why) + first, rank=rank, node=self._infos[rank].node, reason=why)
 
     def _one(self, rank: int, failure: Failure) -> RankError:
         info = self._infos[rank]
@@ -86,35 +83,23 @@ class Wording:
         )
 
 
-def with_notes(error: RayparError, notes: Iterable[str]) -> RayparError:
+def with_notes(error: E, notes: Iterable[str]) -> E:
     return type(error)("\n".join([str(error), *filter(None, notes)]), **vars(error))
 
 
-def fold(texts: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
-    """Group ranks by equal text."""
-    folded: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, text in sorted(texts):
-        folded[text].append(rank)
-    return folded
+def describe_wait(wait: Wait, laggards: Sequence[int]) -> str:
+    text = f"Rank {wait.rank} has waited {wait.seconds:.0f} s in {wait.record}"
+    if not laggards:
+        return f"{text}. All its peers have issued it, so the transport itself is slow or stuck."
+    text += f" for {name_ranks(wait.missing)}"
+    if wait.missing != list(laggards):
+        text += f", held up in turn by {name_ranks(laggards)}"
+    return f"{text}."
 
 
-def folded_stacks(stacks: Mapping[int, str]) -> str:
-    return "".join(
-        f"{name_ranks(ranks).capitalize()}:\n{textwrap.indent(stack, '  ')}"
-        for stack, ranks in fold(stacks.items()).items()
-    )
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {rank_list(ranks)}"
-
-
-def ray_reason(from_ray: str, stderr: str = "") -> str:
-    if fatal := re.findall(r"Fatal Python error: (.+)|os\._exit (with status \d+)", stderr):
-        return f"it crashed ({fatal[-1][0]})." if fatal[-1][0] else f"it exited {fatal[-1][1]}."
-    if "low on memory" in from_ray:
-        return f"Ray's memory monitor killed it, because its node ran low on memory. {textwrap.shorten(from_ray, 600)}"
-    if "connection error code" in from_ray:
-        return "it was killed, by SIGKILL or the kernel's out-of-memory killer (see dmesg), or it called os._exit."
-    # Ray's first lines only identify the actor.
-    return " ".join(line for line in from_ray.splitlines()[1:] if not line.startswith("\t")) or from_ray
+def _crash_reason(stderr: str) -> str | None:
+    found = re.findall(r"Fatal Python error: (.+)|os\._exit (with status \d+)", stderr)
+    if not found:
+        return None
+    crash, status = found[-1]
+    return f"it crashed ({crash})." if crash else f"it exited {status}."

@@ -1,309 +1,317 @@
-"""Turns, verdicts and recovery for one set of rank processes."""
+"""Leases, diagnosis and recovery for one worker group. It carries out what `states` and `monitor` decide."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
+import math
 import time
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import TypeVar
 
-from raypar.cluster import probe
-from raypar.coordinator import diagnosis
-from raypar.coordinator.aborting import STOP_SECONDS, abort_communicators, stop_call
-from raypar.coordinator.root_causes import RESTART, Cancelled, Wording, name_ranks, with_notes
-from raypar.coordinator.worker_group import Crew
-from raypar.errors import RankTimeout, RayparError
-from raypar.protocol.calls import Grant, Report, Snapshot, State, Ticket
+from raypar.coordinator import aborting, diagnosis, monitor, states
+from raypar.coordinator.history import History
+from raypar.coordinator.monitor import CallMonitor
+from raypar.coordinator.root_causes import RootCauses, with_notes
+from raypar.coordinator.states import Broken, Idle, Leased, Recovering, State
+from raypar.coordinator.worker_group import WorkerGroup
+from raypar.errors import Cancelled, RankTimeout, RayparError
+from raypar.ipc.waiting import wait_until_async
+from raypar.protocol.calls import CallId
+from raypar.protocol.commands import Abort, Command, Dump, Heartbeat, Limit, OpenLease, Pause, Ping, Snapshot
+from raypar.protocol.leases import Lease, Report
+from raypar.wording import RESTART, headline
 
-LOOK_SECONDS = 0.25  # A rank that takes longer to answer is left out of this look.
-CLAIM_SECONDS = 2.0  # A turn that is not used within this may be taken away.
+A = TypeVar("A")
+CLAIM_SECONDS = 2.0  # A lease that is not used for this long may be taken away, even before its promised calls.
 SEND_SECONDS = 10.0  # A call that has reached some ranks and not others for this long has lost its caller.
-DEVICE_SECONDS = 2.0  # Operations on different CUDA streams may only seem to wait for each other, while a GPU is busy.
-SLOW = "If it is only slow, raise collective_timeout."
+
+log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Does nothing while calls go well. A caller brings it in when a call fails or takes a while."""
+    """Does nothing while calls go well and are quick. A caller polls it when a call fails or takes a while."""
 
-    def __init__(self, crew: Crew) -> None:
-        self.crew, self.options = crew, crew.options
-        self.state = State.READY
-        self.broken_by: RayparError | None = None
-        self._wording = Wording(crew.options.layout, crew.infos)
-        self._size = len(crew.actors)
-        self._turn, self._holder, self._granted, self._reserved = crew.number << 32, "", 0.0, 0
-        self._turn_is_live = False
-        self._queue, self._judging = asyncio.Lock(), asyncio.Lock()
-        self._verdicts: OrderedDict[int, tuple[Ticket, RayparError]] = OrderedDict()
-        self._last: OrderedDict[int, int] = OrderedDict()  # The last call of each turn that is over.
-        self._suspicion: tuple[Hashable, float] | None = None
-        self._warned: Hashable = None
-        self._stopped: dict[int, Snapshot] = {}
-        self._damage = ""  # What the last abort left that cannot be trusted, until a caller has been told.
+    def __init__(self, group: WorkerGroup) -> None:
+        self.group = group
+        self.state: State = Idle()
+        self._options = group.options
+        self._causes = RootCauses(group.options.layout, group.processes.infos)
+        self._history = History()
+        # Lease ids begin with the group's, so a call sent before a restart cannot match a later lease.
+        self._last_lease = group.id << 32
+        self._monitor: CallMonitor | None = None
+        self._granting = asyncio.Lock()  # Callers queue here.
+        self._diagnosing = asyncio.Lock()  # Held from a look at a call to the end of the abort that follows from it.
         self._recovery: asyncio.Task[None] | None = None
-        self._mourning = asyncio.create_task(self._mourn())
+        self._death_handler = asyncio.create_task(self._on_death())
 
-    async def acquire(self, caller: str, calls: int) -> Grant:
-        """Give `caller` the turn, for at least `calls` calls, once the running call has ended."""
-        async with self._queue:
-            if self._turn_is_live:
-                await asyncio.shield(self._end_turn(caller))
-            async with self._judging:  # An abort may be under way. Only at its end is it known who has yet to stop.
+    async def acquire(self, caller: str, calls: int) -> Lease:
+        """Give `caller` the lease, for at least `calls` calls, once the running call has ended."""
+        async with self._granting:
+            if isinstance(self.state, Leased):
+                await self._revoke(self.state, caller)
+            async with self._diagnosing:
                 pass
-            if self._recovery is not None:
-                await self._recovered(self._recovery)
-            self._raise_if_broken()
-            self._turn += 1
-            count = max((each.group_count for each in self._stopped.values()), default=0)
-            self._holder, self._reserved, self._turn_is_live = caller, calls, True
-            await self._from_all("open", self._turn, count)
-            self._granted = time.monotonic()
-            warning, self._damage = self._damage and f"The last call was cancelled. {self._damage}", ""
-            return Grant(self._turn, self.crew.actors, self.crew.infos, self.crew.doors, self.crew.secret, warning)
+            await self._wait_for_recovery(self._options.collective_timeout)
+            await self._raise_if_broken()
+            idle = self.state
+            assert isinstance(idle, Idle), idle
+            self._last_lease += 1
+            leased = Leased(self._last_lease, caller, calls, time.monotonic())
+            self._enter(leased)
+            warning = idle.warning and f"The last call was cancelled. {idle.warning}"
+            try:
+                await self._ask_all(OpenLease(leased.lease, idle.group_count))
+            except RankTimeout as error:
+                raise with_notes(error, [warning]) from None
+            if self.state is leased:
+                self.state = replace(leased, granted_at=time.monotonic())
+            processes = self.group.processes
+            return Lease(
+                leased.lease, processes.workers, processes.infos, processes.endpoints, processes.secret, warning
+            )
 
-    async def inspect(self, ticket: Ticket, with_output: bool = True) -> Report:
-        """Look at a call once. If it has failed, stop it everywhere and say why."""
-        async with self._judging:
+    async def poll(self, call: CallId, suspect: bool, with_output: bool = True) -> Report:
+        """Look at a call once. If it has failed, stop it everywhere and say why.
+
+        A caller that has had a bad reply calls it `suspect`. Otherwise heartbeats decide whether a dump is needed.
+        """
+        async with self._diagnosing:
             report = Report()
-            if self._is_live(ticket):
-                await self._examine(ticket, report, with_output)
-            if self.crew.first_death.done():
-                await asyncio.wait([self._mourning])
-            failed, verdict = self._verdicts.get(ticket.turn, (ticket, None))
-            report.verdict = (verdict if failed == ticket else None) or self.broken_by
-            report.finished |= not self._is_live(ticket)
-            over = not self._is_live(ticket) or ticket.turn in self._last
-            report.refused = over and ticket.number > self._last.get(ticket.turn, 0)
+            if states.may_run(self.state, call):
+                await self._examine(call, suspect, with_output, report)
+            await self._wait_for_death_handler()
+            report.root_cause = self._history.root_cause(call)
+            if report.root_cause is None and isinstance(self.state, Broken):
+                report.root_cause = self.state.error
+            if not states.may_run(self.state, call):
+                report.finished = True
+                report.refused = self._history.was_refused(call)
             if with_output:
-                report.output, report.more_output = self.crew.take_output()
+                report.output = self.group.take_output()
+                report.output_due = set(self.group.output_due())
             return report
 
-    async def cancel(self, ticket: Ticket) -> None:
-        async with self._judging:
-            if self._is_live(ticket):
-                await self._abort(True)
-                damage = self._damage  # Nobody reads this verdict, so it is kept for the next call.
-                self._conclude(ticket, Cancelled("The call was cancelled, or its caller vanished."))
-                self._damage = damage
+    async def cancel(self, call: CallId) -> None:
+        async with self._diagnosing:
+            if states.may_run(self.state, call):
+                # Nobody reads this error, so what it would say of damage goes to the next holder as a warning.
+                stopped = await self._abort(with_output=True, warn_next_holder=True)
+                self._conclude(call, Cancelled("The call was cancelled, or its caller vanished."), stopped.damage)
+                self.group.take_output()
 
     async def check(self, seconds: float) -> None:
-        answers = await self.crew.ask("look", seconds=seconds)
-        if self.crew.first_death.done():
-            await asyncio.wait([self._mourning])
-        self._raise_if_broken()
-        if silent := self._silent(answers):
-            raise await self._frozen(silent, seconds)
-        if self._recovery is not None:
-            await self._recovered(self._recovery, seconds)
+        await self._ask_all(Ping(), seconds)
+        await self._wait_for_recovery(seconds)
 
     def retire(self, why: RayparError) -> None:
         """The processes are about to be ended on purpose."""
-        self._mourning.cancel()
-        self._mourning = asyncio.create_task(asyncio.sleep(0))
-        self._break(why, replace=True)
+        self._death_handler.cancel()
+        self.state = states.on_loss(self.state, why, outranks=True)
 
-    async def _examine(self, ticket: Ticket, report: Report, with_output: bool) -> None:
-        answers = await self.crew.ask("look", with_output, seconds=LOOK_SECONDS)
-        here = {rank: each for rank, each in answers.items() if each.ticket == ticket}
-        if self.crew.first_death.done():
-            return
-        if here:
-            speaker = max(here.values(), key=lambda each: each.failure is not None)
-            self._wording = Wording(speaker.layout, self.crew.infos)
-        if any(each.failure for each in here.values()):
-            await self._settle_failure(ticket, here, with_output)
-            return
-        mismatch = diagnosis.disagreement(here) or diagnosis.desertion(here) or self._deadlock(here)
-        verdict = self._wording.mismatch(mismatch) if mismatch else await self._lateness(here, report)
-        if verdict is not None:
-            await self._abort(with_output)
-            self._conclude(ticket, verdict)
-        report.finished = len(here) == self._size and not any(each.running for each in here.values())
-
-    async def _settle_failure(self, ticket: Ticket, before: dict[int, Snapshot], with_output: bool) -> None:
-        after = await self._abort(with_output)
-        here = {**before, **{rank: each for rank, each in after.items() if each.ticket == ticket}}
-        failures = {rank: each.failure for rank, each in here.items() if each.failure}
-        own = {rank: failure for rank, failure in failures.items() if failure.own}
-        mismatch = None if own else diagnosis.disagreement(here)
-        if not own and (across := {rank: each.summary for rank, each in failures.items() if each.link_mismatch}):
-            mismatch = diagnosis.Mismatch("The two worlds of a link disagree", across)
-        if not mismatch and not (own and self.options.recover) and (silent := self._silent(after)):
-            # A lost connection is never the cause. A peer has probably died, which Ray is about to notice.
-            seconds = 2.0 if own else min(self.options.collective_timeout, 60.0)
-            await self.crew.ask("look", seconds=seconds, ranks=silent)
-        if self.crew.died_by_itself:
-            return
-        lost = {rank: each.failure for rank, each in before.items() if each.failure}
-        self._conclude(ticket, self._wording.mismatch(mismatch) if mismatch else self._wording.raised(own or lost))
-
-    def _deadlock(self, here: dict[int, Snapshot]) -> diagnosis.Mismatch | None:
-        found, now = diagnosis.deadlock(here), time.monotonic()
-        if found is None or self._suspicion is None or self._suspicion[0] != found.state:
-            self._suspicion = found and (found.state, now)
-            return None
-        seconds = 0.05
-        if any(here[rank].has_helpers for rank in found.mismatch.calls):
-            seconds = self.options.patience  # Another thread of a waiting rank may yet issue what the others wait for.
-        elif found.on_device:
-            seconds = DEVICE_SECONDS
-        return found.mismatch if now - self._suspicion[1] > seconds else None
-
-    async def _lateness(self, here: dict[int, Snapshot], report: Report) -> RayparError | None:
-        waits = list(diagnosis.waits(here))
-        if overdue := [wait for wait in waits if wait.seconds > wait.record.timeout]:
-            wait = max(overdue, key=lambda each: (bool(each.missing), each.seconds))
-            late = diagnosis.laggards(wait, here)
-            what = self._wording.waiting(wait, late)
-            silent = [rank for rank in wait.record.group.members if rank not in here]
-            return self._wording.timed_out(
-                what, late or silent or wait.record.group.members, await self.crew.stacks(), SLOW
-            )
-        for rank, snapshot in here.items():
-            if snapshot.link_wait and snapshot.link_wait[1] > self.options.patience:
-                what = f"Rank {rank} has waited {snapshot.link_wait[1]:.0f} s in {snapshot.link_wait[0]}. Both worlds must "
-                what += "use a link at the same time: submit() on one, and then call the other."
-                if snapshot.link_wait[1] > self.options.collective_timeout:
-                    return RankTimeout(what, rank=rank, missing=[], stacks={})
-                if self._warned != snapshot.ticket:
-                    self._warned, report.warning = snapshot.ticket, what
-                return None
-        silence = {rank: box.silent_for for rank, box in enumerate(self.crew.mailboxes)}
-        if frozen := [rank for rank, seconds in silence.items() if seconds > self.options.collective_timeout]:
-            return await self._frozen(frozen, self.options.collective_timeout)
-        longest = max(waits, key=lambda each: each.seconds, default=None)
-        subject: Hashable = None
-        if longest is not None and longest.seconds > self.options.patience:
-            subject = longest.record.lane, longest.record.call, longest.record.seq
-            warning = self._wording.waiting(longest, diagnosis.laggards(longest, here))
-        elif quiet := [rank for rank, seconds in silence.items() if seconds > self.options.patience]:
-            subject = self.crew.mailboxes[quiet[0]].orders[0][0]
-            warning = f"No sign of life from {name_ranks(quiet)} for {silence[quiet[0]]:.0f} s."
-        if subject is not None and subject != self._warned:
-            self._warned, report.warning = subject, f"{warning} world.stacks() shows where every rank is."
-        return None
-
-    async def _abort(self, with_output: bool) -> dict[int, Snapshot]:
-        """Stop the running call on every rank. Those that take their time are left to a task of their own."""
-        self._turn_is_live = False
-        answers, self._damage = await stop_call(self.crew, with_output)
-        self._stopped = _stopped(answers)
-        if len(self._stopped) < self._size and self.state is State.READY:
-            self.state = State.RECOVERING
-            self._recovery = asyncio.create_task(self._keep_stopping())
-        return answers
-
-    async def _keep_stopping(self) -> None:
-        while self.state is State.RECOVERING:
-            if not (left := self._silent(self._stopped)):
-                self.state, self._recovery = State.READY, None
+    async def _examine(self, call: CallId, suspect: bool, with_output: bool, report: Report) -> None:
+        group = self.group
+        if self._monitor is None or self._monitor.call != call:
+            self._monitor = CallMonitor(call, self._options, time.monotonic())
+        watching = self._monitor
+        if not suspect:
+            await self._refresh_heartbeats(watching, with_output)
+            heartbeats = group.heartbeats()
+            report.finished = monitor.has_succeeded(call, heartbeats)
+            if report.finished or not watching.is_dump_due(heartbeats, group.silences(), time.monotonic()):
                 return
-            answers = await self.crew.ask("abort", STOP_SECONDS, False, True, seconds=1.0, ranks=left)
-            answers |= await abort_communicators(self.crew, [r for r in answers if answers[r].communicators], False)
-            self._stopped |= _stopped(answers)
-            await asyncio.sleep(0.01)
+        snapshots = _of_call(call, await group.ask(Dump(with_output=with_output), group.answer_seconds()))
+        if group.first_death.done():
+            return
+        if snapshots:
+            speaker = max(snapshots.values(), key=lambda each: each.failure is not None)
+            self._causes = RootCauses(speaker.layout, group.processes.infos)
+        report.finished = len(snapshots) == len(group.ranks) and not any(each.running for each in snapshots.values())
+        match watching.diagnose(snapshots, group.silences(), time.monotonic()):
+            case monitor.Raised():
+                await self._on_raised(call, snapshots, with_output)
+            case diagnosis.Mismatch() as mismatch:
+                await self._fail(call, self._causes.mismatch(mismatch), with_output)
+            case monitor.Late(ranks, what):
+                remedy = "If it is only slow, raise collective_timeout."
+                await self._fail(call, self._causes.timed_out(what, await group.stacks(ranks), remedy), with_output)
+            case monitor.LinkTimeout(rank, what):
+                await self._fail(call, RankTimeout(what, rank=rank, missing=[], stacks={}), with_output)
+            case monitor.Frozen(ranks):
+                await self._fail(call, await self._frozen(ranks, self._options.collective_timeout), with_output)
+            case monitor.Slow(_, warning):
+                log.warning("%s", warning)
+                report.warning = warning
 
-    async def _recovered(self, recovery: asyncio.Task[None], seconds: float | None = None) -> None:
-        seconds = seconds or self.options.collective_timeout
-        await asyncio.wait([recovery], timeout=seconds)
-        if self.state is State.RECOVERING and (left := self._silent(self._stopped)):
+    async def _refresh_heartbeats(self, watching: CallMonitor, with_output: bool) -> None:
+        """Ask only the ranks that have gone quiet, and those that have output."""
+        now = time.monotonic()
+        members = list(enumerate(self.group.members))
+        quiet = [rank for rank, each in members if watching.has_missed_heartbeats(each.heartbeat, each.heard_at, now)]
+        self.group.tell(Ping(), [rank for rank in quiet if not self.group.members[rank].commands])
+        if with_output and (printing := [rank for rank, each in members if each.heartbeat.has_output]):
+            await self.group.ask(Ping(with_output=True), self.group.answer_seconds(), printing)
+
+    async def _on_raised(self, call: CallId, before: dict[int, Snapshot], with_output: bool) -> None:
+        stopped = await self._abort(with_output)
+        found = diagnosis.first_failures(before, _of_call(call, stopped.answers))
+        silent = self.group.absent_from(stopped.answers)
+        if silent and not isinstance(found, diagnosis.Mismatch):
+            # A lost connection is never the root cause, and torch's own groups report one as the program's error.
+            # A peer has probably died, which Ray is about to notice.
+            if not any(each.own for each in found.values()):
+                await self.group.ask(Ping(), min(self._options.collective_timeout, 60.0), silent)
+            elif not self._options.recover:
+                await self.group.ask(Ping(), 2.0, silent)
+        if not self.group.died_by_itself:
+            error = (
+                self._causes.mismatch(found) if isinstance(found, diagnosis.Mismatch) else self._causes.raised(found)
+            )
+            self._conclude(call, error, stopped.damage)
+
+    async def _fail(self, call: CallId, root_cause: RayparError, with_output: bool) -> None:
+        stopped = await self._abort(with_output)
+        self._conclude(call, root_cause, stopped.damage)
+
+    async def _abort(self, with_output: bool, warn_next_holder: bool = False) -> aborting.Stopped:
+        """Stop the running call on every rank. Those that take their time are left to a task of their own."""
+        self._enter(states.on_abort(self.state))
+        stopped = await aborting.stop_call(self.group, with_output)
+        warning = stopped.damage if warn_next_holder else ""
+        self._enter(states.on_abort_answers(self.state, self.group.ranks, stopped.answers, warning))
+        if isinstance(self.state, Recovering):
+            self._recovery = asyncio.create_task(self._recover())
+        return stopped
+
+    async def _recover(self) -> None:
+        async def has_ended() -> bool:
+            if isinstance(self.state, Recovering):
+                answers = await aborting.stop_again(self.group, sorted(self.state.left))
+                if isinstance(self.state, Recovering):
+                    self._enter(states.on_abort_answers(self.state, self.group.ranks, answers))
+            return not isinstance(self.state, Recovering)
+
+        await wait_until_async(has_ended, math.inf, longest_pause=0.01)  # Nobody waits for this without a bound.
+
+    async def _wait_for_recovery(self, seconds: float) -> None:
+        if isinstance(self.state, Recovering) and self._recovery is not None:
+            await asyncio.wait([self._recovery], timeout=seconds)
+        if isinstance(self.state, Recovering):
             what = f"It has not left the last, failed call in {seconds:g} s, and cannot be interrupted."
-            raise self._wording.timed_out(what, left, await self.crew.stacks(), f"Wait for it, or: {RESTART}")
+            stacks = await self.group.stacks(sorted(self.state.left))
+            raise self._causes.timed_out(what, stacks, f"Wait for it, or: {RESTART}")
 
-    def _conclude(self, ticket: Ticket, verdict: RayparError) -> None:
-        if ended := self.crew.ended:
-            self._break(self._wording.ended(*next(iter(ended.items())), verdict), replace=True)
-        losses = [self._wording.lost(rank, why) for rank, why in ended.items()]
-        self._verdicts[ticket.turn] = ticket, with_notes(verdict, losses or [self._damage])
-        self._damage = ""
-        while len(self._verdicts) > 64:
-            self._verdicts.popitem(last=False)
-        self._close_turn(ticket)
-        if not self.options.recover:
-            headline = str(verdict).partition("\n")[0]
-            self._break(RayparError(f"An earlier call failed, and this world has recover=False. {RESTART}\n{headline}"))
+    def _conclude(self, call: CallId, root_cause: RayparError, damage: str) -> None:
+        log.warning("Call %d of lease %d failed: %s", call.number, call.lease, headline(root_cause))
+        given_up = self.group.given_up
+        if given_up:
+            rank, why = next(iter(given_up.items()))
+            self._enter(states.on_loss(self.state, self._causes.given_up(rank, why, root_cause), outranks=True))
+        losses = [self._causes.describe_loss(rank, why) for rank, why in given_up.items()]
+        self._history.end_lease(call, with_notes(root_cause, losses or [damage]))
+        if not self._options.recover:
+            message = f"An earlier call failed, and this world has recover=False. {RESTART}\n{headline(root_cause)}"
+            self._enter(states.on_loss(self.state, RayparError(message)))
 
-    async def _end_turn(self, caller: str) -> None:
-        """Take the turn away without its holder's help: that may be busy, or gone."""
-        turn, progress = self._turn, 0
-        while self._turn_is_live and caller != self._holder and time.monotonic() - self._granted < CLAIM_SECONDS:
-            answers = await self._from_all("look")
-            if (started := self._latest(answers).number) >= self._reserved:
-                break
-            if started > progress or any(each.running for each in answers.values()):
-                progress, self._granted = started, time.monotonic()
-            await asyncio.sleep(0.002 if progress == 0 else 0.1)
-        answers = await self.crew.ask("pause", seconds=self.options.collective_timeout)
-        last = self._latest(answers).number
-        async with self._judging:
-            if self._turn_is_live and (silent := self._silent(answers)) and not self.crew.first_death.done():
-                verdict = await self._frozen(silent, self.options.collective_timeout)
-                await self._abort(False)
-                self._conclude(Ticket(turn, last), verdict)
-                raise verdict
-            if self._turn_is_live:
-                self._close_turn(Ticket(turn, last))
-                await self.crew.ask("limit", last, seconds=0)
-        begun, pause = time.monotonic(), 0.001
-        while last and not (await self.inspect(Ticket(turn, last), with_output=False)).finished:
-            if time.monotonic() - begun > SEND_SECONDS:
-                answers = await self.crew.ask("look", seconds=LOOK_SECONDS)
-                if any(each.ticket != (turn, last) for each in answers.values()):
-                    await self.cancel(Ticket(turn, last))
-            await asyncio.sleep(pause := min(pause * 1.5, 0.25))
-        self._turn_is_live = False
+    async def _revoke(self, leased: Leased, caller: str) -> None:
+        """Take the lease away without its holder's help: that may be busy, or gone."""
+        if caller != leased.holder:
+            await self._wait_for_promised_calls(leased)
+        timeout = self._options.collective_timeout
+        paused = await self.group.ask(Pause(), timeout)
+        last = _last_started(leased.lease, paused.values())
+        async with self._diagnosing:
+            if not isinstance(self.state, Leased) or self.group.first_death.done():
+                return
+            if silent := self.group.absent_from(paused):
+                frozen = await self._frozen(silent, timeout)
+                await self._fail(last, frozen, with_output=False)
+                raise frozen
+            self._enter(states.on_revoke(self.state, last))
+            self._history.end_lease(last)
+            self.group.tell(Limit(last.number))
+        if last.number:
+            await self._wait_for_last_call(last)
+        self._enter(states.on_last_call_ended(self.state))
 
-    async def _from_all(self, order: str, *args: Any) -> dict[int, Any]:
-        answers = await self.crew.ask(order, *args, seconds=self.options.collective_timeout)
-        if self.crew.first_death.done():
-            await asyncio.wait([self._mourning])
-        self._raise_if_broken()
-        if silent := self._silent(answers):
-            raise await self._frozen(silent, self.options.collective_timeout)
+    async def _wait_for_promised_calls(self, leased: Leased) -> None:
+        started = 0
+        active_at = leased.granted_at
+
+        async def has_had_its_chance() -> bool:
+            nonlocal started, active_at
+            if not isinstance(self.state, Leased) or time.monotonic() - active_at > CLAIM_SECONDS:
+                return True
+            heartbeats = (await self._ask_all(Ping())).values()
+            latest = _last_started(leased.lease, heartbeats).number
+            if latest > started or any(each.running for each in heartbeats):
+                started = latest
+                active_at = time.monotonic()
+            return latest >= leased.calls
+
+        await wait_until_async(has_had_its_chance, math.inf, self._options.heartbeat_seconds)
+
+    async def _wait_for_last_call(self, last: CallId) -> None:
+        """Its caller may be gone, so it is polled from here too. Ranks that have left it are not asked again."""
+        began = time.monotonic()
+
+        async def has_ended() -> bool:
+            unfinished = [rank for rank, each in enumerate(self.group.heartbeats()) if not each.has_left(last)]
+            answers = await self.group.ask(Ping(), self.group.answer_seconds(), unfinished)
+            if time.monotonic() - began > SEND_SECONDS and any(each.call != last for each in answers.values()):
+                await self.cancel(last)
+            return (await self.poll(last, suspect=False, with_output=False)).finished
+
+        await wait_until_async(has_ended, math.inf, max(0.25, self._options.heartbeat_seconds))
+
+    async def _on_death(self) -> None:
+        group = self.group
+        rank, error = await asyncio.shield(group.first_death)
+        self._enter(states.on_abort(self.state))
+        if rank in group.given_up:
+            earlier = self._history.latest_root_cause(since_lease=self._last_lease - 1)
+            self._enter(states.on_loss(self.state, self._causes.given_up(rank, group.given_up[rank], earlier)))
+            return
+        stopping = group.ask(Abort(aborting.STOP_SECONDS, with_output=True), group.answer_seconds())
+        _, output = await asyncio.gather(stopping, group.processes.last_output(rank))
+        group.tell(Abort(aborting.STOP_SECONDS, communicators=True, with_output=True))  # Else their kernels spin on.
+        # The death outranks what recover=False made of the lost connections that it caused.
+        self._enter(states.on_loss(self.state, self._causes.died(rank, error, output), outranks=True))
+
+    async def _wait_for_death_handler(self) -> None:
+        if self.group.first_death.done():
+            await asyncio.wait([self._death_handler])
+
+    async def _raise_if_broken(self) -> None:
+        await self._wait_for_death_handler()
+        if isinstance(self.state, Broken):
+            raise self.state.error.with_traceback(None)
+
+    async def _ask_all(self, command: Command[A], seconds: float | None = None) -> dict[int, A]:
+        """Raises unless every rank answers."""
+        seconds = self._options.collective_timeout if seconds is None else seconds
+        answers = await self.group.ask(command, seconds)
+        await self._raise_if_broken()
+        if silent := self.group.absent_from(answers):
+            raise await self._frozen(silent, seconds)
         return answers
 
-    async def _frozen(self, ranks: list[int], seconds: float) -> RayparError:
+    async def _frozen(self, ranks: Collection[int], seconds: float) -> RayparError:
         what = f"It has shown no sign of life for {seconds:g} s."
-        return self._wording.timed_out(what, ranks, await self.crew.stacks(0.1), f"If it stays so: {RESTART}")
+        return self._causes.timed_out(what, await self.group.stacks(ranks, 0.1), f"If it stays so: {RESTART}")
 
-    async def _mourn(self) -> None:
-        rank, error = await asyncio.shield(self.crew.first_death)
-        self._turn_is_live = False
-        if rank in self.crew.ended:
-            _, cause = self._verdicts.get(self._turn) or self._verdicts.get(self._turn - 1) or (None, None)
-            self._break(self._wording.ended(rank, self.crew.ended[rank], cause))
-            return
-        stopping = asyncio.create_task(self.crew.ask("abort", STOP_SECONDS, True, seconds=LOOK_SECONDS))
-        output: list[str] = await probe.on_node(self.crew.locations[rank], probe.last_output, [])
-        await stopping
-        await self.crew.ask("abort", STOP_SECONDS, True, True, seconds=0)  # Else the survivors' kernels spin on.
-        self._break(self._wording.died(rank, error, output), replace=True)  # It outranks what recover=False made of it.
-
-    def _close_turn(self, last: Ticket) -> None:
-        self._last[last.turn] = last.number
-        while len(self._last) > 4096:
-            self._last.popitem(last=False)
-
-    def _break(self, why: RayparError, replace: bool = False) -> None:
-        self.state, self._turn_is_live = State.BROKEN, False
-        if replace or self.broken_by is None:
-            self.broken_by = why
-
-    def _raise_if_broken(self) -> None:
-        if self.broken_by is not None:
-            raise self.broken_by.with_traceback(None)
-
-    def _latest(self, answers: dict[int, Snapshot]) -> Ticket:
-        """The last call of this turn that any rank has started; its number is 0 if there is none."""
-        return max(Ticket(self._turn, 0), *(each.ticket or Ticket(0, 0) for each in answers.values()), Ticket(0, 0))
-
-    def _is_live(self, ticket: Ticket) -> bool:
-        return self._turn_is_live and ticket.turn == self._turn
-
-    def _silent(self, answers: dict[int, Any]) -> list[int]:
-        return [rank for rank in range(self._size) if rank not in answers]
+    def _enter(self, state: State) -> None:
+        if state != self.state:
+            log.info("The worker group is %s", states.describe(state))
+        self.state = state
 
 
-def _stopped(answers: dict[int, Snapshot]) -> dict[int, Snapshot]:
-    return {rank: each for rank, each in answers.items() if not each.running and not each.communicators}
+def _of_call(call: CallId, snapshots: dict[int, Snapshot]) -> dict[int, Snapshot]:
+    return {rank: each for rank, each in snapshots.items() if each.call == call}
+
+
+def _last_started(lease: int, heartbeats: Iterable[Heartbeat]) -> CallId:
+    """The last call of the lease that any of these ranks has started. Its number is 0 if there is none."""
+    return max([CallId(lease, 0), *(each.call for each in heartbeats if each.call and each.call.lease == lease)])

@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from raypar.coords import Coords as Coords  # Stored errors name it by this module.
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -13,18 +15,6 @@ if TYPE_CHECKING:
 DENSE_AXES = ("tp", "cp", "dp", "pp")
 EXPERT_AXES = ("etp", "ep", "edp", "pp")
 EMBEDDINGS = ("embedding", "position_embedding")
-
-
-class Coords(NamedTuple):
-    """One rank's index along every axis of both grids."""
-
-    tp: int
-    cp: int
-    dp: int
-    pp: int
-    ep: int
-    etp: int
-    edp: int
 
 
 class Grid(NamedTuple):

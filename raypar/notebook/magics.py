@@ -13,12 +13,12 @@ from IPython.core.error import UsageError as MagicError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
-from raypar.coordinator.root_causes import folded_stacks
 from raypar.errors import LayoutError, UsageError, did_you_mean
 from raypar.notebook.cells import Namespace, compile_cell
 from raypar.notebook.screen import Screen
 from raypar.notebook.selection import select
 from raypar.tracebacks import for_ipython, with_cells
+from raypar.wording import folded_stacks
 from raypar.world.handle import Handle
 from raypar.world.launch import attach, launch
 from raypar.world.world import World
@@ -139,9 +139,9 @@ class RayparMagics(Magics):
         try:
             if (identity := world._session.options.identity) not in self._namespaces:
                 self._namespaces[identity] = world.spawn(Namespace)
-            callee = world._callee(method)
-            callee._echo = Screen(live=hasattr(self.shell, "kernel"))
-            return callee(self._namespaces[identity], *args)
+            job = world._call(method, (self._namespaces[identity], *args), {}).waited_for()
+            job.sink = Screen(live=hasattr(self.shell, "kernel"))
+            return world._session.dispatcher.run(job)
         except KeyboardInterrupt:
             stopped: Any = KeyboardInterrupt("the cell is stopped on every rank, and their variables are kept")
             stopped._render_traceback_ = lambda: for_ipython(stopped)

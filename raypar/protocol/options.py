@@ -68,6 +68,11 @@ class Options:
         """How long ranks wait for one another before a warning."""
         return min(30.0, self.collective_timeout / 2)
 
+    @property
+    def heartbeat_seconds(self) -> float:
+        """The least time between a rank's heartbeats, such that the coordinator gets at most 1,000 a second."""
+        return max(0.1, self.layout.world_size / 1000)
+
 
 def require_ranks_per_gpu(count: int, gpus_per_rank: float | None) -> None:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= MOST_RANKS_PER_GPU:

@@ -22,6 +22,7 @@ from raypar.comm.records import digest
 from raypar.comm.store import open_store
 from raypar.errors import RankTimeout, UsageError
 from raypar.ipc import sockets
+from raypar.ipc.waiting import wait_until
 from raypar.rank.launchers import Launch
 
 LINGER_SECONDS = 10.0
@@ -84,13 +85,16 @@ class Meeting:
         draft.replace(self._note)
 
     def _read_note(self, timeout: float) -> tuple[str, int]:
-        path, deadline = self._note_path(), time.monotonic() + timeout
-        while time.monotonic() < deadline:
+        path = self._note_path()
+
+        def port_of_rank_0() -> int | None:
             with contextlib.suppress(FileNotFoundError):
                 pid, port = map(int, path.read_text().split())
-                if psutil.pid_exists(pid):
-                    return "127.0.0.1", port
-            time.sleep(0.02)
+                return port if psutil.pid_exists(pid) else None
+            return None
+
+        if wait_until(port_of_rank_0, timeout) and (port := port_of_rank_0()):
+            return "127.0.0.1", port
         message = (
             f"Rank 0 did not call raypar.init within {timeout:g} s of rank {self.launch.rank}. Call it on every rank."
         )

@@ -1,90 +1,76 @@
-"""A connection between a caller and a rank, which carries frames and the segments that go with them."""
+"""A direct connection between a caller and a worker, which carries frames."""
 
 from __future__ import annotations
 
 import array
+import hmac
 import math
 import os
 import select
 import socket
 import struct
-from collections.abc import Callable
-from time import monotonic
-from typing import Any
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from raypar.ipc import sockets
 from raypar.ipc.spinning import AdaptiveSpin
-from raypar.rpc.segment_pool import Parcel, Shared
 
 MOST_BYTES = 128 * 1024  # A frame fits in a socket's buffer, so sending does not wait for the reader.
 MOST_DESCRIPTORS = 32
+CONNECT_SECONDS = 2.0
+HELLO = struct.Struct("!QQ16x")  # The lease, and the connection's number within it.
 _LENGTH = struct.Struct("!I")
 _TRUNCATED = int(socket.MSG_CTRUNC)
-_ANCILLARY = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
+_ANCILLARY_BYTES = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
+_SEND_TIMEOUT = struct.pack("ll", 0, 900_000)  # Seconds and microseconds.
 
 
 class NeedsRay(Exception):
-    """This is too large for a frame, or holds references that Ray must see."""
+    """A message is too large for this connection, or holds references that Ray must see."""
 
 
-class Line:
-    """An authenticated connection. At most one frame is on its way in each direction."""
+class Frame(NamedTuple):
+    data: bytes | memoryview
+    descriptors: Sequence[int] = ()  # Of segments of shared memory. Whoever receives them must close them.
+
+
+class Connection:
+    """At most one frame is on its way in each direction."""
 
     def __init__(self, peer: socket.socket) -> None:
-        self.socket, self.is_local = peer, peer.family == socket.AF_UNIX
-        self._buffer: memoryview | None = None
+        self.socket = peer
+        self.is_local = peer.family == socket.AF_UNIX
+        self._buffer = memoryview(bytearray(_LENGTH.size + MOST_BYTES))
         self._filled = 0
+        self._descriptors: list[int] = []
         self._poller = select.poll()
         self._poller.register(peer, select.POLLIN)
-        self._pace = AdaptiveSpin()
-        self._announce: Callable[[], object] = lambda: None  # Makes the other end look at the socket.
-        self.outgoing: list[Shared] = []  # The segments that go with the next frame.
-        self._incoming: list[int] = []
+        self._spin = AdaptiveSpin()
 
-    def pack(self, parcel: Any) -> Any:
-        """A parcel as plain values, for the next `send`."""
-        if parcel is None or type(parcel) is bytes:
-            return parcel
-        if type(parcel) is Parcel and not parcel.refs:
-            return parcel[:2]
-        if type(parcel) is Shared and self.is_local and len(self.outgoing) < MOST_DESCRIPTORS:
-            self.outgoing.append(parcel)
-            return list(parcel.spans)
-        self.outgoing.clear()
-        raise NeedsRay
-
-    def unpack(self, packed: Any) -> Any:
-        """Undo `pack`, in the same order."""
-        if type(packed) is tuple:
-            return Parcel(packed[0], packed[1], ())
-        return Shared(self._incoming.pop(0), packed) if type(packed) is list else packed
-
-    def send(self, frame: bytes) -> None:
-        """Send a frame, with the segments that were packed for it."""
-        shared, self.outgoing = self.outgoing, []
-        if len(frame) > MOST_BYTES:
+    def send(self, frame: Frame) -> None:
+        if len(frame.data) > MOST_BYTES or len(frame.descriptors) > (MOST_DESCRIPTORS if self.is_local else 0):
             raise NeedsRay
-        self._announce()
-        frame = _LENGTH.pack(len(frame)) + frame
-        if shared:
-            frame = frame[socket.send_fds(self.socket, [frame], [each.descriptor for each in shared]) :]
-        if frame:
-            self.socket.sendall(frame)
+        data = _LENGTH.pack(len(frame.data)) + frame.data
+        sent = socket.send_fds(self.socket, [data], frame.descriptors) if frame.descriptors else 0
+        if sent < len(data):
+            self.socket.sendall(data[sent:])
 
-    def receive(self, deadline: float) -> memoryview | None:
-        """The next frame, to be read before the next `send`. None at `deadline`; calling again goes on from there."""
-        buffer = self._buffer = self._buffer or memoryview(bytearray(MOST_BYTES + 4))
-        while self._filled < 4 or self._filled < 4 + _LENGTH.unpack_from(buffer)[0]:
-            if not self._pace.wait(self._poller.poll, self._poll, deadline):
+    def receive(self, deadline: float) -> Frame | None:
+        """The next frame, whose data is valid until the next `receive`. None at `deadline`, and nothing is lost."""
+        while not self._has_whole_frame():
+            if not self._spin.wait(self._poller.poll, self._sleep, deadline):
                 return None
-            count, ancillary, status, _ = self.socket.recvmsg_into((buffer[self._filled :],), _ANCILLARY)
+            count, ancillary, flags, _ = self.socket.recvmsg_into([self._buffer[self._filled :]], _ANCILLARY_BYTES)
             for _, _, data in ancillary:
-                self._incoming += array.array("i", data)
-            if count == 0 or status & _TRUNCATED:
+                self._descriptors += array.array("i", data)
+            if count == 0 or flags & _TRUNCATED:
                 raise ConnectionError("the connection closed, or this process is out of descriptors")
             self._filled += count
+        frame = Frame(self._buffer[_LENGTH.size : self._filled], self._descriptors)
         self._filled = 0
-        return buffer[4:]
+        self._descriptors = []
+        return frame
 
     def stop_receiving(self) -> None:
         """From another thread, make `receive` fail. A frame may still go out."""
@@ -92,17 +78,42 @@ class Line:
 
     def hang_up(self) -> None:
         sockets.hang_up(self.socket)
-        self._announce()
         self.close()
 
     def close(self) -> None:
-        """Let go of it, unknown to the other end if a forked process has it too."""
+        """Let go of it. If a forked process has it too, the other end does not notice."""
         self.socket.close()
-        while self._incoming:
-            os.close(self._incoming.pop())
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
     __del__ = close
 
-    def _poll(self, deadline: float) -> bool:
-        """Asleep in recv, a process would also be woken whenever its peer reads."""
-        return bool(self._poller.poll(None if deadline == math.inf else max(0, deadline - monotonic()) * 1000))
+    def _has_whole_frame(self) -> bool:
+        return self._filled >= _LENGTH.size and self._filled >= _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+
+    def _sleep(self, deadline: float) -> bool:
+        """Asleep in recv instead, a process would also be woken whenever its peer reads."""
+        return bool(self._poller.poll(None if deadline == math.inf else max(0, deadline - time.monotonic()) * 1000))
+
+
+class NodeUnreachable(ConnectionError):
+    """Nothing at all came back, as behind a firewall that drops packets."""
+
+
+def connect(endpoint: sockets.Address, from_node: str, secret: bytes, lease: int, number: int) -> Connection:
+    """Both ends unpickle what they receive, so each has to show its half of `secret`."""
+    own_half, their_half = secret[: sockets.SECRET_BYTES], secret[sockets.SECRET_BYTES :]
+    try:
+        peer = sockets.dial(endpoint, from_node, own_half + HELLO.pack(lease, number), CONNECT_SECONDS)
+    except TimeoutError:
+        raise NodeUnreachable from None
+    try:
+        peer.settimeout(CONNECT_SECONDS)
+        if not hmac.compare_digest(sockets.read(peer, sockets.SECRET_BYTES), their_half):
+            raise ConnectionError("wrong secret")
+        peer.settimeout(None)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+    except BaseException:
+        peer.close()
+        raise
+    return Connection(peer)

@@ -1,51 +1,57 @@
-"""Calls and replies as bytes. The usual ones have a short form, and the rest are pickled."""
+"""Tasks and replies as frames. A payload in shared memory goes beside the frame's data, as a descriptor."""
 
 from __future__ import annotations
 
 import pickle
-import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from raypar.protocol.calls import Head, Outcome, PlainReply, Reply, made
-from raypar.rpc.connection import Line
-
-HELLO = struct.Struct("!QQ?15x")  # The turn, the connection's number within it, and whether memory may be shared.
-_SHORT = struct.Struct("=BQHI")  # A zero, which no pickle begins with; two numbers; the length of the value.
-_pack, _unpack, _START, _RETURNED = _SHORT.pack, _SHORT.unpack_from, _SHORT.size, Outcome.RETURNED
+from raypar.protocol.calls import Outcome, Reply, Task
+from raypar.protocol.payloads import AnyPayload, Payload, SharedPayload
+from raypar.rpc.connection import Frame, NeedsRay
 
 
-def of_call(line: Line, number: int, index: int, head: Head | None, common: Any, own: Sequence[Any]) -> bytes:
-    """`head` is None if the rank has it already, under `index`."""
-    if head is None and not own:
-        if common is None:
-            return _pack(0, number, index, 0)
-        if type(common) is bytes:
-            return _pack(0, number, index, len(common)) + common
-    return pickle.dumps((number, index, head, line.pack(common), [line.pack(each) for each in own]), 5)
+class _InSegment(NamedTuple):
+    """Stands for a payload in the frame's next descriptor."""
+
+    spans: Sequence[tuple[int, int]]
 
 
-def read_call(line: Line, frame: memoryview) -> tuple[int, int, Head | None, Any, Sequence[Any]]:
-    pickled, number, index, size = _unpack(frame)
-    if not pickled:
-        return number, index, None, frame[_START : _START + size].tobytes() if size else None, ()
-    number, index, head, common, own = pickle.loads(frame)
-    return number, index, head, line.unpack(common), [line.unpack(each) for each in own]
+def pack_task(number: int, task: Task) -> Frame:
+    descriptors: list[int] = []
+    arguments = [_detach(each, descriptors) for each in task.arguments]
+    fields = number, task.name, task.layout, task.action, arguments, task.wants_result, task.store_result
+    return Frame(pickle.dumps(fields, 5), descriptors)
 
 
-def of_reply(line: Line, reply: PlainReply) -> bytes:
-    outcome, value, balance, output = reply
-    if outcome is _RETURNED and not output:
-        if value is None:
-            return _pack(0, balance, 0, 0)
-        if type(value) is bytes:
-            return _pack(0, balance, 0, len(value)) + value
-    return pickle.dumps((outcome, line.pack(value), balance, output), 5)
+def unpack_task(frame: Frame) -> tuple[int, Task]:
+    number, name, layout, action, arguments, wants_result, store_result = pickle.loads(frame.data)
+    descriptors = iter(frame.descriptors)
+    arguments = [_attach(each, descriptors) for each in arguments]
+    return number, Task(name, layout, action, arguments, wants_result, store_result)
 
 
-def read_reply(line: Line, frame: memoryview) -> Reply:
-    pickled, balance, _, size = _unpack(frame)
-    if not pickled:
-        return made(Reply, (_RETURNED, frame[_START : _START + size].tobytes() if size else None, balance, ()))
-    outcome, value, balance, output = pickle.loads(frame)
-    return Reply(outcome, line.unpack(value), balance, output)
+def pack_reply(reply: Reply) -> Frame:
+    descriptors: list[int] = []
+    result = None if reply.result is None else _detach(reply.result, descriptors)
+    fields = str(reply.outcome), result, reply.balance, reply.output, reply.problem
+    return Frame(pickle.dumps(fields, 5), descriptors)
+
+
+def unpack_reply(frame: Frame) -> Reply:
+    outcome, result, balance, output, problem = pickle.loads(frame.data)
+    result = None if result is None else _attach(result, iter(frame.descriptors))
+    return Reply(Outcome(outcome), result, balance, output, problem)
+
+
+def _detach(payload: AnyPayload, descriptors: list[int]) -> Payload | _InSegment:
+    if isinstance(payload, Payload) and not payload.refs:
+        return payload
+    if isinstance(payload, SharedPayload):
+        descriptors.append(payload.descriptor)
+        return _InSegment(payload.spans)
+    raise NeedsRay
+
+
+def _attach(packed: Payload | _InSegment, descriptors: Iterator[int]) -> AnyPayload:
+    return SharedPayload(next(descriptors), packed.spans) if isinstance(packed, _InSegment) else packed

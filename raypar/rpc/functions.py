@@ -14,9 +14,9 @@ from typing import Any
 from ray import cloudpickle
 
 from raypar.rank.marks import Mark
-from raypar.rpc.simple import ATOMS
 
 MOST = 256
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _BY_VALUE = b"V"
 _MISSING = object()
 
@@ -25,7 +25,7 @@ class _MayChange(Exception):
     """The function captures something whose state only pickling it again would show."""
 
 
-class Pickled:
+class FunctionPickler:
     """The caller's side. The key is the code and everything captured, so a changed closure is a new entry."""
 
     def __init__(self) -> None:
@@ -77,8 +77,8 @@ class Pickled:
         return (id(code), code, *[self._key(each, depth + 1) for each in captured])
 
 
-class Loaded:
-    """A rank's side."""
+class FunctionLoader:
+    """A worker's side."""
 
     def __init__(self) -> None:
         self._functions: dict[bytes, Any] = {}

@@ -1,7 +1,8 @@
 """Ray Serve deployments in which each replica is one world. Needs `pip install "ray[serve]"`."""
 
+from raypar.serve.arguments import Arguments
 from raypar.serve.batching import batch
-from raypar.serve.building import Arguments, application
+from raypar.serve.building import application
 from raypar.serve.deploying import deployment
 from raypar.serve.running import run
 

@@ -16,17 +16,13 @@ from ray.serve._private import replica as ray_replica
 from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError, WorldClosed
 from raypar.layout.model import Layout
 from raypar.serve.meters import Meters
-from raypar.world.calls import Callee
+from raypar.world.calls import RemoteMethod
 from raypar.world.launch import launch
 
 LOST = (RankDied, WorldClosed)
 HEALTH_TIMEOUT_SECONDS = 30.0
-QUICK_SECONDS = (
-    0.001  # The event loop waits this long for a method that has lately been quick, and saves two thread changes.
-)
-LOST_SECONDS = (
-    1.0  # Serve sends requests where the queue is shortest, so a replica that refuses at once would draw them all.
-)
+# Serve sends requests where the queue is shortest, so a replica that refuses at once would draw them all.
+LOST_SECONDS = 1.0
 
 
 class Blueprint(NamedTuple):
@@ -58,17 +54,12 @@ class Host:
             raise
         self.meters = Meters()
         self._patience = getattr(context._deployment_config, "health_check_timeout_s", HEALTH_TIMEOUT_SECONDS) / 3
-        self._credit: dict[str, int] = {}  # How many more slow calls of each method the event loop may wait for.
         self._lost: RayparError | None = None
 
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Cancelling this stops the call on every rank."""
-        began, credit = time.monotonic(), self._credit.get(method, 0)
         try:
-            result = await self._method(method)._submit(args, kwargs, QUICK_SECONDS * (credit > 0))
-            was_quick = time.monotonic() - began < 4 * QUICK_SECONDS
-            self._credit[method] = 3 if was_quick else max(0, credit - 1)
-            return result
+            return await self._method(method).submit(*args, **kwargs)
         except RayparError as error:
             raise self._noted(error) from error.__cause__
 
@@ -81,7 +72,7 @@ class Host:
             raise self._noted(error) from error.__cause__
         finally:
             if steps is not None:
-                steps._kept.free()
+                steps._generator.free()
 
     @contextlib.asynccontextmanager
     async def request(self, method: str) -> AsyncIterator[None]:
@@ -116,7 +107,7 @@ class Host:
     async def close(self) -> None:
         await asyncio.to_thread(self.world.close)
 
-    def _method(self, name: str) -> Callee:
+    def _method(self, name: str) -> RemoteMethod:
         return vars(self.handle).get(name) or self.handle.__getattr__(name)  # `getattr` would miss "__call__".
 
     def _noted(self, error: RayparError) -> RayparError:

@@ -8,12 +8,13 @@ import functools
 import hmac
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from raypar.errors import UsageError
+from raypar.serve.arguments import Arguments
 from raypar.serve.batching import Batcher, Limits
 from raypar.serve.completions import Answer, Language
 from raypar.serve.engine import Engine
@@ -22,9 +23,6 @@ from raypar.serve.replica import Replica
 from raypar.serve.schemas import Chat, Classification, Completion
 from raypar.serve.web import Refusal, error_response, queue_full, read_body
 from raypar.serve.worker import Worker
-
-if TYPE_CHECKING:
-    from raypar.serve.building import Arguments
 
 KEY_VARIABLE = "RAYPAR_API_KEY"
 

@@ -11,25 +11,38 @@ from typing import Any
 import psutil
 import ray
 
+from raypar.cluster.logs import log_path
 from raypar.cluster.planning import rank_environment
 from raypar.ipc import sockets
-from raypar.protocol.calls import Assignment, Location, Outcome, PlainReply, PlainTicket, Reply, Setting, Task, Ticket
+from raypar.protocol.calls import CallId, Outcome, RayReply, Task
+from raypar.protocol.commands import GivesCommands
 from raypar.protocol.options import Options
-from raypar.rpc.codec import Packed
-from raypar.rpc.segment_pool import INLINE_BYTES, Parcel
+from raypar.protocol.payloads import INLINE_BYTES, Payload
+from raypar.protocol.refs import Actor
+from raypar.protocol.startup import Assignment, Joined, Location, Setting
+from raypar.rpc.codec import SelfDecoding
 from raypar.worker.output import Capture
+from raypar.worker.server import Server
 
 
-class RankActor:
-    """A plain, single-threaded actor, so that user code runs in the process's main thread."""
+class Worker:
+    """A plain, single-threaded actor, so that user code runs in the process's main thread.
 
-    def locate(self, name: str) -> Location:
-        """Say where Ray has put this process. Torch is not loaded yet: its variables depend on the numbering."""
-        context, host = ray.get_runtime_context(), ray.util.get_node_ip_address()
-        files = os.path.join(ray._private.worker.global_worker.node.get_logs_dir_path(), f"raypar-{name}-{os.getpid()}")
-        gpus = tuple(map(str, context.get_accelerator_ids().get("GPU", ())))
+    The coordinator imports this module, so nothing here may import torch before `join`.
+    """
+
+    def locate(self, world_name: str) -> Location:
+        """Say where Ray has put this process. Its rank, and so its environment, depends on where the others are."""
+        context = ray.get_runtime_context()
         self._store_socket: socket.socket | None = None
-        self._here = Location(context.get_node_id(), host, os.getpid(), psutil.Process().create_time(), gpus, files)
+        self._here = Location(
+            node_id=context.get_node_id(),
+            address=ray.util.get_node_ip_address(),
+            pid=os.getpid(),
+            born=psutil.Process().create_time(),
+            gpu_ids=tuple(map(str, context.get_accelerator_ids().get("GPU", ()))),
+            files=log_path(f"{world_name}-{os.getpid()}"),
+        )
         return self._here
 
     def host_store(self) -> int:
@@ -38,46 +51,49 @@ class RankActor:
         return int(self._store_socket.getsockname()[1])
 
     def join(
-        self, options: Options, setting: Setting, own: Assignment, coordinator: Any, crew: int
-    ) -> tuple[str, sockets.Address | None]:
-        """Become a rank, and return the device's name and where callers can connect."""
+        self, options: Options, setting: Setting, own: Assignment, coordinator: Actor[GivesCommands], group: int
+    ) -> Joined:
+        """Become a rank of the worker group with the id `group`."""
         os.environ.update(rank_environment(options, setting, own))
         sys.path += [path for path in options.sys_path if path not in sys.path and os.path.exists(path)]
         if "working_dir" not in ray.get_runtime_context().runtime_env and os.path.isdir(options.cwd):
             os.chdir(options.cwd)
-        capture = Capture(self._here.files)
+        capture = Capture(self._here)
         # Importing torch makes a great many objects and no garbage. Not scanning them takes a sixth off its time,
         # and makes every later collection quick.
         gc.disable()
         try:
-            from raypar.worker.joining import join
+            from raypar.worker.control import Control
+            from raypar.worker.executor import Executor
+            from raypar.worker.joining import become_rank
 
-            self._executor, self._server = join(
-                options, setting, own, self._here, self._store_socket, capture, coordinator, crew
-            )
+            rank = become_rank(options, setting, own, self._here, self._store_socket)
         finally:
             gc.freeze()
             gc.enable()
-        return str(self._executor.device), self._server.address if self._server else None
+        self._executor = Executor(rank, capture)
+        self._server = Server(self._here, setting.call_secret, listen=options.channel == "auto")
+        control = Control(self._executor, self._server, options, coordinator, group, own.rank)
+        sockets.background(control.follow_commands)
+        return Joined(str(rank.device), self._server.address)
 
-    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
-    def execute(self, ticket: Ticket, task: Task) -> tuple[Any, Any]:
+    def execute(self, call: CallId, task: Task) -> tuple[RayReply, Any]:
         """Run one call."""
-        return _returned(ticket, self._executor.execute(ticket, task[:8], task.common, task.own))
+        return _with_result_apart(RayReply(call, self._executor.execute(call, task)))
 
-    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
-    def serve(self, turn: int, serial: int) -> tuple[Any, Any]:
-        """Run the calls that come over a caller's socket. Return the last one's reply, which may not have gone there."""
-        assert self._server is not None
-        return _returned(*self._server.serve(turn, serial))
+    def serve(self, lease: int, connection: int) -> tuple[RayReply, Any]:
+        """Run the calls that come over a direct connection. Return the last reply, which may not have gone that way."""
+        with self._server.caller(lease, connection) as caller:
+            self._executor.serve(caller)
+        return _with_result_apart(caller.last_reply)
 
     def lifeline(self, never: Any) -> None:
         """Is given an argument that never arrives, so it never runs. It fails when the actor dies."""
 
 
-def _returned(ticket: PlainTicket | None, fields: PlainReply) -> tuple[Any, Any]:
+def _with_result_apart(answer: RayReply) -> tuple[RayReply, Any]:
     """A large result is an object of its own, which the caller owns and need never fetch."""
-    reply = Reply(*fields)
-    if isinstance(reply.value, Parcel) and reply.value.size > INLINE_BYTES:
-        return (ticket, reply._replace(outcome=Outcome.STORED, value=None)), Packed(reply.value)
-    return (ticket, reply), None
+    call, reply = answer
+    if isinstance(reply.result, Payload) and reply.result.size > INLINE_BYTES:
+        return RayReply(call, reply._replace(outcome=Outcome.STORED, result=None)), SelfDecoding(reply.result)
+    return answer, None

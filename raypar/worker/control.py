@@ -1,151 +1,168 @@
-"""A rank's side of the control plane: a thread that fetches the coordinator's orders and carries them out.
+"""The thread that follows the coordinator's commands, and sends it heartbeats.
 
-The actor's only Ray thread is busy with user code, so orders cannot be actor calls. The rank asks for them instead.
+The actor's only Ray thread is busy with user code, so commands cannot be actor calls. The worker asks for them instead.
 """
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
-import sys
-import threading
 import time
-import traceback
-from itertools import takewhile
-from types import FrameType
 from typing import Any
 
-import psutil
 import ray
 import torch
 
 from raypar.comm.cuda import runtime
-from raypar.comm.link import LinkFabric
 from raypar.errors import describe_exception
-from raypar.protocol.calls import Failure, Snapshot, Ticket, Vitals
-from raypar.rank.state import current
-from raypar.sources import Origin, origin_of
+from raypar.protocol.commands import (
+    KEEPALIVE_SECONDS,
+    Abort,
+    Answer,
+    Command,
+    Dump,
+    GetStack,
+    GetVitals,
+    GivesCommands,
+    Heartbeat,
+    Limit,
+    OpenLease,
+    Pause,
+    Ping,
+    Snapshot,
+)
+from raypar.protocol.options import Options
+from raypar.protocol.refs import Actor, Ref
+from raypar.rpc import actors
 from raypar.worker.executor import Executor
+from raypar.worker.observer import Observer
 from raypar.worker.server import Server
 
-_WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")
+RETRY_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
 
 
-class Orders:
-    def __init__(self, executor: Executor, server: Server | None) -> None:
+class Control:
+    def __init__(
+        self,
+        executor: Executor,
+        server: Server,
+        options: Options,
+        coordinator: Actor[GivesCommands],
+        group: int,
+        rank: int,
+    ) -> None:
+        self._executor = executor
         self._server = server
-        self._executor, self._gate, self._device = executor, executor.gate, executor.device
+        self._coordinator = coordinator
+        self._group = group
+        self._rank = rank
+        self._interval = options.heartbeat_seconds
+        self._observer = Observer(executor, options.patience)
         self._on_nccl = executor.groups.backend == "nccl" and executor.groups.fabric is not None
-        self._fabric = executor.groups.fabric
-        self._main = threading.main_thread().ident or 0
-        self._own_threads = set(threading.enumerate())
+        self._seen = Heartbeat()
+        self._sent = Heartbeat()
+        self._sent_at = 0.0
+        self._sending: Ref[None] | None = None
 
-    def follow(self, coordinator: Any, crew: int, rank: int) -> None:
-        answer = None
+    def follow_commands(self) -> None:
         if self._on_nccl:
             runtime.allow_polling_during_capture()
+        answer = None
+        next_beat = time.monotonic()
         while True:
+            request = actors.call(self._coordinator, GivesCommands.next_command, self._group, self._rank, answer)
+            while not actors.ready([request], max(0.0, next_beat - time.monotonic())):
+                self._beat()
+                next_beat = time.monotonic() + self._interval
             try:
-                name, args = ray.get(coordinator.next_order.remote(crew, rank, answer))
+                answer = self._answer(*actors.get(request))
             except ray.exceptions.ActorUnavailableError:
-                time.sleep(0.2)
-                continue
+                time.sleep(RETRY_SECONDS)
             except ray.exceptions.RayError:
                 os._exit(1)  # Without its coordinator a rank is of no use, and may hold a GPU.
-            try:
-                answer = (args[0], getattr(self, name)(*args[1:]))
-            except Exception as error:
-                answer = (args[0], RuntimeError(f"it cannot go on after {describe_exception(error)}"))
 
-    def look(self, with_output: bool = False, with_stack: bool = False) -> Snapshot:
-        executor, frame = self._executor, sys._current_frames().get(self._main)
-        # In this order: if the call is seen to be over, the rest is its final state.
-        with self._gate.lock:
-            ticket = Ticket(*self._gate.ticket) if self._gate.ticket else None
-            snapshot = Snapshot(
-                ticket, self._gate.running, current()._geometry._plain(), group_count=executor.groups.count
-            )
-            if executor.failure and executor.failure[0] == snapshot.ticket:
-                snapshot.failure = executor.failure[1]
-            if self._fabric is not None:
-                self._fabric.connections.poll()
-                recorder = self._fabric.epoch.recorder
-                if recorder.call == snapshot.ticket:
-                    snapshot.traffic = recorder.traffic()
-                others = (each for each in threading.enumerate() if each not in self._own_threads)
-                snapshot.has_helpers = any(not each.daemon or each.ident in recorder.side_threads for each in others)
-        if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
-            snapshot.waits_on_futures = origin_of(frame.f_code.co_filename) is Origin.TORCH
-            snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._main))
-        snapshot.communicators = sum(each.connections.live for each in executor.groups.fabrics)
-        for link, _ in list(executor.groups.links.values()):
-            self._look_at_link(link, snapshot)
-        if with_stack:
-            snapshot.stack = _user_stack(frame) if snapshot.running else "Idle.\n"
-        if with_output:
-            snapshot.output = executor.capture.take(final=not snapshot.running)
-        return snapshot
+    def _beat(self) -> None:
+        """Send a heartbeat if the latest call is at least one interval old, and there is something to say."""
+        before = self._seen
+        try:
+            now = self._seen = self._observer.heartbeat()
+        except Exception:  # Such as a CUDA error. The `Dump` that this brings about will meet it too, and report it.
+            now = self._seen = Heartbeat(self._executor.gate.call, self._executor.gate.running, overdue=True)
+        keepalive_due = now.running and time.monotonic() - self._sent_at > KEEPALIVE_SECONDS
+        if now.call != before.call or not (now != self._sent or now.has_output or keepalive_due):
+            return
+        if self._sending is None or actors.ready([self._sending], 0):  # A frozen coordinator gets no backlog.
+            with contextlib.suppress(ray.exceptions.RayError):
+                self._sending = actors.call(self._coordinator, GivesCommands.heartbeat, self._group, self._rank, now)
+            self._sent = now
+            self._sent_at = time.monotonic()
 
-    def vitals(self) -> Vitals:
-        on_gpu = self._device.type == "cuda"
-        memory = torch.cuda.memory_reserved(self._device) if on_gpu else psutil.Process().memory_info().rss
-        return Vitals("busy" if self._gate.running else "idle", memory)
+    def _answer(self, number: int, command: Command[Any]) -> Answer:
+        try:
+            value = self._obey(command)
+        except Exception as error:
+            return Answer(number, problem=f"it cannot go on after {describe_exception(error)}")
+        output = self._executor.capture.take(final=not self._executor.gate.running) if command.with_output else ()
+        return Answer(number, value, output)
 
-    def pause(self) -> Snapshot:
-        self._gate.pause()
-        return self.look()
+    def _obey(self, command: Command[Any]) -> object:
+        gate = self._executor.gate
+        match command:
+            case Ping():
+                return self._observer.heartbeat()
+            case Dump():
+                return self._observer.snapshot()
+            case GetStack():
+                return self._observer.stack()
+            case GetVitals():
+                return self._observer.vitals()
+            case Pause():
+                gate.pause()
+                return self._observer.heartbeat()
+            case Limit(last):
+                gate.limit(last)
+            case OpenLease(lease, group_count):
+                self._open(lease, group_count)
+            case Abort():
+                return self._abort(command)
+            case _:
+                raise TypeError(f"{command} is no known command")
+        return None
 
-    def limit(self, number: int) -> None:
-        self._gate.limit(number)
-
-    def abort(self, seconds: float, with_output: bool = False, communicators: bool = False) -> Snapshot:
-        """End the turn, wake every collective, interrupt the call, and wait a while for it to end.
-
-        NCCL's `communicators` are aborted only on request, once all ranks have had this order without it.
-        """
-        self._gate.limit(0)
-        if self._fabric is not None:
-            self._fabric.interrupt()
-        for link, _ in list(self._executor.groups.links.values()):
-            link.abort("A call failed in one of the two worlds; that call's error has the cause.")
-        if communicators:
-            self._abort_communicators(seconds)
-        live = any(each.connections.live for each in self._executor.groups.fabrics)
-        self._gate.stop(0 if live else seconds)
-        if self._on_nccl and not live and not self._gate.running:
-            runtime.raise_sticky_error(self._device)
-        return self.look(with_output)
-
-    def open(self, turn: int, group_count: int) -> None:
-        if self._fabric is not None and self._fabric.epoch.aborted:
+    def _open(self, lease: int, group_count: int) -> None:
+        groups = self._executor.groups
+        if groups.fabric is not None and groups.fabric.epoch.aborted:
             if self._on_nccl:
-                torch.cuda.synchronize(self._device)  # What the abort released may yet raise a sticky CUDA error.
-            self._executor.groups.renew(turn, group_count)
-        self._gate.open(turn)
-        if self._server is not None:
-            self._server.end_turns_before(turn)
+                # What the abort released may yet raise a sticky CUDA error.
+                torch.cuda.synchronize(self._executor.device)
+            groups.renew(lease, group_count)
+            log.debug("Rank %d began epoch %d", self._rank, lease)
+        self._executor.gate.open(lease)
+        self._server.end_leases_before(lease)
+
+    def _abort(self, command: Abort) -> Snapshot:
+        gate, groups = self._executor.gate, self._executor.groups
+        log.debug("Rank %d got %s in call %s", self._rank, command, gate.call)
+        gate.limit(0)
+        if groups.fabric is not None:
+            groups.fabric.interrupt()
+        for link, _ in list(groups.links.values()):
+            link.abort("A call failed in one of the two worlds; that call's error has the cause.")
+        if command.communicators:
+            self._abort_communicators(command.seconds)
+        has_communicators = any(each.connections.live for each in groups.fabrics)
+        gate.stop(0 if has_communicators else command.seconds)
+        if self._on_nccl and not has_communicators and not gate.running:
+            runtime.raise_sticky_error(self._executor.device)
+        return self._observer.snapshot()
 
     def _abort_communicators(self, seconds: float) -> None:
-        deadline, every = time.monotonic() + seconds, [each.connections for each in self._executor.groups.fabrics]
+        deadline = time.monotonic() + seconds
+        every = [each.connections for each in self._executor.groups.fabrics]
         for connections in every:
             connections.begin_abort()
         for connections in every:
             connections.wait_for_abort(deadline - time.monotonic())
-
-    def _look_at_link(self, link: LinkFabric, snapshot: Snapshot) -> None:
-        if snapshot.running:
-            snapshot.link_wait = link.waiting() or snapshot.link_wait
-        if link.stale or not any(each.unfinished() for each in list(link.connections.open)):
-            return
-        snapshot.link_cut_short = True
-        if snapshot.running and snapshot.failure is None and (fault := link.fault()):
-            # The program may be waiting for its GPU, and only this world's abort will wake it.
-            snapshot.failure = Failure(time.time(), False, fault, _user_stack(sys._current_frames()[self._main]), None)
-
-
-def _user_stack(frame: FrameType | None) -> str:
-    """The frames from the user's function inwards."""
-    frames = traceback.extract_stack(frame)
-    inner = takewhile(lambda each: origin_of(each.filename) is not Origin.WORKER, reversed(frames))
-    before_comm = takewhile(lambda each: origin_of(each.filename) is not Origin.COMM, reversed(list(inner)))
-    shown = [each for each in before_comm if origin_of(each.filename) not in Origin.RAYPAR | Origin.RUNPY]
-    return "".join(traceback.format_list(shown)) or "Loading the call's arguments.\n"

@@ -8,7 +8,8 @@ import threading
 import time
 from types import CodeType, FrameType
 
-from raypar.protocol.calls import PlainTicket
+from raypar.ipc.waiting import wait_until
+from raypar.protocol.calls import CallId
 from raypar.sources import Origin, origin_of
 
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
@@ -22,30 +23,33 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Gate:
-    """Shared by the main thread, which runs calls, and the thread that takes the coordinator's orders."""
+    """Shared by the main thread, which runs calls, and the thread that follows the coordinator's commands."""
 
-    def __init__(self, user_code: CodeType) -> None:
-        self.ticket: PlainTicket | None = None
+    def __init__(self, interruptible: CodeType) -> None:
+        """Only what runs under a frame of the function `interruptible` is ever interrupted."""
+        self.call: CallId | None = None  # The latest that was started.
         self.running = False
         self.interrupted = False
-        self._user_code = user_code
-        self.lock = threading.RLock()
+        self.lock = threading.RLock()  # No call starts while it is held.
+        self._interruptible = interruptible
         self._changed = threading.Condition(self.lock)
-        self._turn, self._limit, self._undecided = 0, 0, False
+        self._last_allowed = CallId(0, 0)
+        self._paused = False
         self._stopping_since: float | None = None
         self._raised_at = 0.0
         signal.signal(INTERRUPT_SIGNAL, self._on_signal)
 
-    def enter(self, ticket: PlainTicket) -> bool:
-        """Start a call, unless its turn is over. All ranks decide alike."""
-        turn, number = ticket
+    def enter(self, call: CallId) -> bool:
+        """Start a call, unless its lease is over. All ranks decide alike."""
         with self.lock:
-            while self._undecided:
+            while self._paused:  # If the coordinator dies before its next command, so does this process.
                 self._changed.wait()
-            if turn != self._turn or number > self._limit:
+            if call.lease != self._last_allowed.lease or call.number > self._last_allowed.number:
                 return False
-            self.ticket, self.interrupted, self._stopping_since = ticket, False, None
+            self.call = call
             self.running = True
+            self.interrupted = False
+            self._stopping_since = None
             return True
 
     def leave(self) -> None:
@@ -54,40 +58,52 @@ class Gate:
             with self.lock:
                 self._changed.notify_all()
 
-    def open(self, turn: int) -> None:
-        self._set(turn, sys.maxsize)
+    def open(self, lease: int) -> None:
+        self._allow(CallId(lease, sys.maxsize))
 
     def pause(self) -> None:
         """Hold new calls until the coordinator knows the last that any rank has started."""
-        with self._changed:
-            self._undecided = True
+        with self.lock:
+            self._paused = True
 
-    def limit(self, number: int) -> None:
-        self._set(self._turn, number)
+    def limit(self, last: int) -> None:
+        self._allow(CallId(self._last_allowed.lease, last))
 
     def stop(self, seconds: float) -> None:
-        """Interrupt the running call, if any, and wait a while for it to end."""
-        deadline = time.monotonic() + seconds
-        with self._changed:
+        """Interrupt the running call, if any, and wait up to `seconds` for it to end."""
+        with self.lock:
             if self.running and self._stopping_since is None:
                 self._stopping_since = time.monotonic()
-            while not self._changed.wait_for(lambda: not self.running, GRACE_SECONDS) and time.monotonic() < deadline:
-                signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
-    def _set(self, turn: int, limit: int) -> None:
-        with self._changed:
-            self._turn, self._limit, self._undecided = turn, limit, False
+        def interrupt() -> bool:
+            signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
+            return self._ends_soon()
+
+        if not self._ends_soon() and seconds > GRACE_SECONDS:
+            wait_until(interrupt, seconds - GRACE_SECONDS, longest_pause=0)
+
+    def _ends_soon(self) -> bool:
+        with self.lock:
+            return self._changed.wait_for(lambda: not self.running, GRACE_SECONDS)
+
+    def _allow(self, last: CallId) -> None:
+        with self.lock:
+            self._last_allowed = last
+            self._paused = False
             self._changed.notify_all()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        now, since = time.monotonic(), self._stopping_since
-        if since is None or (self.interrupted and now - self._raised_at < REPEAT_SECONDS):
+        now = time.monotonic()
+        if self._stopping_since is None or (self.interrupted and now - self._raised_at < REPEAT_SECONDS):
             return
-        while frame is not None and frame.f_code is not self._user_code:
+        spare_imports = now - self._stopping_since < IMPORT_SECONDS
+        while frame is not None and frame.f_code is not self._interruptible:
             origin = origin_of(frame.f_code.co_filename)
-            if origin is Origin.COMM or (origin is Origin.IMPORT and now - since < IMPORT_SECONDS):
-                return  # The abort wakes our own waits, and they leave their locks in order.
+            # The abort of the epoch wakes raypar's own waits, and that way they leave their locks in order.
+            if origin is Origin.COMM or (origin is Origin.IMPORT and spare_imports):
+                return
             frame = frame.f_back
         if frame is not None:
-            self.interrupted, self._raised_at = True, now
+            self.interrupted = True
+            self._raised_at = now
             raise Interrupted("raypar stopped this call: it failed on another rank, or was cancelled")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-from typing import Any
 
 import torch
 
@@ -14,29 +13,19 @@ from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
 from raypar.comm.groups import Groups
 from raypar.comm.store import open_store
-from raypar.ipc import sockets
-from raypar.protocol.calls import Assignment, Location, Setting
 from raypar.protocol.options import Options
+from raypar.protocol.startup import Assignment, Location, Setting
 from raypar.rank import setup
 from raypar.rank.context import Process, Rank
 from raypar.rank.settling import guard_optimizers
-from raypar.worker.control import Orders
-from raypar.worker.executor import Executor
-from raypar.worker.output import Capture
-from raypar.worker.server import Server
 
 
-def join(
-    options: Options,
-    setting: Setting,
-    own: Assignment,
-    here: Location,
-    store_socket: socket.socket | None,
-    capture: Capture,
-    coordinator: Any,
-    crew: int,
-) -> tuple[Executor, Server | None]:
-    size, timeout = options.layout.world_size, options.collective_timeout
+def become_rank(
+    options: Options, setting: Setting, own: Assignment, here: Location, store_socket: socket.socket | None
+) -> Rank:
+    """Start torch.distributed. The rank that has the `store_socket` serves the rendezvous store."""
+    size = options.layout.world_size
+    timeout = options.collective_timeout
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", own.threads)))
     device = setup.bind_device(setting.device, cuda_index(own))
     if options.collectives == "ray" and device.type == "cuda":
@@ -58,7 +47,4 @@ def join(
     process = Process(own.rank, neighbours, own.node_rank, device, setting.seed, groups, options.identity)
     if groups.backend == "nccl":
         guard_optimizers()
-    executor = Executor(Rank(process, options.layout, own.partition), capture)
-    server = Server(executor, here, setting.call_secret) if options.channel == "auto" else None
-    sockets.background(Orders(executor, server).follow, coordinator, crew, own.rank)
-    return executor, server
+    return Rank(process, options.layout, own.partition)

@@ -1,93 +1,111 @@
-"""A rank's end of the direct channel."""
+"""A worker's end of its direct connections."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import socket
-import sys
 import threading
-from math import inf
-from typing import Any
+from collections.abc import Iterator
 
 from raypar.ipc import sockets
-from raypar.protocol.calls import Head, Location, Outcome, PlainReply, PlainTicket, Reply
-from raypar.rpc import trays
-from raypar.rpc.connection import Line, NeedsRay
-from raypar.rpc.framing import HELLO, of_reply, read_call
-from raypar.rpc.segment_pool import INLINE_BYTES, Parcel, Pool
-from raypar.worker.executor import Executor
+from raypar.protocol.calls import CallId, Outcome, RayReply, Reply, Task
+from raypar.protocol.payloads import INLINE_BYTES, Payload
+from raypar.protocol.startup import Location
+from raypar.rpc import framing
+from raypar.rpc.connection import HELLO, Connection, NeedsRay
+from raypar.rpc.segment_pool import SegmentPool
+
+
+class Caller:
+    """The holder of a lease, at the other end of one connection."""
+
+    def __init__(self, lease: int, connection: Connection | None) -> None:
+        self.last_reply = RayReply(None, Reply(Outcome.REFUSED))  # For Ray to carry, in case the connection did not.
+        self._lease = lease
+        self._connection = connection
+        # Not shared with the next caller, who would not wait for this one to finish reading.
+        self._pool = SegmentPool()
+
+    def next_call(self) -> tuple[CallId, Task] | None:
+        """Wait for it. None once the connection has closed, which it does at the end of the lease."""
+        try:
+            frame = self._connection.receive(math.inf) if self._connection else None
+        except OSError:
+            return None
+        if frame is None:
+            return None
+        number, task = framing.unpack_task(frame)
+        return CallId(self._lease, number), task
+
+    def send(self, call: CallId, reply: Reply, store_result: bool) -> None:
+        """If the reply cannot go over this connection, that is the connection's end, and Ray carries `last_reply`."""
+        assert self._connection is not None
+        self.last_reply = RayReply(call, reply)
+        try:
+            if isinstance(reply.result, Payload) and reply.result.size > INLINE_BYTES:
+                self._send_shared(self._connection, call, reply, reply.result, store_result)
+                return
+            if isinstance(reply.result, Payload):
+                reply = reply._replace(result=reply.result.copy())  # So that the result's tensors can be freed.
+                self.last_reply = RayReply(call, reply)
+            self._connection.send(framing.pack_reply(reply))
+        except (OSError, NeedsRay):
+            self._connection = None
+
+    def _send_shared(self, connection: Connection, call: CallId, reply: Reply, result: Payload, store: bool) -> None:
+        shared = self._pool.write(result) if connection.is_local and not store else None
+        if shared is None:
+            raise NeedsRay
+        connection.send(framing.pack_reply(reply._replace(result=shared)))
+        self._pool.recycle([shared])  # A caller reads one reply before it sends its next call.
+        lost = Reply(Outcome.UNSENDABLE, balance=reply.balance, problem="large value (the socket closed)")
+        self.last_reply = RayReply(call, lost)  # A large result is not kept while the rank is idle.
 
 
 class Server:
-    """The turn's holder connects, and starts `serve` as an actor call. That keeps user code in the main thread."""
+    """A lease's holder connects, and then starts `Worker.serve` as an actor call, which runs in the main thread."""
 
-    def __init__(self, executor: Executor, here: Location, secret: bytes) -> None:
-        self._executor, self._answer = executor, secret[sockets.SECRET_BYTES :]
+    def __init__(self, here: Location, secret: bytes, listen: bool) -> None:
+        callers_half = secret[: sockets.SECRET_BYTES]
+        self._own_half = secret[sockets.SECRET_BYTES :]
         self._lock = threading.Lock()
-        self._turn = 0
-        self._pool = Pool()
-        self._lines: dict[tuple[int, int], Line] = {}
-        self.address = sockets.Endpoint(here.address, here.node_id, secret[: sockets.SECRET_BYTES], self._greet).address
+        self._lease = 0
+        self._connections: dict[tuple[int, int], Connection] = {}  # By lease, and number within it.
+        self.address = (
+            sockets.Endpoint(here.address, here.node_id, callers_half, self._greet).address if listen else None
+        )
 
-    def serve(self, turn: int, serial: int) -> tuple[PlainTicket | None, PlainReply]:
-        """Run calls until the line closes, or a reply needs Ray. Return the last reply, in case it did not arrive."""
-        last: tuple[PlainTicket | None, PlainReply] = None, Reply(Outcome.REFUSED)
+    @contextlib.contextmanager
+    def caller(self, lease: int, number: int) -> Iterator[Caller]:
         with self._lock:
-            line = self._lines.get((turn, serial))
-        if line is None:
-            return last
-        executor, heads = self._executor, dict[int, Head]()
+            connection = self._connections.get((lease, number))
         try:
-            while (frame := line.receive(inf)) is not None:
-                number, index, head, common, own = read_call(line, frame)
-                if head is not None:  # Python looks up a method quickly only by a name that it has interned.
-                    heads[index] = *head[:7], sys.intern(head[7]) if type(head[7]) is str else head[7]
-                ticket = turn, number
-                reply = executor.execute(ticket, heads[index], common, own)
-                del common, own  # Large arguments are not to be held while the rank is idle.
-                last = ticket, reply
-                if type(reply[1]) is Parcel:
-                    last = ticket, self._send(line, Reply(*reply), store=heads[index][6])
-                else:
-                    line.send(of_reply(line, reply))
-                del reply
-        except (OSError, NeedsRay):
-            pass
+            yield Caller(lease, connection)
         finally:
-            self._pool = Pool()  # This caller may still be reading, and the next would not wait for it.
             with self._lock:
-                self._lines.pop((turn, serial), None)
-                line.hang_up()
-        return last
+                self._connections.pop((lease, number), None)
+                if connection is not None:
+                    connection.hang_up()
 
-    def end_turns_before(self, turn: int) -> None:
-        """Wake `serve`, so that the main thread is free for the next caller. A reply may still go out."""
+    def end_leases_before(self, lease: int) -> None:
+        """Free the main thread for the next caller. A reply may still go out."""
         with self._lock:
-            self._turn = turn
-            for key in [key for key in self._lines if key[0] < turn]:
+            self._lease = lease
+            for key in [key for key in self._connections if key[0] < lease]:
                 with contextlib.suppress(OSError):
-                    self._lines.pop(key).stop_receiving()
-
-    def _send(self, line: Line, reply: Reply, store: bool) -> Reply:
-        """Send a reply, and return a copy that holds on to none of the result's memory."""
-        value: Any = reply.value
-        if value.size > INLINE_BYTES:
-            if store or not line.is_local or not (value := self._pool.write(value)):
-                raise NeedsRay
-            line.send(of_reply(line, reply._replace(value=value)))
-            self._pool.recycle([value])  # A caller reads one reply before it sends its next call.
-            return Reply(Outcome.UNSENDABLE, "large value (the socket closed)", reply.balance)
-        reply = reply._replace(value=value.copy())
-        line.send(of_reply(line, reply))
-        return reply
+                    self._connections.pop(key).stop_receiving()
 
     def _greet(self, peer: socket.socket, hello: bytes) -> None:
-        turn, serial, with_trays = HELLO.unpack(hello)
+        lease, number = HELLO.unpack(hello)
+        connection = Connection(peer)
         with self._lock:
             try:
-                line = trays.answer(peer, self._answer, with_trays)
+                peer.sendall(self._own_half)
             except OSError:
-                return peer.close()
-            if turn < self._turn:
-                return line.hang_up()
-            self._lines[turn, serial] = line
+                connection.close()
+                return
+            if lease < self._lease:
+                connection.hang_up()
+            else:
+                self._connections[lease, number] = connection

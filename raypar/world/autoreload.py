@@ -6,18 +6,20 @@ import time
 from typing import Any
 
 from raypar.layout.geometry import Geometry
-from raypar.protocol.calls import Task, Verb
+from raypar.protocol.calls import Run, Task
 from raypar.rpc import codec
 from raypar.rpc.reloading import edited_modules, refresh
-from raypar.world.dispatch.dispatcher import Call
+from raypar.world.dispatch.dispatcher import Job
 
 
 class Reloads:
     def __init__(self, shell: Any, layout: Geometry) -> None:
-        self._shell, self._layout, self._since = shell, layout, time.time()
+        self._shell = shell
+        self._layout = layout
+        self._since = time.time()
         self._cell: int | None = None
 
-    def due(self) -> Call | None:
+    def due(self) -> Job | None:
         """The call to make before a cell's first other one, while autoreload is on."""
         if self._cell == self._shell.execution_count:
             return None
@@ -25,5 +27,5 @@ class Reloads:
         if magics is None or not magics._reloader.enabled:
             return None
         self._cell = self._shell.execution_count
-        parcel = codec.encode((refresh, (dict(edited_modules(self._since)), self._since), {}))
-        return Call("autoreload", [Task(Verb.CALL, str(self._layout), common=parcel)] * self._layout.world_size, len)
+        payload = codec.encode((refresh, (dict(edited_modules(self._since)), self._since), {}))
+        return Job([Task("autoreload", str(self._layout), Run(None), [payload])] * self._layout.world_size)

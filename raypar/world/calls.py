@@ -5,23 +5,27 @@ from __future__ import annotations
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
-from raypar.protocol.calls import Reply, Task, Verb
+from raypar.protocol.calls import Method, Reply
 from raypar.rank.marks import Mark
-from raypar.world.dispatch.call import END, Shape, Spread, with_simple_arguments
-from raypar.world.dispatch.dispatcher import Call
-from raypar.world.display.echo import Sink
+from raypar.world.dispatch.call import END, Call
+from raypar.world.dispatch.dispatcher import Job
+from raypar.world.dispatch.shape import Shape
 from raypar.world.future import Future
 from raypar.world.session import Session
 
 
-class Kept:
-    """An object on the ranks. It is freed there when this is, unless this has been pickled."""
+class RemoteObject:
+    """An object or a stream on the ranks. It is freed there when this is, unless this has been pickled."""
 
     def __init__(self, session: Session, shape: Shape, name: str, key: str | None = None) -> None:
-        self.session, self.shape, self.name, self.key = session, shape, name, key or uuid.uuid4().hex
+        """With a `key`, this is one more reference to an object that exists, and does not own it."""
+        self.session = session
+        self.shape = shape
+        self.name = name
+        self.key = key or uuid.uuid4().hex
         self.free = weakref.finalize(self, session.drop, self.key, shape.text)
         self.free.atexit = False
         if key is not None:
@@ -29,66 +33,43 @@ class Kept:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.free.detach()  # Copies may be anywhere now, so the object stays until the world closes.
-        return Kept, (self.session, self.shape, self.name, self.key)
+        return RemoteObject, (self.session, self.shape, self.name, self.key)
 
 
 @dataclass(repr=False, eq=False, slots=True)
-class Callee:
-    """A function, or a method of a spawned object."""
+class RemoteMethod:
+    """A method of a spawned object."""
 
-    _session: Session
-    _shape: Shape
-    _name: str
+    _object: RemoteObject
+    _method: str
     _mark: Mark
-    _function: Any
-    _target: Kept | None = None
-    # A method's call with no arguments is always the same, and one with simple arguments nearly so.
-    _bare: dict[bool, tuple[Spread, list[Task]]] = field(default_factory=dict)
-    _echo: Sink | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        spread, tasks = self._tasks(args, kwargs, store=False)
-        call = Call(self._name, tasks, spread.result, spread.objects, spread.refs, self._echo)
-        return self._session.dispatcher.run(call)
+        return self._object.session.dispatcher.run(self._call(args, kwargs).waited_for())
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future:
         """Queue the call, and return its future."""
-        return self._submit(args, kwargs)
+        return self._object.session.dispatcher.submit(self._call(args, kwargs).submitted())
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """Call a generator, and iterate over its steps."""
-        return Stream(self, self._spread(args, kwargs))
+        return Stream(self._object.session, self._object.shape, self._call(args, kwargs), uses=self._object)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Callee, (self._session, self._shape, self._name, self._mark, self._function, self._target)
+        return RemoteMethod, (self._object, self._method, self._mark)
 
     def __repr__(self) -> str:
-        return f"<{self._name} on the ranks of {self._shape.text}>"
+        return f"<{self._name} on the ranks of {self._object.shape.text}>"
 
-    def _submit(self, args: Sequence[Any], kwargs: Mapping[str, Any], seconds: float = 0.0) -> Future:
-        spread, tasks = self._tasks(args, kwargs, store=True)
-        call = Call(self._name, tasks, spread.delivery, spread.objects, spread.refs)
-        return self._session.dispatcher.submit(call, seconds)
+    @property
+    def _name(self) -> str:
+        return f"{self._object.name}.{self._method}"
 
-    def _tasks(self, args: Sequence[Any], kwargs: Mapping[str, Any], store: bool) -> tuple[Spread, list[Task]]:
-        target = self._target.key if self._target else None
-        if target and self._mark.kind != "split":
-            if store not in self._bare:
-                spread = self._spread((), {})
-                self._bare[store] = spread, spread.tasks(Verb.CALL, target, store=store)
-            spread, bare = self._bare[store]
-            if tasks := with_simple_arguments(bare, args, kwargs) if args or kwargs else bare:
-                self._session.require_usable()
-                return spread, tasks
-        spread = self._spread(args, kwargs)
-        return spread, spread.tasks(Verb.CALL, target, store=store)
-
-    def _spread(self, args: Sequence[Any], kwargs: Mapping[str, Any], lasting: bool = False) -> Spread:
-        self._session.require_usable()
-        spread = Spread(self._session, self._shape, self._name, self._mark, self._function, args, kwargs, lasting)
-        if self._target:
-            spread.objects |= {self._target.key}
-        return spread
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        session = self._object.session
+        session.require_usable()
+        method = Method(self._object.key, self._method)
+        return Call(session, self._object.shape, self._name, self._mark, method, args, kwargs)
 
 
 class Stream:
@@ -98,9 +79,11 @@ class Stream:
     it, closes the generator on every rank at the same step.
     """
 
-    def __init__(self, callee: Callee, spread: Spread) -> None:
-        self._callee, self._spread, self._dispatcher = callee, spread, callee._session.dispatcher
-        self._kept = Kept(callee._session, callee._shape, callee._name)
+    def __init__(self, session: Session, shape: Shape, call: Call, uses: RemoteObject | None = None) -> None:
+        self._dispatcher = session.dispatcher
+        self._call = call
+        self._uses = uses  # Keeps the object alive whose method this is.
+        self._generator = RemoteObject(session, shape, call.name)
         self._begun = False
 
     def __iter__(self) -> Self:
@@ -108,9 +91,9 @@ class Stream:
 
     def __next__(self) -> Any:
         try:
-            value = self._dispatcher.run(self._step()) if self._kept.free.alive else END
+            value = self._dispatcher.run(self._step()) if self._generator.free.alive else END
         except BaseException:
-            self._kept.free()
+            self._generator.free()
             raise
         if value is END:
             raise StopIteration
@@ -121,9 +104,9 @@ class Stream:
 
     async def __anext__(self) -> Any:
         try:
-            value = await self._dispatcher.submit(self._step()) if self._kept.free.alive else END
+            value = await self._dispatcher.submit(self._step()) if self._generator.free.alive else END
         except BaseException:
-            self._kept.free()
+            self._generator.free()
             raise
         if value is END:
             raise StopAsyncIteration
@@ -131,13 +114,13 @@ class Stream:
 
     def close(self) -> None:
         """Close the generator on every rank, and wait for its `finally` blocks."""
-        if call := self._closing():
-            self._dispatcher.run(call)
+        if job := self._closing():
+            self._dispatcher.run(job)
 
     async def aclose(self) -> None:
         """The same, for asyncio."""
-        if call := self._closing():
-            await self._dispatcher.submit(call)
+        if job := self._closing():
+            await self._dispatcher.submit(job)
 
     def __enter__(self) -> Self:
         return self
@@ -145,23 +128,22 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _closing(self) -> Call | None:
-        session = self._kept.session
-        if self._kept.free.detach() and self._begun and session.link.is_open():
-            return session.dropping(self._kept.key, self._kept.shape.text)
+    def _closing(self) -> Job | None:
+        generator = self._generator
+        if generator.free.detach() and self._begun and generator.session.client.is_open():
+            return Job(generator.session.drop_tasks(generator.key, generator.shape.text))
         return None
 
-    def _step(self) -> Call:
-        spread, target, kept = self._spread, self._callee._target, self._kept
+    def _step(self) -> Job:
+        generator = self._generator
+        job = self._call.streaming(generator.key, is_first=not self._begun)
+        self._begun = True
+        next_value = job.result_of
 
-        def collect(replies: list[Reply]) -> Any:
-            value = spread.step(replies)
-            if value is END:
-                kept.free()
+        def free_at_end(replies: list[Reply]) -> Any:
+            if (value := next_value(replies)) is END:
+                generator.free()
             return value
 
-        if self._begun:
-            tasks = spread.tasks(Verb.STEP, kept.key)
-        else:
-            tasks, self._begun = spread.tasks(Verb.STREAM, target.key if target else None, kept.key), True
-        return Call(spread.name, tasks, collect, spread.objects, spread.refs)
+        job.result_of = free_at_end
+        return job

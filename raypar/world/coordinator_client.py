@@ -1,218 +1,252 @@
-"""A caller's line to the coordinator. Every wait on it watches for the coordinator's death or silence."""
+"""A caller's requests to the coordinator. Every wait here watches for the coordinator's death or silence."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
+import math
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypar.coordinator.actor import Coordinator, Summary
-from raypar.coordinator.root_causes import RESTART, ray_reason
-from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed, did_you_mean
-from raypar.protocol.calls import NAMESPACE, RankInfo, Recipe
+from raypar.coordinator.actor import Coordinator
+from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed
+from raypar.ipc.waiting import wait_until
+from raypar.protocol.calls import CallId, Output
+from raypar.protocol.commands import Vitals
+from raypar.protocol.leases import NAMESPACE, Lease, Report, Result
 from raypar.protocol.options import Options
+from raypar.protocol.refs import Actor, Ref
+from raypar.protocol.registry import Published, Recipe, Registry
+from raypar.protocol.startup import RankInfo
+from raypar.rpc import actors
+from raypar.rpc.actors import call
+from raypar.wording import RESTART
+from raypar.world import discovery
 from raypar.world.display.progress import Tell
+
+R = TypeVar("R")
+Request = Callable[[Actor[Coordinator]], Ref[Result[R]]]
+Tick = Callable[[], None]  # Is called again and again during a wait, and may raise to give it up.
 
 TICK_SECONDS = 0.05
 PING_SECONDS = 1.0
 SILENCE_SECONDS = 30.0
-CLOSE_SECONDS = 20.0
+_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.RuntimeEnvSetupError)
+
+log = logging.getLogger(__name__)
 
 
-class Link:
-    def __init__(self, options: Options, coordinator: Any = None, owner: bool = False) -> None:
-        self.options, self.coordinator, self.owner = options, coordinator, owner
-        self.closed = self._replaced = False
-        self._worker = ray._private.worker.global_worker
-        self._ray = getattr(self._worker, "core_worker", None)
-        self.node: str = "" if is_client() else ray.get_runtime_context().get_node_id()
+def no_tick() -> None:
+    pass
 
-    def start(self, recipes: dict[str, Recipe], tell: Tell | None = None) -> list[RankInfo]:
+
+class CoordinatorClient:
+    def __init__(self, options: Options, coordinator: Actor[Coordinator] | None = None) -> None:
+        """With no `coordinator`, this process is to `start` one, and is the world's owner."""
+        self.options = options
+        self.is_owner = coordinator is None
+        self.closed = False
+        self.node: str = "" if actors.is_client() else ray.get_runtime_context().get_node_id()
+        if coordinator is not None:
+            self.coordinator = coordinator
+        self._ray = ray._private.worker.global_worker
+        self._core_worker = getattr(self._ray, "core_worker", None)
+
+    def start(self, registry: Registry, tell: Tell | None = None) -> list[RankInfo]:
         """Start a coordinator, and through it the ranks."""
-        options = self.options
-        here = NodeAffinitySchedulingStrategy(self.node, soft=True) if self.node else "DEFAULT"
-        factory: Any = ray.remote(
-            num_cpus=0,
-            lifetime="detached",
-            namespace=NAMESPACE,
-            name=options.name,
-            max_concurrency=2 * options.layout.world_size + 10_000,
-            scheduling_strategy=here,
-            runtime_env=dict(options.runtime_env or {}),
-        )(Coordinator)
+        coordinator = self.coordinator = self._create(registry)
         try:
-            self.coordinator = factory.remote(options, recipes)
-        except ray.exceptions.ActorAlreadyExistsError:
-            raise UsageError(
-                f"A world named {options.name!r} is running. Choose another name, pass replace=True, "
-                f"or end it: `raypar stop {options.name}`."
-            ) from None
-        try:
-            self._lifeline = [] if options.detached else [self.coordinator.forever.remote()]
-            infos: list[RankInfo] = self.ask(
-                "start", self._lifeline, tick=self.reporter(tell), silence=options.start_timeout, notices=True
-            )
+            # The coordinator awaits this ref, which fails when the process that owns it dies.
+            self._owner_refs = [] if self.options.detached else [call(coordinator, Coordinator.forever)]
+            started = call(coordinator, Coordinator.start, self._owner_refs)
+            try:
+                result = self._wait(coordinator, started, self._progress_tick(tell), self.options.start_timeout)
+                self._show_notices()
+            except _DEATHS as death:
+                raise self._lost(actors.ray_reason(str(death))) from None
+            return result.get()
         except BaseException:
-            ray.kill(self.coordinator)
+            ray.kill(coordinator)
             raise
+
+    def restart(self, tell: Tell | None) -> list[RankInfo]:
+        infos = self._ask(lambda actor: call(actor, Coordinator.restart), self._progress_tick(tell))
+        with contextlib.suppress(ray.exceptions.RayError):
+            self._show_notices()
         return infos
 
-    def reporter(self, tell: Tell | None) -> Callable[[], None] | None:
-        """A `tick` that passes on how far a start has come."""
-        asked: list[Any] = []
+    def acquire(self, caller: str, abandoned: CallId | None, tick: Tick) -> Lease:
+        return self._ask(lambda actor: call(actor, Coordinator.acquire, caller, abandoned), tick)
 
-        def tick() -> None:
-            if not asked:
-                asked.append(self.coordinator.progress.remote())
-            elif tell and ray.wait(asked, timeout=0)[0]:
-                with contextlib.suppress(ray.exceptions.RayError):
-                    tell(ray.get(asked.pop()))
+    def rebuild(self, caller: str) -> tuple[Lease, dict[str, Recipe]]:
+        return self._ask(lambda actor: call(actor, Coordinator.rebuild, caller))
 
-        return tick if tell else None
+    def poll(self, call_id: CallId, suspect: bool, tick: Tick) -> Report:
+        return self._ask(lambda actor: call(actor, Coordinator.poll, call_id, suspect), tick)
 
-    def ask(
-        self,
-        name: str,
-        *args: Any,
-        tick: Callable[[], None] | None = None,
-        silence: float = SILENCE_SECONDS,
-        notices: bool = False,
-    ) -> Any:
-        """Make a request, and wait for as long as the coordinator shows signs of life. `tick` may raise to give up."""
-        while True:
-            self.require_open()
-            coordinator = self.coordinator
-            try:
-                value, error = self._wait(coordinator, coordinator.request.remote(name, *args), tick, silence, notices)
-            except ray.exceptions.ActorUnavailableError:
-                time.sleep(TICK_SECONDS)  # Ray has yet to decide whether it is dead.
-                if (silence := silence - TICK_SECONDS) < 0:
-                    raise self._lost("it cannot be reached") from None
-            except (
-                ray.exceptions.RayActorError,
-                ray.exceptions.OutOfMemoryError,
-                ray.exceptions.RuntimeEnvSetupError,
-            ) as death:
-                self.require_open()
-                if name == "start" or (coordinator is self.coordinator and not self._relink()):
-                    raise self._lost(ray_reason(str(death))) from None
-            else:
-                if error is not None:
-                    raise error
-                return value
+    def output(self, ranks: Collection[int], tick: Tick) -> dict[int, Output]:
+        return self._ask(lambda actor: call(actor, Coordinator.output, ranks), tick)
 
-    def tell(self, name: str, *args: Any) -> None:
+    def cancel(self, call_id: CallId) -> None:
+        """Does not wait."""
         if self.is_open():
-            self.coordinator.request.remote(name, *args)
+            call(self.coordinator, Coordinator.cancel, call_id)
+
+    def check(self, seconds: float) -> None:
+        self._ask(lambda actor: call(actor, Coordinator.check, seconds))
+
+    def stacks(self) -> list[str]:
+        return self._ask(lambda actor: call(actor, Coordinator.stacks))
+
+    def vitals(self) -> tuple[str, dict[int, Vitals]]:
+        return self._ask(lambda actor: call(actor, Coordinator.vitals), silence=5.0)
+
+    def remember(self, key: str, recipe: Recipe) -> None:
+        self._ask(lambda actor: call(actor, Coordinator.remember, key, recipe))
+
+    def forget(self, key: str) -> None:
+        """Does not wait."""
+        if self.is_open():
+            call(self.coordinator, Coordinator.forget, key)
+
+    def publish(self, name: str, published: Published) -> None:
+        self._ask(lambda actor: call(actor, Coordinator.publish, name, published))
+
+    def published(self, name: str) -> Published:
+        return self._ask(lambda actor: call(actor, Coordinator.published, name))
+
+    def is_alive(self) -> bool:
+        try:
+            self._ask(lambda actor: call(actor, Coordinator.ping), silence=10.0)
+        except RankDied:
+            return False
+        return True
 
     def close(self) -> None:
-        if not self.is_open():
-            return
-        self.closed = True
-        shut_down(self.coordinator)
+        if self.is_open():
+            self.closed = True
+            discovery.shut_down(self.coordinator)
 
     def is_open(self) -> bool:
         """False also after `ray.shutdown()`. A Ray call then would start a new Ray unasked."""
-        return not self.closed and getattr(self._worker, "core_worker", None) is self._ray
+        return not self.closed and getattr(self._ray, "core_worker", None) is self._core_worker
 
     def require_open(self) -> None:
         if not self.is_open():
             why = "is closed" if self.closed else "ended with ray.shutdown()"
             raise WorldClosed(f"World {self.options.name!r} {why}. Launch a new one.")
 
-    def _wait(self, coordinator: Any, ref: Any, tick: Callable[[], None] | None, silence: float, notices: bool) -> Any:
-        ping, since = None, time.monotonic()
-        while not ray.wait([ref], timeout=TICK_SECONDS)[0]:
-            self.require_open()
-            if tick is not None:
-                tick()
-            if ping is None and time.monotonic() - since > PING_SECONDS:
-                ping = coordinator.notices.remote()
-            elif ping is not None and ray.wait([ping], timeout=0)[0]:
-                _warn(ray.get(ping))
-                ping, since = None, time.monotonic()
-            elif time.monotonic() - since > silence:
-                raise self._lost(f"it has not answered for {silence:g} s")
-        answer = ray.get(ref)
-        if notices:
-            _warn(ray.get(coordinator.notices.remote()))
-        return answer
+    def _create(self, registry: Registry) -> Actor[Coordinator]:
+        options = self.options
+        factory: Any = ray.remote(
+            num_cpus=0,
+            lifetime="detached",
+            namespace=NAMESPACE,
+            name=options.name,
+            max_concurrency=2 * options.layout.world_size + 10_000,
+            enable_task_events=False,  # Else Ray would keep a record of every heartbeat.
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=True) if self.node else "DEFAULT",
+            runtime_env=dict(options.runtime_env or {}),
+        )(Coordinator)
+        try:
+            coordinator: Actor[Coordinator] = factory.remote(options, registry)
+        except ray.exceptions.ActorAlreadyExistsError:
+            raise UsageError(
+                f"A world named {options.name!r} is running. Choose another name, pass replace=True, "
+                f"or end it: `raypar stop {options.name}`."
+            ) from None
+        return coordinator
 
-    def _relink(self) -> bool:
-        """Look for a coordinator that another process's restart() has put in the dead one's place."""
-        with contextlib.suppress(RayparError):
-            coordinator, summary = find(self.options.name)
-            self._replaced = summary.options.identity != self.options.identity
-            if not self._replaced and coordinator != self.coordinator:
-                self.coordinator = coordinator
+    def _ask(self, request: Request[R], tick: Tick = no_tick, silence: float = SILENCE_SECONDS) -> R:
+        """Make a request, and wait for as long as the coordinator shows a sign of life every `silence` seconds."""
+        results: list[Result[R]] = []
+        unavailable_since = math.inf
+
+        def attempt() -> bool:
+            nonlocal unavailable_since
+            self.require_open()
+            coordinator = self.coordinator
+            try:
+                results.append(self._wait(coordinator, request(coordinator), tick, silence))
+            except ray.exceptions.ActorUnavailableError:  # Ray has yet to decide whether it is dead.
+                unavailable_since = min(unavailable_since, time.monotonic())
+                if time.monotonic() - unavailable_since > silence:
+                    raise self._lost("it cannot be reached") from None
+            except _DEATHS as death:
+                self.require_open()
+                if coordinator is self.coordinator and not self._find_successor():
+                    raise self._lost(actors.ray_reason(str(death))) from None
+            return bool(results)
+
+        wait_until(attempt, math.inf, TICK_SECONDS)
+        return results[0].get()
+
+    def _wait(self, coordinator: Actor[Coordinator], ref: Ref[R], tick: Tick, silence: float) -> R:
+        ping: Ref[list[str]] | None = None
+        heard_at = time.monotonic()
+
+        def has_come() -> bool:
+            nonlocal ping, heard_at
+            if actors.ready([ref], TICK_SECONDS):
                 return True
-        return False
+            self.require_open()
+            tick()
+            if ping is None and time.monotonic() - heard_at > PING_SECONDS:
+                ping = call(coordinator, Coordinator.notices)
+            elif ping is not None and actors.ready([ping], 0):
+                _warn(actors.get(ping))
+                ping = None
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > silence:
+                raise self._lost(f"it has not answered for {silence:g} s")
+            return False
+
+        wait_until(has_come, math.inf, longest_pause=0)
+        return actors.get(ref)
+
+    def _progress_tick(self, tell: Tell | None) -> Tick:
+        """Passes on how far a start has come."""
+        asked: list[Ref[str]] = []
+
+        def tick() -> None:
+            if not asked:
+                asked.append(call(self.coordinator, Coordinator.progress))
+            elif tell and actors.ready(asked, 0):
+                with contextlib.suppress(ray.exceptions.RayError):
+                    tell(actors.get(asked.pop()))
+
+        return tick if tell else no_tick
+
+    def _show_notices(self) -> None:
+        _warn(self._wait(self.coordinator, call(self.coordinator, Coordinator.notices), no_tick, SILENCE_SECONDS))
+
+    def _find_successor(self) -> bool:
+        """Look for a coordinator that another process's restart() has put in the dead one's place."""
+        try:
+            coordinator, summary = discovery.find(self.options.name)
+        except RayparError:
+            return False
+        if summary.options.identity != self.options.identity:
+            self.closed = True
+            raise WorldClosed(
+                f"World {self.options.name!r} has been replaced by a later launch of that name."
+            ) from None
+        if coordinator == self.coordinator:
+            return False
+        log.info("World %r has a new coordinator", self.options.name)
+        self.coordinator = coordinator
+        return True
 
     def _lost(self, reason: str) -> RayparError:
-        if self._replaced:
-            self.closed = True
-            return WorldClosed(f"World {self.options.name!r} has been replaced by a later launch of that name.")
-        if "ray.kill" in reason and not self.owner:
+        if "ray.kill" in reason and not self.is_owner:
             return WorldClosed(f"World {self.options.name!r} has been closed by another process.")
         message = f"The coordinator of world {self.options.name!r} is gone, and its ranks with it: {reason}\n{RESTART}"
         return RankDied(message, node="", reason=reason)
-
-
-def is_client() -> bool:
-    """Whether this process reaches Ray through Ray Client, and so is on no node of the cluster."""
-    return bool(ray.util.client.ray.is_connected())
-
-
-def names() -> list[str]:
-    actors: Any = ray.util.list_named_actors(all_namespaces=True)
-    return sorted(each["name"] for each in actors if each["namespace"] == NAMESPACE)
-
-
-def coordinator_of(name: str) -> Any:
-    try:
-        return ray.get_actor(name, NAMESPACE)
-    except ValueError:
-        raise _unknown(name) from None
-
-
-def find(name: str, seconds: float = 10.0) -> tuple[Any, Summary]:
-    """The coordinator of a named world, and what it says of itself."""
-    coordinator = coordinator_of(name)
-    try:
-        return coordinator, ray.get(coordinator.summary.remote(), timeout=seconds)
-    except ray.exceptions.GetTimeoutError:
-        raise RayparError(f"The coordinator of world {name!r} has not answered for {seconds:g} s.") from None
-    except ray.exceptions.RayError:
-        raise _unknown(name) from None
-
-
-def shut_down(coordinator: Any) -> None:
-    """End a world. If its coordinator is frozen, the ranks and the placement group go with it all the same."""
-    try:
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(coordinator.notices.remote(), timeout=3.0)
-            ray.get(coordinator.request.remote("close"), timeout=CLOSE_SECONDS)
-    finally:
-        ray.kill(coordinator)
-
-
-def make_way(name: str) -> None:
-    """End the world of this name, if there is one, and wait until the name is free."""
-    deadline = time.monotonic() + CLOSE_SECONDS
-    with contextlib.suppress(ValueError):
-        shut_down(ray.get_actor(name, NAMESPACE))
-        while time.monotonic() < deadline and ray.get_actor(name, NAMESPACE):
-            time.sleep(TICK_SECONDS)
-
-
-def _unknown(name: str) -> UsageError:
-    hint = did_you_mean(name, set(names()) - {name})
-    return UsageError(f"No world is named {name!r}.{hint} `raypar status` lists the cluster's worlds.")
 
 
 def _warn(notices: list[str]) -> None:

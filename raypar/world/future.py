@@ -5,11 +5,16 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+next_moment = itertools.count(1).__next__  # Puts this process's submissions, cancellations and failures in one order.
+
 
 class Delivery(NamedTuple):
+    """What a submitted call's future holds."""
+
     value: Callable[[], Any]
     refs: Callable[[], list[Any]]
     is_remote: bool  # Whether `value` has to fetch from the object store.
@@ -19,6 +24,11 @@ class Future(concurrent.futures.Future[Any]):
     """A standard future that can also be awaited, and whose `cancel()` stops the call even while it runs."""
 
     _started = False  # The base class's state stays "pending", since it refuses to cancel anything else.
+    _cancelled_at = 0
+
+    def cancel(self) -> bool:
+        self._cancelled_at = self._cancelled_at or next_moment()
+        return super().cancel()
 
     def running(self) -> bool:
         return self._started and not self.done()

@@ -7,29 +7,32 @@ from typing import Any
 
 from raypar.errors import did_you_mean
 from raypar.rank.marks import Mark
-from raypar.world.calls import Callee, Kept
+from raypar.world.calls import RemoteMethod, RemoteObject
 from raypar.world.session import Remote
 
 
 class Handle(Remote):
     """Has the object's methods, and none of its own: `h.method(...)`, `h.method.submit(...)`, `h.method.stream(...)`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_raypar_methods")
+    __slots__ = ("__dict__", "__weakref__", "_raypar_methods", "_raypar_object")
 
-    def __init__(self, kept: Kept, methods: Mapping[str, Mark]) -> None:
-        self._raypar_object, self._raypar_methods = kept, methods
+    def __init__(self, remote: RemoteObject, methods: Mapping[str, Mark]) -> None:
+        self._raypar_object = remote
+        self._raypar_methods = methods
+        self._raypar_key = remote.key
+        self._raypar_world = remote.session.options.identity
 
-    def __getattr__(self, name: str) -> Callee:
+    def __getattr__(self, name: str) -> RemoteMethod:
         if name.startswith("_raypar_"):
             raise AttributeError(name)
-        kept, methods = self._raypar_object, self._raypar_methods
+        remote, methods = self._raypar_object, self._raypar_methods
         if name not in methods:
             raise AttributeError(
-                f"{kept.name} has no method {name!r}.{did_you_mean(name, methods)} "
+                f"{remote.name} has no method {name!r}.{did_you_mean(name, methods)} "
                 f"To read an attribute, use world.run(lambda it: it.{name}, handle)."
             )
-        callee = vars(self)[name] = Callee(kept.session, kept.shape, f"{kept.name}.{name}", methods[name], name, kept)
-        return callee
+        method = vars(self)[name] = RemoteMethod(remote, name, methods[name])
+        return method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__getattr__("__call__")(*args, **kwargs)

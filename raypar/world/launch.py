@@ -15,9 +15,10 @@ from raypar.cluster.embedded import connect, ensure_ray
 from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
 from raypar.protocol.options import Options
-from raypar.world.coordinator_client import find, is_client, make_way
+from raypar.rpc.actors import is_client
+from raypar.world import session
+from raypar.world.discovery import find, free_name
 from raypar.world.display.progress import progress
-from raypar.world.session import Session
 from raypar.world.world import World
 
 
@@ -75,11 +76,11 @@ def launch(
             tell("starting")
         ensure_ray()
         if replace:
-            make_way(options.name)
+            free_name(options.name)
         context = ray.get_runtime_context()
         if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
             options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
-        return World(Session(options, tell=tell), layout)
+        return World(session.start(options, tell), layout)
 
 
 def options_for(layout: Layout, **given: Any) -> Options:
@@ -97,7 +98,7 @@ def attach(name: str) -> World:
     if not ray.is_initialized():
         connect()
     coordinator, summary = find(name)
-    return World(Session(summary.options, coordinator, summary.ranks), Layout.parse(str(summary.options.layout)))
+    return World(session.join(summary.options, coordinator, summary.ranks), Layout.parse(str(summary.options.layout)))
 
 
 def _own_paths() -> tuple[str, ...]:

@@ -7,18 +7,22 @@ import dataclasses
 import json
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
-from raypar.protocol.calls import RankInfo, Recipe, Verb
+from raypar.protocol.calls import SetTracing, Span, Task
+from raypar.protocol.commands import Vitals
+from raypar.protocol.registry import Published, Recipe
+from raypar.protocol.startup import RankInfo
 from raypar.rank.marks import Mark, mark_of, name_of
-from raypar.worker.tracing import timeline
-from raypar.world.calls import Callee, Kept, Stream
-from raypar.world.dispatch.call import Shape, Spread
-from raypar.world.dispatch.dispatcher import Call
+from raypar.world.calls import RemoteMethod, RemoteObject, Stream
+from raypar.world.dispatch.call import Call, result_in
+from raypar.world.dispatch.dispatcher import Job
+from raypar.world.dispatch.shape import Shape
 from raypar.world.display.picture import world_picture
+from raypar.world.display.timeline import timeline
 from raypar.world.future import Future
 from raypar.world.handle import Handle
 from raypar.world.session import Session
@@ -31,7 +35,9 @@ class World:
     """
 
     def __init__(self, session: Session, layout: Layout, is_view: bool = False) -> None:
-        self._session, self._shape, self._is_view = session, Shape(layout), is_view
+        self._session = session
+        self._shape = Shape(layout)
+        self._is_view = is_view
         self._closed = False
 
     @property
@@ -51,36 +57,35 @@ class World:
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn` on every rank. The result is a list in rank order, unless `fn` is marked `split` or `one_result`."""
-        return self._callee(fn)(*args, **kwargs)
+        return self._session.dispatcher.run(self._call(fn, args, kwargs).waited_for())
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         """Queue `fn` as `run` would, and return a future that has `result(timeout)` and `cancel()` and can be awaited."""
-        return self._callee(fn).submit(*args, **kwargs)
+        return self._session.dispatcher.submit(self._call(fn, args, kwargs).submitted())
 
     def stream(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Stream:
         """Run a generator on every rank, and yield each of its steps."""
-        return self._callee(fn).stream(*args, **kwargs)
+        return Stream(self._session, self._shape, self._call(fn, args, kwargs))
 
     def spawn(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Handle:
         """Build an object on every rank, and return a handle to them. They are freed when the handle is."""
-        spread = self._callee(cls, Mark())._spread(args, kwargs, lasting=True)
-        kept = Kept(self._session, self._shape, spread.name)
-        tasks, needs = spread.tasks(Verb.SPAWN, None, kept.key), spread.objects
+        call = self._call(cls, args, kwargs, spawns=True)
+        remote = RemoteObject(self._session, self._shape, call.name)
+        job = call.spawning(remote.key)
         try:
-            call = Call(spread.name, tasks, lambda replies: spread.result(replies, Verb.SPAWN), needs, spread.refs)
-            methods = self._session.dispatcher.run(call)
-            self._session.remember(kept.key, Recipe(spread.name, tasks, needs))
+            methods = self._session.dispatcher.run(job)
+            self._session.remember(remote.key, Recipe(call.name, job.tasks, job.objects))
         except BaseException:
-            kept.free()  # Some ranks may have built theirs.
+            remote.free()  # Some ranks may have built theirs.
             raise
-        return Handle(kept, methods)
+        return Handle(remote, methods)
 
     def with_layout(self, layout: Layout | str) -> World:
         """Return a second world on the same processes, with its own groups. Both stay usable."""
         self._require_open()
         view = World(self._session, as_layout(layout), is_view=True)
         view.layout._require_size(self.layout.world_size, f"World {self.name!r}")
-        view._on_all(Verb.NOTHING)
+        view._session.dispatcher.run(Job([Task("with_layout", view._shape.text, None)] * view._shape.size))
         return view
 
     def publish(self, name: str, handle: Handle) -> None:
@@ -88,41 +93,40 @@ class World:
         self._require_open()
         if self._session.key_of(handle) is None:
             raise UsageError(f"Only a handle from this world's spawn can be published, not {handle!r}.")
-        kept = handle._raypar_object
-        self._session.link.ask(
-            "publish", name, (kept.key, kept.name, kept.shape.text, pickle.dumps(handle._raypar_methods))
-        )
-        kept.free.detach()
+        remote = handle._raypar_object
+        methods = pickle.dumps(handle._raypar_methods)
+        self._session.publish(name, Published(remote.key, remote.name, remote.shape.text, methods))
+        remote.free.detach()
 
     def get(self, name: str) -> Handle:
         """Return the handle that was published under `name`."""
         self._require_open()
-        key, title, layout, methods = self._session.link.ask("published", name)
-        return Handle(Kept(self._session, Shape(Layout.parse(layout)), title, key), pickle.loads(methods))
+        published = self._session.client.published(name)
+        remote = RemoteObject(self._session, Shape(Layout.parse(published.layout)), published.name, published.key)
+        return Handle(remote, pickle.loads(published.methods))
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Write the calls and collectives of all ranks, during this block, as one timeline for ui.perfetto.dev."""
         with open(path, "w") as file:  # First, so that a bad path costs no run.
-            self._on_all(Verb.START_TRACE)
+            self._set_tracing(True)
             try:
                 yield
             except BaseException:
                 with contextlib.suppress(RayparError):  # What led up to a failure is worth having.
-                    json.dump(timeline(self._on_all(Verb.END_TRACE), self.ranks), file)
+                    json.dump(timeline(self._set_tracing(False), self.ranks), file)
                 raise
-            json.dump(timeline(self._on_all(Verb.END_TRACE), self.ranks), file)
+            json.dump(timeline(self._set_tracing(False), self.ranks), file)
 
     def check(self, timeout: float = 5.0) -> None:
         """Raise unless the world can work: every rank is alive and answers within `timeout` seconds."""
         self._require_open()
-        self._session.link.ask("check", timeout)
+        self._session.client.check(timeout)
 
     def stacks(self) -> list[str]:
         """Return every rank's Python stack, even while they are stuck."""
         self._require_open()
-        stacks: list[str] = self._session.link.ask("stacks")
-        return stacks
+        return self._session.client.stacks()
 
     def restart(self) -> None:
         """Start new processes, and build the spawned objects again from their arguments. Handles stay valid."""
@@ -145,33 +149,36 @@ class World:
         return f"<World {self.name!r}: {self.layout}{'' if self._is_open() else ', closed'}>"
 
     def _repr_svg_(self) -> str:
-        state, vitals = "closed", {}
+        state = "closed"
+        vitals: dict[int, Vitals] = {}
         if self._is_open():
             try:
-                state, vitals = self._session.link.ask("vitals", silence=5.0)
+                state, vitals = self._session.client.vitals()
             except RayparError as error:
                 state = "closed" if isinstance(error, WorldClosed) else "broken"
         return world_picture(self.name, self.layout, self.ranks, state, vitals)
 
     def _is_open(self) -> bool:
-        return not self._closed and self._session.link.is_open()
+        return not self._closed and self._session.client.is_open()
 
     def _require_open(self) -> None:
         self._session.require_usable()
         if self._closed:
             raise WorldClosed(f"This {self.layout} view of world {self.name!r} is closed.")
 
-    def _on_all(self, verb: str) -> Any:
+    def _set_tracing(self, on: bool) -> list[list[Span]]:
+        """Returns each rank's spans so far."""
         self._require_open()
-        spread = Spread(self._session, self._shape, verb, Mark(), verb, (), {})
-        collect = spread.result if verb == Verb.END_TRACE else len
-        return self._session.dispatcher.run(Call(verb, spread.tasks(verb, None), collect))
+        tasks = [Task("trace", self._shape.text, SetTracing(on), wants_result=True)] * self._shape.size
+        job = Job(tasks, lambda replies: [result_in(reply) for reply in replies])
+        spans: list[list[Span]] = self._session.dispatcher.run(job)
+        return spans
 
-    def _callee(self, fn: Any, mark: Mark | None = None) -> Callee:
-        if self._closed:
-            self._require_open()
-        if isinstance(fn, Callee):
+    def _call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], spawns: bool = False) -> Call:
+        self._require_open()
+        if isinstance(fn, RemoteMethod):
             raise UsageError(f"{fn._name} is a handle's method. Call it directly, or through its .submit or .stream.")
         if not callable(fn):
             raise UsageError(f"Expected a function or class to run on the ranks, not a {type(fn).__name__}.")
-        return Callee(self._session, self._shape, name_of(fn), mark or mark_of(fn), fn)
+        mark = Mark("one") if spawns else mark_of(fn)  # One rank lists the new object's methods.
+        return Call(self._session, self._shape, name_of(fn), mark, fn, args, kwargs, lasting=spawns)

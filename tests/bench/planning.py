@@ -5,7 +5,7 @@ import random
 
 import raypar
 from raypar.cluster import planning
-from raypar.protocol.calls import Location
+from raypar.protocol.startup import Location
 from raypar.world.launch import options_for
 from tests.bench.common import Result, in_turns
 

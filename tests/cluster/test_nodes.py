@@ -17,7 +17,7 @@ import raypar
 from raypar.compat import comms
 from tests import chaos
 from tests.conformance import CHECKS, Groups
-from tests.helpers import assert_works, cli, eventually, python, this_ray
+from tests.helpers import assert_works, cli, connections, eventually, python, this_ray
 
 VISIBLE = {"a": ["4", "5", "10"], "b": ["GPU-1a2b", "GPU-3c4d", "GPU-5e6f"]}
 ON_GPUS = {"device": "cpu", "gpus_per_rank": 1}
@@ -101,7 +101,7 @@ def test_a_world_on_two_nodes(cluster):
         assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)
         assert torch.equal(world.run(raypar.split(lambda rows: rows + 1), large), large + 1)
         world.run(int)
-        assert {each.line.is_local for each in world._session._courier._channel._connections.values()} == {False}
+        assert {each.is_local for each in connections(world).values()} == {False}
         assert sum(chaos.run(world, faults=30, seed=2, fatal=False).values()) == 30
     ray.kill(stranger)
 

@@ -12,7 +12,7 @@ from raypar import Layout
 from raypar.cli import findings
 from raypar.cluster import planning
 from raypar.comm.cuda.cupy_check import cupy_problem
-from raypar.protocol.calls import Location, Setting
+from raypar.protocol.startup import Location, Setting
 from raypar.world.launch import options_for
 
 

@@ -13,15 +13,16 @@ import torch.distributed as dist
 
 import raypar
 from raypar.comm.backend import Operation
-from raypar.comm.cpu.shared import HALF_BYTES, RELAY_BYTES
+from raypar.comm.cpu.shared import HALF_BYTES
 from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.records import GroupInfo, Lane, Record
 from raypar.coordinator import diagnosis
-from raypar.protocol.calls import Snapshot
+from raypar.coordinator.wait_graph import WaitGraph
+from raypar.protocol.commands import Snapshot
 from tests import chaos, conformance
 from tests.conformance import CHECKS, Groups
 from tests.faults import FAULTS
-from tests.helpers import assert_works
+from tests.helpers import assert_works, connections
 from tests.models import STYLES, Trainer, train_and_compare
 
 OPS = dist.ReduceOp
@@ -29,8 +30,8 @@ AXES = [(), ("tp",), ("dp",), ("pp",), ("dp", "cp"), ("edp",)]
 
 
 def used(group):
-    line = group.router._cpu_backend()
-    return {"shared": line._shared is not None, "gloo": type(line._gloo._front).__name__}
+    backend = group.router._cpu_backend()
+    return {"shared": backend._shared is not None, "gloo": type(backend._gloo._front).__name__}
 
 
 def test_ray_group_on_torchs_collectives(world):
@@ -55,7 +56,7 @@ def test_ray_collective_over_rays_actor_calls(local_ray, long):
             assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)
             assert [world.run(conformance.ray_collective, axes)[0] for axes in AXES] == [4, 2, 2, 1, 2, 2]
             assert world.run(lambda: used(dist.group.WORLD)) == [{"shared": False, "gloo": "ThroughRay"}] * 4
-            assert not world._session._courier._channel._connections
+            assert not connections(world)
             for fault in list(FAULTS.values())[half::2]:
                 with pytest.raises(fault.error, match=fault.words):
                     world.run(fault.run, 1)
@@ -101,14 +102,14 @@ def test_shared_memory_reduces_in_rank_order_to_the_same_bits(world, size):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_a_large_all_reduce_goes_in_relay_and_keeps_rank_order(world, size):
+def test_a_large_all_reduce_goes_in_several_rounds_and_keeps_rank_order(world, size):
     def on_rank():
         group, me = dist.new_group(range(size)), dist.get_rank()
         if me >= size:
             return True
         cases = [(torch.float32, OPS.AVG, torch.add), (torch.int32, OPS.BXOR, torch.bitwise_xor)]
         for extra, (dtype, op, combine) in enumerate(cases):
-            count = 8 * size * RELAY_BYTES // 4 + 7 * extra
+            count = 2 * HALF_BYTES // 4 + 7 * extra
             base = torch.randn(count, generator=torch.Generator().manual_seed(0)) * 1000
             expected = functools.reduce(combine, (base.roll(rank).to(dtype) for rank in range(size)))
             before, mine, after = torch.full((9,), me), base.roll(me).to(dtype), torch.full((9,), -me)
@@ -159,9 +160,9 @@ def test_one_rank_short_of_shared_memory_makes_all_use_gloo(world):
 
 def test_a_gloo_collective_that_sleeps_through_its_abort_is_left_behind(world):
     def stuck():
-        line = dist.new_group().router._cpu_backend()
-        line._try_sharing = False
-        gloo, tensor = line._gloo, torch.ones(1)
+        backend = dist.new_group().router._cpu_backend()
+        backend._try_sharing = False
+        gloo, tensor = backend._gloo, torch.ones(1)
         gloo._form()
         dist.barrier()
         if dist.get_rank() != 1:
@@ -191,8 +192,8 @@ def on_devices(*programs):
 
 def test_diagnosis_where_the_host_runs_ahead_of_the_device():
     a, b = ("a", "x"), ("b", "x")
-    assert diagnosis.deadlock(on_devices([a, b], [b, a]))[0].calls.keys() == {0, 1}
-    assert diagnosis.deadlock(on_devices([a, b], [a, b])) is diagnosis.deadlock(on_devices([a, b], [])) is None
+    assert WaitGraph(on_devices([a, b], [b, a])).deadlock().ranks.keys() == {0, 1}
+    assert WaitGraph(on_devices([a, b], [a, b])).deadlock() is WaitGraph(on_devices([a, b], [])).deadlock() is None
     long_ago = on_devices([("a", "y")] + [a] * 100, [a] * 101)
     for snapshot in long_ago.values():
         snapshot.traffic.pending.clear()

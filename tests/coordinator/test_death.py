@@ -16,8 +16,8 @@ import torch.distributed as dist
 from ray.util.placement_group import placement_group_table
 
 import raypar
-from raypar.world.coordinator_client import names
-from tests.helpers import SCRIPTS, assert_works, cli, eventually, is_running, this_ray
+from raypar.world.discovery import names
+from tests.helpers import SCRIPTS, assert_works, cli, coordinator_pid, eventually, is_running, this_ray
 from tests.models import Trainer, train_and_compare
 
 
@@ -107,7 +107,7 @@ def test_a_death_while_idle_and_then_the_coordinators(pair):
     with pytest.raises(raypar.RankDied, match="Rank 0"):
         eventually(pair.check)
     assert "broken" in cli("status", env=this_ray()).stdout
-    os.kill(ray.get(pair._session.link.coordinator.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+    os.kill(coordinator_pid(pair), signal.SIGKILL)
     with pytest.raises(raypar.RankDied, match="coordinator"):
         pair.run(int)
     assert_nothing_is_left("pair", pids)

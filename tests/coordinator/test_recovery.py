@@ -85,7 +85,7 @@ def test_fault(world, name):
             "127.0.0.1",
             (),
         )
-        assert "faults.py" in error.traceback and "raypar/cluster" not in error.traceback
+        assert "faults.py" in error.traceback and "raypar/worker" not in error.traceback
         assert fault.words in f"{type(error.__cause__).__name__}: {error.__cause__}"
     else:
         assert culprit in error.ranks and "faults.py:" in str(error)

@@ -5,6 +5,7 @@ import torch
 
 import raypar
 from raypar import nn
+from raypar.nn.inference import lean
 from raypar.nn.inference.sampling import Sampling
 from tests.nn import oracle
 from tests.nn.oracle import pair
@@ -20,7 +21,7 @@ def _greedy(name, hooked=False):
     whole, sharded = pair(name, initializer_range=0.3)
     for model in (whole, sharded) if hooked else ():
         model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: -output)
-    assert nn.lean.Lean.suits(sharded) == (name in nn.lean.KINDS and not hooked)
+    assert lean.Lean.suits(sharded) == (name in lean.KINDS and not hooked)
     options = {"max_new_tokens": 12, "do_sample": False}
     expected = [whole.eval().generate(torch.tensor([each]), **options)[0, len(each) :].tolist() for each in PROMPTS]
     return _by_prompt(nn.generate(sharded, PROMPTS, max_new_tokens=12)), expected

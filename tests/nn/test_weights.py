@@ -1,5 +1,6 @@
 """Loading, checkpoints, export and live re-layout."""
 
+import fractions
 import json
 import os
 import shutil
@@ -170,7 +171,7 @@ def test_a_bad_checkpoint_is_explained_and_changes_nothing(world, tmp_path):
     sgd = lambda model: torch.optim.SGD(model.parameters())  # noqa: E731
     refused("optimizer is AdamW, not SGD", world.run, lambda it: nn.load(good, it.model, sgd(it.model)), trainer)
     refused("Make it after sharding", world.run, lambda it: nn.save(good, it.model, sgd(tiny("llama"))), trainer)
-    refused("pass its state_dict", trainer.save, good, {"path": good})
+    refused("pass its state_dict", trainer.save, good, {"share": fractions.Fraction(1, 3)})
     assert trainer.digest() == before
     trainer.load(good)
     assert trainer.digest() != before

@@ -9,7 +9,8 @@ import raypar
 from raypar.notebook.folding import Lines, _merged, folded
 from raypar.notebook.selection import select
 from raypar.notebook.slices import slices_picture
-from raypar.protocol.calls import RankInfo, Vitals
+from raypar.protocol.commands import Vitals
+from raypar.protocol.startup import RankInfo
 from raypar.world.display.picture import world_picture
 from tests.helpers import ROOT, cli
 

@@ -10,21 +10,15 @@ import time
 import numpy as np
 import psutil
 import pytest
-import ray
 import torch
 import torch.distributed as dist
 
 import raypar
-from raypar.ipc import doorbells, sockets, spinning
-from raypar.rpc import framing, trays
-from raypar.rpc.connection import MOST_BYTES, Line
-from raypar.rpc.functions import Pickled
-from raypar.rpc.segment_pool import INLINE_BYTES
-from tests.helpers import assert_works, eventually, python
-
-
-def lines(world):
-    return {rank: each.line for rank, each in world._session._courier._channel._connections.items()}
+from raypar.ipc import sockets, spinning
+from raypar.protocol.payloads import INLINE_BYTES
+from raypar.rpc.connection import HELLO, MOST_BYTES
+from raypar.rpc.functions import FunctionPickler
+from tests.helpers import another_caller, assert_works, connections, eventually, python
 
 
 def test_calls_use_unix_sockets_and_go_on_when_those_break(world):
@@ -32,40 +26,36 @@ def test_calls_use_unix_sockets_and_go_on_when_those_break(world):
     for step in range(6):
         assert_works(world)
         assert_works(world)
-        assert [line.is_local for line in lines(world).values()] == [True] * 4
-        line = lines(world)[step % 4]
+        assert [each.is_local for each in connections(world).values()] == [True] * 4
+        connection = connections(world)[step % 4]
         future = world.submit(lambda each: time.sleep(0.1) or each.append(1), counter) if step % 2 else None
         time.sleep(0.03)
-        sockets.hang_up(line.socket)  # While idle, or in the middle of a call.
+        sockets.hang_up(connection.socket)  # While idle, or in the middle of a call.
         future.result(30) if future else counter.append(1)
     assert counter.copy() == [[1] * 6] * 4
 
 
-@pytest.mark.parametrize("with_trays", [True, False])
-def test_values_of_every_size_arrive_with_trays_and_without(world, monkeypatch, with_trays):
-    monkeypatch.setenv("RAYPAR_SHARED_MEMORY", str(int(with_trays)))
-    copy = pickle.loads(ray.cloudpickle.dumps(world))
-    for _ in range(2):
-        copy.run(int)
-    assert {type(line) for line in lines(copy).values()} == {trays.TrayLine if with_trays else Line}
-    edges = (trays.TRAY_BYTES - doorbells.BYTES, INLINE_BYTES, MOST_BYTES)
-    for size in (0, 1, *(edge + step for edge in edges for step in range(-75, 5))):
+@pytest.mark.parametrize("shared_memory", ["1", "0"])
+def test_values_of_every_size_arrive(world, monkeypatch, shared_memory):
+    monkeypatch.setenv("RAYPAR_SHARED_MEMORY", shared_memory)
+    for size in (0, 1, *(edge + step for edge in (INLINE_BYTES, MOST_BYTES) for step in range(-75, 5))):
         data = random.Random(size).randbytes(size)
-        assert copy.run(bytes, data) == [data] * 4
+        assert world.run(bytes, data) == [data] * 4
 
 
-def test_trays_go_with_their_connection_even_if_the_caller_just_vanishes(world):
-    def mapped():
-        maps = psutil.Process(world.ranks[0].pid).memory_maps(grouped=False)
-        return sum("memfd:raypar" in each.path and each.size == 2 * trays.TRAY_BYTES for each in maps)
+def test_a_connection_goes_with_its_lease_or_its_caller(world):
+    def sockets_of_rank_0():
+        return len(psutil.Process(world.ranks[0].pid).net_connections("unix"))
 
+    counts = []
     for _ in range(5):
-        copy = pickle.loads(ray.cloudpickle.dumps(world))
-        assert [copy.run(int) for _ in range(2)] == [[0] * 4] * 2
-    eventually(lambda: mapped() == 1)
-    for line in lines(copy).values():
-        line.close()  # As when its process dies: no bell is rung.
-    eventually(lambda: mapped() == 0)
+        other = another_caller(world)
+        assert [other.run(int) for _ in range(2)] == [[0] * 4] * 2
+        counts.append(sockets_of_rank_0())
+    assert counts[-1] <= counts[0]
+    for connection in connections(other).values():
+        connection.close()  # As when its process dies.
+    eventually(lambda: sockets_of_rank_0() < counts[-1])
     assert_works(world)
 
 
@@ -88,12 +78,13 @@ def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(m
 
 
 def test_a_closed_port_means_rays_path(world):
-    copy = pickle.loads(ray.cloudpickle.dumps(world))
-    grant = copy._session.link.ask("acquire", copy._session._courier.name)
+    copy = another_caller(world)
+    runner = copy._session._runner
+    lease = copy._session.client.acquire(runner.name, None, lambda: None)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        copy._session._courier.take(grant._replace(doors=[sockets.Address("far", *closed.getsockname(), "")] * 4))
-        assert copy.run(len, np.ones(10**6)) == [10**6] * 4 and not lines(copy)
+        runner.hold(lease._replace(endpoints=[sockets.Address("far", *closed.getsockname(), "")] * 4))
+        assert copy.run(len, np.ones(10**6)) == [10**6] * 4 and not connections(copy)
     assert_works(world)
 
 
@@ -104,10 +95,13 @@ def test_a_wrong_secret_is_turned_away_before_anything_is_unpickled(world, tmp_p
             return open, (str(tmp_path / "touched"), "w")
 
     assert_works(world)
-    channel, data = world._session._courier._channel, pickle.dumps(Touch())
-    door = channel._grant.doors[0]
-    greeting = bytes(16) + framing.HELLO.pack(channel.turn, 0, True) + len(data).to_bytes(4) + data
-    with sockets.dial(door, door.node if node == "own" else "", greeting) as peer, pytest.raises(ConnectionError):
+    lease, data = world._session._runner._state.channel.lease, pickle.dumps(Touch())
+    endpoint = lease.endpoints[0]
+    greeting = bytes(16) + HELLO.pack(lease.id, 0) + len(data).to_bytes(4) + data
+    with (
+        sockets.dial(endpoint, endpoint.node if node == "own" else "", greeting) as peer,
+        pytest.raises(ConnectionError),
+    ):
         sockets.read(peer, 1)
     assert_works(world)
     assert not (tmp_path / "touched").exists()
@@ -116,7 +110,7 @@ def test_a_wrong_secret_is_turned_away_before_anything_is_unpickled(world, tmp_p
 def test_a_function_is_pickled_once_and_never_stale(world):
     space = {"__name__": "__main__", "factor": 2}
     exec("def helper(): return 1\ndef scaled(offset=0): return repr(factor * helper() + offset)", space)
-    pickled = Pickled()
+    pickled = FunctionPickler()
     assert pickled.get(space["scaled"]) is pickled.get(space["scaled"]) is not None
     assert [world.run(space["scaled"])[0] for _ in range(2)] == ["2", "2"]
     space["factor"] = 2.0
@@ -138,7 +132,7 @@ def test_a_function_is_pickled_once_and_never_stale(world):
 def test_large_values_stay_their_own_when_shared_memory_is_used_again(world):
     def segments(pid):
         maps = psutil.Process(pid).memory_maps(grouped=False)
-        return sum("memfd:raypar" in each.path and each.size > 2 * trays.TRAY_BYTES for each in maps)
+        return sum("memfd:raypar" in each.path and each.size > 0 for each in maps)
 
     keeper, sent = world.spawn(list), [torch.full((10**6,), float(n)) for n in range(3)]
     results = [
@@ -149,7 +143,7 @@ def test_large_values_stay_their_own_when_shared_memory_is_used_again(world):
     eventually(lambda: not world._session.pool._free and segments(None) == 0)
 
 
-def test_aliases_and_cycles_survive_the_quick_path(world):
+def test_aliases_and_cycles_survive(world):
     tensor, loop = torch.ones(1), []
     loop.append(loop)
     assert world.run(lambda a, b, c: a is b and c[0] is c, tensor, tensor, loop) == [True] * 4
@@ -193,17 +187,3 @@ def test_ray_client_uses_rays_path(local_ray):
     finally:
         serving.stop(0)
     assert "RESULT 200000.0 [['a', 'a']] [1, 1]" in done.stdout, done.stderr
-
-
-def test_a_call_sent_from_the_submitting_thread_keeps_every_promise(world):
-    def soon(fn, *args):
-        world.run(int)
-        return world._callee(fn)._submit(args, {}, 0.05)
-
-    assert any(soon(abs, -1).done() for _ in range(20)) and soon(abs, -1).result() == [1] * 4
-    slow = soon(time.sleep, 0.3)
-    assert not slow.done() and world.run(int) == [0] * 4 and slow.done()
-    with pytest.raises(raypar.RankError, match="ZeroDivisionError"):
-        soon(lambda: dist.barrier() if dist.get_rank() else 1 / 0).result()
-    assert soon(time.sleep, 600).cancel()
-    assert_works(world)

@@ -1,4 +1,4 @@
-"""Values come out of a call's encoding as they went in, by the short way and by the long one."""
+"""Values come out of a call's encoding as they went in."""
 
 import pytest
 import torch
@@ -63,17 +63,18 @@ def test_small_tensors_with_more_than_their_values_keep_it():
     assert [len(each) for each in nested.unbind()] == [2, 1]
 
 
-def test_a_small_tensor_is_an_ordinary_one_whatever_mode_the_first_of_its_shape_came_in():
-    data = codec.encode(torch.ones(7, 11))
-    with torch.inference_mode(), torch.device("meta"):
-        first = codec.decode(data)
-    second = codec.decode(data).add_(1).requires_grad_()
-    assert first.sum() == 77 and second.sum() == 154 and not second.is_inference()
-    assert codec.decode(data).resize_(100).shape == (100,)
+def test_a_tensor_arrives_on_the_cpu_whatever_the_default_device_and_can_be_resized():
+    payload = codec.encode(torch.ones(7, 11))
+    with torch.device("meta"):
+        assert codec.decode(payload).sum() == 77
+    assert codec.decode(payload).resize_(100).shape == (100,)
 
 
-def test_a_tensor_whose_storage_was_freed_is_an_error_and_no_crash():
+@pytest.mark.parametrize("left", [0, 8])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:], lambda x: x[::2], lambda x: [x[2]]])
+def test_a_tensor_whose_storage_was_freed_is_an_error_and_no_crash(view, left):
     tensor = torch.ones(4)
-    tensor.untyped_storage().resize_(0)
+    value = view(tensor)
+    tensor.untyped_storage().resize_(left)
     with pytest.raises(ValueError, match="freed"):
-        codec.encode(tensor)
+        codec.encode(value)

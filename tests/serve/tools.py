@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import raypar
-from raypar.world.coordinator_client import names
+from raypar.world.discovery import names
 
 
 def worlds(app):

@@ -105,7 +105,7 @@ def test_a_seed_makes_ranks_alike(other):
 
 def test_the_coordinator_has_no_torch_and_everything_listens_on_loopback(other):
     assert not ray.get(
-        other._session.link.coordinator.__ray_call__.remote(lambda _: "torch" in __import__("sys").modules)
+        other._session.client.coordinator.__ray_call__.remote(lambda _: "torch" in __import__("sys").modules)
     )
     assert_works(other)
     processes = [each for each in psutil.Process().children(recursive=True) if each.is_running()]

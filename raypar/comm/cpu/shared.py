@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -28,12 +27,9 @@ from raypar.comm.cpu.handshake import Handshake
 from raypar.comm.records import Record
 from raypar.comm.signatures import reduction
 from raypar.ipc import doorbells, segments
-from raypar.ipc.tensors import read_into
 from raypar.layout.shares import share_bounds
 
 HALF_BYTES = 2 << 20
-RELAY_BYTES = 1 << 20
-RELAY_OFFSET = 2048  # A large tensor starts near a page's start, and a copy between like offsets is slower.
 MOST_MEMBERS = 64
 SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * doorbells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
@@ -132,11 +128,10 @@ class SharedTransport(Collectives):
         plain = self._size == 2 and op != "avg"
         combine: Any = _COMBINE[like.dtype][op]
         slots = [[each.view(like.shape) for each in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
-        own = [self._memory[me][start : start + size] for start in (0, HALF_BYTES)]
 
         def all_reduce(tensor: Tensor, record: Record) -> None:
             half = self._half
-            read_into(own[half], tensor)
+            ctypes.memmove(self._bases[me] + half * HALF_BYTES, tensor.data_ptr(), size)
             agree(record)
             self._half = half ^ 1
             if plain:  # Its own part is read from the tensor, which is about to be written anyway.
@@ -158,9 +153,7 @@ class SharedTransport(Collectives):
         for tensor in tensors:
             flat = self._output(tensor)
             count, step = flat.numel(), HALF_BYTES // flat.itemsize
-            if self._size > 1 and flat.nbytes >= 8 * self._size * RELAY_BYTES and flat.dtype not in _HALVES:
-                self._all_reduce_in_relay(flat, op)
-            elif self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
+            if self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
                 for part in flat.split(step):
                     self._in_shares(part.dtype, part.numel(), op)(part, self._record)
                 self._met = True
@@ -206,35 +199,6 @@ class SharedTransport(Collectives):
     ) -> None:
         received = self._output(output).split(split_elements(output, rows_in, self._size))
         self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
-
-    def _all_reduce_in_relay(self, flat: Tensor, op: str) -> None:
-        """Each chunk is reduced in place in one half, whoever's it is, by one member in each round.
-
-        That takes a third less time than shares do, but the members start a round apart, so it needs many chunks.
-        """
-        me, size, copy = self._me, self._size, ctypes.memmove
-        combine: Any = _COMBINE[flat.dtype][op]
-        chunks = flat.split(RELAY_BYTES // flat.itemsize)
-        places = itertools.cycle(divmod(index, 2) for index in range(size + 1))
-        totals = [
-            self._slots(flat.dtype, RELAY_OFFSET, chunk.numel(), half)[member]
-            for chunk, (member, half) in zip(chunks, places, strict=False)
-        ]
-        spans = [
-            (chunk.data_ptr(), total.data_ptr(), chunk.nbytes) for chunk, total in zip(chunks, totals, strict=True)
-        ]
-        self._meet()  # Nobody is reading any half now.
-        for turn in range(len(chunks) + size):
-            if 0 <= (index := turn - me) < len(chunks):
-                if me == 0:
-                    copy(spans[index][1], spans[index][0], spans[index][2])
-                else:
-                    combine(totals[index], chunks[index], out=totals[index])
-                if me == size - 1 and op == "avg":
-                    totals[index].div_(size)
-            if turn >= size:
-                copy(*spans[turn - size])
-            self._meet()
 
     def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> Plan:
         """An all-reduce of up to a half's worth, in two rounds: each member reduces one share, and all collect them."""

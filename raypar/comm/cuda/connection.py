@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -18,6 +17,7 @@ from raypar.comm.epoch import Epoch
 from raypar.comm.records import Record
 from raypar.comm.store import EpochStore
 from raypar.errors import UsageError
+from raypar.ipc.waiting import wait_until
 
 POLL_EVERY = 16  # Blocking operations that may pile up before the oldest is looked at.
 LONGEST_PAUSE = 0.005
@@ -144,11 +144,11 @@ class Connection:
 
 def poll_until(ready: Callable[[], bool], epoch: Epoch, seconds: float = math.inf) -> bool:
     """False if the time ran out. Unlike CUDA's own waits, this one ends with `Aborted` as soon as the epoch does."""
-    began = time.monotonic()
-    while not ready():
+
+    def is_ready() -> bool:
+        if ready():
+            return True
         epoch.check()
-        waited = time.monotonic() - began
-        if waited > seconds:
-            return False
-        time.sleep(min(waited / 50, LONGEST_PAUSE))
-    return True
+        return False
+
+    return wait_until(is_ready, seconds, LONGEST_PAUSE, slack=0.02)

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from raypar.comm.durable import DurableGroup
 from raypar.nn.core.shards import Shard
 
 Move = Callable[[Tensor], Tensor]
@@ -61,10 +60,7 @@ def leave(partial: Tensor, group: ProcessGroup) -> Tensor:
     """Sharded work ends. Forward: the sum, which may overwrite `partial`. Backward: nothing."""
     if is_tracked(partial):
         return paired(partial, lambda each: summed(each, group), _same)
-    # Decoding has two of these per layer and token, and torch's way to the group would take as long as they do.
-    short = isinstance(group, DurableGroup) and type(partial) is Tensor and not torch.compiler.is_compiling()
-    if not (short and group.router.repeat_all_reduce(partial, "sum")):  # type: ignore[attr-defined]
-        all_reduce(partial, group)
+    all_reduce(partial, group)
     return partial
 
 

@@ -1,156 +1,151 @@
-"""Carrying one turn's calls to the ranks: over a line of its own where that works, and else as Ray actor calls."""
+"""Carrying one lease's calls to the ranks: over a direct connection where that works, and else as Ray actor calls."""
 
 from __future__ import annotations
 
-import hmac
 import itertools
-import socket
-import struct
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import ray
 
-from raypar.ipc import segments, sockets
-from raypar.protocol.calls import Grant, Head, Outcome, Reply, Task, Ticket
-from raypar.rpc import trays
-from raypar.rpc.connection import Line, NeedsRay
-from raypar.rpc.framing import HELLO, of_call, read_reply
+from raypar.ipc.sockets import Address
+from raypar.protocol.calls import CallId, Outcome, RayReply, Reply, RunsCalls, Task
+from raypar.protocol.leases import Lease
+from raypar.protocol.refs import Ref
+from raypar.rpc import actors, framing
+from raypar.rpc.connection import Connection, Frame, NeedsRay, NodeUnreachable, connect
 
-CONNECT_SECONDS = 2.0
 MOST_ATTEMPTS = 3  # After that, a rank's port counts as closed.
-MOST_HEADS = 256
 
 
-@dataclass(slots=True)
-class _Connection:
-    line: Line
-    serial: int
-    heads: set[int] = field(default_factory=set)  # Those that the rank has been sent.
-    serving: Sequence[Any] = ()
+class Unreachable:
+    """The endpoints that are not worth trying again. It outlives a lease."""
+
+    def __init__(self) -> None:
+        self._failures: Counter[Address] = Counter()
+        self._nodes: set[str] = set()
+
+    def __contains__(self, endpoint: Address) -> bool:
+        return endpoint.node in self._nodes or self._failures[endpoint] >= MOST_ATTEMPTS
+
+    def add(self, endpoint: Address, error: OSError) -> None:
+        self._failures[endpoint] += 1
+        if isinstance(error, NodeUnreachable):  # Then the node's other ranks would each take as long to fail.
+            self._nodes.add(endpoint.node)
+
+
+class _ActorCall(NamedTuple):
+    reply: Ref[RayReply]
+    stored_result: Ref[Any]
+
+
+@dataclass
+class _Direct:
+    connection: Connection
+    number: int
+    serving: _ActorCall | None = None  # The rank's `serve`, which runs the calls of this connection.
 
 
 class Channel:
-    def __init__(self, grant: Grant, node: str, unreachable: Counter[sockets.Address]) -> None:
-        self.turn, self.size = grant.turn, len(grant.actors)
+    def __init__(self, lease: Lease, node: str, unreachable: Unreachable) -> None:
+        """`node` is this process's, or empty if it is on none."""
+        self.lease = lease
         self.lost: dict[int, Exception] = {}  # Ranks whose reply Ray could not bring.
-        self._grant, self._node, self._unreachable = grant, node, unreachable
-        self._connections: dict[int, _Connection] = {}
-        self._heads: dict[Head, int] = {}  # A task's head, with its function, is sent once and then by its number.
-        self._serials = itertools.count()
-        self._on_line: list[int] = []
-        self._on_ray: dict[Any, tuple[int, Any]] = {}
+        self._node = node
+        self._unreachable = unreachable
+        self._direct: dict[int, _Direct] = {}
+        self._connection_numbers = itertools.count()
+        self._call = CallId(lease.id, 0)
         self._tasks: Sequence[Task] = ()
+        self._due_directly: list[int] = []
+        self._due_through_ray: dict[int, _ActorCall] = {}
 
-    def send(self, ticket: Ticket, tasks: Sequence[Task], direct: bool) -> None:
-        self._ticket, self._tasks = ticket, tasks
-        frame, framed, index, number = b"", None, 0, ticket[1]
+    def send(self, call: CallId, tasks: Sequence[Task], may_connect: bool) -> None:
+        self._call = call
+        self._tasks = tasks
+        frames: dict[int, Frame] = {}  # By the task's id, since most ranks have the very same task.
         for rank, task in enumerate(tasks):
-            connection = self._connections.get(rank) or (self._connect(rank) if direct else None)
+            direct = self._direct.get(rank) or (self._connect(rank) if may_connect else None)
+            if direct is None:
+                self._send_through_ray(rank)
+                continue
             try:
-                if connection is None:
-                    raise NeedsRay
-                line, heads = connection.line, connection.heads
-                if task is not framed or index not in heads:
-                    head, framed = task[:8], None
-                    index = self._heads.get(head) or self._add_head(head)
-                    frame = of_call(line, number, index, None if index in heads else head, task[8], task[9])
-                    framed = None if line.outgoing else task
-                    line.send(frame)
-                    heads.add(index)
-                else:
-                    line.send(frame)
-                if not connection.serving:
-                    connection.serving = self._grant.actors[rank].serve.remote(self.turn, connection.serial)
-                self._on_line.append(rank)
+                if id(task) not in frames:
+                    frames[id(task)] = framing.pack_task(call.number, task)
+                direct.connection.send(frames[id(task)])
             except (NeedsRay, OSError) as error:
-                if connection is not None and (connection.serving or isinstance(error, OSError)):
-                    self._hang_up(rank)  # That ends its `serve`, and frees the actor for this call.
-                self._through_ray(rank)
-
-    def is_direct(self) -> bool:
-        return len(self._connections) == self.size
+                if direct.serving or isinstance(error, OSError):
+                    self._hang_up(rank)  # That ends the rank's `serve`, and frees its actor for this call.
+                self._send_through_ray(rank)
+                continue
+            if direct.serving is None:
+                worker = self.lease.workers[rank]
+                direct.serving = _ActorCall(*actors.call_for_two(worker, RunsCalls.serve, call.lease, direct.number))
+            self._due_directly.append(rank)
 
     def receive(self, deadline: float) -> dict[int, Reply]:
-        """The replies that have come, after waiting for the rest until `deadline` at most."""
-        replies, waiting, self._on_line = {}, self._on_line, []
-        for rank in waiting:
-            connection = self._connections[rank]
+        """The replies that are new, after waiting for the rest until `deadline` at most."""
+        replies = {}
+        due, self._due_directly = self._due_directly, []
+        for rank in due:
+            direct = self._direct[rank]
             try:
-                if (frame := connection.line.receive(deadline)) is None:
-                    self._on_line.append(rank)
-                else:
-                    replies[rank] = read_reply(connection.line, frame)
-            except OSError:  # `serve` has ended. Its return value says how.
-                self._on_ray[connection.serving[0]] = rank, connection.serving[1]
+                frame = direct.connection.receive(deadline)
+            except OSError:  # The rank's `serve` has ended, and its result is the reply.
+                assert direct.serving is not None
+                self._due_through_ray[rank] = direct.serving
                 self._hang_up(rank)
-        if self._on_ray:
-            self._collect(replies, max(0.0, deadline - time.monotonic()))
-        if not self._on_line and not self._on_ray:
+                continue
+            if frame is None:
+                self._due_directly.append(rank)
+            else:
+                replies[rank] = framing.unpack_reply(frame)
+        if self._due_through_ray:
+            replies |= self._receive_through_ray(max(0.0, deadline - time.monotonic()))
+        if not self._due_directly and not self._due_through_ray:
             self._tasks = ()
         return replies
 
     def close(self) -> None:
-        for rank in list(self._connections):
+        for rank in list(self._direct):
             self._hang_up(rank)
 
-    def _collect(self, replies: dict[int, Reply], seconds: float) -> None:
-        for ref in ray.wait(list(self._on_ray), num_returns=len(self._on_ray), timeout=seconds)[0]:
-            rank, stored = self._on_ray.pop(ref)
+    def _send_through_ray(self, rank: int) -> None:
+        refs = actors.call_for_two(self.lease.workers[rank], RunsCalls.execute, self._call, self._tasks[rank])
+        self._due_through_ray[rank] = _ActorCall(*refs)
+
+    def _receive_through_ray(self, seconds: float) -> dict[int, Reply]:
+        replies = {}
+        ranks = {each.reply: rank for rank, each in self._due_through_ray.items()}
+        for ref in actors.ready(list(ranks), seconds):
+            rank = ranks[ref]
+            stored = self._due_through_ray.pop(rank).stored_result
             try:
-                ticket, reply = ray.get(ref)
+                call, reply = actors.get(ref)
             except ray.exceptions.RayError as error:
                 self.lost[rank] = error
                 continue
-            if ticket != self._ticket:
-                self._through_ray(rank)  # The rank never heard this call.
+            if call != self._call:
+                self._send_through_ray(rank)  # The connection closed before the rank heard of this call.
             else:
-                replies[rank] = reply._replace(value=stored) if reply.outcome == Outcome.STORED else reply
+                replies[rank] = reply._replace(result=stored) if reply.outcome is Outcome.STORED else reply
+        return replies
 
-    def _add_head(self, head: Head) -> int:
-        if len(self._heads) >= MOST_HEADS:
-            self._heads.clear()
-            for connection in self._connections.values():
-                connection.heads.clear()
-        return self._heads.setdefault(head, len(self._heads) + 1)
-
-    def _through_ray(self, rank: int) -> None:
-        reply, stored = self._grant.actors[rank].execute.remote(self._ticket, self._tasks[rank])
-        self._on_ray[reply] = rank, stored
-
-    def _connect(self, rank: int) -> _Connection | None:
-        door, secret, serial = self._grant.doors[rank], self._grant.secret, next(self._serials)
-        if (
-            door is None
-            or not self._node  # Through Ray Client.
-            or self._unreachable[door] >= MOST_ATTEMPTS
-            or self._unreachable[door._replace(port=0, local="")]
-        ):
+    def _connect(self, rank: int) -> _Direct | None:
+        endpoint = self.lease.endpoints[rank]
+        if endpoint is None or not self._node or endpoint in self._unreachable:
             return None
-        peer = None
+        number = next(self._connection_numbers)
         try:
-            hello = HELLO.pack(self.turn, serial, segments.are_on())
-            peer = sockets.dial(door, self._node, secret[: sockets.SECRET_BYTES] + hello, CONNECT_SECONDS)
-            peer.settimeout(CONNECT_SECONDS)
-            shown, line = trays.hear(peer)
-            # Replies are unpickled too, so the rank has to show its half of the secret.
-            if not hmac.compare_digest(shown, secret[sockets.SECRET_BYTES :]):
-                raise ConnectionError("wrong secret")
-            peer.settimeout(None)
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 900_000))
+            connection = connect(endpoint, self._node, self.lease.secret, self.lease.id, number)
         except OSError as error:
-            if peer is not None:
-                peer.close()
-            # A firewall that drops packets does so for the whole node. Do not wait for it once for each rank.
-            self._unreachable[
-                door._replace(port=0, local="") if peer is None and isinstance(error, TimeoutError) else door
-            ] += 1
+            self._unreachable.add(endpoint, error)
             return None
-        connection = self._connections[rank] = _Connection(line, serial)
-        return connection
+        direct = self._direct[rank] = _Direct(connection, number)
+        return direct
 
     def _hang_up(self, rank: int) -> None:
-        self._connections.pop(rank).line.hang_up()
+        self._direct.pop(rank).connection.hang_up()

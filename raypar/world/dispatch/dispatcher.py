@@ -5,153 +5,161 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import math
 import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from dataclasses import dataclass
-from typing import Any
-
-import ray
+from typing import Any, NamedTuple
 
 from raypar.errors import CallSkipped, UsageError
+from raypar.ipc.waiting import wait_until
 from raypar.protocol.calls import Reply, Task
-from raypar.world.dispatch.runner import Courier, Flight
+from raypar.protocol.refs import Ref
+from raypar.rpc import actors
+from raypar.world.coordinator_client import TICK_SECONDS, Tick, no_tick
+from raypar.world.dispatch.runner import CallRunner
+from raypar.world.dispatch.skipping import Setback, Skips
 from raypar.world.display.echo import Sink
-from raypar.world.future import Future
+from raypar.world.future import Future, next_moment
 
 
 @dataclass(eq=False, slots=True)
-class Call:
-    name: str
-    tasks: Sequence[Task]
-    collect: Callable[[list[Reply]], Any]
-    objects: frozenset[str] = frozenset()  # The spawned objects that it uses.
-    refs: Sequence[Any] = ()  # Object refs that must be ready first.
+class Job:
+    """A call, ready to be run."""
+
+    tasks: Sequence[Task]  # By rank.
+    result_of: Callable[[list[Reply]], Any] = lambda replies: None
+    objects: frozenset[str] = frozenset()  # The keys of the spawned objects that it uses.
+    refs: Sequence[Ref[Any]] = ()  # Arguments that must be ready first.
     sink: Sink | None = None  # For its output, in place of this process's own.
-    context: contextvars.Context | None = None  # A notebook knows from it which cell the output belongs to.
-    author: object = None
-    flight: Flight | None = None  # If it was sent before it was queued.
-    future: Future | None = None  # Once it is queued.
-    skip_for: tuple[str, BaseException] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.tasks[0].name
+
+
+class _Queued(NamedTuple):
+    job: Job
+    future: Future
+    author: Hashable
+    submitted: int
+    context: contextvars.Context  # A notebook knows from it which cell the output belongs to.
 
 
 class Dispatcher:
     """Runs one call at a time, so that no rank starts a call before the last has succeeded on all.
 
-    A blocking call that finds the queue empty runs in its own thread. The rest run in a background thread.
+    A blocking call that finds nothing else to wait for runs in its own thread. The rest run in a background thread.
+    Locks are taken only by `with`, which Ctrl-C cannot leave half done.
     """
 
-    def __init__(self, courier: Courier) -> None:
-        self._courier = courier
-        self._calls: deque[Call] = deque()
-        self._running = threading.RLock()
-        self._current: Call | None = None
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=_work, args=(self._jobs,), name="raypar-calls", daemon=True)
+    def __init__(self, runner: CallRunner) -> None:
+        self._runner = runner
+        self._queue: deque[_Queued] = deque()
+        self._skips = Skips()
+        self._turn = threading.RLock()  # Held for a call and its future's callbacks, which may make calls themselves.
+        self._calling = threading.Lock()  # Held for the call alone.
+        self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=_do_chores, args=(self._chores,), name="raypar-calls", daemon=True)
         self._thread.start()
-        self.stop = weakref.finalize(self, self._jobs.put, None)
-        self.stop.atexit = False
+        weakref.finalize(self, self._chores.put, None).atexit = False
 
-    def submit(self, call: Call, seconds: float = 0.0) -> Future:
-        """For `seconds`, a call that finds the queue empty is run from here. Changing threads costs more than it."""
-        call.author = _author()
-        if seconds and not self._calls and not call.refs and self._running.acquire(blocking=False):
-            try:
-                if self._current is None and self._courier.is_connected():
-                    sent = self._courier.send_off(call.tasks, seconds)
-                    if isinstance(sent, list):
-                        (future := Future()).set_result(call.collect(sent))
-                        return future
-                    call.flight = sent
-                    return self.enqueue(call)
-            finally:
-                self._running.release()
-        return self.enqueue(call)
+    def run(self, job: Job) -> Any:
+        """Run a call after all that are queued, and return its result."""
+        if self._calling.locked() and self._turn._is_owned():  # type: ignore[attr-defined]
+            raise UsageError("A world cannot be called from a signal handler or finalizer while it is calling.")
+        if threading.get_ident() == self._thread.ident:  # A future's callback is making this call.
+            self._run_queued()
+        elif self._queue or self._calling.locked():
+            return self._run_through_queue(job)
+        with self._turn:
+            return self._perform(job, no_tick)
 
-    def enqueue(self, call: Call) -> Future:
+    def submit(self, job: Job) -> Future:
         """Takes no lock, so a finalizer may call it."""
-        future = call.future = Future()
-        call.context = contextvars.copy_context()
-        (self._calls.appendleft if call.flight else self._calls.append)(call)
-        self._jobs.put(self._drain)
+        future = Future()
+        self._enqueue(job, future)
         return future
 
-    def later(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
+    def later(self, chore: Callable[[], None]) -> None:
+        """Have the background thread do something that a finalizer must not."""
+        self._chores.put(chore)
 
-    def run(self, call: Call) -> Any:
-        if threading.get_ident() == self._thread.ident:  # A future's callback is making a call.
-            self._drain()
+    def _perform(self, job: Job, tick: Tick) -> Any:
+        def has_arguments() -> bool:
+            tick()
+            return len(actors.ready(job.refs, TICK_SECONDS, fetch=False)) == len(job.refs)
+
+        with self._calling:
+            if job.refs:
+                wait_until(has_arguments, math.inf, longest_pause=0)  # Ray fails a ref whose task or owner dies.
+            return job.result_of(self._runner.run(job.tasks, tick, job.sink))
+
+    def _enqueue(self, job: Job, future: Future) -> None:
+        self._queue.append(_Queued(job, future, _author(), next_moment(), contextvars.copy_context()))
+        self._chores.put(self._run_queued)
+
+    def _run_through_queue(self, job: Job) -> Any:
+        future = Future()
         try:
-            if not self._calls and self._running.acquire(blocking=False):
-                if self._current is not None:
-                    raise UsageError("A world cannot be called from a signal handler or finalizer while it is calling.")
-                return self._perform(call)
-        finally:
-            if self._running._is_owned():  # type: ignore[attr-defined]  # So Ctrl-C cannot leave it locked.
-                self._running.release()
-        try:
-            return self.submit(call).result()
+            self._enqueue(job, future)
+            return future.result()
         except BaseException:
-            if call.future:
-                call.future.cancel()
+            future.cancel()
             raise
 
-    def _drain(self) -> None:
-        with self._running:
-            while self._calls:
-                call = self._calls.popleft()
-                assert call.future is not None and call.context is not None
-                with contextlib.suppress(InvalidStateError):  # It has been cancelled.
-                    try:
-                        value = call.context.run(self._perform, call)
-                    except BaseException as error:
-                        call.future.set_exception(error)
-                    else:
-                        call.future.set_result(value)
-                if call.future.cancelled():
-                    call.future.set_running_or_notify_cancel()
+    def _run_queued(self) -> None:
+        while self._queue:
+            with self._turn:
+                queued = self._queue.popleft()
+                with contextlib.suppress(InvalidStateError):  # It has been cancelled meanwhile.
+                    self._resolve(queued)
+                if queued.future.cancelled():
+                    setback = Setback(queued.job.name, CancelledError(), queued.future._cancelled_at)
+                    self._skips.add(queued.author, queued.job.objects, setback)
+                    queued.future.set_running_or_notify_cancel()
+        self._skips.clear()
 
-    def _perform(self, call: Call) -> Any:
-        def tick() -> None:
-            if call.future and call.future.cancelled():
+    def _resolve(self, queued: _Queued) -> None:
+        job, future = queued.job, queued.future
+
+        def raise_if_cancelled() -> None:
+            if future.cancelled():
                 raise CancelledError
 
-        if call.flight is None:
-            tick()
-        if call.skip_for is not None:
-            name, cause = call.skip_for
-            message = f"{call.name} did not run, because {name}, queued before it on the same object, failed."
-            raise CallSkipped(message) from cause
-        self._current = call
-        if call.future:
-            call.future._started = True
+        if reason := self._skips.reason_to_skip(queued.author, job.objects, queued.submitted):
+            future.set_exception(_skipped(job, reason))
+            return
         try:
-            while (
-                call.refs and ray.wait(list(call.refs), num_returns=len(call.refs), timeout=0.05, fetch_local=False)[1]
-            ):
-                tick()
-            return call.collect(self._courier.deliver(call.tasks, tick, call.sink, call.flight))
+            raise_if_cancelled()
+            future._started = True
+            value = queued.context.run(self._perform, job, raise_if_cancelled)
         except BaseException as error:
-            author = call.author or _author()
-            for later in list(self._calls):
-                if later.author is author and later.objects & call.objects:
-                    later.skip_for = later.skip_for or (call.name, error)
-            raise
-        finally:
-            self._current = None
+            if not future.cancelled():
+                self._skips.add(queued.author, job.objects, Setback(job.name, error, next_moment()))
+            future.set_exception(error)
+        else:
+            future.set_result(value)
 
 
-def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    while job := jobs.get():
-        job()
-        del job  # It holds the dispatcher, which must be free to go.
+def _skipped(job: Job, reason: Setback) -> CallSkipped:
+    what = "was cancelled" if isinstance(reason.error, CancelledError) else "failed"
+    error = CallSkipped(f"{job.name} did not run, because {reason.name}, queued before it on the same object, {what}.")
+    error.__cause__ = reason.error
+    return error
 
 
-def _author() -> object:
+def _do_chores(chores: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while chore := chores.get():
+        chore()
+        del chore  # It holds the dispatcher, which must be free to go.
+
+
+def _author() -> Hashable:
     try:
         return asyncio.current_task() or threading.current_thread()
     except RuntimeError:

@@ -1,178 +1,156 @@
-"""Taking one call to every rank, and seeing it through."""
+"""Taking one call to every rank, and seeing it through. It carries out what `call_states` decides."""
 
 from __future__ import annotations
 
+import logging
 import time
 import uuid
 import warnings
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from raypar.comm.records import BALANCE_MODULUS
 from raypar.errors import RankError, RayparError, SlowRankWarning, unpickle_exception
-from raypar.ipc.sockets import Address
-from raypar.protocol.calls import Grant, Outcome, RankInfo, Reply, Report, Task, Ticket, made
-from raypar.world.coordinator_client import Link
-from raypar.world.dispatch.channel import Channel
+from raypar.protocol.calls import CallId, Output, Reply, Task
+from raypar.protocol.leases import Lease
+from raypar.protocol.startup import RankInfo
+from raypar.wording import headline
+from raypar.world.coordinator_client import CoordinatorClient, Tick, no_tick
+from raypar.world.dispatch import call_states
+from raypar.world.dispatch.call_states import Ended, Failed, Open, Refused, Replies, Running, Succeeded
+from raypar.world.dispatch.channel import Channel, Unreachable
 from raypar.world.display.echo import Echo, Sink
 
-SLICE_SECONDS = 0.02
-FIRST_LOOK_SECONDS = 0.1
-OUTPUT_LOOKS = 20
-_TROUBLE = (Outcome.FAILED, Outcome.REFUSED)
+SLICE_SECONDS = 0.02  # A wait for replies looks up this often, to see whether it has been cancelled.
+
+log = logging.getLogger(__name__)
 
 
-def _no_tick() -> None:
-    pass
+class NoLease(NamedTuple):
+    abandoned: CallId | None = None  # The last call, if this runner gave it up.
+    contended: bool = False  # The last lease went to another caller.
 
 
-class Flight(NamedTuple):
-    """A call that has been sent."""
-
+class Holding(NamedTuple):
     channel: Channel
-    ticket: Ticket
-    sent: float
-    fresh: dict[int, Reply]
+    calls: int  # Made under this lease so far.
+    contended: bool = False
 
 
-class Courier:
-    """Keeps the turn between calls, so that a call that goes well never involves the coordinator."""
+class Calling(NamedTuple):
+    channel: Channel
+    call: CallId
 
-    def __init__(self, link: Link, infos: Sequence[RankInfo]) -> None:
-        self.name = uuid.uuid4().hex
+
+class CallRunner:
+    """Keeps the lease between calls, so that a quick call that goes well never involves the coordinator."""
+
+    def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
+        self.name = uuid.uuid4().hex[:12]
         self.infos = infos
-        self._link = link
-        self._channel: Channel | None = None
-        self._unreachable: Counter[Address] = Counter()
-        self._number = 0
-        self._in_the_air: tuple[Channel, Ticket] | None = None  # The last call that was sent.
-        self._contended = False  # The last turn went to another caller.
+        self._client = client
+        self._state: NoLease | Holding | Calling = NoLease()
+        self._unreachable = Unreachable()
         self._echo = Echo()
+        self._slice = max(SLICE_SECONDS, len(infos) / 20_000)  # Each slice looks at every rank that has yet to reply.
 
-    def take(self, grant: Grant) -> None:
-        self._channel, self._number, self.infos = Channel(grant, self._link.node, self._unreachable), 0, grant.infos
-        if grant.warning:
-            warnings.warn(grant.warning, RuntimeWarning, stacklevel=2)
+    def hold(self, lease: Lease, contended: bool = False) -> Holding:
+        log.debug("Caller %s holds lease %d of world %r", self.name, lease.id, self._client.options.name)
+        self.infos = lease.infos
+        self._state = holding = Holding(Channel(lease, self._client.node, self._unreachable), 0, contended)
+        if lease.warning:
+            warnings.warn(lease.warning, RuntimeWarning, stacklevel=2)
+        return holding
 
-    def is_connected(self) -> bool:
-        """Whether a call can be sent without waiting for anything."""
-        return self._channel is not None and self._channel.is_direct()
-
-    def send_off(self, tasks: Sequence[Task], seconds: float) -> list[Reply] | Flight:
-        """The replies, if all goes well within `seconds`. Else the call's flight, which `deliver` must take next."""
-        try:
-            flight = self._take_off(tasks, seconds)
-        except BaseException:
-            self._abandon()
-            raise
-        if (replies := _uneventful(flight.fresh, len(tasks))) is None:
-            return flight
-        self._channel = flight.channel
-        return replies
-
-    def deliver(
-        self,
-        tasks: Sequence[Task],
-        tick: Callable[[], None] = _no_tick,
-        sink: Sink | None = None,
-        flight: Flight | None = None,
-    ) -> list[Reply]:
-        """Return every rank's reply, or raise the call's first cause. `tick` is called while waiting, and may raise."""
+    def run(self, tasks: Sequence[Task], tick: Tick = no_tick, sink: Sink | None = None) -> list[Reply]:
+        """Return every rank's reply, or raise the call's root cause."""
         while True:
-            if flight is None and self._channel is None:
-                self.take(self._link.ask("acquire", self.name, tick=tick))
+            channel, calls, contended = self._holding(tick)
+            call = CallId(channel.lease.id, calls + 1)
             try:
-                sent, flight = flight or self._take_off(tasks), None
-                outcome = _uneventful(sent.fresh, len(tasks)) or self._follow(sent, tick, sink or self._echo)
+                self._state = Calling(channel, call)
+                sent_at = time.monotonic()
+                channel.send(call, tasks, may_connect=not contended)  # Connecting does not pay for a single call.
+                # A call whose lease is over may sit unanswered behind the next caller's, so then poll at once.
+                first = Running(poll_at=sent_at if contended else sent_at + call_states.FIRST_POLL_SECONDS)
+                ending, replies = self._follow(channel, call, sent_at, first, tick, sink or self._echo)
             except BaseException:
                 self._abandon()
                 raise
-            if isinstance(outcome, list):
-                self._channel = sent.channel
-                return outcome
-            sent.channel.close()
-            self._contended = outcome is None
-            if outcome is not None:
-                raise _with_causes(outcome)
+            if isinstance(ending, Succeeded):
+                self._state = Holding(channel, call.number)
+                return [replies[rank] for rank in range(len(tasks))]
+            if not isinstance(ending, Refused | Failed):
+                self._abandon()
+                raise RayparError(f"Ray lost a part of this call, so it may or may not have run: {channel.lost}")
+            self._state = NoLease(contended=isinstance(ending, Refused))
+            channel.close()
+            if isinstance(ending, Failed):
+                log.info("%s failed: %s", tasks[0].name, headline(ending.root_cause))
+                raise _with_causes(ending.root_cause)
+            log.debug("Lease %d is over, so %s will be sent again", call.lease, tasks[0].name)
 
-    def _take_off(self, tasks: Sequence[Task], seconds: float = SLICE_SECONDS) -> Flight:
-        self._link.require_open()
-        channel, self._channel = self._channel, None  # It is put back only if all goes well.
-        assert channel is not None
-        self._number += 1
-        ticket, sent = made(Ticket, (channel.turn, self._number)), time.monotonic()
-        self._in_the_air = channel, ticket
-        # Connecting does not pay while callers take turns call by call.
-        channel.send(ticket, tasks, direct=self._number > 1 or not self._contended)
-        return made(Flight, (channel, ticket, sent, channel.receive(sent + seconds)))
+    def _holding(self, tick: Tick) -> Holding:
+        self._client.require_open()
+        if isinstance(self._state, Holding):
+            return self._state
+        self._abandon()  # A second Ctrl-C may have cut the first one's short.
+        assert isinstance(self._state, NoLease)
+        return self.hold(self._client.acquire(self.name, self._state.abandoned, tick), self._state.contended)
 
     def _abandon(self) -> None:
-        if self._channel is None and self._in_the_air is not None:
-            channel, ticket = self._in_the_air
-            self._link.tell("cancel", ticket)
+        if isinstance(self._state, Calling):
+            channel, call = self._state
+            self._state = NoLease(abandoned=call)
+            self._client.cancel(call)
             channel.close()
+            log.info("Call %d of lease %d was cancelled", call.number, call.lease)
 
-    def _follow(self, flight: Flight, tick: Callable[[], None], echo: Sink) -> list[Reply] | RayparError | None:
-        """Wait for the replies, or for a verdict. None means that the turn was over and nothing ran."""
-        channel, ticket, sent, fresh = flight
+    def _follow(
+        self, channel: Channel, call: CallId, sent_at: float, first: Open, tick: Tick, sink: Sink
+    ) -> tuple[Ended, dict[int, Reply]]:
+        """Collect replies and show output until the call has ended, and poll the coordinator when that is due."""
+        state: Open | Ended = first
         replies: dict[int, Reply] = {}
-        # A call whose turn is over may sit unanswered behind the next caller's, so then look at once.
-        look_at, report, troubled = sent + FIRST_LOOK_SECONDS * (not self._contended), Report(), False
+        total = Replies(missing=len(channel.lease.workers))
+        output_due: Collection[int] = ()
         try:
-            while True:
+            while isinstance(state, Open):
+                lost_before = len(channel.lost)
+                fresh = channel.receive(time.monotonic() + self._slice)
                 replies |= fresh
-                for _ in range(OUTPUT_LOOKS):  # A rank's earlier output is to be shown before its reply's.
-                    if not report.verdict and fresh.keys() & report.more_output:
-                        report = self._look(ticket, tick, echo)
-                urgent = not troubled and bool(channel.lost or any(each.outcome in _TROUBLE for each in fresh.values()))
-                troubled |= urgent
-                balanced = sum(each.balance for each in replies.values()) % BALANCE_MODULUS == 0
-                answered = len(replies) + len(channel.lost) == channel.size
-                if urgent or (troubled or not balanced if answered else time.monotonic() >= look_at):
-                    report = self._look(ticket, tick, echo)
-                    pause = min(0.25, max(0.05, (time.monotonic() - sent) / 4))
-                    look_at = time.monotonic() + max(pause, channel.size / 1000)
-                for rank, reply in sorted(fresh.items()):
-                    echo.write(rank, reply.output)
-                if answered and not troubled and not report.verdict and (balanced or report.finished):
-                    return [replies[rank] for rank in range(len(replies))]
-                if report.replaced_for > time.monotonic() - sent or (report.refused and not report.verdict):
-                    return None
-                if report.verdict is not None:
-                    return report.verdict
-                if answered and (report.finished or time.monotonic() - sent > self._link.options.collective_timeout):
-                    self._link.tell("cancel", ticket)
-                    return RayparError(f"Ray lost a part of this call, so it may or may not have run: {channel.lost}")
-                if answered:
-                    time.sleep(0.02)
-                self._link.require_open()
-                echo.show()
-                tick()
-                fresh = channel.receive(time.monotonic() + SLICE_SECONDS)
+                total = total.plus(fresh.values(), lost=len(channel.lost) - lost_before)
+                if output_due and (behind := [rank for rank in fresh if rank in output_due]):
+                    _show(self._client.output(behind, tick), sink)  # It was written before what their replies bring.
+                _show({rank: reply.output for rank, reply in fresh.items() if reply.output}, sink)
+                state = call_states.on_replies(state, total, time.monotonic())
+                if isinstance(state, Succeeded):
+                    break
+                if not total.missing:
+                    time.sleep(max(0.0, state.poll_at - time.monotonic()))
+                if time.monotonic() >= state.poll_at:
+                    report = self._client.poll(call, not isinstance(state, Running), tick)
+                    output_due = report.output_due
+                    _show(report.output, sink)
+                    if report.warning:
+                        warnings.warn(report.warning, SlowRankWarning, stacklevel=2)
+                    now = time.monotonic()
+                    state = call_states.on_report(state, report, total, now - sent_at, now, self._client.options)
+                if isinstance(state, Open):
+                    sink.show()
+                    self._client.require_open()
+                    tick()
         finally:
-            echo.flush()
-
-    def _look(self, ticket: Ticket, tick: Callable[[], None], echo: Sink) -> Report:
-        report: Report = self._link.ask("inspect", ticket, tick=tick)
-        for rank, output in sorted(report.output.items()):
-            echo.write(rank, output)
-        if report.warning:
-            warnings.warn(report.warning, SlowRankWarning, stacklevel=2)
-        return report
+            sink.flush()
+        return state, replies
 
 
-def _uneventful(fresh: dict[int, Reply], size: int) -> list[Reply] | None:
-    """The replies in rank order, if all are in and there is nothing to show or to look into."""
-    balance = 0
-    for reply in fresh.values():
-        if reply.output or reply.outcome in _TROUBLE:
-            return None
-        balance += reply.balance
-    return [fresh[rank] for rank in range(size)] if len(fresh) == size and balance % BALANCE_MODULUS == 0 else None
+def _show(output: Mapping[int, Output], sink: Sink) -> None:
+    for rank in sorted(output):
+        sink.write(rank, output[rank])
 
 
 def _with_causes(error: RayparError) -> RayparError:
+    """The coordinator leaves the ranks' own exceptions pickled, since loading one may import torch."""
     if isinstance(error, RankError):
         for each in (error, *error.others):
             each.__cause__ = unpickle_exception(vars(each).pop("packed", None))

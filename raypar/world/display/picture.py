@@ -9,7 +9,8 @@ from types import MappingProxyType
 from raypar.layout.geometry import Geometry
 from raypar.layout.picture import Band, ranks_picture
 from raypar.layout.svg import BLANK, shade
-from raypar.protocol.calls import RankInfo, Vitals
+from raypar.protocol.commands import Vitals
+from raypar.protocol.startup import RankInfo
 
 _HUES = MappingProxyType({"idle": 0.36, "busy": 0.58, "silent": 0.11, "dead": 0.0})
 

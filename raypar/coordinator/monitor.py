@@ -1,0 +1,159 @@
+"""Deciding whether a call is healthy. Nothing here waits or reads a clock: the supervisor brings facts and the time.
+
+Heartbeats say only whether a closer look is due. That look is a dump of every rank's flight recorder.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from raypar.comm.records import BALANCE_MODULUS
+from raypar.coordinator import diagnosis
+from raypar.coordinator.diagnosis import Mismatch
+from raypar.coordinator.root_causes import describe_wait
+from raypar.coordinator.wait_graph import Snapshots, WaitGraph
+from raypar.protocol.calls import CallId
+from raypar.protocol.commands import KEEPALIVE_SECONDS, Heartbeat
+from raypar.protocol.options import Options
+from raypar.wording import name_ranks
+
+BRIEF_SECONDS = 0.05  # A rank that has waited for less counts as at work.
+STALL_SECONDS = 1.0  # All ranks may wait at once for this long, in a large collective or for their GPUs.
+DEADLOCK_SECONDS = 0.05  # Snapshots are not of one instant, so a deadlock must be seen twice, this far apart.
+DEVICE_SECONDS = 2.0  # Operations on different CUDA streams may only seem to wait for each other, while a GPU is busy.
+_SEE_STACKS = "world.stacks() shows where every rank is."
+
+
+class Raised(NamedTuple):
+    """An exception has ended the call on some rank."""
+
+
+class Late(NamedTuple):
+    """These ranks have been waited for longer than an operation's timeout."""
+
+    ranks: Sequence[int]
+    what: str
+
+
+class LinkTimeout(NamedTuple):
+    rank: int
+    what: str
+
+
+class Frozen(NamedTuple):
+    ranks: Sequence[int]
+
+
+class Slow(NamedTuple):
+    """The call goes on, but its caller is to be warned."""
+
+    subject: Hashable  # Each is warned of once.
+    warning: str
+
+
+Finding = Raised | Mismatch | Late | LinkTimeout | Frozen | Slow | None
+
+
+def has_succeeded(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
+    returned = all(each.has_left(call) and not each.failed for each in heartbeats)
+    return returned and sum(each.balance for each in heartbeats) % BALANCE_MODULUS == 0
+
+
+def looks_stuck(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
+    """For a call that has not succeeded. While any rank is at work, it is normal for the others to wait."""
+    in_call = [each for each in heartbeats if each.call == call]
+    if any(each.failed or each.overdue for each in in_call):
+        return True
+    running = [each for each in in_call if each.running]
+    if len(in_call) < len(heartbeats) or any(each.stalled_for < BRIEF_SECONDS for each in running):
+        return False
+    some_returned = len(running) < len(in_call)
+    return some_returned or min(each.stalled_for for each in running) > STALL_SECONDS
+
+
+class CallMonitor:
+    """What the coordinator remembers of one call from one poll to the next."""
+
+    def __init__(self, call: CallId, options: Options, now: float) -> None:
+        self.call = call
+        self._options = options
+        self._since = now
+        self._stuck_since: float | None = None
+        self._next_dump = now
+        self._deadlock: tuple[Hashable, float] | None = None  # What was seen, and first when.
+        self._warned: Hashable = None
+
+    def has_missed_heartbeats(self, heartbeat: Heartbeat, heard_at: float, now: float) -> bool:
+        allowed = 2 * (KEEPALIVE_SECONDS + self._options.heartbeat_seconds)
+        return not heartbeat.has_left(self.call) and now - max(heard_at, self._since) > allowed
+
+    def is_dump_due(self, heartbeats: Sequence[Heartbeat], silences: Mapping[int, float], now: float) -> bool:
+        """The longer a call looks stuck without a finding, the rarer the dumps."""
+        is_silent = any(seconds > self._options.patience for seconds in silences.values())
+        if not (is_silent or looks_stuck(self.call, heartbeats)):
+            self._stuck_since = None
+            return False
+        if self._stuck_since is None:
+            self._stuck_since = now
+        elif now < self._next_dump:
+            return False
+        self._next_dump = now + min((now - self._stuck_since) / 4, 10 * self._options.heartbeat_seconds)
+        return True
+
+    def diagnose(self, snapshots: Snapshots, silences: Mapping[int, float], now: float) -> Finding:
+        if any(each.failure for each in snapshots.values()):
+            return Raised()
+        if mismatch := diagnosis.disagreement(snapshots):
+            return mismatch
+        graph = WaitGraph(snapshots)
+        finding = (
+            diagnosis.desertion(snapshots, graph)
+            or self._lasting_deadlock(graph, now)
+            or lateness(graph, silences, self._options)
+        )
+        if isinstance(finding, Slow):
+            if finding.subject == self._warned:
+                return None
+            self._warned = finding.subject
+        return finding
+
+    def _lasting_deadlock(self, graph: WaitGraph, now: float) -> Mismatch | None:
+        found = graph.deadlock()
+        if found is None or self._deadlock is None or self._deadlock[0] != found.state:
+            self._deadlock = (found.state, now) if found else None
+            return None
+        seconds = DEADLOCK_SECONDS
+        if any(graph.snapshots[rank].has_helpers for rank in found.ranks):
+            seconds = self._options.patience  # Another thread of a waiting rank may yet issue what the others wait for.
+        elif found.on_device:
+            seconds = DEVICE_SECONDS
+        return diagnosis.deadlocked(found) if now - self._deadlock[1] > seconds else None
+
+
+def lateness(graph: WaitGraph, silences: Mapping[int, float], options: Options) -> Finding:
+    """A timeout if one is due, or else what deserves a warning."""
+    waits = list(graph.waits())
+    if overdue := [wait for wait in waits if wait.seconds > wait.record.timeout]:
+        wait = max(overdue, key=lambda each: (each.misses_a_peer, each.seconds))
+        late = graph.laggards(wait)
+        members = wait.record.group.members
+        silent = [rank for rank in members if rank not in graph.snapshots]
+        return Late(late or silent or members, describe_wait(wait, late))
+    for rank, snapshot in graph.snapshots.items():
+        if snapshot.link_wait and snapshot.link_wait[1] > options.patience:
+            operation, seconds = snapshot.link_wait
+            what = (
+                f"Rank {rank} has waited {seconds:.0f} s in {operation}. Both worlds must use a link at the same time: "
+                "submit() on one, and then call the other."
+            )
+            return LinkTimeout(rank, what) if seconds > options.collective_timeout else Slow("link", what)
+    if frozen := [rank for rank, seconds in silences.items() if seconds > options.collective_timeout]:
+        return Frozen(frozen)
+    longest = max(waits, key=lambda each: each.seconds, default=None)
+    if longest is not None and longest.seconds > options.patience:
+        operation_id = longest.record.lane, longest.record.call, longest.record.seq
+        return Slow(operation_id, f"{describe_wait(longest, graph.laggards(longest))} {_SEE_STACKS}")
+    if quiet := [rank for rank, seconds in silences.items() if seconds > options.patience]:
+        return Slow(quiet[0], f"No sign of life from {name_ranks(quiet)} for {silences[quiet[0]]:.0f} s. {_SEE_STACKS}")
+    return None

@@ -1,0 +1,73 @@
+"""Between callers and the coordinator.
+
+The coordinator gives one caller at a time the *lease*. That caller numbers its calls, sends each straight to every
+rank, and starts the next only when all have replied. A failure, or another caller's wish to call, ends the lease.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from raypar.errors import RayparError
+from raypar.ipc.sockets import Address
+from raypar.protocol.calls import Output, RunsCalls
+from raypar.protocol.options import Options
+from raypar.protocol.refs import Actor
+from raypar.protocol.startup import RankInfo
+
+NAMESPACE = "raypar"  # In this Ray namespace, each coordinator has its world's name.
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Result(Generic[T]):
+    """What a request returned or raised. Ray would wrap a raised error in a class of its own."""
+
+    outcome: T | RayparError
+
+    def get(self) -> T:
+        if isinstance(self.outcome, RayparError):
+            raise self.outcome
+        return self.outcome
+
+
+class Lease(NamedTuple):
+    id: int
+    workers: Sequence[Actor[RunsCalls]]
+    infos: Sequence[RankInfo]
+    endpoints: Sequence[Address | None]
+    secret: bytes
+    warning: str = ""  # About an earlier, cancelled call.
+
+
+@dataclass
+class Report:
+    """What the coordinator knows of a call."""
+
+    root_cause: RayparError | None = None  # If it has failed. It has then been stopped on every rank.
+    finished: bool = False
+    refused: bool = False  # Its lease ended before it, so no rank has started it or will.
+    warning: str | None = None
+    output: Mapping[int, Output] = field(default_factory=dict)
+    output_due: Collection[int] = ()  # Ranks of which more output is on its way to the coordinator.
+    replaced_for: float = 0.0  # How long ago a restart ended the processes that the call was sent to.
+
+
+class Status(enum.StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    RECOVERING = "recovering"  # A call failed, and some rank has yet to leave it.
+    BROKEN = "broken"  # Until restart().
+    CLOSED = "closed"
+
+
+class Summary(NamedTuple):
+    options: Options
+    status: Status
+    ranks: list[RankInfo]
+    since: float
+    problem: str

@@ -1,0 +1,35 @@
+"""The options of the ready-made application."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
+
+from raypar.layout.model import Layout
+from raypar.serve.web import MOST_BODY_BYTES
+
+
+class Arguments(BaseModel):
+    """The arguments of `application`, which are also the options of `raypar serve`."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
+
+    model: Annotated[str, Field(min_length=1, description="A name on the Hugging Face hub, or a folder on every node.")]
+    layout: Annotated[Layout, Field(description="Of each replica.")] = Layout()
+    replicas: Annotated[int | None, Field(ge=1, description="1, unless Serve's config has autoscaling.")] = None
+    device: Annotated[Literal["auto", "cuda", "cpu"], Field(description="As for `launch`.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        Field(description="auto is float32 on CPUs, and else the model's."),
+    ] = "auto"
+    revision: Annotated[str | None, Field(description="A branch, tag or commit on the hub.")] = None
+    served_name: Annotated[str | None, Field(description="What clients call the model. By default, `model`.")] = None
+    api_key: Annotated[
+        SecretStr | None, Field(min_length=1, description="By default, the replicas' RAYPAR_API_KEY, if set.")
+    ] = None
+    cpus_per_rank: Annotated[float | None, Field(gt=0, description="As for `launch`.")] = None
+    max_batch_size: Annotated[int, Field(ge=1, description="Sequences in one dp replica's running batch.")] = 16
+    max_queued: Annotated[int, Field(ge=0, description="Sequences that may wait in a replica. More get 503.")] = 128
+    max_context: Annotated[int | None, Field(ge=2, description="Tokens in a sequence, if fewer than the model's.")] = (
+        None
+    )
+    max_body_bytes: Annotated[int, Field(ge=1, description="A larger request gets 413.")] = MOST_BODY_BYTES

@@ -1,0 +1,38 @@
+"""Phrases that messages share, wherever they are made."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+RESTART = "world.restart() starts new processes and builds the spawned objects again."
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    if len(ranks) <= 8:
+        return str(list(ranks))
+    return f"[{ranks[0]}, {ranks[1]}, {ranks[2]}, ..., {ranks[-1]}] ({len(ranks)} ranks)"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {rank_list(ranks)}"
+
+
+def fold(texts: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
+    """Group ranks by equal text."""
+    folded: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, text in sorted(texts):
+        folded[text].append(rank)
+    return folded
+
+
+def folded_stacks(stacks: Mapping[int, str]) -> str:
+    return "".join(
+        f"{name_ranks(ranks).capitalize()}:\n{textwrap.indent(stack, '  ')}"
+        for stack, ranks in fold(stacks.items()).items()
+    )
+
+
+def headline(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

@@ -1,0 +1,140 @@
+"""Describing a rank to the coordinator, from another thread than the one that runs its calls."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Collection, Hashable
+from itertools import takewhile
+from types import FrameType
+
+import psutil
+import torch
+
+from raypar.comm.flight_recorder import FlightRecorder
+from raypar.comm.link import LinkFabric
+from raypar.comm.records import Record
+from raypar.protocol.commands import Failure, Heartbeat, Snapshot, Vitals
+from raypar.rank.state import current
+from raypar.sources import Origin, origin_of
+from raypar.worker.executor import Executor
+
+_WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")  # Functions of torch's.
+
+
+class Observer:
+    def __init__(self, executor: Executor, patience: float) -> None:
+        self._executor = executor
+        self._patience = patience
+        self._threads_at_start = set(threading.enumerate())
+        self._progress: Hashable = None
+        self._progress_at = 0.0
+
+    def heartbeat(self) -> Heartbeat:
+        gate, fabric = self._executor.gate, self._executor.groups.fabric
+        with gate.lock:  # If the call is seen to be over, what is read after that is its final state.
+            call, running = gate.call, gate.running
+            failed = self._executor.failure_of(call) is not None
+            recorder = fabric.epoch.recorder if fabric else None
+            if not running:
+                return Heartbeat(call, False, failed, recorder.balance if recorder else 0)
+        has_output = self._executor.capture.has_new()
+        if fabric is None or recorder is None:
+            return Heartbeat(call, True, failed, has_output=has_output)
+        fabric.connections.poll()
+        pending = recorder.pending()
+        link_wait = self._link_wait()
+        overdue = any(map(self._is_overdue, pending)) or (link_wait is not None and link_wait[1] > self._patience)
+        failed = failed or self._link_failure() is not None
+        return Heartbeat(call, True, failed, 0, self._stalled_for(recorder, pending), overdue, has_output)
+
+    def snapshot(self) -> Snapshot:
+        gate, groups = self._executor.gate, self._executor.groups
+        frame = _main_frame()
+        with gate.lock:  # If the call is seen to be over, what is read after that is its final state.
+            snapshot = Snapshot(gate.call, gate.running, current()._geometry._plain(), group_count=groups.count)
+            snapshot.failure = self._executor.failure_of(gate.call)
+            if groups.fabric is not None:
+                groups.fabric.connections.poll()
+                recorder = groups.fabric.epoch.recorder
+                if recorder.call == snapshot.call:
+                    snapshot.traffic = recorder.traffic()
+                snapshot.has_helpers = self._has_helpers(recorder.side_threads)
+        if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
+            snapshot.waits_on_futures = origin_of(frame.f_code.co_filename) is Origin.TORCH
+            snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
+        snapshot.communicators = sum(each.connections.live for each in groups.fabrics)
+        if snapshot.running:
+            snapshot.link_wait = self._link_wait()
+            snapshot.failure = snapshot.failure or self._link_failure()
+        snapshot.link_cut_short = bool(self._links_with_work_on_device())
+        return snapshot
+
+    def stack(self) -> str:
+        """The main thread's frames, from the user's function down to the collective that it is in, if any."""
+        frame = _main_frame()
+        if not self._executor.gate.running:
+            return "Idle.\n"
+        innermost_first = reversed(traceback.extract_stack(frame))
+        in_call = list(takewhile(lambda each: origin_of(each.filename) is not Origin.WORKER, innermost_first))
+        above_comm = takewhile(lambda each: origin_of(each.filename) is not Origin.COMM, reversed(in_call))
+        shown = [each for each in above_comm if origin_of(each.filename) not in Origin.RAYPAR | Origin.RUNPY]
+        return "".join(traceback.format_list(shown)) or "Loading the call's arguments.\n"
+
+    def vitals(self) -> Vitals:
+        device = self._executor.device
+        memory = torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+        return Vitals("busy" if self._executor.gate.running else "idle", memory)
+
+    def _stalled_for(self, recorder: FlightRecorder, pending: list[Record]) -> float:
+        now = time.monotonic()
+        is_waiting = any((each.waited or each.has_future) and not each.side_thread for each in pending)
+        progress = (recorder.call, recorder.ended, len(pending)) if is_waiting else None
+        if progress is None or progress != self._progress:
+            self._progress = progress
+            self._progress_at = now
+        return now - self._progress_at
+
+    def _is_overdue(self, record: Record) -> bool:
+        return time.monotonic() - record.started > min(record.timeout, self._patience)
+
+    def _has_helpers(self, known_helpers: Collection[int]) -> bool:
+        frames = sys._current_frames()
+        return any(
+            thread.ident in known_helpers or _may_communicate(thread, frames.get(thread.ident or 0))
+            for thread in threading.enumerate()
+            if thread not in self._threads_at_start
+        )
+
+    def _link_wait(self) -> tuple[str, float] | None:
+        """Looking also wakes a wait on a link whose other side has failed."""
+        waits = [link.waiting() for link, _ in list(self._executor.groups.links.values())]
+        return next(filter(None, waits), None)
+
+    def _link_failure(self) -> Failure | None:
+        """After a failure in the other world, the program may wait for its GPU until this world aborts too."""
+        for link in self._links_with_work_on_device():
+            if fault := link.fault():
+                return Failure(time.time(), False, fault, self.stack(), None)
+        return None
+
+    def _links_with_work_on_device(self) -> list[LinkFabric]:
+        links = (link for link, _ in list(self._executor.groups.links.values()) if not link.stale)
+        return [link for link in links if any(each.unfinished() for each in list(link.connections.open))]
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _may_communicate(thread: threading.Thread, frame: FrameType | None) -> bool:
+    """False only for the housekeeping threads of raypar, torch, Ray and tqdm, which never issue collectives."""
+    if thread.name.startswith("raypar-") or type(thread).__module__.startswith("tqdm.") or frame is None:
+        return False
+    if not thread.daemon:
+        return True
+    origins = {origin_of(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)}
+    is_housekeeping = origins & {Origin.TORCH, Origin.RAY} and not origins & {Origin.USER, Origin.LIBRARY}
+    return not is_housekeeping and not isinstance(thread, threading._DummyThread)

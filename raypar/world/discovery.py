@@ -1,0 +1,69 @@
+"""Finding a cluster's worlds by name, and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import ray
+
+from raypar.coordinator.actor import Coordinator
+from raypar.errors import RayparError, UsageError, did_you_mean
+from raypar.ipc.waiting import wait_until
+from raypar.protocol.leases import NAMESPACE, Summary
+from raypar.protocol.refs import Actor
+from raypar.rpc import actors
+
+CLOSE_SECONDS = 20.0
+
+
+def names() -> list[str]:
+    named: Any = ray.util.list_named_actors(all_namespaces=True)
+    return sorted(each["name"] for each in named if each["namespace"] == NAMESPACE)
+
+
+def coordinator_of(name: str) -> Actor[Coordinator]:
+    if (coordinator := _look_up(name)) is None:
+        raise _unknown(name)
+    return coordinator
+
+
+def find(name: str, seconds: float = 10.0) -> tuple[Actor[Coordinator], Summary]:
+    """The coordinator of a named world, and what it says of itself."""
+    coordinator = coordinator_of(name)
+    try:
+        return coordinator, actors.get(actors.call(coordinator, Coordinator.summary), seconds)
+    except ray.exceptions.GetTimeoutError:
+        raise RayparError(f"The coordinator of world {name!r} has not answered for {seconds:g} s.") from None
+    except ray.exceptions.RayError:
+        raise _unknown(name) from None
+
+
+def shut_down(coordinator: Actor[Coordinator]) -> None:
+    """End a world. If its coordinator is frozen, the ranks and the placement group go with it all the same."""
+    try:
+        with contextlib.suppress(ray.exceptions.RayError):
+            actors.get(actors.call(coordinator, Coordinator.ping), 3.0)
+            actors.get(actors.call(coordinator, Coordinator.close), CLOSE_SECONDS)
+    finally:
+        ray.kill(coordinator)
+
+
+def free_name(name: str) -> None:
+    """End the world of this name, if there is one, and wait until the name can be used again."""
+    if (coordinator := _look_up(name)) is not None:
+        shut_down(coordinator)
+        wait_until(lambda: _look_up(name) is None, CLOSE_SECONDS, longest_pause=0.05)
+
+
+def _look_up(name: str) -> Actor[Coordinator] | None:
+    try:
+        coordinator: Actor[Coordinator] = ray.get_actor(name, NAMESPACE)
+    except ValueError:
+        return None
+    return coordinator
+
+
+def _unknown(name: str) -> UsageError:
+    hint = did_you_mean(name, set(names()) - {name})
+    return UsageError(f"No world is named {name!r}.{hint} `raypar status` lists the cluster's worlds.")

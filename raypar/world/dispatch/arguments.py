@@ -1,0 +1,147 @@
+"""Pickling a call's arguments at the moment it is made, so that later changes to them do not reach the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import ray
+
+from raypar.errors import SerializationError, UsageError, describe_exception
+from raypar.layout.shares import share_bounds
+from raypar.protocol.payloads import INLINE_BYTES, AnyPayload, SharedPayload
+from raypar.protocol.refs import Ref
+from raypar.rank.marks import Mark, PerRank
+from raypar.rpc import actors, codec
+from raypar.rpc.functions import FunctionPickler
+from raypar.rpc.segment_pool import SegmentPool
+from raypar.world.dispatch import rows
+from raypar.world.dispatch.shape import Shape
+
+
+class Sender(Protocol):
+    """What pickling a call needs from the session."""
+
+    pool: SegmentPool
+    functions: FunctionPickler
+
+    def key_of(self, value: Any) -> str | None: ...
+    def shares_memory(self) -> bool: ...
+
+
+class Arguments:
+    def __init__(
+        self,
+        sender: Sender,
+        name: str,
+        size: int,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        lasting: bool,
+    ) -> None:
+        """`function` is None if it travels apart. `lasting` arguments are kept, to be sent again after a restart."""
+        self.handles: dict[str, Any] = {}  # By key. Holding them keeps their objects alive until the call has run.
+        self._sender = sender
+        self._name = name
+        self._size = size
+        self._lasting = lasting
+        self._segments: list[SharedPayload] = []
+        self._per_rank: list[PerRank] = []
+        try:
+            self._common = self._pack((function, args, kwargs))
+            self._own = [
+                self._pack_for_each_rank(each) for each in self._per_rank
+            ]  # The list grows if they are nested.
+        except UsageError:
+            raise
+        except Exception as error:
+            raise self._unsendable(args, kwargs, error) from error
+        self._per_rank = []
+        self.refs = _refs_among([*args, *kwargs.values()])
+
+    @property
+    def differ_by_rank(self) -> bool:
+        return bool(self._own)
+
+    def for_rank(self, rank: int) -> list[AnyPayload]:
+        return [self._common, *(each[rank] for each in self._own)]
+
+    def recycle(self) -> None:
+        """Once the call has succeeded, no rank is still reading them."""
+        if self._segments:
+            self._sender.pool.recycle(self._segments)
+
+    def _pack_for_each_rank(self, per_rank: PerRank) -> list[AnyPayload]:
+        distinct = {id(value): value for value in per_rank.values}
+        payloads = {key: self._pack(value) for key, value in distinct.items()}
+        return [payloads[id(value)] for value in per_rank.values]
+
+    def _pack(self, value: Any) -> AnyPayload:
+        payload = codec.encode(value, self._substitute)
+        if payload.size <= INLINE_BYTES:
+            return payload.copy()
+        # Either way it is written once, however many ranks read it.
+        if not self._lasting and self._sender.shares_memory() and (shared := self._sender.pool.write(payload)):
+            self._segments.append(shared)
+            return shared
+        return actors.put(payload)
+
+    def _substitute(self, value: Any) -> codec.Placeholder | None:
+        if isinstance(value, PerRank):
+            if len(value.values) != self._size:
+                raise UsageError(f"per_rank has {len(value.values)} values, but the world has {self._size} ranks.")
+            if value not in self._per_rank:
+                self._per_rank.append(value)
+            return codec.PerRankValue(1 + self._per_rank.index(value))
+        if key := self._sender.key_of(value):
+            self.handles[key] = value
+            return codec.SpawnedObject(key)
+        return None
+
+    def _unsendable(self, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception) -> SerializationError:
+        named = {**{f"argument {index + 1}": each for index, each in enumerate(args)}, **kwargs}
+        culprit = next((name for name, each in named.items() if not self._can_pickle(each)), None)
+        return SerializationError(
+            f"Cannot send {culprit or 'the code, or something that it refers to,'} of {self._name} to the ranks: "
+            f"{describe_exception(error)}. Make such an object on the ranks, and pass what it takes to make it."
+        )
+
+    def _can_pickle(self, value: Any) -> bool:
+        try:
+            codec.encode(value.values if isinstance(value, PerRank) else value, self._substitute)
+        except Exception:
+            return False
+        return True
+
+
+def split_batch(name: str, mark: Mark, shape: Shape, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
+    """Replace each argument that is marked for it by its shares, and return the replicas that get no rows."""
+    places = _places_to_split(mark, args, kwargs)
+    if not places:
+        raise UsageError(f"{name} splits {', '.join(mark.names) or 'its first argument'}, but got none.")
+    batch = {parameter: codec.fetch(holder[key]) for parameter, (holder, key) in places.items()}
+    bounds = share_bounds(rows.count_rows(batch), shape.layout.dp)
+    for parameter, (holder, key) in places.items():
+        shares = [rows.cut(batch[parameter], start, stop) for start, stop in bounds]
+        holder[key] = PerRank(tuple(shares[replica] for replica in shape.replica_of))
+    return [replica for replica, (start, stop) in enumerate(bounds) if start == stop]
+
+
+def _places_to_split(mark: Mark, args: list[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """For each parameter to split that was given: `args` or `kwargs`, and where in it."""
+    if not mark.names and not mark.positional:
+        return {"the first argument": (args, 0)} if args else {}
+    places: dict[str, tuple[Any, Any]] = {}
+    for parameter in mark.names or mark.positional[:1]:
+        if parameter in kwargs:
+            places[parameter] = kwargs, parameter
+        elif parameter in mark.positional[: len(args)]:
+            places[parameter] = args, mark.positional.index(parameter)
+    return places
+
+
+def _refs_among(arguments: Sequence[Any]) -> list[Ref[Any]]:
+    """As with Ray's own calls, only a ref that is itself an argument is waited for and replaced by its value."""
+    values = (value for each in arguments for value in (each.values if type(each) is PerRank else (each,)))
+    return list({value for value in values if isinstance(value, ray.ObjectRef)})
