@@ -22,7 +22,6 @@ T = TypeVar("T")
 TAIL_BYTES = 8192
 PROBE_SECONDS = 5.0
 _FRAME = re.compile(r'  File "(.+)", line ')
-_CRASH_NOISE = re.compile(r"logging\.cc:|@ +0x|^Extension modules|^raypar:[ {]")
 
 
 async def on_node(location: Location, probe: Callable[[Location], T], otherwise: T) -> T:
@@ -39,10 +38,10 @@ async def on_node(location: Location, probe: Callable[[Location], T], otherwise:
 
 
 def last_output(location: Location) -> list[str]:
-    """The ends of the rank's standard output and error, without what Ray and raypar add to a crash."""
+    """The ends of the rank's standard output and error, without Ray's and the worker's own frames in a crash's stack."""
 
     def is_worth_showing(line: str) -> bool:
-        return not _CRASH_NOISE.search(line) and _origin_of_frame(line) not in (Origin.RAY, Origin.WORKER)
+        return _origin_of_frame(line) not in (Origin.RAY, Origin.WORKER)
 
     tails = map(_tail, location.output_files.values())
     return ["".join(filter(is_worth_showing, tail.splitlines(keepends=True))) for tail in tails]

@@ -18,6 +18,7 @@ from raypar.wording import RESTART, fold, folded_stacks, headline, name_ranks
 
 E = TypeVar("E", bound=RayparError)
 LAST_LINES = 20
+_CRASH_NOISE = re.compile(r"logging\.cc:|@ +0x|^Extension modules|^raypar:[ {]")
 
 
 class RootCauses:
@@ -59,7 +60,8 @@ class RootCauses:
         """`output` is the end of its standard output and then of its standard error, if its node could be reached."""
         info = self._infos[rank]
         reason = _crash_reason(output[-1] if output else "") or ray_reason(str(error))
-        tail = [line for line in "".join(output).splitlines() if line.strip()][-LAST_LINES:]
+        lines = "".join(output).splitlines()
+        tail = [line for line in lines if line.strip() and not _CRASH_NOISE.search(line)][-LAST_LINES:]
         last = "Its last output:\n" + "\n".join(f"  {line[:1000]}" for line in tail) + "\n" if tail else ""
         message = f"Rank {self.who(rank)}, process {info.pid}, died: {reason}\n{last}{RESTART}"
         return RankDied(message, rank=rank, node=info.node, reason=reason)

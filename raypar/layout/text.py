@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -140,14 +139,10 @@ def _yaml(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    """Any Unicode encoding, or Windows' own."""
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(data or b"\n", user_encodings=[json.detect_encoding(data), "cp1252"]).unicode_markup or ""
 
 
 def _plain(text: str) -> str:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import serve
-from ray.serve._private import replica as ray_replica
 
 from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError, WorldClosed
 from raypar.layout.model import Layout
+from raypar.serve.loopback import keep_on_loopback
 from raypar.serve.meters import Meters
 from raypar.world.calls import RemoteMethod
 from raypar.world.launch import launch
@@ -30,19 +30,12 @@ class Blueprint(NamedTuple):
     options: Mapping[str, Any]  # For `launch`.
 
 
-def _keep_on_loopback() -> None:
-    """After the constructor, Serve opens a gRPC port on every interface, even where all of Ray is on loopback."""
-    bind = getattr(ray_replica, "add_port_to_grpc_server", None)
-    if bind is not None and (host := ray.util.get_node_ip_address()).startswith("127."):
-        ray_replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", host))
-
-
 class Host:
     def __init__(
         self, blueprint: Blueprint, kind: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         """Returns once the object is built on every rank. Until then Serve does not call the replica ready."""
-        _keep_on_loopback()
+        keep_on_loopback()
         context = serve.get_replica_context()
         title = re.sub(r"[^\w.-]", "_", f"{context.app_name}.{context.deployment}")[:80]
         name, group = f"serve.{title}.{context.replica_id.unique_id}", ray.util.get_current_placement_group()

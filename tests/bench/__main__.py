@@ -9,7 +9,7 @@ import sys
 
 from tests import loopback
 
-NAMES = ("layouts", "planning", "launching", "collectives", "overhead", "calls", "models", "serving")
+NAMES = ("layouts", "planning", "scale", "launching", "collectives", "overhead", "calls", "models", "serving")
 
 
 def main():

@@ -91,6 +91,7 @@ def test_a_killed_rank_is_named_and_restart_builds_the_objects_again(pair, actio
 
 def test_a_death_while_idle_and_then_the_coordinators(pair):
     kept = pair.spawn(list, "a")
+    pair.publish("kept", kept)
 
     @ray.remote(num_cpus=0)
     class Client:
@@ -113,7 +114,7 @@ def test_a_death_while_idle_and_then_the_coordinators(pair):
     assert_nothing_is_left("pair", pids)
     pair.restart()
     assert_works(pair)
-    assert kept.copy() == ray.get(client.read.remote()) == [["a"]] * 2
+    assert kept.copy() == pair.get("kept").copy() == ray.get(client.read.remote()) == [["a"]] * 2
 
 
 @pytest.mark.filterwarnings("ignore::raypar.SlowRankWarning")

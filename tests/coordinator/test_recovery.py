@@ -303,7 +303,8 @@ def test_a_caller_that_dies_in_its_call_does_not_block_the_others(world):
     ray.kill(caller)
 
 
-def test_slow_ranks_and_odd_but_sound_programs_raise_no_alarm(world):
+@pytest.mark.parametrize("daemon", [False, True])
+def test_slow_ranks_and_odd_but_sound_programs_raise_no_alarm(world, daemon):
     def sound():
         me, results = raypar.current(), []
         time.sleep(0.7 * (me.rank == 1))
@@ -312,7 +313,7 @@ def test_slow_ranks_and_odd_but_sound_programs_raise_no_alarm(world):
         results += [dist.barrier(group, async_op=True) for group in groups]
         # One side uses a thread, and is late with it, while its main thread waits for the other side.
         if me.rank == 0:
-            helper = threading.Thread(target=lambda: (time.sleep(1), dist.send(torch.ones(1), 1)))
+            helper = threading.Thread(target=lambda: (time.sleep(1), dist.send(torch.ones(1), 1)), daemon=daemon)
             helper.start()
             dist.barrier(me.group("tp"))
             helper.join()
@@ -324,6 +325,27 @@ def test_slow_ranks_and_odd_but_sound_programs_raise_no_alarm(world):
     with warnings.catch_warnings():
         warnings.simplefilter("error", raypar.SlowRankWarning)
         assert world.run(sound) == [True] * 4
+
+
+def test_a_long_healthy_call_with_many_messages_is_never_dumped(world):
+    def dumps():
+        from raypar.comm.flight_recorder import FlightRecorder
+
+        if not hasattr(traffic := FlightRecorder.traffic, "calls"):
+            FlightRecorder.traffic = lambda self: FlightRecorder.traffic.calls.append(1) or traffic(self)
+            FlightRecorder.traffic.calls = []
+        return len(FlightRecorder.traffic.calls)
+
+    def exchange():
+        me = dist.get_rank()
+        time.sleep(0.6 * (me == 0))
+        works = [(dist.irecv if me % 2 else dist.isend)(torch.ones(1), me ^ 1) for _ in range(2000)]
+        assert all(work.wait() for work in works)
+        dist.barrier()
+
+    before = world.run(dumps)
+    world.run(exchange)
+    assert world.run(dumps) == before
 
 
 def test_a_groups_own_timeout_names_the_rank_that_holds_the_others_up(world):

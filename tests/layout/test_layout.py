@@ -200,7 +200,7 @@ def test_strings_as_people_type_them(string):
     assert Layout.parse(string) == Layout(tp=2, pp=4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(
     ("name", "content"),
     [

@@ -206,6 +206,15 @@ def test_the_key_and_the_routes_are_checked(client, address):
         assert web.post("/v1/completions", content=iter([b" " * 2**19] * 3)).status_code == 413
 
 
+def test_the_released_routes_answer(client, address):
+    """The classifier's one route, /classify, is in the next test."""
+    bodies = {"/v1/completions": {"prompt": "a"}, "/v1/chat/completions": {"messages": QUESTION}}
+    with httpx.Client(base_url=address, headers={"Authorization": "Bearer sesame"}, timeout=60) as web:
+        answers = [web.get("/v1/models"), web.get(f"/v1/models/{MODEL}")]
+        answers += [web.post(path, json={"model": MODEL, "max_tokens": 1, **body}) for path, body in bodies.items()]
+    assert [each.json()["object"] for each in answers] == ["list", "model", "text_completion", "chat.completion"]
+
+
 def test_a_classifier_from_the_builder_matches_transformers(address):
     arguments = {"model": CLASSIFIER, "layout": "dp=2", "served_name": "mood"}
     serve.run(
