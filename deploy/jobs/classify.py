@@ -58,7 +58,8 @@ def main() -> int:
     parser.add_argument("--batch-size", type=int, default=16)
     args = parser.parse_args()
     try:
-        lines, layout = read_lines(args.file), raypar.Layout.parse(args.layout)
+        lines = read_lines(args.file)
+        layout = raypar.Layout.parse(args.layout)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if args.batch_size < 1:

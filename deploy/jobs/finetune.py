@@ -30,7 +30,9 @@ class Trainer:
         self.pipeline = nn.pipeline(self.model, microbatches=microbatches)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, fused=True)
         self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "stepping", True))
-        self.checkpoint, self.done, self.stepping = checkpoint, 0, False
+        self.checkpoint = checkpoint
+        self.done = 0
+        self.stepping = False
         if (checkpoint / "checkpoint.json").exists():
             self.done = nn.load(checkpoint, self.model, self.optimizer)["done"]
 
@@ -42,7 +44,8 @@ class Trainer:
         loss = self.pipeline.step({"input_ids": rows})
         nn.clip_grad_norm(self.model, 1.0)
         self.optimizer.step()
-        self.done, self.stepping = self.done + 1, False
+        self.done = self.done + 1
+        self.stepping = False
         return loss
 
     @raypar.one_result
@@ -69,7 +72,8 @@ def batch_of(step: int, tokens: torch.Tensor, args: argparse.Namespace) -> torch
 
 
 def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
-    losses, failures = {}, 0
+    losses = {}
+    failures = 0
     with raypar.launch(args.layout, device=args.device, ranks_per_gpu=args.ranks_per_gpu) as world:
         trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint")
         while True:
@@ -138,7 +142,9 @@ def main() -> int:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
     transformers.logging.disable_progress_bar()
     try:
-        text, args.layout, args.out = read_text(args.file), raypar.Layout.parse(args.layout), args.out.absolute()
+        text = read_text(args.file)
+        args.layout = raypar.Layout.parse(args.layout)
+        args.out = args.out.absolute()
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     except (OSError, ValueError) as error:
         parser.error(str(error))

@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int)
     args = parser.parse_args()
     try:
-        layout, tokenizer = raypar.Layout.parse(args.layout), transformers.AutoTokenizer.from_pretrained(args.model)
+        layout = raypar.Layout.parse(args.layout)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         if args.chat:
             messages = [{"role": "user", "content": args.prompt}]
             prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

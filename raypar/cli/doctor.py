@@ -105,12 +105,11 @@ def _exercise(
             gpus = [each * options["ranks_per_gpu"] for each in gpus]
             layout = Layout.fit(sum(gpus), tp=math.gcd(*gpus))
         elif count > 1:
-            layout, options["placement_group"] = (
-                Layout(dp=count),
-                placement_group([{"CPU": 1}] * count, "STRICT_SPREAD"),
-            )
+            layout = Layout(dp=count)
+            options["placement_group"] = placement_group([{"CPU": 1}] * count, "STRICT_SPREAD")
         else:
-            layout, options["cpus_per_rank"] = Layout(dp=2), 0.5
+            layout = Layout(dp=2)
+            options["cpus_per_rank"] = 0.5
     axes: list[dict[str, Any]] = []
     recovered = None
     try:
@@ -123,10 +122,8 @@ def _exercise(
                         for rank, both in enumerate(zip(small, large, strict=True))
                         if not all(r["correct"] for r in both)
                     ]
-                    latency, bandwidth = (
-                        max(each["seconds"] for each in small),
-                        min(each["bandwidth"] for each in large),
-                    )
+                    latency = max(each["seconds"] for each in small)
+                    bandwidth = min(each["bandwidth"] for each in large)
                     axes.append(
                         {
                             "axis": axis,
@@ -178,7 +175,8 @@ def _show(
         out.print(f"node {node['node']}: {node['cpus']:g} CPUs, {node['gpus']:g} GPUs", style="bold")
         if "error" not in node:
             out.print("  " + ", ".join(f"{name} {node[name] or 'none'}" for name in findings.VERSIONS))
-            devices, shm = ", ".join(sorted(set(node["devices"]))) or "CPU", (node["shm_bytes"] or 0) / 2**30
+            devices = ", ".join(sorted(set(node["devices"]))) or "CPU"
+            shm = (node["shm_bytes"] or 0) / 2**30
             interfaces = f"{node['interface']}, for NCCL {node['nccl_interface'] or 'its own choice'}"
             out.print(f"  devices: {devices}; /dev/shm: {shm:.1f} GiB; interface: {interfaces}")
     table = Table("axis", "ranks", "sum", "latency", "bandwidth", box=None)

@@ -16,7 +16,9 @@ from raypar.layout.model import Layout
 from raypar.layout.picture import layout_picture
 from raypar.layout.text import FORMAT_VERSION
 
-MOST_NODES, MOST_GROUPS, MOST_MEMBERS = 16, 8, 16
+MOST_NODES = 16
+MOST_GROUPS = 8
+MOST_MEMBERS = 16
 COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 
 
@@ -57,7 +59,8 @@ def _document(layout: Layout, ranks_per_node: int) -> dict[str, object]:
 
 
 def _draw(layout: Layout, ranks_per_node: int) -> None:
-    out, size = console(), layout.world_size
+    out = console()
+    size = layout.world_size
     has_experts = layout.ep > 1 or layout.etp is not None
     out.print(
         f"{layout}: {advice.product({axis: layout._size(axis) for axis in DENSE_AXES})} rank{'s' * (size > 1)}",

@@ -29,7 +29,8 @@ def own_speed() -> dict[str, float]:
     """Seconds for one piece of arithmetic here, and for a message to the next rank and back."""
     me = current()
     side = 4096 if me.device.type == "cuda" else 256
-    matrix, message = torch.ones(side, side, device=me.device), torch.ones(1 << 18, device=me.device)
+    matrix = torch.ones(side, side, device=me.device)
+    message = torch.ones(1 << 18, device=me.device)
     found = {"compute": min(times(lambda: matrix @ matrix, 10, me.device))}
 
     def bounce(peer: int, first: bool) -> None:

@@ -41,7 +41,8 @@ class Trial:
 
 def check_recovery(world: World) -> tuple[float | None, list[Finding]]:
     """The seconds from the start of the failed step to the end of the next, if all went well; and else what did not."""
-    trial, size = world.spawn(Trial), world.layout.world_size
+    trial = world.spawn(Trial)
+    size = world.layout.world_size
     trial.step()
     started = time.monotonic()
     try:

@@ -73,7 +73,9 @@ def survey() -> dict[str, Node]:
 
 def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
     """The bundles and strategy of a placement group that another will reserve, when there is room."""
-    nodes, growth, layout = survey(), _growth(), options.layout
+    nodes = survey()
+    growth = _growth()
+    layout = options.layout
     demand = _device_and_demand(options, nodes, growth)[1]
     room = [_room(options, node.total, demand) for node in nodes.values()]
     plan = planning.plan_bundles(
@@ -104,7 +106,8 @@ def _bundles(options: Options, demand: Mapping[str, float], plan: planning.Plan)
 
 
 def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
-    layout, growth = options.layout, _growth()
+    layout = options.layout
+    growth = _growth()
     device, demand = _device_and_demand(options, nodes, growth)
     plan = planning.plan_bundles(
         layout,
@@ -114,7 +117,8 @@ def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str]
     wait = SETTLE_SECONDS
     if plan is None and (largest := max((_room(options, each, demand) for each in growth), default=0)):
         block = planning.bundle_block(layout, options.ranks_per_gpu)
-        plan, wait = planning.Plan(block if largest >= block else 1, "PACK"), options.start_timeout
+        plan = planning.Plan(block if largest >= block else 1, "PACK")
+        wait = options.start_timeout
         tell(f"Waiting up to {wait:g} s for the autoscaler. {_shortage(options, demand, nodes)}")
     if plan is not None:
         name = f"{GROUP_PREFIX}{options.name}:{time.time_ns():x}"
@@ -133,10 +137,12 @@ def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str]
 
 
 def _in_given_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
-    group, layout = options.placement_group, options.layout
+    group = options.placement_group
+    layout = options.layout
     if placement_group_table(group).get("state") == "REMOVED" or not group.wait(options.start_timeout):
         return Shortage("The given placement_group is not ready: it was removed, or the cluster cannot hold it.", True)
-    specs, homes = group.bundle_specs, placement_group_table(group)["bundles_to_node_id"]
+    specs = group.bundle_specs
+    homes = placement_group_table(group)["bundles_to_node_id"]
     device = planning.choose_device(options, any(spec.get("GPU") for spec in specs))
     shares_cores = all(node.embedded for node in nodes.values()) and specs[-1].get("CPU", 1) % 1 > 0
     demand = planning.rank_demand(options, device, shares_cores)

@@ -61,7 +61,8 @@ def capacity(resources: Mapping[str, float], demand: Mapping[str, float], ranks_
 
 def plan_bundles(layout: Geometry, capacities: Sequence[int], ranks_per_gpu: int = 1) -> Plan | None:
     """Choose bundles that hold whole tp groups, if the nodes allow it. None if the ranks do not fit at all."""
-    size, block = layout.world_size, bundle_block(layout, ranks_per_gpu)
+    size = layout.world_size
+    block = bundle_block(layout, ranks_per_gpu)
     if max(capacities, default=0) >= size:
         return Plan(1, "STRICT_PACK")
     if sum(each // block * block for each in capacities) >= size:
@@ -76,7 +77,8 @@ def bundle_block(layout: Geometry, ranks_per_gpu: int) -> int:
 
 def fill_bundles(layout: Geometry, room: Mapping[str, Sequence[int]]) -> list[int] | None:
     """Pick a bundle of a given placement group for each rank. `room` lists, by node, a bundle per rank that fits."""
-    size, block = layout.world_size, layout._dense().span("tp")
+    size = layout.world_size
+    block = layout._dense().span("tp")
     nodes = sorted(room.values(), key=len, reverse=True)
     whole = [index for slots in nodes for index in slots[: len(slots) // block * block]]
     spare = [index for slots in nodes for index in slots[len(slots) // block * block :]]
@@ -88,7 +90,9 @@ def number_ranks(
 ) -> list[tuple[int, Assignment]]:
     """Number the placed actors by node and then GPU. Returns, in rank order, each one's index and assignment."""
     layout = options.layout
-    block, dense, expert = layout._dense().span("tp"), layout._dense(), layout._expert()
+    block = layout._dense().span("tp")
+    dense = layout._dense()
+    expert = layout._expert()
     by_node: defaultdict[str, list[int]] = defaultdict(list)
     for index, location in enumerate(locations):
         by_node[location.node_id].append(index)

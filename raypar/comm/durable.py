@@ -44,8 +44,11 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
 
     def allreduce(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
         if type(opts) is not c10d.AllreduceOptions or type(tensors) is not list:
-            tensors, opts = _listed(tensors), _options(c10d.AllreduceOptions, opts, **short)
-        op, blocking, seconds = reduction(opts.reduceOp), not opts.asyncOp, opts.timeout.total_seconds()
+            tensors = _listed(tensors)
+            opts = _options(c10d.AllreduceOptions, opts, **short)
+        op = reduction(opts.reduceOp)
+        blocking = not opts.asyncOp
+        seconds = opts.timeout.total_seconds()
         is_plain = blocking and len(tensors) == 1 and type(tensors[0]) is Tensor
         if is_plain and self.router.planned_all_reduce(tensors[0], op, seconds):
             return Finished(tensors)
@@ -58,23 +61,28 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         return self._reducing(operation, opts, "all_reduce_coalesced", shapes(tensors))
 
     def broadcast(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
-        tensors, opts = _listed(tensors), _options(c10d.BroadcastOptions, opts, **short)
+        tensors = _listed(tensors)
+        opts = _options(c10d.BroadcastOptions, opts, **short)
         operation = Operation(lambda on: on.broadcast(tensors, opts), tensors, not opts.asyncOp)
         return self._issue(operation, opts, "broadcast", f"{shapes(tensors)}, {self._root(opts)}")
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, **short: Any) -> dist.Work:
-        tensors, opts = _listed(tensors), _options(c10d.ReduceOptions, opts, op=op, **short)
+        tensors = _listed(tensors)
+        opts = _options(c10d.ReduceOptions, opts, op=op, **short)
         operation = Operation(lambda on: on.reduce(tensors, opts), tensors, not opts.asyncOp, reduction(opts.reduceOp))
         details = f"{shapes(tensors)}, {operation.reduce_op}, {self._root(opts)}"
         return self._issue(operation, opts, "reduce", details)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
-        outputs, inputs, opts = _nested(outputs), _listed(inputs), _options(c10d.AllgatherOptions, opts, **short)
+        outputs = _nested(outputs)
+        inputs = _listed(inputs)
+        opts = _options(c10d.AllgatherOptions, opts, **short)
         operation = Operation(lambda on: on.allgather(outputs, inputs, opts), outputs[0], not opts.asyncOp)
         return self._issue(operation, opts, "all_gather", shapes(outputs[0]))
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> dist.Work:
-        opts, flat = _options(c10d.AllgatherOptions, opts), [tensor for each in outputs for tensor in each]
+        opts = _options(c10d.AllgatherOptions, opts)
+        flat = [tensor for each in outputs for tensor in each]
         operation = Operation(lambda on: on.allgather_coalesced(outputs, inputs, opts), flat, not opts.asyncOp)
         return self._issue(operation, opts, "all_gather_coalesced", shapes(inputs))
 
@@ -93,7 +101,9 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         return self._issue(operation, opts, "all_gather_into_tensor_coalesced", into(inputs, outputs))
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
-        outputs, inputs, opts = _nested(outputs), _listed(inputs), _options(c10d.GatherOptions, opts, **short)
+        outputs = _nested(outputs)
+        inputs = _listed(inputs)
+        opts = _options(c10d.GatherOptions, opts, **short)
         results = outputs[0] if outputs else inputs
         operation = Operation(lambda on: on.gather(outputs, inputs, opts), results, not opts.asyncOp)
         operation.pattern = f"to {opts.rootRank}"
@@ -105,13 +115,17 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         return self.gather(parts, [input], opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
-        outputs, inputs, opts = _listed(outputs), _nested(inputs), _options(c10d.ScatterOptions, opts, **short)
+        outputs = _listed(outputs)
+        inputs = _nested(inputs)
+        opts = _options(c10d.ScatterOptions, opts, **short)
         operation = Operation(lambda on: on.scatter(outputs, inputs, opts), outputs, not opts.asyncOp)
         operation.pattern = f"from {opts.rootRank}"
         return self._issue(operation, opts, "scatter", f"{shapes(outputs)}, {self._root(opts)}")
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
-        outputs, inputs, opts = _listed(outputs), _nested(inputs), _options(c10d.ReduceScatterOptions, opts, **short)
+        outputs = _listed(outputs)
+        inputs = _nested(inputs)
+        opts = _options(c10d.ReduceScatterOptions, opts, **short)
         operation = Operation(lambda on: on.reduce_scatter(outputs, inputs, opts), outputs, not opts.asyncOp)
         return self._reducing(operation, opts, "reduce_scatter", shapes(inputs[0]))
 

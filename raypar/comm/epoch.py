@@ -55,7 +55,8 @@ class Epoch:
     """Owns every socket and transport, so that one `abort` wakes every wait on the host."""
 
     def __init__(self, site: Site, number: int) -> None:
-        self.site, self.number = site, number
+        self.site = site
+        self.number = number
         self.recorder = FlightRecorder(site.rank)
         self.aborted = False
         self.fault: str | None = None  # Why a collective was cut short here, once the program has been told.
@@ -146,7 +147,8 @@ class Epoch:
             if self.aborted:
                 return
             self.aborted = True
-            peers, parts = list(self._sockets), list(self._parts)
+            peers = list(self._sockets)
+            parts = list(self._parts)
             self.changed.notify_all()
         for peer in peers:
             sockets.hang_up(peer)

@@ -18,7 +18,9 @@ class Fabric:
     stale = False  # Whether `catch_up` is due.
 
     def __init__(self, site: Site, timeout: float, collectives: str) -> None:
-        self.site, self.timeout, self.collectives = site, timeout, collectives
+        self.site = site
+        self.timeout = timeout
+        self.collectives = collectives
         self._begin(0)
         self._endpoint = sockets.Endpoint(site.host, site.node, site.secret, self._admit)
         site.announce(self._endpoint.address)
@@ -51,16 +53,20 @@ class Fabric:
 
     def _begin(self, number: int) -> None:
         epoch = Epoch(self.site, number)
-        p2p, connections = P2P(epoch), Connections(epoch)
+        p2p = P2P(epoch)
+        connections = Connections(epoch)
         epoch.own(p2p)
         epoch.own(connections)
-        self.p2p, self.connections, self.epoch = p2p, connections, epoch
+        self.p2p = p2p
+        self.connections = connections
+        self.epoch = epoch
 
     def _admit(self, peer: socket.socket, hello: bytes) -> None:
         self._greet(peer, *sockets.PEER_HELLO.unpack(hello))
 
     def _greet(self, peer: socket.socket, number: int, group: int, rank: int, purpose: int) -> None:
-        epoch, p2p = self.epoch, self.p2p
+        epoch = self.epoch
+        p2p = self.p2p
         if number != epoch.number:
             peer.close()
         elif purpose == sockets.MESSAGES:

@@ -96,8 +96,10 @@ class Groups:
         group, times = self._made.get(name, (None, 0))
         if group is not None and self.is_alive(group):
             return group
-        store, index = c10d._world.pg_map[self.world][1], members.index(self.world.rank())
-        backend, bound = dist.Backend("gloo" if on_host else self.backend), self.world.bound_device_id
+        store = c10d._world.pg_map[self.world][1]
+        index = members.index(self.world.rank())
+        backend = dist.Backend("gloo" if on_host else self.backend)
+        bound = self.world.bound_device_id
         self.world.bound_device_id = None  # Else torch splits the default communicator, which takes every rank.
         try:
             made: dist.ProcessGroup = c10d._new_process_group_helper(
@@ -160,7 +162,8 @@ class Groups:
         # Ranks that sit out make no groups, so each width counts its own, from a number that no other reaches.
         self._counts[self._narrowed_to] = c10d._world.group_count
         start = digest(f"{size} {self.fabric and self.fabric.epoch.number}")
-        c10d._world.group_count, self._narrowed_to = self._counts.pop(size, start), size
+        c10d._world.group_count = self._counts.pop(size, start)
+        self._narrowed_to = size
         c10d._update_default_pg(default)
 
 
@@ -179,7 +182,8 @@ def make_all_durable(fabric: Fabric) -> None:
     def durable_helper(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         given = bound.arguments
-        asked, config = given["backend"], c10d.BackendConfig(given["backend"])
+        asked = given["backend"]
+        config = c10d.BackendConfig(given["backend"])
         kinds = set(config.get_device_backend_map().values())
         if not kinds <= {"gloo", "nccl"} or ("nccl" in kinds and backend_for(fabric.site.device.type) != "nccl"):
             return helper(*args, **kwargs)

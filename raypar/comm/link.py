@@ -33,11 +33,13 @@ class LinkFabric(Fabric):
             self._reach(self.site.store.add("epoch", 0))
         except RuntimeError:
             self.abort("")
-        self.used, self.stale = self.epoch, False
+        self.used = self.epoch
+        self.stale = False
 
     def abort(self, why: str) -> None:
         """End the epoch on both sides, unless the other has."""
-        epoch, store = self.epoch, self.site.store
+        epoch = self.epoch
+        store = self.site.store
         if not epoch.aborted:
             with contextlib.suppress(RuntimeError):
                 if store.add("epoch", 0) == epoch.number:

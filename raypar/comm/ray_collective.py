@@ -47,7 +47,8 @@ def open_group(name: str, rank: int, size: int, carrier: Carrier, barrier: Calla
     if not collective.is_group_initialized(name):
         collective.init_collective_group(size, rank, BACKEND, name)
     handle = collective.get_group_handle(name)
-    handle.carrier, handle.wait_for_all = carrier, barrier
+    handle.carrier = carrier
+    handle.wait_for_all = barrier
     return name
 
 
@@ -103,7 +104,8 @@ class TorchCarrier:
 
     def __init__(self, group: dist.ProcessGroup, wait: Callable[[dist.Work], None] | None = None) -> None:
         """`wait` waits for a collective."""
-        self._group, self._wait = group, wait or _wait
+        self._group = group
+        self._wait = wait or _wait
         self._batch: list[dist.Work] | None = None
 
     def all_reduce(self, tensor: Tensor, op: dist.ReduceOp) -> None:

@@ -68,7 +68,7 @@ class Router:
         return backend.barrier(record, blocking)
 
     def planned_all_reduce(self, tensor: torch.Tensor, op: str, seconds: float = 0.0) -> bool:
-        """Run a blocking all-reduce by the CPU's short way, if two like it have run. Peers may take either way."""
+        """Run a blocking all-reduce from the CPU's plan cache, if that has its shape. Peers need not do the same."""
         cpu = self._cpu
         if cpu is None or self.fabric.stale or self._epoch is not self.fabric.epoch:
             return False
@@ -81,7 +81,8 @@ class Router:
         if index is not None and not 0 <= index < len(self.group.members):
             raise ValueError(f"The {self.group.label} group has {len(self.group.members)} ranks, so no rank {index}.")
         self._current()
-        tensor, me = tensors[0], self.fabric.site.rank
+        tensor = tensors[0]
+        me = self.fabric.site.rank
         on_nccl = self._is_for_nccl(tensor.device)
         if tensor.layout != torch.strided or not (on_nccl or tensor.is_cpu):
             raise ValueError(f"A group can {op} only dense tensors, and CUDA tensors only if it is an NCCL group.")

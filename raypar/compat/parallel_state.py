@@ -91,12 +91,16 @@ def initialize_model_parallel(
     for kind in _EAGER:  # Torch's own groups connect as they are made, and later only some ranks may ask.
         if len(layout.group_of(rank.rank, kind)) > 1:
             rank.group(kind)
-    _state.rank, _state.destroyed, _state.virtual_rank = rank, False, None
+    _state.rank = rank
+    _state.destroyed = False
+    _state.virtual_rank = None
 
 
 def destroy_model_parallel() -> None:
     """Forget the sizes. The groups belong to the rank, which uses them again."""
-    _state.rank, _state.destroyed, _state.virtual_rank = None, True, None
+    _state.rank = None
+    _state.destroyed = True
+    _state.virtual_rank = None
 
 
 def model_parallel_is_initialized() -> bool:
@@ -316,7 +320,9 @@ def is_rank_in_position_embedding_group() -> bool:
 
 
 def _reset() -> None:
-    _state.rank, _state.destroyed, _state.virtual_rank = None, False, None
+    _state.rank = None
+    _state.destroyed = False
+    _state.virtual_rank = None
 
 
 def _known() -> Rank | None:

@@ -93,10 +93,12 @@ def get_data_parallel_rank() -> int:
 
 def broadcast_data(keys: Iterable[str], data: Mapping[str, torch.Tensor] | None, dtype: torch.dtype) -> Any:
     """Give every rank of the tp group its first rank's tensors, on its own device. The others may pass None."""
-    me, keys = parallel_state._known(), list(keys)
+    me = parallel_state._known()
+    keys = list(keys)
     if me is None or me.layout.tp == 1:
         return data
-    group, source = me.group("tp"), me.layout.group_of(me.rank, "tp")[0]
+    group = me.group("tp")
+    source = me.layout.group_of(me.rank, "tp")[0]
     # A fault in the data goes to the peers too, so that none is left waiting.
     header: list[Any] = [None]
     if me.rank == source:

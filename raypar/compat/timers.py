@@ -43,7 +43,8 @@ class Timer:
         return self
 
     def reset(self) -> None:
-        self._total, self._since = 0.0, None
+        self._total = 0.0
+        self._since = None
 
     def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
         """Seconds so far on this rank. A running timer goes on."""

@@ -16,10 +16,13 @@ class WorldConfig:
         self, tensor_parallelism: int = 1, pipeline_parallelism: int = 1, rank: int = 0, gpus_per_node: int = 8
     ) -> None:
         self._layout = layout = Layout(tp=tensor_parallelism, pp=pipeline_parallelism)
-        self.rank, self.size = layout._rank(rank), layout.world_size
+        self.rank = layout._rank(rank)
+        self.size = layout.world_size
         self.gpus_per_node = whole_number("gpus_per_node", gpus_per_node)
-        self.tensor_parallelism, self.pipeline_parallelism = layout.tp, layout.pp
-        self.tensor_parallel_rank, self.pipeline_parallel_rank = layout.coords(rank).tp, layout.coords(rank).pp
+        self.tensor_parallelism = layout.tp
+        self.pipeline_parallelism = layout.pp
+        self.tensor_parallel_rank = layout.coords(rank).tp
+        self.pipeline_parallel_rank = layout.coords(rank).pp
         self.tensor_parallel_group = layout.group_of(rank, "tp")
         self.pipeline_parallel_group = layout.group_of(rank, "pp")
 

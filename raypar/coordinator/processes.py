@@ -45,7 +45,8 @@ class Processes:
         self, coordinator: Actor[GivesCommands], group: int, never: Ref[None], tell: Callable[[str], None]
     ) -> None:
         """Start the actors, number them, and broadcast the partition. `never` is a ref that never becomes ready."""
-        options, device = self._options, self._reservation.device
+        options = self._options
+        device = self._reservation.device
         deadline = time.monotonic() + options.start_timeout
         self.workers = self._create_actors()
         placed = await self._from_all(

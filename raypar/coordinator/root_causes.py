@@ -30,7 +30,8 @@ class RootCauses:
         self._axes = [axis for axis in ("tp", "cp", "dp", "pp", "ep") if getattr(layout, axis) > 1]
 
     def who(self, rank: int) -> str:
-        info, coords = self._infos[rank], self._layout.coords(rank)
+        info = self._infos[rank]
+        coords = self._layout.coords(rank)
         return f"{rank} ({''.join(f'{axis}={getattr(coords, axis)}, ' for axis in self._axes)}node {info.node})"
 
     def raised(self, failures: Mapping[int, Failure]) -> RankError:

@@ -1,4 +1,4 @@
-"""Small messages between processes on one node.
+"""Doorbells: one process on a node wakes another, and hands it a small header.
 
 Each ordered pair has a POSIX semaphore and two places for a header, in the sender's shared memory. POSIX counts
 `sem_post` and a successful wait as synchronising memory, so this holds on any processor.

@@ -34,7 +34,9 @@ class Endpoint:
     """Accepts connections in the background. `greet` gets each that knows the secret, in a thread that it may keep."""
 
     def __init__(self, host: str, node: str, secret: bytes, greet: Callable[[socket.socket, bytes], None]) -> None:
-        self._secret, self._greet, self._listeners = secret, greet, [listen(host)]
+        self._secret = secret
+        self._greet = greet
+        self._listeners = [listen(host)]
         if sys.platform == "linux":
             self._listeners.append(socket.socket(socket.AF_UNIX))
             self._listeners[1].bind("")

@@ -68,7 +68,8 @@ class Geometry:
         >>> Layout(tp=2, dp=2).group_of(3, "dp")
         [1, 3]
         """
-        rank, names = self._rank(rank), self._axes(axes)
+        rank = self._rank(rank)
+        names = self._axes(axes)
         if names[0] not in EMBEDDINGS:
             return self._grid_of(names).members(rank, names)
         pipeline = self._dense().members(rank, ["pp"])
@@ -77,7 +78,9 @@ class Geometry:
 
     def coords(self, rank: int) -> Coords:
         """Return a rank's index along every axis."""
-        rank, dense, expert = self._rank(rank), self._dense(), self._expert()
+        rank = self._rank(rank)
+        dense = self._dense()
+        expert = self._expert()
         return Coords(*((dense if axis in DENSE_AXES else expert).position(rank, axis) for axis in Coords._fields))
 
     def ranks(self, **coords: int) -> list[int]:
@@ -91,7 +94,8 @@ class Geometry:
 
         wanted = np.ones(self.world_size, dtype=bool)
         for axis, written in fields.named(coords.items(), Coords._fields, "axis").items():
-            index, size = fields.whole_number(axis, written, least=0), self._size(axis)
+            index = fields.whole_number(axis, written, least=0)
+            size = self._size(axis)
             if index >= size:
                 raise LayoutError(f"{axis}={index} is outside {self}, where {axis} runs from 0 to {size - 1}.")
             wanted &= self._positions(axis) == index

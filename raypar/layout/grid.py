@@ -36,7 +36,8 @@ class Grid(NamedTuple):
 
     def members(self, rank: int, axes: Collection[str]) -> list[int]:
         """The ranks that differ from `rank` only along `axes`, in time proportional to their number."""
-        found, stride = [rank], 1
+        found = [rank]
+        stride = 1
         for axis, size in self.dims:
             if axis in axes:
                 own = rank // stride % size
@@ -46,7 +47,8 @@ class Grid(NamedTuple):
 
     def line(self, rank: int, axis: str) -> Sequence[int]:
         """`members` along one axis, in constant time and space unless the axis owns several dimensions."""
-        own, stride = [], 1
+        own = []
+        stride = 1
         for name, size in self.dims:
             if name == axis:
                 first = rank - rank // stride % size * stride
@@ -56,7 +58,9 @@ class Grid(NamedTuple):
 
     def position(self, rank: int, axis: str) -> int:
         """Where `rank` stands along `axis`. Works on an array of ranks too."""
-        index, weight, stride = 0, 1, 1
+        index = 0
+        weight = 1
+        stride = 1
         for name, size in self.dims:
             if name == axis:
                 index = index + rank // stride % size * weight
@@ -66,7 +70,8 @@ class Grid(NamedTuple):
 
     def span(self, axis: str) -> int:
         """The length of the runs of consecutive ranks that no group of `axis` leaves."""
-        span, stride = 1, 1
+        span = 1
+        stride = 1
         for name, size in self.dims:
             stride *= size
             if name == axis and size > 1:

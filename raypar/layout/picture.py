@@ -34,7 +34,8 @@ def layout_picture(layout: Geometry, ranks_per_node: int = 8) -> str:
 def ranks_picture(
     layout: Geometry, nodes: Mapping[str, Sequence[int]], more: Sequence[Band], note: str, name: str = ""
 ) -> str:
-    size, drawing = layout.world_size, Drawing()
+    size = layout.world_size
+    drawing = Drawing()
     title = f"{name}{': ' * bool(name)}{layout}"
     product = advice.product({axis: layout._size(axis) for axis in DENSE_AXES})
     notes = [f"{product} rank{'s' * (size > 1)}", note, f"the first {MOST_DRAWN:,} are drawn" * (size > MOST_DRAWN)]
@@ -49,7 +50,8 @@ def ranks_picture(
 
 
 def _groups(layout: Geometry, axis: str) -> Band:
-    grid, count = layout._grid_of((axis,)), layout._size(axis)
+    grid = layout._grid_of((axis,))
+    count = layout._size(axis)
     stride = grid.span(axis) // count
     numbers: dict[int, int] = {}
     firsts = (grid.line(rank, axis)[0] for rank in range(min(layout.world_size, MOST_DRAWN)))
@@ -72,7 +74,8 @@ def _labelled(drawing: Drawing, nodes: Mapping[str, Sequence[int]], bands: Seque
     """A column per rank, and a row per band."""
     step = max([34, *(len(label) * LETTER + 12 for band in bands for label in band.labels)])
     left = max([5, *(len(band.name) + 1 for band in bands)]) * LETTER + 4
-    across, height = max(1, int((WIDTH - left - 12) // step)), 42 + 22 * len(bands)
+    across = max(1, int((WIDTH - left - 12) // step))
+    height = 42 + 22 * len(bands)
     x, y = WIDTH + 0.0, top - height - 8
     for node, ranks in nodes.items():
         for part in (ranks[at : at + across] for at in range(0, len(ranks), across)):
@@ -107,7 +110,8 @@ def _panels(drawing: Drawing, nodes: Mapping[str, Sequence[int]], bands: Sequenc
         )
         y += 19
         for index, (node, ranks) in enumerate(strips):
-            x, top = 46 + index % across * (longest * step + gap), y + index // across * 12
+            x = 46 + index % across * (longest * step + gap)
+            top = y + index // across * 12
             if index % across == 0:
                 drawing.text(40, top + 8, str(ranks[0]), size=9, anchor="end")
             for column, rank in enumerate(ranks):

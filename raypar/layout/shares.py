@@ -20,6 +20,7 @@ def partition_layers(n: int, pp: int, vpp: int | None = None) -> list[list[range
     >>> partition_layers(7, pp=2, vpp=2)
     [[range(0, 2), range(4, 6)], [range(2, 4), range(6, 7)]]
     """
-    n, pp = whole_number("n", n, least=0), whole_number("pp", pp)
+    n = whole_number("n", n, least=0)
+    pp = whole_number("pp", pp)
     chunks = [range(*bounds) for bounds in share_bounds(n, pp * whole_number("vpp", 1 if vpp is None else vpp))]
     return [chunks[stage::pp] for stage in range(pp)]

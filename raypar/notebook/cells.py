@@ -27,7 +27,8 @@ def compile_cell(source: str, name: str) -> list[CodeType]:
     """Its statements, and then its last expression unless a semicolon hides that."""
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     tree: Any = compile(source, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
-    last, parts = tree.body[-1] if tree.body else None, [(tree, "exec")]
+    last = tree.body[-1] if tree.body else None
+    parts = [(tree, "exec")]
     if isinstance(last, ast.Expr):
         after = source.encode().splitlines()[(last.end_lineno or 1) - 1][last.end_col_offset :]
         if b";" not in after.partition(b"#")[0]:

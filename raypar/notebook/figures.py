@@ -13,7 +13,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from raypar.notebook import wire
 
-FigureCanvas, FigureManager = FigureCanvasAgg, FigureManagerBase
+FigureCanvas = FigureCanvasAgg
+FigureManager = FigureManagerBase
 
 
 def show(*args: Any, **kwargs: Any) -> None:

@@ -94,7 +94,9 @@ def _merged(entries: list[_Entry], lines: Sequence[str], ranks: list[int]) -> li
         if later:
             index = later.popleft()
             entries[index].ranks += ranks
-            merged, own, done = [*merged, *_in_turns(entries[done:index] + own), entries[index]], [], index + 1
+            merged = [*merged, *_in_turns(entries[done:index] + own), entries[index]]
+            own = []
+            done = index + 1
         else:
             own.append(_Entry(line, list(ranks)))
     return merged + _in_turns(entries[done:] + own)
@@ -102,7 +104,8 @@ def _merged(entries: list[_Entry], lines: Sequence[str], ranks: list[int]) -> li
 
 def _in_turns(entries: list[_Entry]) -> list[_Entry]:
     """Sorted by how far its ranks have come. That keeps every rank's order."""
-    reached, turns = Counter[int](), {}
+    reached = Counter[int]()
+    turns = {}
     for each in entries:
         turns[each] = max(reached[rank] for rank in each.ranks) + 1
         dict.update(reached, dict.fromkeys(each.ranks, turns[each]))

@@ -32,7 +32,8 @@ class RayparMagics(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self._name = f"notebook-{uuid.uuid4().hex[:6]}"  # Its own, so that it never replaces another notebook's world.
+        # A name of its own, so that it never replaces another notebook's world.
+        self._name = f"notebook-{uuid.uuid4().hex[:6]}"
         self._chosen: World | None = None
         self._namespaces: dict[str, Handle] = {}  # By the identity of a set of ranks: their layouts share one.
 

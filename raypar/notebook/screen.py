@@ -30,7 +30,8 @@ class Screen:
         self._handles: dict[Any, Any] = {}
 
     def write(self, rank: int, output: Output) -> None:
-        for number, data in sorted(output, reverse=True):  # Which came first is lost; a cell's result comes last.
+        # The order between the two streams is lost. Errors go first, so that a cell's result is last.
+        for number, data in sorted(output, reverse=True):
             if number != 1:
                 self._add_text(rank, number, data)
                 continue

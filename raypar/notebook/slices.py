@@ -22,13 +22,15 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
     from raypar.nn.core.shards import shards_of
 
     if isinstance(value, torch.nn.Module):
-        tensor, shard = getattr(value, "weight", None), shards_of(value).get("weight")
+        tensor = getattr(value, "weight", None)
+        shard = shards_of(value).get("weight")
     else:
         models = [
             each for each in variables if isinstance(each, torch.nn.Module) and isinstance(value, torch.nn.Parameter)
         ]
         found = ((layer, *named) for model in models for layer in model.modules() for named in shards_of(layer).items())
-        tensor, shard = value, next((shard for layer, name, shard in found if getattr(layer, name) is value), None)
+        tensor = value
+        shard = next((shard for layer, name, shard in found if getattr(layer, name) is value), None)
     if tensor is None or not (shard or is_dtensor(tensor)) or not tensor.ndim or not tensor.numel():
         return None
     held = Held(tensor, shard)
@@ -44,7 +46,8 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
 def slices_picture(by_rank: Mapping[int, Mapping[str, Any]]) -> tuple[str, str]:
     """The SVG, and the same in words."""
     first = next(iter(by_rank.values()))
-    shape, boxes = first["shape"], [(rank, box) for rank, each in sorted(by_rank.items()) for box in each["boxes"]]
+    shape = first["shape"]
+    boxes = [(rank, box) for rank, each in sorted(by_rank.items()) for box in each["boxes"]]
     cuts = [sorted({0, size, *(edge for _, box in boxes for edge in box[dim])}) for dim, size in enumerate(shape)]
     dims = sorted(sorted(range(len(shape)), key=lambda dim: -len(cuts[dim]))[:2])
     rows = list(itertools.pairwise(cuts[dims[0]]))[:MOST_CUTS] if len(dims) == 2 else [(0, 1)]
@@ -65,7 +68,8 @@ def slices_picture(by_rank: Mapping[int, Mapping[str, Any]]) -> tuple[str, str]:
             (max(22, 150 * (b - a) / shape[dims[0]] * (len(dims) - 1)) for a, b in rows), initial=40.0
         )
     ]
-    drawing, cut_short = Drawing(), any(len(cuts[dim]) - 1 > MOST_CUTS for dim in dims)
+    drawing = Drawing()
+    cut_short = any(len(cuts[dim]) - 1 > MOST_CUTS for dim in dims)
     axes = f"; down: dim {dims[0]}, across: dim {dims[1]}" if len(shape) > 2 else ""
     drawing.text(1, 14, first["title"] + axes + f"; the first {MOST_CUTS} slices" * cut_short, size=13, bold=True)
     for x, edge in zip(xs, cuts[dims[-1]], strict=False):
@@ -74,7 +78,8 @@ def slices_picture(by_rank: Mapping[int, Mapping[str, Any]]) -> tuple[str, str]:
         drawing.text(52, y + 7 - 6 * (y > ys[0]), str(edge), anchor="end")
     for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
         name, where = cells[row, column]
-        fill, shown = colour(names.index(name)) if name else BLANK, name if len(name) <= 24 else f"{name[:21]}..."
+        fill = colour(names.index(name)) if name else BLANK
+        shown = name if len(name) <= 24 else f"{name[:21]}..."
         drawing.box(xs[j], ys[i], xs[j + 1] - xs[j] - 2, ys[i + 1] - ys[i] - 2, fill, shown, f"[{where}] {name}")
     words = "\n".join([first["title"], *(f"  [{where}] on {name}" for name, where in cells.values() if name)])
     return drawing.finish(first["title"]), words

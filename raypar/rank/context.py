@@ -131,7 +131,8 @@ class Rank:
         group: Any = self.group(*axes)
         if not isinstance(group, dist.ProcessGroup):
             raise UsageError(f"Rank {self.rank} is not in the {axes[0]} group.")
-        groups, label = self._process.groups, "-".join(self._geometry._axes(axes)) if axes else "world"
+        groups = self._process.groups
+        label = "-".join(self._geometry._axes(axes)) if axes else "world"
         name = f"raypar-{group.group_name}"
         if name not in self._ray_groups:
             if groups.backend == "nccl" and groups.fabric and groups.fabric.collectives != "ray":

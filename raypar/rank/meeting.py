@@ -33,7 +33,8 @@ class Meeting:
     """The store that a job's processes share. It outlives their process groups."""
 
     def __init__(self, launch: Launch, timeout: float) -> None:
-        self.launch, self._pid = launch, os.getpid()
+        self.launch = launch
+        self._pid = os.getpid()
         self._note: Path | None = None
         self._lifelines: list[socket.socket] = []
         self._leaving = False
@@ -111,7 +112,8 @@ class Meeting:
             sockets.background(self._watch, peer, 0)
             return
         # The others come by the same name as to the store, which here may stand for loopback.
-        listener, secret = sockets.listen("127.0.0.1" if self.launch.one_node else ""), secrets.token_bytes(16)
+        listener = sockets.listen("127.0.0.1" if self.launch.one_node else "")
+        secret = secrets.token_bytes(16)
         self.store.set("lifeline", secret + str(listener.getsockname()[1]).encode())  # type: ignore[arg-type]
 
         def admit(peer: socket.socket) -> None:

@@ -54,7 +54,8 @@ def _reset_ddp(model: Any) -> None:
 
 
 def _reset_fsdp(model: Any) -> None:
-    groups, root = list(_fsdp_groups(model)), model._get_fsdp_state()
+    groups = list(_fsdp_groups(model))
+    root = model._get_fsdp_state()
     for group in groups:
         group._all_gather_result = None  # Torch's reset would wait for it, and it was aborted.
     if hasattr(model, "reset_iter_state"):
@@ -68,7 +69,8 @@ def _reset_fsdp(model: Any) -> None:
         group._partial_reduce_output = group._all_reduce_state = None
     root._comm_ctx.all_gather_state = root._comm_ctx.reduce_scatter_state = None
     root._comm_ctx.post_forward_order.clear()
-    root._state_ctx.iter_forward_root, root._state_ctx.post_backward_final_callback_queued = None, False
+    root._state_ctx.iter_forward_root = None
+    root._state_ctx.post_backward_final_callback_queued = False
 
 
 def _drop_unreduced_gradients(group: Any) -> None:

@@ -17,7 +17,8 @@ def run_script(target: str, is_module: bool, args: Sequence[str]) -> None:
     sys.argv = [target, *args]
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(target)))
     _note_hard_exits()
-    threads, handlers = set(threading.enumerate()), _collect_exit_handlers()
+    threads = set(threading.enumerate())
+    handlers = _collect_exit_handlers()
     try:
         if is_module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
@@ -28,7 +29,8 @@ def run_script(target: str, is_module: bool, args: Sequence[str]) -> None:
             raise
     # The process is about to be killed. Do first what Python does at exit, which flushes files and ends uploads.
     for thread in set(threading.enumerate()) - threads:
-        if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):  # Those wait for work for ever.
+        # Their idle threads would never end by themselves.
+        if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):
             thread.join()
     for handler in reversed(handlers):
         handler()
@@ -52,7 +54,8 @@ def _collect_exit_handlers() -> list[Callable[[], object]]:
 
 def _note_hard_exits() -> None:
     """Ray does not report a worker's exit status, so leave it in the output, which is read after a death."""
-    hard_exit, pid = os._exit, os.getpid()
+    hard_exit = os._exit
+    pid = os.getpid()
 
     def noted_exit(status: int) -> NoReturn:
         if os.getpid() == pid:

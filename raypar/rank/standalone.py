@@ -40,7 +40,8 @@ def init(
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
     """
     launchers.require_device(device)
-    known, (rank, size) = live_rank(), place()
+    known = live_rank()
+    (rank, size) = place()
     if layout is None:
         layout = known.layout if known and known.world_size == size else Layout(dp=size)
     layout = as_layout(layout)
@@ -92,7 +93,7 @@ def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, s
     else:
         base = meet(timeout=timeout).store
         device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-    # Every forming needs fresh keys. Ranks that sat some out still agree, since each seat counts its own uses.
+    # Each new set of groups needs fresh keys. They are counted per rank and size, so ranks that sat out agree.
     store = dist.PrefixStore(f"raypar/{size}/{base.add(f'raypar/seat/{size}/{rank}', 1)}", base)
     node = os.environ.get("GROUP_RANK") if "TORCHELASTIC_RUN_ID" in os.environ else None
     store.set(f"node/{rank}", f"{secrets.randbits(63)} {node or socket.gethostname()}")
@@ -100,7 +101,8 @@ def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, s
         *(each.split(b" ", 1) for each in store.multi_get([f"node/{r}" for r in range(size)])), strict=True
     )
     neighbours = tuple(peer for peer in range(size) if nodes[peer] == nodes[rank])
-    local_rank, node_rank = neighbours.index(rank), list(dict.fromkeys(nodes)).index(nodes[rank])
+    local_rank = neighbours.index(rank)
+    node_rank = list(dict.fromkeys(nodes)).index(nodes[rank])
     index = 0
     if device == "cuda" and torch.cuda.is_available():
         index = launchers.gpu_index(local_rank, len(neighbours), torch.cuda.device_count(), os.environ)

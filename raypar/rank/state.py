@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from raypar.rank.meeting import Meeting
 
 _current: Rank | None = None
-_meeting: Meeting | None = None  # Its way to its peers where there is no Ray.
+_meeting: Meeting | None = None  # This rank's connection to its peers where there is no Ray.
 
 
 def current() -> Rank:

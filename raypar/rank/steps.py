@@ -16,7 +16,8 @@ class Steps:
     """
 
     def __init__(self, iterator: Iterator[Any], device_type: str) -> None:
-        self._iterator, self._device_type = iterator, device_type
+        self._iterator = iterator
+        self._device_type = device_type
         self._modes = self._read()
 
     def advance(self, end: Any) -> Any:

@@ -61,7 +61,8 @@ class _Request(NamedTuple):
 
 class Batcher:
     def __init__(self, call: Callable[..., Awaitable[Any]], limits: Limits) -> None:
-        self._call, self._limits = call, limits
+        self._call = call
+        self._limits = limits
         self._waiting: deque[_Request] = deque()
         self._full = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None

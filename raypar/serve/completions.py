@@ -34,14 +34,17 @@ class Piece(NamedTuple):
 
 class Answer:
     def __init__(self, request: Generation, prompts: list[list[int]], model: Language) -> None:
-        self._request, self._model, self._is_chat = request, model, isinstance(request, Chat)
+        self._request = request
+        self._model = model
+        self._is_chat = isinstance(request, Chat)
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
         }
         self._pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
         self._first: list[Piece] = []
-        self._made, self.prompt_tokens = 0, sum(map(len, prompts))
+        self._made = 0
+        self.prompt_tokens = sum(map(len, prompts))
         self.error: Exception | None = None
         seed = secrets.randbits(63) if request.seed is None else request.seed
         limited = [(prompt, self._limit(prompt)) for prompt in prompts]
@@ -57,16 +60,19 @@ class Answer:
         self._first.append(await self._next())
 
     async def whole(self) -> dict[str, Any]:
-        texts, ends = [""] * len(self.jobs), {}
+        texts = [""] * len(self.jobs)
+        ends = {}
         async for choice, text, reason in self._all():
-            texts[choice], ends[choice] = texts[choice] + text, reason
+            texts[choice] = texts[choice] + text
+            ends[choice] = reason
         choices = [
             self._choice(Piece(choice, text, ends[choice]), "message", True) for choice, text in enumerate(texts)
         ]
         return self._body("chat.completion", choices, usage=self._usage())
 
     async def events(self) -> AsyncIterator[str]:
-        counted, begun = self._request.stream_options.include_usage, set()
+        counted = self._request.stream_options.include_usage
+        begun = set()
         try:
             async for piece in self._all():
                 if piece.text or piece.finish_reason or piece.choice not in begun:
@@ -81,10 +87,13 @@ class Answer:
         yield "data: [DONE]\n\n"
 
     def _limit(self, prompt: list[int]) -> int:
-        request, model, field = self._request, self._model, "messages" if self._is_chat else "prompt"
+        request = self._request
+        model = self._model
+        field = "messages" if self._is_chat else "prompt"
         if not prompt or min(prompt) < 0 or max(prompt) >= model.vocabulary:
             raise Refusal(400, f"A prompt needs at least one token, each from 0 to {model.vocabulary - 1}.", field)
-        asked, room = request.max_completion_tokens or request.max_tokens, model.context - len(prompt)
+        asked = request.max_completion_tokens or request.max_tokens
+        room = model.context - len(prompt)
         if (asked or 1) > room:
             told = f"The prompt has {len(prompt):,} tokens and its answer needs {asked or 1:,} more"
             raise Refusal(
@@ -93,13 +102,15 @@ class Answer:
         return asked or (room if self._is_chat else min(room, COMPLETION_TOKENS))
 
     def _job(self, choice: int, prompt: list[int], most: int, seed: int) -> Job:
-        request, tokens = self._request, list(prompt)
+        request = self._request
+        tokens = list(prompt)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         text = Text(self._model.decode, stops, () if self._is_chat else prompt)
 
         def take(token: int) -> bool:
             self._made += 1
-            ended, full = token in self._model.end_tokens, len(tokens) - len(prompt) >= most
+            ended = token in self._model.end_tokens
+            full = len(tokens) - len(prompt) >= most
             new = "" if ended else text.add(token)
             new += text.finish() if ended or full else ""
             reason = "stop" if ended or text.stopped else "length" if full else None
@@ -131,7 +142,8 @@ class Answer:
         return {**self._head, "object": kind, "model": self._model.name, "choices": choices, **more}
 
     def _usage(self) -> dict[str, int]:
-        read, made = self.prompt_tokens, self._made
+        read = self.prompt_tokens
+        made = self._made
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 

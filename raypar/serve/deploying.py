@@ -30,7 +30,7 @@ WORLD_OPTIONS = (
     "start_timeout",
     "seed",
 )
-# Serve's own would starve batches, queue without limit, and take half a minute to replace a replica.
+# Serve's defaults would starve batches, queue without limit, and take half a minute to replace a replica.
 DEFAULTS = MappingProxyType({"max_ongoing_requests": 64, "max_queued_requests": 256, "health_check_period_s": 1.0})
 
 
@@ -75,7 +75,8 @@ class _WorldDeployment(serve.Deployment):  # type: ignore[misc]
             raise UsageError("raypar makes the bundles from the layout. Use cpus_per_rank, gpus_per_rank or resources.")
         own = {"num_cpus": 0, **changes.pop("ray_actor_options", self.ray_actor_options)}
         blueprint = self.func_or_class._blueprint
-        bundles, strategy = [{"CPU": 1.0}], "PACK"
+        bundles = [{"CPU": 1.0}]
+        strategy = "PACK"
         if ray.is_initialized() and "_init_args" in changes:
             bundles, strategy = placement.bundles_for(options_for(blueprint.layout, **blueprint.options))
         needs = {

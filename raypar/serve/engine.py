@@ -30,7 +30,8 @@ class Engine:
     """All that a request has been sent is kept here, so after a failure the ranks can go on from just there."""
 
     def __init__(self, host: Host, batch_size: int, queue_size: int) -> None:
-        self._host, self._batch_size = host, batch_size
+        self._host = host
+        self._batch_size = batch_size
         self._running: list[list[Job]] = [[] for _ in range(host.world.layout.dp)]
         self.room = batch_size * len(self._running) + queue_size
         self._waiting: deque[Job] = deque()
@@ -52,13 +53,16 @@ class Engine:
             try:
                 await self._step(self._running, self._admit())
             except Exception as error:
-                suspects, self._running = [job for each in self._running for job in each], [[] for _ in self._running]
+                suspects = [job for each in self._running for job in each]
+                self._running = [[] for _ in self._running]
                 await self._recover(suspects, error)
 
     def _admit(self) -> set[Job]:
-        joining, read = set[Job](), [0] * len(self._running)
+        joining = set[Job]()
+        read = [0] * len(self._running)
         while self._waiting:
-            job, (replica, batch) = self._waiting[0], min(enumerate(self._running), key=lambda each: len(each[1]))
+            job = self._waiting[0]
+            (replica, batch) = min(enumerate(self._running), key=lambda each: len(each[1]))
             if job.wanted:
                 if len(batch) >= self._batch_size or 0 < read[replica] > PROMPT_TOKENS - len(job.tokens):
                     break

@@ -38,7 +38,8 @@ class Host:
         keep_on_loopback()
         context = serve.get_replica_context()
         title = re.sub(r"[^\w.-]", "_", f"{context.app_name}.{context.deployment}")[:80]
-        name, group = f"serve.{title}.{context.replica_id.unique_id}", ray.util.get_current_placement_group()
+        name = f"serve.{title}.{context.replica_id.unique_id}"
+        group = ray.util.get_current_placement_group()
         self.world = launch(blueprint.layout, name=name, placement_group=group, **blueprint.options)
         try:
             self.handle = self.world.spawn(kind, *args, **kwargs)
@@ -69,7 +70,9 @@ class Host:
 
     @contextlib.asynccontextmanager
     async def request(self, method: str) -> AsyncIterator[None]:
-        meters, began, outcome = self.meters, time.monotonic(), "cancelled"
+        meters = self.meters
+        began = time.monotonic()
+        outcome = "cancelled"
         meters.requests += 1
         try:
             if self._lost is not None:

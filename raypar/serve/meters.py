@@ -35,4 +35,6 @@ class Meters:
             self._tokens.inc(count, {"kind": kind})
         for method, outcome, seconds in self.latencies:
             self._latency.observe(seconds, {"method": method, "outcome": outcome})
-        self.recoveries, self.latencies, self.tokens = 0, [], Counter()
+        self.recoveries = 0
+        self.latencies = []
+        self.tokens = Counter()

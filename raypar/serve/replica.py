@@ -37,11 +37,13 @@ def replica_for(kind: type, blueprint: Blueprint) -> type[Replica]:
     own_check = methods.pop("check_health", None)
 
     def start(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._host, self._batchers = Host(blueprint, kind, args, kwargs), {}
+        self._host = Host(blueprint, kind, args, kwargs)
+        self._batchers = {}
 
     async def check_health(self: Any) -> None:
         await self._host.check()
-        if own_check is not None and not self._host.meters.requests:  # It would wait behind a long request.
+        # The user's check is a call, and would wait behind a long request.
+        if own_check is not None and not self._host.meters.requests:
             await self._host.call("check_health")
 
     public = {name: each for name, each in methods.items() if name == "__call__" or not name.startswith("_")}

@@ -47,7 +47,9 @@ def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
 
 class Server(Replica):
     def __init__(self, arguments: Arguments) -> None:
-        self._arguments, self._name, self._since = arguments, arguments.served_name or arguments.model, int(time.time())
+        self._arguments = arguments
+        self._name = arguments.served_name or arguments.model
+        self._since = int(time.time())
         self._key = arguments.api_key.get_secret_value() if arguments.api_key else os.environ.get(KEY_VARIABLE, "")
         self._config, self._tokenizer, generates = describe_model(arguments.model, arguments.revision)
         self._context = min(self._config.max_position_embeddings, arguments.max_context or 2**62)
@@ -67,10 +69,8 @@ class Server(Replica):
         else:
             size = arguments.max_batch_size * self._blueprint.layout.dp
             self._batcher = Batcher(functools.partial(self._host.call, "classify"), Limits(size, 0))
-            self._context, self._room = (
-                min(self._context, self._tokenizer.model_max_length),
-                size + arguments.max_queued,
-            )
+            self._context = min(self._context, self._tokenizer.model_max_length)
+            self._room = size + arguments.max_queued
             self._routes = {"/classify": (Classification, self._classify)}
 
     async def __call__(self, request: Request) -> Response:
@@ -151,7 +151,9 @@ class Server(Replica):
                 if not 0 < len(row) <= self._context:
                     told = f"Input {index} has {len(row):,} tokens, but this model takes 1 to {self._context:,}."
                     raise Refusal(400, told, "input", "context_length_exceeded")
-            labels, data, count = self._config.id2label, [], sum(map(len, rows))
+            labels = self._config.id2label
+            data = []
+            count = sum(map(len, rows))
             self._host.meters.tokens["prompt"] += count
             for index, values in enumerate(await asyncio.gather(*(self._batcher({"ids": row}) for row in rows))):
                 scores = {labels[at]: value for at, value in enumerate(values)}
@@ -171,7 +173,8 @@ class _Events(StreamingResponse):
 
     def __init__(self, answer: Answer, cleanup: contextlib.AsyncExitStack) -> None:
         super().__init__(answer.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._answer, self._cleanup = answer, cleanup
+        self._answer = answer
+        self._cleanup = cleanup
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         with contextlib.suppress(Exception):

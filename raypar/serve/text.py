@@ -11,7 +11,8 @@ UNFINISHED = "\ufffd"
 class Text:
     def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str], prompt: Sequence[int] = ()) -> None:
         self.stopped = False
-        self._decode, self._stops = decode, [each for each in stops if each]
+        self._decode = decode
+        self._stops = [each for each in stops if each]
         self._tokens = list(prompt[-CONTEXT_TOKENS:])
         self._read = len(self._tokens)  # The text of these tokens is known.
         self._held = ""
@@ -25,7 +26,8 @@ class Text:
         return "" if self.stopped else self._release(final=True)
 
     def _release(self, final: bool) -> str:
-        known, whole = self._decode(self._tokens[: self._read]), self._decode(self._tokens)
+        known = self._decode(self._tokens[: self._read])
+        whole = self._decode(self._tokens)
         new = whole[len(known if whole.startswith(known) else known.rstrip(UNFINISHED)) :]
         certain = new if final else new.rstrip(UNFINISHED)
         text = self._held + certain

@@ -17,7 +17,9 @@ MOST_BODY_BYTES = 1 << 20
 class Refusal(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
 
 def queue_full() -> Refusal:
@@ -25,7 +27,8 @@ def queue_full() -> Refusal:
 
 
 async def read_body(request: Request, most: int) -> bytes:
-    declared, body = request.headers.get("content-length", ""), bytearray()
+    declared = request.headers.get("content-length", "")
+    body = bytearray()
     too_large = Refusal(413, f"The request's body is larger than the limit of {most:,} bytes.", code="body_too_large")
     if declared.isdecimal() and int(declared) > most:
         raise too_large

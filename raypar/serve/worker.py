@@ -48,7 +48,8 @@ class Worker:
         import torch
         from torch.nn.utils.rnn import pad_sequence
 
-        config, rows = self.model.config, [torch.tensor(each) for each in ids]
+        config = self.model.config
+        rows = [torch.tensor(each) for each in ids]
         batches = [
             {
                 "input_ids": pad_sequence(each, True, config.pad_token_id or 0),

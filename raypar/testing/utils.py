@@ -71,7 +71,8 @@ class Utils(metaclass=_WithDefaults):
         default = own if own < size else -1
         if _ray_rank() and rank not in (None, default):
             raise UsageError(f"A launched world cannot renumber its ranks: this is rank {own}, not {rank}.")
-        Utils.world_size, Utils.rank = size, default if rank is None else rank
+        Utils.world_size = size
+        Utils.rank = default if rank is None else rank
         _leave_if_changed()
 
     @staticmethod

@@ -144,7 +144,8 @@ class Control:
         self._server.end_leases_before(lease)
 
     def _abort(self, command: Abort) -> Snapshot:
-        gate, groups = self._executor.gate, self._executor.groups
+        gate = self._executor.gate
+        groups = self._executor.groups
         log.debug("Rank %d got %s in call %s", self._rank, command, gate.call)
         gate.limit(0)
         if groups.fabric is not None:

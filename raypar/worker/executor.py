@@ -165,7 +165,9 @@ class Executor:
         return codec.decode(arguments[placeholder.position], functools.partial(self._resolve, arguments))
 
     def _reply(self, value: Any, wants_result: bool) -> Reply:
-        outcome, result, problem = Outcome.RETURNED, None, ""
+        outcome = Outcome.RETURNED
+        result = None
+        problem = ""
         if value is _END_OF_STREAM:
             outcome = Outcome.EXHAUSTED
         elif wants_result and value is not None:

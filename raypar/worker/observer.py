@@ -33,9 +33,11 @@ class Observer:
         self._progress_at = 0.0
 
     def heartbeat(self) -> Heartbeat:
-        gate, fabric = self._executor.gate, self._executor.groups.fabric
+        gate = self._executor.gate
+        fabric = self._executor.groups.fabric
         with gate.lock:  # If the call is seen to be over, what is read after that is its final state.
-            call, running = gate.call, gate.running
+            call = gate.call
+            running = gate.running
             failed = self._executor.failure_of(call) is not None
             recorder = fabric.epoch.recorder if fabric else None
             if not running:
@@ -51,7 +53,8 @@ class Observer:
         return Heartbeat(call, True, failed, 0, self._stalled_for(recorder, pending), overdue, has_output)
 
     def snapshot(self) -> Snapshot:
-        gate, groups = self._executor.gate, self._executor.groups
+        gate = self._executor.gate
+        groups = self._executor.groups
         frame = _main_frame()
         with gate.lock:  # If the call is seen to be over, what is read after that is its final state.
             snapshot = Snapshot(gate.call, gate.running, current()._geometry._plain(), group_count=groups.count)

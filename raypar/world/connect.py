@@ -24,7 +24,8 @@ def connect(a: World, b: World, name: str) -> None:
         raise UsageError("A link is a durable group, so both worlds need recover=True.")
     backend = "nccl" if all(world.run(_backend)[0] == "nccl" for world in (a, b)) else "gloo"
     carrier = "ray" if all(each.collectives == "ray" for each in options) else "torch"
-    size, secret = a.layout.world_size + b.layout.world_size, secrets.token_bytes(16)
+    size = a.layout.world_size + b.layout.world_size
+    secret = secrets.token_bytes(16)
     store = a.run(_store_address)[0]
     for world, first in ((a, 0), (b, a.layout.world_size)):
         world.run(_join, name, store, secret, first, size, backend, carrier)

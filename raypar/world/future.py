@@ -59,7 +59,8 @@ class Future(concurrent.futures.Future[Any]):
         return await asyncio.to_thread(outcome.value) if outcome.is_remote else outcome.value()
 
     async def _ended(self) -> None:
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
 
         def tell(_: object) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.

@@ -25,7 +25,8 @@ class Handle(Remote):
     def __getattr__(self, name: str) -> RemoteMethod:
         if name.startswith("_raypar_"):
             raise AttributeError(name)
-        remote, methods = self._raypar_object, self._raypar_methods
+        remote = self._raypar_object
+        methods = self._raypar_methods
         if name not in methods:
             raise AttributeError(
                 f"{remote.name} has no method {name!r}.{did_you_mean(name, methods)} "

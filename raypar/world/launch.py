@@ -85,7 +85,8 @@ def launch(
 
 def options_for(layout: Layout, **given: Any) -> Options:
     """Check a launch's options, and fill in the rest. Needs no cluster."""
-    values, identity = {**(launch.__kwdefaults__ or {}), **given}, uuid.uuid4().hex
+    values = {**(launch.__kwdefaults__ or {}), **given}
+    identity = uuid.uuid4().hex
     if values.pop("replace") and values["name"] is None:
         raise UsageError("replace=True needs the name of the world to replace: pass name= too.")
     values["name"] = f"world-{identity[:6]}" if values["name"] is None else values["name"]

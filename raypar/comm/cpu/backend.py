@@ -38,7 +38,7 @@ class CpuBackend:
         self._wake = threading.Condition()
         self._queue: deque[tuple[Operation, Pending, bool]] = deque()
         self._has_helper = self._closed = False
-        # By type, shape and reduction: a short way to repeat an all-reduce, and its signature.
+        # By type, shape and reduction: an all-reduce's plan and signature, or None if it has run only once.
         self._plans: dict[tuple[torch.dtype, torch.Size, str], tuple[shared.Plan | None, str] | None] = {}
 
     def collective(self, operation: Operation, record: Record) -> dist.Work:
@@ -63,15 +63,17 @@ class CpuBackend:
         return work
 
     def barrier(self, record: Record, blocking: bool) -> dist.Work:
-        return self.collective(Operation(lambda on: None, (), blocking), record)  # The handshake is all of it.
+        # The handshake before each operation is a barrier.
+        return self.collective(Operation(lambda on: None, (), blocking), record)
 
     def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
         p2p = self._p2p
         return [p2p.send(*each) if each.record.op == "send" else p2p.receive(*each) for each in messages]
 
     def planned_all_reduce(self, tensor: torch.Tensor, op: str, lane: Lane, timeout: float) -> bool:
-        """False, with nothing done, if the short way does not suit this tensor or other collectives have yet to run."""
-        known, epoch = self._plans.get((tensor.dtype, tensor.shape, op)), self._epoch
+        """False, with nothing done, if no plan suits this tensor, or other collectives have yet to run."""
+        known = self._plans.get((tensor.dtype, tensor.shape, op))
+        epoch = self._epoch
         if known is None or known[0] is None or self._queue or self._closed or epoch.aborted or epoch.fault:
             return False
         if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()) or tensor.is_neg():
@@ -103,8 +105,9 @@ class CpuBackend:
             self._plans = {}
 
     def _remember_plan(self, operation: Operation, record: Record) -> None:
-        """The second time that an all-reduce runs, work out a short way to repeat it. Many shapes never come again."""
-        tensor, op = operation.outputs[0], operation.reduce_op
+        """The second time that an all-reduce runs, make a plan for it. Many shapes never come again."""
+        tensor = operation.outputs[0]
+        op = operation.reduce_op
         if self._shared is None or op is None or not shared.suits(operation):
             return
         key = tensor.dtype, tensor.shape, op
@@ -134,7 +137,8 @@ class CpuBackend:
             except Aborted:
                 raise
             except Exception:
-                self._epoch.recorder.close(record)  # The arguments were refused, and the program may go on.
+                # The transport refused the arguments. The program may catch that and go on.
+                self._epoch.recorder.close(record)
                 raise
 
     def _collectives(self) -> None:

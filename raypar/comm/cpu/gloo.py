@@ -17,7 +17,7 @@ from raypar.comm.records import GroupInfo
 from raypar.comm.store import EpochStore
 from raypar.ipc import sockets
 
-FORMING = timedelta(seconds=30)  # All members are known to be there by then.
+FORMING = timedelta(seconds=30)  # The handshake has shown that all members are there before Gloo connects.
 WATCH = timedelta(seconds=0.25)
 UNUSED_TAG = 0x7261
 
@@ -39,12 +39,14 @@ class GlooTransport:
     """Runs one collective at a time, to its end. The members have agreed on each beforehand."""
 
     def __init__(self, epoch: Epoch, group: GroupInfo, through_ray: bool) -> None:
-        self._epoch, self._group, self._through_ray = epoch, group, through_ray
+        self._epoch = epoch
+        self._group = group
+        self._through_ray = through_ray
         self._index = group.members.index(epoch.site.rank)
         # With a little grace after an abort, peers that had all begun to connect also all finish.
         self._store = EpochStore(epoch, f"{group.key}/gloo", grace=1.0)
         self._inner: dist.ProcessGroup | None = None
-        self._front: Collectives | None = None  # The same, or Ray collective on top of it.
+        self._front: Collectives | None = None  # Operations go here: `_inner`, or Ray collective on top of it.
         self._closing = contextlib.ExitStack()
         self._busy = False
 
@@ -94,7 +96,8 @@ class GlooTransport:
                 self.abort()
 
     def _form(self) -> Collectives:
-        size, host = len(self._group.members), self._epoch.site.host
+        size = len(self._group.members)
+        host = self._epoch.site.host
 
         def connect() -> dist.ProcessGroup:
             backend = gloo_backend(self._store, self._index, size, host, FORMING)

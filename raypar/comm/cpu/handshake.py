@@ -29,7 +29,8 @@ class Handshake:
     """Every member tells every other what it is about to do. That also makes it a barrier."""
 
     def __init__(self, epoch: Epoch, group: GroupInfo) -> None:
-        self._epoch, self._group = epoch, group
+        self._epoch = epoch
+        self._group = group
         self.peers: list[Peer] | None = None
         self._doorbells: list[tuple[int, Doorbell, Doorbell, Callable[[], object]]] = []
         self._side = 0
@@ -44,11 +45,11 @@ class Handshake:
     def agree(self, record: Record, spin: bool = True) -> None:
         if not self._doorbells:
             return self._agree_by_socket(record, spin)
-        mark, splits, side = record.mark, record.splits, self._side
-        header, self._side = (
-            HEADER.pack(mark, 0, 0),
-            side ^ 1,
-        )  # A header is written again only after its reader's next ring.
+        mark = record.mark
+        splits = record.splits
+        side = self._side
+        header = HEADER.pack(mark, 0, 0)
+        self._side = side ^ 1  # Headers alternate between two places, so a peer can still be reading the last one.
         for position, out, _, _ in self._doorbells:
             out.headers[side][:] = HEADER.pack(mark, splits[0][position], splits[1][position]) if splits else header
             out.ring()
@@ -66,8 +67,10 @@ class Handshake:
 
     def _agree_by_socket(self, record: Record, spin: bool) -> None:
         peers = self.peers if self.peers is not None else self._connect()
-        mark, splits = record.mark, record.splits
-        header, position = HEADER.pack(mark, 0, 0), 0
+        mark = record.mark
+        splits = record.splits
+        header = HEADER.pack(mark, 0, 0)
+        position = 0
         try:
             for position, peer, _ in peers:
                 peer.sendall(HEADER.pack(mark, splits[0][position], splits[1][position]) if splits else header)
@@ -82,7 +85,8 @@ class Handshake:
 
     def swap(self, number: int, descriptor: int | None = None) -> list[tuple[int, list[int]]]:
         """Give every peer a number, and perhaps a descriptor, and return theirs. Only after `agree`."""
-        answers, position = [], 0
+        answers = []
+        position = 0
         try:
             for position, peer, _ in self.peers or ():  # noqa: B007
                 socket.send_fds(peer, [number.to_bytes(8)], [] if descriptor is None else [descriptor])
@@ -106,7 +110,9 @@ class Handshake:
         self._epoch.fail(f"the connection to rank {self._group.members[position]} closed")
 
     def _connect(self) -> list[Peer]:
-        epoch, me, name = self._epoch, self._epoch.site.rank, digest(self._group.key)
+        epoch = self._epoch
+        me = self._epoch.site.rank
+        name = digest(self._group.key)
         members = list(enumerate(self._group.members))
         found = [(index, epoch.dial(rank, name, sockets.CHECKS)) for index, rank in members if rank > me]
         found += [(index, epoch.answer(rank, name)) for index, rank in members if rank < me]

@@ -58,7 +58,9 @@ class P2P:
     def send(self, tensor: torch.Tensor, record: Record) -> Pending:
         assert record.lane.target is not None
         route = self._route(digest(record.group.key), record.lane.target)
-        work, number, data = Pending(self._epoch, record, [tensor]), next(self._numbers), flat_bytes(tensor)
+        work = Pending(self._epoch, record, [tensor])
+        number = next(self._numbers)
+        data = flat_bytes(tensor)
         route.unanswered[number] = work
         try:
             with route.lock:
@@ -70,7 +72,8 @@ class P2P:
         return work
 
     def receive(self, tensor: torch.Tensor, record: Record) -> Pending:
-        work, group = Pending(self._epoch, record, [tensor]), digest(record.group.key)
+        work = Pending(self._epoch, record, [tensor])
+        group = digest(record.group.key)
         with self._lock:
             self._epoch.check()
             message = next((each for each in self._arrived[group] if _fits(each, record)), None)
@@ -132,7 +135,8 @@ class P2P:
         return work
 
     def _deliver(self, message: _Incoming, work: Pending) -> None:
-        record, tensor = work.record, work.outputs[0]
+        record = work.record
+        tensor = work.outputs[0]
         work.source = record.group.members.index(message.source)
         if record.lane.source is None:
             self._epoch.recorder.resolve_source(record, message.source)

@@ -60,11 +60,13 @@ def suits(operation: Operation) -> bool:
 
 def connect(handshake: Handshake, position: int) -> SharedTransport | None:
     """Swap segments with the peers. If any member cannot, none uses shared memory."""
-    peers, own = handshake.peers or [], None
+    peers = handshake.peers or []
+    own = None
     if len(peers) < MOST_MEMBERS and all(peer.socket.family == socket.AF_UNIX for peer in peers):
         with contextlib.suppress(OSError):
             own = segments.create(SEGMENT_BYTES)
-    descriptors, memory = [] if own is None else [own], []
+    descriptors = [] if own is None else [own]
+    memory = []
     try:
         answers = handshake.swap(0, own)
         descriptors += [each for _, theirs in answers for each in theirs]
@@ -106,7 +108,8 @@ class SharedTransport(Collectives):
         self._staged: list[tuple[Tensor, Tensor]] = []
 
     def run(self, operation: Operation, record: Record) -> None:
-        self._record, self._met = record, False
+        self._record = record
+        self._met = False
         self._staged.clear()
         if any(each.is_inference() for each in operation.outputs) and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
@@ -120,7 +123,9 @@ class SharedTransport(Collectives):
 
     def plan_all_reduce(self, like: Tensor, op: str) -> Plan | None:
         """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if large."""
-        me, size, agree = self._me, like.nbytes, self._handshake.agree
+        me = self._me
+        size = like.nbytes
+        agree = self._handshake.agree
         if not 0 < size <= HALF_BYTES:
             return None
         if self._size > 2 and size > ONE_ROUND_BYTES:
@@ -134,7 +139,7 @@ class SharedTransport(Collectives):
             ctypes.memmove(self._bases[me] + half * HALF_BYTES, tensor.data_ptr(), size)
             agree(record)
             self._half = half ^ 1
-            if plain:  # Its own part is read from the tensor, which is about to be written anyway.
+            if plain:  # This rank's own part is read from the tensor, which saves reading a copy.
                 combine(slots[half][0], tensor, out=tensor) if me else combine(tensor, slots[half][1], out=tensor)
             else:
                 self._combine(slots[half], tensor, op, tensor)
@@ -152,7 +157,8 @@ class SharedTransport(Collectives):
     def _all_reduce(self, tensors: list[Tensor], op: str) -> None:
         for tensor in tensors:
             flat = self._output(tensor)
-            count, step = flat.numel(), HALF_BYTES // flat.itemsize
+            count = flat.numel()
+            step = HALF_BYTES // flat.itemsize
             if self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
                 for part in flat.split(step):
                     self._in_shares(part.dtype, part.numel(), op)(part, self._record)
@@ -190,7 +196,8 @@ class SharedTransport(Collectives):
                 part.copy_(slot)
 
     def _exchange(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
-        nothing, members = next(iter({**receives, **sends}.values())).new_empty(0), range(self._size)
+        nothing = next(iter({**receives, **sends}.values())).new_empty(0)
+        members = range(self._size)
         outputs = [self._output(receives.get(member, nothing)) for member in members]
         self._all_to_all(outputs, [_flat(sends.get(member, nothing)) for member in members])
 
@@ -202,12 +209,16 @@ class SharedTransport(Collectives):
 
     def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> Plan:
         """An all-reduce of up to a half's worth, in two rounds: each member reduces one share, and all collect them."""
-        me, item, agree, copy = self._me, dtype.itemsize, self._handshake.agree, ctypes.memmove
+        me = self._me
+        item = dtype.itemsize
+        agree = self._handshake.agree
+        copy = ctypes.memmove
         shares = [(first * item, end - first) for first, end in share_bounds(count, self._size)]
         parts = [self._slots(dtype, *shares[me], half) for half in (0, 1)]
 
         def all_reduce(tensor: Tensor, record: Record) -> None:
-            half, address = self._half, tensor.data_ptr()
+            half = self._half
+            address = tensor.data_ptr()
             copy(self._bases[me] + half * HALF_BYTES, address, count * item)
             agree(record)
             self._combine(parts[half], total := parts[half ^ 1][me], op, total)
@@ -242,7 +253,8 @@ class SharedTransport(Collectives):
 
     def _all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._require(inputs, outputs[self._me])
-        step, start = self._slot_bytes // inputs[0].itemsize, 0
+        step = self._slot_bytes // inputs[0].itemsize
+        start = 0
         longest = max(each.numel() for each in inputs)
         while start == 0 or start < longest:
             self._post(inputs, start, step, own_too=True)
@@ -250,7 +262,7 @@ class SharedTransport(Collectives):
             offset = self._me * self._slot_bytes
             slots = [self._slots(part.dtype, offset, part.numel())[member] for member, part in enumerate(parts)]
             self._meet()
-            if start == 0:  # Only now is it known that all are in the same operation.
+            if start == 0:  # Swapping is safe only after a handshake has shown that all are in this operation.
                 longest = max([longest, *(theirs for theirs, _ in self._handshake.swap(longest))])
             for part, slot in zip(parts, slots, strict=True):
                 part.copy_(slot)
@@ -280,7 +292,8 @@ class SharedTransport(Collectives):
 
     def _meet(self) -> None:
         self._handshake.agree(self._record)
-        self._half, self._met = self._half ^ 1, True
+        self._half = self._half ^ 1
+        self._met = True
 
     def _slots(self, dtype: torch.dtype, offset: int, count: int, half: int | None = None) -> list[Tensor]:
         """The same place in every member's segment, by default for the coming round."""

@@ -65,7 +65,8 @@ class NcclBackend:
         return self._group_connection().communicator.native
 
     def collective(self, operation: Operation, record: Record) -> dist.Work:
-        connection, records = self._everyone or self._group_connection(), (record,)
+        connection = self._everyone or self._group_connection()
+        records = (record,)
         record.on_device = True
         try:
             if None not in connection.prepared:
@@ -80,7 +81,8 @@ class NcclBackend:
             self._refused(error, records)
 
     def barrier(self, record: Record, blocking: bool) -> dist.Work:
-        token, options = torch.zeros(1, device=self._epoch.site.device), c10d.AllreduceOptions()
+        token = torch.zeros(1, device=self._epoch.site.device)
+        options = c10d.AllreduceOptions()
         options.asyncOp = False
         work = self.collective(Operation(lambda on: on.allreduce([token], options), [token], False), record)
         if blocking:

@@ -88,7 +88,8 @@ class Connection:
 
         `held` is kept until then, since torch would give its tensors' memory to the current stream's next kernel.
         """
-        current, event = runtime.current_stream(self.device), torch.cuda.Event()
+        current = runtime.current_stream(self.device)
+        event = torch.cuda.Event()
         event.record(current)
         event.wait(self.stream)
         torch.cuda.set_stream(self.stream)
@@ -104,7 +105,8 @@ class Connection:
 
     def poll(self) -> None:
         """Close the records of what has ended. After an abort everything ends, with garbage, so nothing is closed."""
-        in_flight, epoch = self._in_flight, self.epoch
+        in_flight = self._in_flight
+        epoch = self.epoch
         with self._polling:
             while in_flight and in_flight[0][1].query() and not epoch.aborted:
                 records, event, held = in_flight.popleft()

@@ -60,12 +60,14 @@ class CupyCarrier:
         self._device = device
 
     def all_reduce(self, tensor: Tensor, op: dist.ReduceOp) -> None:
-        at, how = _address(tensor), _arithmetic(tensor, op)
+        at = _address(tensor)
+        how = _arithmetic(tensor, op)
         with _backend_errors():
             self._handle.allReduce(at, at, tensor.numel(), *how, self._stream())
 
     def reduce(self, tensor: Tensor, root: int, op: dist.ReduceOp) -> None:
-        at, how = _address(tensor), _arithmetic(tensor, op)
+        at = _address(tensor)
+        how = _arithmetic(tensor, op)
         with _backend_errors():
             self._handle.reduce(at, at, tensor.numel(), *how, root, self._stream())
 
@@ -91,7 +93,8 @@ class CupyCarrier:
                 copy_elements(output, row)
 
     def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: dist.ReduceOp) -> None:
-        at, how = _address(output), _arithmetic(output, op)
+        at = _address(output)
+        how = _arithmetic(output, op)
         if len({each.nbytes for each in inputs}) > 1:
             inputs = [each.contiguous() for each in inputs]
             with self.batch():
@@ -131,9 +134,11 @@ def _backend_errors() -> Iterator[None]:
 
 def _arithmetic(tensor: Tensor, op: dist.ReduceOp) -> tuple[int, int]:
     """NCCL's numbers for the tensor's type and for the reduction."""
-    name, kind = reduction(op).upper(), str(tensor.dtype).removeprefix("torch.").upper()
+    name = reduction(op).upper()
+    kind = str(tensor.dtype).removeprefix("torch.").upper()
     if tensor.dtype is torch.bool:
-        name, kind = {"SUM": "MAX", "PRODUCT": "MIN"}.get(name, name), "UINT8"
+        name = {"SUM": "MAX", "PRODUCT": "MIN"}.get(name, name)
+        kind = "UINT8"
     try:
         return getattr(nccl, f"NCCL_{kind}"), getattr(nccl, f"NCCL_{name.replace('PRODUCT', 'PROD')}")
     except AttributeError:

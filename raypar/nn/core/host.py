@@ -29,7 +29,8 @@ def device_group(me: Rank, *axes: str) -> ProcessGroup:
 
 def host_group(me: Rank, *axes: str) -> ProcessGroup:
     """The same ranks, for CPU tensors."""
-    groups, axes = me._process.groups, _spread(me, axes)
+    groups = me._process.groups
+    axes = _spread(me, axes)
     if groups.backend == "gloo":
         return me.group(*axes)
     return groups.get("-".join(axes), me._geometry.group_of(me.rank, *axes), on_host=True)
@@ -73,7 +74,8 @@ def guard_ids(ids: Tensor, count: int, results: Tensor, me: Rank) -> Tensor:
         return results
     if ids.numel() and not torch.compiler.is_compiling() and not torch.cuda.is_current_stream_capturing():
         checks = me._process.checks
-        earlier, extremes = checks.get(count), torch.stack(ids.aminmax()).long()
+        earlier = checks.get(count)
+        extremes = torch.stack(ids.aminmax()).long()
         if isinstance(earlier, _Ids):
             extremes = torch.stack(torch.cat([earlier.extremes, extremes]).aminmax())
         checks[count] = _Ids(extremes, count)

@@ -39,7 +39,8 @@ class Held(NamedTuple):
 
     def blocks(self, owned: bool = False) -> list[Block]:
         """With `owned`, the blocks of any two ranks are either the same or apart."""
-        data, offsets = self.tensor.detach(), (0,) * self.tensor.ndim
+        data = self.tensor.detach()
+        offsets = (0,) * self.tensor.ndim
         if is_dtensor(data):
             from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -48,7 +49,8 @@ class Held(NamedTuple):
             data = spread.to_local()
         if self.shard is None:
             return [Block(tuple(offsets), data)] if data.numel() or not self.tensor.numel() else []
-        dim, found = self.shard.dim, []
+        dim = self.shard.dim
+        found = []
         for (start, stop), at in self.shard.pieces(owned):
             first, end = max(at, offsets[dim]), min(at + stop - start, offsets[dim] + data.size(dim))
             if first < end and data.numel():

@@ -68,7 +68,9 @@ def with_copies_summed(weight: Tensor, shard: Shard, group: ProcessGroup) -> Ten
     """Forward: nothing. Backward: each copy of a span gets the sum of all copies' gradients."""
 
     def back(grad: Tensor) -> Tensor:
-        grad, starts, lengths = grad.clone(), dict(shard.pieces()), [stop - start for start, stop in shard.copied]
+        grad = grad.clone()
+        starts = dict(shard.pieces())
+        lengths = [stop - start for start, stop in shard.copied]
         rows = grad.movedim(shard.dim, 0)
         totals = rows.new_zeros(sum(lengths), *rows.shape[1:])
         pairs = [

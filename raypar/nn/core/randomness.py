@@ -20,7 +20,8 @@ from raypar.rank.context import Rank
 class Dice:
     def __init__(self, me: Rank) -> None:
         self._me = me
-        self._shared: list[Tensor] | None = None  # Put aside between a column layer and the next row layer.
+        # The replicated random state, kept while sharded layers use the rank's own.
+        self._shared: list[Tensor] | None = None
 
     def govern(self, module: nn.Module) -> None:
         forward = functools.partial(self._forward, module, module.forward)
@@ -28,7 +29,8 @@ class Dice:
 
     def enter_sharded(self) -> None:
         if self._shared is None:
-            seed, generators = draw_seed(), _defaults(self._me.device)
+            seed = draw_seed()
+            generators = _defaults(self._me.device)
             self._shared = [each.get_state() for each in generators]
             for each in generators:
                 each.manual_seed(seed + self._me.coords.tp)
@@ -41,7 +43,7 @@ class Dice:
     def _forward(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not module.training:
             return forward(*args, **kwargs)
-        # Agreed anew each time, so neither a failed call nor a rank's own use of random numbers can part them.
+        # Ranks agree on the seed each time, since a failed call or a rank's own draws can make their states differ.
         with seeded(host.from_first(draw_seed() + self._me.rank, self._me, "tp"), self._me.device):
             try:
                 return forward(*args, **kwargs)

@@ -22,7 +22,8 @@ class KVCache:
 
     def extend(self, layer: int, new: Tensor) -> Tensor:
         """Put `[2, heads, tokens, size]` after the first `length` tokens, and return all so far."""
-        kept, end = self._layers.get(layer), self.length + new.size(2)
+        kept = self._layers.get(layer)
+        end = self.length + new.size(2)
         if kept is None or kept.size(2) < end:
             larger = new.new_empty(2, new.size(1), end + max(SPARE_TOKENS, end // 4), new.size(3))
             if kept is not None:
@@ -38,18 +39,22 @@ def packed_attention(caches: Sequence[KVCache], counts: list[int]) -> Attend:
     def attend(
         layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, _: float, window: int | None
     ) -> Tensor:
-        (_one, heads, _tokens, size), pairs, outputs = query.shape, key.size(1), []
-        queries, news = query.split_with_sizes(counts, 2), torch.cat((key, value)).split_with_sizes(counts, 2)
+        (_one, heads, _tokens, size) = query.shape
+        pairs = key.size(1)
+        outputs = []
+        queries = query.split_with_sizes(counts, 2)
+        news = torch.cat((key, value)).split_with_sizes(counts, 2)
         for cache, count, asking, new in zip(caches, counts, queries, news, strict=True):
             seen = cache.extend(layer, new)
-            if count == 1:  # A group's queries go as the tokens of one head.
+            if count == 1:  # Query heads that share a key-value head are attended as one head's tokens.
                 keys, values = (seen[:, :, -window:] if window else seen).chunk(2)
                 found = functional.scaled_dot_product_attention(
                     asking.reshape(1, pairs, -1, size), keys, values, scale=scale
                 )
                 outputs.append(found.reshape(1, 1, heads, size))
             else:
-                mask, (keys, values) = window_mask(count, window, query.device), seen.chunk(2)
+                mask = window_mask(count, window, query.device)
+                (keys, values) = seen.chunk(2)
                 found = functional.scaled_dot_product_attention(
                     asking, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
                 )

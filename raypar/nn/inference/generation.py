@@ -69,7 +69,8 @@ def _steps(
     decoder: Decoder, joining: dict[int, tuple[list[int], Sampling]], most: int, stops: Collection[int], together: bool
 ) -> Iterator[list[int | None]]:
     room = [decoder.context - len(prompt) for prompt, _ in joining.values()]
-    going, me = list(joining), decoder.me
+    going = list(joining)
+    me = decoder.me
     for step in range(1, most + 1):
         left = torch.tensor([len(going)], device="cpu")
         if together and me._geometry.dp > 1:
@@ -101,7 +102,8 @@ class Decoder:
             raise UsageError(
                 f"Generation needs a causal language model of a known family, not a {type(model).__name__}."
             )
-        self._model, self._stages = model, stages_of(model)
+        self._model = model
+        self._stages = stages_of(model)
         self._lean = Lean(model, self._stages) if Lean.suits(model) else None
         self.context: int = model.config.max_position_embeddings
         self._vocabulary: int = model.config.vocab_size
@@ -125,7 +127,8 @@ class Decoder:
     def step(self, keys: Sequence[Any], joining: Mapping[Any, tuple[list[int], Sampling]]) -> dict[Any, int]:
         """The next token of each of `keys`, of which the `joining` start anew. All other sequences are forgotten."""
         self._sequences = {key: _Sequence(*joining[key]) if key in joining else self._sequences[key] for key in keys}
-        batch, me = list(self._sequences.values()), self.me
+        batch = list(self._sequences.values())
+        me = self.me
         if not batch:
             return {}
         with _without_cudnn_attention():
@@ -136,7 +139,8 @@ class Decoder:
         if me.rank == self._chooser:
             assert logits is not None
             picks = [each.sampling.choose(row, each.cache.length) for each, row in zip(batch, logits, strict=True)]
-            chosen = torch.stack(picks).masked_fill(logits.amax(1).isnan(), _NOT_A_NUMBER).cpu()  # The one wait.
+            # The step's only wait for the device.
+            chosen = torch.stack(picks).masked_fill(logits.amax(1).isnan(), _NOT_A_NUMBER).cpu()
         if me.world_size > me._geometry.dp:
             dist.broadcast(chosen, self._chooser, group=host.host_group(me, "tp", "cp", "pp"))
         tokens: list[int] = chosen.tolist()
@@ -150,12 +154,15 @@ class Decoder:
 
     def _logits(self, batch: list[_Sequence]) -> Tensor | None:
         """Of each sequence's last token, on the last stage."""
-        device, relay, counts = self.me.device, Relay(self.me), [len(each.unread) for each in batch]
+        device = self.me.device
+        relay = Relay(self.me)
+        counts = [len(each.unread) for each in batch]
         tokens = [token for each in batch for token in each.unread]
         places = [each.cache.length + at for each in batch for at in range(len(each.unread))]
         ids, positions = host.upload(torch.tensor([[tokens], [places]], device="cpu"), device)
         attend = packed_attention([each.cache for each in batch], counts)
-        run, logits = self._lean.run if self._lean else self._run_modules, None
+        run = self._lean.run if self._lean else self._run_modules
+        logits = None
         for chunk in self._stages.chunks:
             hidden = run(chunk, relay.receive_activation().take() if chunk else None, ids, positions, attend)
             if chunk < self._stages.count - 1:

@@ -27,7 +27,8 @@ class Lean:
     """It holds the model's own parameters, and copies none."""
 
     def __init__(self, model: Any, stages: Stages) -> None:
-        self._base, self._last = model.base_model, stages.count - 1
+        self._base = model.base_model
+        self._last = stages.count - 1
         self._chunks = {chunk: [_layer(self._base.layers[at]) for at in own] for chunk, own in stages.chunks.items()}
 
     @staticmethod
@@ -46,17 +47,23 @@ class Lean:
 
 
 def _layer(layer: Any) -> Layer:
-    attention, mlp = layer.self_attn, layer.mlp
-    before, between = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
+    attention = layer.self_attn
+    mlp = layer.mlp
+    before = _norm(layer.input_layernorm)
+    between = _norm(layer.post_attention_layernorm)
     query, key, value, out = (_linear(getattr(attention, f"{name}_proj")) for name in "qkvo")
     gate, up, down = map(_linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
     norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
-    number, size, scale, activate = attention.layer_idx, attention.head_dim, attention.scaling, mlp.act_fn.forward
+    number = attention.layer_idx
+    size = attention.head_dim
+    scale = attention.scaling
+    activate = mlp.act_fn.forward
     own_window = attention.config.sliding_window if attention.config.model_type == "mistral" else None
     window = getattr(attention, "sliding_window", own_window)
 
     def run(x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        shape, h = (1, x.size(1), -1, size), before(x)
+        shape = (1, x.size(1), -1, size)
+        h = before(x)
         q, k, v = query(h).view(shape), key(h).view(shape), value(h).view(shape)
         if norms:
             q, k = norms[0](q), norms[1](k)
@@ -70,14 +77,17 @@ def _layer(layer: Any) -> Layer:
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:
-    weight, eps = module.weight, module.variance_epsilon
+    weight = module.weight
+    eps = module.variance_epsilon
     if weight.dtype != torch.float32:
         return module.forward  # type: ignore[no-any-return]  # It rounds before it scales.
     return partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
 
 
 def _linear(module: Any) -> Callable[[Tensor], Tensor]:
-    weight, bias, linear = module.weight, module.bias, functional.linear
+    weight = module.weight
+    bias = module.bias
+    linear = functional.linear
     if isinstance(module, RowLinear) and bias is None:
         group = module._raypar_rank.group("tp")
         return lambda x: ops.leave(linear(x, weight), group)

@@ -38,5 +38,6 @@ class Sampling:
             ranked = chances.sort(descending=True).values
             needed = torch.searchsorted(ranked.cumsum(0), self.top_p * ranked.sum()).clamp(max=len(ranked) - 1)
             chances = chances.where(chances >= ranked.take(needed), 0)
-        totals, draw = chances.cumsum(0), (digest(f"{self.seed} {position}") >> 11) / 2**53
+        totals = chances.cumsum(0)
+        draw = (digest(f"{self.seed} {position}") >> 11) / 2**53
         return torch.searchsorted(totals, totals[-1] * draw, right=True).clamp(max=len(totals) - 1)

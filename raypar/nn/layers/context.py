@@ -73,7 +73,9 @@ def attend_across(
         raise UsageError(
             f"The mask must be the same for all heads, as [batch, 1, tokens, tokens], not {list(mask.shape)}."
         )
-    group, index, (batch, heads, own, size) = me.group("cp"), me.coords.cp, query.shape
+    group = me.group("cp")
+    index = me.coords.cp
+    (batch, heads, own, size) = query.shape
     lengths = host.all_sizes(own, me, "cp")
     counts = [stop - start for start, stop in share_bounds(heads, len(lengths))]
     sent, received = [count * own for count in counts], [counts[index] * length for length in lengths]
@@ -85,7 +87,8 @@ def attend_across(
     query, key, value = whole.permute(2, 0, 1, 3).split([size, size, value.size(-1)], -1)
     if causal and mask is not None:
         earlier = torch.ones(sum(lengths), sum(lengths), dtype=torch.bool, device=mask.device).tril()
-        mask, causal = mask & earlier if mask.dtype == torch.bool else mask.where(earlier, -torch.inf), False
+        mask = mask & earlier if mask.dtype == torch.bool else mask.where(earlier, -torch.inf)
+        causal = False
     if counts[index] and batch and sum(lengths):
         value = functional.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale)
     rows = torch.cat([part.flatten(0, 1) for part in value.permute(1, 2, 0, 3).split(lengths, 1)])

@@ -60,7 +60,9 @@ class Experts(nn.ModuleDict):
     def __init__(self, count: int, make: Callable[[int], nn.Module]) -> None:
         super().__init__()
         me = self._raypar_rank = current()
-        self.count, self._raypar_experts, seed = count, True, draw_seed(me.generator(*DENSE_AXES))
+        self.count = count
+        self._raypar_experts = True
+        seed = draw_seed(me.generator(*DENSE_AXES))
         for number in range(*_bounds(count, me)[me.coords.ep]):
             with seeded(seed + number, me.device):
                 self[str(number)] = make(number)
@@ -83,15 +85,19 @@ def _dispatch(tokens: Tensor, choices: Tensor, experts: int, me: Rank) -> Dispat
             f"Tokens of {list(tokens.shape)} need whole-number choices of {[*tokens.shape[:-1], 'k']}, "
             f"not {choices.dtype} of {list(choices.shape)}."
         )
-    flat, bounds, group = choices.flatten(), _bounds(experts, me), me.group("ep")
+    flat = choices.flatten()
+    bounds = _bounds(experts, me)
+    group = me.group("ep")
     own = range(*bounds[me.coords.ep])
     wrong = host.outside(flat, experts)
-    counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)  # The last counts wrong choices.
+    # The last entry counts choices that name no expert.
+    counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)
     counts.index_add_(0, flat.long().masked_fill(wrong, experts), torch.ones_like(flat, dtype=torch.int64))
     coming = ops.all_to_all(counts[:-1], [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)
     # The layer's one wait for the device. No token is dropped or padded, so the shapes depend on the choices.
     known = torch.cat([counts, coming]).cpu()
-    going, table = known[: experts + 1].tolist(), known[experts + 1 :].view(len(bounds), len(own))
+    going = known[: experts + 1].tolist()
+    table = known[experts + 1 :].view(len(bounds), len(own))
     me._process.groups.check()  # After an abort the counts are garbage, and would size the kernels below.
     if going[-1]:
         raise UsageError(f"A token chose expert {int(flat[wrong][0])}, but they are numbered 0 to {experts - 1}.")

@@ -20,19 +20,22 @@ class Entrance:
     """Lets sibling column layers with the same input share one all-reduce in the backward pass."""
 
     def __init__(self, siblings: int = 1) -> None:
-        self._siblings, self._left = siblings, 0
+        self._siblings = siblings
+        self._left = 0
         self._last: tuple[Tensor, int, Tensor] | None = None
 
     def __call__(self, tensor: Tensor, group: Any) -> Tensor:
         if self._last is None or self._last[0] is not tensor or self._last[1] != tensor._version:
-            self._last, self._left = (tensor, tensor._version, ops.enter(tensor, group)), self._siblings
-        entered, self._left = self._last[2], self._left - 1
+            self._last = (tensor, tensor._version, ops.enter(tensor, group))
+            self._left = self._siblings
+        entered = self._last[2]
+        self._left = self._left - 1
         if not self._left:
             self._last = None
         return entered
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entrance, (self._siblings,)  # A copy of the model takes no activation with it.
+        return Entrance, (self._siblings,)  # So that copying the model does not copy the cached activation.
 
 
 class Sharded(nn.Module):
@@ -81,7 +84,8 @@ class ColumnLinear(Sharded):
     ) -> None:
         super().__init__(linear)
         weight, bias, self._transposed = _parts_of(linear)
-        width, me = weight.size(int(self._transposed)), self._raypar_rank
+        width = weight.size(int(self._transposed))
+        me = self._raypar_rank
         counts = _counts(width, unit, parts)
         heads = heads or max(counts)
         if gather and counts != [heads]:
@@ -89,7 +93,8 @@ class ColumnLinear(Sharded):
         spans = spans_for(counts, heads, unit, me._geometry.tp)
         self._take("weight", weight, int(self._transposed), spans)
         self._take("bias", bias, 0, spans)
-        self.gather, self.entrance = gather, Entrance()
+        self.gather = gather
+        self.entrance = Entrance()
         self.units: list[int] = []  # Of each part, in this rank's output.
         order: list[int] = []
         for count in counts:
@@ -112,7 +117,8 @@ class ColumnLinear(Sharded):
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
         if torch.is_grad_enabled():
-            group, shards = self._raypar_rank.group("tp"), shards_of(self)
+            group = self._raypar_rank.group("tp")
+            shards = shards_of(self)
             input = self.entrance(input, group) if input.requires_grad else input
             if shards["weight"].copied:
                 weight = ops.with_copies_summed(weight, shards["weight"], group)
@@ -160,13 +166,15 @@ class VocabEmbedding(Sharded):
         if embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse:
             raise UsageError("An embedding with max_norm, scale_grad_by_freq or sparse cannot be sharded.")
         self.num_embeddings, self.embedding_dim = embedding.weight.shape
-        self.padding_idx, me = embedding.padding_idx, self._raypar_rank
+        self.padding_idx = embedding.padding_idx
+        me = self._raypar_rank
         spans = spans_for([self.num_embeddings], self.num_embeddings, 1, me._geometry.tp)
         self._take("weight", embedding.weight, 0, spans)  # type: ignore[arg-type]
         self._own = range(*spans[me.coords.tp][0])
 
     def forward(self, input: Tensor) -> Tensor:
-        own, padding = self._own, self.padding_idx
+        own = self._own
+        padding = self.padding_idx
         rows = input - own.start
         nearest = rows.clamp(0, len(own) - 1)
         padding = padding - own.start if padding is not None and padding in own else None

@@ -29,7 +29,8 @@ def token_losses(logits: Tensor, target: Tensor, ignore_index: int, me: Rank) ->
         raise UsageError(
             f"Logits of {list(logits.shape)} need targets of {list(logits.shape[:-1])}, not {list(target.shape)}."
         )
-    group, counted = me.group("tp"), target != ignore_index
+    group = me.group("tp")
+    counted = target != ignore_index
     sizes = host.all_sizes(logits.size(-1), me, "tp")
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     column = target - sum(sizes[: me.coords.tp])

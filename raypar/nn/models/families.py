@@ -37,7 +37,8 @@ class _Local:
 
 
 def _llama(layer: Any) -> Plan:
-    config, unit = layer.self_attn.config, layer.self_attn.head_dim
+    config = layer.self_attn.config
+    unit = layer.self_attn.head_dim
     heads, pairs = config.num_attention_heads, config.num_key_value_heads
     plan: dict[str, Style] = {"self_attn.o_proj": partial(RowLinear, unit=unit), "mlp.down_proj": "row"}
     if hasattr(layer.self_attn, "qkv_proj"):
@@ -55,9 +56,11 @@ def _fit_llama(layer: Any) -> None:
     attention = layer.self_attn
     if hasattr(attention, "qkv_proj"):
         heads, pairs, _ = attention.qkv_proj.units
-        attention.config, attention.num_key_value_heads = _Local(attention.config, num_attention_heads=heads), pairs
+        attention.config = _Local(attention.config, num_attention_heads=heads)
+        attention.num_key_value_heads = pairs
     else:
-        (heads,), (pairs,) = attention.q_proj.units, attention.k_proj.units
+        (heads,) = attention.q_proj.units
+        (pairs,) = attention.k_proj.units
     attention.num_key_value_groups = heads // pairs
 
 
@@ -123,7 +126,8 @@ def is_causal(model: Any) -> bool:
 
 
 def plan_for(model: Any, family: Family) -> Plan:
-    prefix, head = base_prefix(model), model.get_output_embeddings()
+    prefix = base_prefix(model)
+    head = model.get_output_embeddings()
     first = model.base_model.get_submodule(family.layers)[0]
     return {
         prefix + family.words: "vocab",

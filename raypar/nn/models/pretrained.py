@@ -19,7 +19,8 @@ from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.rank.state import current
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 READ_BYTES = 8 << 20  # The file is mapped anew for each such part, since pages that were read count as memory in use.
 
 
@@ -44,7 +45,8 @@ def from_pretrained(
     """
     import transformers
 
-    me, name = current(), os.fspath(name)
+    me = current()
+    name = os.fspath(name)
     config, unknown = transformers.AutoConfig.from_pretrained(
         name, revision=revision, return_unused_kwargs=True, **settings
     )

@@ -30,11 +30,12 @@ class _Feed(nn.Module):
 
     def __init__(self, hidden: Tensor) -> None:
         super().__init__()
-        self._waiting, self._nothing = [hidden], hidden.new_zeros(())
+        self._waiting = [hidden]
+        self._nothing = hidden.new_zeros(())
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            return args[0]  # It stands for a dropout.
+            return args[0]  # A skipped dropout passes its input on.
         return self._waiting.pop() if self._waiting else self._nothing
 
 
@@ -51,8 +52,12 @@ class Stages:
     """Made once per model, by `stages_of`."""
 
     def __init__(self, model: nn.Module) -> None:
-        me, family = rank_of(model), family_of(model)
-        self.me, self._stage, self._pp, vpp = me, me.coords.pp, me._geometry.pp, me._geometry.vpp or 1
+        me = rank_of(model)
+        family = family_of(model)
+        self.me = me
+        self._stage = me.coords.pp
+        self._pp = me._geometry.pp
+        vpp = me._geometry.vpp or 1
         if family is None and not isinstance(model, nn.Sequential):
             raise UsageError(
                 f"raypar cannot find the layers of a {type(model).__name__}; it knows {', '.join(FAMILIES)}. "
@@ -74,7 +79,7 @@ class Stages:
         make_equal(model, me, "dp", "cp", "pp")
 
         self.names: dict[str, tuple[str, ...]] = {}  # All the names of each tied tensor, by any of them.
-        self.tied: dict[str, list[int]] = {}  # The stages of those that are on several.
+        self.tied: dict[str, list[int]] = {}  # For each tied tensor that is on several stages, those stages.
         for places in (each for each in slots_by_tensor(model).values() if len(each) > 1):
             names = tuple(path for path, _, _ in places)
             self.names |= dict.fromkeys(names, names)
@@ -94,7 +99,8 @@ class Stages:
         """Call `forward` so that only this chunk runs, from `hidden`. Returns its last layer's output, or the model's."""
         if self.count == 1:
             return forward()
-        own, keys = self.chunks[chunk], list(self._layers)
+        own = self.chunks[chunk]
+        keys = list(self._layers)
         changes = [
             (self._layers, {**dict.fromkeys(keys[: own.start], _Skip()), **dict.fromkeys(keys[own.stop :], _End())})
         ]

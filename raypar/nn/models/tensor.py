@@ -33,7 +33,8 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
 
     Where the ranks' weights differ, as after an unseeded start, all take the first rank's.
     """
-    me, family = current(), family_of(model) if plan is None else None
+    me = current()
+    family = family_of(model) if plan is None else None
     if any(shards_of(each) or "_raypar_stages" in vars(each) for each in model.modules()):
         raise UsageError("This model is sharded already. Call tensor_parallel once, and before pipeline.")
     if plan is None:

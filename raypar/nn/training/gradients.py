@@ -33,7 +33,8 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
         raise UsageError("DDP, FSDP and DTensor reduce their own gradients. Use them or reduce_gradients, not both.")
     count = torch.tensor([int(tokens)], device=me.device)
     ops.all_reduce(count, device_group(me, "dp", "cp"))
-    total, layout = max(1, int(count)), me._geometry
+    total = max(1, int(count))
+    layout = me._geometry
     _sum([each.tensor for each in held if not each.is_expert], me, ("dp", "cp"), total)
     if any(vars(each).get("_raypar_experts") for each in model.modules()):
         # All tp ranks of a share send its tokens to the experts, so a stage's experts see each token tp times.
@@ -51,7 +52,8 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
 
     Call it on every rank, once the gradients are reduced. Returns the norm before clipping.
     """
-    me, norm_type = rank_of(model), float(norm_type)
+    me = rank_of(model)
+    norm_type = float(norm_type)
     held = [
         each._replace(tensor=each.tensor.grad) for each in inventory(model).values() if each.tensor.grad is not None
     ]

@@ -39,7 +39,8 @@ class Plain:
     runs_on_nothing = True  # An empty share still takes part in its layers' collectives.
 
     def __init__(self, model: Any, me: Rank) -> None:
-        self.model, self.me = model, me
+        self.model = model
+        self.me = me
 
     def prepared(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -113,10 +114,12 @@ class Language(Transformer):
         return gather_shares(logits, 1, self.me)[:, : microbatch.on_host["input_ids"].size(1)]
 
     def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
-        batch, head = microbatch.on_host, self.model.lm_head
+        batch = microbatch.on_host
+        head = self.model.lm_head
         labels = batch.get("labels")
         if labels is None:
-            labels, mask = batch["input_ids"], batch.get("attention_mask")
+            labels = batch["input_ids"]
+            mask = batch.get("attention_mask")
             labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
         targets = self._share(functional.pad(labels[:, 1:], (0, 1), value=IGNORED), IGNORED)
         if targets.shape != result[0].shape[:2]:
@@ -133,10 +136,13 @@ class Language(Transformer):
         return _summed_loss(head(hidden), targets), len(targets)
 
     def _own(self, microbatch: Microbatch) -> dict[str, Any]:
-        arguments, on_host = self._arguments(microbatch.on_device), microbatch.on_host
-        ids, seen = arguments["input_ids"], arguments.pop("attention_mask", None)
+        arguments = self._arguments(microbatch.on_device)
+        on_host = microbatch.on_host
+        ids = arguments["input_ids"]
+        seen = arguments.pop("attention_mask", None)
         positions = arguments.setdefault("position_ids", torch.arange(ids.size(1), device=ids.device)[None])
-        length, allowed = max(ids.size(1), self.me._geometry.cp), None
+        length = max(ids.size(1), self.me._geometry.cp)
+        allowed = None
         if seen is not None:
             allowed = None if on_host["attention_mask"].all() else self._padded(seen, 0).bool()[:, None, None, :]
         elif "position_ids" in on_host and (on_host["position_ids"].diff() != 1).any():

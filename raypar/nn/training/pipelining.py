@@ -44,9 +44,12 @@ class Pipeline:
     def __init__(self, model: nn.Module, microbatches: int | None, loss: Loss | None) -> None:
         if microbatches is not None and (not isinstance(microbatches, int) or microbatches < 1):
             raise UsageError(f"microbatches must be a whole number above 0, not {microbatches!r}.")
-        self.model, self._stages, self._loss = model, stages_of(model), loss
+        self.model = model
+        self._stages = stages_of(model)
+        self._loss = loss
         self._me = self._stages.me
-        self._objective, self._count = objective_for(model, self._me), microbatches or self._me._geometry.pp
+        self._objective = objective_for(model, self._me)
+        self._count = microbatches or self._me._geometry.pp
 
     def step(self, batch: Any) -> float:
         """Run forward and backward. Return the mean loss over all replicas' tokens, and add its gradient to `.grad`.
@@ -90,9 +93,12 @@ class Pipeline:
         return None if not outputs else outputs if isinstance(batch, list) else torch.cat(outputs)
 
     def _run(self, batch: Any, conclude: Callable[[Any, Microbatch], Any], backward: bool) -> None:
-        layout, relay, microbatches = self._me._geometry, Relay(self._me), self._microbatches(batch)
+        layout = self._me._geometry
+        relay = Relay(self._me)
+        microbatches = self._microbatches(batch)
         arrivals: dict[Pass, Arrival] = {}
-        inputs: dict[tuple[int, int], Tensor] = {}  # These two by chunk and microbatch, until their last use.
+        # This and the next are keyed by chunk and microbatch, and kept until their last use.
+        inputs: dict[tuple[int, int], Tensor] = {}
         outputs: dict[tuple[int, int], Any] = {}
         plan = steps(self._me.coords.pp, layout.pp, len(self._stages.chunks), len(microbatches), backward)
         with self._objective.prepared():

@@ -34,7 +34,8 @@ def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> t
     """
     timed = []
     for each, (start, end) in _simulate(pp, vpp, microbatches, backward).items():
-        home, following = each.chunk % pp, each.moved(1)
+        home = each.chunk % pp
+        following = each.moved(1)
         if home == stage:
             timed.append(((start, pp), Step("run", each)))  # After the messages that are ready when it starts.
         if 0 <= following.chunk < pp * vpp:

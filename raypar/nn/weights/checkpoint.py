@@ -31,9 +31,12 @@ def save(
     """
     from raypar.nn.weights import storage
 
-    state, me, folder = State(model, optimizer), rank_of(model), Path(path)
+    state = State(model, optimizer)
+    me = rank_of(model)
+    folder = Path(path)
     answers = ops.all_objects((state.describe(), manifest.new_save()), me.group())
-    name, settings = answers[0][1], {key: value for own, _ in answers for key, value in own.items()}
+    name = answers[0][1]
+    settings = {key: value for own, _ in answers for key, value in own.items()}
     rest = _plain({"optimizer": settings, "extra": extra}) if me.rank == 0 else b""
     (folder / name).mkdir(parents=True, exist_ok=True)
     files = storage.write(folder / name, state.held, me.group())
@@ -54,7 +57,9 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     """
     from raypar.nn.weights import storage
 
-    state, me, folder = State(model, optimizer), rank_of(model), Path(path)
+    state = State(model, optimizer)
+    me = rank_of(model)
+    folder = Path(path)
     listed = manifest.read(folder)
     save = folder / listed.save
     own = sorted(listed.files)[me.rank :: me.world_size]
@@ -62,7 +67,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     faults += filter(None, (manifest.damage(save / file, listed.files[file]) for file in own))
     if faults := [fault for each in ops.all_objects(faults, me.group()) for fault in each]:
         raise CheckpointError(f"The checkpoint {folder} is damaged: {faults[0]}. {manifest.REMEDY}")
-    reader, rest = storage.Reader(save), torch.load(save / REST, map_location="cpu", weights_only=True)
+    reader = storage.Reader(save)
+    rest = torch.load(save / REST, map_location="cpu", weights_only=True)
     answer = state.mismatch(reader.forms, rest["optimizer"]), list(state.held)
     require_fit(f"The checkpoint {folder}", reader.forms, ops.all_objects(answer, me.group()))
     state.expect(reader.forms)

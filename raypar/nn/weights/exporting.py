@@ -30,7 +30,8 @@ def export(path: str | os.PathLike[str], model: nn.Module, *, max_file_bytes: in
     """
     from safetensors.torch import save_file
 
-    me, folder = rank_of(model), Path(path)
+    me = rank_of(model)
+    folder = Path(path)
     offer = Offer(inventory(model), me.group())
     files = _files(offer.forms, max_file_bytes)
     if me.rank == 0:
@@ -58,8 +59,10 @@ def _files(forms: Mapping[str, Form], most: int) -> dict[str, dict[str, Form]]:
     size = 0
     for key, form in forms.items():
         if parts[-1] and size + _bytes(form) > most:
-            parts, size = [*parts, {}], 0
-        parts[-1][key], size = form, size + _bytes(form)
+            parts = [*parts, {}]
+            size = 0
+        parts[-1][key] = form
+        size = size + _bytes(form)
     if len(parts) == 1:
         return {WEIGHTS: parts[0]}
     return {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}

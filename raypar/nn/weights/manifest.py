@@ -15,7 +15,9 @@ import pydantic
 
 from raypar.errors import CheckpointError
 
-FORMAT, VERSION, NAME = "raypar checkpoint", 1, "checkpoint.json"
+FORMAT = "raypar checkpoint"
+VERSION = 1
+NAME = "checkpoint.json"
 MOST_BYTES = 64 << 20
 _SAVE = r"^save-[0-9a-f]{32}$"
 REMEDY = "Restore it from a copy, or use an earlier checkpoint."

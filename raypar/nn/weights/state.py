@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from raypar.errors import CheckpointError, UsageError
 from raypar.nn.core.inventory import inventory
 
-MODEL, OPTIMIZER = "model/", "optimizer/"
+MODEL = "model/"
+OPTIMIZER = "optimizer/"
 
 
 class Form(NamedTuple):
@@ -27,7 +28,8 @@ class State:
             raise UsageError(
                 f"Expected a model and its optimizer, not {type(model).__name__} and {type(optimizer).__name__}."
             )
-        self._optimizer, self._model = optimizer, inventory(model)
+        self._optimizer = optimizer
+        self._model = inventory(model)
         self.held = {MODEL + name: each for name, each in self._model.items()}
         names = {each.tensor: name for name, each in self._model.items()}
         groups = optimizer.param_groups if optimizer else []
@@ -42,7 +44,8 @@ class State:
         for names, group in zip(self._groups, optimizer.param_groups if optimizer else (), strict=True):
             options = {key: _on_cpu(value) for key, value in group.items() if key not in ("params", "param_names")}
             for name in names:
-                held, plain = self._model[name], {}
+                held = self._model[name]
+                plain = {}
                 for slot, value in optimizer.state.get(held.tensor, {}).items():
                     if isinstance(value, Tensor) and value.ndim and value.shape == held.tensor.shape:
                         self.held[f"{OPTIMIZER}{name}/{slot}"] = held._replace(tensor=value)

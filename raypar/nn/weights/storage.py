@@ -33,7 +33,8 @@ class _Writer(dcp.FileSystemWriter):
 class _Saving(dcp.DefaultSavePlanner):
     def __init__(self, held: Mapping[str, Held]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._held, self._blocks = held, _indexed(held, owned=True)
+        self._held = held
+        self._blocks = _indexed(held, owned=True)
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
@@ -58,7 +59,9 @@ class _Loading(dcp.DefaultLoadPlanner):
 
 def write(folder: Path, held: Mapping[str, Held], group: ProcessGroup) -> set[str]:
     """On every rank of `group`. Replicas share the work. Returns the files that this rank wrote."""
-    writer, planner, rank = _Writer(folder), _Saving(held), group.rank()
+    writer = _Writer(folder)
+    planner = _Saving(held)
+    rank = group.rank()
     writer.set_up_storage_writer(rank == 0)
     plans, metadata = planner.create_global_plan(
         ops.all_objects(writer.prepare_local_plan(planner.create_local_plan()), group)

@@ -63,7 +63,8 @@ class Offer:
     """What the ranks of a group hold between them. All of them make it, and deliver it, together."""
 
     def __init__(self, held: Mapping[str, Held], group: ProcessGroup) -> None:
-        self._group, self._own = group, _boxes(held, owned=True)
+        self._group = group
+        self._own = _boxes(held, owned=True)
         listed = {key: (Form(each.shape, each.tensor.dtype), list(self._own[key])) for key, each in held.items()}
         self.forms: dict[str, Form] = {}
         self._holders: defaultdict[str, defaultdict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -75,7 +76,8 @@ class Offer:
 
     def deliver(self, wanted: Mapping[str, Held]) -> None:
         """Fill this rank's `wanted` tensors. Every rank works out the same moves, in the same order."""
-        me, room = self._group.rank(), _boxes(wanted, owned=False)
+        me = self._group.rank()
+        room = _boxes(wanted, owned=False)
         needs = ops.all_objects({key: list(boxes) for key, boxes in room.items()}, self._group)
         for moves in self._rounds(needs):
             for key, box, source, target in moves:
@@ -86,7 +88,8 @@ class Offer:
 
     def _exchange(self, moves: Sequence[Move], room: Mapping[str, Mapping[Box, Tensor]]) -> None:
         """One all-to-all of bytes. Sends and receives would take an NCCL communicator for each pair."""
-        group, me = self._group, self._group.rank()
+        group = self._group
+        me = self._group.rank()
         device = current().device if dist.get_backend(group) == "nccl" else torch.device("cpu")
         going, sent, leaving = self._buffer([(each.target, each) for each in moves if each.source == me], device)
         coming, received, arriving = self._buffer([(each.source, each) for each in moves if each.target == me], device)
@@ -104,7 +107,8 @@ class Offer:
         ordered = sorted(by_peer, key=lambda each: each[0])
         sizes = [-(-self._bytes(move) // ALIGNMENT) * ALIGNMENT for _, move in ordered]
         whole = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-        totals, slots = [0] * self._group.size(), []
+        totals = [0] * self._group.size()
+        slots = []
         for (peer, move), part in zip(ordered, whole.split(sizes), strict=True):
             totals[peer] += len(part)
             slots.append((move, part[: self._bytes(move)].view(self.forms[move.key].dtype).view(move.shape)))
@@ -121,7 +125,8 @@ class Offer:
                 size = self._bytes(move)
                 if moves and max(load[move.source], load[move.target]) + size > ROUND_BYTES:
                     yield moves
-                    moves, load = [], [0] * len(needs)
+                    moves = []
+                    load = [0] * len(needs)
                 moves.append(move)
                 load[move.source] += size
                 load[move.target] += size

@@ -70,7 +70,8 @@ class Call:
         return self._job(StartStream(self._function, key) if is_first else StepStream(key), self._next_value)
 
     def _job(self, action: Action, result_of: Callable[[list[Reply]], Any], store_result: bool = False) -> Job:
-        shape, arguments = self._shape, self._arguments
+        shape = self._shape
+        arguments = self._arguments
         task = Task(self.name, shape.text, action, arguments.for_rank(0) if arguments else (), True, store_result)
         tasks = [task] * shape.size
         if self._mark.kind != "all":

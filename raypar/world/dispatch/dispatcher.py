@@ -125,7 +125,8 @@ class Dispatcher:
         self._skips.clear()
 
     def _resolve(self, queued: _Queued) -> None:
-        job, future = queued.job, queued.future
+        job = queued.job
+        future = queued.future
 
         def raise_if_cancelled() -> None:
             if future.cancelled():

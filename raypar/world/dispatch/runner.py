@@ -20,7 +20,7 @@ from raypar.world.dispatch.call_states import Ended, Failed, Open, Refused, Repl
 from raypar.world.dispatch.channel import Channel, Unreachable
 from raypar.world.display.echo import Echo, Sink
 
-SLICE_SECONDS = 0.02  # A wait for replies looks up this often, to see whether it has been cancelled.
+SLICE_SECONDS = 0.02  # A wait for replies stops this often, to see whether the call has been cancelled.
 
 log = logging.getLogger(__name__)
 

@@ -52,6 +52,7 @@ def _show(rank: int, number: int, data: bytes) -> None:
     stream = sys.stdout if number == 1 else sys.stderr
     lines = re.findall(r"[^\r\n]*\r?\n|[^\r\n]+\r?", data.decode(errors="replace"))
     if lines and stream is not None:
-        text, encoding = "".join(f"[rank {rank}] {line}" for line in lines), stream.encoding or "utf-8"
+        text = "".join(f"[rank {rank}] {line}" for line in lines)
+        encoding = stream.encoding or "utf-8"
         stream.write(text.encode(encoding, "replace").decode(encoding))
         stream.flush()

@@ -23,8 +23,10 @@ def world_picture(
         by_node[each.node_id, each.node].append(each.rank)
     nodes = {f"node {number}: {address}": ranks for number, ((_, address), ranks) in enumerate(by_node.items())}
     each_rank = [vitals.get(info.rank, Vitals("closed" if state == "closed" else "dead")) for info in infos]
-    sizes, states = [each.memory for each in each_rank], [each.state for each in each_rank]
-    most, devices = max(sizes), [each.device for each in infos]
+    sizes = [each.memory for each in each_rank]
+    states = [each.state for each in each_rank]
+    most = max(sizes)
+    devices = [each.device for each in infos]
     counted = ", ".join(f"{count:,} {each}" for each, count in Counter(states).items())
     where = "resident in each process" if devices[0] == "cpu" else "reserved by torch on each GPU"
     bands = [

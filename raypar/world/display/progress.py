@@ -22,7 +22,8 @@ def progress(title: str) -> Iterator[Tell | None]:
     if not is_watched():
         yield None
         return
-    began, shown = time.monotonic(), ""
+    began = time.monotonic()
+    shown = ""
     stream = sys.stdout if current_shell() else sys.stderr  # A notebook paints standard error red.
 
     def tell(stage: str) -> None:
