@@ -22,6 +22,7 @@ from raypar.sources import Origin, origin_of
 from raypar.worker.executor import Executor
 
 _WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")  # Functions of torch's.
+_HOUSEKEEPERS = Origin.RAYPAR | Origin.TORCH | Origin.RAY
 
 
 class Observer:
@@ -139,5 +140,5 @@ def _may_communicate(thread: threading.Thread, frame: FrameType | None) -> bool:
     if not thread.daemon:
         return True
     origins = {origin_of(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)}
-    is_housekeeping = origins & {Origin.TORCH, Origin.RAY} and not origins & {Origin.USER, Origin.LIBRARY}
+    is_housekeeping = any(each in _HOUSEKEEPERS for each in origins) and not origins & {Origin.USER, Origin.LIBRARY}
     return not is_housekeeping and not isinstance(thread, threading._DummyThread)

@@ -76,7 +76,7 @@ def test_fault(world, name):
     started = time.monotonic()
     with pytest.raises(fault.error, match=fault.words) as caught:
         world.run(fault.run, culprit, 0.05)
-    assert time.monotonic() - started < 30
+    assert time.monotonic() - started < 25  # Sooner than any mismatch would be found by its age alone.
     error = caught.value
     if fault.error is raypar.RankError:
         assert (error.rank, error.coords, error.node, error.others) == (

@@ -175,7 +175,9 @@ def test_a_notebook_connected_through_ray_client(local_ray):
         f"--address={this_ray()['RAY_ADDRESS']}",
         f"--runtime-env-agent-address={node.runtime_env_agent_address}",
     ]
-    proxy, kernel = subprocess.Popen(command), Kernel(env=dict(os.environ))
+    # Ray's proxy forks a server for each client, and now and then gRPC's fork handlers crash that child at once.
+    proxy = subprocess.Popen(command, env={**os.environ, "GRPC_ENABLE_FORK_SUPPORT": "0"})
+    kernel = Kernel(env=dict(os.environ))
     try:
         kernel.run(f"import ray\nray.init('ray://127.0.0.1:{port}')\n%load_ext raypar")
         assert ">idle<" in kernel.run("%raypar launch dp=2 --device cpu").of_kind("image/svg+xml")[0]
