@@ -21,7 +21,7 @@ ALONE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--
 
 @pytest.mark.timeout(600)
 def test_two_hosts_and_a_partition_between_them(shared):
-    if subprocess.run([*ALONE, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]).returncode:
+    if subprocess.run([*ALONE, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]).returncode:
         pytest.skip("this user cannot make network namespaces")
     shared.stop()
     env = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}

@@ -303,7 +303,7 @@ def test_a_caller_that_dies_in_its_call_does_not_block_the_others(world):
     ray.kill(caller)
 
 
-@pytest.mark.parametrize("daemon", [False, True])
+@pytest.mark.parametrize("daemon", [True, False])
 def test_slow_ranks_and_odd_but_sound_programs_raise_no_alarm(world, daemon):
     def sound():
         me, results = raypar.current(), []
