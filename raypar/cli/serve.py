@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import io
 import logging
 import os
 import signal
@@ -71,7 +72,7 @@ def _run(arguments: Any, host: str, port: int) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         if start(host, port, logging_config={"log_level": "WARNING"}):
-            stack.callback(lambda: ray_serve.status().applications or ray_serve.shutdown())
+            stack.callback(_shut_down_if_unused)
         elif NAME in ray_serve.status().applications:
             raise UsageError(f"This cluster has a Serve application named {NAME!r} already. Stop that one first.")
         stack.callback(ray_serve.delete, NAME)
@@ -83,3 +84,14 @@ def _run(arguments: Any, host: str, port: int) -> None:
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}{'/v1' if generates else '/classify'}"
         print(f"Serving {arguments.served_name or arguments.model} at {address}. Ctrl-C stops it.", flush=True)
         threading.Event().wait()
+
+
+def _shut_down_if_unused() -> None:
+    import ray
+    from ray import serve as ray_serve
+
+    if not ray_serve.status().applications:
+        # Serve's controller ends by killing itself, which Ray prints here as failed tasks until it is disconnected.
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            ray_serve.shutdown()
+            ray.shutdown()

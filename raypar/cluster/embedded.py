@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ import ray
 from ray._private import node, ray_constants, services
 
 from raypar.errors import UsageError
+from raypar.tracebacks import current_shell
 
 EMBEDDED_LABEL = "raypar-embedded"
 LOOPBACK = (
@@ -62,6 +64,7 @@ def connect(address: str | None = None) -> None:
 
 def start_embedded(**init: Any) -> None:
     """Start Ray on loopback, with no usage statistics and no dashboard."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         for name, value in LOOPBACK:
             stack.enter_context(_variable(name, value))
@@ -70,6 +73,9 @@ def start_embedded(**init: Any) -> None:
         # three cloud metadata addresses which cloud it is on.
         stack.enter_context(_patched(node.Node, "start_api_server", lambda *args, **kwargs: None))
         ray.init("local", include_dashboard=False, labels={EMBEDDED_LABEL: "1"}, logging_level=logging.ERROR, **init)
+    if hasattr(current_shell(), "kernel") and threading.current_thread() is threading.main_thread():
+        # Jupyter ends a kernel that has child processes by SIGTERM, for which Ray's handler prints a crash's stack.
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def _started_here() -> str | None:

@@ -20,7 +20,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def kernel(folder):
     """With an embedded Ray of its own, as on a laptop."""
-    kernel = Kernel(cwd=folder)
+    with open(folder / "stderr", "w") as stderr:
+        kernel = Kernel(cwd=folder, stderr=stderr)
     try:
         assert "no world yet" in kernel.run("%load_ext raypar\n%raypar status", "UsageError").text
         kernel.launched = kernel.run("%raypar launch pp=2 --device cpu --collective-timeout=100")
@@ -154,7 +155,7 @@ def test_top_level_await_and_output_under_the_cell_that_caused_it(kernel):
     kernel.until(lambda: "[rank 1] late" in early.lines, 30)
 
 
-def test_launching_again_where_one_world_fits_and_restarting_the_kernel(kernel):
+def test_launching_again_where_one_world_fits_and_restarting_the_kernel(kernel, folder):
     kernel.run("%raypar close\nimport ray\nbig = {'device': 'cpu', 'cpus_per_rank': ray.cluster_resources()['CPU']}")
     kernel.run("old = raypar.launch('dp=1', name='mine', replace=True, **big)")
     refused = kernel.run("raypar.launch('dp=1', **big)", "PlacementError").text
@@ -166,6 +167,7 @@ def test_launching_again_where_one_world_fits_and_restarting_the_kernel(kernel):
     assert kernel.value("new.ranks[0].pid") in started
     kernel.manager.restart_kernel()
     eventually(lambda: not any(map(is_running, started)))
+    assert "SIGTERM received" not in (folder / "stderr").read_text()
 
 
 def test_a_notebook_connected_through_ray_client(local_ray):

@@ -42,7 +42,7 @@ def client(address, tmp_path_factory):
         yield openai.OpenAI(base_url=f"{address}/v1", api_key="sesame", max_retries=0, timeout=120)
     finally:
         server.send_signal(signal.SIGTERM)
-        assert server.wait(90) == 0, log.read_text()
+        assert server.wait(90) == 0 and "(raylet)" not in log.read_text().rpartition("Serving ")[2], log.read_text()
     eventually(lambda: not any(map(is_running, pids)) and not reservations("raypar"))
 
 
