@@ -58,7 +58,7 @@ class Connection:
 
     def receive(self, deadline: float) -> Frame | None:
         """The next frame, whose data is valid until the next `receive`. None at `deadline`, and nothing is lost."""
-        while not self._has_whole_frame():
+        while True:
             if not self._spin.wait(self._poller.poll, self._sleep, deadline):
                 return None
             count, ancillary, flags, _ = self.socket.recvmsg_into([self._buffer[self._filled :]], _ANCILLARY_BYTES)
@@ -67,6 +67,8 @@ class Connection:
             if count == 0 or flags & _TRUNCATED:
                 raise ConnectionError("the connection closed, or this process is out of descriptors")
             self._filled += count
+            if self._filled >= _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]:
+                break
         frame = Frame(self._buffer[_LENGTH.size : self._filled], self._descriptors)
         self._filled = 0
         self._descriptors = []
@@ -87,9 +89,6 @@ class Connection:
             os.close(self._descriptors.pop())
 
     __del__ = close
-
-    def _has_whole_frame(self) -> bool:
-        return self._filled >= _LENGTH.size and self._filled >= _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
 
     def _sleep(self, deadline: float) -> bool:
         """Asleep in recv instead, a process would also be woken whenever its peer reads."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from raypar.protocol.calls import Outcome, Reply, Task
+from raypar.protocol.calls import Action, Outcome, Reply, Task
 from raypar.protocol.payloads import AnyPayload, Payload, SharedPayload
 from raypar.rpc.connection import Frame, NeedsRay
+
+MOST_HEADS = 256
 
 
 class _InSegment(NamedTuple):
@@ -20,15 +23,17 @@ class _InSegment(NamedTuple):
 def pack_task(number: int, task: Task) -> Frame:
     descriptors: list[int] = []
     arguments = [_detach(each, descriptors) for each in task.arguments]
-    fields = number, task.name, task.layout, task.action, arguments, task.wants_result, task.store_result
-    return Frame(pickle.dumps(fields, 5), descriptors)
+    head = _pack_head(task.name, task.layout, task.action, task.wants_result, task.store_result)
+    return Frame(pickle.dumps((number, head, arguments), 5), descriptors)
 
 
 def unpack_task(frame: Frame) -> tuple[int, Task]:
-    number, name, layout, action, arguments, wants_result, store_result = pickle.loads(frame.data)
-    descriptors = iter(frame.descriptors)
-    arguments = [_attach(each, descriptors) for each in arguments]
-    return number, Task(name, layout, action, arguments, wants_result, store_result)
+    number, head, arguments = pickle.loads(frame.data)
+    task = _unpack_head(head)
+    if arguments:
+        descriptors = iter(frame.descriptors)
+        task = task._replace(arguments=[_attach(each, descriptors) for each in arguments])
+    return number, task
 
 
 def pack_reply(reply: Reply) -> Frame:
@@ -42,6 +47,18 @@ def unpack_reply(frame: Frame) -> Reply:
     outcome, result, balance, output, problem = pickle.loads(frame.data)
     result = None if result is None else _attach(result, iter(frame.descriptors))
     return Reply(Outcome(outcome), result, balance, output, problem)
+
+
+@functools.lru_cache(maxsize=MOST_HEADS, typed=True)  # Actions of different types can be equal as tuples.
+def _pack_head(name: str, layout: str, action: Action, wants_result: bool, store_result: bool) -> bytes:
+    """A task without its arguments. A program repeats a few of these, and each takes long to pickle for its size."""
+    return pickle.dumps(Task(name, layout, action, (), wants_result, store_result), 5)
+
+
+@functools.lru_cache(maxsize=MOST_HEADS)
+def _unpack_head(head: bytes) -> Task:
+    task: Task = pickle.loads(head)
+    return task
 
 
 def _detach(payload: AnyPayload, descriptors: list[int]) -> Payload | _InSegment:

@@ -34,10 +34,12 @@ class Capture:
         faulthandler.register(DUMP_SIGNAL, os.open(here.stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
 
     def has_new(self) -> bool:
-        with contextlib.suppress(OSError):  # The program may have closed our descriptors.
+        try:
             for number, reader in self._readers.items():
                 if os.lseek(reader, 0, os.SEEK_END) != self._taken[number]:
                     return True
+        except OSError:  # The program has closed our descriptors.
+            pass
         return False
 
     def take(self, final: bool = True) -> Output:

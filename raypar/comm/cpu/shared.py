@@ -30,6 +30,7 @@ from raypar.ipc import doorbells, segments
 from raypar.layout.shares import share_bounds
 
 HALF_BYTES = 2 << 20
+PART_BYTES = 1 << 20  # A large all-reduce goes in parts that stay in the processor's cache from copy to sum.
 MOST_MEMBERS = 64
 SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * doorbells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
@@ -122,7 +123,7 @@ class SharedTransport(Collectives):
             tensor.copy_(flat.view(tensor.shape))
 
     def plan_all_reduce(self, like: Tensor, op: str) -> Plan | None:
-        """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if large."""
+        """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if empty or large."""
         me = self._me
         size = like.nbytes
         agree = self._handshake.agree
@@ -157,18 +158,12 @@ class SharedTransport(Collectives):
     def _all_reduce(self, tensors: list[Tensor], op: str) -> None:
         for tensor in tensors:
             flat = self._output(tensor)
-            count = flat.numel()
-            step = HALF_BYTES // flat.itemsize
-            if self._size > 2 and flat.nbytes > ONE_ROUND_BYTES:
-                for part in flat.split(step):
-                    self._in_shares(part.dtype, part.numel(), op)(part, self._record)
-                self._met = True
-            else:
-                for part in (flat,) if count <= step else flat.split(step):
-                    slots = self._slots(part.dtype, 0, part.numel())
-                    slots[self._me].copy_(part)
-                    self._meet()
-                    self._combine(slots, part, op, part)
+            plans: dict[int, Plan | None] = {}  # By length: all parts but the last have the same.
+            for part in flat.split(PART_BYTES // flat.itemsize):
+                plan = plans[len(part)] = plans.get(len(part)) or self.plan_all_reduce(part, op)
+                if plan is not None:
+                    plan(part, self._record)
+                    self._met = True
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ReduceScatterOptions
