@@ -99,7 +99,9 @@ def attach(name: str) -> World:
     if not ray.is_initialized():
         connect()
     coordinator, summary = find(name)
-    return World(session.join(summary.options, coordinator, summary.ranks), Layout.parse(str(summary.options.layout)))
+    joined = session.join(summary.options, coordinator, summary.ranks)
+    joined.infos = summary.ranks or joined.infos  # Another process may have restarted it since this one joined.
+    return World(joined, Layout.parse(str(summary.options.layout)))
 
 
 def _own_paths() -> tuple[str, ...]:

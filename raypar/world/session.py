@@ -58,12 +58,15 @@ class Session:
         self._registry = Registry()  # This process's own entries, for a coordinator that replaces a dead one.
         self._pid = os.getpid()
         self._reloads = Reloads(shell, self.options.layout) if (shell := current_shell()) else None
-        self._last_drop: Job | None = None
         redeliver_lost_interrupts()
 
     @property
     def infos(self) -> Sequence[RankInfo]:
         return self._runner.infos
+
+    @infos.setter
+    def infos(self, infos: Sequence[RankInfo]) -> None:
+        self._runner.infos = infos
 
     def require_usable(self) -> None:
         self.client.require_open()
@@ -104,22 +107,21 @@ class Session:
 
         if self.client.closed:
             return
-        # If the drop before this one is still queued, it need not collect garbage: this one will, for both.
-        if (earlier := self._last_drop) and isinstance(action := earlier.tasks[0].action, Drop):
+        # A drop that is still queued just before this one need not collect garbage: this one will, for both.
+        if (earlier := self.dispatcher.last_queued()) and isinstance(action := earlier.tasks[0].action, Drop):
             earlier.tasks = [earlier.tasks[0]._replace(action=action._replace(more_follow=True))] * len(earlier.tasks)
-        job = self._last_drop = Job(self.drop_tasks(key, layout))
         self.dispatcher.later(forget)
-        self.dispatcher.submit(job)
+        self.dispatcher.submit(Job(self.drop_tasks(key, layout)))
 
     def restart(self) -> None:
         self.require_usable()
         log.info("Restarting world %r", self.options.name)
         with progress(f"Restarting {self.options.layout}") as tell:
             if self.client.is_alive():
-                self._runner.infos = self.client.restart(tell)
+                self.infos = self.client.restart(tell)
             else:
                 ray.kill(self.client.coordinator)
-                self._runner.infos = self.client.start(self._registry, tell)
+                self.infos = self.client.start(self._registry, tell)
         self._rebuild_objects()
 
     def close(self) -> None:

@@ -180,10 +180,11 @@ def test_ray_client_uses_rays_path(local_ray):
             pytest.raises(raypar.RankError, world.run, lambda: dist.barrier() if dist.get_rank() else 1 / 0)
             doubled = world.run(raypar.split(lambda rows: rows * 2), numpy.ones(10**5)).sum()
             print("RESULT", doubled, list(world.stream(iter, kept)), world.run(abs, ray.put(-1)))
+        left_open = raypar.launch("dp=1", device="cpu")
     """
     serving = server.serve("127.0.0.1", port, lambda *args, **kwargs: None)
     try:
         done = python("-c", code)
     finally:
         serving.stop(0)
-    assert "RESULT 200000.0 [['a', 'a']] [1, 1]" in done.stdout, done.stderr
+    assert "RESULT 200000.0 [['a', 'a']] [1, 1]" in done.stdout and "Traceback" not in done.stderr, done.stderr

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import raypar
-from tests.helpers import assert_works, python, this_ray
+from tests.helpers import another_caller, assert_works, python, this_ray
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,8 @@ def test_a_detached_world_builds_its_objects_again_after_their_job_is_gone(local
     """
     assert python("-c", code, env=this_ray()).returncode == 0
     with raypar.attach("kept") as world:
-        world.restart()
+        another_caller(world).restart()
+        assert [rank.pid for rank in raypar.attach("kept").ranks] == world.run(os.getpid)
         assert world.get("array").sum() == [1e6]
 
 

@@ -123,7 +123,7 @@ class SharedTransport(Collectives):
             tensor.copy_(flat.view(tensor.shape))
 
     def plan_all_reduce(self, like: Tensor, op: str) -> Plan | None:
-        """An all-reduce of contiguous tensors of this shape and type, with all worked out in advance. None if empty or large."""
+        """An all-reduce of contiguous tensors like this one, worked out in advance. None if it is empty or large."""
         me = self._me
         size = like.nbytes
         agree = self._handshake.agree

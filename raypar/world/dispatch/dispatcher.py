@@ -85,6 +85,12 @@ class Dispatcher:
         self._enqueue(job, future)
         return future
 
+    def last_queued(self) -> Job | None:
+        try:
+            return self._queue[-1].job
+        except IndexError:
+            return None
+
     def later(self, chore: Callable[[], None]) -> None:
         """Have the background thread do something that a finalizer must not."""
         self._chores.put(chore)
