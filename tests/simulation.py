@@ -27,7 +27,7 @@ from raypar.world.dispatch import runner
 from raypar.world.launch import options_for
 
 GROUP_ID = 1
-SECONDS_PER_MESSAGE = 0.0005  # Of the coordinator's time.
+SECONDS_PER_MESSAGE = 0.001  # Of the coordinator's time, as measured with Ray on a slow machine.
 TP = 8
 
 

@@ -103,7 +103,7 @@ class WorkerGroup:
     def answer_seconds(self) -> float:
         """How long to wait for ranks before going on without some. It grows with their number and their latency."""
         slowest = max(member.latency for member in self.members)
-        return max(PROMPT_SECONDS, len(self.ranks) / 1000) + min(2 * slowest, SLOWEST_SECONDS)
+        return max(PROMPT_SECONDS, self.options.round_seconds) + min(2 * slowest, SLOWEST_SECONDS)
 
     def heartbeats(self) -> list[Heartbeat]:
         return [member.heartbeat for member in self.members]
@@ -142,13 +142,13 @@ class WorkerGroup:
         }
 
     async def stacks(self, ranks: Collection[int], seconds: float = 1.0) -> dict[int, str]:
-        stacks = await self.ask(GetStack(), max(seconds, len(ranks) / 1000), ranks)
+        stacks = await self.ask(GetStack(), max(seconds, self.options.round_seconds), ranks)
         silent = [rank for rank in ranks if rank not in stacks and self.members[rank].alive]
         stacks |= zip(silent, await asyncio.gather(*map(self.processes.frozen_stack, silent)), strict=True)
         return {rank: stacks.get(rank, "Dead.\n") for rank in ranks}
 
     async def vitals(self) -> dict[int, Vitals]:
-        answers = await self.ask(GetVitals(), max(2.0, len(self.ranks) / 1000))
+        answers = await self.ask(GetVitals(), max(2.0, self.options.round_seconds))
         return {
             rank: answers.get(rank) or Vitals("silent" if self.members[rank].alive else "dead") for rank in self.ranks
         }

@@ -13,6 +13,7 @@ from raypar.errors import UsageError, did_you_mean
 from raypar.layout.geometry import Geometry
 
 MOST_RANKS_PER_GPU = 64
+MESSAGES_PER_SECOND = 500  # To the coordinator. Ray takes up to 1 ms of its time for each.
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,14 @@ class Options:
         return min(30.0, self.collective_timeout / 2)
 
     @property
+    def round_seconds(self) -> float:
+        """How long the coordinator may need to hear from every rank once."""
+        return self.layout.world_size / MESSAGES_PER_SECOND
+
+    @property
     def heartbeat_seconds(self) -> float:
-        """The least time between a rank's heartbeats, such that the coordinator gets at most 1,000 a second."""
-        return max(0.1, self.layout.world_size / 1000)
+        """The least time between a rank's heartbeats."""
+        return max(0.1, self.round_seconds)
 
 
 def require_ranks_per_gpu(count: int, gpus_per_rank: float | None) -> None:

@@ -1,5 +1,6 @@
 """The real coordinator and call runner against simulated workers. The CPU time includes the simulation's own."""
 
+import logging
 import sys
 import time
 import warnings
@@ -27,6 +28,7 @@ def _cpu_seconds(scenario, size):
 
 def measure():
     warnings.simplefilter("ignore", raypar.SlowRankWarning)
+    logging.getLogger("raypar.coordinator").setLevel(logging.ERROR)
     scenarios = {"two callers and a straggler": _healthy}
     for fault in (simulation.raises, simulation.disagrees, simulation.skips, simulation.hangs, simulation.dies):
         scenarios[f"a rank that {fault.__name__}"] = lambda size, fault=fault: simulation.run_fault(size, fault)

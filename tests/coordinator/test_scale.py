@@ -30,7 +30,7 @@ def test_a_healthy_call_costs_only_heartbeats_even_with_a_straggler():
         began = world.clock.now
         assert len(call(step(7, simulation.straggles))) == 4096
         assert world.messages.keys() == {"Heartbeat"}
-        assert world.messages["Heartbeat"] <= 1000 * (world.clock.now - began)
+        assert world.messages["Heartbeat"] <= 500 * (world.clock.now - began)
 
 
 @pytest.mark.parametrize("size", [16, 1024])
@@ -102,6 +102,6 @@ def lines_run(function, *args):
     return count
 
 
-@pytest.mark.parametrize("fault", [simulation.disagrees, simulation.skips, simulation.dies])
+@pytest.mark.parametrize("fault", [simulation.skips, simulation.dies, beyond_the_sample(simulation.disagrees)])
 def test_work_grows_no_faster_than_the_number_of_ranks(fault):
     assert lines_run(run_fault, 480, fault) <= 12 * lines_run(run_fault, 48, fault)

@@ -13,6 +13,11 @@ from tests.nn.oracle import tiny
 JOBS = ROOT / "deploy" / "jobs"
 
 
+def on_gpus_or_long(test):
+    """Without a GPU, `make test` runs this job on the CPU's groups already, and `make test-long` on the stand-in too."""
+    return test if GPUS else pytest.mark.long(test)
+
+
 @pytest.fixture
 def job(worlds, local_ray):
     """A program's arguments and environment for this many ranks."""
@@ -41,6 +46,7 @@ def save_model(folder, name):
     return tokenizer
 
 
+@on_gpus_or_long
 def test_finetuning_survives_a_failed_step_and_its_result_generates(job, tmp_path):
     import transformers
 
@@ -62,6 +68,7 @@ def test_finetuning_survives_a_failed_step_and_its_result_generates(job, tmp_pat
     )
 
 
+@on_gpus_or_long
 def test_the_demo(job, tmp_path):
     save_model(tmp_path, "distilbert")
     options, env = job(2)

@@ -90,7 +90,7 @@ def on_report(state: Open, report: Report, replies: Replies, age: float, now: fl
     if isinstance(state, Unbalanced) and report.finished:
         return Succeeded()
     if replies.missing:
-        pause = max(min(0.25, age / 4), 0.05, options.layout.world_size / 1000)
+        pause = max(min(0.25, age / 4), 0.05, options.round_seconds / 2)
         return state._replace(poll_at=now + pause)
     if report.finished or age > options.collective_timeout:
         return Unknown()
