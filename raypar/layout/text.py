@@ -139,10 +139,10 @@ def _yaml(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    """Any Unicode encoding, or Windows' own."""
+    """Any Unicode encoding, or Windows' own. For no bytes at all, the decoder would log a warning."""
     from bs4 import UnicodeDammit
 
-    return UnicodeDammit(data or b"\n", user_encodings=[json.detect_encoding(data), "cp1252"]).unicode_markup or ""
+    return UnicodeDammit(data or b" ", user_encodings=[json.detect_encoding(data), "cp1252"]).unicode_markup or ""
 
 
 def _plain(text: str) -> str:
