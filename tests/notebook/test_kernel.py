@@ -20,8 +20,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def kernel(folder):
     """With an embedded Ray of its own, as on a laptop."""
-    with open(folder / "stderr", "w") as stderr:
-        kernel = Kernel(cwd=folder, stderr=stderr)
+    stderr = (folder / "stderr").open("w")  # A restart of the kernel uses it again.
+    kernel = Kernel(cwd=folder, stderr=stderr)
     try:
         assert "no world yet" in kernel.run("%load_ext raypar\n%raypar status", "UsageError").text
         kernel.launched = kernel.run("%raypar launch pp=2 --device cpu --collective-timeout=100")
@@ -29,6 +29,7 @@ def kernel(folder):
         yield kernel
     finally:
         kernel.close()
+        stderr.close()
 
 
 def test_a_launch_shows_progress_and_the_world(kernel):
