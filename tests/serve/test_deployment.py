@@ -130,12 +130,21 @@ def test_a_client_that_goes_stops_its_work_on_every_rank(adder):
 
 
 def test_a_long_request_is_healthy_and_a_full_queue_answers_503(adder, address):
-    pids, long = adder.pid.remote().result(), adder.sleep.remote(7)
+    pids, long = adder.pid.remote().result(), adder.sleep.remote(600)
     eventually(lambda: "time.sleep(seconds)" in worlds("adder")[0].stacks()[0])
-    with concurrent.futures.ThreadPoolExecutor(24) as pool, httpx.Client(timeout=60) as client:
-        statuses = list(pool.map(lambda _: client.post(f"{address}/adder", json=1).status_code, range(24)))
+    began, sent = time.monotonic(), []
+    with concurrent.futures.ThreadPoolExecutor(90) as pool, httpx.Client(timeout=60) as client:
+        try:
+            # Serve counts a request as queued only a moment after it has let it in, so a burst can pass its limit.
+            while len(sent) < 90 and not any(each.done() for each in sent):
+                sent.append(pool.submit(client.post, f"{address}/adder", json=1))
+                concurrent.futures.wait(sent, 0.2, concurrent.futures.FIRST_COMPLETED)
+            time.sleep(max(0, began + 7 - time.monotonic()))  # Longer than the health check's timeout.
+        finally:
+            long.cancel()
+        statuses = [each.result().status_code for each in sent]
     assert set(statuses) == {200, 503} and statuses.count(200) >= 8
-    assert long.result() == [None, None] and adder.pid.remote().result() == pids
+    assert adder.take.remote("events").result() == [["awake"]] * 2 and adder.pid.remote().result() == pids
 
 
 def test_figures_reach_rays_metrics(adder):
