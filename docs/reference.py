@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import raypar
+from raypar.data.sampling import Sampler
+from raypar.data.sharing import Batches
 from raypar.rank.context import Rank
 from raypar.world.calls import Stream
 from raypar.world.future import Future
@@ -24,11 +26,11 @@ INTRODUCTION = """# Reference
 def reference() -> str:
     sections = {
         each.__name__: {name: getattr(each, name) for name in each.__all__}
-        for each in (raypar, raypar.nn, raypar.serve)
+        for each in (raypar, raypar.data, raypar.nn, raypar.serve)
     }
     errors = {name: each for name, each in sections["raypar"].items() if each.__module__ == "raypar.errors"}
     sections["raypar"] = {name: each for name, each in sections["raypar"].items() if name not in errors}
-    sections["What they return"] = {each.__name__: each for each in (Rank, Handle, Future, Stream)}
+    sections["What they return"] = {each.__name__: each for each in (Rank, Handle, Future, Stream, Sampler, Batches)}
     sections["Errors and warnings"] = errors
     parts = [INTRODUCTION]
     for title, members in sections.items():

@@ -66,7 +66,7 @@ _HOMES = MappingProxyType(
         "split": "rank.marks",
     }
 )
-_PACKAGES = ("nn", "serve")
+_PACKAGES = ("data", "nn", "serve")
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -75,6 +75,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 if TYPE_CHECKING:
+    from raypar import data as data
     from raypar import nn as nn
     from raypar import serve as serve
     from raypar.layout.model import Layout

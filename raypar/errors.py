@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import pickle
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from raypar.coords import Coords
 from raypar.tracebacks import for_ipython
+
+_CAUSE = vars(BaseException)["__cause__"]
 
 
 class RayparError(Exception):
@@ -19,7 +23,18 @@ class RayparError(Exception):
         self.__dict__.update(fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), str(self), self.__dict__, pickle_exception(self.__cause__))
+        dumps = sys.modules.get("ray.cloudpickle", pickle).dumps  # That one also takes a script's own classes.
+        return _rebuild, (type(self), str(self), self.__dict__, pickle_exception(self.__cause__, dumps))
+
+    @property
+    def __cause__(self) -> BaseException | None:
+        """Ray raises a task's error as a new instance of a subclass, which has the original as its `cause`."""
+        own: BaseException | None = _CAUSE.__get__(self)
+        return own or getattr(vars(self).get("cause"), "__cause__", None)
+
+    @__cause__.setter
+    def __cause__(self, cause: BaseException | None) -> None:
+        _CAUSE.__set__(self, cause)
 
     def _render_traceback_(self) -> list[str]:
         return for_ipython(self)
@@ -52,7 +67,10 @@ class WorldClosed(RayparError):
 
 
 class CallSkipped(RayparError):
-    """The call did not run, because one queued before it on the same object failed. That error is the `__cause__`."""
+    """The call did not run, because one before it on the same object failed, or the one whose future it was given.
+
+    That error is the `__cause__`.
+    """
 
 
 class Cancelled(RayparError):
@@ -114,7 +132,7 @@ def pickle_exception(error: BaseException | None, dumps: Any = pickle.dumps) -> 
     if error is None:
         return None
     try:
-        data = dumps(error)
+        data = dumps(error if _survives_pickling(error) else _WithoutConstructor(error))
     except Exception:
         data = b""
     return data, describe_exception(error)
@@ -137,6 +155,30 @@ def describe_exception(error: BaseException) -> str:
     except Exception:
         text = "<its __str__ failed>"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class _WithoutConstructor:
+    """Pickles an exception by its fields."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _without_constructor, (type(self._error), self._error.args), vars(self._error)
+
+
+def _without_constructor(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def _survives_pickling(error: BaseException) -> bool:
+    """Pickle calls the class with the exception's `args`, which a constructor with other parameters cannot take."""
+    try:
+        return copy.copy(error).args == error.args
+    except Exception:
+        return False
 
 
 def _rebuild(kind: type[RayparError], message: str, fields: dict[str, Any], cause: Any) -> RayparError:

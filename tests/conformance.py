@@ -152,6 +152,91 @@ def all_to_all(on):
         same(uneven[:, 1], (on.of(0, on.size) - 1).repeat_interleave(on.me))
 
 
+def _views(on):
+    """Functions that copy a [rows, 2] tensor into one kind of view of a larger one, and return both."""
+
+    def within(pick):
+        def place(values):
+            whole = on.zeros(2 * len(values) + 2, 2 * len(values) + 4) - 1
+            return pick(whole, len(values)).copy_(values), whole
+
+        return place
+
+    yield within(lambda whole, rows: whole[:rows, 1:3])
+    yield within(lambda whole, rows: whole[1 : 2 * rows + 1 : 2, :4:2])
+    yield within(lambda whole, rows: whole.view(-1)[1 : 2 * rows + 1].view(2, rows).t())
+    yield within(lambda whole, rows: torch._neg_view(whole.view(-1)[3 : 2 * rows + 3].view(rows, 2)))
+
+
+@check
+def every_collective_on_every_kind_of_view(on):
+    if type(on.group) is dist.ProcessGroup:  # Torch's own groups get these wrong, or refuse them.
+        return
+    size, root, group = on.size, on.members[0], {"group": on.group}
+    data = on.all(4 * size).view(size, 2 * size, 2)
+    own, total, mine = data[on.me], data.sum(0), slice(2 * on.me, 2 * on.me + 2)
+    for turn, view in enumerate(_views(on)):
+        placed, options = [], {**group, "async_op": bool(turn % 2)}
+
+        def held(values):
+            # One member's is contiguous, so that a transport cannot be right just because all are laid out alike.
+            placed.append(view(values) if on.me != 1 else (values.clone(),) * 2)  # noqa: B023
+            return placed[-1][0]  # noqa: B023
+
+        def run(call, *args):
+            work = call(*args, **options)  # noqa: B023
+            assert work is None or work.wait()
+
+        def empty(count=None):
+            return held(on.zeros(2 * size, 2)) if count is None else [held(on.zeros(2, 2)) for _ in range(count)]
+
+        run(dist.all_reduce, out := held(own))
+        same(out, total)
+        run(dist.broadcast, out := held(own), root)
+        same(out, data[0])
+        run(dist.reduce, out := held(own), root)
+        same(out, total) if on.me == 0 else None
+        run(dist.all_gather, outs := empty(size), held(own[:2]))
+        run(dist.all_gather_into_tensor, out := empty(), held(own[:2]))
+        same((torch.stack(outs), out), (data[:, :2], data[:, :2].flatten(0, 1)))
+        run(dist.gather, held(own[:2]), outs := empty(size) if on.me == 0 else None, root)
+        same(torch.stack(outs), data[:, :2]) if on.me == 0 else None
+        run(dist.scatter, out := empty(1)[0], list(map(held, own.split(2))) if on.me == 0 else None, root)
+        same(out, data[0, mine])
+        run(dist.reduce_scatter, first := empty(1)[0], list(map(held, own.split(2))))
+        run(dist.reduce_scatter_tensor, second := empty(1)[0], held(own))
+        same((first, second), (total[mine], total[mine]))
+        run(dist.all_to_all_single, out := empty(), held(own))
+        same(out, data[:, mine].flatten(0, 1))
+        if torch.__version__ >= "2.13":
+            run(dist.all_to_all, outs := empty(size), list(map(held, own.split(2))))
+            same(torch.stack(outs), data[:, mine])
+        run(dist.all_reduce_coalesced, outs := [held(own), held(own[:2])])
+        same(outs, [total, total[:2]])
+        if size > 1:
+            sending = dist.P2POp(dist.isend, held(own), on.next, on.group)
+            for work in dist.batch_isend_irecv(
+                [sending, dist.P2POp(dist.irecv, out := empty(), on.previous, on.group)]
+            ):
+                work.wait()
+            same(out, data[on.me - 1])
+        for part, whole in placed:
+            assert part is whole or int((whole != -1).sum()) <= part.numel(), "It wrote outside the view."
+    dist.broadcast(spread := on.of(on.me, 1).expand(3) if on.me == 0 else on.zeros(3), root, on.group)
+    same(spread, on.of(0, 1).expand(3))
+
+
+@check
+def collectives_show_in_the_profiler(on):
+    if on.is_nccl:  # Profiling a GPU needs CUPTI.
+        return
+    value = on.of(on.me)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        for _ in range(4):
+            dist.all_reduce(value, group=on.group)
+    assert [each.input_shapes for each in profile.function_events if each.name == "gloo:all_reduce"] == [[[6]]] * 4
+
+
 @check
 def coalesced(on):
     values = [on.of(on.me), on.of(on.me, 2)]

@@ -7,6 +7,7 @@ OUT/checkpoint is where it resumes from. OUT/model is the result, for generate.p
 
 import argparse
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,16 +26,19 @@ TOLERANCE = 1e-3
 class Trainer:
     """One instance on every rank. `restart()` builds it again, and so it goes on from the last checkpoint."""
 
-    def __init__(self, name: str, lr: float, microbatches: int | None, checkpoint: Path) -> None:
+    def __init__(self, name: str, lr: float, microbatches: int | None, checkpoint: Path, task: str) -> None:
         self.model = nn.from_pretrained(name, dtype=torch.float32).train()
         self.pipeline = nn.pipeline(self.model, microbatches=microbatches)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, fused=True)
         self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "stepping", True))
         self.checkpoint = checkpoint
+        self.task = task
         self.done = 0
         self.stepping = False
         if (checkpoint / "checkpoint.json").exists():
-            self.done = nn.load(checkpoint, self.model, self.optimizer)["done"]
+            extra = nn.load(checkpoint, self.model, self.optimizer)
+            self.done = extra["done"]
+            self.task = extra.get("task", task)  # A checkpoint that does not say is taken to be of this one.
 
     @raypar.split(join="list")  # Each replica gets its share of the rows, and returns the loss over all of them.
     def step(self, rows: torch.Tensor, fail: bool = False) -> float:
@@ -52,6 +56,10 @@ class Trainer:
     def steps_done(self) -> int:
         return self.done
 
+    @raypar.one_result
+    def saved_task(self) -> str:
+        return self.task
+
     def is_whole(self) -> bool:
         """Whether all ranks hold the weights of the same step. A call may fail after only some have stepped."""
         done = [None] * raypar.current().world_size
@@ -59,7 +67,7 @@ class Trainer:
         return set(done) == {self.done}
 
     def save(self) -> None:
-        nn.save(self.checkpoint, self.model, self.optimizer, extra={"done": self.done})
+        nn.save(self.checkpoint, self.model, self.optimizer, extra={"done": self.done, "task": self.task})
 
     def export(self, folder: Path) -> None:
         nn.export(folder, self.model)
@@ -75,7 +83,15 @@ def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
     losses = {}
     failures = 0
     with raypar.launch(args.layout, device=args.device, ranks_per_gpu=args.ranks_per_gpu) as world:
-        trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint")
+        task = f"{len(tokens):,} tokens with checksum {zlib.crc32(tokens.numpy().tobytes()):08x}"
+        trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint", task)
+        if trainer.saved_task() != task:
+            raise raypar.UsageError(
+                f"{args.out} has a run on another text than {args.file}. Choose a new --out. "
+                f"To train its result further, add --model {args.out / 'model'}."
+            )
+        if trainer.steps_done() >= args.steps:
+            print(f"No step is left: {args.out} has done {trainer.steps_done()}. Raise --steps to train further.")
         while True:
             try:
                 done = trainer.steps_done()

@@ -16,6 +16,7 @@ from raypar.cli.findings import Finding
 from raypar.errors import PlacementError, RayparError, UsageError
 from raypar.layout.grid import Coords
 from raypar.layout.model import Layout
+from raypar.wording import headline
 
 
 def doctor(
@@ -159,7 +160,7 @@ def _exercise(
         found.append(Finding("error", what or remedy, remedy))
     except RayparError as error:
         remedy = "Fix that rank's node. If it cannot be reached, open all TCP ports between the nodes' Ray addresses."
-        found.append(Finding("error", str(error).partition("\n")[0], remedy))
+        found.append(Finding("error", headline(error), remedy))
     return axes, recovered
 
 

@@ -1,17 +1,25 @@
 """`raypar run`: a torchrun script on every rank of a new world."""
 
+import math
 import os
 import re
 import signal
 import sys
 from types import MappingProxyType
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from raypar.cli.common import plain_errors, read_layout
 from raypar.errors import RankDied, RankError, UsageError
+from raypar.ipc.waiting import wait_until
+from raypar.wording import headline
 
+if TYPE_CHECKING:
+    from raypar.world.future import Future
+    from raypar.world.world import World
+
+TERMINATION_SECONDS = 30
 SIGNALS = MappingProxyType(
     {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS", "killed": "SIGKILL"}
 )
@@ -36,7 +44,7 @@ def run(
         if not module and not os.path.exists(target):
             raise UsageError(f"There is no script {target!r}. To run a module, put -m before its name.")
 
-        from raypar.rank.script import run_script
+        from raypar.cluster.script import run_script
         from raypar.world.launch import launch
 
         with launch(
@@ -50,12 +58,31 @@ def run(
             ranks_per_gpu=ranks_per_gpu,
         ) as world:
             try:
-                world.run(run_script, target, module, args or [])
+                _wait(world, world.submit(run_script, target, module, args or []))
             except (RankError, RankDied) as error:
                 told = str(error).partition("\nworld.restart()")[0]
                 exited = isinstance(error.__cause__, SystemExit)
                 print(f"raypar: {told.splitlines()[0] if exited else told}", file=sys.stderr)
                 raise typer.Exit(_exit_status(error)) from None
+
+
+def _wait(world: "World", running: "Future") -> None:
+    """Pass SIGTERM on to the ranks, and give them as long as torchrun does."""
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+    try:
+        wait_until(lambda: running.done() or bool(signals), math.inf, longest_pause=0.05)
+        if not signals:
+            running.result()
+            return
+        world._session.client.terminate()
+        if not wait_until(running.done, TERMINATION_SECONDS, longest_pause=0.05):
+            print(f"raypar: the script has not ended {TERMINATION_SECONDS} s after SIGTERM.", file=sys.stderr)
+        elif error := running.exception():
+            print(f"raypar: after SIGTERM: {headline(error)}", file=sys.stderr)
+        raise typer.Exit(128 + signal.SIGTERM)
+    finally:
+        running.cancel()
 
 
 def _exit_status(error: RankError | RankDied) -> int:

@@ -71,6 +71,16 @@ def survey() -> dict[str, Node]:
     }
 
 
+def has_cpu_for_tasks() -> bool:
+    """Whether an ordinary Ray task can run while the present placement groups last, if need be on a new node."""
+    free = {name: node.total.get("CPU", 0) for name, node in survey().items()}
+    for group in ray.util.placement_group_table().values():
+        for bundle, node in group["bundles_to_node_id"].items():
+            if group["state"] == "CREATED" and node in free:
+                free[node] -= group["bundles"][bundle].get("CPU", 0)
+    return any(each >= 1 for each in free.values()) or any(each.get("CPU", 0) >= 1 for each in _growth())
+
+
 def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
     """The bundles and strategy of a placement group that another will reserve, when there is room."""
     nodes = survey()

@@ -130,7 +130,7 @@ def cuda_index(own: Assignment) -> int:
 
 
 def rank_environment(options: Options, setting: Setting, own: Assignment) -> dict[str, str]:
-    """Torchrun's variables, and those that must be set before torch and CUDA start."""
+    """The launcher's variables, torchrun's, and those that must be set before torch and CUDA start."""
     size = options.layout.world_size
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), own.rank),
@@ -154,8 +154,9 @@ def rank_environment(options: Options, setting: Setting, own: Assignment) -> dic
         variables |= {"NCCL_HOSTID": f"{options.identity}-{own.rank}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": 1}
         if setting.store[0] == "127.0.0.1":
             variables["NCCL_SOCKET_IFNAME"] = "lo"
-    chosen = (options.runtime_env or {}).get("env_vars", {})
-    return {name: str(value) for name, value in variables.items() if name != "OMP_NUM_THREADS" or name not in chosen}
+    if "OMP_NUM_THREADS" in {**(options.runtime_env or {}).get("env_vars", {}), **options.env}:
+        del variables["OMP_NUM_THREADS"]
+    return {**options.env, **{name: str(value) for name, value in variables.items()}}
 
 
 def _threads(options: Options, device: str, node: Node | None, ranks_here: int) -> int:

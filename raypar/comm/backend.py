@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple, Protocol
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raypar.comm.collectives import Collectives
+from raypar.comm.collectives import Collectives, copy_elements
 from raypar.comm.records import Record
+from raypar.ipc.tensors import as_plain
 
 # The timeout that torch's backends get. The coordinator keeps the time: it knows who is late.
 NEVER = timedelta(days=24)
@@ -21,11 +23,23 @@ NEVER = timedelta(days=24)
 class Operation:
     """One collective, ready to run on any transport."""
 
-    run: Callable[[Collectives], dist.Work | None]
-    outputs: Sequence[Tensor]
+    call: Callable[[Collectives, list[Tensor], list[Tensor]], dist.Work | None]  # Takes the outputs and the inputs.
+    outputs: list[Tensor]
+    inputs: list[Tensor]  # Those that are not also outputs.
     blocking: bool
     reduce_op: str | None = None  # Such as "sum".
     pattern: str | None = None  # For one that is made of sends and receives, a name for who sends to whom.
+    writes: bool = True  # False if this rank only sends its `outputs`, as the root of a broadcast does.
+
+    def run(self, on: Collectives, wait: Callable[[dist.Work], object]) -> None:
+        """Gloo and NCCL take a tensor's memory for its elements, so any other view goes through a copy."""
+        outputs = list(map(as_plain, self.outputs))
+        if (work := self.call(on, outputs, list(map(as_plain, self.inputs)))) is not None:
+            wait(work)
+        for given, used in zip(self.outputs, outputs, strict=True):
+            if used is not given and self.writes:
+                with torch.inference_mode(given.is_inference()):
+                    copy_elements(given, used)
 
 
 class Message(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.backend import Operation
-from raypar.comm.collectives import split_elements
+from raypar.comm.collectives import Collectives, split_elements
 from raypar.comm.records import Splits
 from raypar.comm.routing import Router
 from raypar.comm.signatures import into, kind, reduction, shapes
@@ -52,24 +52,27 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         is_plain = blocking and len(tensors) == 1 and type(tensors[0]) is Tensor
         if is_plain and self.router.planned_all_reduce(tensors[0], op, seconds):
             return Finished(tensors)
-        operation = Operation(lambda on: on.allreduce(tensors, opts), tensors, blocking, op)
+        operation = Operation(lambda on, out, _: on.allreduce(out, opts), tensors, [], blocking, op)
         return self.router.collective(operation, "all_reduce", f"{shapes(tensors)}, {op}", seconds)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllreduceCoalescedOptions, opts)
-        operation = Operation(lambda on: on.allreduce_coalesced(tensors, opts), tensors, not opts.asyncOp)
+        operation = Operation(lambda on, out, _: on.allreduce_coalesced(out, opts), tensors, [], not opts.asyncOp)
         return self._reducing(operation, opts, "all_reduce_coalesced", shapes(tensors))
 
     def broadcast(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
         tensors = _listed(tensors)
         opts = _options(c10d.BroadcastOptions, opts, **short)
-        operation = Operation(lambda on: on.broadcast(tensors, opts), tensors, not opts.asyncOp)
+        operation = Operation(lambda on, out, _: on.broadcast(out, opts), tensors, [], not opts.asyncOp)
+        operation.writes = opts.rootRank != self.rank()
         return self._issue(operation, opts, "broadcast", f"{shapes(tensors)}, {self._root(opts)}")
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, **short: Any) -> dist.Work:
         tensors = _listed(tensors)
         opts = _options(c10d.ReduceOptions, opts, op=op, **short)
-        operation = Operation(lambda on: on.reduce(tensors, opts), tensors, not opts.asyncOp, reduction(opts.reduceOp))
+        operation = Operation(lambda on, out, _: on.reduce(out, opts), tensors, [], not opts.asyncOp)
+        operation.reduce_op = reduction(opts.reduceOp)
+        operation.writes = opts.rootRank == self.rank()
         details = f"{shapes(tensors)}, {operation.reduce_op}, {self._root(opts)}"
         return self._issue(operation, opts, "reduce", details)
 
@@ -77,18 +80,25 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         outputs = _nested(outputs)
         inputs = _listed(inputs)
         opts = _options(c10d.AllgatherOptions, opts, **short)
-        operation = Operation(lambda on: on.allgather(outputs, inputs, opts), outputs[0], not opts.asyncOp)
+        operation = Operation(lambda on, out, of: on.allgather([out], of, opts), outputs[0], inputs, not opts.asyncOp)
         return self._issue(operation, opts, "all_gather", shapes(outputs[0]))
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllgatherOptions, opts)
         flat = [tensor for each in outputs for tensor in each]
-        operation = Operation(lambda on: on.allgather_coalesced(outputs, inputs, opts), flat, not opts.asyncOp)
+
+        def gather(on: Collectives, out: list[Tensor], of: list[Tensor]) -> dist.Work | None:
+            parts = iter(out)
+            return on.allgather_coalesced([[next(parts) for _ in each] for each in outputs], of, opts)
+
+        operation = Operation(gather, flat, inputs, not opts.asyncOp)
         return self._issue(operation, opts, "all_gather_coalesced", shapes(inputs))
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllgatherOptions, opts)
-        operation = Operation(lambda on: on._allgather_base(output, input, opts), [output], not opts.asyncOp)
+        operation = Operation(
+            lambda on, out, of: on._allgather_base(out[0], of[0], opts), [output], [input], not opts.asyncOp
+        )
         return self._issue(operation, opts, "all_gather_into_tensor", into([input], [output]))
 
     def allgather_into_tensor_coalesced(
@@ -96,7 +106,7 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     ) -> dist.Work:
         opts = _options(c10d.AllgatherOptions, opts)
         operation = Operation(
-            lambda on: on.allgather_into_tensor_coalesced(outputs, inputs, opts), outputs, not opts.asyncOp
+            lambda on, out, of: on.allgather_into_tensor_coalesced(out, of, opts), outputs, inputs, not opts.asyncOp
         )
         return self._issue(operation, opts, "all_gather_into_tensor_coalesced", into(inputs, outputs))
 
@@ -104,8 +114,11 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         outputs = _nested(outputs)
         inputs = _listed(inputs)
         opts = _options(c10d.GatherOptions, opts, **short)
-        results = outputs[0] if outputs else inputs
-        operation = Operation(lambda on: on.gather(outputs, inputs, opts), results, not opts.asyncOp)
+        if outputs:
+            operation = Operation(lambda on, out, of: on.gather([out], of, opts), outputs[0], inputs, not opts.asyncOp)
+        else:
+            operation = Operation(lambda on, own, _: on.gather([], own, opts), inputs, [], not opts.asyncOp)
+            operation.writes = False
         operation.pattern = f"to {opts.rootRank}"
         return self._issue(operation, opts, "gather", f"{shapes(inputs)}, {self._root(opts)}")
 
@@ -118,7 +131,10 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         outputs = _listed(outputs)
         inputs = _nested(inputs)
         opts = _options(c10d.ScatterOptions, opts, **short)
-        operation = Operation(lambda on: on.scatter(outputs, inputs, opts), outputs, not opts.asyncOp)
+        parts = inputs[0] if inputs else []
+        operation = Operation(
+            lambda on, out, of: on.scatter(out, [of] if of else [], opts), outputs, parts, not opts.asyncOp
+        )
         operation.pattern = f"from {opts.rootRank}"
         return self._issue(operation, opts, "scatter", f"{shapes(outputs)}, {self._root(opts)}")
 
@@ -126,12 +142,16 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         outputs = _listed(outputs)
         inputs = _nested(inputs)
         opts = _options(c10d.ReduceScatterOptions, opts, **short)
-        operation = Operation(lambda on: on.reduce_scatter(outputs, inputs, opts), outputs, not opts.asyncOp)
+        operation = Operation(
+            lambda on, out, of: on.reduce_scatter(out, [of], opts), outputs, inputs[0], not opts.asyncOp
+        )
         return self._reducing(operation, opts, "reduce_scatter", shapes(inputs[0]))
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         opts = _options(c10d.ReduceScatterOptions, opts)
-        operation = Operation(lambda on: on._reduce_scatter_base(output, input, opts), [output], not opts.asyncOp)
+        operation = Operation(
+            lambda on, out, of: on._reduce_scatter_base(out[0], of[0], opts), [output], [input], not opts.asyncOp
+        )
         return self._reducing(operation, opts, "reduce_scatter_tensor", into([input], [output]))
 
     def reduce_scatter_tensor_coalesced(
@@ -139,21 +159,24 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     ) -> dist.Work:
         opts = _options(c10d.ReduceScatterOptions, opts)
         operation = Operation(
-            lambda on: on.reduce_scatter_tensor_coalesced(outputs, inputs, opts), outputs, not opts.asyncOp
+            lambda on, out, of: on.reduce_scatter_tensor_coalesced(out, of, opts), outputs, inputs, not opts.asyncOp
         )
         return self._reducing(operation, opts, "reduce_scatter_tensor_coalesced", into(inputs, outputs))
 
     def alltoall_base(self, output: Tensor, input: Tensor, rows_in: Any, rows_out: Any, opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllToAllOptions, opts)
         operation = Operation(
-            lambda on: on.alltoall_base(output, input, rows_in, rows_out, opts), [output], not opts.asyncOp
+            lambda on, out, of: on.alltoall_base(out[0], of[0], rows_in, rows_out, opts),
+            [output],
+            [input],
+            not opts.asyncOp,
         )
         sent, expected = split_elements(input, rows_out, self.size()), split_elements(output, rows_in, self.size())
         return self._all_to_all(operation, opts, "all_to_all_single", kind(input), sent, expected)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllToAllOptions, opts)
-        operation = Operation(lambda on: on.alltoall(outputs, inputs, opts), outputs, not opts.asyncOp)
+        operation = Operation(lambda on, out, of: on.alltoall(out, of, opts), outputs, inputs, not opts.asyncOp)
         sent, expected = [each.numel() for each in inputs], [each.numel() for each in outputs]
         return self._all_to_all(operation, opts, "all_to_all", kind(inputs[0]), sent, expected)
 

@@ -66,6 +66,13 @@ class Groups:
         if c10d._world.default_pg is None and self.is_alive(self._hidden):
             c10d._update_default_pg(self._hidden)
 
+    def set_default_timeout(self, timeout: timedelta | None) -> None:
+        """That of the default group. With None it is the world's own again."""
+        if isinstance(self.world, DurableGroup):
+            self.world.set_timeout(timeout or self._timeout)
+        else:
+            c10d._set_pg_timeout(timeout or self._timeout, self.world)
+
     def narrow(self, size: int, member: bool) -> None:
         """Make the first `size` ranks the default group, and leave the others with none, until `restore`."""
         self.restore()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from raypar.comm import profiling
 from raypar.comm.backend import Backend, Message, Operation
 from raypar.comm.cpu.backend import CpuBackend
 from raypar.comm.cuda.backend import NcclBackend
@@ -55,7 +57,11 @@ class Router:
             self.group, self._lane, op, f"{op}({details})", seconds if seconds > 0 else self.timeout, splits
         )
         epoch.recorder.open(record, depth=3)
-        work = backend.collective(operation, record)
+        if profiling.is_on():
+            issue = functools.partial(backend.collective, operation, record)
+            work = profiling.record(self.backend, op, operation.inputs or operation.outputs, issue)
+        else:
+            work = backend.collective(operation, record)
         if self._batches and (batch := self._batches.get(threading.get_ident())):
             batch[0].works.append(work)
         return work
@@ -65,12 +71,14 @@ class Router:
         backend = self._backend_for(self.device)
         record = Record(self.group, self._lane, "barrier", "barrier()", seconds if seconds > 0 else self.timeout)
         epoch.recorder.open(record)
+        if profiling.is_on():
+            return profiling.record(self.backend, "barrier", (), lambda: backend.barrier(record, blocking))
         return backend.barrier(record, blocking)
 
     def planned_all_reduce(self, tensor: torch.Tensor, op: str, seconds: float = 0.0) -> bool:
         """Run a blocking all-reduce from the CPU's plan cache, if that has its shape. Peers need not do the same."""
         cpu = self._cpu
-        if cpu is None or self.fabric.stale or self._epoch is not self.fabric.epoch:
+        if cpu is None or self.fabric.stale or self._epoch is not self.fabric.epoch or profiling.is_on():
             return False
         return cpu.planned_all_reduce(tensor, op, self._lane, seconds if seconds > 0 else self.timeout)
 
@@ -95,6 +103,9 @@ class Router:
         if batch := self._batches.get(threading.get_ident()):
             batch[1].append(message)
             return batch[0]
+        if profiling.is_on():
+            name = "recvAnySource" if index is None else op
+            return profiling.record(self.backend, name, tensors, lambda: self._exchange([message])[0])
         return self._exchange([message])[0]
 
     def start_batch(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -103,13 +103,19 @@ class Pending(Finished):
             return self.result()
 
         self.record.has_future = True
+        return self._signal().then(outcome)
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        self._signal().add_done_callback(lambda _: callback())
+
+    def _signal(self) -> torch.futures.Future[Any]:
         signal: torch.futures.Future[Any] = torch.futures.Future()
         with self._lock:
             if self._ended.is_set():
                 signal.set_result(None)
             else:
                 self._signals.append(signal)
-        return signal.then(outcome)
+        return signal
 
     def _raise(self) -> None:
         if isinstance(self._error, Aborted):

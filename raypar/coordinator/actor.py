@@ -22,7 +22,7 @@ from raypar.coordinator.supervisor import Supervisor
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
 from raypar.protocol.calls import CallId, Output
-from raypar.protocol.commands import Answer, Command, Heartbeat, Vitals
+from raypar.protocol.commands import Answer, Command, Heartbeat, Terminate, Vitals
 from raypar.protocol.leases import Lease, Report, Result, Status, Summary
 from raypar.protocol.options import Options
 from raypar.protocol.payloads import AnyPayload
@@ -88,6 +88,7 @@ class Coordinator:
         self._phase: Starting | Running | StartFailed | Closed = Starting()
         self._group: WorkerGroup | None = None  # From the start of its processes to their end.
         self._replacing = asyncio.Lock()
+        self._closing = asyncio.Lock()
         self._notices: list[str] = []
         self._owner_watch: list[asyncio.Task[None]] = []
         self._orphan_timer = asyncio.get_event_loop().call_later(ORPHAN_SECONDS, os._exit, 0)
@@ -122,10 +123,20 @@ class Coordinator:
         return await self._replace_group()
 
     @request
-    async def close(self) -> None:
+    async def close(self) -> dict[int, Output]:
+        """Returns what the ranks wrote as they exited."""
         log.info("World %r is closing", self._options.name)
+        group = self._group if isinstance(self._phase, Running) else None
         self._retire(Closed(), self._closed())
-        await self._stop_group()
+        async with self._closing:
+            if group is not None:
+                await group.let_exit()
+            await self._stop_group()
+        return group.take_output() if group else {}
+
+    @request
+    async def terminate(self) -> None:
+        (await self._running()).supervisor.group.tell(Terminate())
 
     @request
     async def ping(self) -> None:

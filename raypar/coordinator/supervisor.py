@@ -41,6 +41,7 @@ class Supervisor:
         self._history = History()
         # Lease ids begin with the group's, so a call sent before a restart cannot match a later lease.
         self._last_lease = group.id << 32
+        self._last_failed: CallId | None = None
         self._monitor: CallMonitor | None = None
         self._granting = asyncio.Lock()  # Callers queue here.
         self._diagnosing = asyncio.Lock()  # Held from a look at a call to the end of the abort that follows from it.
@@ -63,7 +64,7 @@ class Supervisor:
             self._enter(leased)
             warning = idle.warning and f"The last call was cancelled. {idle.warning}"
             try:
-                await self._ask_all(OpenLease(leased.lease, idle.group_count))
+                await self._ask_all(OpenLease(leased.lease, idle.group_count, self._last_failed))
             except RankTimeout as error:
                 raise with_notes(error, [warning]) from None
             if self.state is leased:
@@ -205,6 +206,7 @@ class Supervisor:
 
     def _conclude(self, call: CallId, root_cause: RayparError, damage: str) -> None:
         log.warning("Call %d of lease %d failed: %s", call.number, call.lease, headline(root_cause))
+        self._last_failed = call
         given_up = self.group.given_up
         if given_up:
             rank, why = next(iter(given_up.items()))

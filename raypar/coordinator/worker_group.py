@@ -13,12 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from raypar.coordinator.processes import Processes
 from raypar.protocol.calls import Output
-from raypar.protocol.commands import Answer, Command, GetStack, GetVitals, Heartbeat, Ping, Vitals
+from raypar.protocol.commands import Abort, Answer, Command, Exit, GetStack, GetVitals, Heartbeat, Pause, Ping, Vitals
 from raypar.protocol.options import Options
 
 A = TypeVar("A")
 PROMPT_SECONDS = 0.25  # A healthy rank of a small world answers within this.
 SLOWEST_SECONDS = 5.0  # How much longer than that ranks are given, at most, because they were slow before.
+STOP_SECONDS = 1.0  # For a call that is running when the world closes.
+EXIT_SECONDS = 10.0  # For exit handlers.
 
 log = logging.getLogger(__name__)
 
@@ -152,6 +154,16 @@ class WorkerGroup:
         return {
             rank: answers.get(rank) or Vitals("silent" if self.members[rank].alive else "dead") for rank in self.ranks
         }
+
+    async def let_exit(self) -> None:
+        """Have the ranks flush their files and run their exit handlers. One that is frozen or stuck is passed over."""
+        heartbeats = await self.ask(Pause(), max(1.0, self.answer_seconds()))
+        idle = list(heartbeats)
+        if any(each.running for each in heartbeats.values()):
+            snapshots = await self.ask(Abort(STOP_SECONDS), STOP_SECONDS + self.answer_seconds(), heartbeats)
+            idle = [rank for rank, each in snapshots.items() if not each.running]
+        self.take_output()
+        await self.ask(Exit(EXIT_SECONDS, with_output=True), EXIT_SECONDS + self.answer_seconds(), idle)
 
     async def stop(self) -> None:
         frozen = {rank for rank, seconds in self.silences().items() if seconds > 1}

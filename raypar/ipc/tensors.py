@@ -15,8 +15,19 @@ HUGE_BYTES = 4 << 20
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A strided tensor's values: its own memory if that holds just them, and otherwise a copy on the CPU."""
     require_storage(tensor)
-    is_dense = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    return memory_of(tensor if is_dense else flat_bytes(tensor.cpu()))
+    return memory_of(tensor if tensor.is_cpu and is_plain(tensor) else flat_bytes(tensor.cpu()))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory is its elements, in order."""
+    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if it is plain or sparse, and otherwise a copy."""
+    if tensor.layout is not torch.strided or is_plain(tensor):
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def require_storage(tensor: torch.Tensor) -> None:

@@ -87,7 +87,9 @@ class Layout(Geometry, BaseModel):
             raise LayoutError(
                 f"{advice.product(given)}, which {verb} the world size {total:,}. Layouts that fit: {'; '.join(options)}."
             )
-        return cls(**{rest: total // used, **values})
+        values = {rest: total // used, **values}
+        cls.model_construct(**values)._check(keep_size=True)
+        return cls(**values)
 
     @classmethod
     def parse(cls, string: str) -> Self:
@@ -104,7 +106,8 @@ class Layout(Geometry, BaseModel):
         try:
             return cls._from_pairs(text.load_pairs(path))
         except LayoutError as error:
-            raise LayoutError(f"{os.fspath(path)}: {error}") from None
+            hint = " If the file has other settings too, put the layout's under a `layout:` key."
+            raise LayoutError(f"{os.fspath(path)}: {error}{hint * str(error).startswith('Unknown layout')}") from None
 
     def replace(self, **axes: Any) -> Self:
         """Return a checked copy with some fields changed."""
@@ -140,7 +143,10 @@ class Layout(Geometry, BaseModel):
             return f"{sizes} ranks, which is beyond the largest world, {MAX_WORLD_SIZE:,}. Use smaller sizes."
         for name in ("vpp", "split_rank"):
             if getattr(self, name) is not None and self.pp == 1:
-                return f"{name}={getattr(self, name)} needs a pipeline, but pp=1. Set pp to 2 or more, or leave {name} out."
+                return (
+                    f"{name}={getattr(self, name)} needs a pipeline, but pp=1. "
+                    f"Set pp to {max(2, (self.split_rank or 0) + 1)} or more, or leave {name} out."
+                )
         if self.split_rank is not None and self.split_rank >= self.pp:
             return f"split_rank={self.split_rank} is no stage of pp={self.pp}. Choose one from 0 to {self.pp - 1}."
         experts = {axis: self._size(axis) for axis in ("etp", "ep", "pp")}
@@ -160,7 +166,7 @@ class Layout(Geometry, BaseModel):
             )
         return None
 
-    def _check(self) -> None:
+    def _check(self, keep_size: bool = False) -> None:
         fault = self._fault()
         if fault is None:
             return
@@ -172,6 +178,8 @@ class Layout(Geometry, BaseModel):
             {"dp": math.lcm(stage, self.tp * self.cp) // (self.tp * self.cp)},
             {"order": DEFAULT_ORDER},
         ]
+        if keep_size:
+            changes = [each for each in changes if "pp" not in each and "dp" not in each]
         options = [option for change in changes if (option := self._if_valid({**values, **change}))]
         if self.world_size <= MAX_WORLD_SIZE and self.world_size % (stage * self.pp):
 

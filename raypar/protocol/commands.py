@@ -96,6 +96,7 @@ class OpenLease(Command[None]):
 
     lease: int
     group_count: int
+    last_failed: CallId | None = None  # The latest call that failed or was cancelled, though perhaps not on this rank.
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,18 @@ class Abort(Command[Snapshot]):
 
     seconds: float
     communicators: bool = False  # Abort NCCL too. That is safe only once all ranks have had an `Abort` without it.
+
+
+@dataclass(frozen=True)
+class Terminate(Command[None]):
+    """Send SIGTERM to the running script."""
+
+
+@dataclass(frozen=True)
+class Exit(Command[None]):
+    """Do what Python does as it exits, for up to `seconds`. The process is killed next."""
+
+    seconds: float
 
 
 class Answer(NamedTuple):

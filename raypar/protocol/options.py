@@ -39,6 +39,9 @@ class Options:
     sys_path: tuple[str, ...] = field(default=())
     cwd: str = ""
     ranks_per_gpu: int = 1
+    # These two may hold secrets.
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    argv: tuple[str, ...] = field(default=("",), repr=False)
 
     def __post_init__(self) -> None:
         _one_of("device", self.device, ("auto", "cuda", "cpu"))

@@ -43,6 +43,7 @@ class Process:
     groups: Groups
     world_identity: str | None = None  # None without Ray.
     checks: dict[Hashable, Check] = field(default_factory=dict)
+    own_seed: int = field(default_factory=torch.initial_seed)  # Torch's, before the program has chosen one.
 
     def narrowed(self, size: int, seed: int | None) -> Process:
         """The same process in a world of only the first `size` ranks."""

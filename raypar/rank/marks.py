@@ -24,6 +24,7 @@ class Mark:
     join: str = "cat"
     empty: str = "call"
     positional: tuple[str, ...] = ()  # The parameters of the bound callable, in order.
+    weights: Callable[..., Any] | None = None
 
 
 UNMARKED = Mark()
@@ -47,21 +48,28 @@ def one_result(fn: F) -> F:
 
 
 @overload
-def split(fn: F, /, *, join: str = ..., empty: str = ...) -> F: ...
+def split(fn: F, /, *, join: str = ..., empty: str = ..., weights: Callable[..., Any] | None = ...) -> F: ...
 @overload
-def split(*names: str, join: str = ..., empty: str = ...) -> Callable[[F], F]: ...
-def split(*names: Any, join: str = "cat", empty: str = "call") -> Any:
+def split(
+    *names: str, join: str = ..., empty: str = ..., weights: Callable[..., Any] | None = ...
+) -> Callable[[F], F]: ...
+def split(*names: Any, join: str = "cat", empty: str = "call", weights: Callable[..., Any] | None = None) -> Any:
     """Mark a function or method: its first argument, or the named ones, are cut into contiguous shares over `dp`.
 
     The replicas' results are joined in order, leaf by leaf; `join="list"` returns them unjoined. A replica with no
     rows is still called, so that collectives line up, unless `empty="skip"`.
+
+    `weights` is given the arguments that are split, and returns a number for each row, such as its tokens. The shares
+    are then balanced by those numbers, and not by rows.
     """
+    if weights is not None and not callable(weights):
+        raise UsageError("split's weights is a function, such as lambda batch: batch['attention_mask'].sum(1).")
     if join not in ("cat", "list"):
         raise UsageError(f"split takes join='cat' or join='list', not {join!r}.")
     if empty not in ("call", "skip"):
         raise UsageError(f"split takes empty='call' or empty='skip', not {empty!r}.")
     if len(names) == 1 and not isinstance(names[0], str):
-        return split(join=join, empty=empty)(names[0])
+        return split(join=join, empty=empty, weights=weights)(names[0])
 
     def decorate(fn: F) -> F:
         parameters = inspect.signature(getattr(fn, "__func__", fn)).parameters
@@ -71,7 +79,7 @@ def split(*names: Any, join: str = "cat", empty: str = "call") -> Any:
                 raise UsageError(
                     f"{name_of(fn)} has no argument {name!r} to split.{did_you_mean(str(name), parameters)}"
                 )
-        return _marked(fn, Mark("split", tuple(dict.fromkeys(names)), join, empty))
+        return _marked(fn, Mark("split", tuple(dict.fromkeys(names)), join, empty, weights=weights))
 
     return decorate
 

@@ -71,10 +71,12 @@ def adopt_default_group(groups: Groups, rank: int, size: int) -> None:
         if str(backend).lower() == "nccl" and groups.backend != "nccl":
             raise UsageError("init_process_group got backend='nccl', but this world runs on CPU. Use 'gloo', or GPUs.")
         groups.reveal()
+        groups.set_default_timeout(timeout)
 
     def destroy_process_group(group: Any = None) -> None:
         if group is None or group in (groups.world, dist.group.WORLD):
             groups.hide()
+            groups.set_default_timeout(None)
         else:
             destroy(group)
 

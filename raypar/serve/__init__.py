@@ -1,4 +1,9 @@
-"""Ray Serve deployments in which each replica is one world. Needs `pip install "ray[serve]"`."""
+"""Ray Serve deployments in which each replica is one world."""
+
+# ruff: noqa: E402
+from raypar.extras import require_extra
+
+require_extra("serve")
 
 from raypar.serve.arguments import Arguments
 from raypar.serve.batching import batch

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from raypar.errors import UsageError
 from raypar.rank.marks import name_of, split
+from raypar.rows.columns import Rows
 from raypar.serve.host import LOST
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -101,7 +102,7 @@ class Batcher:
 
     async def _results(self, requests: list[_Request]) -> Any:
         results = await self._call(
-            **{name: [each.arguments[name] for each in requests] for name in requests[0].arguments}
+            **{name: Rows(each.arguments[name] for each in requests) for name in requests[0].arguments}
         )
         if not (isinstance(results, list) or getattr(results, "ndim", 0) > 0) or len(results) != len(requests):
             raise UsageError(

@@ -29,6 +29,7 @@ WORLD_OPTIONS = (
     "accelerator_type",
     "start_timeout",
     "seed",
+    "env",
 )
 # Serve's defaults would starve batches, queue without limit, and take half a minute to replace a replica.
 DEFAULTS = MappingProxyType({"max_ongoing_requests": 64, "max_queued_requests": 256, "health_check_period_s": 1.0})
@@ -39,7 +40,7 @@ def deployment(layout: Layout | str, **options: Any) -> Callable[[type], serve.D
 
     Takes the options of `serve.deployment`, and these of `launch`: `device`, `collectives`, `channel`,
     `collective_timeout`, `cpus_per_rank`, `gpus_per_rank`, `ranks_per_gpu`, `resources`, `accelerator_type`,
-    `start_timeout`, `seed`.
+    `start_timeout`, `seed`, `env`.
     """
     if inspect.isclass(layout):
         raise UsageError('deployment needs a layout: write @raypar.serve.deployment("tp=2").')

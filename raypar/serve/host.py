@@ -16,6 +16,7 @@ from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, 
 from raypar.layout.model import Layout
 from raypar.serve.loopback import keep_on_loopback
 from raypar.serve.meters import Meters
+from raypar.wording import headline
 from raypar.world.calls import RemoteMethod
 from raypar.world.launch import launch
 
@@ -115,6 +116,6 @@ class Host:
     def _lose(self, error: RayparError) -> RayparError:
         """A new error each time, all with the first cause."""
         first = self._lost = self._lost or error
-        reason = str(first).partition("\n")[0]
+        reason = headline(first)
         fields = {"rank": getattr(first, "rank", None), "node": getattr(first, "node", ""), "reason": reason}
         return RankDied(f"{reason}\nServe is replacing this replica. Send the request again.", **fields)

@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from raypar.errors import UsageError
+from raypar.extras import require_extra
 from raypar.serve.arguments import Arguments
 from raypar.serve.batching import Batcher, Limits
 from raypar.serve.completions import Answer, Language
@@ -29,6 +30,7 @@ KEY_VARIABLE = "RAYPAR_API_KEY"
 
 def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
     """Its config, its tokenizer, and whether it generates rather than classifies."""
+    require_extra("models")
     import transformers
 
     try:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from fastapi.encoders import jsonable_encoder
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
@@ -43,6 +45,8 @@ def error_fields(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body. The whole of an unexpected error goes to the replica's log."""
     if isinstance(error, Refusal):
         refusal = error
+    elif chosen := _http_exception(error):
+        refusal = Refusal(chosen.status_code, str(chosen.detail))
     elif isinstance(error, LOST):
         refusal = Refusal(503, "This replica has lost a rank, and is being replaced. Try again.", code="replica_lost")
     else:
@@ -59,4 +63,11 @@ def error_fields(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception) -> JSONResponse:
     status, body = error_fields(error)
+    if chosen := _http_exception(error):  # Clients of FastAPI look for `detail`.
+        return JSONResponse({**body, "detail": jsonable_encoder(chosen.detail)}, status, chosen.headers)
     return JSONResponse(body, status, {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status))
+
+
+def _http_exception(error: Exception) -> HTTPException | None:
+    """The one that the user's code raised on a rank, to choose the status."""
+    return error.__cause__ if isinstance(error, RankError) and isinstance(error.__cause__, HTTPException) else None

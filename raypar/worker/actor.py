@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
@@ -20,6 +22,8 @@ from raypar.protocol.options import Options
 from raypar.protocol.payloads import INLINE_BYTES, Payload
 from raypar.protocol.refs import Actor
 from raypar.protocol.startup import Assignment, Joined, Location, Setting
+from raypar.rpc import actors
+from raypar.rpc.children import send_main_by_value
 from raypar.rpc.codec import SelfDecoding
 from raypar.worker.output import Capture
 from raypar.worker.server import Server
@@ -54,10 +58,7 @@ class Worker:
         self, options: Options, setting: Setting, own: Assignment, coordinator: Actor[GivesCommands], group: int
     ) -> Joined:
         """Become a rank of the worker group with the id `group`."""
-        os.environ.update(rank_environment(options, setting, own))
-        sys.path += [path for path in options.sys_path if path not in sys.path and os.path.exists(path)]
-        if "working_dir" not in ray.get_runtime_context().runtime_env and os.path.isdir(options.cwd):
-            os.chdir(options.cwd)
+        _imitate_launcher(options, rank_environment(options, setting, own))
         capture = Capture(self._here)
         # Importing torch makes a great many objects and no garbage. Not scanning them takes a sixth off its time,
         # and makes every later collection quick.
@@ -73,7 +74,8 @@ class Worker:
             gc.enable()
         self._executor = Executor(rank, capture)
         self._server = Server(self._here, setting.call_secret, listen=options.channel == "auto")
-        control = Control(self._executor, self._server, options, coordinator, group, own.rank)
+        start_exit = functools.partial(actors.call, ray.get_runtime_context().current_actor, Worker.exit)
+        control = Control(self._executor, self._server, options, coordinator, group, own.rank, start_exit)
         sockets.background(control.follow_commands)
         return Joined(str(rank.device), self._server.address)
 
@@ -87,8 +89,21 @@ class Worker:
             self._executor.serve(caller)
         return _with_result_apart(caller.last_reply)
 
+    def exit(self, seconds: float) -> None:
+        self._executor.exit(seconds)
+
     def lifeline(self, never: Any) -> None:
         """Is given an argument that never arrives, so it never runs. It fails when the actor dies."""
+
+
+def _imitate_launcher(options: Options, variables: Mapping[str, str]) -> None:
+    """Make this look like a process that the launcher had started itself."""
+    os.environ.update(variables)
+    sys.argv = list(options.argv)
+    sys.path += [path for path in options.sys_path if path not in sys.path and os.path.exists(path)]
+    if "working_dir" not in ray.get_runtime_context().runtime_env and os.path.isdir(options.cwd):
+        os.chdir(options.cwd)
+    send_main_by_value()
 
 
 def _with_result_apart(answer: RayReply) -> tuple[RayReply, Any]:

@@ -8,12 +8,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import signal
+import sys
+import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
 import torch
 
+from raypar.cluster import exiting
 from raypar.comm.cuda import runtime
 from raypar.errors import describe_exception
 from raypar.protocol.commands import (
@@ -22,6 +27,7 @@ from raypar.protocol.commands import (
     Answer,
     Command,
     Dump,
+    Exit,
     GetStack,
     GetVitals,
     GivesCommands,
@@ -31,6 +37,7 @@ from raypar.protocol.commands import (
     Pause,
     Ping,
     Snapshot,
+    Terminate,
 )
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
@@ -53,7 +60,10 @@ class Control:
         coordinator: Actor[GivesCommands],
         group: int,
         rank: int,
+        start_exit: Callable[[float], Ref[None]],
     ) -> None:
+        """`start_exit` queues `Executor.exit` for the main thread."""
+        self._start_exit = start_exit
         self._executor = executor
         self._server = server
         self._coordinator = coordinator
@@ -124,10 +134,18 @@ class Control:
                 return self._observer.heartbeat()
             case Limit(last):
                 gate.limit(last)
-            case OpenLease(lease, group_count):
+            case OpenLease(lease, group_count, last_failed):
+                self._executor.last_failed = last_failed
                 self._open(lease, group_count)
             case Abort():
                 return self._abort(command)
+            case Terminate():
+                exiting.terminating.set()
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            case Exit(seconds):
+                gate.limit(0)
+                self._server.end_leases_before(sys.maxsize)
+                actors.ready([self._start_exit(seconds)], seconds)
             case _:
                 raise TypeError(f"{command} is no known command")
         return None

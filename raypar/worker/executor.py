@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import gc
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from raypar.cluster import exiting
 from raypar.comm.records import Aborted
 from raypar.errors import UsageError, describe_exception, pickle_exception
 from raypar.layout.model import Layout
@@ -34,6 +36,7 @@ from raypar.protocol.commands import Failure
 from raypar.protocol.payloads import AnyPayload
 from raypar.rank import marks
 from raypar.rank.context import Rank
+from raypar.rank.modes import Modes, read_modes, restore_modes
 from raypar.rank.repair import Repairs
 from raypar.rank.settling import settle_call
 from raypar.rank.state import set_current
@@ -64,6 +67,9 @@ class Executor:
         self._repairs = Repairs()
         self._epoch = self.groups.fabric.epoch if self.groups.fabric else None  # That of the latest call.
         self._failure: tuple[CallId, Failure] | None = None
+        self.last_failed: CallId | None = None  # On any rank.
+        self._began: tuple[CallId, Modes] | None = None  # The latest call, and what it began with.
+        self._device_type = root.device.type
         set_current(root)
 
     def serve(self, caller: Caller) -> None:
@@ -84,6 +90,16 @@ class Executor:
         finally:
             self.gate.leave()
 
+    def exit(self, seconds: float) -> None:
+        """End as Python does. Files are flushed between the steps, in case the next one never ends."""
+        exiting.flush_files()
+        exiting.run_exit_handlers(seconds / 2)
+        exiting.flush_files()
+        self._objects = Objects()
+        self._functions = FunctionLoader()
+        gc.collect()
+        exiting.flush_files(close=True)
+
     def failure_of(self, call: CallId | None) -> Failure | None:
         failure = self._failure
         return failure[1] if failure and failure[0] == call else None
@@ -103,6 +119,9 @@ class Executor:
         return self._reply(value, task.wants_result)
 
     def _begin(self, call: CallId) -> None:
+        if self._began is not None and self._began[0] == self.last_failed:
+            restore_modes(self._began[1], self._device_type)
+        self._began = call, read_modes(self._device_type)
         self.groups.restore()
         if self.groups.fabric is None:
             return
@@ -134,7 +153,7 @@ class Executor:
                 steps = self._call(function, task.arguments)
                 if not isinstance(steps, Iterator):
                     raise UsageError(f"stream needs a generator, but this returned a {type(steps).__name__}.")
-                return self._objects.add(key, Steps(steps, self.device.type)).advance(_END_OF_STREAM)
+                return self._objects.add(key, Steps(steps, self._device_type)).advance(_END_OF_STREAM)
             case StepStream(key):
                 return self._objects.get(key).advance(_END_OF_STREAM)
             case Drop(key, more_follow):

@@ -15,7 +15,7 @@ from raypar.sources import Origin, origin_of
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 GRACE_SECONDS = 0.05  # For a rank to unwind, or to raise an error of its own.
 REPEAT_SECONDS = 0.5  # A `finally` block gets this long; a bare `except` cannot swallow it for ever.
-IMPORT_SECONDS = 20.0  # An import that is cut short can leave its package broken for good.
+SPARED_SECONDS = 20.0  # For code that does lasting harm if it is cut short.
 
 
 class Interrupted(KeyboardInterrupt):
@@ -96,14 +96,21 @@ class Gate:
         now = time.monotonic()
         if self._stopping_since is None or (self.interrupted and now - self._raised_at < REPEAT_SECONDS):
             return
-        spare_imports = now - self._stopping_since < IMPORT_SECONDS
+        can_wait = now - self._stopping_since < SPARED_SECONDS
         while frame is not None and frame.f_code is not self._interruptible:
-            origin = origin_of(frame.f_code.co_filename)
             # The abort of the epoch wakes raypar's own waits, and that way they leave their locks in order.
-            if origin is Origin.COMM or (origin is Origin.IMPORT and spare_imports):
+            if origin_of(frame.f_code.co_filename) is Origin.COMM or (can_wait and _must_finish(frame.f_code)):
                 return
             frame = frame.f_back
         if frame is not None:
             self.interrupted = True
             self._raised_at = now
             raise Interrupted("raypar stopped this call: it failed on another rank, or was cancelled")
+
+
+def _must_finish(code: CodeType) -> bool:
+    """An import may leave its package broken, an optimizer's step half the weights changed, and torch a mode set."""
+    origin = origin_of(code.co_filename)
+    if origin is Origin.TORCH:
+        return code.co_name in ("__enter__", "__exit__") or code.co_qualname.startswith("Optimizer.profile_hook_step.")
+    return origin is Origin.IMPORT

@@ -97,6 +97,9 @@ class CoordinatorClient:
         if self.is_open():
             call(self.coordinator, Coordinator.cancel, call_id)
 
+    def terminate(self) -> None:
+        self._ask(lambda actor: call(actor, Coordinator.terminate))
+
     def check(self, seconds: float) -> None:
         self._ask(lambda actor: call(actor, Coordinator.check, seconds))
 

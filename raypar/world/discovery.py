@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -10,11 +11,13 @@ import ray
 from raypar.coordinator.actor import Coordinator
 from raypar.errors import RayparError, UsageError, did_you_mean
 from raypar.ipc.waiting import wait_until
+from raypar.protocol.calls import Output
 from raypar.protocol.leases import NAMESPACE, Summary
 from raypar.protocol.refs import Actor
 from raypar.rpc import actors
+from raypar.world.display.echo import Echo
 
-CLOSE_SECONDS = 20.0
+CLOSE_SECONDS = 30.0
 
 
 def names() -> list[str]:
@@ -41,12 +44,17 @@ def find(name: str, seconds: float = 10.0) -> tuple[Actor[Coordinator], Summary]
 
 def shut_down(coordinator: Actor[Coordinator]) -> None:
     """End a world. If its coordinator is frozen, the ranks and the placement group go with it all the same."""
+    output: Mapping[int, Output] = {}
     try:
         with contextlib.suppress(ray.exceptions.RayError):
             actors.get(actors.call(coordinator, Coordinator.ping), 3.0)
-            actors.get(actors.call(coordinator, Coordinator.close), CLOSE_SECONDS)
+            output = actors.get(actors.call(coordinator, Coordinator.close), CLOSE_SECONDS).get()
     finally:
         ray.kill(coordinator)
+    echo = Echo()
+    for rank in sorted(output):
+        echo.write(rank, output[rank])
+    echo.flush()
 
 
 def free_name(name: str) -> None:

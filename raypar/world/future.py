@@ -18,10 +18,14 @@ class Delivery(NamedTuple):
     value: Callable[[], Any]
     refs: Callable[[], list[Any]]
     is_remote: bool  # Whether `value` has to fetch from the object store.
+    combine: Callable[[list[Any]], Any]  # Makes the value from those of the refs.
 
 
 class Future(concurrent.futures.Future[Any]):
-    """A standard future that can also be awaited, and whose `cancel()` stops the call even while it runs."""
+    """A standard future that can also be awaited, and whose `cancel()` stops the call even while it runs.
+
+    As an argument of a call, in any world, it stands for its result, which goes straight from ranks to ranks.
+    """
 
     _started = False  # The base class's state stays "pending", since it refuses to cancel anything else.
     _cancelled_at = 0
@@ -42,8 +46,11 @@ class Future(concurrent.futures.Future[Any]):
 
         Large results go from the ranks to Ray's object store, and never through this process.
         """
+        return self._delivery(timeout).refs()
+
+    def _delivery(self, timeout: float | None = None) -> Delivery:
         delivery: Delivery = super().result(timeout)
-        return delivery.refs()
+        return delivery
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._wait().__await__()

@@ -12,10 +12,12 @@ from typing import Any
 import ray
 
 from raypar.cluster.embedded import connect, ensure_ray
+from raypar.cluster.environment import environment_for
 from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
 from raypar.protocol.options import Options
 from raypar.rpc.actors import is_client
+from raypar.sources import Origin, origin_of
 from raypar.world import session
 from raypar.world.discovery import find, free_name
 from raypar.world.display.progress import progress
@@ -42,6 +44,7 @@ def launch(
     seed: int | None = None,
     detached: bool = False,
     replace: bool = False,
+    env: Mapping[str, str] | None = None,
 ) -> World:
     """Start one Ray actor per rank of `layout`, and return their world once all have joined.
 
@@ -67,6 +70,7 @@ def launch(
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
         detached: Let the world outlive this process.
         replace: First end the world that has this `name`, if there is one, so that a cell can be run again.
+        env: Environment variables for the ranks. This process's own for torch, NCCL, CUDA and Hugging Face go anyway.
     """
     given = dict(locals())
     layout = given["layout"] = as_layout(layout)
@@ -91,6 +95,8 @@ def options_for(layout: Layout, **given: Any) -> Options:
         raise UsageError("replace=True needs the name of the world to replace: pass name= too.")
     values["name"] = f"world-{identity[:6]}" if values["name"] is None else values["name"]
     values["resources"] = dict(values["resources"] or {})
+    values["env"] = environment_for(values["env"], values["runtime_env"], shares_files=not is_client())
+    values["argv"] = tuple(sys.argv[:1] if origin_of(sys.argv[0] if sys.argv else "") is Origin.RAY else sys.argv)
     return Options(layout=layout._plain(), identity=identity, sys_path=_own_paths(), cwd=os.getcwd(), **values)
 
 

@@ -10,6 +10,8 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from ray import cloudpickle
+
 from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
 from raypar.protocol.calls import SetTracing, Span, Task
@@ -94,7 +96,7 @@ class World:
         if self._session.key_of(handle) is None:
             raise UsageError(f"Only a handle from this world's spawn can be published, not {handle!r}.")
         remote = handle._raypar_object
-        methods = pickle.dumps(handle._raypar_methods)
+        methods = cloudpickle.dumps(handle._raypar_methods)
         self._session.publish(name, Published(remote.key, remote.name, remote.shape.text, methods))
         remote.free.detach()
 

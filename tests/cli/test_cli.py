@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sysconfig
 import pytest
 from typer.testing import CliRunner
 
+import raypar
 from raypar import Layout
 from raypar.cli.main import app
 from tests.helpers import ROOT, SCRIPTS, beyond_the_sample, cli, python, this_ray
@@ -46,6 +48,16 @@ def test_bad_input_is_a_message_and_status_2(args, words):
     assert (result.exit_code, words in result.output, "Traceback" in result.output) == (2, True, False)
 
 
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"raypar {importlib.metadata.version('raypar')}\n"
+
+
+def test_a_missing_extra_is_named_with_its_pip_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match=r"needs transformers.*pip install 'raypar\[models\]'"):
+        raypar.nn.from_pretrained("gpt2")
+
+
 def test_run_takes_an_unchanged_torchrun_module(local_ray):
     done = cli("run", "--layout", "tp=2", "-m", "torchrun_job", "ok", "--layout", "a b", cwd=SCRIPTS, env=this_ray())
     assert done.returncode == 0, done.stderr
@@ -56,7 +68,7 @@ def test_run_takes_an_unchanged_torchrun_module(local_ray):
         ]
 
 
-@pytest.mark.parametrize(("ending", "status"), [("exit", 7), ("_exit", 9), ("crash", 139)])
+@pytest.mark.parametrize(("ending", "status"), [("exit", 7), beyond_the_sample("_exit", 9), ("crash", 139)])
 def test_run_exits_with_the_failing_ranks_status(local_ray, ending, status):
     done = cli("run", "--layout", "dp=2", SCRIPTS / "torchrun_job.py", ending, env=this_ray())
     assert done.returncode == status, done.stderr

@@ -133,6 +133,7 @@ def test_what_cannot_start_says_why_and_holds_nothing(cluster, options, error, w
     assert not live_groups()
 
 
+@pytest.mark.long
 def test_two_worlds_share_gpus_in_a_given_group(cluster):
     group = placement_group(raypar.bundles("tp=2"), "STRICT_PACK")
     shared = {"device": "cpu", "gpus_per_rank": 0.5, "cpus_per_rank": 0.5, "placement_group": group}
@@ -148,6 +149,7 @@ def test_two_worlds_share_gpus_in_a_given_group(cluster):
     remove_placement_group(group)
 
 
+@pytest.mark.long
 def test_launch_in_a_task_and_in_a_tune_trial(cluster, tmp_path):
     from ray import tune
 
@@ -192,6 +194,7 @@ def test_a_removed_node_is_named_and_restart_finds_another(cluster):
         assert_works(world)
 
 
+@pytest.mark.long
 def test_rays_memory_monitor_is_named(cluster):
     # A threshold that this machine is over already, checked seldom enough for the world to start first.
     code = """if True:

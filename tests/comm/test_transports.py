@@ -169,7 +169,7 @@ def test_a_gloo_collective_that_sleeps_through_its_abort_is_left_behind(world):
             time.sleep(600 if dist.get_rank() else 0.6)  # Longer than one look at the abort flag.
             raise ValueError("elsewhere")
         gloo.abort = lambda: None
-        gloo.run(Operation(lambda on: on.allreduce([tensor]), [tensor], True))
+        gloo.run(Operation(lambda on, out, _: on.allreduce(out), [tensor], [], True))
 
     with pytest.raises(raypar.RankError, match="elsewhere"):
         world.run(stuck)

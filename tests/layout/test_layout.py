@@ -108,6 +108,27 @@ def test_fit_fits_or_suggests_layouts_that_do(world_size, tp, pp):
 
 
 @quick
+@given(
+    st.dictionaries(st.sampled_from(["tp", "cp", "dp", "pp", "ep", "etp", "vpp", "split_rank"]), st.integers(1, 6)),
+    st.sampled_from([{}, {"order": "pp-dp-tp"}, {"order": "tp-pp-ep-dp-cp"}]),
+    st.none() | st.integers(1, 48),
+)
+def test_every_suggested_layout_is_valid_and_has_the_size_that_was_asked_for(sizes, order, world_size):
+    try:
+        Layout.fit(world_size, **sizes, **order) if world_size else Layout(**sizes, **order)
+    except LayoutError as error:
+        _, found, suggested = str(error).partition("Layouts that fit: ")
+        for each in suggested.rstrip(".").split("; ") if found else ():
+            assert Layout.parse(each).world_size == (world_size or Layout.parse(each).world_size)
+
+
+def test_a_whole_training_config_is_told_of_the_layout_key(tmp_path):
+    (tmp_path / "train.yaml").write_text("learning_rate: 0.1\ntp: 2\n")
+    with pytest.raises(LayoutError, match="under a `layout:` key"):
+        Layout.load(tmp_path / "train.yaml")
+
+
+@quick
 @given(st.text(alphabet="tpdce=:, -12.\"'#\n{}[]order", max_size=30))
 def test_any_string_is_a_layout_or_a_layout_error(string):
     try:

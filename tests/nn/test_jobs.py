@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 import transformers
 
 from tests.helpers import ROOT, python, this_ray
@@ -12,7 +13,7 @@ from tests.nn.oracle import tiny
 JOBS = ROOT / "deploy" / "jobs"
 
 
-def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_path):
+def job_in(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.save_pretrained(tmp_path / "start")
     tiny("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "start")
@@ -27,7 +28,19 @@ def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_
         "cpu",
     ]
     job += ["--length", "9", "--batch-size", "3", "--lr", "0.01", "--save-every", "2", "--check"]
+    return job
 
+
+@pytest.mark.long
+def test_finetuning_refuses_the_checkpoint_of_another_text(local_ray, tmp_path):
+    job = [*job_in(tmp_path), "--layout", "dp=1", "--steps", "1"]
+    assert python(*job, env=this_ray()).returncode == 0
+    other = python(job[0], ROOT / "LICENSE", *job[2:], env=this_ray())
+    assert other.returncode == 1 and "has a run on another text" in other.stderr
+
+
+def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_path):
+    job = job_in(tmp_path)
     command, lines = [sys.executable, *job, "--layout", "pp=2", "--steps", "12"], []
     with subprocess.Popen(command, env=this_ray(), stdout=subprocess.PIPE, text=True) as first:
         for line in first.stdout:

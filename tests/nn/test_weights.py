@@ -158,7 +158,7 @@ def test_a_bad_checkpoint_is_explained_and_changes_nothing(world, tmp_path):
         (lambda: next(bad.glob("*/rest.pt")).unlink(), "rest.pt is missing"),
         (lambda: (bad / "checkpoint.json").unlink(), "Its first save did not finish"),
         (lambda: os.truncate(bad / "checkpoint.json", 30), "checkpoint.json is damaged"),
-        (lambda: _edit(bad, version=2), "version 2, and this raypar reads 1"),
+        (lambda: _edit(bad, version=3), "version 3, and this raypar reads 2"),
         (lambda: _edit(bad, save="../good"), "damaged at save"),
         (lambda: shutil.rmtree(bad), "There is no folder"),
     ):

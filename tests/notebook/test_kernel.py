@@ -171,6 +171,7 @@ def test_launching_again_where_one_world_fits_and_restarting_the_kernel(kernel, 
     assert "SIGTERM received" not in (folder / "stderr").read_text()
 
 
+@pytest.mark.long
 def test_a_notebook_connected_through_ray_client(local_ray):
     port, node = free_port(), ray._private.worker.global_worker.node
     command = [sys.executable, "-m", "ray.util.client.server", "--mode=proxy", "--host=127.0.0.1", f"--port={port}"]

@@ -10,7 +10,7 @@ from tests import loopback
 from tests.helpers import ROOT, beyond_the_sample, free_port, this_ray
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-SLOW = ("3-training", "5-serving")
+SLOW = ("1-layouts", "3-training", "4-debugging", "5-serving")
 ERRORS = {"4-debugging": ["RankError", "CollectiveMismatch", "RankDied"]}
 
 

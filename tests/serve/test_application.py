@@ -215,6 +215,7 @@ def test_the_released_routes_answer(client, address):
     assert [each.json()["object"] for each in answers] == ["list", "model", "text_completion", "chat.completion"]
 
 
+@pytest.mark.long
 def test_a_classifier_from_the_builder_matches_transformers(address):
     arguments = {"model": CLASSIFIER, "layout": "dp=2", "served_name": "mood"}
     serve.run(

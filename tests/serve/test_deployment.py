@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import fastapi
 import httpx
 import pytest
 import ray
@@ -27,6 +28,8 @@ class Adder:
         total = torch.tensor([body + self.offset])
         if body == 13 and dist.get_rank() == 1:
             raise ValueError("unlucky")
+        if body == 404:
+            raise fastapi.HTTPException(status_code=404, detail={"missing": 1}, headers={"x-why": "gone"})
         dist.all_reduce(total)
         return {"total": total}
 
@@ -94,8 +97,11 @@ def test_methods_behave_as_on_a_world(adder, address):
 
 def test_a_request_that_raises_fails_alone(adder, address):
     pids, responses = adder.pid.remote().result(), [adder.remote(x) for x in (1, 13, 2)]
-    with pytest.raises(raypar.RankError, match=r"Rank 1 .* raised ValueError: unlucky"):
+    with pytest.raises(raypar.RankError, match=r"Rank 1 .* raised ValueError: unlucky") as caught:
         responses[1].result()
+    assert repr(caught.value.__cause__) == "ValueError('unlucky')"
+    chosen = httpx.post(f"{address}/adder", json=404)
+    assert (chosen.status_code, chosen.json()["detail"], chosen.headers["x-why"]) == (404, {"missing": 1}, "gone")
     assert [int(each.result()["total"]) for each in responses[::2]] == [4, 6]
     answer = httpx.post(f"{address}/adder", json=13)
     assert (answer.status_code, answer.json()["error"]["message"]) == (
@@ -180,6 +186,7 @@ def test_a_lost_rank_fails_requests_in_flight_and_its_replica_is_replaced(adder,
     eventually(lambda: not any(map(is_running, old)) and len(reservations("adder")) == 1)
 
 
+@pytest.mark.long
 def test_scaling_from_and_to_zero_updates_and_a_killed_replica_add_and_free_whole_worlds(address):
     scaling = {"min_replicas": 0, "downscale_delay_s": 3, "metrics_interval_s": 0.2, "look_back_period_s": 0.5}
     chosen = raypar.serve.deployment("tp=1", graceful_shutdown_wait_loop_s=0.1, resources={"token": 3})(Adder)

@@ -64,7 +64,7 @@ class CpuBackend:
 
     def barrier(self, record: Record, blocking: bool) -> dist.Work:
         # The handshake before each operation is a barrier.
-        return self.collective(Operation(lambda on: None, (), blocking), record)
+        return self.collective(Operation(lambda on, outputs, inputs: None, [], [], blocking), record)
 
     def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
         p2p = self._p2p

@@ -55,9 +55,7 @@ class GlooTransport:
         self._busy = True
         try:
             self._epoch.check()
-            work = operation.run(inner)
-            if work is not None:
-                self._wait(work)
+            operation.run(inner, self._wait)
         except RuntimeError as error:
             self._epoch.check()
             if "transport/" in str(error):  # Gloo names its source file. This is a lost peer, not a bad argument.

@@ -20,7 +20,7 @@ from raypar.comm.epoch import Epoch
 from raypar.comm.records import STOPPED, Aborted, Record, digest
 from raypar.comm.work import Pending
 from raypar.ipc import sockets
-from raypar.ipc.tensors import flat_bytes, memory_of
+from raypar.ipc.tensors import flat_bytes, is_plain, memory_of
 
 HEADER = struct.Struct("!QqQQ")  # number, tag, the signature's digest, bytes
 ACK = struct.Struct("!Q")
@@ -146,7 +146,7 @@ class P2P:
             return
         try:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                direct = message.early is None and tensor.is_contiguous()
+                direct = message.early is None and is_plain(tensor)
                 data = flat_bytes(tensor) if message.early is None else message.early
                 if message.early is None:
                     sockets.read_into(message.route.peer, memory_of(data))

@@ -18,6 +18,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
@@ -106,21 +107,16 @@ class SharedTransport(Collectives):
         self._half = 0
         self._bases = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in memory]
         self._views: dict[tuple[int, torch.dtype, int, int], list[Tensor]] = {}
-        self._staged: list[tuple[Tensor, Tensor]] = []
 
     def run(self, operation: Operation, record: Record) -> None:
         self._record = record
         self._met = False
-        self._staged.clear()
         if any(each.is_inference() for each in operation.outputs) and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
                 return self.run(operation, record)
-        operation.run(self)
+        operation.run(self, dist.Work.wait)
         if not self._met:
             self._meet()
-        while self._staged:
-            tensor, flat = self._staged.pop()
-            tensor.copy_(flat.view(tensor.shape))
 
     def plan_all_reduce(self, like: Tensor, op: str) -> Plan | None:
         """An all-reduce of contiguous tensors like this one, worked out in advance. None if it is empty or large."""
@@ -157,7 +153,7 @@ class SharedTransport(Collectives):
 
     def _all_reduce(self, tensors: list[Tensor], op: str) -> None:
         for tensor in tensors:
-            flat = self._output(tensor)
+            flat = _flat(tensor)
             plans: dict[int, Plan | None] = {}  # By length: all parts but the last have the same.
             for part in flat.split(PART_BYTES // flat.itemsize):
                 plan = plans[len(part)] = plans.get(len(part)) or self.plan_all_reduce(part, op)
@@ -168,20 +164,20 @@ class SharedTransport(Collectives):
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ReduceScatterOptions
     ) -> None:
-        self._reduce_scatter(self._output(outputs[0]), [_flat(each) for each in inputs[0]], reduction(opts.reduceOp))
+        self._reduce_scatter(_flat(outputs[0]), [_flat(each) for each in inputs[0]], reduction(opts.reduceOp))
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions) -> None:
-        self._reduce_scatter(self._output(output), self._shares(_flat(input)), reduction(opts.reduceOp))
+        self._reduce_scatter(_flat(output), self._shares(_flat(input)), reduction(opts.reduceOp))
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions) -> None:
-        self._all_gather([self._output(each) for each in outputs[0]], _flat(inputs[0]))
+        self._all_gather([_flat(each) for each in outputs[0]], _flat(inputs[0]))
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> None:
-        self._all_gather(self._shares(self._output(output)), _flat(input))
+        self._all_gather(self._shares(_flat(output)), _flat(input))
 
     def broadcast(self, tensors: list[Tensor], opts: c10d.BroadcastOptions) -> None:
         is_root = opts.rootRank == self._me
-        flat = _flat(tensors[0]) if is_root else self._output(tensors[0])
+        flat = _flat(tensors[0])
         for part in flat.split(HALF_BYTES // flat.itemsize):
             slot = self._slots(part.dtype, 0, part.numel())[opts.rootRank]
             if is_root:
@@ -193,13 +189,13 @@ class SharedTransport(Collectives):
     def _exchange(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
         nothing = next(iter({**receives, **sends}.values())).new_empty(0)
         members = range(self._size)
-        outputs = [self._output(receives.get(member, nothing)) for member in members]
+        outputs = [_flat(receives.get(member, nothing)) for member in members]
         self._all_to_all(outputs, [_flat(sends.get(member, nothing)) for member in members])
 
     def alltoall_base(
         self, output: Tensor, input: Tensor, rows_in: list[int], rows_out: list[int], opts: c10d.AllToAllOptions
     ) -> None:
-        received = self._output(output).split(split_elements(output, rows_in, self._size))
+        received = _flat(output).split(split_elements(output, rows_in, self._size))
         self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
 
     def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> Plan:
@@ -304,13 +300,7 @@ class SharedTransport(Collectives):
                 ]
         return views
 
-    def _output(self, tensor: Tensor) -> Tensor:
-        """A flat tensor to write. Like torch's own collectives, this is hidden from autograd."""
-        if tensor.is_contiguous() and not tensor.is_neg():
-            return tensor.data.view(-1)
-        self._staged.append((tensor.data, tensor.data.resolve_neg().contiguous().view(-1)))
-        return self._staged[-1][1]
-
 
 def _flat(tensor: Tensor) -> Tensor:
-    return tensor.data.reshape(-1)
+    """Like torch's own collectives, writing this is hidden from autograd."""
+    return tensor.data.view(-1)

@@ -25,6 +25,7 @@ from raypar.comm.epoch import Epoch
 from raypar.comm.records import GroupInfo, Record
 from raypar.comm.store import EpochStore
 from raypar.comm.work import Finished
+from raypar.ipc.tensors import as_plain
 
 _QUEUED_IN_ORDER = Finished(())  # For blocking operations, where torch's NCCL returns nothing at all.
 
@@ -84,7 +85,7 @@ class NcclBackend:
         token = torch.zeros(1, device=self._epoch.site.device)
         options = c10d.AllreduceOptions()
         options.asyncOp = False
-        work = self.collective(Operation(lambda on: on.allreduce([token], options), [token], False), record)
+        work = self.collective(Operation(lambda on, out, _: on.allreduce(out, options), [token], [], False), record)
         if blocking:
             work.wait()
         return work
@@ -140,7 +141,7 @@ class NcclBackend:
         index = int(peer > self._epoch.site.rank)
 
         def run() -> None:
-            transfers = [Transfer(record.op == "send", tensor.contiguous(), index) for tensor, record in messages]
+            transfers = [Transfer(record.op == "send", as_plain(tensor), index) for tensor, record in messages]
             connection.communicator.exchange(transfers)
             for message, transfer in zip(messages, transfers, strict=True):
                 if not transfer.is_send and transfer.tensor is not message.tensor:
@@ -198,6 +199,4 @@ class NcclBackend:
 
 def _run(operation: Operation, communicator: Communicator) -> None:
     """Queue an operation so that the current stream's later work follows it."""
-    work = operation.run(communicator.collectives)
-    if work is not None:
-        work.wait()
+    operation.run(communicator.collectives, lambda work: work.wait())

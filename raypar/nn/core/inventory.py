@@ -6,12 +6,12 @@ import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raypar.nn.core import ops
+from raypar.nn.core.fingerprints import checksum
 from raypar.nn.core.host import device_group
 from raypar.nn.core.shards import Shard, shards_of
 from raypar.rank.context import Rank
@@ -78,28 +78,44 @@ def slots_by_tensor(model: nn.Module) -> dict[Tensor, list[tuple[str, nn.Module,
     """Everywhere that each tensor is registered: its path, its module and its name there."""
     slots = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
-        for wrapper in _WRAPPERS:
-            prefix = prefix.replace(wrapper, "")
+        prefix = without_wrappers(f"{path}." if path else "")
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 slots[tensor].append((prefix + name, module, name))
     return slots
 
 
-def make_equal(model: nn.Module, me: Rank, *axes: str) -> None:
-    """Where the ranks along `axes` hold different weights, give all the first one's. Experts are seeded alike."""
+def without_wrappers(path: str) -> str:
+    """A path as it is in the model before `torch.compile` or activation checkpointing."""
+    for wrapper in _WRAPPERS:
+        path = path.replace(wrapper, "")
+    return path
+
+
+def make_equal(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> list[str]:
+    """Where the ranks along `axes` hold different weights, give all the first one's, and return their names.
+
+    Experts are seeded alike.
+    """
+    held = {name: each.tensor for name, each in inventory(model).items() if not each.is_expert}
+    tensors = {
+        name: each.detach()
+        for name, each in held.items()
+        if not (each.is_meta or nn.parameter.is_lazy(each) or is_dtensor(each) or each.is_sparse)
+        and (buffers or isinstance(each, nn.Parameter))
+    }
     group = device_group(me, *axes)
-    if group.size() == 1:
-        return
-    held = [each.tensor for each in inventory(model).values() if not each.is_expert]
-    tensors = [each.detach() for each in held if not each.is_meta and not is_dtensor(each)]
-    sums = ops.all_objects([_checksum(each) for each in tensors], group)
-    for tensor, *each_ranks in zip(tensors, *sums, strict=True):
+    if group.size() == 1 or not tensors:
+        return []
+    changed = []
+    sums = ops.all_objects([checksum(each) for each in tensors.values()], group)
+    for (name, tensor), *each_ranks in zip(tensors.items(), *sums, strict=True):
         if len(set(each_ranks)) > 1:
             moved = tensor.to(me.device)
             dist.broadcast(moved, group=group, group_src=0)
             tensor.copy_(moved)
+            changed.append(name)
+    return changed
 
 
 def rank_of(model: nn.Module) -> Rank:
@@ -119,10 +135,3 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def _checksum(tensor: Tensor) -> tuple[int, ...]:
-    """Of the bits, since a sum of floats depends on the number of threads."""
-    flat = tensor.reshape(-1)
-    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32))
-    return tuple(int(part.sum()) for part in words.split(1 << 22))

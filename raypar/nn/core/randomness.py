@@ -30,7 +30,7 @@ class Dice:
     def enter_sharded(self) -> None:
         if self._shared is None:
             seed = draw_seed()
-            generators = _defaults(self._me.device)
+            generators = default_generators(self._me.device)
             self._shared = [each.get_state() for each in generators]
             for each in generators:
                 each.manual_seed(seed + self._me.coords.tp)
@@ -66,8 +66,8 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the default generators for a block, and put them back after it."""
-    states = [each.get_state() for each in _defaults(device)]
-    for each in _defaults(device):
+    states = [each.get_state() for each in default_generators(device)]
+    for each in default_generators(device):
         each.manual_seed(seed)
     try:
         yield
@@ -75,11 +75,11 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         _restore(device, states)
 
 
-def _defaults(device: torch.device) -> list[torch.Generator]:
+def default_generators(device: torch.device) -> list[torch.Generator]:
     on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_device]
 
 
 def _restore(device: torch.device, states: list[Tensor]) -> None:
-    for each, state in zip(_defaults(device), states, strict=True):
+    for each, state in zip(default_generators(device), states, strict=True):
         each.set_state(state)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from raypar.errors import UsageError
 from raypar.nn.core import host, ops
+from raypar.nn.core.inputs import InputCheck
 from raypar.nn.core.randomness import Dice
 from raypar.nn.core.shards import Shard, Spans, even_groups, mark, shards_of, spans_for, unit_columns, units_needed
 from raypar.rank.state import current
@@ -41,6 +42,7 @@ class Entrance:
 class Sharded(nn.Module):
     weight: nn.Parameter
     dice: Dice | None = None
+    check_input: InputCheck | None = None  # Only on a model's first layer.
 
     def __init__(self, whole: nn.Module) -> None:
         super().__init__()
@@ -105,6 +107,8 @@ class ColumnLinear(Sharded):
         self._repeats = unit_columns(order, unit).to(me.device) if len(order) > order[-1] + 1 else None
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.check_input is not None:
+            self.check_input(input)
         output = self.local(input)
         if self.gather:
             return ops.gather(output, -1, shards_of(self)["weight"].sizes, self._raypar_rank.group("tp"))
@@ -173,6 +177,8 @@ class VocabEmbedding(Sharded):
         self._own = range(*spans[me.coords.tp][0])
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.check_input is not None:
+            self.check_input(input)
         own = self._own
         padding = self.padding_idx
         rows = input - own.start

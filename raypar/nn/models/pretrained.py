@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from raypar.errors import CheckpointError, UsageError, describe_exception
-from raypar.nn.core.inventory import Held, inventory, slots_by_tensor
+from raypar.extras import require_extra
+from raypar.nn.core.inventory import inventory, slots_by_tensor
 from raypar.nn.core.randomness import seeded
 from raypar.nn.models.families import Plan, base_prefix, family_of
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor import tensor_parallel
+from raypar.nn.models.tensor_files import TensorFiles
 from raypar.rank.state import current
 
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-READ_BYTES = 8 << 20  # The file is mapped anew for each such part, since pages that were read count as memory in use.
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
+# Reading the config takes these without complaint, but they are about loading that raypar does not do.
+_UNSUPPORTED = ("gguf_file", "code_revision", "quantization_config", "distributed_config", "return_unused_kwargs")
 
 
 def from_pretrained(
@@ -41,26 +42,26 @@ def from_pretrained(
         dtype: By default, the saved model's.
         plan: As for `tensor_parallel`.
         revision: A branch, tag or commit on the hub.
-        settings: Changes to the model's config, such as `num_labels=3` or `attn_implementation="eager"`.
+        settings: Changes to the model's config, such as `num_labels=3` or `attn_implementation="eager"`; and
+            transformers' `subfolder`, `variant`, `cache_dir`, `token`, `local_files_only`, `force_download`, `proxies`
+            and `trust_remote_code`. Any other option is an error.
     """
+    require_extra("models")
     import transformers
 
     me = current()
     name = os.fspath(name)
-    config, unknown = transformers.AutoConfig.from_pretrained(
-        name, revision=revision, return_unused_kwargs=True, **settings
-    )
-    if unknown := set(unknown) & set(settings):
-        raise UsageError(f"The config of {name} has no {', '.join(sorted(unknown))}.")
-    wanted = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype or config.dtype or torch.float32
-    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point:
-        raise UsageError(f"dtype must be a floating type of torch, such as 'float32' or 'bfloat16', not {dtype!r}.")
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} is quantized, which raypar cannot shard. Use the model's unquantized weights.")
+    hub = {"revision": revision} | {key: settings.pop(key) for key in HUB_OPTIONS if key in settings}
+    variant = settings.pop("variant", None)
+    old_dtype = settings.pop("torch_dtype", None)
+    config = _config(name, hub, settings)
+    files = _files(name, config, hub, variant)
+    wanted = _dtype(dtype or old_dtype, config, files)
     kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    model = _skeleton(kind, config, wanted)
-    files = _files(name, revision)
-    keys = {each: _key(held.names, files, base_prefix(model)) for each, held in inventory(model).items()}
+    remote = {key: settings[key] for key in ["trust_remote_code"] if key in settings and hasattr(kind, "from_config")}
+    model = _skeleton(kind, config, dtype=wanted, **remote)
+    _untie_unequal(model, name, files)
+    keys = {each: _key(held.names, files.homes, base_prefix(model)) for each, held in inventory(model).items()}
     _start_new_head(model, name, [each for each, key in keys.items() if key is None])
     if me._geometry.tp > 1:
         tensor_parallel(model, plan)
@@ -70,20 +71,93 @@ def from_pretrained(
     tensors = inventory(model).items()
     for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
         if (key := keys[each]) is not None:
-            _read(files[key], key, held)
-    if model.can_generate() and _find(name, "generation_config.json", revision):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+            files.read(key, held)
+    if model.can_generate():
+        model.generation_config = _generation_config(name, hub)
     return model.to(me.device).eval()
 
 
-def _skeleton(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+def _config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    import transformers
+
+    unknown = set(settings).intersection(_UNSUPPORTED)
+    if not unknown:
+        config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub, **settings)
+        unknown = set(unused) & set(settings)
+    if unknown:
+        raise UsageError(
+            f"The config of {name} has no {', '.join(sorted(unknown))}, nor does raypar load with such an option. "
+            "Leave it out, or load the model with transformers and pass it to nn.tensor_parallel."
+        )
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} is quantized, which raypar cannot shard. Use the model's unquantized weights.")
+    return config
+
+
+def _files(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) -> TensorFiles:
+    from transformers import modeling_utils, utils
+
+    if utils.is_peft_available() and utils.find_adapter_config_file(name, **hub):
+        raise UsageError(f"{name} has a PEFT adapter, which raypar would leave out. Merge it with merge_and_unload().")
+    try:
+        paths, _ = modeling_utils._get_resolved_checkpoint_files(
+            name,
+            variant,
+            gguf_file=None,
+            use_safetensors=True,
+            user_agent=None,
+            is_remote_code=True,  # Else it would ask the hub to convert other files, in the user's name.
+            transformers_explicit_filename=getattr(config, "transformers_weights", None),
+            download_kwargs=dict(hub),
+        )
+    except OSError as error:
+        message = f"Cannot find the weights of {name}. raypar reads only safetensors, as save_pretrained writes them."
+        raise CheckpointError(f"{message} {error}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        message = f"The index of {name}'s weights is damaged: {describe_exception(error)}. Download it again."
+        raise CheckpointError(message) from None
+    return TensorFiles(paths)
+
+
+def _dtype(given: torch.dtype | str | None, config: Any, files: TensorFiles) -> torch.dtype:
+    wanted: Any = config.dtype if given in (None, "auto") else given
+    if wanted is None:
+        wanted = next(each for each in map(files.dtype, files.homes) if each.is_floating_point)
+    wanted = getattr(torch, wanted, None) if isinstance(wanted, str) else wanted
+    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point:
+        raise UsageError(f"dtype must be a floating type of torch, such as 'float32' or 'bfloat16', not {given!r}.")
+    return wanted
+
+
+def _generation_config(name: str, hub: Mapping[str, Any]) -> Any:
+    from transformers import GenerationConfig
+
+    try:
+        return GenerationConfig.from_pretrained(name, **hub)
+    except OSError:
+        return GenerationConfig.from_pretrained(name, "config.json", _from_model_config=True, **hub)
+
+
+def _untie_unequal(model: Any, name: str, files: TensorFiles) -> None:
+    """As in transformers, weights that the config ties stay apart if the files have different values for them."""
+    for tensor, places in slots_by_tensor(model).items():
+        keys = [_key((path,), files.homes, base_prefix(model)) for path, _, _ in places] if len(places) > 1 else []
+        stored = [(key, place) for key, place in zip(keys, places, strict=False) if key is not None]
+        for key, (path, module, leaf) in stored[1:]:
+            if not files.are_equal(stored[0][0], key):
+                warnings.warn(f"{name} has its own values for {path}, so that is not tied.", stacklevel=3)
+                setattr(module, leaf, nn.Parameter(torch.empty_like(tensor), tensor.requires_grad))
+                getattr(model, "all_tied_weights_keys", {}).pop(path, None)
+
+
+def _skeleton(kind: Any, config: Any, **options: Any) -> Any:
     """Parameters take no memory. Buffers, which no file holds, are computed as usual."""
 
     def to_meta(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
         return None if given is None or given.is_meta else nn.Parameter(given.to("meta"), given.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return (kind.from_config if hasattr(kind, "from_config") else kind._from_config)(config, dtype=dtype)
+        return (kind.from_config if hasattr(kind, "from_config") else kind._from_config)(config, **options)
 
 
 def _start_new_head(model: Any, name: str, missing: list[str]) -> None:
@@ -106,42 +180,7 @@ def _allocate(model: nn.Module, device: torch.device, only: list[str] | None = N
                 setattr(module, leaf, real)
 
 
-def _find(name: str, file: str, revision: str | None) -> str | None:
-    from transformers.utils import cached_file
-
-    path: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return path
-
-
-def _files(name: str, revision: str | None) -> dict[str, str]:
-    """The file that holds each tensor."""
-    parts = [WEIGHTS]
-    if not _find(name, WEIGHTS, revision) and (index := _find(name, INDEX, revision)):
-        try:
-            with open(index, encoding="utf-8-sig") as file:
-                parts = sorted(set(json.load(file)["weight_map"].values()))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"{index} is damaged: {describe_exception(error)}. Download it again.") from None
-    found: dict[str, str] = {}
-    for part in parts:
-        if (path := _find(name, part, revision)) is None:
-            raise CheckpointError(
-                f"{name} has no {part}. raypar reads only safetensors, as save_pretrained writes them."
-            )
-        found |= dict.fromkeys(_open(path).keys(), path)
-    return found
-
-
-def _open(path: str) -> Any:
-    import safetensors
-
-    try:
-        return safetensors.safe_open(path, "pt")
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(f"{path} is damaged or incomplete: {error}. Download or export it again.") from None
-
-
-def _key(names: tuple[str, ...], files: dict[str, str], prefix: str) -> str | None:
+def _key(names: tuple[str, ...], files: Collection[str], prefix: str) -> str | None:
     def spellings() -> Iterator[str]:
         """A base model's files have no prefix, a head's have one, and the first BERTs' have TensorFlow's names."""
         for name in names:
@@ -151,18 +190,3 @@ def _key(names: tuple[str, ...], files: dict[str, str], prefix: str) -> str | No
                 yield each.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
 
     return next((each for each in spellings() if each in files), None)
-
-
-def _read(path: str, key: str, held: Held) -> None:
-    shape = tuple(_open(path).get_slice(key).get_shape())
-    if shape != held.shape:
-        raise CheckpointError(f"{key} is {list(shape)} in {path}, but the config makes it {list(held.shape)}.")
-    for offsets, data in held.blocks():
-        if not data.ndim:
-            data.copy_(_open(path).get_tensor(key))
-            continue
-        rest = [slice(start, start + size) for start, size in zip(offsets[1:], data.shape[1:], strict=True)]
-        step = max(1, READ_BYTES // max(1, torch.Size(shape[1:]).numel() * data.itemsize))
-        for at in range(0, len(data), step):
-            part = data[at : at + step]
-            part.copy_(_open(path).get_slice(key)[slice(offsets[0] + at, offsets[0] + at + len(part)), *rest])

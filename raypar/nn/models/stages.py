@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from raypar.errors import UsageError
 from raypar.layout.shares import partition_layers
-from raypar.nn.core.inventory import make_equal, rank_of, slots_by_tensor
+from raypar.nn.core.inventory import rank_of, slots_by_tensor
 from raypar.nn.models.families import FAMILIES, base_prefix, family_of
 
 
@@ -76,7 +76,6 @@ class Stages:
         homes = {paths[at]: stage for stage, chunks in enumerate(partition) for chunk in chunks for at in chunk}
         homes |= dict.fromkeys(before, 0)
         homes |= dict.fromkeys(_rest(model, "", list(homes)), self._pp - 1)
-        make_equal(model, me, "dp", "cp", "pp")
 
         self.names: dict[str, tuple[str, ...]] = {}  # All the names of each tied tensor, by any of them.
         self.tied: dict[str, list[int]] = {}  # For each tied tensor that is on several stages, those stages.

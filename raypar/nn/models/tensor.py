@@ -11,6 +11,7 @@ from torch import nn
 
 from raypar.errors import UsageError, did_you_mean
 from raypar.nn.core import ops
+from raypar.nn.core.inputs import InputCheck
 from raypar.nn.core.inventory import make_equal, slots_by_tensor
 from raypar.nn.core.randomness import Dice, has_dropout
 from raypar.nn.core.shards import mark, shards_of
@@ -31,7 +32,7 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
     - "shared", for a module that stays whole but works on sharded activations, such as a norm over each head;
     - a function from the whole module to the sharded, such as `functools.partial(ColumnLinear, unit=64)`.
 
-    Where the ranks' weights differ, as after an unseeded start, all take the first rank's.
+    Call it on every rank. Where their weights differ over tp, cp or dp, as after an unseeded start, all take the first's.
     """
     me = current()
     family = family_of(model) if plan is None else None
@@ -42,9 +43,9 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
             raise UsageError(_how_to_plan(model))
         plan = plan_for(model, family)
     styles = _matches(model, plan)
+    make_equal(model, me, "tp", "cp", "dp")
     if me._geometry.tp == 1:
         return model
-    make_equal(model, me, "tp")
     slots = slots_by_tensor(model)
     # Build all before changing any, so that a refused plan leaves the model whole.
     built = {id(module): _build(path, module, style) for path, (module, style) in styles.items()}
@@ -56,6 +57,8 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
         entrance = Entrance(len(columns))
         for each in columns:
             each.entrance = entrance
+    if first := next((each for each in model.modules() if isinstance(each, ColumnLinear | VocabEmbedding)), None):
+        first.check_input = InputCheck(me)
     base: Any = getattr(model, "base_model", model)
     if family is not None:
         for layer in base.get_submodule(family.layers):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raypar.errors import UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.host import device_group
-from raypar.nn.core.inventory import Held, inventory, is_dtensor, rank_of, unwrapped
+from raypar.nn.core.inventory import Held, inventory, is_dtensor, make_equal, rank_of, unwrapped
 from raypar.rank.context import Rank
 
 BUCKET_BYTES = 16 << 20
@@ -31,9 +32,12 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     held = [each for each in inventory(model).values() if each.tensor.requires_grad]
     if isinstance(model, DistributedDataParallel) or any(is_dtensor(each.tensor) for each in held):
         raise UsageError("DDP, FSDP and DTensor reduce their own gradients. Use them or reduce_gradients, not both.")
-    count = torch.tensor([int(tokens)], device=me.device)
-    ops.all_reduce(count, device_group(me, "dp", "cp"))
-    total = max(1, int(count))
+    counts = torch.tensor([int(tokens), "_raypar_compared" not in vars(model)], device=me.device)
+    ops.all_reduce(counts, device_group(me, "dp", "cp"))
+    count, is_first = counts.tolist()
+    if is_first:
+        _require_equal_start(model, me)
+    total = max(1, count)
     layout = me._geometry
     _sum([each.tensor for each in held if not each.is_expert], me, ("dp", "cp"), total)
     if any(vars(each).get("_raypar_experts") for each in model.modules()):
@@ -74,6 +78,17 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
         for block in (block for each in held for block in each.blocks()):
             block.data.mul_(factor.to(block.data.device))
     return total
+
+
+def _require_equal_start(model: nn.Module, me: Rank) -> None:
+    """For a model that has been through neither `tensor_parallel` nor `pipeline`."""
+    if changed := make_equal(model, me, "dp", "cp", buffers=False):
+        warnings.warn(
+            f"The replicas began with different weights, such as {changed[0]}, so this one step's gradients are not one "
+            "process's. All now have the first replica's. Pass seed= to launch, or the model to nn.tensor_parallel.",
+            stacklevel=3,
+        )
+    vars(model)["_raypar_compared"] = True
 
 
 def _counts_here(held: Held, me: Rank) -> bool:

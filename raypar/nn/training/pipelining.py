@@ -18,7 +18,7 @@ from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
 from raypar.nn.core import ops
 from raypar.nn.core.host import device_group
-from raypar.nn.core.inventory import inventory
+from raypar.nn.core.inventory import inventory, make_equal, rank_of
 from raypar.nn.core.relay import Arrival, Relay
 from raypar.nn.models.stages import stages_of
 from raypar.nn.training.gradients import reduce_gradients
@@ -45,6 +45,8 @@ class Pipeline:
         if microbatches is not None and (not isinstance(microbatches, int) or microbatches < 1):
             raise UsageError(f"microbatches must be a whole number above 0, not {microbatches!r}.")
         self.model = model
+        if "_raypar_stages" not in vars(model):
+            make_equal(model, rank_of(model), "dp", "cp", "pp")
         self._stages = stages_of(model)
         self._loss = loss
         self._me = self._stages.me

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import os
-import pickle
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,34 +15,57 @@ from torch import nn
 from raypar.errors import CheckpointError, UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.inventory import rank_of
-from raypar.nn.weights import manifest
-from raypar.nn.weights.state import State, require_fit
+from raypar.nn.weights import exporting, generators, manifest, plain, replicas
+from raypar.nn.weights.manifest import REST, own_file
+from raypar.nn.weights.state import MODEL, State, require_fit
+from raypar.rank.context import Rank
 
-REST = "rest.pt"
+
+class _Told(NamedTuple):
+    """What each rank tells the others before anything is written."""
+
+    problem: str
+    save: str  # Rank 0's is the name of the new save.
+    settings: Mapping[str, Any] = {}
+    extra_states: Mapping[str, Any] = {}
+    generators: Mapping[str, int] = {}  # The checksums of their states.
 
 
 def save(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None, *, extra: Any = None
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    extra: Any = None,
+    first_replica: bool = False,
 ) -> None:
     """Write a checkpoint into the folder `path`, which all nodes must share. Call it on every rank.
 
     A checkpoint that is there stays whole until the new one is, and is then removed. `extra` is rank 0's plain data,
-    such as the step and a scheduler's `state_dict()`, which `load` returns.
+    such as the step and a scheduler's `state_dict()`, which `load` returns. Weights that differ between replicas are an
+    error, unless `first_replica` says to store the first one's.
     """
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
     me = rank_of(model)
     folder = Path(path)
-    answers = ops.all_objects((state.describe(), manifest.new_save()), me.group())
-    name = answers[0][1]
-    settings = {key: value for own, _ in answers for key, value in own.items()}
-    rest = _plain({"optimizer": settings, "extra": extra}) if me.rank == 0 else b""
+    random_states = generators.states(me)
+    told: list[_Told] = ops.all_objects(_prepare(folder, state, me, extra, random_states), me.group())
+    if problems := [f"{each.problem} (Found on rank {rank}.)" for rank, each in enumerate(told) if each.problem]:
+        raise UsageError(f"Nothing was saved. {problems[0]}")
+    agreed = replicas.agree(state.held, me, first_replica)
+    own = {
+        "generators": random_states,
+        "extra_states": dict(told[me.rank].extra_states),
+        "buffers": state.buffers(agreed.differing_buffers),
+    }
+    small = {own_file(me.rank): own} | ({REST: _rest(told, extra, random_states)} if me.rank == 0 else {})
+    name = told[0].save
     (folder / name).mkdir(parents=True, exist_ok=True)
-    files = storage.write(folder / name, state.held, me.group())
-    if me.rank == 0:
-        manifest.write_durably(folder / name / REST, rest)
-        files.add(REST)
+    files = storage.write(folder / name, agreed.held, me.group()) | set(small)
+    for file, value in small.items():
+        manifest.write_durably(folder / name / file, plain.dumps(value))
     stamps = ops.all_objects({file: manifest.stamp(folder / name / file) for file in sorted(files)}, me.group())
     if me.rank == 0:
         stamped = {file: stamp for each in stamps for file, stamp in each.items()}
@@ -53,38 +76,71 @@ def save(
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
     """Read a checkpoint that was saved under any layout, and return its `extra`. Call it on every rank.
 
-    One that is damaged, partial or of another model is a `CheckpointError`, before anything is changed.
+    It also restores the random generators, and reads the weights that `export` wrote. One that is damaged, partial or
+    of another model is a `CheckpointError`, before anything is changed.
     """
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
     me = rank_of(model)
     folder = Path(path)
+    if not (folder / manifest.NAME).exists() and exporting.is_export(folder):
+        return exporting.load(folder, model, state)
     listed = manifest.read(folder)
     save = folder / listed.save
-    own = sorted(listed.files)[me.rank :: me.world_size]
-    faults = [f"{manifest.NAME} does not list {each}" for each in (REST, storage.METADATA) if each not in listed.files]
-    faults += filter(None, (manifest.damage(save / file, listed.files[file]) for file in own))
-    if faults := [fault for each in ops.all_objects(faults, me.group()) for fault in each]:
-        raise CheckpointError(f"The checkpoint {folder} is damaged: {faults[0]}. {manifest.REMEDY}")
+    has_own = listed.version > 1 and listed.layout == str(me._geometry)
+    _require_whole(folder, listed, [REST, storage.METADATA, *([own_file(me.rank)] if has_own else ())], me)
     reader = storage.Reader(save)
-    rest = torch.load(save / REST, map_location="cpu", weights_only=True)
-    answer = state.mismatch(reader.forms, rest["optimizer"]), list(state.held)
-    require_fit(f"The checkpoint {folder}", reader.forms, ops.all_objects(answer, me.group()))
+    rest = plain.load(save / REST)
+    own = plain.load(save / own_file(me.rank)) if has_own else {}
+    extra_states = {**rest.get("extra_states", {}), **own.get("extra_states", {})}
+    why = state.mismatch(reader.forms, rest["optimizer"])
+    if listed.version > 1:  # Format 1 has no extra states.
+        why = why or state.extra_mismatch(extra_states)
+    stored = [*reader.forms, *(MODEL + name for name in rest.get("extra_states", ()))]
+    require_fit(f"The checkpoint {folder}", stored, ops.all_objects((why, state.keys()), me.group()))
     state.expect(reader.forms)
     reader.fill(state.held)
     state.adopt(rest["optimizer"])
+    state.set_buffers(own.get("buffers", {}))
+    state.set_extra_states(extra_states)
+    generators.restore(me, own.get("generators") or rest.get("generators", {}))
     return rest["extra"]
 
 
-def _plain(value: Any) -> bytes:
-    stream = io.BytesIO()
+def _prepare(folder: Path, state: State, me: Rank, extra: Any, random_states: Mapping[str, Any]) -> _Told:
+    """A refusal is returned, so that all ranks raise it together."""
     try:
-        torch.save(value, stream)
-        torch.load(io.BytesIO(stream.getvalue()), map_location="cpu", weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError):
-        raise UsageError(
-            "extra and the optimizer's settings may hold only numbers, strings, tensors, and lists and dicts of them. "
-            "For an object such as a scheduler, pass its state_dict()."
-        ) from None
-    return stream.getvalue()
+        state.require_complete()
+        settings = state.describe()
+        extra_states = state.extra_states()
+        plain.require_storable("The optimizer", settings)
+        plain.require_storable("The model's state_dict()", extra_states)
+        if me.rank == 0:
+            plain.require_storable("extra", extra)
+            manifest.make_room(folder)
+    except UsageError as error:
+        return _Told(str(error), "")
+    sums = {name: zlib.crc32(plain.dumps(each)) for name, each in random_states.items()}
+    return _Told("", manifest.new_save(), settings, extra_states, sums)
+
+
+def _rest(told: Sequence[_Told], extra: Any, random_states: Mapping[str, Any]) -> dict[str, Any]:
+    """What holds under any layout. Of the generators, those are the ones that all ranks have in one state."""
+    common = [
+        name for name, own in told[0].generators.items() if all(own == each.generators.get(name) for each in told)
+    ]
+    return {
+        "optimizer": {key: value for each in reversed(told) for key, value in each.settings.items()},
+        "extra": extra,
+        "extra_states": {key: value for each in reversed(told) for key, value in each.extra_states.items()},
+        "generators": {name: random_states[name] for name in common},
+    }
+
+
+def _require_whole(folder: Path, listed: manifest.Manifest, needed: Sequence[str], me: Rank) -> None:
+    own = sorted(listed.files)[me.rank :: me.world_size]
+    faults = [f"{manifest.NAME} does not list {each}" for each in needed if each not in listed.files]
+    faults += filter(None, (manifest.damage(folder / listed.save / file, listed.files[file]) for file in own))
+    if faults := [fault for each in ops.all_objects(faults, me.group()) for fault in each]:
+        raise CheckpointError(f"The checkpoint {folder} is damaged: {faults[0]}. {manifest.REMEDY}")

@@ -15,9 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from raypar.nn.core.inventory import Held, inventory, rank_of, unwrapped
-from raypar.nn.models.pretrained import INDEX, WEIGHTS
-from raypar.nn.weights.state import Form
+from raypar.errors import CheckpointError, UsageError
+from raypar.extras import require_extra
+from raypar.nn.core import ops
+from raypar.nn.core.inventory import Held, rank_of, unwrapped
+from raypar.nn.models.tensor_files import INDEX, WEIGHTS, TensorFiles
+from raypar.nn.weights.replicas import agree
+from raypar.nn.weights.state import MODEL, Form, State, require_fit
 from raypar.nn.weights.transfer import Offer
 
 _OURS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -26,13 +30,15 @@ _OURS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 def export(path: str | os.PathLike[str], model: nn.Module, *, max_file_bytes: int = 2 << 30) -> None:
     """Write the whole model into the folder `path`, as transformers' `save_pretrained` would. Call it on every rank.
 
-    Rank 0 writes, and holds one file's tensors at a time. Save the tokenizer there yourself.
+    Rank 0 writes, and holds one file's tensors at a time. Save the tokenizer there yourself. A module of your own is
+    written as its `state_dict()`, with a tied weight under each of its names.
     """
+    require_extra("models", "safetensors")
     from safetensors.torch import save_file
 
     me = rank_of(model)
     folder = Path(path)
-    offer = Offer(inventory(model), me.group())
+    offer = Offer(agree(_entries(model), me).held, me.group())
     files = _files(offer.forms, max_file_bytes)
     if me.rank == 0:
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,6 +60,46 @@ def export(path: str | os.PathLike[str], model: nn.Module, *, max_file_bytes: in
     dist.barrier(me.group())
 
 
+def is_export(folder: Path) -> bool:
+    return (folder / WEIGHTS).is_file() or (folder / INDEX).is_file()
+
+
+def load(folder: Path, model: nn.Module, state: State) -> None:
+    """Read what `export` wrote into a model under any layout."""
+    require_extra("models", "safetensors")
+    if state.has_optimizer:
+        raise CheckpointError(f"{folder} has exported weights, and no optimizer state. Leave the optimizer out.")
+    files = TensorFiles(str(each) for each in sorted(folder.glob("*.safetensors")) if _OURS.fullmatch(each.name))
+    held = {name: each for each in state.held.values() for name in each.names if name in files.homes}
+    forms = {MODEL + name: Form(files.shape(name), torch.float32) for name in files.homes}  # Any type is converted.
+    why = state.mismatch(forms, {}) or state.extra_mismatch(files.homes)
+    keys = [*state.keys(), *(MODEL + name for name in held)]
+    require_fit(f"The export in {folder}", forms, ops.all_objects((why, keys), rank_of(model).group()))
+    for key, each in state.held.items():
+        files.read(key.removeprefix(MODEL), each)
+    state.set_extra_states({key: files.whole(key) for key in files.homes if key.endswith("_extra_state")})
+
+
+def _entries(model: nn.Module) -> dict[str, Held]:
+    """transformers ties weights again as it loads them. `load_state_dict` wants every name."""
+    state = State(model)
+    state.require_complete()
+    count = 1 if _is_transformers(state.module) else None
+    entries = {name: each for each in state.held.values() for name in each.names[:count]}
+    for key, value in state.extra_states().items():
+        if not isinstance(value, torch.Tensor):
+            raise UsageError(
+                f"safetensors holds only tensors, but the extra state {key} is a {type(value).__name__}. "
+                "Use nn.save, or return a tensor from get_extra_state."
+            )
+        entries[key] = Held(value)
+    return entries
+
+
+def _is_transformers(model: nn.Module) -> bool:
+    return hasattr(getattr(model, "config", None), "save_pretrained") and hasattr(model, "can_generate")
+
+
 def _files(forms: Mapping[str, Form], most: int) -> dict[str, dict[str, Form]]:
     parts: list[dict[str, Form]] = [{}]
     size = 0
@@ -73,7 +119,7 @@ def _describe(folder: Path, model: Any, files: Mapping[str, Mapping[str, Form]],
         homes = {key: file for file, keys in files.items() for key in keys}
         index = {"metadata": {"total_size": sum(map(_bytes, forms.values()))}, "weight_map": homes}
         (folder / INDEX).write_text(json.dumps(index, indent=1))
-    if hasattr(getattr(model, "config", None), "save_pretrained"):
+    if _is_transformers(model):
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         config.dtype = next(form.dtype for form in forms.values() if form.dtype.is_floating_point)

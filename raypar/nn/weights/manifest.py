@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
-import shutil
 import uuid
 import zlib
 from pathlib import Path
@@ -13,13 +13,15 @@ from typing import Annotated, Any
 
 import pydantic
 
-from raypar.errors import CheckpointError
+from raypar.errors import CheckpointError, UsageError
 
 FORMAT = "raypar checkpoint"
-VERSION = 1
+VERSION = 2
 NAME = "checkpoint.json"
+REST = "rest.pt"
 MOST_BYTES = 64 << 20
 _SAVE = r"^save-[0-9a-f]{32}$"
+_WRITTEN = r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|rest\.pt|rank_\d+\.pt|checkpoint\.json"  # In a save's folder.
 REMEDY = "Restore it from a copy, or use an earlier checkpoint."
 
 
@@ -31,13 +33,33 @@ class Stamp(pydantic.BaseModel):
 class Manifest(pydantic.BaseModel):
     format: str = FORMAT
     version: int = VERSION
-    layout: str  # For people: loading does not depend on it.
+    layout: str  # Under this layout, each rank gets its own file back.
     save: Annotated[str, pydantic.StringConstraints(pattern=_SAVE)]
     files: dict[Annotated[str, pydantic.StringConstraints(pattern=r"^\.?\w[\w.]*$")], Stamp]
 
 
 def new_save() -> str:
     return f"save-{uuid.uuid4().hex}"
+
+
+def own_file(rank: int) -> str:
+    return f"rank_{rank}.pt"
+
+
+def make_room(folder: Path) -> None:
+    """Before a save: remove what failed ones have left, which may be filling the disk."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file, but a checkpoint is a folder. Choose another path.")
+    if not (folder / NAME).exists():
+        _remove_saves(folder, keep=None)
+        return
+    try:
+        _remove_saves(folder, keep=read(folder).save)
+    except CheckpointError:
+        if not _is_ours(folder):  # Else it is damaged, and its saves stay until the new one is whole.
+            raise UsageError(
+                f"{folder / NAME} is not raypar's, and would be overwritten. Choose another folder."
+            ) from None
 
 
 def stamp(file: Path) -> Stamp:
@@ -66,9 +88,7 @@ def commit(folder: Path, manifest: Manifest) -> None:
     _sync(draft.parent)
     os.replace(draft, folder / NAME)
     _sync(folder)
-    for other in folder.iterdir():
-        if re.match(_SAVE, other.name) and other.name != manifest.save:
-            shutil.rmtree(other, ignore_errors=True)
+    _remove_saves(folder, keep=manifest.save)
 
 
 def read(folder: Path) -> Manifest:
@@ -79,7 +99,7 @@ def read(folder: Path) -> Manifest:
         why = (
             "Its first save did not finish."
             if any(folder.glob("save-*"))
-            else "For exported weights, use from_pretrained."
+            else "A checkpoint is the folder that nn.save was given."
         )
         raise CheckpointError(f"{folder} holds no checkpoint: it has no {NAME}. {why}")
     try:
@@ -109,6 +129,26 @@ def write_durably(file: Path, data: bytes) -> None:
         stream.write(data)
         stream.flush()
         os.fsync(stream.fileno())
+
+
+def _is_ours(folder: Path) -> bool:
+    """Whether its `checkpoint.json`, which cannot be read as one, was written by `save`."""
+    if not (folder / NAME).is_file():
+        return False
+    with open(folder / NAME, "rb") as stream:
+        start = stream.read(4096)
+    return FORMAT.encode() in start or (not start.strip(b"\0 \n{") and any(folder.glob("save-*")))
+
+
+def _remove_saves(folder: Path, keep: str | None) -> None:
+    """A file that somebody else has put in one of them stays."""
+    for save in folder.glob("save-*"):
+        if re.match(_SAVE, save.name) and save.name != keep and not save.is_symlink():
+            with contextlib.suppress(OSError):
+                for file in save.iterdir():
+                    if re.fullmatch(_WRITTEN, file.name):
+                        file.unlink()
+                save.rmdir()
 
 
 def _sync(folder: Path) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core.inventory import inventory
+from raypar.nn.core.inventory import inventory, unwrapped, without_wrappers
+from raypar.rows.columns import is_a
 
 MODEL = "model/"
 OPTIMIZER = "optimizer/"
@@ -28,20 +29,69 @@ class State:
             raise UsageError(
                 f"Expected a model and its optimizer, not {type(model).__name__} and {type(optimizer).__name__}."
             )
-        self._optimizer = optimizer
+        self.module = unwrapped(model)
+        self._entries = {without_wrappers(key): each for key, each in self.module.state_dict(keep_vars=True).items()}
         self._model = inventory(model)
         self.held = {MODEL + name: each for name, each in self._model.items()}
-        names = {each.tensor: name for name, each in self._model.items()}
-        groups = optimizer.param_groups if optimizer else []
-        if any(parameter not in names for group in groups for parameter in group["params"]):
-            raise UsageError("The optimizer has parameters that the model has not. Make it after sharding the model.")
-        self._groups = [[names[parameter] for parameter in group["params"]] for group in groups]
+        self._outer = optimizer
+        self._optimizer = _holder_of_state(optimizer)
+        self._names = {each.tensor: name for name, each in self._model.items()}
+        self._groups = self._names_in(self._optimizer)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self._optimizer is not None
+
+    def keys(self) -> list[str]:
+        return [*self.held, *(MODEL + name for name in self._with_extra_state())]
+
+    def require_complete(self) -> None:
+        """Raise if `state_dict()` has something that would be lost."""
+        known = {name for each in self._model.values() for name in each.names} | set(self._with_extra_state())
+        for key, value in self._entries.items():
+            if key not in known and not (isinstance(value, Tensor) and value in self._names):
+                raise UsageError(
+                    f"The model's state_dict() has {key}, which is no parameter, buffer or extra state. "
+                    "Register it as a buffer, or return it from its module's get_extra_state."
+                )
+        if (optimizer := self._optimizer) is not None:
+            unknown: list[object] = [key for key in optimizer.state_dict() if key not in ("state", "param_groups")]
+            unknown += [key for key in list[object](optimizer.state) if not isinstance(key, Tensor)]
+            if unknown:
+                raise UsageError(
+                    f"{type(optimizer).__name__} has state that belongs to no parameter: {unknown[0]!r}. "
+                    "Leave the optimizer out, and pass its state_dict() in extra."
+                )
+
+    def extra_states(self) -> dict[str, Any]:
+        return {name: _on_cpu(module.get_extra_state()) for name, module in self._with_extra_state().items()}
+
+    def extra_mismatch(self, states: Mapping[str, Any]) -> str | None:
+        return next((f"it has no {name}" for name in self._with_extra_state() if name not in states), None)
+
+    def set_extra_states(self, states: Mapping[str, Any]) -> None:
+        for name, module in self._with_extra_state().items():
+            if name in states:
+                module.set_extra_state(states[name])
+
+    def buffers(self, keys: Iterable[str]) -> dict[str, list[Tensor]]:
+        """Copies of this rank's blocks of these."""
+        return {
+            key: [each.data.to("cpu", copy=True) for each in self.held[key].blocks()]
+            for key in keys
+            if key in self.held
+        }
+
+    def set_buffers(self, saved: Mapping[str, list[Tensor]]) -> None:
+        for key, blocks in saved.items():
+            for block, values in zip(self.held[key].blocks(), blocks, strict=True):
+                block.data.copy_(values)
 
     def describe(self) -> dict[str, Any]:
         """Add the optimizer's tensors to `held`, and return each parameter's settings."""
         settings: dict[str, Any] = {}
         optimizer: Any = self._optimizer
-        for names, group in zip(self._groups, optimizer.param_groups if optimizer else (), strict=True):
+        for names, group in zip(self._groups, self._outer.param_groups if self._outer else (), strict=True):
             options = {key: _on_cpu(value) for key, value in group.items() if key not in ("params", "param_names")}
             for name in names:
                 held = self._model[name]
@@ -71,7 +121,7 @@ class State:
         for names in self._groups:
             known = [name for name in names if name in settings]
             for name in known:
-                if settings[name]["kind"] != type(self._optimizer).__name__:
+                if settings[name]["kind"] not in (type(self._optimizer).__name__, type(self._outer).__name__):
                     return f"its optimizer is {settings[name]['kind']}, not {type(self._optimizer).__name__}"
                 if repr(settings[name]["options"]) != repr(settings[known[0]]["options"]):
                     return f"its optimizer has other settings for {name} than for {known[0]}, which are one group here"
@@ -92,16 +142,38 @@ class State:
         for key, held in self.held.items():
             if key.startswith(OPTIMIZER):
                 state[_name(key)][key.rpartition("/")[2]] = held.tensor
+        assert self._outer is not None
+        options: list[dict[str, Any]] = [
+            next((settings[name]["options"] for name in names if name in settings), {})
+            for names in self._names_in(self._outer)
+        ]
         groups = [
-            {**group, **next((settings[name]["options"] for name in names if name in settings), {}), "params": names}
-            for names, group in zip(self._groups, self._optimizer.param_groups, strict=True)
+            {**group, **saved, "params": names}
+            for names, saved, group in zip(self._groups, options, self._optimizer.param_groups, strict=True)
         ]
         self._optimizer.load_state_dict({"state": {k: v for k, v in state.items() if v}, "param_groups": groups})
+        if self._outer is not self._optimizer:
+            for group, saved in zip(self._outer.param_groups, options, strict=True):
+                group.update(saved)
+
+    def _names_in(self, optimizer: torch.optim.Optimizer | None) -> list[list[str]]:
+        groups = optimizer.param_groups if optimizer else []
+        if any(parameter not in self._names for group in groups for parameter in group["params"]):
+            raise UsageError("The optimizer has parameters that the model has not. Make it after sharding the model.")
+        return [[self._names[parameter] for parameter in group["params"]] for group in groups]
+
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        """By their keys in a `state_dict()`."""
+        return {
+            without_wrappers(f"{path}._extra_state").lstrip("."): module
+            for path, module in self.module.named_modules(remove_duplicate=False)
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
 
 
-def require_fit(what: str, forms: Mapping[str, Form], answers: Iterable[tuple[str | None, Iterable[str]]]) -> None:
+def require_fit(what: str, stored: Iterable[str], answers: Iterable[tuple[str | None, Iterable[str]]]) -> None:
     """Raise alike on all ranks, given each receiver's `mismatch` and keys, unless they take just that state."""
-    unused = {key for key in forms if key.startswith(MODEL)}
+    unused = {key for key in stored if key.startswith(MODEL)}
     for why, keys in answers:
         if why:
             raise CheckpointError(f"{what} does not fit this model: {why}. Nothing has been changed.")
@@ -109,6 +181,15 @@ def require_fit(what: str, forms: Mapping[str, Form], answers: Iterable[tuple[st
     if unused:
         first = min(unused).removeprefix(MODEL)
         raise CheckpointError(f"{what} does not fit this model, which has no {first}. Nothing has been changed.")
+
+
+def _holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
+    """A ZeroRedundancyOptimizer has the settings, and an optimizer inside it has the state of this rank's share."""
+    if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        return cast(torch.optim.Optimizer | None, optimizer)
+    if not isinstance(inner := getattr(optimizer, "optim", None), torch.optim.Optimizer):
+        raise UsageError("The state of a ZeroRedundancyOptimizer with overlap_with_ddp=True cannot be stored or moved.")
+    return inner
 
 
 def _name(key: str) -> str:

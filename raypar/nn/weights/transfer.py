@@ -13,7 +13,8 @@ from torch.distributed import ProcessGroup
 
 from raypar.errors import UsageError
 from raypar.nn.core import ops
-from raypar.nn.core.inventory import Held
+from raypar.nn.core.inventory import Held, rank_of
+from raypar.nn.weights.replicas import agree
 from raypar.nn.weights.state import Form, State, require_fit
 from raypar.rank.settling import settle
 from raypar.rank.state import current
@@ -45,9 +46,11 @@ def reshard(source: Side, target: Side, *, link: str | None = None) -> None:
         raise UsageError("Pass a source and a target; or across a link, this world's side and None for the other's.")
     group = current().link(link) if link is not None else current().group()
     old, new = _state(source), _state(target)
-    settings = old.describe() if old else {}
-    settings = {key: value for each in ops.all_objects(settings, group) for key, value in each.items()}
-    offer = Offer(old.held if old else {}, group)
+    own = (old.describe(), old.extra_states()) if old else ({}, {})
+    told = ops.all_objects(own, group)[::-1]
+    settings = {key: value for each, _ in told for key, value in each.items()}
+    extra_states = {key: value for _, each in told for key, value in each.items()}
+    offer = Offer(agree(old.held, rank_of(old.module)).held if old else {}, group)
     answers = ops.all_objects(new and (new.mismatch(offer.forms, settings), list(new.held)), group)
     if not offer.forms or not any(answers):
         raise UsageError(f"Both worlds of link {link!r} passed the same side. One passes the source, one the target.")
@@ -57,6 +60,7 @@ def reshard(source: Side, target: Side, *, link: str | None = None) -> None:
     offer.deliver(new.held if new else {})
     if new:
         new.adopt(settings)
+        new.set_extra_states(extra_states)
 
 
 class Offer:

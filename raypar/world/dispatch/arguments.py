@@ -8,15 +8,14 @@ from typing import Any, Protocol
 import ray
 
 from raypar.errors import SerializationError, UsageError, describe_exception
-from raypar.layout.shares import share_bounds
 from raypar.protocol.payloads import INLINE_BYTES, AnyPayload, SharedPayload
 from raypar.protocol.refs import Ref
-from raypar.rank.marks import Mark, PerRank
+from raypar.rank.marks import PerRank
 from raypar.rpc import actors, codec
+from raypar.rpc.deferred import Deferred, result_from
 from raypar.rpc.functions import FunctionPickler
 from raypar.rpc.segment_pool import SegmentPool
-from raypar.world.dispatch import rows
-from raypar.world.dispatch.shape import Shape
+from raypar.world.future import Future
 
 
 class Sender(Protocol):
@@ -47,17 +46,17 @@ class Arguments:
         self._size = size
         self._lasting = lasting
         self._segments: list[SharedPayload] = []
-        self._per_rank: list[PerRank] = []
+        self._apart: list[PerRank | Future] = []  # Each has a payload of its own, after the common one.
         try:
             self._common = self._pack((function, args, kwargs))
-            self._own = [
-                self._pack_for_each_rank(each) for each in self._per_rank
-            ]  # The list grows if they are nested.
+            # The list grows meanwhile, if they are nested.
+            self._own = [self._pack_for_each_rank(each) if isinstance(each, PerRank) else [] for each in self._apart]
         except UsageError:
             raise
         except Exception as error:
             raise self._unsendable(args, kwargs, error) from error
-        self._per_rank = []
+        self.futures = {index: each for index, each in enumerate(self._apart) if isinstance(each, Future)}
+        self._apart = []
         self.refs = _refs_among([*args, *kwargs.values()])
 
     @property
@@ -66,6 +65,12 @@ class Arguments:
 
     def for_rank(self, rank: int) -> list[AnyPayload]:
         return [self._common, *(each[rank] for each in self._own)]
+
+    def add_results(self) -> None:
+        """Once its `futures` have succeeded, tell the ranks where their results are."""
+        for index, future in self.futures.items():
+            result = Deferred(result_from, future._delivery().combine, future.refs())
+            self._own[index] = [self._pack(result)] * self._size
 
     def recycle(self) -> None:
         """Once the call has succeeded, no rank is still reading them."""
@@ -88,12 +93,12 @@ class Arguments:
         return actors.put(payload)
 
     def _substitute(self, value: Any) -> codec.Placeholder | None:
-        if isinstance(value, PerRank):
-            if len(value.values) != self._size:
-                raise UsageError(f"per_rank has {len(value.values)} values, but the world has {self._size} ranks.")
-            if value not in self._per_rank:
-                self._per_rank.append(value)
-            return codec.PerRankValue(1 + self._per_rank.index(value))
+        if isinstance(value, PerRank) and len(value.values) != self._size:
+            raise UsageError(f"per_rank has {len(value.values)} values, but the world has {self._size} ranks.")
+        if isinstance(value, PerRank | Future):
+            if value not in self._apart:
+                self._apart.append(value)
+            return codec.PerRankValue(1 + self._apart.index(value))
         if key := self._sender.key_of(value):
             self.handles[key] = value
             return codec.SpawnedObject(key)
@@ -113,32 +118,6 @@ class Arguments:
         except Exception:
             return False
         return True
-
-
-def split_batch(name: str, mark: Mark, shape: Shape, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
-    """Replace each argument that is marked for it by its shares, and return the replicas that get no rows."""
-    places = _places_to_split(mark, args, kwargs)
-    if not places:
-        raise UsageError(f"{name} splits {', '.join(mark.names) or 'its first argument'}, but got none.")
-    batch = {parameter: codec.fetch(holder[key]) for parameter, (holder, key) in places.items()}
-    bounds = share_bounds(rows.count_rows(batch), shape.layout.dp)
-    for parameter, (holder, key) in places.items():
-        shares = [rows.cut(batch[parameter], start, stop) for start, stop in bounds]
-        holder[key] = PerRank(tuple(shares[replica] for replica in shape.replica_of))
-    return [replica for replica, (start, stop) in enumerate(bounds) if start == stop]
-
-
-def _places_to_split(mark: Mark, args: list[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """For each parameter to split that was given: `args` or `kwargs`, and where in it."""
-    if not mark.names and not mark.positional:
-        return {"the first argument": (args, 0)} if args else {}
-    places: dict[str, tuple[Any, Any]] = {}
-    for parameter in mark.names or mark.positional[:1]:
-        if parameter in kwargs:
-            places[parameter] = kwargs, parameter
-        elif parameter in mark.positional[: len(args)]:
-            places[parameter] = args, mark.positional.index(parameter)
-    return places
 
 
 def _refs_among(arguments: Sequence[Any]) -> list[Ref[Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -10,12 +11,13 @@ from raypar.errors import CollectiveMismatch, SerializationError, describe_excep
 from raypar.protocol.calls import Action, Function, Method, Outcome, Reply, Run, Spawn, StartStream, StepStream, Task
 from raypar.protocol.refs import Ref
 from raypar.rank.marks import Mark
+from raypar.rows import batches
 from raypar.rpc import actors, codec
 from raypar.wording import name_ranks
-from raypar.world.dispatch import rows
-from raypar.world.dispatch.arguments import Arguments, Sender, split_batch
-from raypar.world.dispatch.dispatcher import Job
+from raypar.world.dispatch.arguments import Arguments, Sender
+from raypar.world.dispatch.dispatcher import Job, Pending
 from raypar.world.dispatch.shape import Shape
+from raypar.world.dispatch.splitting import split_batch
 from raypar.world.future import Delivery
 
 END = object()  # In the place of a stream's next value.
@@ -70,6 +72,18 @@ class Call:
         return self._job(StartStream(self._function, key) if is_first else StepStream(key), self._next_value)
 
     def _job(self, action: Action, result_of: Callable[[list[Reply]], Any], store_result: bool = False) -> Job:
+        arguments = self._arguments
+        if arguments is None or not arguments.futures:
+            return Job(self._tasks(action, store_result), result_of, self._objects, arguments.refs if arguments else ())
+
+        def complete() -> list[Task]:
+            arguments.add_results()
+            return self._tasks(action, store_result)
+
+        pending = Pending(list(arguments.futures.values()), complete)
+        return Job([Task(self.name, self._shape.text, None)], result_of, self._objects, arguments.refs, pending=pending)
+
+    def _tasks(self, action: Action, store_result: bool) -> list[Task]:
         shape = self._shape
         arguments = self._arguments
         task = Task(self.name, shape.text, action, arguments.for_rank(0) if arguments else (), True, store_result)
@@ -83,7 +97,7 @@ class Call:
         if self._idle_replicas:
             idle = Task(self.name, shape.text, None)
             tasks = [idle if shape.replica_of[rank] in self._idle_replicas else each for rank, each in enumerate(tasks)]
-        return Job(tasks, result_of, self._objects, arguments.refs if arguments else ())
+        return tasks
 
     def _answering(self) -> Sequence[int]:
         """The ranks whose results make up the call's."""
@@ -95,10 +109,12 @@ class Call:
 
     def _result(self, replies: Sequence[Reply]) -> Any:
         self._release_arguments()
-        values = [self._decode(rank, replies[rank]) for rank in self._answering()]
+        return self._combiner()([self._decode(rank, replies[rank]) for rank in self._answering()])
+
+    def _combiner(self) -> Callable[[list[Any]], Any]:
         if self._mark.kind == "one":
-            return values[0]
-        return rows.join(values) if self._mark.kind == "split" and self._mark.join == "cat" and values else values
+            return operator.itemgetter(0)
+        return batches.join if self._mark.kind == "split" and self._mark.join == "cat" and self._answering() else list
 
     def _delivery(self, replies: Sequence[Reply]) -> Delivery:
         """Large values stay in the object store until they are asked for."""
@@ -110,9 +126,9 @@ class Call:
             return [each.result if each.outcome is Outcome.STORED else _stored(each) for each in answers]
 
         if Outcome.STORED in outcomes and Outcome.UNSENDABLE not in outcomes:
-            return Delivery(functools.cache(lambda: self._result(replies)), refs, is_remote=True)
+            return Delivery(functools.cache(lambda: self._result(replies)), refs, True, self._combiner())
         value = self._result(replies)
-        return Delivery(lambda: value, refs, is_remote=False)
+        return Delivery(lambda: value, refs, False, self._combiner())
 
     def _next_value(self, replies: Sequence[Reply]) -> Any:
         """In a split stream a replica may end before the others."""

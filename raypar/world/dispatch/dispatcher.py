@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import math
@@ -27,6 +28,13 @@ from raypar.world.display.echo import Sink
 from raypar.world.future import Future, next_moment
 
 
+class Pending(NamedTuple):
+    """The futures among a call's arguments. Its tasks can be made only when they have succeeded."""
+
+    futures: Sequence[Future]
+    make_tasks: Callable[[], Sequence[Task]]
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     """A call, ready to be run."""
@@ -36,6 +44,7 @@ class Job:
     objects: frozenset[str] = frozenset()  # The keys of the spawned objects that it uses.
     refs: Sequence[Ref[Any]] = ()  # Arguments that must be ready first.
     sink: Sink | None = None  # For its output, in place of this process's own.
+    pending: Pending | None = None
 
     @property
     def name(self) -> str:
@@ -101,6 +110,10 @@ class Dispatcher:
             return len(actors.ready(job.refs, TICK_SECONDS, fetch=False)) == len(job.refs)
 
         with self._calling:
+            if job.pending is not None:
+                for future in job.pending.futures:
+                    _wait_for_argument(job, future, tick)
+                job.tasks = job.pending.make_tasks()
             if job.refs:
                 wait_until(has_arguments, math.inf, longest_pause=0)  # Ray fails a ref whose task or owner dies.
             return job.result_of(self._runner.run(job.tasks, tick, job.sink))
@@ -151,6 +164,19 @@ class Dispatcher:
             future.set_exception(error)
         else:
             future.set_result(value)
+
+
+def _wait_for_argument(job: Job, future: Future, tick: Tick) -> None:
+    """Its call was submitted earlier, and watches for its own world's failures."""
+
+    def has_ended() -> bool:
+        tick()
+        return future.done() or bool(concurrent.futures.wait([future], TICK_SECONDS).done)
+
+    wait_until(has_ended, math.inf, longest_pause=0)
+    if error := CancelledError() if future.cancelled() else future.exception():
+        what = "was cancelled" if future.cancelled() else "failed"
+        raise CallSkipped(f"{job.name} did not run, because the call whose future is its argument {what}.") from error
 
 
 def _skipped(job: Job, reason: Setback) -> CallSkipped:

@@ -1,0 +1,83 @@
+"""Making sure that the ranks which hold the same part of a tensor hold the same values, before they share the writing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from raypar.errors import UsageError
+from raypar.nn.core import ops
+from raypar.nn.core.fingerprints import are_alike, checksum, sketch
+from raypar.nn.core.inventory import Held
+from raypar.rank.context import Rank
+
+
+class _Print(NamedTuple):
+    bits: tuple[int, ...]
+    sketch: list[float]
+
+
+class Agreed(NamedTuple):
+    held: dict[str, Held]  # Of a tensor that differs between ranks, only the first of them offers its own.
+    differing_buffers: set[str]
+
+
+def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Agreed:
+    """Buffers may differ, as BatchNorm's do. Anything else that does is an error, unless `first_replica`.
+
+    Of a model that has only just been built, with no seed, the first replica's weights are as good as any.
+    """
+    own = {
+        (key, block.offsets): _Print(checksum(block.data), sketch(block.data).tolist())
+        for key, each in held.items()
+        for block in each.blocks()
+    }
+    first: dict[tuple[str, tuple[int, ...]], tuple[int, _Print]] = {}
+    first_in_column: dict[object, tuple[int, _Print]] = {}
+    differing: dict[str, tuple[int, int]] = {}
+    buffers = [key for key, each in held.items() if _may_differ(key, each)]
+    answers = ops.all_objects((own, buffers, _is_new_and_unseeded(held, me)), me.group())
+    for rank, (prints, _, _) in enumerate(answers):
+        coords = me._geometry.coords(rank)
+        for place, theirs in prints.items():
+            # Data-parallel replicas get their gradients from one sum, and so agree in every bit. Others only nearly.
+            replica, exact = first_in_column.setdefault((place, coords.tp, coords.pp), (rank, theirs))
+            peer, near = first.setdefault(place, (rank, theirs))
+            if exact.bits != theirs.bits:
+                differing.setdefault(place[0], (replica, rank))
+            elif near.bits != theirs.bits and not are_alike(near.sketch, theirs.sketch):
+                differing.setdefault(place[0], (peer, rank))
+    allowed = {key for _, keys, _ in answers for key in keys}
+    if not first_replica and (wrong := [key for key in differing if key not in allowed]):
+        if not all(is_new for _, _, is_new in answers):
+            raise _unequal(wrong, *differing[wrong[0]])
+        warnings.warn("Each rank has built other random weights, and the first one's are taken.", stacklevel=3)
+    mine = {place[0] for place in own if first[place][0] == me.rank}
+    return Agreed(
+        {key: each for key, each in held.items() if key not in differing or key in mine}, allowed & set(differing)
+    )
+
+
+def _may_differ(key: str, held: Held) -> bool:
+    return not key.startswith("optimizer/") and not isinstance(held.tensor, nn.Parameter)
+
+
+def _is_new_and_unseeded(held: Mapping[str, Held], me: Rank) -> bool:
+    """Torch counts the writes to a tensor, and initialising it is the first."""
+    parameters = [each.tensor for each in held.values() if isinstance(each.tensor, nn.Parameter)]
+    is_trained = any(key.startswith("optimizer/") for key in held) or any(each.grad is not None for each in parameters)
+    is_changed = any(each.is_inference() or each._version > 1 for each in parameters)
+    return torch.initial_seed() == me._process.own_seed and not is_trained and not is_changed
+
+
+def _unequal(keys: list[str], first: int, second: int) -> UsageError:
+    others = f", and so do {len(keys) - 1} other tensors" if len(keys) > 1 else ""
+    return UsageError(
+        f"{keys[0].removeprefix('model/')} differs between ranks {first} and {second}, which should hold equal copies"
+        f"{others}. Start replicas alike, through nn.tensor_parallel, nn.pipeline or DDP, and reduce the gradients before "
+        "every step. To keep the first replica's, call nn.save(..., first_replica=True), and then nn.load."
+    )

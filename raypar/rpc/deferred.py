@@ -1,0 +1,34 @@
+"""Arguments that a rank works out as it unpickles them, so that their data never passes through the caller."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from raypar.protocol.refs import Ref
+from raypar.rows.batches import Batch
+from raypar.rpc import actors, codec
+
+
+class Deferred:
+    """Arrives as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def result_from(combine: Callable[[list[Any]], Any], refs: Sequence[Ref[Any]]) -> Any:
+    """A call's result, from those of its ranks."""
+    return combine([actors.get(each) for each in refs])
+
+
+def share_of(
+    arguments: Mapping[str, Any], replica: int, replicas: int, weights: Callable[..., Any] | None
+) -> dict[str, Any]:
+    batch = Batch({name: codec.fetch(value) for name, value in arguments.items()}, replicas)
+    share = batch.cut(*batch.bounds(weights)[replica])
+    copied: dict[str, Any] = codec.decode(codec.encode(share))  # A view would keep the whole batch in memory.
+    return copied
