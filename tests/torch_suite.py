@@ -17,7 +17,14 @@ from tests import loopback
 SIZE = 3  # Many of the tests make a group of ranks 1 and 2.
 SECONDS = 60
 MEMORY_BYTES = 4 << 30  # For each rank.
-DIFFERENCES = {}
+_TIMEOUT = "A barrier that is missing a rank fails the whole call, and cannot be caught on a rank."
+DIFFERENCES = {
+    "test_barrier_timeout_full_group": _TIMEOUT,
+    "test_monitored_barrier_gloo": _TIMEOUT,
+    "test_monitored_barrier_gloo_rank_0_timeout": _TIMEOUT,
+    "test_monitored_barrier_gloo_subgroup": _TIMEOUT,
+    "test_ddp_logging_data_cpu": "DDP's log names the backend raypar-gloo.",
+}
 
 
 def suite(folder):
@@ -58,7 +65,7 @@ def run_test(name, folder):
 
 
 def outcomes(names, **options):
-    """Each test's outcome. The world is restarted after a failure, so that one test's damage fails no other."""
+    """Each test's outcome. A failure or a timeout may close Gloo's connections, so a restart follows those."""
     import raypar
 
     found = {}
@@ -74,6 +81,7 @@ def outcomes(names, **options):
                         found[name] = max(world.submit(run_test, name, folder).result(SECONDS))
                 except (raypar.RayparError, TimeoutError) as error:
                     found[name] = f"{type(error).__name__}: {' '.join(str(error).splitlines()[:2])[:300]}"
+                if "timeout" in name or "monitored" in name or found[name] not in ("passed", "skipped"):
                     world.restart()
             if found[name] != "skipped":
                 print(f"  {name}: {found[name]}", flush=True)

@@ -153,7 +153,8 @@ class CoordinatorClient:
             name=options.name,
             max_concurrency=2 * options.layout.world_size + 10_000,
             enable_task_events=False,  # Else Ray would keep a record of every heartbeat.
-            scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=True) if self.node else "DEFAULT",
+            # Ray puts an actor of no CPUs on a random node if its affinity is only soft.
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False) if self.node else "DEFAULT",
             runtime_env=dict(options.runtime_env or {}),
         )(Coordinator)
         try:

@@ -72,6 +72,8 @@ def test_a_world_on_two_nodes(cluster):
     with raypar.launch("tp=2,dp=2", name="spread", **ON_GPUS) as world:
         nodes = [rank.node_id for rank in world.ranks]
         assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
+        where = world._session.client.coordinator.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+        assert ray.get(where) == ray.get_runtime_context().get_node_id()
         seen = world.run(visible)
         assert [each[1:] for each in seen] == [(0, 0, 2), (1, 0, 2), (0, 1, 2), (1, 1, 2)]
         on_a, on_b = sorted([seen[0][0], seen[2][0]])
