@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # The oldest and the newest that pyproject.toml allows. It allows one version of Ray.
 TORCHES ?= 2.11.0 2.14.1
-VERSION_SUITES := tests/comm/test_torch.py tests/comm/test_conformance.py tests/coordinator/test_recovery.py tests/comm/test_transports.py \
+VERSION_SUITES := tests/comm/test_torch.py tests/comm/test_ddp.py tests/comm/test_conformance.py tests/coordinator/test_recovery.py tests/comm/test_transports.py \
 	tests/gpu/test_failures.py tests/gpu/test_collectives.py
 
 .PHONY: demo compiled test test-unit test-quick test-long test-gpu test-torch test-versions lint bench chaos load docs clean

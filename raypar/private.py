@@ -21,6 +21,7 @@ NAMES = MappingProxyType(
             *(f"{_C10D}_world.{name}" for name in ("_default_pg", "pg_map", "pg_group_ranks", "pg_backend_config")),
             *(f"{_C10D}_world.{name}" for name in ("group_count", "pg_coalesce_state")),
             _C10D + "_set_pg_timeout",
+            "torch:_C._dynamo.eval_frame.set_code_exec_strategy",
             "torch:_GLOBAL_DEVICE_CONTEXT",
             "torch.autograd.profiler:_is_profiler_enabled",
             *(_NATIVE + name for name in ("_register_work", "_resolve_process_group", "ProcessGroupGloo._Options")),

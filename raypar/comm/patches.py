@@ -15,6 +15,7 @@ from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
 from raypar.comm.durable import DurableGroup
+from raypar.comm.work import Finished
 from raypar.errors import UsageError
 
 
@@ -66,6 +67,7 @@ def admit_durable_groups() -> None:
     for device in ("CPU", "CUDA"):
         library.impl("all_gather_into_tensor_out", all_gather_into_tensor_out, device)
     batch_isend_irecv.library = library  # type: ignore[attr-defined]  # The kernels last as long as it does.
+    _hide_from_dynamo(DurableGroup, Finished, *Finished.__subclasses__())
     if torch.__version__ < "2.13":
         _DynamoPatch().install()
 
@@ -80,6 +82,15 @@ def admit_nccl_groups() -> None:
     _symmetric_memory.rendezvous = refuse
     # A durable group knows its device, though it does not tell torch, which would then split communicators.
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+
+
+def _hide_from_dynamo(*classes: type) -> None:
+    """Under torch.compile, C++ such as DDP's reducer calls these methods, and Dynamo would try to compile them."""
+    frames: Any = torch._C._dynamo.eval_frame  # Unlike `torch.compiler.disable`, this does not import Dynamo.
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for kind in classes:
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            frames.set_code_exec_strategy(method.__code__, skip)
 
 
 class _DynamoPatch:

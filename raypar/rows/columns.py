@@ -18,7 +18,7 @@ class Kind(NamedTuple):
 
 def kind_of(value: Any) -> Kind | None:
     """How to cut and join `value`, if it has rows."""
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range) or is_a(value, "datasets", "Column"):
         return Kind(_slice, lambda parts: [row for part in parts for row in part])
     if is_a(value, "pandas", "DataFrame", "Series"):
         return Kind(lambda table, start, stop: table.iloc[start:stop], sys.modules["pandas"].concat)

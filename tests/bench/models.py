@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -12,7 +13,8 @@ import transformers
 
 import raypar
 from raypar import nn
-from tests.bench.common import Result
+from raypar.nn.core.inputs import LONGEST_GAP
+from tests.bench.common import Result, timed
 from tests.helpers import ROOT, TORCHRUN, python
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,8 +101,21 @@ def _peak_mib(sharded):
     return (status("VmHWM") - empty) / 1024
 
 
+def _steps_with_and_without_the_check():
+    """The mean over one whole gap between checks, added to a step of a small model that is not checked."""
+    layers = torch.nn.Sequential(torch.nn.Linear(512, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 512))
+    model, rows = nn.tensor_parallel(layers, {"0": "column", "2": "row"}), torch.ones(256, 512)
+    check, model[0].check_input = model[0].check_input, None
+    steps = [timed(lambda: model(rows).sum().backward()) for _ in range(50)]
+    gaps = [timed(lambda: [check(rows) for _ in range(LONGEST_GAP)]) / LONGEST_GAP for _ in range(51)][1:]
+    return [step + statistics.median(gaps) for step in steps], steps
+
+
 def measure():
     yield from _decoding()
+    with raypar.launch("tp=2", device="cpu") as world:
+        checked, unchecked = world.run(_steps_with_and_without_the_check)[0]
+    yield Result("a step with the check of tp inputs", checked, "without", unchecked, at_most=1.005)
     alone = ray.get(ray.remote(max_calls=1)(_peak_mib).remote(False))
     for layout in ("tp=2", "pp=2"):
         with raypar.launch(layout, device="cpu") as world:

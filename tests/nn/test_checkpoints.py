@@ -87,6 +87,22 @@ def test_generators_that_all_ranks_share_go_on_under_any_layout(world, tmp_path)
     assert world.run(draw, True) == world.with_layout("dp=4").run(draw, False)
 
 
+def test_buffers_of_any_type_and_view_are_kept(world, tmp_path):
+    def holder(value):
+        model, grid = torch.nn.Module(), torch.full((3, 2), value)
+        views = [grid.t(), grid[:1, 0], grid[0, 0], grid[:0], grid > 1, grid * 1j, grid.to(torch.bfloat16)[1:, 1]]
+        for index, each in enumerate(views):
+            model.register_buffer(f"view{index}", each)
+        return model
+
+    def both_ways():
+        nn.save(tmp_path, holder(dist.get_rank()))
+        nn.load(tmp_path, other := holder(-1))
+        assert_close(other.state_dict(), holder(dist.get_rank()).state_dict())
+
+    world.run(both_ways)
+
+
 def test_format_2_still_opens(world):
     def load():
         run = Run(zero=False)

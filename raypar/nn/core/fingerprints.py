@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from raypar.ipc.tensors import flat_bytes
+
 SAMPLE = 1 << 14  # The most elements that a sketch reads.
 ROUNDING = 1e-2  # Relative. A GPU's kernels need not give equal bits for equal inputs.
 SKETCH_SIZE = 5
@@ -12,8 +14,7 @@ SKETCH_SIZE = 5
 
 def checksum(tensor: Tensor) -> tuple[int, ...]:
     """Of the bits, since a sum of floats depends on the number of threads."""
-    flat = tensor.detach().contiguous().view(-1)
-    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32))
+    words = flat_bytes(tensor).view({1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32))
     return tuple(int(part.sum()) for part in words.split(1 << 22))
 
 
