@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -210,6 +211,14 @@ def make_all_durable(fabric: Fabric) -> None:
             _list_as(group, store, asked)
         return group, store
 
+    def hashed_name(ranks: list[int]) -> str:
+        # Torch's goes by how many groups this rank has, but here ranks make the axes' groups only as they need them.
+        key = f"{fabric.epoch.number} {ranks}"
+        times[key] += 1
+        return f"local-{digest(f'{key} {times[key]}'):016x}"
+
+    times: Counter[str] = Counter()
+    c10d._hash_ranks_to_str = hashed_name
     dist.Backend.register_backend(PLUGIN, create, extended_api=True, devices=["cpu", "cuda"])
     c10d._new_process_group_helper = durable_helper
     patches.admit_durable_groups()

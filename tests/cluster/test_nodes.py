@@ -213,6 +213,7 @@ def test_rays_memory_monitor_is_named(cluster):
     assert "REASON Ray's memory monitor" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_an_autoscaler_is_waited_for(cluster):
     from ray.core.generated import autoscaler_pb2
 

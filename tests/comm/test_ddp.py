@@ -55,6 +55,8 @@ def test_ddp_under_torch_compile(world):
 def test_new_groups_options(world):
     def sums():
         rank = dist.get_rank()
+        if rank == 0:
+            raypar.current().group("cp", "pp")  # Now this rank has one group more than its peers.
         groups = [
             dist.new_group([rank % 2, rank % 2 + 2], use_local_synchronization=True),
             dist.new_group(pg_options=dist.ProcessGroupGloo._Options(), group_desc="mine", backend="cpu:gloo"),

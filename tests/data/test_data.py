@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import raypar
 from raypar import data, nn
 from raypar.data import sampling
+from tests.helpers import SCRIPTS, python, this_ray
 from tests.nn.oracle import assert_same
 
 
@@ -136,17 +137,7 @@ def test_tp_peers_with_different_inputs_are_told_what_to_use(world, fault):
             world.run(forward, calls)
 
 
-@raypar.split(join="list")
-def _ids(shard):
-    return [batch["id"].tolist() for batch in data.batches(shard.iter_batches(batch_size=4))]
-
-
 @pytest.mark.launches
 def test_a_ray_dataset_is_shared_among_the_replicas(world):
-    import ray.data
-
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    dataset = ray.data.range(37, override_num_blocks=5)
-    first, second = world.run(_ids, dataset)
-    assert len(first) == len(second) and sorted(itertools.chain(*first, *second)) == list(range(37))
-    assert world.run(_ids, dataset) == [first, second]
+    done = python(SCRIPTS / "ray_dataset.py", env=this_ray())
+    assert done.returncode == 0, done.stderr

@@ -156,6 +156,7 @@ def test_top_level_await_and_output_under_the_cell_that_caused_it(kernel):
     kernel.until(lambda: "[rank 1] late" in early.lines, 30)
 
 
+@pytest.mark.long
 def test_launching_again_where_one_world_fits_and_restarting_the_kernel(kernel, folder):
     kernel.run("%raypar close\nimport ray\nbig = {'device': 'cpu', 'cpus_per_rank': ray.cluster_resources()['CPU']}")
     kernel.run("old = raypar.launch('dp=1', name='mine', replace=True, **big)")

@@ -211,6 +211,7 @@ def test_scaling_from_and_to_zero_updates_and_a_killed_replica_add_and_free_whol
     )
 
 
+@pytest.mark.long
 def test_a_constructors_error_shows_in_the_status(address):
     with pytest.raises(RuntimeError):
         serve.run(Deployed.options(max_constructor_retry_count=1).bind(-1), name="broken", route_prefix=None)
