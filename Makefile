@@ -8,7 +8,7 @@ TORCHES ?= 2.11.0 2.14.1
 VERSION_SUITES := tests/comm/test_torch.py tests/comm/test_ddp.py tests/comm/test_conformance.py tests/coordinator/test_recovery.py tests/comm/test_transports.py \
 	tests/gpu/test_failures.py tests/gpu/test_collectives.py
 
-.PHONY: demo compiled test test-unit test-quick test-long test-gpu test-torch test-versions lint bench chaos load docs clean
+.PHONY: demo compiled test test-unit test-quick test-long test-gpu test-models test-torch test-versions lint bench chaos load docs clean
 
 demo: $(READY)  ## Label FILE (by default, sample reviews) with a sharded model.
 	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE") $(ARGS)
@@ -32,6 +32,9 @@ test-long: compiled
 test-gpu: compiled
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU. make test runs these tests on a stand-in.')"
 	$(BIN)/python -m pytest tests/gpu -s $(ARGS)
+
+test-models: compiled
+	$(BIN)/python -m tests.architectures $(ARGS)
 
 test-torch: compiled
 	$(BIN)/python -m tests.torch_suite $(ARGS)

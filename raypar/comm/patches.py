@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import inspect
-import sys
 import warnings
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +16,7 @@ from torch.distributed import distributed_c10d
 from raypar.comm.durable import DurableGroup
 from raypar.comm.work import Finished
 from raypar.errors import UsageError
+from raypar.importing import when_imported
 
 
 def replace(name: str, function: Any) -> None:
@@ -69,7 +69,7 @@ def admit_durable_groups() -> None:
     batch_isend_irecv.library = library  # type: ignore[attr-defined]  # The kernels last as long as it does.
     _hide_from_dynamo(DurableGroup, Finished, *Finished.__subclasses__())
     if torch.__version__ < "2.13":
-        _DynamoPatch().install()
+        when_imported("torch._dynamo.variables.distributed", _admit_to_dynamo)
 
 
 def admit_nccl_groups() -> None:
@@ -93,32 +93,8 @@ def _hide_from_dynamo(*classes: type) -> None:
             frames.set_code_exec_strategy(method.__code__, skip)
 
 
-class _DynamoPatch:
-    """Before 2.13, torch.compile knows a group by its exact type. Dynamo is slow to import, so patch it when it is."""
-
-    MODULE = "torch._dynamo.variables.distributed"
-
-    def install(self) -> None:
-        if self.MODULE in sys.modules:
-            self._patch(sys.modules[self.MODULE])
-        else:
-            sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self.MODULE:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        load = spec.loader.exec_module
-
-        def load_and_patch(module: Any) -> None:
-            load(module)
-            self._patch(module)
-
-        spec.loader.exec_module = load_and_patch
-        return spec
-
-    def _patch(self, module: Any) -> None:
-        if variable := getattr(module, "ProcessGroupVariable", None):
-            known = variable.is_process_group
-            variable.is_process_group = staticmethod(lambda value: isinstance(value, DurableGroup) or known(value))
+def _admit_to_dynamo(module: ModuleType) -> None:
+    """Before 2.13, torch.compile knows a group by its exact type."""
+    if variable := getattr(module, "ProcessGroupVariable", None):
+        known = variable.is_process_group
+        variable.is_process_group = staticmethod(lambda value: isinstance(value, DurableGroup) or known(value))

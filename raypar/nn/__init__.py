@@ -1,6 +1,7 @@
 """Small, exact pieces that put a model on any layout. They run inside a rank, with or without Ray."""
 
 from raypar.layout.shares import partition_layers
+from raypar.nn.core.replicas import check_replicas
 from raypar.nn.inference.generation import generate
 from raypar.nn.layers.context import gather_sequence, split_sequence, ulysses_attention
 from raypar.nn.layers.experts import Experts, combine, dispatch
@@ -20,6 +21,7 @@ __all__ = [
     "Pipeline",
     "RowLinear",
     "VocabEmbedding",
+    "check_replicas",
     "clip_grad_norm",
     "combine",
     "dispatch",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from raypar.errors import UsageError
@@ -31,6 +33,17 @@ def current_or_none() -> Rank | None:
 def set_current(rank: Rank | None) -> None:
     global _current
     _current = rank
+
+
+@contextlib.contextmanager
+def acting_as(rank: Rank) -> Iterator[None]:
+    """For a block, see this process from another of its layouts."""
+    before = _current
+    set_current(rank)
+    try:
+        yield
+    finally:
+        set_current(before)
 
 
 def meeting() -> Meeting | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,24 +17,36 @@ FIRST_CALLS = 3
 LONGEST_GAP = 256
 
 
-class InputCheck:
-    """Compares a layer's input over tp in its first calls, then at every power of two, and then every 256 calls."""
+class Counter:
+    """Counts calls alike on all ranks. It starts again after a failed call, which may have left their counts apart."""
 
     def __init__(self, me: Rank) -> None:
         self._me = me
         self._calls = 0
         self._epoch: int | None = None
 
+    def next(self) -> int:
+        fabric = self._me._process.groups.fabric
+        if fabric is not None and fabric.epoch.number != self._epoch:
+            self._epoch = fabric.epoch.number
+            self._calls = 0
+        self._calls += 1
+        return self._calls
+
+
+class InputCheck:
+    """Compares a layer's input over tp in its first calls, then at every power of two, and then every 256 calls."""
+
+    def __init__(self, me: Rank) -> None:
+        self._me = me
+        self._counter = Counter(me)
+
     def __call__(self, input: Tensor) -> None:
         if torch.compiler.is_compiling():
             return
-        groups = self._me._process.groups
-        if groups.fabric is not None and groups.fabric.epoch.number != self._epoch:
-            self._epoch = groups.fabric.epoch.number  # A failed call may have left the ranks' counts apart.
-            self._calls = 0
-        calls = self._calls = self._calls + 1
+        calls = self._counter.next()
         is_due = calls <= FIRST_CALLS or not calls & (calls - 1) or not calls % LONGEST_GAP
-        if is_due and not (groups.backend == "nccl" and torch.cuda.is_current_stream_capturing()):
+        if is_due and not (self._me._process.groups.backend == "nccl" and torch.cuda.is_current_stream_capturing()):
             self._compare(input)
 
     def _compare(self, input: Tensor) -> None:
@@ -49,9 +60,6 @@ class InputCheck:
             me._process.checks.setdefault(self, check)
         else:
             check.run()
-
-    def __deepcopy__(self, memo: Any) -> InputCheck:
-        return InputCheck(self._me)
 
 
 @dataclass

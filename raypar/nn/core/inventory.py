@@ -62,16 +62,25 @@ class Held(NamedTuple):
 def inventory(model: nn.Module) -> dict[str, Held]:
     """Parameters and persistent buffers, under the names that they have in the whole model."""
     model = unwrapped(model)
-    stages = vars(model).get("_raypar_stages")
+    tied = _tied_over_stages(model)
     experts = {
         id(each) for parent in model.modules() if vars(parent).get("_raypar_experts") for each in parent.modules()
     }
     found = {}
     for tensor, places in slots_by_tensor(model).items():
         path, module, name = places[0]
-        names = stages.names.get(path, (path,)) if stages else tuple(each[0] for each in places)
+        names = tied.get(path) or tuple(each[0] for each in places)
         found[names[0]] = Held(tensor, shards_of(module).get(name), names, id(module) in experts)
     return found
+
+
+def _tied_over_stages(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    """All the names that each tied tensor had before the model was cut, by any of them. PEFT puts a prefix before them."""
+    for path, module in model.named_modules():
+        if stages := vars(module).get("_raypar_stages"):
+            prefix = without_wrappers(f"{path}." if path else "")
+            return {prefix + name: tuple(prefix + each for each in names) for name, names in stages.names.items()}
+    return {}
 
 
 def slots_by_tensor(model: nn.Module) -> dict[Tensor, list[tuple[str, nn.Module, str]]]:

@@ -23,6 +23,7 @@ from raypar.nn.inference.cache import KVCache, packed_attention
 from raypar.nn.inference.lean import Lean
 from raypar.nn.inference.sampling import Sampling
 from raypar.nn.models.families import is_causal
+from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
 
 _NOT_A_NUMBER = -1
@@ -52,6 +53,7 @@ def generate(
         together: All dp replicas generate, and go on until the last has ended, as a stream needs. With False, each
             is on its own.
     """
+    model = without_peft(model)
     decoder = Decoder(model)
     sampling = Sampling(temperature, top_p, top_k)
     seed = draw_seed() + decoder.me.coords.dp if seed is None and temperature else seed

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.layout.grid import DENSE_AXES
 from raypar.layout.shares import share_bounds
-from raypar.nn.core import host, ops
+from raypar.nn.core import guards, host, ops
 from raypar.nn.core.randomness import draw_seed, seeded
 from raypar.rank.context import Rank
 from raypar.rank.state import current
@@ -66,6 +66,8 @@ class Experts(nn.ModuleDict):
         for number in range(*_bounds(count, me)[me.coords.ep]):
             with seeded(seed + number, me.device):
                 self[str(number)] = make(number)
+        if me._geometry.ep > 1:
+            guards.protect(self, "ep")
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """Each token's weighted sum of its chosen experts' outputs. An expert with no tokens runs on none."""

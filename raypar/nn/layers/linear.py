@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn.core import host, ops
+from raypar.nn.core import guards, host, ops
 from raypar.nn.core.inputs import InputCheck
 from raypar.nn.core.randomness import Dice
 from raypar.nn.core.shards import Shard, Spans, even_groups, mark, shards_of, spans_for, unit_columns, units_needed
-from raypar.rank.state import current
+from raypar.rank.state import acting_as, current
 
 
 class Entrance:
@@ -48,6 +48,15 @@ class Sharded(nn.Module):
         super().__init__()
         self._raypar_rank = current()
         self.train(whole.training)
+        self._protect()
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._protect()  # A copy is a shard too.
+
+    def _protect(self) -> None:
+        if self._raypar_rank._geometry.tp > 1:
+            guards.protect(self, "tp")
 
     def extra_repr(self) -> str:
         shard = shards_of(self)["weight"]
@@ -96,6 +105,7 @@ class ColumnLinear(Sharded):
         self._take("weight", weight, int(self._transposed), spans)
         self._take("bias", bias, 0, spans)
         self.gather = gather
+        self._options: dict[str, Any] = {"unit": unit, "parts": parts, "heads": heads, "gather": gather}
         self.entrance = Entrance()
         self.units: list[int] = []  # Of each part, in this rank's output.
         order: list[int] = []
@@ -115,6 +125,11 @@ class ColumnLinear(Sharded):
         if self.dice is not None and self.training:
             self.dice.enter_sharded()
         return output
+
+    def _alike(self, linear: nn.Module) -> ColumnLinear:
+        """Shard another layer that has as many outputs, in the same way."""
+        with acting_as(self._raypar_rank):
+            return ColumnLinear(linear, **self._options)
 
     def local(self, input: Tensor) -> Tensor:
         """This rank's outputs, even if `gather` is set."""
@@ -146,6 +161,12 @@ class RowLinear(Sharded):
         counts = _counts(weight.size(dim), unit, 1)
         self._take("weight", weight, dim, spans_for(counts, counts[0], unit, self._raypar_rank._geometry.tp))
         self.register_parameter("bias", bias)
+        self._unit = unit
+
+    def _alike(self, linear: nn.Module) -> RowLinear:
+        """Shard another layer that has as many inputs, in the same way."""
+        with acting_as(self._raypar_rank):
+            return RowLinear(linear, unit=self._unit)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.dice is not None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
+from raypar.rows.columns import is_a
 
 Style = str | Callable[[Any], nn.Module]
 Plan = Mapping[str, Style]
@@ -113,6 +114,10 @@ FAMILIES = MappingProxyType(
 
 def family_of(model: Any) -> Family | None:
     return FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
+
+
+def is_transformers(model: Any) -> bool:
+    return is_a(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def base_prefix(model: Any) -> str:

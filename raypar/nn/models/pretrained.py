@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.extras import require_extra
 from raypar.nn.core.inventory import inventory, slots_by_tensor
 from raypar.nn.core.randomness import seeded
+from raypar.nn.models.conversion import ConvertedFiles
 from raypar.nn.models.families import Plan, base_prefix, family_of
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor import tensor_parallel
@@ -60,6 +62,8 @@ def from_pretrained(
     kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
     remote = {key: settings[key] for key in ["trust_remote_code"] if key in settings and hasattr(kind, "from_config")}
     model = _skeleton(kind, config, dtype=wanted, **remote)
+    _keep_in_float32(model, wanted)
+    files = ConvertedFiles(files, model)
     _untie_unequal(model, name, files)
     keys = {each: _key(held.names, files.homes, base_prefix(model)) for each, held in inventory(model).items()}
     _start_new_head(model, name, [each for each, key in keys.items() if key is None])
@@ -158,6 +162,14 @@ def _skeleton(kind: Any, config: Any, **options: Any) -> Any:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         return (kind.from_config if hasattr(kind, "from_config") else kind._from_config)(config, **options)
+
+
+def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
+    """Some architectures keep a few weights, such as a router's, wider than the rest."""
+    for pattern, wide in model._get_dtype_plan(dtype).items():
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(wide)
 
 
 def _start_new_head(model: Any, name: str, missing: list[str]) -> None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from raypar.errors import UsageError
+from raypar.errors import UsageError, describe_exception
 from raypar.layout.shares import partition_layers
+from raypar.nn.core import guards
 from raypar.nn.core.inventory import rank_of, slots_by_tensor
-from raypar.nn.models.families import FAMILIES, base_prefix, family_of
+from raypar.nn.models.families import base_prefix, family_of, is_transformers
+from raypar.nn.models.lora import admit_peft
 
 
 class Elsewhere(nn.Module):
@@ -21,8 +25,27 @@ class Elsewhere(nn.Module):
 
 
 class _Skip(nn.Module):
-    def forward(self, hidden: Any, *args: Any, **kwargs: Any) -> Any:
-        return hidden
+    def __init__(self, nothing: Tensor | None) -> None:
+        super().__init__()
+        self._nothing = nothing
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _input_of(args, kwargs) if self._nothing is None else self._nothing
+
+
+class _Enter(nn.Module):
+    """Gives a stage's first layer the last stage's output, whatever the model has made of the skipped layers'."""
+
+    def __init__(self, layer: Any, hidden: Tensor) -> None:
+        super().__init__()
+        self._call = functools.partial(layer, hidden)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args[1:], **{name: each for name, each in kwargs.items() if name != "hidden_states"})
+
+
+def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs["hidden_states"]
 
 
 class _Feed(nn.Module):
@@ -44,8 +67,8 @@ class _Ended(Exception):
 
 
 class _End(nn.Module):
-    def forward(self, hidden: Any, *args: Any, **kwargs: Any) -> Any:
-        raise _Ended(hidden)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise _Ended(_input_of(args, kwargs))
 
 
 class Stages:
@@ -58,13 +81,17 @@ class Stages:
         self._stage = me.coords.pp
         self._pp = me._geometry.pp
         vpp = me._geometry.vpp or 1
-        if family is None and not isinstance(model, nn.Sequential):
-            raise UsageError(
-                f"raypar cannot find the layers of a {type(model).__name__}; it knows {', '.join(FAMILIES)}. "
-                "Put its parts in a torch.nn.Sequential, each taking and returning one tensor."
-            )
-        before = [base_prefix(model) + path for path in family.before] if family else []
-        layers = base_prefix(model) + family.layers if family else ""
+        self._unchecked: set[int] | None = None  # Of an unfamiliar model, the chunks that have yet to run.
+        if family is not None:
+            before = [base_prefix(model) + path for path in family.before]
+            layers = base_prefix(model) + family.layers
+        elif isinstance(model, nn.Sequential):
+            before = []
+            layers = ""
+        else:
+            before, layers = _find_layers(model)
+            self._unchecked = set(range(self._pp * vpp))
+        self._title = type(model).__name__
         self._layers = model.get_submodule(layers)._modules
         self._before = [_place(model, path) for path in before]
         self.count = self._pp * vpp
@@ -90,6 +117,9 @@ class Stages:
             if stage != self._stage:
                 model.set_submodule(path, Elsewhere())
         vars(model).update(_raypar_stages=self, _raypar_rank=me)
+        if self._pp > 1:
+            guards.protect(model, "pp")
+            admit_peft()
 
     def counts_here(self, name: str) -> bool:
         return name not in self.tied or self.tied[name][0] == self._stage
@@ -100,22 +130,56 @@ class Stages:
             return forward()
         own = self.chunks[chunk]
         keys = list(self._layers)
-        changes = [
-            (self._layers, {**dict.fromkeys(keys[: own.start], _Skip()), **dict.fromkeys(keys[own.stop :], _End())})
-        ]
+        # An unfamiliar model gets NaN in the place of what other stages compute, so that any use of it shows.
+        nothing = None if hidden is None or self._unchecked is None else torch.full_like(hidden, torch.nan)
+        layers = {**dict.fromkeys(keys[: own.start], _Skip(nothing)), **dict.fromkeys(keys[own.stop :], _End())}
+        changes = [(self._layers, layers)]
         if hidden is not None and self._before:
-            feed = _Feed(hidden)
+            feed = _Feed(hidden if nothing is None else nothing)
             changes += [(table, {key: feed}) for table, key in self._before]
+            layers[keys[own.start]] = _Enter(self._layers[keys[own.start]], hidden)
         saved = [(table, dict(table)) for table, _ in changes]
         try:
             for table, change in changes:
                 table.update(change)
-            return forward()
+            output = forward()
         except _Ended as ended:
-            return ended.args[0]
+            output = ended.args[0]
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            if chunk in (self._unchecked or ()) and not isinstance(error, UsageError):
+                raise self._entangled(f"running one stage gave {describe_exception(error)}") from error
+            raise
         finally:
             for table, before in saved:
                 table.update(before)
+        if self._unchecked and chunk in self._unchecked:
+            if hidden is not None and hidden.isfinite().all() and _first_tensor(output).isnan().any():
+                raise self._entangled("its layers use more of the earlier ones' work than their last output")
+            self._unchecked.remove(chunk)
+        return output
+
+    def _entangled(self, why: str) -> UsageError:
+        return UsageError(f"A {self._title} cannot be cut into stages: {why}. Use a layout with pp=1.")
+
+
+def _first_tensor(output: Any) -> Tensor:
+    tensor: Tensor = output if isinstance(output, Tensor) else output[0]
+    return tensor
+
+
+def _find_layers(model: Any) -> tuple[list[str], str]:
+    """The paths of the embeddings and of the list of layers, in one of transformers' models."""
+    if is_transformers(model) and not model.config.is_encoder_decoder:
+        paths = {module: path for path, module in model.named_modules()}
+        lists = [each for each in model.base_model.children() if isinstance(each, nn.ModuleList) and len(each)]
+        if lists:
+            return [paths[model.get_input_embeddings()]], paths[
+                max(lists, key=lambda each: len(list(each.parameters())))
+            ]
+    raise UsageError(
+        f"raypar cannot find the layers of a {type(model).__name__}. "
+        "Put its parts in a torch.nn.Sequential, each taking and returning one tensor."
+    )
 
 
 def stages_of(model: nn.Module) -> Stages:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import warnings
 from collections import defaultdict
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -16,7 +17,11 @@ from raypar.nn.core.inventory import make_equal, slots_by_tensor
 from raypar.nn.core.randomness import Dice, has_dropout
 from raypar.nn.core.shards import mark, shards_of
 from raypar.nn.layers.linear import ColumnLinear, Entrance, RowLinear, Sharded, VocabEmbedding
-from raypar.nn.models.families import FAMILIES, Plan, Style, family_of, plan_for
+from raypar.nn.models import direct_reads
+from raypar.nn.models.families import Plan, Style, family_of, is_transformers, plan_for
+from raypar.nn.models.lora import admit_peft
+from raypar.nn.models.published import fit_heads, published_plan
+from raypar.nn.models.sampling import share_generators_in_generate
 from raypar.rank.state import current
 
 M = TypeVar("M", bound=nn.Module)
@@ -25,7 +30,7 @@ M = TypeVar("M", bound=nn.Module)
 def tensor_parallel(model: M, plan: Plan | None = None) -> M:
     """Shard `model` over the tp group, in place, and return it. Its outputs stay whole, and equal on those ranks.
 
-    The Llama family, GPT-2 and BERT need no plan. A plan maps module paths, with `*` for any one name, to:
+    Most of transformers' models need no plan. A plan maps module paths, with `*` for any one name, to:
 
     - "column" or "row", for linear layers in pairs;
     - "vocab", for an embedding or an output head;
@@ -38,10 +43,9 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
     family = family_of(model) if plan is None else None
     if any(shards_of(each) or "_raypar_stages" in vars(each) for each in model.modules()):
         raise UsageError("This model is sharded already. Call tensor_parallel once, and before pipeline.")
+    is_published = plan is None and family is None
     if plan is None:
-        if family is None:
-            raise UsageError(_how_to_plan(model))
-        plan = plan_for(model, family)
+        plan = plan_for(model, family) if family else _published(model, me._geometry.tp)
     styles = _matches(model, plan)
     make_equal(model, me, "tp", "cp", "dp")
     if me._geometry.tp == 1:
@@ -63,6 +67,9 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
     if family is not None:
         for layer in base.get_submodule(family.layers):
             family.fit(layer)
+    if is_published:
+        fit_heads(model)
+        _warn_of_whole_experts(model)
     if has_dropout(model):
         dice = Dice(me)
         for outer in {model, base}:
@@ -70,7 +77,23 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
         for layer in model.modules():
             if isinstance(layer, Sharded):
                 layer.dice = dice
+    if family is None:
+        direct_reads.watch(model)
+    share_generators_in_generate()
+    admit_peft()
     return model
+
+
+def _published(model: nn.Module, tp: int) -> Plan:
+    if not (plan := published_plan(model, tp) if is_transformers(model) else None):
+        raise UsageError(_how_to_plan(model))
+    return plan
+
+
+def _warn_of_whole_experts(model: nn.Module) -> None:
+    sizes = [each.numel() for name, each in model.named_parameters() if ".experts." in name]
+    if sizes and not current().rank:
+        warnings.warn(f"The experts' {sum(sizes):,} parameters stay whole on every tp rank.", stacklevel=3)
 
 
 def _vocab(module: nn.Module) -> nn.Module:
@@ -102,7 +125,8 @@ def _matches(model: nn.Module, plan: Plan) -> dict[str, tuple[nn.Module, Style]]
         if not callable(style) and not (isinstance(style, str) and style in _STYLES):
             raise UsageError(f"The plan gives {pattern!r} the style {style!r}. Use {', '.join(_STYLES)} or a function.")
         depth = pattern.count(".")
-        paths = [path for path in modules if path.count(".") == depth and fnmatch.fnmatchcase(path, pattern)]
+        near = [pattern] if pattern in modules else [path for path in modules if path.count(".") == depth]
+        paths = [path for path in near if fnmatch.fnmatchcase(path, pattern)]
         if not paths:
             raise UsageError(f"The plan's {pattern!r} matches no module.{did_you_mean(pattern, modules)}")
         found |= {path: (modules[path], style) for path in paths}
@@ -145,7 +169,7 @@ def _how_to_plan(model: nn.Module) -> str:
     shown = general if len(general) > 1 else paths
     first, second = shown[:2] if len(shown) > 1 else ("blocks.*.up", "blocks.*.down")
     return (
-        f"raypar has no plan for a {type(model).__name__}; it has them for {', '.join(FAMILIES)}. Pass one that pairs "
+        f"raypar has no plan for a {type(model).__name__}; nor has transformers. Pass one that pairs "
         f"each column layer with the row layer that it feeds, in this form:\n"
         f"    tensor_parallel(model, {{{first!r}: 'column', {second!r}: 'row'}})\n"
         f"For attention, keep heads whole: functools.partial(raypar.nn.ColumnLinear, unit=head_size). "

@@ -17,7 +17,7 @@ READ_BYTES = 8 << 20  # The file is mapped anew for each such part, since pages 
 
 class TensorFiles:
     def __init__(self, paths: Iterable[str]) -> None:
-        self.homes = {key: path for path in paths for key in _open(path).keys()}  # noqa: SIM118
+        self.homes = {key: path for path in paths for key in open_file(path).keys()}  # noqa: SIM118
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._slices(key).get_shape())
@@ -27,7 +27,7 @@ class TensorFiles:
         return none.dtype
 
     def whole(self, key: str) -> torch.Tensor:
-        tensor: torch.Tensor = _open(self.homes[key]).get_tensor(key)
+        tensor: torch.Tensor = open_file(self.homes[key]).get_tensor(key)
         return tensor
 
     def are_equal(self, first: str, second: str) -> bool:
@@ -57,14 +57,14 @@ class TensorFiles:
                 part.copy_(self._slices(key)[slice(offsets[0] + at, offsets[0] + at + len(part)), *rest])
 
     def _slices(self, key: str) -> Any:
-        return _open(self.homes[key]).get_slice(key)
+        return open_file(self.homes[key]).get_slice(key)
 
 
 def _rows_at_once(shape: tuple[int, ...], itemsize: int) -> int:
     return max(1, READ_BYTES // max(1, torch.Size(shape[1:]).numel() * itemsize))
 
 
-def _open(path: str) -> Any:
+def open_file(path: str) -> Any:
     import safetensors
 
     try:

@@ -15,7 +15,7 @@ from raypar.nn.core import host
 from raypar.nn.core.attention import own_attention, window_mask
 from raypar.nn.layers.context import attend_across, gather_shares, own_share
 from raypar.nn.layers.loss import token_losses
-from raypar.nn.models.families import family_of, is_causal
+from raypar.nn.models.families import family_of, is_causal, is_transformers
 from raypar.rank.context import Rank
 
 Loss = Callable[[Any, Any], tuple[Tensor, int | Tensor]]
@@ -114,18 +114,8 @@ class Language(Transformer):
         return gather_shares(logits, 1, self.me)[:, : microbatch.on_host["input_ids"].size(1)]
 
     def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
-        batch = microbatch.on_host
         head = self.model.lm_head
-        labels = batch.get("labels")
-        if labels is None:
-            labels = batch["input_ids"]
-            mask = batch.get("attention_mask")
-            labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
-        targets = self._share(functional.pad(labels[:, 1:], (0, 1), value=IGNORED), IGNORED)
-        if targets.shape != result[0].shape[:2]:
-            raise UsageError(
-                f"labels must have input_ids' shape, {list(batch['input_ids'].shape)}, not {list(labels.shape)}."
-            )
+        targets = self._share(_next_tokens(microbatch.on_host), IGNORED)
         counted = targets.flatten().ne(IGNORED).nonzero().flatten()
         targets = targets.flatten()[counted].long()
         host.require_ids(targets, self.model.config.vocab_size)
@@ -165,14 +155,49 @@ class Language(Transformer):
         return functional.pad(tensor, (0, max(0, self.me._geometry.cp - tensor.size(1))), value=filler)
 
 
+class OtherLanguage(Transformer):
+    """A causal language model of no known family. Its own forward pass makes the logits, which it may scale or cap."""
+
+    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
+        return self.model(**self._arguments(microbatch.on_device), use_cache=False)
+
+    def place(self, batch: Any) -> Microbatch:
+        host.require_ids(self._arguments(batch)["input_ids"].cpu(), self.model.config.get_text_config().vocab_size)
+        return super().place(batch)
+
+    def _targets(self, batch: Any) -> Tensor | None:
+        return _next_tokens(batch)
+
+
 def objective_for(model: Any, me: Rank) -> Plain:
     if is_causal(model):
         return Language(model, me)
-    if family_of(model) and me._geometry.cp > 1:
+    if not is_transformers(model):
+        return Plain(model, me)
+    if me._geometry.cp > 1:
         raise UsageError(
-            f"Only a causal language model's sequences are shared over cp, not a {type(model).__name__}'s."
+            f"Only a causal language model's sequences are shared over cp, and only in the Llama family and GPT-2, "
+            f"not a {type(model).__name__}'s."
         )
-    return Transformer(model, me) if family_of(model) else Plain(model, me)
+    if getattr(model.config, "output_router_logits", False):
+        raise UsageError(
+            "A pipeline would leave out the experts' auxiliary loss. Load with output_router_logits=False."
+        )
+    return OtherLanguage(model, me) if not family_of(model) and model.can_generate() else Transformer(model, me)
+
+
+def _next_tokens(batch: Any) -> Tensor:
+    """Each position's target."""
+    labels = batch.get("labels")
+    if labels is None:
+        labels = batch["input_ids"]
+        mask = batch.get("attention_mask")
+        labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
+    if labels.shape != batch["input_ids"].shape:
+        raise UsageError(
+            f"labels must have input_ids' shape, {list(batch['input_ids'].shape)}, not {list(labels.shape)}."
+        )
+    return functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
 def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:

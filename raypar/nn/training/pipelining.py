@@ -18,12 +18,17 @@ from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
 from raypar.nn.core import ops
 from raypar.nn.core.host import device_group
+from raypar.nn.core.inputs import Counter
 from raypar.nn.core.inventory import inventory, make_equal, rank_of
 from raypar.nn.core.relay import Arrival, Relay
+from raypar.nn.core.replicas import check_replicas
+from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
 from raypar.nn.training.gradients import reduce_gradients
 from raypar.nn.training.objectives import Loss, Microbatch, map_tensors, objective_for
 from raypar.nn.training.schedule import Pass, steps
+
+STEPS_PER_CHECK = 256
 
 
 def pipeline(model: nn.Module, *, microbatches: int | None = None, loss: Loss | None = None) -> Pipeline:
@@ -45,18 +50,20 @@ class Pipeline:
         if microbatches is not None and (not isinstance(microbatches, int) or microbatches < 1):
             raise UsageError(f"microbatches must be a whole number above 0, not {microbatches!r}.")
         self.model = model
+        model = without_peft(model)
         if "_raypar_stages" not in vars(model):
             make_equal(model, rank_of(model), "dp", "cp", "pp")
         self._stages = stages_of(model)
         self._loss = loss
         self._me = self._stages.me
         self._objective = objective_for(model, self._me)
+        self._steps = Counter(self._me)
         self._count = microbatches or self._me._geometry.pp
 
     def step(self, batch: Any) -> float:
         """Run forward and backward. Return the mean loss over all replicas' tokens, and add its gradient to `.grad`.
 
-        Under `torch.no_grad()` it only returns that loss.
+        Under `torch.no_grad()` it only returns that loss. If it fails, `.grad` is left as it was.
         """
         totals = torch.zeros(2, dtype=torch.float64, device=self._me.device)
 
@@ -71,16 +78,24 @@ class Pipeline:
             return total
 
         training = torch.is_grad_enabled()
-        earlier = {each: each.grad for each in self.model.parameters() if each.grad is not None} if training else {}
+        if training and not self._steps.next() % STEPS_PER_CHECK:
+            check_replicas(self.model)
+        earlier = {each: each.grad for each in self.model.parameters()} if training else {}
         for parameter in earlier:
             parameter.grad = None
-        self._run(batch, loss, training)
-        ops.all_reduce(totals, self._me.group("pp"))
-        if training:
-            self._sum_tied()
-            reduce_gradients(self.model, totals[1])
+        try:
+            self._run(batch, loss, training)
+            ops.all_reduce(totals, self._me.group("pp"))
+            if training:
+                self._sum_tied()
+                reduce_gradients(self.model, totals[1])
+        except BaseException:
+            for parameter, grad in earlier.items():
+                parameter.grad = grad
+            raise
         for parameter, grad in earlier.items():
-            parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+            if grad is not None:
+                parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
         ops.all_reduce(totals, device_group(self._me, "dp", "cp"))
         return float(totals[0] / totals[1].clamp(min=1))
 
@@ -142,7 +157,7 @@ class Pipeline:
 
     def _sum_tied(self) -> None:
         """A weight that several stages hold gets the sum of their gradients."""
-        held = inventory(self.model) if self._stages.tied else {}
+        held = inventory(without_peft(self.model)) if self._stages.tied else {}
         ends = self._me._geometry._stages("embedding")
         for name, stages in self._stages.tied.items():
             kind = "embedding" if stages == ends else "pp"

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core import ops
+from raypar.nn.core import ops, replicas
 from raypar.nn.core.inventory import rank_of
-from raypar.nn.weights import exporting, generators, manifest, plain, replicas
+from raypar.nn.weights import exporting, generators, manifest, plain
 from raypar.nn.weights.manifest import REST, own_file
 from raypar.nn.weights.state import MODEL, State, require_fit
 from raypar.rank.context import Rank

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from raypar.errors import UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.inventory import Held, rank_of
-from raypar.nn.weights.replicas import agree
+from raypar.nn.core.replicas import agree
 from raypar.nn.weights.state import Form, State, require_fit
 from raypar.rank.settling import settle
 from raypar.rank.state import current

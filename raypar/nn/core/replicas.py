@@ -1,4 +1,4 @@
-"""Making sure that the ranks which hold the same part of a tensor hold the same values, before they share the writing."""
+"""Making sure that the ranks which hold the same part of a tensor hold the same values."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 from raypar.errors import UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.fingerprints import are_alike, checksum, sketch
-from raypar.nn.core.inventory import Held
+from raypar.nn.core.inventory import Held, inventory, rank_of
 from raypar.rank.context import Rank
 
 
@@ -26,40 +26,54 @@ class Agreed(NamedTuple):
     differing_buffers: set[str]
 
 
+def check_replicas(model: nn.Module) -> None:
+    """Raise if ranks that should hold equal copies of a parameter do not, and name it and them. Call it on every rank.
+
+    Over dp and cp the copies must agree in every bit, and over tp and pp to about 1%. A pipeline checks every 256 steps.
+    """
+    parameters = {name: each for name, each in inventory(model).items() if isinstance(each.tensor, nn.Parameter)}
+    if differing := _compare(parameters, rank_of(model))[0]:
+        raise _unequal(list(differing), *next(iter(differing.values())))
+
+
 def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Agreed:
     """Buffers may differ, as BatchNorm's do. Anything else that does is an error, unless `first_replica`.
 
     Of a model that has only just been built, with no seed, the first replica's weights are as good as any.
     """
+    differing, first_here = _compare(held, me)
+    buffers = [key for key, each in held.items() if _may_differ(key, each)]
+    answers = ops.all_objects((buffers, _is_new_and_unseeded(held, me)), me.group()) if differing else []
+    allowed = {key for keys, _ in answers for key in keys}
+    if not first_replica and (wrong := [key for key in differing if key not in allowed]):
+        if not all(is_new for _, is_new in answers):
+            raise _unequal(wrong, *differing[wrong[0]])
+        warnings.warn("Each rank has built other random weights, and the first one's are taken.", stacklevel=3)
+    offered = {key: each for key, each in held.items() if key not in differing or key in first_here}
+    return Agreed(offered, allowed & set(differing))
+
+
+def _compare(held: Mapping[str, Held], me: Rank) -> tuple[dict[str, tuple[int, int]], set[str]]:
+    """Two ranks that disagree on each key that any do; and the keys of which this rank is the first to hold a block."""
     own = {
         (key, block.offsets): _Print(checksum(block.data), sketch(block.data).tolist())
         for key, each in held.items()
         for block in each.blocks()
     }
     first: dict[tuple[str, tuple[int, ...]], tuple[int, _Print]] = {}
-    first_in_column: dict[object, tuple[int, _Print]] = {}
+    first_replica: dict[object, tuple[int, _Print]] = {}
     differing: dict[str, tuple[int, int]] = {}
-    buffers = [key for key, each in held.items() if _may_differ(key, each)]
-    answers = ops.all_objects((own, buffers, _is_new_and_unseeded(held, me)), me.group())
-    for rank, (prints, _, _) in enumerate(answers):
+    for rank, prints in enumerate(ops.all_objects(own, me.group())):
         coords = me._geometry.coords(rank)
         for place, theirs in prints.items():
             # Data-parallel replicas get their gradients from one sum, and so agree in every bit. Others only nearly.
-            replica, exact = first_in_column.setdefault((place, coords.tp, coords.pp), (rank, theirs))
+            replica, exact = first_replica.setdefault((place, coords.tp, coords.pp), (rank, theirs))
             peer, near = first.setdefault(place, (rank, theirs))
             if exact.bits != theirs.bits:
                 differing.setdefault(place[0], (replica, rank))
             elif near.bits != theirs.bits and not are_alike(near.sketch, theirs.sketch):
                 differing.setdefault(place[0], (peer, rank))
-    allowed = {key for _, keys, _ in answers for key in keys}
-    if not first_replica and (wrong := [key for key in differing if key not in allowed]):
-        if not all(is_new for _, _, is_new in answers):
-            raise _unequal(wrong, *differing[wrong[0]])
-        warnings.warn("Each rank has built other random weights, and the first one's are taken.", stacklevel=3)
-    mine = {place[0] for place in own if first[place][0] == me.rank}
-    return Agreed(
-        {key: each for key, each in held.items() if key not in differing or key in mine}, allowed & set(differing)
-    )
+    return differing, {place[0] for place in own if first[place][0] == me.rank}
 
 
 def _may_differ(key: str, held: Held) -> bool:

@@ -1,0 +1,106 @@
+"""Turning the `base_model_tp_plan` of transformers' configs into a plan of raypar's, whose sizes need not divide.
+
+A block is a module with planned linear layers as children. One that is plain attention or a plain MLP works on this
+rank's heads or features alone. In any other, each planned layer is sharded by columns and gathers its output, which is
+exact whatever the block computes.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from raypar.nn.layers.linear import ColumnLinear, RowLinear
+
+_NORM = "replicated_with_grad_allreduce"
+_PROJECTIONS = {"q_proj", "k_proj", "v_proj"}
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
+_GATHERED = partial(ColumnLinear, gather=True)
+
+
+def published_plan(model: Any, tp: int) -> dict[str, Any]:
+    """By paths from `model`. It is empty if transformers has no plan for this architecture."""
+    styles = getattr(model.config, "base_model_tp_plan", None) or {}
+    paths = {module: path for path, module in model.named_modules()}
+    blocks: defaultdict[nn.Module, dict[str, str]] = defaultdict(dict)
+    for path, module in model.base_model.named_modules():
+        for name, _ in module.named_children():
+            own = f"{path}.{name}".lstrip(".")
+            for pattern, style in styles.items():
+                if pattern.count(".") == own.count(".") and fnmatch.fnmatchcase(own, pattern):
+                    blocks[module][name] = style
+    plan: dict[str, Any] = {}
+    for block, planned in blocks.items():
+        chosen = _attention(block, planned, tp) or _mlp(block, planned, tp) or _gathered(block, planned, tp)
+        plan |= {f"{paths[block]}.{name}".lstrip("."): style for name, style in chosen.items()}
+    return plan | _vocabulary(model, paths) if styles else {}
+
+
+def fit_heads(model: nn.Module) -> None:
+    """Tell each attention whose heads are shared out how many query heads a key-value head serves on this rank."""
+    blocks: Iterable[Any] = model.modules()
+    for block in blocks:
+        if isinstance(query := block._modules.get("q_proj"), ColumnLinear) and not query.gather:
+            block.num_key_value_groups = query.units[0] // block.k_proj.units[0]
+
+
+def _attention(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | None:
+    columns, rows, norms = (_with_style(planned, each) for each in ("colwise", "rowwise", _NORM))
+    if columns != _PROJECTIONS or len(rows) != 1 or not _is_all_planned(block, columns | rows, norms):
+        return None
+    unit = getattr(block, "head_dim", 0)
+    # A block that counts its heads itself would not follow a rank's own number.
+    if not unit or not hasattr(block, "num_key_value_groups") or any(hasattr(block, each) for each in _HEAD_COUNTS):
+        return None
+    query, key, value, out = (block.get_submodule(each).weight.shape for each in ("q_proj", "k_proj", "v_proj", *rows))
+    heads = out[1] // unit
+    is_by_head = all(each.shape == (unit,) for name in norms for each in block.get_submodule(name).parameters())
+    if query[0] != out[1] or key[0] != value[0] or heads < tp or not is_by_head:
+        return None
+    plan: dict[str, Any] = dict.fromkeys(columns, partial(ColumnLinear, unit=unit, heads=heads))
+    return plan | dict.fromkeys(rows, partial(RowLinear, unit=unit)) | dict.fromkeys(norms, "shared")
+
+
+def _mlp(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | None:
+    columns, rows = (_with_style(planned, each) for each in ("colwise", "rowwise"))
+    if len(rows) != 1 or not 1 <= len(columns) <= 2 or not _is_all_planned(block, columns | rows, set()):
+        return None
+    width = block.get_submodule(*rows).in_features
+    if {block.get_submodule(each).out_features for each in columns} != {width} or width < tp:
+        return None
+    if getattr(block, "activation_sparsity", 0):  # Gemma 3n's keeps only the largest of all its features.
+        return None
+    return dict.fromkeys(columns, "column") | dict.fromkeys(rows, "row")
+
+
+def _gathered(block: nn.Module, planned: Mapping[str, str], tp: int) -> dict[str, Any]:
+    layers = {name: block.get_submodule(name) for name in planned}
+    return {name: _GATHERED for name, each in layers.items() if _is_linear(each) and len(each.weight) >= tp}  # type: ignore[arg-type]
+
+
+def _vocabulary(model: Any, paths: Mapping[nn.Module, str]) -> dict[str, Any]:
+    """An embedding that computes more than a lookup stays whole, and so then does a head that is tied to it."""
+    words, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_plain = type(words).forward is nn.Embedding.forward
+    plan = {paths[words]: "vocab"} if is_plain else {}
+    if _is_linear(head) and (is_plain or head.weight is not getattr(words, "weight", None)):
+        plan[paths[head]] = "vocab"
+    return plan
+
+
+def _with_style(planned: Mapping[str, str], style: str) -> set[str]:
+    return {name for name, each in planned.items() if each == style}
+
+
+def _is_all_planned(block: nn.Module, linears: set[str], norms: set[str]) -> bool:
+    owners = {name.partition(".")[0] for name, _ in (*block.named_parameters(), *block.named_buffers())}
+    return owners <= linears | norms and all(_is_linear(block.get_submodule(each)) for each in linears)
+
+
+def _is_linear(module: Any) -> bool:
+    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward

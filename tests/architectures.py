@@ -1,0 +1,205 @@
+"""`make test-models`: every causal language model that transformers has a tp plan for, against one process.
+
+Each is tiny and random, with norms and biases perturbed. Without names on the command line, it writes
+docs/architectures.md. It fails if any is wrong, or if under 90% are right.
+"""
+
+import resource
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+
+import torch
+
+from tests import loopback
+
+LAYOUTS = ("tp=2", "tp=3", "pp=2")
+MEMORY_BYTES = 5 << 30  # For each rank.
+MOST_PARAMETERS = 30_000_000
+SIZES = {
+    "vocab_size": 67,
+    "vocab_size_per_layer_input": 67,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "hidden_size": 96,
+    "intermediate_size": 52,
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 64,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "global_head_dim": 16,
+    "rotary_dim": 8,
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
+    **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk"), 2),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"), 16),
+    **dict.fromkeys(
+        ("intermediate_size_mlp", "dense_intermediate_size", "expert_ffn_hidden_size", "ffn_hidden_size"), 32
+    ),
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "num_kv_shared_layers": 0,
+    "sliding_window": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "mamba_n_heads": 6,
+    "mamba_d_head": 32,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 8,
+    "mamba_d_ssm": 192,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+# Where those sizes do not make a model that runs. None leaves a setting at its default.
+CHANGES = {
+    "dots1": {"n_shared_experts": 1},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2, "zero_expert_num": 2},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+}
+
+
+def names():
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if transformers.CONFIG_MAPPING[name].base_model_tp_plan]
+
+
+def tiny(name):
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    kind = transformers.CONFIG_MAPPING[name]
+    default = kind().to_dict()
+    sizes = {key: value for key, value in SIZES.items() if kind.attribute_map.get(key, key) in default}
+    if "kv_lora_rank" in default:
+        sizes |= {"num_key_value_heads": 6, "head_dim": None}
+    config = kind(**{key: value for key, value in (sizes | CHANGES.get(name, {})).items() if value is not None})
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert count <= MOST_PARAMETERS, f"it has {count:,} parameters"
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.nan_to_num_(0, 0, 0).add_(torch.randn_like(parameter), alpha=0.05)
+    return model
+
+
+def untested(error):
+    return f"untested: {type(error).__name__}: {' '.join(str(error).split())[:150]}"
+
+
+def save(name, folder):
+    """Returns None, or why the model cannot be made."""
+    try:
+        return tiny(name).save_pretrained(folder)
+    except Exception as error:
+        return untested(error)
+
+
+def compare(name, folder):
+    """On a rank. Raises an AssertionError if it is wrong, and raypar's error if it is refused."""
+    import transformers
+
+    import raypar
+    from tests.nn.oracle import assert_same
+
+    def close(actual, expected, msg=None):
+        scale = float(torch.as_tensor(expected).abs().max()) if torch.as_tensor(expected).numel() else 0
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6 + 1e-4 * scale, msg=msg)
+
+    ids = torch.randint(3, SIZES["vocab_size"], (2, 7), generator=torch.Generator().manual_seed(0))
+    try:
+        whole = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        logits = whole(input_ids=ids, use_cache=False).logits
+        (loss := torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())).backward()
+    except Exception as error:
+        return untested(error)
+    with warnings.catch_warnings(action="ignore"):
+        pipeline = raypar.nn.pipeline(model := raypar.nn.from_pretrained(folder), microbatches=2)
+    close(pipeline.step({"input_ids": ids}), loss.item())
+    assert_same(model, whole, grads=True, compare=close)
+    if (found := pipeline({"input_ids": ids})) is not None:
+        close(found, logits.detach())
+    raypar.nn.export(f"{folder}/export", model)
+    torch.testing.assert_close(
+        transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/export").state_dict(), whole.state_dict()
+    )
+    return "right"
+
+
+def outcome(world, name, folder):
+    import raypar
+
+    try:
+        return world.submit(compare, name, folder).result(120)[0]
+    except (raypar.RayparError, TimeoutError) as error:
+        if isinstance(error.__cause__, raypar.UsageError):
+            return f"refused: {error.__cause__}"
+        if not isinstance(error, raypar.RankError):
+            world.restart()
+        return f"WRONG: {' '.join(str(error).split())[:300]}"
+
+
+def write_page(found):
+    import transformers
+
+    from tests.helpers import ROOT
+
+    by_outcome = defaultdict(list)
+    for name, outcomes in found.items():
+        by_outcome[tuple(each.partition(":")[0] for each in outcomes)].append(f"`{name}`")
+    rows = [
+        f"| {', '.join(listed)} | {' | '.join(kinds)} |" for kinds, listed in sorted(by_outcome.items(), reverse=True)
+    ]
+    (ROOT / "docs" / "architectures.md").write_text(f"""# Architectures
+
+`make test-models` writes this page. It takes each causal language model that transformers {transformers.__version__} has a tp
+plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients and export must be one
+process's. *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model that
+runs and is saved, even in one process.
+
+| `model_type` | {" | ".join(LAYOUTS)} |
+| --- |{" --- |" * len(LAYOUTS)}
+{chr(10).join(rows)}
+""")
+
+
+def main(chosen):
+    loopback.confine()
+    import raypar
+
+    found = defaultdict(list)
+    with tempfile.TemporaryDirectory() as root:
+        unsaved = {name: save(name, f"{root}/{name}") for name in chosen or names()}
+        for layout in LAYOUTS:
+            with raypar.launch(layout, device="cpu", collective_timeout=60) as world:
+                world.run(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+                for name, why in unsaved.items():
+                    found[name].append(why or outcome(world, name, f"{root}/{name}"))
+                    if found[name][-1] != "right":
+                        print(f"{name} at {layout}: {found[name][-1]}", flush=True)
+    right = sum(set(each) == {"right"} for each in found.values())
+    wrong = sum(any(each.startswith("WRONG") for each in outcomes) for outcomes in found.values())
+    print(f"Of {len(found)} architectures, {right} are right on every layout, and {wrong} are wrong on some.")
+    if not chosen:
+        write_page(found)
+    return int(bool(wrong) or right < 0.9 * len(found))
+
+
+if __name__ == "__main__":
+    from tests.architectures import main  # So that the ranks import this module, and get no copy of it.
+
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,201 @@
+"""Other libraries' tools are right on a sharded model, or refuse it and say what to use."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+import raypar
+from raypar import nn
+from raypar.nn.training import pipelining
+from tests.nn.oracle import assert_same, close, own_rows, pair, text, tiny
+
+
+@pytest.mark.parametrize("layout", ["tp=2,dp=2", "dp=2,pp=2"])
+def test_tools_refuse_a_part_and_take_a_whole_model(world, tmp_path, layout):
+    def attempt():
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.fsdp import fully_shard
+
+        whole, model = pair("llama")
+        nn.pipeline(model).step(text())
+        whole(**text()).loss.backward()
+        folder = tmp_path / str(dist.get_rank())
+        for remedy, tool in (
+            ("nn.clip_grad_norm", lambda it: torch.nn.utils.clip_grad_norm_(it.parameters(), 1)),
+            ("nn.clip_grad_norm", lambda it: torch.nn.utils.get_total_norm(each.grad for each in it.parameters())),
+            ("nn.export", lambda it: it.save_pretrained(folder)),
+            ("nn.save", lambda it: dcp.save({"model": it.state_dict()}, checkpoint_id=folder / "dcp", no_dist=True)),
+            ("nn.load", lambda it: dcp.load({"model": it}, checkpoint_id=folder / "dcp", no_dist=True)),
+            ("not elementwise", lambda it: torch.optim.LBFGS(it.parameters(), max_iter=1).step(lambda: 0.0)),
+            ("process_group=", DistributedDataParallel),
+            ("Resize the whole", lambda it: it.resize_token_embeddings(40, mean_resizing=False)),
+            ("mesh=", fully_shard),
+        ):
+            with pytest.raises(raypar.UsageError, match=remedy):
+                tool(model)
+            tool(whole)
+
+    world.with_layout(layout).run(attempt)
+
+
+def test_an_optimizer_by_matrix_is_refused_over_tp_even_on_a_copy(world):
+    def step():
+        model = copy.deepcopy(nn.tensor_parallel(torch.nn.Sequential(torch.nn.Linear(2, 4, False)), {"0": "vocab"}))
+        for kind in (torch.optim.Muon, torch.optim.Adafactor):
+            with pytest.raises(raypar.UsageError, match=f"{kind.__name__} is not elementwise"):
+                kind(model.parameters()).step()
+
+    world.run(step)
+
+
+def test_transformers_own_sampling_draws_the_first_ranks_tokens(world):
+    def sample():
+        whole, model = pair("llama")
+        options = {"do_sample": True, "min_new_tokens": 8, "max_new_tokens": 8}
+        me = raypar.current()
+        torch.manual_seed(me.rank - me.coords.tp)
+        expected = whole.generate(torch.tensor([[3, 5]]), **options)
+        torch.manual_seed(me.rank)
+        assert model.generate(torch.tensor([[3, 5]]), **options).tolist() == expected.tolist()
+
+    world.run(sample)
+
+
+class Reader(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(2, 4), torch.nn.Linear(4, 2)
+
+    def forward(self, x):
+        hidden = self.up(x.to(self.up.weight.dtype) + self.up.weight.new_zeros(2))
+        return self.down(hidden) if self.training else functional.linear(hidden, self.down.weight.data)
+
+
+def test_a_module_that_reads_a_childs_weight_is_right_or_refused(world):
+    def evaluate():
+        torch.manual_seed(0)
+        whole = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 6, 0.0, batch_first=True), 2).eval()
+        model = nn.tensor_parallel(copy.deepcopy(whole), {"layers.*.linear1": "column", "layers.*.linear2": "row"})
+        rows, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, False, True]])
+        with torch.no_grad():
+            for _ in range(2):
+                close(*(each(rows, src_key_padding_mask=padding)[~padding] for each in (model, whole)))
+        reader = nn.tensor_parallel(Reader(), {"up": "column", "down": "row"})
+        reader(torch.ones(2))
+        for _ in range(2):
+            with pytest.raises(raypar.UsageError, match=r"computes with down\.weight without calling"):
+                reader.eval()(torch.ones(2))
+
+    world.run(evaluate)
+
+
+def test_a_pipeline_finds_a_replica_that_has_drifted(world):
+    def train():
+        model = pair("llama")[1]
+        pipeline = nn.pipeline(model)
+        nn.check_replicas(model)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(pipelining, "STEPS_PER_CHECK", 2)
+            pipeline.step(text())
+            model.model.norm.weight.data[0] += 1e-6 * (dist.get_rank() == 3)
+            with pytest.raises(raypar.UsageError, match=r"model\.norm\.weight differs between ranks 1 and 3"):
+                pipeline.step(text())
+
+    world.run(train)
+
+
+class Accumulating:
+    def __init__(self):
+        self.model = pair("llama")[1]
+        self.pipeline = nn.pipeline(self.model, microbatches=2, loss=self.loss)
+        self.losses_left = 3
+
+    def loss(self, logits, batch):
+        self.losses_left -= 1
+        assert self.losses_left >= 0
+        return logits.square().sum(), len(logits)
+
+    def step(self):
+        self.pipeline.step(own_rows(text()))
+
+    def grads(self):
+        return [each.grad for each in self.model.parameters()]
+
+
+def test_a_failed_step_leaves_the_gradients_from_before_it(world):
+    trainer = world.with_layout("dp=2,pp=2").spawn(Accumulating)
+    trainer.step()
+    before = trainer.grads()
+    with pytest.raises(raypar.RankError, match="AssertionError"):
+        trainer.step()
+    torch.testing.assert_close(trainer.grads(), before, rtol=0, atol=0)
+
+
+def with_lora(model, **options):
+    import peft
+
+    torch.manual_seed(1)
+    options = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False, **options}
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"), [("tp=4", "llama"), ("tp=2,pp=2", "phi3"), ("dp=2,pp=2", "llama"), ("tp=2,cp=2", "gpt2")]
+)
+def test_lora_trains_and_exports_as_in_one_process(world, tmp_path, layout, name):
+    def train():
+        import peft
+        import transformers
+
+        whole, folder = with_lora(tiny(name)), tmp_path / str(dist.get_rank())
+        whole.save_pretrained(folder)
+        nn.pipeline(base := pair(name)[1])
+        nn.load(folder, model := with_lora(base))
+        (loss := whole(**text()).loss).backward()
+        close(nn.pipeline(model, microbatches=2).step(own_rows(text())), loss.item())
+        assert_same(model, whole, grads=True)
+        close(nn.clip_grad_norm(model, 0.1), torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1))
+        for each in (model, whole):
+            torch.optim.SGD(each.parameters(), 1.0).step()
+        nn.export(tmp_path / "adapter", model)
+        nn.export(tmp_path / "merged", model, merge=True)
+        nn.save(tmp_path / "checkpoint", model)
+        nn.load(tmp_path / "checkpoint", other := with_lora(tiny(name, seed=2)))
+        for each in (
+            peft.PeftModel.from_pretrained(tiny(name), tmp_path / "adapter"),
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
+            other,
+        ):
+            close(each(**text()).logits, whole(**text()).logits)
+        expected = whole.generate(torch.tensor([[3, 4]]), max_new_tokens=3, min_new_tokens=3)[0, 2:].tolist()
+        assert [token for (token,) in nn.generate(model, [[3, 4]], max_new_tokens=3, stop_tokens=())] == expected
+
+    world.with_layout(layout).run(train)
+
+
+def test_lora_with_dropout_and_no_seed_keeps_tp_peers_equal(world):
+    def train():
+        import peft
+
+        model = pair("llama")[1]
+        torch.seed()
+        config = peft.LoraConfig(r=2, lora_dropout=0.5, target_modules=["q_proj", "o_proj", "lm_head"])
+        model = peft.get_peft_model(model, config).train()
+        for _ in range(3):
+            model.zero_grad()
+            model(**text()).loss.backward()
+            nn.reduce_gradients(model, 1)
+            torch.optim.SGD(model.parameters(), 1.0).step()
+        for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}, {"modules_to_save": ["lm_head"]}):
+            with pytest.raises(raypar.UsageError, match=next(iter(options))):
+                with_lora(pair("llama")[1], **options)
+        with pytest.raises(raypar.UsageError, match=r"nn\.export"):
+            model.save_pretrained("never")
+        return model.model.model.layers[0].self_attn.q_proj.lora_A["default"].weight.tolist()
+
+    first, *others = world.run(train)
+    assert others == [first] * 3
