@@ -24,17 +24,19 @@ class RayparError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         dumps = sys.modules.get("ray.cloudpickle", pickle).dumps  # That one also takes a script's own classes.
-        return _rebuild, (type(self), str(self), self.__dict__, pickle_exception(self.__cause__, dumps))
+        fields = {name: value for name, value in vars(self).items() if name != "_original"}
+        return _rebuild, (type(self), str(self), fields, pickle_exception(self.__cause__, dumps))
 
     @property
     def __cause__(self) -> BaseException | None:
-        """Ray raises a task's error as a new instance of a subclass, which has the original as its `cause`."""
-        own: BaseException | None = _CAUSE.__get__(self)
+        """Serve raises errors again `from None`, and Ray as a new instance that has the first as its `cause`."""
+        own: BaseException | None = _CAUSE.__get__(self) or vars(self).get("_original")
         return own or getattr(vars(self).get("cause"), "__cause__", None)
 
     @__cause__.setter
     def __cause__(self, cause: BaseException | None) -> None:
         _CAUSE.__set__(self, cause)
+        self._original = cause
 
     def _render_traceback_(self) -> list[str]:
         return for_ipython(self)

@@ -14,12 +14,15 @@ import torch
 
 from tests import loopback
 
-LAYOUTS = ("tp=2", "tp=3", "pp=2")
+LAYOUTS = ("tp=2", "tp=3", "pp=2", "dp=2,ep=2")
+# These run at tp=2. A refusal here does not count against the 90%.
+OPTIONS = {"sequence parallel": {"sequence_parallel": True}, "packed": {"is_packed": True}}
 MEMORY_BYTES = 5 << 30  # For each rank.
 MOST_PARAMETERS = 30_000_000
 SIZES = {
     "vocab_size": 67,
     "vocab_size_per_layer_input": 67,
+    "unpadded_vocab_size": 67,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -38,6 +41,9 @@ SIZES = {
     **dict.fromkeys(
         ("intermediate_size_mlp", "dense_intermediate_size", "expert_ffn_hidden_size", "ffn_hidden_size"), 32
     ),
+    "initializer_range": 0.02,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 1.0,
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
@@ -60,6 +66,12 @@ SIZES = {
 }
 # Where those sizes do not make a model that runs. None leaves a setting at its default.
 CHANGES = {
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+    },
+    "dots3_note_text": {"shared_experts_intermediate_size": 16, "index_n_heads": 2, "index_head_dim": 16},
+    "youtu": {"pad_token_id": None},  # transformers would zero that token's embedding as it loads the model.
+    "doge": {"output_router_logits": False},  # Its load-balancing loss is of another kind, which is refused.
     "dots1": {"n_shared_experts": 1},
     "kolibri1_1": {"index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -75,14 +87,20 @@ def names():
     return [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if transformers.CONFIG_MAPPING[name].base_model_tp_plan]
 
 
-def tiny(name):
+def quiet():
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def tiny(name, **changes):
+    import transformers
+
+    quiet()
     kind = transformers.CONFIG_MAPPING[name]
     default = kind().to_dict()
-    sizes = {key: value for key, value in SIZES.items() if kind.attribute_map.get(key, key) in default}
+    sizes = {key: value for key, value in (SIZES | changes).items() if kind.attribute_map.get(key, key) in default}
     if "kv_lora_rank" in default:
         sizes |= {"num_key_value_heads": 6, "head_dim": None}
     config = kind(**{key: value for key, value in (sizes | CHANGES.get(name, {})).items() if value is not None})
@@ -109,30 +127,36 @@ def save(name, folder):
         return untested(error)
 
 
-def compare(name, folder):
+def compare(name, folder, is_packed=False, **options):
     """On a rank. Raises an AssertionError if it is wrong, and raypar's error if it is refused."""
     import transformers
 
     import raypar
-    from tests.nn.oracle import assert_same
+    from tests.nn.oracle import assert_same, own_rows
 
     def close(actual, expected, msg=None):
         scale = float(torch.as_tensor(expected).abs().max()) if torch.as_tensor(expected).numel() else 0
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6 + 1e-4 * scale, msg=msg)
 
-    ids = torch.randint(3, SIZES["vocab_size"], (2, 7), generator=torch.Generator().manual_seed(0))
+    quiet()
+    ids = torch.randint(3, SIZES["vocab_size"], (3, 7), generator=torch.Generator().manual_seed(0))
     try:
         whole = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        logits = whole(input_ids=ids, use_cache=False).logits
-        (loss := torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())).backward()
+        expected = whole(input_ids=ids, labels=ids, use_cache=False)
+        expected.loss.backward()
     except Exception as error:
         return untested(error)
     with warnings.catch_warnings(action="ignore"):
-        pipeline = raypar.nn.pipeline(model := raypar.nn.from_pretrained(folder), microbatches=2)
-    close(pipeline.step({"input_ids": ids}), loss.item())
+        pipeline = raypar.nn.pipeline(model := raypar.nn.from_pretrained(folder, **options), microbatches=2)
+    close(pipeline.step({"input_ids": own_rows(ids)}), expected.loss.item())
     assert_same(model, whole, grads=True, compare=close)
-    if (found := pipeline({"input_ids": ids})) is not None:
-        close(found, logits.detach())
+    if (found := pipeline({"input_ids": own_rows(ids)})) is not None:
+        close(found, own_rows(expected.logits.detach()))
+    if is_packed:
+        with torch.no_grad():
+            apart = [whole(input_ids=each, use_cache=False).logits for each in ids.split([4, 3], 1)]
+        positions = torch.tensor([*range(4), *range(3)]).expand_as(ids)
+        close(pipeline({"input_ids": ids, "position_ids": positions}), torch.cat(apart, 1))
     raypar.nn.export(f"{folder}/export", model)
     torch.testing.assert_close(
         transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/export").state_dict(), whole.state_dict()
@@ -140,11 +164,11 @@ def compare(name, folder):
     return "right"
 
 
-def outcome(world, name, folder):
+def outcome(world, name, folder, options):
     import raypar
 
     try:
-        return world.submit(compare, name, folder).result(120)[0]
+        return world.submit(compare, name, folder, **options).result(120)[0]
     except (raypar.RayparError, TimeoutError) as error:
         if isinstance(error.__cause__, raypar.UsageError):
             return f"refused: {error.__cause__}"
@@ -169,10 +193,11 @@ def write_page(found):
 `make test-models` writes this page. It takes each causal language model that transformers {transformers.__version__} has a tp
 plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients and export must be one
 process's. *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model that
-runs and is saved, even in one process.
+runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last two columns are
+at tp=2.
 
-| `model_type` | {" | ".join(LAYOUTS)} |
-| --- |{" --- |" * len(LAYOUTS)}
+| `model_type` | {" | ".join([*LAYOUTS, *OPTIONS])} |
+| --- |{" --- |" * (len(LAYOUTS) + len(OPTIONS))}
 {chr(10).join(rows)}
 """)
 
@@ -184,14 +209,15 @@ def main(chosen):
     found = defaultdict(list)
     with tempfile.TemporaryDirectory() as root:
         unsaved = {name: save(name, f"{root}/{name}") for name in chosen or names()}
-        for layout in LAYOUTS:
+        for title in (*LAYOUTS, *OPTIONS):
+            layout = title if title in LAYOUTS else "tp=2"
             with raypar.launch(layout, device="cpu", collective_timeout=60) as world:
                 world.run(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
                 for name, why in unsaved.items():
-                    found[name].append(why or outcome(world, name, f"{root}/{name}"))
+                    found[name].append(why or outcome(world, name, f"{root}/{name}", OPTIONS.get(title, {})))
                     if found[name][-1] != "right":
-                        print(f"{name} at {layout}: {found[name][-1]}", flush=True)
-    right = sum(set(each) == {"right"} for each in found.values())
+                        print(f"{name}, {title}: {found[name][-1]}", flush=True)
+    right = sum(set(each[: len(LAYOUTS)]) == {"right"} for each in found.values())
     wrong = sum(any(each.startswith("WRONG") for each in outcomes) for outcomes in found.values())
     print(f"Of {len(found)} architectures, {right} are right on every layout, and {wrong} are wrong on some.")
     if not chosen:

@@ -1,11 +1,16 @@
-"""Fine-tune a language model on a text file. It survives a failed step or a lost rank, and resumes under any layout.
+"""Fine-tune a language model on text or chats. It survives a failed step or a lost rank, and resumes under any layout.
 
-python deploy/jobs/finetune.py FILE [--layout tp=2,pp=2] [--steps 20] [--out finetuned]
+python deploy/jobs/finetune.py FILE [--layout tp=2,pp=2] [--steps 20] [--lora] [--out finetuned]
 
-OUT/checkpoint is where it resumes from. OUT/model is the result, for generate.py or transformers.
+FILE is plain text, or JSON lines with a chat on each, of which the assistant's turns are learnt:
+{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good morning."}]}
+
+OUT/checkpoint is where it resumes from. OUT/model is the result, for generate.py or transformers. With --lora, which
+needs PEFT, OUT/adapter has the adapter alone.
 """
 
 import argparse
+import importlib.util
 import sys
 import zlib
 from collections.abc import Iterator
@@ -14,22 +19,33 @@ from typing import Any
 
 import torch
 import transformers
+from chats import IGNORED, Chat, has_chats, read_chats
 from texts import read_text
+from torch.nn.utils.rnn import pad_sequence
 
 import raypar
 from raypar import nn
 
 MOST_FAILURES = 3
 TOLERANCE = 1e-3
+Batch = dict[str, torch.Tensor]
+Data = torch.Tensor | list[Chat]  # A text's tokens, or chats.
 
 
 class Trainer:
     """One instance on every rank. `restart()` builds it again, and so it goes on from the last checkpoint."""
 
-    def __init__(self, name: str, lr: float, microbatches: int | None, checkpoint: Path, task: str) -> None:
+    def __init__(
+        self, name: str, lr: float, microbatches: int | None, checkpoint: Path, task: str, lora: int = 0
+    ) -> None:
         self.model = nn.from_pretrained(name, dtype=torch.float32).train()
         self.pipeline = nn.pipeline(self.model, microbatches=microbatches)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, fused=True)
+        if lora:
+            import peft
+
+            config = peft.LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear", task_type="CAUSAL_LM")
+            self.model = peft.get_peft_model(self.model, config)
+        self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=lr, fused=True)
         self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "stepping", True))
         self.checkpoint = checkpoint
         self.task = task
@@ -41,11 +57,11 @@ class Trainer:
             self.task = extra.get("task", task)  # A checkpoint that does not say is taken to be of this one.
 
     @raypar.split(join="list")  # Each replica gets its share of the rows, and returns the loss over all of them.
-    def step(self, rows: torch.Tensor, fail: bool = False) -> float:
+    def step(self, batch: Batch, fail: bool = False) -> float:
         if fail and raypar.current().rank == raypar.current().world_size - 1:
             raise RuntimeError("--fail-step asked for this.")
         self.optimizer.zero_grad()
-        loss = self.pipeline.step({"input_ids": rows})
+        loss = self.pipeline.step(batch)
         nn.clip_grad_norm(self.model, 1.0)
         self.optimizer.step()
         self.done = self.done + 1
@@ -69,22 +85,49 @@ class Trainer:
     def save(self) -> None:
         nn.save(self.checkpoint, self.model, self.optimizer, extra={"done": self.done, "task": self.task})
 
-    def export(self, folder: Path) -> None:
-        nn.export(folder, self.model)
+    def export(self, folder: Path, merge: bool = False) -> None:
+        nn.export(folder, self.model, merge=merge)
 
 
-def batch_of(step: int, tokens: torch.Tensor, args: argparse.Namespace) -> torch.Tensor:
-    """Windows of the text that depend on the step alone, so that a resumed run sees what an unbroken one would."""
-    windows = tokens.unfold(0, min(args.length, len(tokens)), 1)
-    return windows[torch.randint(len(windows), (args.batch_size,), generator=torch.Generator().manual_seed(step))]
+def batch_of(step: int, data: Data, args: argparse.Namespace) -> Batch:
+    """Rows that depend on the step alone, so that a resumed run sees what an unbroken one would."""
+    rows = data if isinstance(data, list) else data.unfold(0, min(args.length, len(data)), 1)
+    chosen = torch.randint(len(rows), (args.batch_size,), generator=torch.Generator().manual_seed(step))
+    if not isinstance(rows, list):
+        return {"input_ids": rows[chosen], "labels": rows[chosen]}
+    # Padding comes last, so no token attends to it.
+    ids, labels = ([torch.tensor(rows[at][field]) for at in chosen] for field in range(2))
+    return {"input_ids": pad_sequence(ids, True), "labels": pad_sequence(labels, True, IGNORED)}
 
 
-def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
+def read_data(args: argparse.Namespace, tokenizer: Any) -> Data:
+    text = read_text(args.file)
+    if not has_chats(text):
+        args.length = args.length or 64
+        tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+        if len(tokens) < 2 or not text.strip():
+            raise ValueError(f"{args.file} has no text to learn from.")
+        print(f"Read {len(tokens):,} tokens of plain text.")
+        return tokens
+    length = args.length or 1024
+    whole = read_chats(args.file, text, tokenizer)
+    chats = [Chat(ids[:length], labels[:length]) for ids, labels in whole if set(labels[1:length]) - {IGNORED}]
+    if not chats:
+        raise ValueError(f"No chat in {args.file} has an answer within its first {length} tokens. Raise --length.")
+    longer = sum(len(each.ids) > length for each in whole)
+    print(
+        f"Read {len(whole):,} chats. {longer:,} are cut at {length} tokens, {len(whole) - len(chats):,} before any answer."
+    )
+    return chats
+
+
+def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
+    tokens = torch.tensor([each for chat in data for each in chat.ids]) if isinstance(data, list) else data
     losses = {}
     failures = 0
     with raypar.launch(args.layout, device=args.device, ranks_per_gpu=args.ranks_per_gpu) as world:
         task = f"{len(tokens):,} tokens with checksum {zlib.crc32(tokens.numpy().tobytes()):08x}"
-        trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint", task)
+        trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora)
         if trainer.saved_task() != task:
             raise raypar.UsageError(
                 f"{args.out} has a run on another text than {args.file}. Choose a new --out. "
@@ -96,13 +139,17 @@ def train(tokens: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
             try:
                 done = trainer.steps_done()
                 print(f"Starting after step {done} on {args.layout}, pids {[each.pid for each in world.ranks]}")
+                if args.lora and not done:
+                    trainer.export(args.out / "first-adapter")  # For --check, which must start from the same.
                 for step in range(done + 1, args.steps + 1):
                     fail = step == args.fail_step and not failures
-                    losses[step] = trainer.step(batch_of(step, tokens, args), fail)[0]
+                    losses[step] = trainer.step(batch_of(step, data, args), fail)[0]
                     if step % args.save_every == 0 or step == args.steps:
                         trainer.save()
                     print(f"step {step} loss {losses[step]:.5f}")
-                trainer.export(args.out / "model")
+                trainer.export(args.out / "model", merge=bool(args.lora))
+                if args.lora:
+                    trainer.export(args.out / "adapter")
                 return losses
             except (raypar.RankError, raypar.RankDied) as error:
                 if (failures := failures + 1) > MOST_FAILURES:
@@ -123,12 +170,15 @@ def has_its_weights(trainer: Any, error: Exception) -> bool:
         return False
 
 
-def train_in_one_process(tokens: torch.Tensor, args: argparse.Namespace) -> Iterator[float]:
+def train_in_one_process(data: Data, args: argparse.Namespace) -> Iterator[float]:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    if args.lora:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, args.out / "first-adapter", is_trainable=True)
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
     for step in range(1, args.steps + 1):
-        rows = batch_of(step, tokens, args)
-        loss = model(input_ids=rows, labels=rows).loss
+        loss = model(**batch_of(step, data, args)).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -148,31 +198,33 @@ def main() -> int:
     parser.add_argument("--save-every", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--microbatches", type=int)
-    parser.add_argument("--length", type=int, default=64, help="tokens in a row")
+    parser.add_argument("--length", type=int, help="tokens in a row; by default 64 of a text, and up to 1024 of a chat")
+    parser.add_argument("--lora", action="store_true", help="train only an adapter on each linear layer")
+    parser.add_argument("--lora-rank", type=int, default=8)
     parser.add_argument("--lr", type=float, default=1e-4, help="a resumed run keeps its checkpoint's")
     parser.add_argument("--fail-step", type=int, help="make one rank fail once in this step, to see the recovery")
     parser.add_argument("--check", action="store_true", help="train in one process too, and compare the losses")
     args = parser.parse_args()
-    for name, least in (("steps", 1), ("save_every", 1), ("batch_size", 1), ("length", 2)):
-        if getattr(args, name) < least:
+    for name, least in (("steps", 1), ("save_every", 1), ("batch_size", 1), ("length", 2), ("lora_rank", 1)):
+        if getattr(args, name) is not None and getattr(args, name) < least:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
+    if args.lora and not importlib.util.find_spec("peft"):
+        parser.error("--lora needs PEFT: pip install peft")
+    args.lora = args.lora_rank if args.lora else 0
     transformers.logging.disable_progress_bar()
     try:
-        text = read_text(args.file)
         args.layout = raypar.Layout.parse(args.layout)
         args.out = args.out.absolute()
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        data = read_data(args, tokenizer)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
-    if len(tokens) < 2 or not text.strip():
-        parser.error(f"{args.file} has no text to learn from.")
-    losses = train(tokens, args)
+    losses = train(data, args)
     tokenizer.save_pretrained(args.out / "model")
     print(f"Wrote {args.out / 'model'}")
     if not args.check or not losses:
         return 0
-    expected = dict(enumerate(train_in_one_process(tokens, args), 1))
+    expected = dict(enumerate(train_in_one_process(data, args), 1))
     difference = max(abs(loss - expected[step]) for step, loss in losses.items())
     print(f"Largest difference from one process's losses: {difference:.1e} (limit {TOLERANCE:.0e})")
     return 0 if difference < TOLERANCE else 1

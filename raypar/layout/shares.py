@@ -45,6 +45,10 @@ def weighted_bounds(weights: Sequence[float], parts: int) -> list[tuple[int, int
     return list(itertools.pairwise(edges(enough)))
 
 
+def share_sizes(count: int, parts: int) -> list[int]:
+    return [stop - start for start, stop in share_bounds(count, parts)]
+
+
 def partition_layers(n: int, pp: int, vpp: int | None = None) -> list[list[range]]:
     """Give each of `n` layers one owner. The result has, for each stage, the layers of each of its `vpp` chunks.
 

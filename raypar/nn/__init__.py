@@ -10,7 +10,9 @@ from raypar.nn.layers.loss import vocab_cross_entropy
 from raypar.nn.models.pretrained import from_pretrained
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.training.gradients import clip_grad_norm, reduce_gradients
+from raypar.nn.training.optimizing import optimizer
 from raypar.nn.training.pipelining import Pipeline, pipeline
+from raypar.nn.training.scoring import logprobs
 from raypar.nn.weights.checkpoint import load, save
 from raypar.nn.weights.exporting import export
 from raypar.nn.weights.transfer import reshard
@@ -30,6 +32,8 @@ __all__ = [
     "gather_sequence",
     "generate",
     "load",
+    "logprobs",
+    "optimizer",
     "partition_layers",
     "pipeline",
     "reduce_gradients",

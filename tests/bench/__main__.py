@@ -9,7 +9,18 @@ import sys
 
 from tests import loopback
 
-NAMES = ("layouts", "planning", "scale", "launching", "collectives", "overhead", "calls", "models", "serving")
+NAMES = (
+    "layouts",
+    "planning",
+    "scale",
+    "launching",
+    "collectives",
+    "overhead",
+    "calls",
+    "models",
+    "training",
+    "serving",
+)
 
 
 def main():

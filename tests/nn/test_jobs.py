@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -37,6 +38,46 @@ def test_finetuning_refuses_the_checkpoint_of_another_text(local_ray, tmp_path):
     assert python(*job, env=this_ray()).returncode == 0
     other = python(job[0], ROOT / "LICENSE", *job[2:], env=this_ray())
     assert other.returncode == 1 and "has a run on another text" in other.stderr
+
+
+CHAT = [
+    {"role": "user", "content": "Say assistant."},
+    {"role": "assistant", "content": "assistant"},
+    {"role": "user", "content": "And in French?"},
+    {"role": "assistant", "content": "Ça se dit\u2028pareil."},
+]
+
+
+def test_only_the_assistants_turns_of_a_chat_are_learnt(monkeypatch):
+    monkeypatch.syspath_prepend(JOBS)
+    import chats
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    text = f"\n{json.dumps({'messages': CHAT}, ensure_ascii=False)} \n\n{json.dumps(CHAT)}"
+    assert chats.has_chats(text) and not chats.has_chats('He played the "role" well.')
+    first, second = chats.read_chats("file", text, tokenizer)
+    assert first == second
+    learnt = tokenizer.decode([each for each in first.labels if each != -100])
+    assert learnt == "assistant<|im_end|>Ça se dit\u2028pareil.<|im_end|>"
+    for wrong, why in (
+        ("{", "Expecting"),
+        ("{}", "no list"),
+        (json.dumps(CHAT[:1]), "no message"),
+        ('[{"role": 1}]', "1 is not"),
+    ):
+        with pytest.raises(ValueError, match=f"file, line 5: .*{why}"):
+            chats.read_chats("file", f"{text}\n{wrong}", tokenizer)
+
+
+@pytest.mark.long
+def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path):
+    job = job_in(tmp_path)
+    job[1] = tmp_path / "chats.jsonl"
+    job[1].write_text("\n".join(json.dumps({"messages": each}) for each in (CHAT, CHAT[:2])))
+    for layout, steps in (("tp=2,pp=2", 3), ("dp=2", 5)):
+        ran = python(*job, "--lora", "--length", "60", "--layout", layout, "--steps", steps, env=this_ray())
+        assert ran.returncode == 0 and "Largest difference" in ran.stdout, ran.stderr
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
 def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_path):

@@ -127,9 +127,9 @@ def _checking_fsdp(original: Callable[..., None]) -> Callable[..., None]:
 
 def _require_replicas(title: str, ranks: list[int], axes: set[str], module: nn.Module, remedy: str) -> None:
     layout = rank_of(module)._geometry
-    for axis in sorted(axes):
+    for axis in sorted(axes | {"ep"} if "etp" in axes else axes):
         if len({getattr(layout.coords(rank), axis) for rank in ranks}) > 1:
-            advice = "Use raypar.nn.reduce_gradients." if axis == "ep" else f"Pass {remedy}."
+            advice = "Use raypar.nn.reduce_gradients." if axis in ("ep", "etp") else f"Pass {remedy}."
             raise UsageError(f"{title} would take ranks that hold different parts, over {axis}, for replicas. {advice}")
 
 
@@ -139,7 +139,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
     name = type(optimizer).__name__
     if _BY_MODEL.search(name) or _BY_MATRIX.search(name):
         axes = parts.axes_of([group["params"] for group in optimizer.param_groups])
-        if "tp" in axes or (axes and _BY_MODEL.search(name)):
+        if "tp" in axes or "etp" in axes or (axes and _BY_MODEL.search(name)):
             raise UsageError(
                 f"{name} is not elementwise, so its step on a part of a model is not one process's. "
                 "Use an optimizer such as AdamW or SGD, or a layout of dp alone."

@@ -32,15 +32,16 @@ class Held(NamedTuple):
     shard: Shard | None = None
     names: tuple[str, ...] = ()  # More than one if it is tied. The first is the one that it is stored under.
     is_expert: bool = False
+    within: Block | None = None  # For a slice of a parameter, as an optimizer holds: where it starts, and in what.
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.shard.shape if self.shard else tuple(self.tensor.shape)
+        return self.shard.shape if self.shard else tuple((self.within.data if self.within else self.tensor).shape)
 
     def blocks(self, owned: bool = False) -> list[Block]:
         """With `owned`, the blocks of any two ranks are either the same or apart."""
         data = self.tensor.detach()
-        offsets = (0,) * self.tensor.ndim
+        offsets = self.within.offsets if self.within else (0,) * self.tensor.ndim
         if is_dtensor(data):
             from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -48,7 +49,9 @@ class Held(NamedTuple):
             offsets = compute_local_shape_and_global_offset(spread.shape, spread.device_mesh, spread.placements)[1]
             data = spread.to_local()
         if self.shard is None:
-            return [Block(tuple(offsets), data)] if data.numel() or not self.tensor.numel() else []
+            return [Block(tuple(offsets), data)] if data.numel() or 0 in self.shape else []
+        if self.shard.experts:
+            offsets = (self.shard.experts[0] + offsets[0], *offsets[1:])
         dim = self.shard.dim
         found = []
         for (start, stop), at in self.shard.pieces(owned):

@@ -110,6 +110,14 @@ def gather(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup, 
     return paired(tensor, lambda each: gathered(each, dim, sizes, group), back)
 
 
+def split(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Forward: a copy of this rank's slice of a replicated tensor, so that the whole can be freed. Backward: `gathered`."""
+    start, size = sum(sizes[: group.rank()]), sizes[group.rank()]
+    return paired(
+        tensor, lambda each: each.narrow(dim, start, size).clone(), lambda grad: gathered(grad, dim, sizes, group)
+    )
+
+
 def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: ProcessGroup) -> Tensor:
     """Send `sent[i]` rows to rank i, and take `received[i]` from it. Backward: the way back."""
 

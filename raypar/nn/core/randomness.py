@@ -66,9 +66,16 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the default generators for a block, and put them back after it."""
+    with same_draws_again(device):
+        for each in default_generators(device):
+            each.manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def same_draws_again(device: torch.device) -> Iterator[None]:
+    """Put the default generators back after a block."""
     states = [each.get_state() for each in default_generators(device)]
-    for each in default_generators(device):
-        each.manual_seed(seed)
     try:
         yield
     finally:

@@ -56,11 +56,11 @@ def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Ag
 def _compare(held: Mapping[str, Held], me: Rank) -> tuple[dict[str, tuple[int, int]], set[str]]:
     """Two ranks that disagree on each key that any do; and the keys of which this rank is the first to hold a block."""
     own = {
-        (key, block.offsets): _Print(checksum(block.data), sketch(block.data).tolist())
+        (key, (block.offsets, tuple(block.data.shape))): _Print(checksum(block.data), sketch(block.data).tolist())
         for key, each in held.items()
         for block in each.blocks()
     }
-    first: dict[tuple[str, tuple[int, ...]], tuple[int, _Print]] = {}
+    first: dict[object, tuple[int, _Print]] = {}
     first_replica: dict[object, tuple[int, _Print]] = {}
     differing: dict[str, tuple[int, int]] = {}
     for rank, prints in enumerate(ops.all_objects(own, me.group())):

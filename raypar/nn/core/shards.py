@@ -1,4 +1,4 @@
-"""Which slices of a tensor each rank of a tp group holds."""
+"""Which slices of a tensor each rank of a tp or etp group holds."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class Shard:
     shape: tuple[int, ...]
     dim: int
     spans: Spans
-    index: int  # This rank, in its tp group.
+    index: int  # This rank, in its group.
+    experts: Span | None = None  # Of stacked experts, this ep rank's along dim 0. The group is then etp.
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -55,12 +56,11 @@ class Shard:
                 at += span[1] - span[0]
 
     def cut(self, whole: nn.Parameter) -> nn.Parameter:
-        parts = [whole.detach().narrow(self.dim, start, stop - start) for start, stop in self.spans[self.index]]
-        shape = list(whole.shape)
+        own = whole.detach() if self.experts is None else whole.detach()[slice(*self.experts)]
+        parts = [own.narrow(self.dim, start, stop - start) for start, stop in self.spans[self.index]]
+        shape = list(own.shape)
         shape[self.dim] = self.sizes[self.index]
-        return nn.Parameter(
-            whole.new_empty(shape) if whole.is_meta else torch.cat(parts, self.dim), whole.requires_grad
-        )
+        return nn.Parameter(own.new_empty(shape) if own.is_meta else torch.cat(parts, self.dim), whole.requires_grad)
 
 
 def shards_of(module: nn.Module) -> dict[str, Shard]:

@@ -34,7 +34,7 @@ def dispatch(tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
 
     Each ep rank has a contiguous share of the experts, and gets their tokens as the result's `inputs`.
     """
-    return _dispatch(tokens, choices, experts, current())
+    return dispatch_as(current(), tokens, choices, experts)
 
 
 def combine(outputs: Sequence[Tensor], dispatched: Dispatched, weights: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Experts(nn.ModuleDict):
         self.count = count
         self._raypar_experts = True
         seed = draw_seed(me.generator(*DENSE_AXES))
-        for number in range(*_bounds(count, me)[me.coords.ep]):
+        for number in range(*expert_bounds(count, me)[me.coords.ep]):
             with seeded(seed + number, me.device):
                 self[str(number)] = make(number)
         if me._geometry.ep > 1:
@@ -71,24 +71,24 @@ class Experts(nn.ModuleDict):
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """Each token's weighted sum of its chosen experts' outputs. An expert with no tokens runs on none."""
-        dispatched = _dispatch(tokens, choices, self.count, self._raypar_rank)
+        dispatched = dispatch_as(self._raypar_rank, tokens, choices, self.count)
         return combine([self[str(number)](rows) for number, rows in dispatched.inputs.items()], dispatched, weights)
 
 
-def _bounds(experts: int, me: Rank) -> list[tuple[int, int]]:
+def expert_bounds(experts: int, me: Rank) -> list[tuple[int, int]]:
     if experts < me._geometry.ep:
         raise UsageError(f"{experts} experts cannot be shared among ep={me._geometry.ep} ranks. Use a smaller ep.")
     return share_bounds(experts, me._geometry.ep)
 
 
-def _dispatch(tokens: Tensor, choices: Tensor, experts: int, me: Rank) -> Dispatched:
+def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
     if tokens.shape[:-1] != choices.shape[:-1] or choices.is_floating_point():
         raise UsageError(
             f"Tokens of {list(tokens.shape)} need whole-number choices of {[*tokens.shape[:-1], 'k']}, "
             f"not {choices.dtype} of {list(choices.shape)}."
         )
     flat = choices.flatten()
-    bounds = _bounds(experts, me)
+    bounds = expert_bounds(experts, me)
     group = me.group("ep")
     own = range(*bounds[me.coords.ep])
     wrong = host.outside(flat, experts)

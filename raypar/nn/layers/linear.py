@@ -108,6 +108,7 @@ class ColumnLinear(Sharded):
         self._options: dict[str, Any] = {"unit": unit, "parts": parts, "heads": heads, "gather": gather}
         self.entrance = Entrance()
         self.units: list[int] = []  # Of each part, in this rank's output.
+        self._whole_units = counts
         order: list[int] = []
         for count in counts:
             own = even_groups(units_needed(count, heads, me._geometry.tp)[me.coords.tp])
@@ -121,10 +122,14 @@ class ColumnLinear(Sharded):
             self.check_input(input)
         output = self.local(input)
         if self.gather:
-            return ops.gather(output, -1, shards_of(self)["weight"].sizes, self._raypar_rank.group("tp"))
+            return self.gathered(output)
         if self.dice is not None and self.training:
             self.dice.enter_sharded()
         return output
+
+    def gathered(self, output: Tensor) -> Tensor:
+        """All outputs, from each rank's `local` ones."""
+        return ops.gather(output, -1, shards_of(self)["weight"].sizes, self._raypar_rank.group("tp"))
 
     def _alike(self, linear: nn.Module) -> ColumnLinear:
         """Shard another layer that has as many outputs, in the same way."""

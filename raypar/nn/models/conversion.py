@@ -19,7 +19,7 @@ class ConvertedFiles(TensorFiles):
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         self._files = files
-        self._model = model
+        self._model = model  # Some converters read its sizes, so it must stay whole.
         self._renamed: dict[str, str] = {}
         self._converters: dict[str, Any] = {}  # By the first tensor that each makes.
         self._first_of: dict[str, str] = {}

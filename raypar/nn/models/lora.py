@@ -40,11 +40,21 @@ def without_peft(model: Any) -> Any:
 @functools.cache
 def admit_peft() -> None:
     guards.wrap("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", _on_whole_layers)
+    guards.wrap("peft.tuners.lora.layer", "ParamWrapper.__init__", _refusing_sharded_experts)
+
+
+def _refusing_sharded_experts(original: Callable[..., None]) -> Callable[..., None]:
+    def start(self: Any, base_layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if shards_of(base_layer):
+            raise UsageError("LoRA cannot adapt sharded experts. List other target_modules, such as q_proj and v_proj.")
+        original(self, base_layer, *args, **kwargs)
+
+    return start
 
 
 def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
     def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        if not parts.axes_of(model) & {"tp", "pp"}:
+        if not parts.axes_of(model) & {"tp", "pp", "ep", "etp"}:
             return original(tuner, model, adapter_name, *args, **kwargs)
         _require_plain_lora(tuner.peft_config[adapter_name], model)
         me = rank_of(model)

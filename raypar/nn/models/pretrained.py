@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import warnings
@@ -17,6 +18,7 @@ from raypar.nn.core.inventory import inventory, slots_by_tensor
 from raypar.nn.core.randomness import seeded
 from raypar.nn.models.conversion import ConvertedFiles
 from raypar.nn.models.families import Plan, base_prefix, family_of
+from raypar.nn.models.published import experts_plan
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.models.tensor_files import TensorFiles
@@ -33,16 +35,20 @@ def from_pretrained(
     kind: Any = None,
     dtype: torch.dtype | str | None = None,
     plan: Plan | None = None,
+    sequence_parallel: bool = False,
+    check: bool = True,
     revision: str | None = None,
     **settings: Any,
 ) -> Any:
-    """Load a model from the Hugging Face hub or a folder, sharded over tp and pp, on this rank's device, in eval mode.
+    """Load a model from the Hugging Face hub or a folder, sharded over tp, ep and pp, on this rank's device, in eval mode.
 
     Args:
         name: The model's name or folder. Its weights must be safetensors.
         kind: A class of transformers, such as `AutoModelForSequenceClassification`. By default, the saved model's.
         dtype: By default, the saved model's.
         plan: As for `tensor_parallel`.
+        sequence_parallel: Likewise.
+        check: Likewise.
         revision: A branch, tag or commit on the hub.
         settings: Changes to the model's config, such as `num_labels=3` or `attn_implementation="eager"`; and
             transformers' `subfolder`, `variant`, `cache_dir`, `token`, `local_files_only`, `force_download`, `proxies`
@@ -63,12 +69,12 @@ def from_pretrained(
     remote = {key: settings[key] for key in ["trust_remote_code"] if key in settings and hasattr(kind, "from_config")}
     model = _skeleton(kind, config, dtype=wanted, **remote)
     _keep_in_float32(model, wanted)
-    files = ConvertedFiles(files, model)
+    files = ConvertedFiles(files, copy.deepcopy(model))
     _untie_unequal(model, name, files)
     keys = {each: _key(held.names, files.homes, base_prefix(model)) for each, held in inventory(model).items()}
     _start_new_head(model, name, [each for each, key in keys.items() if key is None])
-    if me._geometry.tp > 1:
-        tensor_parallel(model, plan)
+    if me._geometry.tp > 1 or experts_plan(model):
+        tensor_parallel(model, plan, sequence_parallel=sequence_parallel, check=check)
     if me._geometry.pp > 1 or family_of(model):
         stages_of(model)
     _allocate(model, me.device)

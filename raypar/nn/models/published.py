@@ -16,6 +16,8 @@ from typing import Any
 from torch import nn
 
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
+from raypar.nn.layers.stacked import StackedExperts, can_shard
+from raypar.rank.state import current
 
 _NORM = "replicated_with_grad_allreduce"
 _PROJECTIONS = {"q_proj", "k_proj", "v_proj"}
@@ -28,7 +30,7 @@ def published_plan(model: Any, tp: int) -> dict[str, Any]:
     styles = getattr(model.config, "base_model_tp_plan", None) or {}
     paths = {module: path for path, module in model.named_modules()}
     blocks: defaultdict[nn.Module, dict[str, str]] = defaultdict(dict)
-    for path, module in model.base_model.named_modules():
+    for path, module in _base_of(model).named_modules():
         for name, _ in module.named_children():
             own = f"{path}.{name}".lstrip(".")
             for pattern, style in styles.items():
@@ -41,12 +43,41 @@ def published_plan(model: Any, tp: int) -> dict[str, Any]:
     return plan | _vocabulary(model, paths) if styles else {}
 
 
+def experts_plan(model: nn.Module) -> dict[str, Any]:
+    """It is empty if the layout leaves experts whole."""
+    layout = current()._geometry
+    is_spread = layout.ep * layout._size("etp") > 1
+    return {path: StackedExperts for path, each in model.named_modules() if is_spread and can_shard(each)}
+
+
+def is_transformers_own(model: nn.Module) -> bool:
+    """`make test-models` tries these, and no remote code."""
+    return type(model).__module__.startswith("transformers.models.")
+
+
+def logits_are_elementwise(model: Any) -> bool:
+    """Whether the model only scales or caps its head's outputs, so that it can do so on a part of the vocabulary."""
+    config = model.config.get_text_config()
+    return is_transformers_own(model) and bool(config.base_model_tp_plan) and not hasattr(config, "unpadded_vocab_size")
+
+
+def keeps_documents_apart(model: Any) -> bool:
+    """Whether tokens meet only in attention whose mask follows `position_ids`."""
+    return True
+
+
 def fit_heads(model: nn.Module) -> None:
     """Tell each attention whose heads are shared out how many query heads a key-value head serves on this rank."""
     blocks: Iterable[Any] = model.modules()
     for block in blocks:
         if isinstance(query := block._modules.get("q_proj"), ColumnLinear) and not query.gather:
             block.num_key_value_groups = query.units[0] // block.k_proj.units[0]
+
+
+def _base_of(model: Any) -> nn.Module:
+    """Llama 4's `base_model_prefix` names no child."""
+    base: nn.Module = model.base_model if model.base_model is not model else getattr(model, "model", model)
+    return base
 
 
 def _attention(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | None:

@@ -2,73 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from raypar.errors import UsageError, describe_exception
+from raypar.errors import RayparError, UsageError, describe_exception
 from raypar.layout.shares import partition_layers
 from raypar.nn.core import guards
 from raypar.nn.core.inventory import rank_of, slots_by_tensor
-from raypar.nn.models.families import base_prefix, family_of, is_transformers
 from raypar.nn.models.lora import admit_peft
-
-
-class Elsewhere(nn.Module):
-    """In the place of a module that another stage holds, so that all others keep their names."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise UsageError("This rank holds one stage of the model. Run it through nn.pipeline(model) or nn.generate.")
-
-
-class _Skip(nn.Module):
-    def __init__(self, nothing: Tensor | None) -> None:
-        super().__init__()
-        self._nothing = nothing
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _input_of(args, kwargs) if self._nothing is None else self._nothing
-
-
-class _Enter(nn.Module):
-    """Gives a stage's first layer the last stage's output, whatever the model has made of the skipped layers'."""
-
-    def __init__(self, layer: Any, hidden: Tensor) -> None:
-        super().__init__()
-        self._call = functools.partial(layer, hidden)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args[1:], **{name: each for name, each in kwargs.items() if name != "hidden_states"})
-
-
-def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return args[0] if args else kwargs["hidden_states"]
-
-
-class _Feed(nn.Module):
-    """In the place of the embeddings: the first to be called gives the last stage's output, and the rest add nothing."""
-
-    def __init__(self, hidden: Tensor) -> None:
-        super().__init__()
-        self._waiting = [hidden]
-        self._nothing = hidden.new_zeros(())
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            return args[0]  # A skipped dropout passes its input on.
-        return self._waiting.pop() if self._waiting else self._nothing
-
-
-class _Ended(Exception):
-    pass
-
-
-class _End(nn.Module):
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise _Ended(_input_of(args, kwargs))
+from raypar.nn.models.outline import Outline, outline_of, outside
+from raypar.nn.models.placeholders import NOT_HERE, Elsewhere, End, Ended, Enter, Feed, Skip
 
 
 class Stages:
@@ -76,46 +23,45 @@ class Stages:
 
     def __init__(self, model: nn.Module) -> None:
         me = rank_of(model)
-        family = family_of(model)
         self.me = me
         self._stage = me.coords.pp
         self._pp = me._geometry.pp
         vpp = me._geometry.vpp or 1
-        self._unchecked: set[int] | None = None  # Of an unfamiliar model, the chunks that have yet to run.
-        if family is not None:
-            before = [base_prefix(model) + path for path in family.before]
-            layers = base_prefix(model) + family.layers
-        elif isinstance(model, nn.Sequential):
-            before = []
-            layers = ""
-        else:
-            before, layers = _find_layers(model)
-            self._unchecked = set(range(self._pp * vpp))
-        self._title = type(model).__name__
-        self._layers = model.get_submodule(layers)._modules
-        self._before = [_place(model, path) for path in before]
         self.count = self._pp * vpp
-        if len(self._layers) < self.count:
+        self._title = type(model).__name__
+        outline = outline_of(model) or (Outline("") if self.count == 1 else None)
+        if outline is None:
+            raise UsageError(
+                f"raypar cannot find the layers of a {self._title}. Put them in a torch.nn.ModuleList, each taking and "
+                "returning one tensor; or use a layout with pp=1."
+            )
+        self._is_guessed = outline.is_guessed
+        self._unchecked = set(range(self.count) if outline.is_guessed else ())  # The chunks that have yet to run.
+        self._layers: dict[str, Any] = model.get_submodule(outline.layers)._modules
+        self._before = [_place(model, path) for path in outline.before]
+        self._either = [_place(model, path) for path in outline.either]
+        if self.count > max(1, len(self._layers)):
             raise UsageError(f"{len(self._layers)} layers cannot fill {self.count} stages. Use a smaller pp or vpp.")
-        partition = partition_layers(len(self._layers), self._pp, vpp)
+        partition = partition_layers(len(self._layers), self._pp, vpp) if self._layers else [[range(0)]]
         self.chunks = {turn * self._pp + self._stage: each for turn, each in enumerate(partition[self._stage])}
-        paths = [f"{layers}.{key}".lstrip(".") for key in self._layers]
-        homes = {paths[at]: stage for stage, chunks in enumerate(partition) for chunk in chunks for at in chunk}
-        homes |= dict.fromkeys(before, 0)
-        homes |= dict.fromkeys(_rest(model, "", list(homes)), self._pp - 1)
+        paths = [f"{outline.layers}.{key}".lstrip(".") for key in self._layers]
+        homes = {paths[at]: {stage} for stage, chunks in enumerate(partition) for chunk in chunks for at in chunk}
+        homes |= {path: {0} for path in outline.before} | {path: {0, self._pp - 1} for path in outline.either}
+        homes |= {path: {self._pp - 1} for path in outside(model, list(homes))}
 
         self.names: dict[str, tuple[str, ...]] = {}  # All the names of each tied tensor, by any of them.
-        self.tied: dict[str, list[int]] = {}  # For each tied tensor that is on several stages, those stages.
-        for places in (each for each in slots_by_tensor(model).values() if len(each) > 1):
+        self.tied: dict[str, list[int]] = {}  # For each parameter that is on several stages, those stages.
+        for tensor, places in slots_by_tensor(model).items():
             names = tuple(path for path, _, _ in places)
-            self.names |= dict.fromkeys(names, names)
-            stages = {stage for home, stage in homes.items() for name in names if name.startswith(f"{home}.")}
-            if len(stages) > 1:
+            if len(names) > 1:
+                self.names |= dict.fromkeys(names, names)
+            stages = {stage for name in names for stage in _home_of(name, homes) or range(self._pp)}
+            if len(stages) > 1 and isinstance(tensor, nn.Parameter):
                 self.tied[names[0]] = sorted(stages)
         self.like = {name: _like(model, name) for name in self.tied}
-        for path, stage in homes.items():
-            if stage != self._stage:
-                model.set_submodule(path, Elsewhere())
+        for path, stages in homes.items():
+            if self._stage not in stages:
+                model.set_submodule(path, Elsewhere(model.get_submodule(path)))
         vars(model).update(_raypar_stages=self, _raypar_rank=me)
         if self._pp > 1:
             guards.protect(model, "pp")
@@ -128,35 +74,39 @@ class Stages:
         """Call `forward` so that only this chunk runs, from `hidden`. Returns its last layer's output, or the model's."""
         if self.count == 1:
             return forward()
-        own = self.chunks[chunk]
-        keys = list(self._layers)
-        # An unfamiliar model gets NaN in the place of what other stages compute, so that any use of it shows.
-        nothing = None if hidden is None or self._unchecked is None else torch.full_like(hidden, torch.nan)
-        layers = {**dict.fromkeys(keys[: own.start], _Skip(nothing)), **dict.fromkeys(keys[own.stop :], _End())}
-        changes = [(self._layers, layers)]
-        if hidden is not None and self._before:
-            feed = _Feed(hidden if nothing is None else nothing)
-            changes += [(table, {key: feed}) for table, key in self._before]
-            layers[keys[own.start]] = _Enter(self._layers[keys[own.start]], hidden)
+        changes = self._placeholders(self.chunks[chunk], hidden)
         saved = [(table, dict(table)) for table, _ in changes]
         try:
             for table, change in changes:
                 table.update(change)
             output = forward()
-        except _Ended as ended:
+        except Ended as ended:
             output = ended.args[0]
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            if chunk in (self._unchecked or ()) and not isinstance(error, UsageError):
-                raise self._entangled(f"running one stage gave {describe_exception(error)}") from error
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            if chunk in self._unchecked and (why := _fault_of_the_cut(error)):
+                raise self._entangled(why) from error
             raise
         finally:
             for table, before in saved:
                 table.update(before)
-        if self._unchecked and chunk in self._unchecked:
+        if chunk in self._unchecked:
             if hidden is not None and hidden.isfinite().all() and _first_tensor(output).isnan().any():
                 raise self._entangled("its layers use more of the earlier ones' work than their last output")
             self._unchecked.remove(chunk)
         return output
+
+    def _placeholders(self, own: range, hidden: Tensor | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """Modules' tables of children, and what to put in them."""
+        keys = list(self._layers)
+        # An unfamiliar model gets NaN in the place of what other stages compute, so that any use of it shows.
+        nothing = torch.full_like(hidden, torch.nan) if hidden is not None and self._is_guessed else None
+        layers: dict[str, nn.Module] = {key: Skip(self._layers[key], nothing) for key in keys[: own.start]}
+        layers |= {key: End(self._layers[key]) for key in keys[own.stop :]}
+        if hidden is None or not (self._before or self._is_guessed):
+            return [(self._layers, layers)]
+        first = layers[keys[own.start]] = Enter(self._layers[keys[own.start]], hidden)
+        absent = self._before + [(table, key) for table, key in self._either if isinstance(table[key], Elsewhere)]
+        return [(self._layers, layers), *((table, {key: Feed(table[key], hidden, first)}) for table, key in absent)]
 
     def _entangled(self, why: str) -> UsageError:
         return UsageError(f"A {self._title} cannot be cut into stages: {why}. Use a layout with pp=1.")
@@ -167,19 +117,20 @@ def _first_tensor(output: Any) -> Tensor:
     return tensor
 
 
-def _find_layers(model: Any) -> tuple[list[str], str]:
-    """The paths of the embeddings and of the list of layers, in one of transformers' models."""
-    if is_transformers(model) and not model.config.is_encoder_decoder:
-        paths = {module: path for path, module in model.named_modules()}
-        lists = [each for each in model.base_model.children() if isinstance(each, nn.ModuleList) and len(each)]
-        if lists:
-            return [paths[model.get_input_embeddings()]], paths[
-                max(lists, key=lambda each: len(list(each.parameters())))
-            ]
-    raise UsageError(
-        f"raypar cannot find the layers of a {type(model).__name__}. "
-        "Put its parts in a torch.nn.Sequential, each taking and returning one tensor."
-    )
+def _fault_of_the_cut(error: Exception) -> str | None:
+    """Why a stage's first run failed, unless the placeholders cannot be the cause."""
+    if str(error) == NOT_HERE:
+        return "it calls its modules in another order than it makes them"
+    if isinstance(error, RayparError | torch.OutOfMemoryError | dist.DistError):
+        return None
+    return f"running one stage gave {describe_exception(error)}"
+
+
+def _home_of(name: str, homes: dict[str, set[int]]) -> set[int] | None:
+    """None for a parameter of a module that all stages have."""
+    while name and name not in homes:
+        name = name.rpartition(".")[0]
+    return homes.get(name)
 
 
 def stages_of(model: nn.Module) -> Stages:
@@ -196,15 +147,3 @@ def _like(model: nn.Module, name: str) -> Tensor:
 def _place(model: nn.Module, path: str) -> tuple[dict[str, Any], str]:
     parent, _, key = path.rpartition(".")
     return model.get_submodule(parent)._modules, key
-
-
-def _rest(module: nn.Module, prefix: str, known: list[str]) -> list[str]:
-    """The modules with parameters that are neither layers nor embeddings. They come after the layers."""
-    found = []
-    for name, child in module._modules.items():
-        if child is not None and (path := prefix + name) not in known:
-            if any(each.startswith(f"{path}.") for each in known):
-                found += _rest(child, f"{path}.", known)
-            elif next(child.parameters(), None) is not None:
-                found.append(path)
-    return found

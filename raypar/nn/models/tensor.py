@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
+import math
 import warnings
 from collections import defaultdict
 from types import MappingProxyType
@@ -11,23 +13,25 @@ from typing import Any, TypeVar
 from torch import nn
 
 from raypar.errors import UsageError, did_you_mean
-from raypar.nn.core import ops
 from raypar.nn.core.inputs import InputCheck
-from raypar.nn.core.inventory import make_equal, slots_by_tensor
+from raypar.nn.core.inventory import inventory, make_equal, slots_by_tensor
 from raypar.nn.core.randomness import Dice, has_dropout
 from raypar.nn.core.shards import mark, shards_of
 from raypar.nn.layers.linear import ColumnLinear, Entrance, RowLinear, Sharded, VocabEmbedding
-from raypar.nn.models import direct_reads
+from raypar.nn.layers.shared import with_gradients_summed
+from raypar.nn.models import direct_reads, verifying
 from raypar.nn.models.families import Plan, Style, family_of, is_transformers, plan_for
 from raypar.nn.models.lora import admit_peft
-from raypar.nn.models.published import fit_heads, published_plan
+from raypar.nn.models.published import experts_plan, fit_heads, is_transformers_own, published_plan
 from raypar.nn.models.sampling import share_generators_in_generate
+from raypar.nn.models.sequence import share_tokens
 from raypar.rank.state import current
 
 M = TypeVar("M", bound=nn.Module)
+NOTABLE_SHARE = 0.05  # Of the parameters. Routers and the like stay whole, and are less.
 
 
-def tensor_parallel(model: M, plan: Plan | None = None) -> M:
+def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bool = False, check: bool = True) -> M:
     """Shard `model` over the tp group, in place, and return it. Its outputs stay whole, and equal on those ranks.
 
     Most of transformers' models need no plan. A plan maps module paths, with `*` for any one name, to:
@@ -37,6 +41,9 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
     - "shared", for a module that stays whole but works on sharded activations, such as a norm over each head;
     - a function from the whole module to the sharded, such as `functools.partial(ColumnLinear, unit=64)`.
 
+    A plan of yours is compared with the whole layers on its first input, unless `check` is False. transformers' experts
+    are shared out over ep and etp. With `sequence_parallel`, the layers' norms and residuals hold a share of the tokens.
+
     Call it on every rank. Where their weights differ over tp, cp or dp, as after an unseeded start, all take the first's.
     """
     me = current()
@@ -44,11 +51,14 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
     if any(shards_of(each) or "_raypar_stages" in vars(each) for each in model.modules()):
         raise UsageError("This model is sharded already. Call tensor_parallel once, and before pipeline.")
     is_published = plan is None and family is None
+    is_trusted = plan is None and is_transformers_own(model)
+    experts = experts_plan(model)
     if plan is None:
         plan = plan_for(model, family) if family else _published(model, me._geometry.tp)
     styles = _matches(model, plan)
     make_equal(model, me, "tp", "cp", "dp")
-    if me._geometry.tp == 1:
+    styles = (styles if me._geometry.tp > 1 else {}) | _matches(model, experts)
+    if not styles:
         return model
     slots = slots_by_tensor(model)
     # Build all before changing any, so that a refused plan leaves the model whole.
@@ -56,6 +66,8 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
     _tie(slots, built)
     for path, (module, _) in styles.items():
         model.set_submodule(path, built[id(module)])
+    if check and not is_trusted:
+        verifying.on_first_input(model, me)
     for parent in model.modules():
         columns = [each for each in parent.children() if isinstance(each, ColumnLinear)]
         entrance = Entrance(len(columns))
@@ -69,7 +81,7 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
             family.fit(layer)
     if is_published:
         fit_heads(model)
-        _warn_of_whole_experts(model)
+        _warn_of_whole_blocks(model)
     if has_dropout(model):
         dice = Dice(me)
         for outer in {model, base}:
@@ -81,41 +93,40 @@ def tensor_parallel(model: M, plan: Plan | None = None) -> M:
         direct_reads.watch(model)
     share_generators_in_generate()
     admit_peft()
+    if sequence_parallel and me._geometry.tp > 1:
+        share_tokens(model, me)
     return model
 
 
 def _published(model: nn.Module, tp: int) -> Plan:
-    if not (plan := published_plan(model, tp) if is_transformers(model) else None):
+    plan = published_plan(model, tp) if is_transformers(model) else {}
+    if not plan and (tp > 1 or not is_transformers(model)):
         raise UsageError(_how_to_plan(model))
     return plan
 
 
-def _warn_of_whole_experts(model: nn.Module) -> None:
-    sizes = [each.numel() for name, each in model.named_parameters() if ".experts." in name]
-    if sizes and not current().rank:
-        warnings.warn(f"The experts' {sum(sizes):,} parameters stay whole on every tp rank.", stacklevel=3)
+def _warn_of_whole_blocks(model: nn.Module) -> None:
+    whole = {
+        name: each.tensor.numel() for name, each in inventory(model).items() if each.tensor.ndim > 1 and not each.shard
+    }
+    if current()._geometry.tp == 1:
+        whole = {name: size for name, size in whole.items() if ".experts." in name}
+    total = sum(math.prod(each.shape) for each in inventory(model).values())
+    if sum(whole.values()) > NOTABLE_SHARE * total and not current().rank:
+        warnings.warn(
+            f"{sum(whole.values()) / total:.0%} of this model cannot be cut for this layout, and stays whole on every "
+            f"rank. The largest part is {max(whole, key=whole.__getitem__)}.",
+            stacklevel=3,
+        )
 
 
 def _vocab(module: nn.Module) -> nn.Module:
     return VocabEmbedding(module) if isinstance(module, nn.Embedding) else ColumnLinear(module, gather=True)
 
 
-def _shared(module: nn.Module) -> nn.Module:
-    vars(module)["_raypar_rank"] = current()
-    module.register_forward_pre_hook(_sum_gradients)
-    return module
-
-
-def _sum_gradients(module: Any, args: Any) -> None:
-    """Hook each parameter at its first use. Loading and FSDP replace them after the plan is applied."""
-    me = module._raypar_rank
-    for parameter in module.parameters():
-        if ops.is_tracked(parameter) and not vars(parameter).get("_raypar_summed"):
-            vars(parameter)["_raypar_summed"] = True
-            parameter.register_hook(lambda grad: ops.summed(grad, me.group("tp")))
-
-
-_STYLES: Any = MappingProxyType({"column": ColumnLinear, "row": RowLinear, "vocab": _vocab, "shared": _shared})
+_STYLES: Any = MappingProxyType(
+    {"column": ColumnLinear, "row": RowLinear, "vocab": _vocab, "shared": with_gradients_summed}
+)
 
 
 def _matches(model: nn.Module, plan: Plan) -> dict[str, tuple[nn.Module, Style]]:
@@ -162,16 +173,24 @@ def _tie(slots: dict[Any, list[tuple[str, nn.Module, str]]], built: dict[int, nn
 
 
 def _how_to_plan(model: nn.Module) -> str:
-    paths = [path for path, each in model.named_modules() if isinstance(each, nn.Linear)]
-    general = list(
-        dict.fromkeys(".".join("*" if word.isdigit() else word for word in each.split(".")) for each in paths)
-    )
-    shown = general if len(general) > 1 else paths
-    first, second = shown[:2] if len(shown) > 1 else ("blocks.*.up", "blocks.*.down")
+    layers = {path: each for path, each in model.named_modules() if isinstance(each, nn.Linear)}
+    general = {
+        ".".join("*" if word.isdigit() else word for word in path.split(".")): each for path, each in layers.items()
+    }
+    shown = general if len(general) > 1 else layers
+    pairs = list(itertools.pairwise(shown))
+    plain = ((a, b) for a, b in pairs if shown[a].in_features != shown[a].out_features == shown[b].in_features)
+    first, second = next(plain, ("blocks.*.up", "blocks.*.down"))
+    fused = [
+        f"{a!r} looks like {count} projections in one: give it partial(ColumnLinear, parts={count}), with the unit. "
+        for a, b in pairs
+        for count in (2, 3)
+        if shown[a].out_features == count * shown[b].in_features
+    ]
     return (
         f"raypar has no plan for a {type(model).__name__}; nor has transformers. Pass one that pairs "
         f"each column layer with the row layer that it feeds, in this form:\n"
         f"    tensor_parallel(model, {{{first!r}: 'column', {second!r}: 'row'}})\n"
-        f"For attention, keep heads whole: functools.partial(raypar.nn.ColumnLinear, unit=head_size). "
-        f"Its linear layers: {', '.join(shown[:20]) or 'none'}."
+        f"For attention, keep heads whole: functools.partial(raypar.nn.ColumnLinear, unit=head_size), and RowLinear "
+        f"likewise. {''.join(fused[:3])}Its linear layers: {', '.join(list(shown)[:20]) or 'none'}."
     )

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,16 +16,17 @@ from raypar.errors import UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.host import device_group
 from raypar.nn.core.inventory import Held, inventory, is_dtensor, make_equal, rank_of, unwrapped
+from raypar.nn.models.lora import without_peft
+from raypar.nn.training.buckets import in_buckets
 from raypar.rank.context import Rank
-
-BUCKET_BYTES = 16 << 20
 
 
 def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     """Turn the gradients of each share's *summed* loss into those of the mean loss over all shares.
 
     Call it once per step, on every rank, with the number of tokens (or rows) in this rank's sum. That may be 0.
-    Gradients are summed over dp and cp, and experts' over their replicas. Returns the total number of tokens.
+    Gradients are summed over dp and cp, experts' over their replicas, and a tied weight's over its stages. Returns the
+    total number of tokens.
     """
     me = rank_of(model)
     held = [each for each in inventory(model).values() if each.tensor.requires_grad]
@@ -38,15 +38,15 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     if is_first:
         _require_equal_start(model, me)
     total = max(1, count)
+    _sum_tied(without_peft(unwrapped(model)), me)
     layout = me._geometry
     _sum([each.tensor for each in held if not each.is_expert], me, ("dp", "cp"), total)
-    if any(vars(each).get("_raypar_experts") for each in model.modules()):
-        # All tp ranks of a share send its tokens to the experts, so a stage's experts see each token tp times.
-        _sum([each.tensor for each in held if each.is_expert and not each.shard], me, ("etp", "edp"), total * layout.tp)
-        if sharded := [each.tensor for each in held if each.is_expert and each.shard]:
-            if layout.groups("etp") != layout.groups("tp"):
-                raise UsageError(f"Experts that are sharded over tp need etp groups equal to tp's, unlike {layout}.")
-            _sum(sharded, me, ("edp",), total)
+    # All tp ranks of a share send its tokens to whole experts, which so see each token tp times.
+    _sum([each.tensor for each in held if each.is_expert and not each.shard], me, ("etp", "edp"), total * layout.tp)
+    sharded = [(each.tensor, each.shard) for each in held if each.is_expert and each.shard]
+    if any(shard.experts is None for _, shard in sharded) and layout.groups("etp") != layout.groups("tp"):
+        raise UsageError(f"Experts that are sharded over tp need etp groups equal to tp's, unlike {layout}.")
+    _sum([tensor for tensor, _ in sharded], me, ("edp",), total)
     return int(count)
 
 
@@ -107,29 +107,37 @@ def _counts_here(held: Held, me: Rank) -> bool:
     return not any(getattr(me.coords, axis) for axis in copies)
 
 
+def _sum_tied(model: nn.Module, me: Rank) -> None:
+    """A weight that several stages hold gets the sum of their gradients."""
+    cut = vars(model).get("_raypar_stages")
+    if cut is None or not cut.tied:
+        return
+    held = inventory(model)
+    ends = me._geometry._stages("embedding")
+    for name, stages in cut.tied.items():
+        kind = "embedding" if stages == ends else "pp"
+        if kind == "pp" or name in held:
+            own = held[name].tensor if name in held else None
+            state = torch.tensor([own is not None and own.grad is not None], device=me.device).long()
+            dist.all_reduce(state, group=me.group(kind))
+            if int(state):
+                like = cut.like[name] if own is None else own
+                grad = like.grad if like.grad is not None else torch.zeros_like(like, device=me.device)
+                dist.all_reduce(grad, group=me.group(kind))
+                if own is not None:
+                    own.grad = grad
+
+
 def _sum(parameters: list[Tensor], me: Rank, axes: tuple[str, ...], divisor: int) -> None:
+    if not parameters:
+        return
     group = device_group(me, *axes)
-    if group.size() > 1 and parameters:
+    if group.size() > 1:
         used = torch.tensor([int(each.grad is not None) for each in parameters], device=me.device)
         dist.all_reduce(used, group=group)
         for parameter, users in zip(parameters, used.tolist(), strict=True):
             if users and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
     grads = [each.grad.div_(divisor) for each in parameters if each.grad is not None]
-    for bucket in _buckets(grads) if group.size() > 1 else ():
-        flat = bucket[0].contiguous().view(-1) if len(bucket) == 1 else torch.cat([each.reshape(-1) for each in bucket])
-        dist.all_reduce(flat, group=group)
-        for grad, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-            grad.copy_(part.view_as(grad))
-
-
-def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    filling: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
-    sizes: defaultdict[torch.dtype, int] = defaultdict(int)
-    for tensor in tensors:
-        if filling[tensor.dtype] and sizes[tensor.dtype] + tensor.nbytes > BUCKET_BYTES:
-            del sizes[tensor.dtype]
-            yield filling.pop(tensor.dtype)
-        filling[tensor.dtype].append(tensor)
-        sizes[tensor.dtype] += tensor.nbytes
-    yield from filling.values()
+    if group.size() > 1:
+        in_buckets(grads, partial(dist.all_reduce, group=group))

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from raypar.errors import CheckpointError, UsageError
@@ -17,6 +16,7 @@ from raypar.nn.core import ops, replicas
 from raypar.nn.core.inventory import rank_of
 from raypar.nn.weights import exporting, generators, manifest, plain
 from raypar.nn.weights.manifest import REST, own_file
+from raypar.nn.weights.saving import Saving, finish_earlier
 from raypar.nn.weights.state import MODEL, State, require_fit
 from raypar.rank.context import Rank
 
@@ -38,18 +38,23 @@ def save(
     *,
     extra: Any = None,
     first_replica: bool = False,
-) -> None:
+    wait: bool = True,
+) -> Saving | None:
     """Write a checkpoint into the folder `path`, which all nodes must share. Call it on every rank.
 
     A checkpoint that is there stays whole until the new one is, and is then removed. `extra` is rank 0's plain data,
     such as the step and a scheduler's `state_dict()`, which `load` returns. Weights that differ between replicas are an
     error, unless `first_replica` says to store the first one's.
+
+    With `wait=False` it returns once the tensors are copied, and a thread writes them. Calling `result()` on what it
+    returns, on every rank, waits for that and raises what failed. So does the next `save` or `load`.
     """
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
     me = rank_of(model)
     folder = Path(path)
+    finish_earlier(me)
     random_states = generators.states(me)
     told: list[_Told] = ops.all_objects(_prepare(folder, state, me, extra, random_states), me.group())
     if problems := [f"{each.problem} (Found on rank {rank}.)" for rank, each in enumerate(told) if each.problem]:
@@ -61,16 +66,15 @@ def save(
         "buffers": state.buffers(agreed.differing_buffers),
     }
     small = {own_file(me.rank): own} | ({REST: _rest(told, extra, random_states)} if me.rank == 0 else {})
-    name = told[0].save
-    (folder / name).mkdir(parents=True, exist_ok=True)
-    files = storage.write(folder / name, agreed.held, me.group()) | set(small)
-    for file, value in small.items():
-        manifest.write_durably(folder / name / file, plain.dumps(value))
-    stamps = ops.all_objects({file: manifest.stamp(folder / name / file) for file in sorted(files)}, me.group())
-    if me.rank == 0:
-        stamped = {file: stamp for each in stamps for file, stamp in each.items()}
-        manifest.commit(folder, manifest.Manifest(layout=str(me._geometry), save=name, files=stamped))
-    dist.barrier(me.group())
+    listed = manifest.Manifest(layout=str(me._geometry), save=told[0].save, files={})
+    (folder / listed.save).mkdir(parents=True, exist_ok=True)
+    writing = storage.Writing(folder / listed.save, agreed.held, me.group())
+    saving = Saving(folder, listed, writing, {file: plain.dumps(value) for file, value in small.items()}, me)
+    if wait:
+        saving._run()
+        return None
+    saving._start()
+    return saving
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
@@ -84,6 +88,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     state = State(model, optimizer)
     me = rank_of(model)
     folder = Path(path)
+    finish_earlier(me)
     if not (folder / manifest.NAME).exists() and exporting.is_export(folder):
         return exporting.load(folder, model, state)
     listed = manifest.read(folder)

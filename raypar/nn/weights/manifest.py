@@ -21,7 +21,8 @@ NAME = "checkpoint.json"
 REST = "rest.pt"
 MOST_BYTES = 64 << 20
 _SAVE = r"^save-[0-9a-f]{32}$"
-_WRITTEN = r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|rest\.pt|rank_\d+\.pt|checkpoint\.json"  # In a save's folder.
+# The files of a save's folder.
+_WRITTEN = r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|rest\.pt|rank_\d+\.(pt|done|tmp)|committing|checkpoint\.json"
 REMEDY = "Restore it from a copy, or use an earlier checkpoint."
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core.inventory import inventory, unwrapped, without_wrappers
+from raypar.nn.core.inventory import Held, inventory, unwrapped, without_wrappers
+from raypar.nn.training.optimizing import MASTER, SHARE, SharedOptimizer
 from raypar.rows.columns import is_a
 
 MODEL = "model/"
@@ -55,7 +56,9 @@ class State:
                     "Register it as a buffer, or return it from its module's get_extra_state."
                 )
         if (optimizer := self._optimizer) is not None:
-            unknown: list[object] = [key for key in optimizer.state_dict() if key not in ("state", "param_groups")]
+            unknown: list[object] = [
+                key for key in optimizer.state_dict() if key not in ("state", "param_groups", SHARE)
+            ]
             unknown += [key for key in list[object](optimizer.state) if not isinstance(key, Tensor)]
             if unknown:
                 raise UsageError(
@@ -94,19 +97,19 @@ class State:
         for names, group in zip(self._groups, self._outer.param_groups if self._outer else (), strict=True):
             options = {key: _on_cpu(value) for key, value in group.items() if key not in ("params", "param_names")}
             for name in names:
-                held = self._model[name]
+                held = self._optimized(name)
                 plain = {}
-                for slot, value in optimizer.state.get(held.tensor, {}).items():
+                for slot, value in optimizer.state.get(self._model[name].tensor, {}).items():
                     if isinstance(value, Tensor) and value.ndim and value.shape == held.tensor.shape:
                         self.held[f"{OPTIMIZER}{name}/{slot}"] = held._replace(tensor=value)
-                    elif isinstance(value, Tensor) and value.ndim and held.shard:
+                    elif isinstance(value, Tensor) and value.ndim and (held.shard or held.within):
                         raise UsageError(
                             f"The optimizer's {slot!r} for {name} is not elementwise, so it means nothing under "
                             "another layout. Use an optimizer such as AdamW or SGD, or leave it out."
                         )
                     else:
                         plain[slot] = _on_cpu(value)
-                settings[name] = {"kind": type(optimizer).__name__, "options": options, "state": plain}
+                settings[name] = {"kind": _kind(optimizer), "options": options, "state": plain}
         return settings
 
     def mismatch(self, forms: Mapping[str, Form], settings: Mapping[str, Any]) -> str | None:
@@ -121,8 +124,8 @@ class State:
         for names in self._groups:
             known = [name for name in names if name in settings]
             for name in known:
-                if settings[name]["kind"] not in (type(self._optimizer).__name__, type(self._outer).__name__):
-                    return f"its optimizer is {settings[name]['kind']}, not {type(self._optimizer).__name__}"
+                if settings[name]["kind"] not in (_kind(self._optimizer), _kind(self._outer)):
+                    return f"its optimizer is {settings[name]['kind']}, not {_kind(self._optimizer)}"
                 if repr(settings[name]["options"]) != repr(settings[known[0]]["options"]):
                     return f"its optimizer has other settings for {name} than for {known[0]}, which are one group here"
         return None
@@ -132,16 +135,18 @@ class State:
         trained = {name for names in self._groups for name in names}
         for key, form in forms.items():
             if key.startswith(OPTIMIZER) and (name := _name(key)) in trained:
-                held = self._model[name]
+                held = self._optimized(name)
                 self.held[key] = held._replace(tensor=torch.empty_like(held.tensor, dtype=form.dtype))
 
     def adopt(self, settings: Mapping[str, Any]) -> None:
         if self._optimizer is None:
             return
         state = {name: dict(settings[name]["state"]) for names in self._groups for name in names if name in settings}
+        shared = self._optimizer if isinstance(self._optimizer, SharedOptimizer) else None
         for key, held in self.held.items():
-            if key.startswith(OPTIMIZER):
-                state[_name(key)][key.rpartition("/")[2]] = held.tensor
+            slot = key.rpartition("/")[2]
+            if key.startswith(OPTIMIZER) and (shared or slot != MASTER):
+                state[_name(key)][slot] = held.tensor
         assert self._outer is not None
         options: list[dict[str, Any]] = [
             next((settings[name]["options"] for name in names if name in settings), {})
@@ -151,10 +156,16 @@ class State:
             {**group, **saved, "params": names}
             for names, saved, group in zip(self._groups, options, self._optimizer.param_groups, strict=True)
         ]
-        self._optimizer.load_state_dict({"state": {k: v for k, v in state.items() if v}, "param_groups": groups})
+        load = shared.load_slices if shared else self._optimizer.load_state_dict
+        load({"state": {k: v for k, v in state.items() if v}, "param_groups": groups})
         if self._outer is not self._optimizer:
             for group, saved in zip(self._outer.param_groups, options, strict=True):
                 group.update(saved)
+
+    def _optimized(self, name: str) -> Held:
+        """The part of a parameter that this rank's optimizer has the state of."""
+        held = self._model[name]
+        return self._optimizer.slice_of(held) if isinstance(self._optimizer, SharedOptimizer) else held
 
     def _names_in(self, optimizer: torch.optim.Optimizer | None) -> list[list[str]]:
         groups = optimizer.param_groups if optimizer else []
@@ -190,6 +201,10 @@ def _holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
     if not isinstance(inner := getattr(optimizer, "optim", None), torch.optim.Optimizer):
         raise UsageError("The state of a ZeroRedundancyOptimizer with overlap_with_ddp=True cannot be stored or moved.")
     return inner
+
+
+def _kind(optimizer: torch.optim.Optimizer | None) -> str:
+    return type(optimizer.inner if isinstance(optimizer, SharedOptimizer) else optimizer).__name__
 
 
 def _name(key: str) -> str:

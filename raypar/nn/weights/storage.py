@@ -17,6 +17,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from raypar.nn.core import ops
 from raypar.nn.core.inventory import Block, Held
@@ -33,19 +34,19 @@ class _Writer(dcp.FileSystemWriter):
 class _Saving(dcp.DefaultSavePlanner):
     def __init__(self, held: Mapping[str, Held]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._held = held
-        self._blocks = _indexed(held, owned=True)
+        self._shapes = {key: torch.Size(each.shape) for key, each in held.items()}
+        self.blocks = _indexed(held, owned=True)
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for index, block in self._blocks.items():
-            whole = torch.Size(self._held[index.fqn].shape)
+        for index, block in self.blocks.items():
+            whole = self._shapes[index.fqn]
             described = TensorWriteData(_chunk(block), TensorProperties(block.data.dtype), whole)
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=described))
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self._blocks[index].data
+        return self.blocks[index].data
 
 
 class _Loading(dcp.DefaultLoadPlanner):
@@ -57,21 +58,35 @@ class _Loading(dcp.DefaultLoadPlanner):
         return self.blocks[index].data
 
 
-def write(folder: Path, held: Mapping[str, Held], group: ProcessGroup) -> set[str]:
-    """On every rank of `group`. Replicas share the work. Returns the files that this rank wrote."""
-    writer = _Writer(folder)
-    planner = _Saving(held)
-    rank = group.rank()
-    writer.set_up_storage_writer(rank == 0)
-    plans, metadata = planner.create_global_plan(
-        ops.all_objects(writer.prepare_local_plan(planner.create_local_plan()), group)
-    )
-    plan = writer.prepare_global_plan(plans)[rank]
-    results = writer.write_data(plan, planner).wait() if plan.items else []
-    everyones = ops.all_objects(results, group)
-    if rank == 0:
-        writer.finish(metadata, everyones)
-    return {each.storage_data.relative_path for each in results} | ({METADATA} if rank == 0 else set())
+class Writing:
+    """All ranks of `group` make it together, and replicas share the work. Its methods need no other rank."""
+
+    def __init__(self, folder: Path, held: Mapping[str, Held], group: ProcessGroup) -> None:
+        self._writer = _Writer(folder.absolute())
+        self._planner = _Saving(held)
+        self._writer.set_up_storage_writer(group.rank() == 0)
+        own = self._writer.prepare_local_plan(self._planner.create_local_plan())
+        plans, self._metadata = self._planner.create_global_plan(ops.all_objects(own, group))
+        self._plan = self._writer.prepare_global_plan(plans)[group.rank()]
+
+    def copy_to_host(self) -> None:
+        """Keep copies of just the blocks that this rank writes, so that training may go on."""
+        blocks = self._planner.blocks
+        own = (item.index for item in self._plan.items)
+        self._planner.blocks = {
+            each: blocks[each]._replace(data=blocks[each].data.to("cpu", copy=True)) for each in own
+        }
+        self._writer.per_thread_copy_ahead = 0  # Else torch would use a CUDA stream from the writing thread.
+
+    def write(self) -> list[WriteResult]:
+        try:
+            return self._writer.write_data(self._plan, self._planner).wait() if self._plan.items else []
+        finally:
+            self._planner.blocks = {}
+
+    def finish(self, by_rank: list[list[WriteResult]]) -> None:
+        """On any one rank, once all have written."""
+        self._writer.finish(self._metadata, by_rank)
 
 
 class Reader:

@@ -1,0 +1,29 @@
+"""Modules that stay whole but work on sharded activations, so that each tp rank has only a term of their gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from raypar.nn.core import ops
+from raypar.rank.state import current
+
+
+def with_gradients_summed(module: nn.Module) -> nn.Module:
+    vars(module)["_raypar_rank"] = current()
+    module.register_forward_pre_hook(_sum_gradients)
+    return module
+
+
+def has_gradients_summed(module: nn.Module) -> bool:
+    return _sum_gradients in module._forward_pre_hooks.values()
+
+
+def _sum_gradients(module: Any, args: Any) -> None:
+    """Hook each parameter at its first use. Loading and FSDP replace them after the plan is applied."""
+    me = module._raypar_rank
+    for parameter in module.parameters():
+        if ops.is_tracked(parameter) and not vars(parameter).get("_raypar_summed"):
+            vars(parameter)["_raypar_summed"] = True
+            parameter.register_hook(lambda grad: ops.summed(grad, me.group("tp")))

@@ -1,0 +1,87 @@
+"""What stands in for the modules of other pipeline stages, so that a model's forward pass runs unchanged."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raypar.errors import UsageError
+
+NOT_HERE = "This rank holds one stage of the model. Run it through nn.pipeline(model) or nn.generate."
+
+
+class Placeholder(nn.Module):
+    """It has the module's plain settings, such as a layer's type of attention, which the model may read."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        super().__init__()
+        for name, value in vars(module).items() if module is not None else ():
+            if isinstance(value, str | int | float) and not name.startswith("_") and name != "gradient_checkpointing":
+                setattr(self, name, value)
+
+
+class Elsewhere(Placeholder):
+    """In the place of a module that another stage holds, so that all others keep their names."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError(NOT_HERE)
+
+
+class Skip(Placeholder):
+    """In the place of an earlier layer. It returns its input, or else `nothing`."""
+
+    def __init__(self, layer: nn.Module | None, nothing: Tensor | None) -> None:
+        super().__init__(layer)
+        self._nothing = nothing
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _input_of(args, kwargs) if self._nothing is None else self._nothing
+
+
+class Enter(Placeholder):
+    """Gives a stage's first layer the last stage's output, whatever the model has made of the skipped layers'."""
+
+    def __init__(self, layer: Any, hidden: Tensor) -> None:
+        super().__init__(layer)
+        self._call = functools.partial(layer, hidden)
+        self.is_entered = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.is_entered = True
+        return self._call(*args[1:], **{name: each for name, each in kwargs.items() if name != "hidden_states"})
+
+
+class Feed(Placeholder):
+    """In the place of a module that runs before the layers. Only the shape and type of its output count.
+
+    That is NaN, so that any other use of it shows.
+    """
+
+    def __init__(self, module: nn.Module | None, hidden: Tensor, first: Enter) -> None:
+        super().__init__(module)
+        self._nothing = hidden.new_full((), torch.nan)
+        self._shape = hidden.shape
+        self._first = [first]  # In a list, so that it is no child.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self._first[0].is_entered:
+            raise ValueError("a module that is made before the layers runs among or after them")
+        width = getattr(self, "embedding_dim", 0)
+        is_lookup = width and args and isinstance(args[0], Tensor)
+        return self._nothing.expand([*args[0].shape, width] if is_lookup else self._shape).clone()
+
+
+class Ended(Exception):
+    """Carries the output of a stage's last layer out of the forward pass."""
+
+
+class End(Placeholder):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise Ended(_input_of(args, kwargs))
+
+
+def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs["hidden_states"]

@@ -1,0 +1,94 @@
+"""Sequence parallelism: between a layer's blocks, each tp rank holds a share of the tokens.
+
+The layer's own code is unchanged. Its attention and its MLP gather the tokens as they start, and keep this rank's share
+of their outputs. A pipeline stage starts and ends with whole sequences.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from raypar.errors import UsageError
+from raypar.layout.shares import partition_layers, share_sizes
+from raypar.nn.core import host, ops
+from raypar.nn.layers.linear import ColumnLinear, RowLinear
+from raypar.nn.layers.shared import with_gradients_summed
+from raypar.nn.models.families import is_transformers
+from raypar.nn.models.outline import outline_of
+from raypar.rank.context import Rank
+
+Change = Callable[[Tensor], Tensor]
+
+
+def share_tokens(model: Any, me: Rank) -> None:
+    outline = outline_of(model) if is_transformers(model) else None
+    if outline is None:
+        raise _refused(model, "it is no stack of transformers' layers")
+    layers = list(model.get_submodule(outline.layers))
+    for layer in layers:
+        _require_closed_blocks(model, layer)
+    split, gather = partial(_split, me), partial(_gather, me)
+    for layer in layers:
+        for child in layer.children():
+            if _is_by_token(child):
+                with_gradients_summed(child)
+            else:
+                child.register_forward_pre_hook(partial(_before, gather), with_kwargs=True)
+                child.register_forward_hook(partial(_after, split))
+    for stage in partition_layers(len(layers), me._geometry.pp, me._geometry.vpp):
+        for chunk in stage:
+            layers[chunk[0]].register_forward_pre_hook(partial(_before, split), with_kwargs=True)
+            layers[chunk[-1]].register_forward_hook(partial(_after, gather))
+    model.base_model.register_forward_pre_hook(_refuse_hidden_states, with_kwargs=True)
+
+
+def _require_closed_blocks(model: nn.Module, layer: nn.Module) -> None:
+    if next(layer.parameters(recurse=False), None) is not None:
+        raise _refused(model, "its layers have parameters outside their blocks")
+    for name, child in layer.named_children():
+        has_columns = any(isinstance(each, ColumnLinear) and not each.gather for each in child.modules())
+        has_rows = any(isinstance(each, RowLinear) for each in child.modules())
+        if has_columns != has_rows or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            raise _refused(model, f"its layers' {name} is no block that takes and returns whole tokens")
+
+
+def _is_by_token(module: nn.Module) -> bool:
+    name = type(module).__name__
+    return name.endswith(("RMSNorm", "LayerNorm")) or isinstance(module, nn.Dropout | nn.Identity)
+
+
+def _split(me: Rank, hidden: Tensor) -> Tensor:
+    return ops.split(_checked(hidden), 1, share_sizes(hidden.size(1), me._geometry.tp), me.group("tp"))
+
+
+def _gather(me: Rank, hidden: Tensor) -> Tensor:
+    return ops.gather(_checked(hidden), 1, host.all_sizes(hidden.size(1), me, "tp"), me.group("tp"))
+
+
+def _checked(hidden: Any) -> Tensor:
+    if not isinstance(hidden, Tensor) or hidden.ndim != 3:
+        raise UsageError("sequence_parallel needs layers that pass one tensor of [rows, tokens, size]. Leave it out.")
+    return hidden
+
+
+def _before(change: Change, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": change(kwargs.get("hidden_states"))}
+
+
+def _after(change: Change, module: nn.Module, args: Any, output: Any) -> Any:
+    return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+
+
+def _refuse_hidden_states(model: Any, args: Any, kwargs: Any) -> None:
+    if kwargs.get("output_hidden_states", model.config.output_hidden_states):
+        raise UsageError("With sequence_parallel, a rank has only a share of the hidden states. Load without it.")
+
+
+def _refused(model: nn.Module, why: str) -> UsageError:
+    return UsageError(f"A {type(model).__name__} cannot have sequence_parallel: {why}. Leave it out.")

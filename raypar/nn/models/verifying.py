@@ -1,0 +1,169 @@
+"""Checking a user's plan on the first input that each block gets, against the same block with whole layers.
+
+A block is the smallest module that has a column layer and a row layer. Two copies of it run, without dropout: one as it
+is, and one whose layers gather their weights, one at a time. The row layers' inputs must agree.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raypar.errors import RayparError, UsageError
+from raypar.nn.core import host, ops
+from raypar.nn.core.inventory import Held
+from raypar.nn.core.randomness import same_draws_again
+from raypar.nn.core.shards import shards_of
+from raypar.nn.layers.linear import ColumnLinear, RowLinear
+from raypar.nn.layers.shared import has_gradients_summed
+from raypar.rank.context import Rank
+
+_ESCAPE = "If the model's own code sees to this, pass check=False."
+
+
+def on_first_input(model: nn.Module, me: Rank) -> None:
+    blocks = set()
+    for path, layer in model.named_modules():
+        if isinstance(layer, ColumnLinear) and not layer.gather:
+            names = path.split(".")
+            outer = (".".join(names[:depth]) for depth in reversed(range(len(names))))
+            blocks.add(next((each for each in outer if _has_rows(model.get_submodule(each))), None))
+    for path in blocks:
+        if path is not None:
+            block = model.get_submodule(path)
+            block.register_forward_pre_hook(_Check(path, block, me), with_kwargs=True)
+
+
+def _has_rows(module: nn.Module) -> bool:
+    return any(isinstance(each, RowLinear) for each in module.modules())
+
+
+class _Check:
+    def __init__(self, path: str, block: nn.Module, me: Rank) -> None:
+        self._path = path
+        self._me = me
+        # The user may now set counts of heads to this rank's. The whole layers need them as they were.
+        self._counts = {
+            place: {name: value for name, value in settings.items() if type(value) is int}
+            for place, settings in _settings(block)
+        }
+        self._is_due = True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Check:
+        return copy.copy(self)
+
+    def __call__(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or not self._is_due:
+            return
+        with torch.no_grad(), same_draws_again(self._me.device):
+            whole = self._inputs(block, args, kwargs, is_whole=True)
+            own = self._inputs(block, args, kwargs, is_whole=False)
+        names = [name for name, _ in block.named_modules()]
+        wrong = next((name for name in own if name in whole and _is_wrong(block, name, own[name], whole[name])), None)
+        if found := max(host.all_sizes(0 if wrong is None else 1 + names.index(wrong), self._me, "tp")):
+            raise self._error(block, names[found - 1])
+        self._is_due = False
+
+    def _inputs(self, block: nn.Module, args: Any, kwargs: Any, is_whole: bool) -> dict[str, Tensor]:
+        """What each module of a copy first gets. Code that cannot be copied, or run whole, is checked as far as it ran."""
+        found: dict[str, Tensor] = {}
+
+        def record(name: str, module: nn.Module, given: Any) -> None:
+            if given and isinstance(given[0], Tensor):
+                found.setdefault(name, given[0])
+
+        with _unless_raypars_error():
+            tensors = [each for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+            kept = {id(each): each for each in block.parameters()} | {
+                id(each): each.detach().clone() for each in tensors
+            }
+            block, args, kwargs = copy.deepcopy((block, args, kwargs), kept)
+            for place, settings in _settings(block) if is_whole else ():
+                settings.update(self._counts.get(place, {}))
+            for name, module in block.eval().named_modules():
+                _silence(module)
+                if isinstance(module, RowLinear) or next(module.parameters(recurse=False), None) is not None:
+                    module.register_forward_pre_hook(functools.partial(record, name))
+                if isinstance(module, ColumnLinear | RowLinear) and is_whole:
+                    _make_whole(module)
+            block.forward(*args, **kwargs)
+        return found
+
+    def _error(self, block: nn.Module, name: str) -> UsageError:
+        path = f"{self._path}.{name}".strip(".")
+        if not isinstance(block.get_submodule(name), RowLinear):
+            return UsageError(
+                f"The plan is wrong: {path} works on this rank's features alone, so its gradient would be partial. "
+                f"Give it the style 'shared'. {_ESCAPE}"
+            )
+        return UsageError(
+            f"The plan is wrong: {path} gets other values than in the whole model. A column layer that fuses projections "
+            "needs parts=, as in functools.partial(raypar.nn.ColumnLinear, parts=3, unit=head_size). Attention needs "
+            f"unit=, and nothing between the two layers may mix features. {_ESCAPE}"
+        )
+
+
+@contextlib.contextmanager
+def _unless_raypars_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RayparError | torch.OutOfMemoryError) and not isinstance(error, UsageError):
+            raise
+
+
+def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor) -> bool:
+    module = block.get_submodule(name)
+    if isinstance(module, RowLinear):
+        shard = shards_of(module)["weight"]
+        expected = whole[..., slice(*shard.spans[shard.index][0])].float()
+        tolerance = 3e-2 if own.itemsize < 4 else 1e-3
+        return own.shape != expected.shape or bool((own - expected).norm() > tolerance * expected.norm())
+    names = name.split(".")
+    is_summed = any(has_gradients_summed(block.get_submodule(".".join(names[:end]))) for end in range(len(names) + 1))
+    is_trained = any(each.requires_grad for each in module.parameters(recurse=False))
+    return own.shape != whole.shape and is_trained and not is_summed and not shards_of(module)
+
+
+def _settings(block: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The attributes of the block's modules, and of their configs."""
+    for path, module in block.named_modules():
+        yield path, vars(module)
+        for name, value in list(vars(module).items()):
+            if hasattr(value, "__dict__") and not name.startswith("_") and not callable(value):
+                yield f"{path}.{name}", vars(value)
+
+
+def _silence(module: nn.Module) -> None:
+    """A copy neither checks itself nor compares its input over tp."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, _Check):
+            del module._forward_pre_hooks[key]
+    vars(module).pop("check_input", None)
+
+
+def _make_whole(layer: Any) -> None:
+    def gathered(name: str) -> Tensor | None:
+        own, shard = getattr(layer, name), shards_of(layer).get(name)
+        if shard is None:
+            return own  # type: ignore[no-any-return]
+        whole: Tensor = own.new_zeros(shard.shape)
+        for offsets, data in Held(own, shard).blocks(owned=True):
+            whole.narrow(shard.dim, offsets[shard.dim], data.size(shard.dim)).copy_(data)
+        ops.all_reduce(whole, layer._raypar_rank.group("tp"))
+        return whole
+
+    def forward(input: Tensor) -> Tensor:
+        weight: Any = gathered("weight")
+        return functional.linear(input, weight.t() if layer._transposed else weight, gathered("bias"))
+
+    layer.forward = forward
+    if isinstance(layer, ColumnLinear):
+        layer.units = layer._whole_units

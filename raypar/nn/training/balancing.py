@@ -1,0 +1,105 @@
+"""The load-balancing loss of transformers' mixtures of experts, over all microbatches, stages and replicas.
+
+It is the product of how often each expert is chosen and of its mean probability, both over the whole batch and all
+layers. Its gradient needs the first of these, so a step counts the choices in a forward pass of its own beforehand.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raypar.errors import UsageError
+from raypar.nn.core import ops
+from raypar.nn.core.host import device_group
+from raypar.nn.training.microbatches import Microbatch
+from raypar.rank.context import Rank
+
+
+def is_balanced(model: Any) -> bool:
+    """Whether transformers adds this loss to the model's."""
+    return _loss_function(model) is not None and getattr(model.config, "output_router_logits", False)
+
+
+class Balance:
+    """For one step. It counts until `settle`, and after that makes terms of the loss."""
+
+    def __init__(self, model: Any, me: Rank) -> None:
+        self._me = me
+        self._top: int = model.num_experts_per_tok
+        self._experts: int = model.num_experts
+        self._factor: float = self._experts * model.router_aux_loss_coef
+        recorder = model.base_model._can_record_outputs["router_logits"]
+        self._index: int = recorder.index
+        place = f".{recorder.layer_name.strip('.')}." if recorder.layer_name else ""
+        self._routers = [
+            each
+            for path, each in model.named_modules()
+            if isinstance(each, recorder.target_class) and place in f".{path}."
+        ]
+        self._sums = torch.zeros(2, self._experts, dtype=torch.float64, device=me.device)  # Choices; probabilities.
+        self._slopes: Tensor | None = None
+        if "_raypar_is_usual_balance" not in vars(model):
+            self._require_usual(model)
+
+    @contextlib.contextmanager
+    def watching(self, microbatch: Microbatch) -> Iterator[list[Tensor]]:
+        """The list gets the terms whose gradients are to be added to those of the microbatch's summed loss."""
+        terms: list[Tensor] = []
+        hook = functools.partial(self._on_routed, microbatch.on_device.get("attention_mask"), terms)
+        with contextlib.ExitStack() as stack:
+            for router in self._routers:
+                stack.enter_context(router.register_forward_hook(hook))
+            yield terms
+
+    def settle(self, tokens: Tensor) -> Tensor:
+        """Return the loss. `tokens` is what the summed losses will be divided by."""
+        ops.all_reduce(self._sums, self._me.group("pp"))
+        ops.all_reduce(self._sums, device_group(self._me, "dp", "cp"))
+        slopes = self._factor * self._slopes_of(self._sums)
+        self._slopes = (slopes * tokens.clamp(min=1)).float()
+        return slopes @ self._sums[1]
+
+    def _on_routed(self, mask: Tensor | None, terms: list[Tensor], router: nn.Module, args: Any, output: Any) -> None:
+        logits = output[self._index] if isinstance(output, tuple) else output
+        if logits is None:
+            return
+        sums = self._sums_of(logits, mask)
+        if self._slopes is None:
+            self._sums += sums
+        elif sums.requires_grad:
+            terms.append(self._slopes @ sums[1])
+
+    def _sums_of(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        probabilities = logits.flatten(0, -2).softmax(-1)
+        chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top).indices, 1)
+        both = torch.stack([chosen, probabilities]).float()
+        return (both if mask is None else both * mask.reshape(-1, 1)).sum(1)
+
+    def _slopes_of(self, sums: Tensor) -> Tensor:
+        rows = (sums[0].sum() / self._top).clamp(min=1)
+        return sums[0] / rows.square()
+
+    def _require_usual(self, model: Any) -> None:
+        logits = torch.randn(5, self._experts, generator=torch.Generator().manual_seed(0), device="cpu")
+        sums = self._sums_of(logits, None)
+        with contextlib.suppress(TypeError, ValueError):
+            theirs = _loss_function(model)((logits,), self._experts, self._top)
+            if torch.allclose(theirs, self._experts * self._slopes_of(sums) @ sums[1], rtol=1e-4):
+                vars(model)["_raypar_is_usual_balance"] = True
+                return
+        raise UsageError(
+            f"A {type(model).__name__} has a load-balancing loss of its own kind, which a pipeline would leave out. "
+            "Load it with output_router_logits=False."
+        )
+
+
+def _loss_function(model: Any) -> Any:
+    has_weight = hasattr(model, "router_aux_loss_coef")
+    return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None) if has_weight else None

@@ -1,0 +1,226 @@
+"""An optimizer whose state is shared out over the replicas, with master weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from raypar.errors import UsageError
+from raypar.layout.shares import share_bounds
+from raypar.nn.core import parts
+from raypar.nn.core.host import device_group
+from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
+from raypar.nn.training.buckets import in_buckets
+
+MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
+SHARE = "raypar_share"  # The key of a `state_dict()` that says whose it is.
+
+
+def optimizer(
+    cls: Callable[..., torch.optim.Optimizer],
+    model: nn.Module,
+    shard: bool = True,
+    master_dtype: torch.dtype | None = torch.float32,
+    *,
+    params: Iterable[Any] | None = None,
+    **options: Any,
+) -> torch.optim.Optimizer:
+    """An optimizer in which each replica updates a slice of every parameter, and sends it to the others.
+
+    Args:
+        cls: An elementwise optimizer, such as `torch.optim.AdamW`.
+        model: Sharded, cut into stages and on its device already. Its gradients must be reduced before each step.
+        shard: Share the state out over dp and cp, and that of experts over their replicas.
+        master_dtype: Narrower weights are updated through a copy of this type. With None there is no copy.
+        params: Parameters or groups of them, as `cls` takes. By default, all that require a gradient.
+        options: For `cls`, such as `lr`.
+    """
+    return SharedOptimizer(cls, model, shard, master_dtype, params, options)
+
+
+class _Slicing(NamedTuple):
+    """How one parameter is shared out among the ranks of `group`. With none, each keeps it whole."""
+
+    group: ProcessGroup | None = None
+    dim: int = 0
+
+    def of(self, tensor: Tensor, rank: int | None = None) -> Tensor:
+        if self.group is None:
+            return tensor
+        start, stop = self.bounds(tensor, rank)
+        return tensor.narrow(self.dim, start, stop - start)
+
+    def bounds(self, tensor: Tensor, rank: int | None = None) -> tuple[int, int]:
+        assert self.group is not None
+        return share_bounds(tensor.size(self.dim), self.group.size())[self.group.rank() if rank is None else rank]
+
+
+class SharedOptimizer(torch.optim.Optimizer):
+    """`param_groups` has the model's parameters, and `state` this rank's slices. `inner` makes the updates."""
+
+    def __init__(
+        self,
+        cls: Callable[..., torch.optim.Optimizer],
+        model: nn.Module,
+        shard: bool,
+        master_dtype: torch.dtype | None,
+        params: Iterable[Any] | None,
+        options: dict[str, Any],
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"nn.optimizer takes the model, not a {type(model).__name__}. Pass groups as params=.")
+        if master_dtype is not None and not (isinstance(master_dtype, torch.dtype) and master_dtype.is_floating_point):
+            raise UsageError(f"master_dtype must be a floating type of torch, or None, not {master_dtype!r}.")
+        self._model = model
+        self._me = rank_of(model)
+        self._shard = shard
+        self._master_dtype = master_dtype
+        self._slicings: dict[Tensor, _Slicing] = {}
+        self._masters: dict[Tensor, Tensor] = {}  # Of a parameter that is wide enough, a view.
+        trained = [each for each in model.parameters() if each.requires_grad]
+        # A stage may have nothing to train.
+        super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
+        groups = [self._inner_group(each) for each in self.param_groups]
+        if any(each.group for each in self._slicings.values()) or parts.axes_of(trained) & {"tp", "etp"}:
+            _require_elementwise(cls, options, self._me.device)
+        self.inner = cls(groups, **options)
+        self.defaults = self.inner.defaults
+        self._publish()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "inner"):
+            self.inner.add_param_group(self._inner_group(self.param_groups[-1]))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
+                inner.update(_options(outer))
+            try:
+                for parameter in self._masters:
+                    self._prepare(parameter)
+                self.inner.step()
+            finally:
+                for master in self._masters.values():
+                    master.grad = None
+            self._publish()
+            self._update_weights()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's share, which only the same rank of the same layout loads. `nn.save` stores the whole."""
+        return {**super().state_dict(), SHARE: self._whose()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (whose := state_dict.get(SHARE, "an ordinary optimizer")) != self._whose():
+            raise UsageError(f"This is the state of {whose}, not of {self._whose()}. Use raypar.nn.save and nn.load.")
+        self.load_slices(state_dict)
+
+    @torch.no_grad()
+    def load_slices(self, state_dict: dict[str, Any]) -> None:
+        self.inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        for parameter, master in self._masters.items():
+            saved = self.inner.state[master].pop(MASTER, None)
+            if master.dtype != parameter.dtype:
+                master.copy_(self._slicings[parameter].of(parameter) if saved is None else saved)
+        self._publish()
+
+    def slice_of(self, held: Held) -> Held:
+        """The part of a parameter that this rank has the state of."""
+        slicing = self._slicings[held.tensor]
+        if slicing.group is None:
+            return held
+        offsets = tuple(slicing.bounds(held.tensor)[0] * (dim == slicing.dim) for dim in range(held.tensor.ndim))
+        return held._replace(tensor=slicing.of(held.tensor.detach()), within=Block(offsets, held.tensor))
+
+    def _inner_group(self, group: dict[str, Any]) -> dict[str, Any]:
+        held = {each.tensor: each for each in inventory(self._model).values()}
+        for parameter in group["params"]:
+            if parameter not in held or is_dtensor(parameter):
+                raise UsageError("nn.optimizer takes the model's own parameters, once it is sharded, and without FSDP.")
+            slicing = self._slicings[parameter] = self._slicing(held[parameter])
+            dtype = torch.promote_types(parameter.dtype, self._master_dtype or parameter.dtype)
+            self._masters[parameter] = nn.Parameter(slicing.of(parameter.detach()).to(dtype).contiguous())
+        return {**_options(group), "params": [self._masters[each] for each in group["params"]]}
+
+    def _slicing(self, held: Held) -> _Slicing:
+        group = device_group(self._me, *(("edp",) if held.is_expert else ("dp", "cp")))
+        shape = held.tensor.shape
+        if not self._shard or group.size() == 1 or not shape:
+            return _Slicing()
+        # Slices of rows need no copy, but a few rows make unequal shares.
+        has_rows = shape[0] % group.size() == 0 or shape[0] >= 8 * group.size()
+        return _Slicing(group, 0 if has_rows else shape.index(max(shape)))
+
+    def _prepare(self, parameter: Tensor) -> None:
+        slicing = self._slicings[parameter]
+        master = self._masters[parameter]
+        own = slicing.of(parameter.detach())
+        if master.dtype == own.dtype:
+            master.data = own.contiguous()
+        elif parameter.grad is not None:
+            # A weight that something else has set since the last step replaces its master.
+            torch.where(master.to(own.dtype) == own, master, own, out=master)
+        if parameter.grad is not None:
+            master.grad = slicing.of(parameter.grad).to(master.dtype).contiguous()
+
+    def _update_weights(self) -> None:
+        for parameter, master in self._masters.items():
+            own = self._slicings[parameter].of(parameter)
+            if parameter.grad is not None and own.data_ptr() != master.data_ptr():
+                own.copy_(master)
+        for group in dict.fromkeys(each.group for each in self._slicings.values() if each.group):
+            shared = [(parameter, each) for parameter, each in self._slicings.items() if each.group is group]
+            for rank in range(group.size()):
+                slices = (slicing.of(parameter, rank) for parameter, slicing in shared)
+                in_buckets(
+                    (each for each in slices if each.numel()), partial(dist.broadcast, group=group, group_src=rank)
+                )
+
+    def _publish(self) -> None:
+        """Show the inner optimizer's settings and state as this one's."""
+        for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
+            outer.update(_options(inner))
+        self.state.clear()
+        for parameter, master in self._masters.items():
+            copy = {MASTER: master.detach()} if master.dtype != parameter.dtype else {}
+            if state := self.inner.state.get(master, {}) | copy:
+                self.state[parameter] = state
+
+    def _whose(self) -> str:
+        return f"rank {self._me.rank} of {self._me._geometry}"
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _require_elementwise(
+    cls: Callable[..., torch.optim.Optimizer], options: dict[str, Any], device: torch.device
+) -> None:
+    """Two steps on a small matrix must move it as far as they move its parts."""
+    start, *grads = torch.randn(3, 6, 4, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+
+    def stepped(rows: slice) -> Tensor:
+        weight = nn.Parameter(start[rows].clone())
+        trial = cls([{"params": [weight], "lr": 0.1}], **options)
+        for grad in grads:
+            weight.grad = grad[rows].clone()
+            trial.step(lambda: 0.0)
+        return weight.detach()
+
+    if not torch.allclose(stepped(slice(6)), torch.cat([stepped(slice(2)), stepped(slice(2, 6))]), atol=1e-5):
+        raise UsageError(
+            f"{getattr(cls, '__name__', cls)} is not elementwise, so its step on slices is not one process's. "
+            "Use an optimizer such as AdamW or SGD, or shard=False on a layout without tp."
+        )

@@ -1,0 +1,141 @@
+"""Writing a save's files and committing it, at once or in a thread.
+
+Such a thread outlives its call, and so runs no collective. Each leaves a receipt in the save's folder, and the one that
+finds them all there commits the save.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch.distributed as dist
+
+from raypar.errors import CheckpointError, describe_exception
+from raypar.nn.core import ops
+from raypar.nn.weights import manifest
+from raypar.rank.context import Rank
+from raypar.rank.settling import settle
+
+if TYPE_CHECKING:
+    from raypar.nn.weights.storage import Writing
+
+_unfinished: list[Saving] = []  # At most one.
+
+
+class _Receipt(NamedTuple):
+    results: list[Any]
+    stamps: dict[str, manifest.Stamp]
+
+
+class Saving:
+    """A checkpoint that is being written. It stays on its rank: sent elsewhere, it arrives as None."""
+
+    def __init__(
+        self, folder: Path, listed: manifest.Manifest, writing: Writing, small: Mapping[str, bytes], me: Rank
+    ) -> None:
+        self._folder = folder.absolute()
+        self._save = self._folder / listed.save
+        self._listed = listed
+        self._writing = writing
+        self._small = small
+        self._me = me
+        self._thread: Future[None] | None = None
+        self._problem: str | None = None
+
+    def done(self) -> bool:
+        """Whether this rank has written its part."""
+        return self._thread is None or self._thread.done()
+
+    def result(self) -> None:
+        """Wait until the checkpoint is whole, or raise `CheckpointError`. Call it on every rank."""
+        if self in _unfinished:
+            finish_earlier(self._me)
+        elif self._problem:
+            raise CheckpointError(self._problem)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _run(self) -> None:
+        receipts = ops.all_objects(self._write(), self._me.group())
+        if self._me.rank == 0:
+            self._commit(receipts)
+        dist.barrier(self._me.group())
+
+    def _start(self) -> None:
+        self._writing.copy_to_host()
+        settle(self._me._process)  # After an abort, the copies might be garbage.
+        threads = ThreadPoolExecutor(1, "raypar-save")
+        self._thread = threads.submit(self._write_alone)
+        threads.shutdown(wait=False)
+        _unfinished.append(self)
+
+    def _write(self) -> _Receipt:
+        results = self._writing.write()
+        for file, data in self._small.items():
+            manifest.write_durably(self._save / file, data)
+        files = {each.storage_data.relative_path for each in results} | set(self._small)
+        return _Receipt(results, {file: manifest.stamp(self._save / file) for file in sorted(files)})
+
+    def _write_alone(self) -> None:
+        draft = self._save / f"rank_{self._me.rank}.tmp"
+        draft.write_bytes(pickle.dumps(self._write()))
+        os.replace(draft, draft.with_suffix(".done"))
+        self._commit_if_last()
+
+    def _commit_if_last(self) -> None:
+        files = [self._save / f"rank_{rank}.done" for rank in range(self._me.world_size)]
+        if all(each.exists() for each in files):
+            try:
+                (self._save / "committing").touch(exist_ok=False)
+            except FileExistsError:
+                return
+            self._commit([pickle.loads(each.read_bytes()) for each in files])
+
+    def _commit(self, receipts: list[_Receipt]) -> None:
+        from raypar.nn.weights.storage import METADATA
+
+        self._writing.finish([each.results for each in receipts])
+        stamps = {file: stamp for each in receipts for file, stamp in each.stamps.items()}
+        stamps[METADATA] = manifest.stamp(self._save / METADATA)
+        manifest.commit(self._folder, self._listed.model_copy(update={"files": stamps}))
+
+    def _failure(self) -> str | None:
+        """Wait for this rank's thread."""
+        assert self._thread is not None
+        while not wait([self._thread], 0.1).done:  # In steps, so that an abort can interrupt it.
+            pass
+        error = self._thread.exception()
+        return None if error is None else f"{describe_exception(error)} (on rank {self._me.rank})"
+
+    def _uncommitted(self) -> str | None:
+        """Once all threads have ended. A network file system may have shown none of them all the receipts."""
+        try:
+            self._commit_if_last()
+        except (OSError, CheckpointError) as error:
+            return describe_exception(error)
+        return None if (self._save / "committing").exists() else "not all ranks wrote their parts, or share its folder"
+
+
+def finish_earlier(me: Rank) -> None:
+    """Wait for a save that is still being written, and raise on all ranks if it failed."""
+    saving = _unfinished[0] if _unfinished else None
+    # After a failed call, only some ranks may have one.
+    told = ops.all_objects(saving and (str(saving._folder), saving._failure()), me.group())
+    _unfinished.clear()
+    if not (started := [each for each in told if each]):
+        return
+    problems = [why for _, why in started if why]
+    if not problems:
+        is_first = saving is not None and me.rank == told.index(started[0])
+        problems = list(filter(None, ops.all_objects(is_first and saving and saving._uncommitted(), me.group())))
+    problem = problems and f"The save to {started[0][0]} failed: {problems[0]}. The checkpoint before it is unchanged."
+    if saving is not None:
+        saving._problem = problem or None
+    if problem:
+        raise CheckpointError(problem)

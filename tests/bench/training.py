@@ -1,0 +1,151 @@
+"""A training step beside torchrun with DDP, FSDP2 and torch's own tensor parallelism, on the same two cores."""
+
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+
+import raypar
+from raypar import nn
+from tests.bench.common import Result, timed
+from tests.helpers import TORCHRUN, python
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, LENGTH = 4, 128  # Of the whole batch.
+ROUNDS, WARM, STEPS = 2, 1, 3
+OPTIONS = {"lr": 1e-4, "fused": True}
+
+
+def rows(index=0, count=1):
+    return torch.randint(49152, (ROWS, LENGTH), generator=torch.Generator().manual_seed(0)).chunk(count)[index]
+
+
+def _timed_steps(step):
+    seconds = []
+    for _ in range(WARM + STEPS):
+        dist.barrier()
+        started = time.perf_counter()
+        loss = step()
+        dist.barrier()
+        seconds.append(time.perf_counter() - started)
+    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return {"seconds": seconds[WARM:], "peak": peak.item(), "loss": loss}
+
+
+def _ours(name):
+    me = raypar.current()
+    model = nn.from_pretrained(name, dtype=torch.float32).train()
+    pipeline = nn.pipeline(model)
+    optimizer = nn.optimizer(torch.optim.AdamW, model, **OPTIONS)
+
+    def step():
+        optimizer.zero_grad()
+        loss = pipeline.step({"input_ids": rows(me.coords.dp, me.layout.dp)})
+        optimizer.step()
+        return loss
+
+    return _timed_steps(step)
+
+
+def _theirs(peer, name, out):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    torch.set_num_threads(1)
+    mesh = dist.init_device_mesh("cpu", (2,))
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    ids = rows() if peer == "torch's tp" else rows(dist.get_rank(), 2)
+    if peer == "DDP":
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    elif peer == "FSDP2":
+        for each in (*model.model.layers, model):
+            fully_shard(each, mesh=mesh, reshard_after_forward=False)
+    else:
+        plan = {"self_attn.[qkv]_proj": ColwiseParallel(), "self_attn.o_proj": RowwiseParallel()}
+        plan |= {
+            "mlp.gate_proj": ColwiseParallel(),
+            "mlp.up_proj": ColwiseParallel(),
+            "mlp.down_proj": RowwiseParallel(),
+        }
+        for layer in model.model.layers:
+            parallelize_module(layer, mesh, plan)
+    kinds = dict.fromkeys(map(type, model.parameters()))  # A fused step takes DTensors or plain tensors, not both.
+    groups = [{"params": [each for each in model.parameters() if type(each) is kind]} for kind in kinds]
+    optimizer = torch.optim.AdamW(groups, **OPTIONS)
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        dist.all_reduce(loss := loss.detach())
+        return loss.item() / 2
+
+    found = _timed_steps(step)
+    if dist.get_rank() == 0:
+        Path(out).write_text(json.dumps(found))
+    dist.destroy_process_group()
+
+
+def _compare(title, layout, name, peers, at_least, folder):
+    runs = {who: [] for who in ("raypar", *peers)}
+    for _ in range(ROUNDS):
+        with raypar.launch(layout, device="cpu") as world:
+            runs["raypar"].append(world.run(_ours, name)[0])
+        for peer in peers:
+            ran = python(*TORCHRUN, "--nproc-per-node=2", "-m", __spec__.name, peer, name, folder / "out", seconds=600)
+            assert not ran.returncode, ran.stderr
+            runs[peer].append(json.loads((folder / "out").read_text()))
+            torch.testing.assert_close(runs[peer][-1]["loss"], runs["raypar"][-1]["loss"], rtol=2e-3, atol=0)
+    seconds = {who: [each for run in done for each in run["seconds"]] for who, done in runs.items()}
+    peaks = {who: [run["peak"] for run in done] for who, done in runs.items()}
+    for peer in sorted(peers, key=lambda who: statistics.median(seconds[who])):
+        yield Result(f"a training step of {title}, {layout}", seconds["raypar"], peer, seconds[peer], at_least=at_least)
+        yield Result("a rank's peak memory in it", peaks["raypar"], peer, peaks[peer], at_most=1, unit="MiB")
+
+
+def _saving_and_checking(folder):
+    model = nn.from_pretrained(MODEL, dtype=torch.float32).train()
+    pipeline = nn.pipeline(model)
+    optimizer = nn.optimizer(torch.optim.AdamW, model, **OPTIONS)
+    step = timed(lambda: (pipeline.step({"input_ids": rows(dist.get_rank(), 2)}), optimizer.step()))
+    found = {"step": [step], "check": [], "waiting": [], "background": []}
+    for _ in range(3):
+        found["check"].append(timed(lambda: nn.check_replicas(model)))
+        found["waiting"].append(timed(lambda: nn.save(folder, model, optimizer)))
+        started = time.perf_counter()
+        saving = nn.save(folder, model, optimizer, wait=False)
+        found["background"].append(time.perf_counter() - started)
+        saving.result()
+    return found
+
+
+def measure():
+    from raypar.nn.training.pipelining import STEPS_PER_CHECK
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        yield from _compare("SmolLM2-135M", "dp=2", MODEL, ("DDP", "FSDP2"), 1.1, folder)
+        # SmolLM2's 9 and 3 heads do not divide, which torch needs.
+        config = transformers.AutoConfig.from_pretrained(MODEL, num_attention_heads=8, num_key_value_heads=4)
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "even")
+        yield from _compare("the same with 8 and 4 heads", "tp=2", folder / "even", ("torch's tp",), 1.3, folder)
+        with raypar.launch("dp=2", device="cpu") as world:
+            found = world.run(_saving_and_checking, folder / "checkpoint")[0]
+    yield Result("`save(wait=False)` blocks, dp=2", found["background"], "`save`", found["waiting"], at_least=2)
+    steps = [STEPS_PER_CHECK * each for each in found["step"]]
+    checked = [steps[0] + each for each in found["check"]]
+    yield Result(f"{STEPS_PER_CHECK} steps and `check_replicas`", checked, "the steps alone", steps, at_most=1.005)
+
+
+if __name__ == "__main__":
+    _theirs(*sys.argv[1:])
