@@ -72,6 +72,14 @@ CHANGES = {
     "dots3_note_text": {"shared_experts_intermediate_size": 16, "index_n_heads": 2, "index_head_dim": 16},
     "youtu": {"pad_token_id": None},  # transformers would zero that token's embedding as it loads the model.
     "doge": {"output_router_logits": False},  # Its load-balancing loss is of another kind, which is refused.
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 2,
+        "hc_lowrank": 8,
+    },
     "dots1": {"n_shared_experts": 1},
     "kolibri1_1": {"index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

@@ -56,7 +56,10 @@ def test_experts_train_with_their_auxiliary_loss(world, tmp_path, name, layout, 
     architectures.tiny(name, **sizes).save_pretrained(tmp_path)
     view = world.with_layout(layout)
     held = {(count, min(shape)) for shapes in view.run(train) for count, *shape in shapes}
-    counts, widths = {2, 3} if view.layout.ep == 2 else {5}, {6, 7} if (view.layout.etp or view.layout.tp) == 2 else {13}
+    counts, widths = (
+        {2, 3} if view.layout.ep == 2 else {5},
+        {6, 7} if (view.layout.etp or view.layout.tp) == 2 else {13},
+    )
     assert held == {(count, width) for count in counts for width in widths}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ class Placeholder(nn.Module):
 
     def __init__(self, module: nn.Module | None) -> None:
         super().__init__()
-        for name, value in vars(module).items() if module is not None else ():
+        for name, value in (vars(type(module)) | vars(module)).items() if module is not None else ():
             if isinstance(value, str | int | float) and not name.startswith("_") and name != "gradient_checkpointing":
                 setattr(self, name, value)
 
@@ -30,15 +31,26 @@ class Elsewhere(Placeholder):
         raise UsageError(NOT_HERE)
 
 
-class Skip(Placeholder):
-    """In the place of an earlier layer. It returns its input, or else `nothing`."""
+class Unknown(Tensor):
+    """NaN in the place of what another stage computes, so that any use of it shows."""
 
-    def __init__(self, layer: nn.Module | None, nothing: Tensor | None) -> None:
+    def __iter__(self) -> Iterator[Any]:
+        """Some layers return a pair. Any use of its second half fails."""
+        return iter((self, object()))
+
+
+class Skip(Placeholder):
+    """In the place of an earlier layer. It returns its input, or else `unknown`."""
+
+    def __init__(self, layer: nn.Module | None, unknown: Unknown | None = None, first: Enter | None = None) -> None:
         super().__init__(layer)
-        self._nothing = nothing
+        self._unknown = unknown
+        self._first = [first]  # In a list, so that it is no child.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _input_of(args, kwargs) if self._nothing is None else self._nothing
+        if self._first[0] is not None:
+            self._first[0].require_not_entered()
+        return _input_of(args, kwargs) if self._unknown is None else self._unknown
 
 
 class Enter(Placeholder):
@@ -47,10 +59,15 @@ class Enter(Placeholder):
     def __init__(self, layer: Any, hidden: Tensor) -> None:
         super().__init__(layer)
         self._call = functools.partial(layer, hidden)
-        self.is_entered = False
+        self._is_entered = False
+
+    def require_not_entered(self) -> None:
+        if self._is_entered:
+            raise ValueError("a module runs again, or after layers that are made later than it")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.is_entered = True
+        self.require_not_entered()
+        self._is_entered = True
         return self._call(*args[1:], **{name: each for name, each in kwargs.items() if name != "hidden_states"})
 
 
@@ -62,16 +79,15 @@ class Feed(Placeholder):
 
     def __init__(self, module: nn.Module | None, hidden: Tensor, first: Enter) -> None:
         super().__init__(module)
-        self._nothing = hidden.new_full((), torch.nan)
+        self.weight = hidden.new_full((), torch.nan)  # Models look at its device and type.
         self._shape = hidden.shape
         self._first = [first]  # In a list, so that it is no child.
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self._first[0].is_entered:
-            raise ValueError("a module that is made before the layers runs among or after them")
+        self._first[0].require_not_entered()
         width = getattr(self, "embedding_dim", 0)
         is_lookup = width and args and isinstance(args[0], Tensor)
-        return self._nothing.expand([*args[0].shape, width] if is_lookup else self._shape).clone()
+        return self.weight.expand([*args[0].shape, width] if is_lookup else self._shape).clone()
 
 
 class Ended(Exception):

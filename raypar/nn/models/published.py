@@ -62,8 +62,11 @@ def logits_are_elementwise(model: Any) -> bool:
 
 
 def keeps_documents_apart(model: Any) -> bool:
-    """Whether tokens meet only in attention whose mask follows `position_ids`."""
-    return True
+    """Whether tokens meet only in attention whose mask follows `position_ids`, and in no state or convolution."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    is_tried = is_transformers_own(model) and bool(config.base_model_tp_plan)
+    return is_tried and kinds <= {"full_attention", "sliding_attention"}
 
 
 def fit_heads(model: nn.Module) -> None:

@@ -22,6 +22,9 @@ from raypar.nn.models.outline import outline_of
 from raypar.rank.context import Rank
 
 Change = Callable[[Tensor], Tensor]
+# What transformers calls a layer's blocks. Any other part may mix their outputs with tensors of whole sequences.
+_MIXERS = {"self_attn", "attn", "attention", "linear_attn", "mamba", "mixer", "conv"}
+_BLOCKS = _MIXERS | {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp"}
 
 
 def share_tokens(model: Any, me: Rank) -> None:
@@ -52,13 +55,13 @@ def _require_closed_blocks(model: nn.Module, layer: nn.Module) -> None:
     for name, child in layer.named_children():
         has_columns = any(isinstance(each, ColumnLinear) and not each.gather for each in child.modules())
         has_rows = any(isinstance(each, RowLinear) for each in child.modules())
-        if has_columns != has_rows or isinstance(child, nn.ModuleList | nn.ModuleDict):
+        if has_columns != has_rows or isinstance(child, nn.ModuleList) or not (name in _BLOCKS or _is_by_token(child)):
             raise _refused(model, f"its layers' {name} is no block that takes and returns whole tokens")
 
 
 def _is_by_token(module: nn.Module) -> bool:
     name = type(module).__name__
-    return name.endswith(("RMSNorm", "LayerNorm")) or isinstance(module, nn.Dropout | nn.Identity)
+    return name.endswith(("RMSNorm", "LayerNorm", "LayerNorm1P")) or isinstance(module, nn.Dropout | nn.Identity)
 
 
 def _split(me: Rank, hidden: Tensor) -> Tensor:

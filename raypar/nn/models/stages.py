@@ -15,7 +15,7 @@ from raypar.nn.core import guards
 from raypar.nn.core.inventory import rank_of, slots_by_tensor
 from raypar.nn.models.lora import admit_peft
 from raypar.nn.models.outline import Outline, outline_of, outside
-from raypar.nn.models.placeholders import NOT_HERE, Elsewhere, End, Ended, Enter, Feed, Skip
+from raypar.nn.models.placeholders import NOT_HERE, Elsewhere, End, Ended, Enter, Feed, Skip, Unknown
 
 
 class Stages:
@@ -98,13 +98,12 @@ class Stages:
     def _placeholders(self, own: range, hidden: Tensor | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Modules' tables of children, and what to put in them."""
         keys = list(self._layers)
-        # An unfamiliar model gets NaN in the place of what other stages compute, so that any use of it shows.
-        nothing = torch.full_like(hidden, torch.nan) if hidden is not None and self._is_guessed else None
-        layers: dict[str, nn.Module] = {key: Skip(self._layers[key], nothing) for key in keys[: own.start]}
-        layers |= {key: End(self._layers[key]) for key in keys[own.stop :]}
+        layers: dict[str, nn.Module] = {key: End(self._layers[key]) for key in keys[own.stop :]}
         if hidden is None or not (self._before or self._is_guessed):
-            return [(self._layers, layers)]
+            return [(self._layers, layers | {key: Skip(self._layers[key]) for key in keys[: own.start]})]
         first = layers[keys[own.start]] = Enter(self._layers[keys[own.start]], hidden)
+        unknown = torch.full_like(hidden, torch.nan).as_subclass(Unknown) if self._is_guessed else None
+        layers |= {key: Skip(self._layers[key], unknown, first) for key in keys[: own.start]}
         absent = self._before + [(table, key) for table, key in self._either if isinstance(table[key], Elsewhere)]
         return [(self._layers, layers), *((table, {key: Feed(table[key], hidden, first)}) for table, key in absent)]
 

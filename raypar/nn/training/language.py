@@ -49,9 +49,9 @@ class Language(Transformer):
         on_host = map_tensors(batch, Tensor.cpu)
         # On a GPU a wrong id would fail an assertion in a kernel, which no process survives.
         host.require_ids(self._arguments(on_host)["input_ids"], self._vocabulary)
-        if _first_tokens(on_host).any() and not keeps_documents_apart(self.model):
+        if _first_tokens(on_host).any() and not (is_causal(self.model) or keeps_documents_apart(self.model)):
             raise UsageError(
-                f"These position_ids start again within a row, but a {type(self.model).__name__} would carry one "
+                f"These position_ids start again within a row, but a {type(self.model).__name__} may carry one "
                 "document into the next. Give each its own row."
             )
         return super().place(batch)._replace(on_host=on_host)
