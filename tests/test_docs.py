@@ -28,4 +28,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_is_up_to_date():
     made = runpy.run_path(str(ROOT / "docs" / "reference.py"))
-    assert made["PAGE"].read_text() == made["reference"](), "run: python docs/reference.py"
+    is_current = made["PAGE"].read_text() == made["reference"]()
+    assert is_current, "run: python docs/reference.py"

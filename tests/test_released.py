@@ -37,7 +37,8 @@ def test_errors_and_ranks_that_the_release_pickled_still_open():
     stored = pickle.loads(Path(__file__).with_name("released.pickle").read_bytes())
     for data, name, text, fields, cause in stored:
         value = pickle.loads(data)
-        assert (type(value).__name__, str(value), repr(vars(value))) == (name, text, fields)
+        own = {key: each for key, each in vars(value).items() if key != "_original"}  # That is the cause.
+        assert (type(value).__name__, str(value), repr(own)) == (name, text, fields)
         assert repr(getattr(value, "__cause__", None)) == cause
     errors = {
         name for name in raypar.__all__ if f"raypar.{name}" in RELEASED and name.endswith(("Error", "Died", "Timeout"))

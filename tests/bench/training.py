@@ -1,6 +1,7 @@
 """A training step beside torchrun with DDP, FSDP2 and torch's own tensor parallelism, on the same two cores."""
 
 import json
+import os
 import resource
 import statistics
 import sys
@@ -92,7 +93,7 @@ def _theirs(peer, name, out):
     found = _timed_steps(step)
     if dist.get_rank() == 0:
         Path(out).write_text(json.dumps(found))
-    dist.destroy_process_group()
+    os._exit(0)  # Freeing DDP's plain Gloo group can deadlock with that group's threads.
 
 
 def _compare(title, layout, name, peers, at_least, folder):
@@ -101,7 +102,7 @@ def _compare(title, layout, name, peers, at_least, folder):
         with raypar.launch(layout, device="cpu") as world:
             runs["raypar"].append(world.run(_ours, name)[0])
         for peer in peers:
-            ran = python(*TORCHRUN, "--nproc-per-node=2", "-m", __spec__.name, peer, name, folder / "out", seconds=600)
+            ran = python(*TORCHRUN, "--nproc-per-node=2", "-m", __spec__.name, peer, name, folder / "out", seconds=240)
             assert not ran.returncode, ran.stderr
             runs[peer].append(json.loads((folder / "out").read_text()))
             torch.testing.assert_close(runs[peer][-1]["loss"], runs["raypar"][-1]["loss"], rtol=2e-3, atol=0)

@@ -14,10 +14,24 @@ from tests import architectures
 from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, text
 
 
-@pytest.mark.parametrize("name", ["gemma2", "olmo2", "gpt_neox", "granite"])
+@pytest.mark.parametrize("name", ["gemma2", "olmo2", "gpt_neox", "granite", "bamba"])
 def test_a_sample_of_the_sweep(world, tmp_path, name):
     assert architectures.save(name, tmp_path) is None
     assert world.with_layout("tp=2,pp=2").run(architectures.compare, name, tmp_path) == ["right"] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "options", "words"),
+    [
+        ("dory", "dp=2,pp=2", {}, "a module runs again"),
+        ("qwen3_next", "tp=4", {"is_packed": True}, "one document into the next"),
+        ("qwen4_text", "tp=4", {"sequence_parallel": True}, "hyper_connection is no block"),
+    ],
+)
+def test_what_would_be_wrong_is_refused(world, tmp_path, name, layout, options, words):
+    assert architectures.save(name, tmp_path) is None
+    with pytest.raises(raypar.RankError, match=words):
+        world.with_layout(layout).run(architectures.compare, name, tmp_path, **options)
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_a_bad_batch_costs_only_its_step(world):
 
 def test_what_cannot_be_cut_is_explained(world):
     def check():
-        with pytest.raises(raypar.UsageError, match=r"Put its parts in a torch\.nn\.Sequential"):
+        with pytest.raises(raypar.UsageError, match=r"Put them in a torch\.nn\.ModuleList"):
             nn.pipeline(torch.nn.Linear(2, 2))
         with pytest.raises(raypar.UsageError, match="3 layers cannot fill 4 stages"):
             nn.pipeline(_sequential()[:3])

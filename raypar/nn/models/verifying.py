@@ -142,10 +142,9 @@ def _settings(block: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _silence(module: nn.Module) -> None:
-    """A copy neither checks itself nor compares its input over tp."""
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, _Check):
-            del module._forward_pre_hooks[key]
+    """A copy runs no hooks, which would see calls that the user never made, and does not compare its input over tp."""
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
     vars(module).pop("check_input", None)
 
 
