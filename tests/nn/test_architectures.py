@@ -4,12 +4,14 @@ import copy
 import functools
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch.nn import functional
 
 import raypar
 from raypar import nn
+from raypar.nn.models import conversion
 from tests import architectures
 from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, text
 
@@ -75,6 +77,23 @@ def test_experts_train_with_their_auxiliary_loss(world, tmp_path, name, layout, 
         {6, 7} if (view.layout.etp or view.layout.tp) == 2 else {13},
     )
     assert held == {(count, width) for count in counts for width in widths}
+
+
+def test_a_rank_reads_only_its_own_experts(world, tmp_path):
+    def load():
+        read, whole = [], conversion._whole
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(conversion, "_whole", lambda path, key: read.append(key) or whole(path, key))
+            nn.from_pretrained(tmp_path)
+        return {int(key.split(".")[-3]) for key in read} - {0}  # The first gives the shape.
+
+    architectures.tiny("mixtral", num_experts=8, num_local_experts=8).save_pretrained(tmp_path)
+    assert world.with_layout("dp=4,ep=4").run(load) == [{1}, {2, 3}, {4, 5}, {6, 7}]
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.block_sparse_moe.experts.2.w3.weight"]
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(raypar.RankError, match=r"layers\.1\.mlp\.experts\.gate_up_proj is \[7, .* makes it \[8, "):
+        world.with_layout("dp=4,ep=4").run(load)
 
 
 def test_what_cannot_be_cut_stays_whole_with_one_warning(world):

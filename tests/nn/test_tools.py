@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrizations, prune
 
 import raypar
 from raypar import nn
@@ -18,7 +19,13 @@ from tests.nn.oracle import assert_same, close, own_rows, pair, text, tiny
 def test_tools_refuse_a_part_and_take_a_whole_model(world, tmp_path, layout):
     def attempt():
         import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
         from torch.distributed.fsdp import fully_shard
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        def save_only_the_optimizer(model):
+            (optimizer := torch.optim.AdamW(model.parameters())).step()
+            dcp.save(optimizer.state_dict(), checkpoint_id=folder / "optimizer", no_dist=True)
 
         whole, model = pair("llama")
         nn.pipeline(model).step(text())
@@ -28,10 +35,14 @@ def test_tools_refuse_a_part_and_take_a_whole_model(world, tmp_path, layout):
             ("nn.clip_grad_norm", lambda it: torch.nn.utils.clip_grad_norm_(it.parameters(), 1)),
             ("nn.clip_grad_norm", lambda it: torch.nn.utils.get_total_norm(each.grad for each in it.parameters())),
             ("nn.export", lambda it: it.save_pretrained(folder)),
+            ("nn.export", lambda it: copy.deepcopy(it).save_pretrained(folder)),
+            ("nn.export", lambda it: get_model_state_dict(it, options=StateDictOptions(full_state_dict=True))),
+            ("nn.save", save_only_the_optimizer),
             ("nn.save", lambda it: dcp.save({"model": it.state_dict()}, checkpoint_id=folder / "dcp", no_dist=True)),
             ("nn.load", lambda it: dcp.load({"model": it}, checkpoint_id=folder / "dcp", no_dist=True)),
             ("not elementwise", lambda it: torch.optim.LBFGS(it.parameters(), max_iter=1).step(lambda: 0.0)),
             ("process_group=", DistributedDataParallel),
+            ("process_group=", lambda it: ZeroRedundancyOptimizer(it.parameters(), torch.optim.SGD)),
             ("Resize the whole", lambda it: it.resize_token_embeddings(40, mean_resizing=False)),
             ("mesh=", fully_shard),
         ):
@@ -42,14 +53,69 @@ def test_tools_refuse_a_part_and_take_a_whole_model(world, tmp_path, layout):
     world.with_layout(layout).run(attempt)
 
 
+class Descent(torch.optim.Optimizer):
+    def __init__(self, params, direction):
+        super().__init__(params, {"direction": direction})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(self.defaults["direction"](parameter.grad))
+
+
+def by_whole_norm(grad):
+    dist.all_reduce(square := grad.square().sum(), group=raypar.current().group("tp"))
+    return grad / square.sqrt()
+
+
 def test_an_optimizer_by_matrix_is_refused_over_tp_even_on_a_copy(world):
     def step():
         model = copy.deepcopy(nn.tensor_parallel(torch.nn.Sequential(torch.nn.Linear(2, 4, False)), {"0": "vocab"}))
-        for kind in (torch.optim.Muon, torch.optim.Adafactor):
-            with pytest.raises(raypar.UsageError, match=f"{kind.__name__} is not elementwise"):
+        model(torch.ones(2)).sum().backward()
+        for kind in (torch.optim.Muon, torch.optim.Adafactor, lambda it: Descent(it, lambda grad: grad / grad.norm())):
+            with pytest.raises(raypar.UsageError, match=r"(Muon|Adafactor|Descent) is not elementwise"):
                 kind(model.parameters()).step()
+        for direction in (torch.sign, torch.randn_like, by_whole_norm):
+            Descent(model.parameters(), direction).step()
 
     world.run(step)
+
+
+@pytest.mark.parametrize("layout", ["tp=4", "tp=2,pp=2"])
+def test_an_overflow_on_one_rank_makes_all_skip_the_step(world, layout):
+    def step():
+        model, scaler = pair("llama")[1], torch.amp.GradScaler("cpu", init_scale=8.0)
+        nn.pipeline(model).step(text())
+        scaler.scale(torch.ones(()))
+        weight = next(each for name, each in model.named_parameters() if "up_proj" in name)
+        weight.grad[0, 0] = torch.inf if dist.get_rank() == 3 else 1
+        before = weight.clone()
+        scaler.step(torch.optim.SGD(model.parameters(), 1.0))
+        scaler.update()
+        return scaler.get_scale(), weight.equal(before)
+
+    assert world.with_layout(layout).run(step) == [(4.0, True)] * 4
+
+
+def test_hooks_are_kept_whole_tensors_load_and_computed_weights_are_refused(world):
+    def shard(model):
+        return nn.tensor_parallel(model, {"0": "column", "1": "row"})
+
+    def check():
+        torch.manual_seed(0)
+        whole, model, normed = (torch.nn.Sequential(torch.nn.Linear(2, 5), torch.nn.Linear(5, 2)) for _ in range(3))
+        hook = model[1].register_forward_hook(lambda module, args, output: 2 * output)
+        shard(model).load_state_dict(whole.state_dict())
+        close(model(torch.ones(2)), 2 * whole(torch.ones(2)))
+        hook.remove()
+        close(model(torch.ones(2)), whole(torch.ones(2)))
+        parametrizations.weight_norm(normed[1])
+        prune.l1_unstructured(model[0], "weight", 0.5)
+        for attempt in (lambda: shard(normed), lambda: model(torch.ones(2))):
+            with pytest.raises(raypar.UsageError, match="computes its weight from other parameters"):
+                attempt()
+
+    world.run(check)
 
 
 def test_transformers_own_sampling_draws_the_first_ranks_tokens(world):
@@ -155,6 +221,8 @@ def test_lora_trains_and_exports_as_in_one_process(world, tmp_path, layout, name
         whole.save_pretrained(folder)
         nn.pipeline(base := pair(name)[1])
         nn.load(folder, model := with_lora(base))
+        nn.pipeline(second := pair(name)[1])
+        assert_same(peft.PeftModel.from_pretrained(second, folder), whole)
         (loss := whole(**text()).loss).backward()
         close(nn.pipeline(model, microbatches=2).step(own_rows(text())), loss.item())
         assert_same(model, whole, grads=True)
@@ -195,6 +263,13 @@ def test_lora_with_dropout_and_no_seed_keeps_tp_peers_equal(world):
                 with_lora(pair("llama")[1], **options)
         with pytest.raises(raypar.UsageError, match=r"nn\.export"):
             model.save_pretrained("never")
+        with pytest.raises(raypar.UsageError, match="a sharded embedding"):
+            with_lora(pair("llama")[1], target_modules=["embed_tokens"])
+        with pytest.raises(raypar.UsageError, match="Shard the model first"):
+            nn.tensor_parallel(with_lora(tiny("llama")))
+        (added := pair("llama")[1]).add_adapter(config)
+        with pytest.raises(raypar.UsageError, match="not from add_adapter"):
+            nn.export("never", added)
         return model.model.model.layers[0].self_attn.q_proj.lora_A["default"].weight.tolist()
 
     first, *others = world.run(train)

@@ -1,10 +1,9 @@
-"""Other libraries' tools take a part of a model for the whole, and would be wrong with no error. Here they refuse it."""
+"""Other libraries' tools take a part of a model for the whole. Here they are made to refuse it, or to allow for it."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import re
 import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -18,7 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from raypar.errors import UsageError
 from raypar.importing import when_imported
 from raypar.nn.core import parts
+from raypar.nn.core.elementwise import BY_MODEL, is_wrong_on_shards
 from raypar.nn.core.inventory import rank_of
+from raypar.rank.context import Rank
 
 
 class Tool(NamedTuple):
@@ -31,6 +32,7 @@ class Tool(NamedTuple):
 
 _CLIP = "Use raypar.nn.clip_grad_norm(model, max_norm), on every rank."
 _EXPORT = "Call raypar.nn.export(path, model) on every rank."
+_DP_GROUP = 'process_group=raypar.current().group("dp")'
 _DCP = "torch.distributed.checkpoint"
 TOOLS = (
     Tool("torch's clip_grad_norm_", "torch.nn.utils.clip_grad", "_get_total_norm", _CLIP, "tensors"),
@@ -47,15 +49,19 @@ TOOLS = (
         "self",
     ),
 )
-# Optimizers that take a norm, a factor or a projection of a whole matrix; and those that take one of the whole model.
-_BY_MATRIX = re.compile(r"(?i)muon|adafactor|lamb|lars|shampoo|soap|novograd|galore|apollo|came$|adam_?mini")
-_BY_MODEL = re.compile(r"(?i)lbfgs|prodigy|dadapt")
 _stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_scaled: weakref.WeakKeyDictionary[torch.optim.Optimizer, Rank | None] = weakref.WeakKeyDictionary()
 
 
 def protect(module: nn.Module, axis: str) -> None:
     """From now on the tools refuse this module's parameters, of which other ranks along `axis` hold the rest."""
     parts.register(module, axis)
+    _install()
+
+
+def protect_state(optimizer: torch.optim.Optimizer, axis: str) -> None:
+    """The same for an optimizer's state."""
+    parts.register_state(optimizer, {axis})
     _install()
 
 
@@ -77,39 +83,52 @@ def _install() -> None:
         wrap(tool.module, tool.function, functools.partial(_refusing, tool))
     wrap("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", _checking_ddp)
     wrap("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.__init__", _checking_fsdp)
+    wrap("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer.__init__", _checking_zero)
+    wrap(f"{_DCP}.state_dict", "_verify_options", _refusing_full_state)
+    wrap("torch.amp.grad_scaler", "GradScaler._unscale_grads_", _sharing_overflows)
     register_optimizer_step_pre_hook(_before_step)
 
 
 def _refusing(tool: Tool, original: Callable[..., Any]) -> Callable[..., Any]:
-    def require_whole(value: Any) -> None:
-        if axes := parts.axes_of(value):
-            raise UsageError(
-                f"{tool.title} would take this rank's part of a model that is cut over {' and '.join(sorted(axes))} "
-                f"for the whole. {tool.remedy}"
-            )
-
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if tool.argument is None:
-            require_whole(result := original(*args, **kwargs))
+            _require_whole(tool.title, tool.remedy, result := original(*args, **kwargs))
             return result
         bound = inspect.signature(original).bind(*args, **kwargs)
         if inspect.isgenerator(bound.arguments[tool.argument]):
             bound.arguments[tool.argument] = list(bound.arguments[tool.argument])
         given = bound.arguments[tool.argument]
-        require_whole(dict(given) if isinstance(given, Mapping) else given)
+        _require_whole(tool.title, tool.remedy, dict(given) if isinstance(given, Mapping) else given)
         return original(*bound.args, **bound.kwargs)
 
     return guarded
 
 
+def _require_whole(title: str, remedy: str, value: Any) -> None:
+    if axes := parts.axes_of(value):
+        raise UsageError(
+            f"{title} would take this rank's part of a model that is cut over {' and '.join(sorted(axes))} "
+            f"for the whole. {remedy}"
+        )
+
+
+def _refusing_full_state(original: Callable[..., Any]) -> Callable[..., Any]:
+    def verify(model: nn.Module, *args: Any, options: Any = None, **kwargs: Any) -> Any:
+        if options is not None and options.full_state_dict:
+            _require_whole("full_state_dict=True", "Use raypar.nn.export, or nn.save and nn.load.", model)
+        return original(model, *args, options=options, **kwargs)
+
+    return verify
+
+
 def _checking_ddp(original: Callable[..., None]) -> Callable[..., None]:
     def start(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        if axes := parts.axes_of(given["module"]):
+        if cut := parts.modules_of(given["module"]):
             mesh = given.get("device_mesh")
             group = given.get("process_group") or dist.group.WORLD
             ranks = dist.get_process_group_ranks(group) if mesh is None else mesh.mesh.flatten().tolist()
-            _require_replicas("DDP", ranks, axes, given["module"], 'process_group=raypar.current().group("dp")')
+            _require_replicas("DDP", ranks, cut, _DP_GROUP)
         original(*args, **kwargs)
 
     return start
@@ -117,31 +136,58 @@ def _checking_ddp(original: Callable[..., None]) -> Callable[..., None]:
 
 def _checking_fsdp(original: Callable[..., None]) -> Callable[..., None]:
     def start(self: Any, param: Tensor, module_info: Any, mesh_info: Any, *args: Any, **kwargs: Any) -> None:
-        if axes := parts.axes_of(param):
-            ranks = mesh_info.mesh.mesh.flatten().tolist()
-            _require_replicas("FSDP", ranks, axes, module_info.module, 'mesh=raypar.current().mesh["dp"]')
+        if cut := parts.modules_of(param):
+            _require_replicas("FSDP", mesh_info.mesh.mesh.flatten().tolist(), cut, 'mesh=raypar.current().mesh["dp"]')
         original(self, param, module_info, mesh_info, *args, **kwargs)
 
     return start
 
 
-def _require_replicas(title: str, ranks: list[int], axes: set[str], module: nn.Module, remedy: str) -> None:
-    layout = rank_of(module)._geometry
+def _checking_zero(original: Callable[..., None]) -> Callable[..., None]:
+    def start(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if cut := parts.modules_of(self.param_groups):
+            _require_replicas(type(self).__name__, dist.get_process_group_ranks(self.process_group), cut, _DP_GROUP)
+
+    return start
+
+
+def _require_replicas(title: str, ranks: list[int], cut: Mapping[nn.Module, str], remedy: str) -> None:
+    layout = rank_of(next(iter(cut)))._geometry
+    axes = set(cut.values())
     for axis in sorted(axes | {"ep"} if "etp" in axes else axes):
         if len({getattr(layout.coords(rank), axis) for rank in ranks}) > 1:
             advice = "Use raypar.nn.reduce_gradients." if axis in ("ep", "etp") else f"Pass {remedy}."
             raise UsageError(f"{title} would take ranks that hold different parts, over {axis}, for replicas. {advice}")
 
 
+def _sharing_overflows(original: Callable[..., Any]) -> Callable[..., Any]:
+    """An overflow in any part of a model makes all its ranks skip the step, and lower their scale."""
+
+    def unscale(self: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        by_device = original(self, optimizer, *args, **kwargs)
+        if optimizer not in _scaled:
+            _scaled[optimizer] = next(map(rank_of, parts.modules_of(optimizer.param_groups)), None)
+        if (me := _scaled[optimizer]) is not None:
+            for found in by_device.values():
+                for axis in ("tp", "pp", "ep", "etp"):
+                    if me._geometry._size(axis) > 1:
+                        dist.all_reduce(found, dist.ReduceOp.MAX, me.group(axis))
+        return by_device
+
+    return unscale
+
+
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or optimizer in _stepped:
         return
     name = type(optimizer).__name__
-    if _BY_MODEL.search(name) or _BY_MATRIX.search(name):
-        axes = parts.axes_of([group["params"] for group in optimizer.param_groups])
-        if "tp" in axes or "etp" in axes or (axes and _BY_MODEL.search(name)):
+    if cut := parts.modules_of(optimizer.param_groups):
+        is_sharded = not {"tp", "etp"}.isdisjoint(cut.values())
+        if BY_MODEL.search(name) or (is_sharded and is_wrong_on_shards(optimizer, rank_of(next(iter(cut))))):
             raise UsageError(
                 f"{name} is not elementwise, so its step on a part of a model is not one process's. "
                 "Use an optimizer such as AdamW or SGD, or a layout of dp alone."
             )
+        parts.register_state(optimizer, set(cut.values()))
     _stepped.add(optimizer)

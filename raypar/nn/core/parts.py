@@ -13,18 +13,28 @@ from raypar.nn.core.shards import shards_of
 
 # By module, the axis along which other ranks hold the rest.
 _modules: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+_optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[str]] = weakref.WeakKeyDictionary()
 
 
 def register(module: nn.Module, axis: str) -> None:
     _modules[module] = axis
 
 
+def register_state(optimizer: torch.optim.Optimizer, axes: set[str]) -> None:
+    _optimizers[optimizer] = axes
+
+
 def axes_of(value: Any) -> set[str]:
-    """The axes over which anything in `value` is cut: a module, a weight, its gradient, or a container of those."""
-    if not _modules:
-        return set()
-    given = {_memory(each) for each in _tensors(value)} - {None}
-    return {axis for module, axis in list(_modules.items()) if given.intersection(map(_memory, _parts(module, axis)))}
+    """The axes over which anything in `value` is cut: a module, a weight, its gradient or state, or a container."""
+    given = _memories(value)
+    by_state = (axes for each, axes in list(_optimizers.items()) if given & _memories(list(each.state.values())))
+    return set(modules_of(value).values()).union(*by_state)
+
+
+def modules_of(value: Any) -> dict[nn.Module, str]:
+    """The modules whose parts are in `value`, each with its axis."""
+    given = _memories(value)
+    return {module: axis for module, axis in list(_modules.items()) if given & _memories(list(_parts(module, axis)))}
 
 
 def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:
@@ -33,6 +43,10 @@ def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:
         yield parameter
         if parameter.grad is not None:
             yield parameter.grad
+
+
+def _memories(value: Any) -> set[int | None]:
+    return {_memory(each) for each in _tensors(value)} - {None}
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

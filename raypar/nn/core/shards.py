@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,17 @@ def shards_of(module: nn.Module) -> dict[str, Shard]:
 
 
 def mark(module: nn.Module, name: str, shard: Shard) -> None:
+    if not shards_of(module):
+        module.register_load_state_dict_pre_hook(_cut_whole_tensors)
     vars(module).setdefault("_raypar_shards", {})[name] = shard
+
+
+def _cut_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook that lets `load_state_dict` take the whole model's tensors, as well as this rank's."""
+    for name, shard in shards_of(module).items():
+        given = state.get(prefix + name)
+        if isinstance(given, Tensor) and given.shape == shard.shape != getattr(module, name).shape:
+            state[prefix + name] = shard.cut(nn.Parameter(given, False))
 
 
 def units_needed(count: int, heads: int, ranks: int) -> list[list[int]]:

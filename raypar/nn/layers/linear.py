@@ -16,6 +16,8 @@ from raypar.nn.core.randomness import Dice
 from raypar.nn.core.shards import Shard, Spans, even_groups, mark, shards_of, spans_for, unit_columns, units_needed
 from raypar.rank.state import acting_as, current
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_is_full_backward_hook")
+
 
 class Entrance:
     """Lets sibling column layers with the same input share one all-reduce in the backward pass."""
@@ -48,6 +50,9 @@ class Sharded(nn.Module):
         super().__init__()
         self._raypar_rank = current()
         self.train(whole.training)
+        _require_plain_weight(whole)
+        # The user's hooks go on running, and their handles go on removing them.
+        vars(self).update({name: each for name, each in vars(whole).items() if name.startswith(_HOOKS) and each})
         self._protect()
 
     def __setstate__(self, state: Any) -> None:
@@ -138,6 +143,7 @@ class ColumnLinear(Sharded):
 
     def local(self, input: Tensor) -> Tensor:
         """This rank's outputs, even if `gather` is set."""
+        _require_plain_weight(self)
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
         if torch.is_grad_enabled():
@@ -176,6 +182,7 @@ class RowLinear(Sharded):
     def forward(self, input: Tensor) -> Tensor:
         if self.dice is not None:
             self.dice.leave_sharded()
+        _require_plain_weight(self)
         weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
         if input.size(-1) != weight.size(1):
             raise UsageError(
@@ -205,6 +212,7 @@ class VocabEmbedding(Sharded):
     def forward(self, input: Tensor) -> Tensor:
         if self.check_input is not None:
             self.check_input(input)
+        _require_plain_weight(self)
         own = self._own
         padding = self.padding_idx
         rows = input - own.start
@@ -213,6 +221,16 @@ class VocabEmbedding(Sharded):
         found = functional.embedding(nearest, self.weight, padding).masked_fill((rows != nearest).unsqueeze(-1), 0)
         found = host.guard_ids(input, self.num_embeddings, found, self._raypar_rank)
         return ops.leave(found, self._raypar_rank.group("tp"))
+
+
+def _require_plain_weight(layer: nn.Module) -> None:
+    if "weight" not in layer._parameters and any(
+        name.startswith(("weight_", "parametrizations.weight.")) for name, _ in layer.named_parameters()
+    ):
+        raise UsageError(
+            "This layer computes its weight from other parameters, as weight_norm and pruning do, which would be wrong "
+            "on a shard. Leave the layer out of the plan, or make that permanent before sharding."
+        )
 
 
 def _parts_of(linear: Any) -> tuple[nn.Parameter, nn.Parameter | None, bool]:

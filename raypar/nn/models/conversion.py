@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from raypar.nn.models.tensor_files import TensorFiles, open_file
 
 
 class ConvertedFiles(TensorFiles):
-    """A tensor that is only renamed is still read by slices. One that is made of others, as experts are, is made whole."""
+    """A tensor that is only renamed is read by slices, and a stack of experts by experts. Any other is made whole."""
 
     def __init__(self, files: TensorFiles, model: Any) -> None:
         from transformers import core_model_loading as loading
@@ -23,7 +24,7 @@ class ConvertedFiles(TensorFiles):
         self._renamed: dict[str, str] = {}
         self._converters: dict[str, Any] = {}  # By the first tensor that each makes.
         self._first_of: dict[str, str] = {}
-        self._latest: dict[str, Any] = {}
+        self._latest: dict[str, torch.Tensor] = {}
         self.homes = {}
         mapping = get_model_conversion_mapping(model)
         renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
@@ -43,22 +44,54 @@ class ConvertedFiles(TensorFiles):
                 self.homes[name] = files.homes[key]
 
     def shape(self, key: str) -> tuple[int, ...]:
-        return self._files.shape(self._renamed[key]) if key in self._renamed else tuple(self.whole(key).shape)
+        slices = self._slices(key)
+        return tuple(slices.shape if isinstance(slices, torch.Tensor) else slices.get_shape())
 
     def whole(self, key: str) -> torch.Tensor:
         if key in self._renamed:
             return self._files.whole(self._renamed[key])
         if key not in self._latest:
-            first = self._first_of[key]
             self._latest = {}  # So that two are never in memory at once.
-            converter = copy.deepcopy(self._converters[first])  # Converting uses it up.
-            self._latest = converter.convert(first, model=self._model, config=self._model.config)
-        made = self._latest[key]
-        tensor: torch.Tensor = made[0] if isinstance(made, list) else made
-        return tensor
+            self._latest = self._convert(self._first_of[key], slice(None))
+        return self._latest[key]
 
     def _slices(self, key: str) -> Any:
-        return self._files._slices(self._renamed[key]) if key in self._renamed else self.whole(key)
+        if key in self._renamed:
+            return self._files._slices(self._renamed[key])
+        converter = self._converters[self._first_of[key]]
+        if not _only_stacks(converter):
+            return self.whole(key)
+        count = min(map(len, converter.collected_tensors.values()))
+        return _Stack(count, lambda experts: self._convert(key, experts)[key])
+
+    def _convert(self, first: str, sources: slice) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(self._converters[first])  # Converting uses it up.
+        converter.collected_tensors = {key: each[sources] for key, each in converter.collected_tensors.items()}
+        made = converter.convert(first, model=self._model, config=self._model.config)
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+
+class _Stack:
+    """Experts that the files hold one by one, with the interface of safetensors' slices."""
+
+    def __init__(self, count: int, convert: Callable[[slice], torch.Tensor]) -> None:
+        self._count = count
+        self._convert = convert
+
+    def get_shape(self) -> tuple[int, ...]:
+        return self._count, *self._convert(slice(1)).shape[1:]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor:
+        return self._convert(index[0])[:, *index[1:]]
+
+
+def _only_stacks(converter: Any) -> bool:
+    """Whether each row of its result is made of one expert's tensors."""
+    from transformers.core_model_loading import Concatenate, MergeModulelist
+
+    first, *rest = converter.operations
+    keeps_rows = all(type(each) is Concatenate and each.dim > 0 for each in rest)
+    return type(first) is MergeModulelist and first.dim == 0 and keeps_rows
 
 
 def _whole(path: str, key: str) -> torch.Tensor:

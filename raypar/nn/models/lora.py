@@ -19,7 +19,7 @@ from raypar.nn.core import guards, parts
 from raypar.nn.core.inventory import make_equal, rank_of
 from raypar.nn.core.randomness import Dice
 from raypar.nn.core.shards import shards_of
-from raypar.nn.layers.linear import ColumnLinear, RowLinear, Sharded
+from raypar.nn.layers.linear import ColumnLinear, RowLinear, Sharded, VocabEmbedding
 from raypar.rows.columns import is_a
 
 # These read a whole weight, or change what a layer computes.
@@ -94,6 +94,8 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
         is_copied = any(path.endswith(each) for each in config.modules_to_save or ())
         if is_copied and (parts.axes_of(module) & {"tp"} or f"{path}.weight" in tied):
             raise UsageError(f"{path} is sharded, so it cannot be in modules_to_save. Put it in target_modules.")
+        if isinstance(module, VocabEmbedding) and config.target_modules and targets(config, path):
+            raise UsageError(f"LoRA cannot adapt {path}, a sharded embedding. Leave it out of target_modules.")
         if f"{path}.weight" in tied and config.target_modules and targets(config, path):
             raise UsageError(f"{path} is tied to a weight of another pipeline stage. Leave it out of target_modules.")
 

@@ -67,6 +67,11 @@ class Stages:
             guards.protect(model, "pp")
             admit_peft()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for layer in self._layers.values() if self._pp > 1 else ():
+            guards.protect(layer, "pp")  # A copy of the model is a part too.
+
     def counts_here(self, name: str) -> bool:
         return name not in self.tied or self.tied[name][0] == self._stage
 

@@ -21,7 +21,7 @@ from raypar.nn.layers.linear import ColumnLinear, Entrance, RowLinear, Sharded, 
 from raypar.nn.layers.shared import with_gradients_summed
 from raypar.nn.models import direct_reads, verifying
 from raypar.nn.models.families import Plan, Style, family_of, is_transformers, plan_for
-from raypar.nn.models.lora import admit_peft
+from raypar.nn.models.lora import admit_peft, is_peft
 from raypar.nn.models.published import experts_plan, fit_heads, is_transformers_own, published_plan
 from raypar.nn.models.sampling import share_generators_in_generate
 from raypar.nn.models.sequence import share_tokens
@@ -50,6 +50,8 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     family = family_of(model) if plan is None else None
     if any(shards_of(each) or "_raypar_stages" in vars(each) for each in model.modules()):
         raise UsageError("This model is sharded already. Call tensor_parallel once, and before pipeline.")
+    if is_peft(model) and plan is None:
+        raise UsageError("Shard the model first, and then pass it to peft.get_peft_model.")
     is_published = plan is None and family is None
     is_trusted = plan is None and is_transformers_own(model)
     experts = experts_plan(model)

@@ -37,7 +37,7 @@ class TensorFiles:
         if not shape:
             return torch.equal(self.whole(first), self.whole(second))
         step = _rows_at_once(shape, 4)
-        parts = (slice(at, min(at + step, shape[0])) for at in range(0, shape[0], step))
+        parts = ((slice(at, min(at + step, shape[0])),) for at in range(0, shape[0], step))
         return all(torch.equal(self._slices(first)[part], self._slices(second)[part]) for part in parts)
 
     def read(self, key: str, held: Held) -> None:

@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from raypar.errors import RayparError, UsageError
 from raypar.nn.core import host, ops
+from raypar.nn.core.inputs import InputCheck
 from raypar.nn.core.inventory import Held
 from raypar.nn.core.randomness import same_draws_again
 from raypar.nn.core.shards import shards_of
@@ -62,6 +63,8 @@ class _Check:
     def __call__(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or not self._is_due:
             return
+        for tensor in _tensors_in(args, kwargs)[:1]:
+            InputCheck(self._me)(tensor)  # Different inputs would pass for a wrong plan.
         with torch.no_grad(), same_draws_again(self._me.device):
             whole = self._inputs(block, args, kwargs, is_whole=True)
             own = self._inputs(block, args, kwargs, is_whole=False)
@@ -80,10 +83,8 @@ class _Check:
                 found.setdefault(name, given[0])
 
         with _unless_raypars_error():
-            tensors = [each for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-            kept = {id(each): each for each in block.parameters()} | {
-                id(each): each.detach().clone() for each in tensors
-            }
+            kept: dict[int, Tensor] = {id(each): each for each in block.parameters()}
+            kept |= {id(each): each.detach().clone() for each in _tensors_in(args, kwargs)}
             block, args, kwargs = copy.deepcopy((block, args, kwargs), kept)
             for place, settings in _settings(block) if is_whole else ():
                 settings.update(self._counts.get(place, {}))
@@ -108,6 +109,10 @@ class _Check:
             "needs parts=, as in functools.partial(raypar.nn.ColumnLinear, parts=3, unit=head_size). Attention needs "
             f"unit=, and nothing between the two layers may mix features. {_ESCAPE}"
         )
+
+
+def _tensors_in(*values: Any) -> list[Tensor]:
+    return [each for each in torch.utils._pytree.tree_leaves(values) if isinstance(each, Tensor)]
 
 
 @contextlib.contextmanager

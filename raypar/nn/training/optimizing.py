@@ -13,7 +13,8 @@ from torch.distributed import ProcessGroup
 
 from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
-from raypar.nn.core import parts
+from raypar.nn.core import guards, parts
+from raypar.nn.core.elementwise import is_elementwise
 from raypar.nn.core.host import device_group
 from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
 from raypar.nn.training.buckets import in_buckets
@@ -87,8 +88,15 @@ class SharedOptimizer(torch.optim.Optimizer):
         # A stage may have nothing to train.
         super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
         groups = [self._inner_group(each) for each in self.param_groups]
-        if any(each.group for each in self._slicings.values()) or parts.axes_of(trained) & {"tp", "etp"}:
-            _require_elementwise(cls, options, self._me.device)
+        is_sliced = any(each.group for each in self._slicings.values())
+        needs_trial = is_sliced or parts.axes_of(trained) & {"tp", "etp"}
+        if needs_trial and not is_elementwise(partial(cls, **options), self._me.device):
+            raise UsageError(
+                f"{getattr(cls, '__name__', cls)} is not elementwise, so its step on slices is not one process's. "
+                "Use an optimizer such as AdamW or SGD, or shard=False on a layout without tp."
+            )
+        if is_sliced:
+            guards.protect_state(self, "dp")
         self.inner = cls(groups, **options)
         self.defaults = self.inner.defaults
         self._publish()
@@ -203,24 +211,3 @@ class SharedOptimizer(torch.optim.Optimizer):
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def _require_elementwise(
-    cls: Callable[..., torch.optim.Optimizer], options: dict[str, Any], device: torch.device
-) -> None:
-    """Two steps on a small matrix must move it as far as they move its parts."""
-    start, *grads = torch.randn(3, 6, 4, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-
-    def stepped(rows: slice) -> Tensor:
-        weight = nn.Parameter(start[rows].clone())
-        trial = cls([{"params": [weight], "lr": 0.1}], **options)
-        for grad in grads:
-            weight.grad = grad[rows].clone()
-            trial.step(lambda: 0.0)
-        return weight.detach()
-
-    if not torch.allclose(stepped(slice(6)), torch.cat([stepped(slice(2)), stepped(slice(2, 6))]), atol=1e-5):
-        raise UsageError(
-            f"{getattr(cls, '__name__', cls)} is not elementwise, so its step on slices is not one process's. "
-            "Use an optimizer such as AdamW or SGD, or shard=False on a layout without tp."
-        )

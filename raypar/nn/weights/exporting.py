@@ -48,6 +48,8 @@ def export(
     is_adapter = is_peft(model) and not merge
     if merge and not is_peft(model):
         raise UsageError(f"merge=True is for a model from peft.get_peft_model, not a {type(model).__name__}.")
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise UsageError("export needs adapters from peft.get_peft_model, not from add_adapter. nn.save takes either.")
     entries = adapters.own(model) if is_adapter else adapters.merged(model) if merge else _entries(model)
     offer = Offer(agree(entries, me).held, me.group())
     files = {adapters.WEIGHTS: offer.forms} if is_adapter else _files(offer.forms, max_file_bytes)
