@@ -70,8 +70,13 @@ CHANGES = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
     },
     "dots3_note_text": {
-        "shared_experts_intermediate_size": 16, "index_n_heads": 2, "index_head_dim": 16,
-        "swa_num_attention_heads": 6, "swa_num_key_value_heads": 6, "swa_q_lora_rank": 16, "swa_kv_lora_rank": 16,
+        "shared_experts_intermediate_size": 16,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "swa_num_attention_heads": 6,
+        "swa_num_key_value_heads": 6,
+        "swa_q_lora_rank": 16,
+        "swa_kv_lora_rank": 16,
     },
     "youtu": {"pad_token_id": None},  # transformers would zero that token's embedding as it loads the model.
     "doge": {"output_router_logits": False},  # Its load-balancing loss is of another kind, which is refused.

@@ -3,13 +3,16 @@ import runpy
 
 import pytest
 
-from tests.helpers import ROOT, python, this_ray
+from tests.helpers import ROOT, beyond_the_sample, python, this_ray
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLE = ("README.md", "layouts.md", "models.md")
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page if page.name in SAMPLE else beyond_the_sample(page) for page in PAGES if "```python" in page.read_text()],
+    ids=lambda page: page.name,
 )
 def test_the_examples_run(local_ray, tmp_path, page):
     """Blocks marked `python` are whole programs. Fragments are marked `py`."""

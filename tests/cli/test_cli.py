@@ -75,7 +75,8 @@ def test_run_exits_with_the_failing_ranks_status(local_ray, ending, status):
     assert "raypar: Rank 1 (dp=1" in done.stderr and (done.stdout + done.stderr).count("total 3") >= 2
 
 
-@pytest.mark.parametrize("source", ["wheel", beyond_the_sample("git")])
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.launches
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     if source == "wheel":
@@ -102,7 +103,8 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     assert (site / "raypar" / "py.typed").exists()
 
 
-@pytest.mark.parametrize("collectives", ["torch", beyond_the_sample("ray")])
+@pytest.mark.long
+@pytest.mark.parametrize("collectives", ["torch", "ray"])
 def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
     lines = ["A wonderful [bold]film[/bold].", "Dreadful, dull café. " * 300, "I love it."]
     (tmp_path / "in.txt").write_bytes("\r\n\r\n".join(lines).encode("utf-16"))
@@ -129,6 +131,7 @@ def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
     assert float(done.stderr.split("logits: ")[1].split()[0]) < 1e-4
 
 
+@pytest.mark.long
 def test_bench_measures_calls_and_each_axis(local_ray):
     rows = json.loads(cli("bench", "--layout", "tp=2", "--device", "cpu", "--json", env=this_ray()).stdout)
     assert [row["what"] for row in rows] == ["call"] * 5 + ["all_reduce over tp"] * 4

@@ -61,7 +61,7 @@ def test_ray_asks_for_its_token(cluster):
     assert "AuthenticationError" in python("-c", code, env={**os.environ, "RAY_AUTH_TOKEN": "0" * 64}).stderr
 
 
-def test_a_world_on_two_nodes(cluster):
+def test_a_world_on_two_nodes(cluster, long):
     @ray.remote(num_cpus=0, num_gpus=1, resources={"a": 1})
     class Stranger:
         def gpu(self):
@@ -104,7 +104,8 @@ def test_a_world_on_two_nodes(cluster):
         assert torch.equal(world.run(raypar.split(lambda rows: rows + 1), large), large + 1)
         world.run(int)
         assert {each.is_local for each in connections(world).values()} == {False}
-        assert sum(chaos.run(world, faults=30, seed=2, fatal=False).values()) == 30
+        faults = 30 if long else 10
+        assert sum(chaos.run(world, faults, seed=2, fatal=False).values()) == faults
     ray.kill(stranger)
 
 

@@ -47,7 +47,8 @@ def test_ray_group_on_torchs_collectives(world):
     assert world.run(conformance.ray_collective, ("tp",)) == [2] * 4
 
 
-def test_ray_collective_over_rays_actor_calls(local_ray, long):
+@pytest.mark.long
+def test_ray_collective_over_rays_actor_calls(local_ray):
     """The plainest path there is: Gloo under Ray collective, and no sockets for calls."""
     before = ray.util.list_named_actors(all_namespaces=True)
     with raypar.launch("tp=2,dp=2", device="cpu", collectives="ray", channel="ray") as world:
@@ -62,8 +63,7 @@ def test_ray_collective_over_rays_actor_calls(local_ray, long):
                     world.run(fault.run, 1)
         for style in STYLES:
             train_and_compare(world.spawn(Trainer, style), Trainer(), range(2))
-        faults = 40 if long else 15
-        assert sum(chaos.run(world, faults, seed=3, fatal=False).values()) == faults
+        assert sum(chaos.run(world, 40, seed=3, fatal=False).values()) == 40
     assert all(each in before for each in ray.util.list_named_actors(all_namespaces=True))
 
 

@@ -17,7 +17,16 @@ from ray.util.placement_group import placement_group_table
 
 import raypar
 from raypar.world.discovery import names
-from tests.helpers import SCRIPTS, assert_works, cli, coordinator_pid, eventually, is_running, this_ray
+from tests.helpers import (
+    SCRIPTS,
+    assert_works,
+    beyond_the_sample,
+    cli,
+    coordinator_pid,
+    eventually,
+    is_running,
+    this_ray,
+)
 from tests.models import Trainer, train_and_compare
 
 
@@ -168,7 +177,7 @@ def owner(name, mode):
             process.kill()
 
 
-@pytest.mark.parametrize("mode", ["killed", "exit"])
+@pytest.mark.parametrize("mode", ["killed", beyond_the_sample("exit")])
 def test_a_world_ends_with_its_driver(local_ray, mode):
     with owner("owned", mode) as (process, pids):
         assert len(pids) == 2
@@ -195,6 +204,7 @@ def test_a_detached_world_outlives_its_driver_until_it_is_stopped(local_ray):
     assert_nothing_is_left("lasting", pids)
 
 
+@pytest.mark.long
 def test_a_world_ends_with_the_actor_that_launched_it(local_ray):
     @ray.remote(num_cpus=0)
     class Owner:

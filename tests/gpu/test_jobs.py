@@ -76,6 +76,7 @@ def test_the_demo(job, tmp_path):
     assert done.returncode == 0 and "Largest difference" in done.stderr, done.stdout + done.stderr
 
 
+@on_gpus_or_long
 def test_doctor_checks_recovery(job):
     options, env = job(2)
     done = cli("doctor", "--recovery", *([] if GPUS else options), env=env)

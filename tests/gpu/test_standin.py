@@ -14,7 +14,7 @@ from tests.coordinator.test_recovery import (  # noqa: F401
     test_training_goes_on_after_an_error_in_the_forward_or_backward_pass,
 )
 from tests.faults import FAULTS, ON_NCCL
-from tests.helpers import assert_works
+from tests.helpers import assert_works, beyond_the_sample
 from tests.nn.test_context_and_experts import (  # noqa: F401
     test_dispatch_drops_no_token_when_all_choose_one_expert,
     test_experts_match_one_process_and_are_saved_whole,
@@ -51,7 +51,7 @@ def test_fault(world, name):
     assert_works(world)
 
 
-@pytest.mark.parametrize("collectives", ["torch", "ray"])
+@pytest.mark.parametrize("collectives", ["torch", beyond_the_sample("ray")])
 def test_a_short_chaos_run(worlds, collectives, long):
     faults = 150 if long else 15
     assert sum(chaos.run(worlds.get("tp=2,dp=2", collectives), faults, seed=2, fatal=False).values()) == faults

@@ -69,17 +69,17 @@ def test_only_the_assistants_turns_of_a_chat_are_learnt(monkeypatch):
             chats.read_chats("file", f"{text}\n{wrong}", tokenizer)
 
 
-@pytest.mark.long
-def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path):
+def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path, long):
     job = job_in(tmp_path)
     job[1] = tmp_path / "chats.jsonl"
     job[1].write_text("\n".join(json.dumps({"messages": each}) for each in (CHAT, CHAT[:2])))
-    for layout, steps in (("tp=2,pp=2", 3), ("dp=2", 5)):
+    for layout, steps in (("tp=2,pp=2", 3), ("dp=2", 5)) if long else (("pp=2", 3),):
         ran = python(*job, "--lora", "--length", "60", "--layout", layout, "--steps", steps, env=this_ray())
         assert ran.returncode == 0 and "Largest difference" in ran.stdout, ran.stderr
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.long
 def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_path):
     job = job_in(tmp_path)
     command, lines = [sys.executable, *job, "--layout", "pp=2", "--steps", "12"], []

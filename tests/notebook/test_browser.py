@@ -1,7 +1,6 @@
 """A notebook in real JupyterLab, in Chromium."""
 
 import contextlib
-import os
 import secrets
 import shutil
 import subprocess
@@ -57,7 +56,8 @@ def lab(folder, name, env):
         server.wait(60)
 
 
-@pytest.mark.skipif(not CHROMIUM and "CI" not in os.environ, reason="needs Chromium")
+@pytest.mark.long
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_the_picture_live_output_and_the_stop_button(local_ray, tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in CELLS])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}

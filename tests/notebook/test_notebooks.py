@@ -10,7 +10,7 @@ from tests import loopback
 from tests.helpers import ROOT, beyond_the_sample, free_port, this_ray
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-SLOW = ("1-layouts", "3-training", "4-debugging", "5-serving")
+SAMPLE = "1-layouts"
 ERRORS = {"4-debugging": ["RankError", "CollectiveMismatch", "RankDied"]}
 
 
@@ -21,7 +21,7 @@ def execute(path, env):
 
 
 @pytest.mark.parametrize(
-    "path", [beyond_the_sample(each) if each.stem in SLOW else each for each in NOTEBOOKS], ids=lambda path: path.stem
+    "path", [each if each.stem == SAMPLE else beyond_the_sample(each) for each in NOTEBOOKS], ids=lambda path: path.stem
 )
 def test_a_notebook_runs(local_ray, path):
     outputs = [each for cell in execute(path, this_ray()).cells for each in cell.get("outputs", ())]

@@ -63,7 +63,7 @@ def results(done):
     return [json.loads(line.split("RESULT ")[1]) for line in done.stdout.splitlines() if "RESULT " in line]
 
 
-@pytest.mark.parametrize("launcher", ["raypar", "torchrun", "openmpi", "mpich", "srun"])
+@pytest.mark.parametrize("launcher", ["raypar", "torchrun", "openmpi", *map(beyond_the_sample, ("mpich", "srun"))])
 def test_one_script_gives_the_same_groups_under_every_launcher(start, launcher):
     tp, pp = [[0, 1], [0, 1], [2, 3], [2, 3]], [[0, 2], [1, 3]] * 2
     expected = [
@@ -86,9 +86,10 @@ def test_one_script_gives_the_same_groups_under_every_launcher(start, launcher):
     assert results(start(launcher, 4, "every_interface.py")) == [expected]
 
 
-@pytest.mark.parametrize("launcher", ["raypar", beyond_the_sample("torchrun")])
-def test_cycles_of_set_up_and_destruction_leak_nothing(start, launcher, long):
-    ranks = results(start(launcher, 2, "cycles.py", 100 if long else 32))
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", ["raypar", "torchrun"])
+def test_cycles_of_set_up_and_destruction_leak_nothing(start, launcher):
+    ranks = results(start(launcher, 2, "cycles.py", 100))
     assert len(ranks) == 2
     for early, late in ranks:
         assert late[0] <= early[0] + 4 and late[1] <= early[1] + 4 and late[2] == early[2], ranks
@@ -105,13 +106,18 @@ def test_a_layout_that_does_not_fit_fails_on_every_rank(start):
 
 @pytest.mark.parametrize(
     ("launcher", "culprit"),
-    [("torchrun", 1), ("srun", 0), *(beyond_the_sample(each, 1) for each in ("openmpi", "mpich", "srun"))],
+    [
+        ("torchrun", 1),
+        beyond_the_sample("srun", 0),
+        *(beyond_the_sample(each, 1) for each in ("openmpi", "mpich", "srun")),
+    ],
 )
 def test_one_ranks_crash_ends_the_job(start, launcher, culprit):
     done = start(launcher, 2, "misbehave.py", str(culprit))
     assert done.returncode != 0 and "the true cause" in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.launches
 def test_durable_groups_need_no_ray():
     done = without_ray(2)

@@ -167,6 +167,7 @@ def test_a_trace_shows_who_waited_for_whom_even_after_an_error(world, tmp_path):
     assert world.run(lambda: dist.group.WORLD.router.fabric.epoch.recorder.trace) == [None] * 4
 
 
+@pytest.mark.long
 def test_ray_client_uses_rays_path(local_ray):
     from ray.util.client.server import server
 

@@ -88,6 +88,7 @@ def test_a_chat_is_transformers_own_whole_or_streamed(client, expected):
     assert chat(messages=more).choices[0].finish_reason == "stop"
 
 
+@pytest.mark.long
 def test_stops_characters_seeds_and_several_choices(client, expected):
     for prompt, stop in (("1, 2, 3,", ["5, 6", "never"]), ("🙂🙃🙂🙃🙂🙃", "never")):
         text = expected(prompt, 12)[0].partition(stop[0] if isinstance(stop, list) else stop)

@@ -153,6 +153,7 @@ def test_a_long_request_is_healthy_and_a_full_queue_answers_503(adder, address):
     assert adder.take.remote("events").result() == [["awake"]] * 2 and adder.pid.remote().result() == pids
 
 
+@pytest.mark.long
 def test_figures_reach_rays_metrics(adder):
     with pytest.raises(raypar.RankError):
         adder.remote(13).result()

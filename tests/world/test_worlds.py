@@ -87,6 +87,7 @@ def test_another_job_attaches_and_shares_published_objects(other):
         other.get("logs")
 
 
+@pytest.mark.long
 def test_a_detached_world_builds_its_objects_again_after_their_job_is_gone(local_ray):
     code = """if True:
         import numpy, raypar
