@@ -57,6 +57,8 @@ def test_experts_train_with_their_auxiliary_loss(world, tmp_path, name, layout, 
         (loss := whole(**batch).loss).backward()
         with torch.no_grad():
             close(pipeline.step(own_rows(batch)), loss.item())
+        if name == "mixtral":
+            model.train().gradient_checkpointing_enable()
         close(pipeline.step(own_rows(batch)), loss.item())
         assert_same_step(model, whole)
         optimizer = nn.optimizer(torch.optim.SGD, model, lr=10.0, momentum=0.9)
@@ -77,6 +79,16 @@ def test_experts_train_with_their_auxiliary_loss(world, tmp_path, name, layout, 
         {6, 7} if (view.layout.etp or view.layout.tp) == 2 else {13},
     )
     assert held == {(count, width) for count in counts for width in widths}
+
+
+def test_reentrant_checkpointing_would_lose_the_auxiliary_gradient_and_is_refused(world):
+    def train():
+        model = architectures.tiny("mixtral").train()
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        nn.pipeline(model).step(text())
+
+    with pytest.raises(raypar.RankError, match="use_reentrant=False"):
+        world.run(train)
 
 
 def test_a_rank_reads_only_its_own_experts(world, tmp_path):

@@ -52,11 +52,18 @@ class Balance:
     def watching(self, microbatch: Microbatch) -> Iterator[list[Tensor]]:
         """The list gets the terms whose gradients are to be added to those of the microbatch's summed loss."""
         terms: list[Tensor] = []
-        hook = functools.partial(self._on_routed, microbatch.on_device.get("attention_mask"), terms)
+        routed: list[Tensor] = []
         with contextlib.ExitStack() as stack:
             for router in self._routers:
-                stack.enter_context(router.register_forward_hook(hook))
+                stack.enter_context(router.register_forward_hook(functools.partial(self._on_routed, routed)))
             yield terms
+        # This is done after the layers, since activation checkpointing would not repeat it.
+        for logits in routed:
+            sums = self._sums_of(logits, microbatch.on_device.get("attention_mask"))
+            if self._slopes is None:
+                self._sums += sums
+            elif sums.requires_grad:
+                terms.append(self._slopes @ sums[1])
 
     def settle(self, tokens: Tensor) -> Tensor:
         """Return the loss. `tokens` is what the summed losses will be divided by."""
@@ -66,15 +73,14 @@ class Balance:
         self._slopes = (slopes * tokens.clamp(min=1)).float()
         return slopes @ self._sums[1]
 
-    def _on_routed(self, mask: Tensor | None, terms: list[Tensor], router: nn.Module, args: Any, output: Any) -> None:
-        logits = output[self._index] if isinstance(output, tuple) else output
-        if logits is None:
-            return
-        sums = self._sums_of(logits, mask)
-        if self._slopes is None:
-            self._sums += sums
-        elif sums.requires_grad:
-            terms.append(self._slopes @ sums[1])
+    def _on_routed(self, routed: list[Tensor], router: nn.Module, args: Any, output: Any) -> None:
+        if self._slopes is not None and not torch.is_grad_enabled():
+            raise UsageError(
+                "The routers run without gradients, as under reentrant checkpointing, so the load-balancing loss would "
+                "have no effect. Enable checkpointing with use_reentrant=False."
+            )
+        if (logits := output[self._index] if isinstance(output, tuple) else output) is not None:
+            routed.append(logits)
 
     def _sums_of(self, logits: Tensor, mask: Tensor | None) -> Tensor:
         probabilities = logits.flatten(0, -2).softmax(-1)
