@@ -173,6 +173,25 @@ def test_a_model_with_a_list_of_layers_is_cut_into_stages_or_refused(world, layo
         world.with_layout(layout).run(lambda: nn.pipeline(Own(skips=True))(text()["input_ids"]))
 
 
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_an_encoder_decoder_trains_over_dp_and_is_not_cut_into_stages(world, name):
+    def train():
+        import transformers
+
+        sizes = {"vocab_size": 37, "d_model": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "decoder_layers": 2}
+        sizes |= {"decoder_attention_heads": 2, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+        torch.manual_seed(0)
+        whole = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(name, **sizes)).eval()
+        batch, model = text() | {"labels": text(length=4, seed=2)["labels"]}, copy.deepcopy(whole)
+        (loss := whole(**batch).loss).backward()
+        close(nn.pipeline(model, microbatches=2).step(own_rows(batch)), loss.item())
+        assert_same_step(model, whole)
+
+    world.with_layout("dp=4").run(train)
+    with pytest.raises(raypar.RankError, match="pp=1"):
+        world.with_layout("dp=2,pp=2").run(train)
+
+
 def test_a_plan_is_checked_on_its_first_input(world):
     def run(plan, **options):
         whole, model, ids = Own(), Own(), text()["input_ids"]

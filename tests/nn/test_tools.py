@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import raypar
 from raypar import nn
 from raypar.nn.training import pipelining
-from tests.nn.oracle import assert_same, close, own_rows, pair, text, tiny
+from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, pair, text, tiny
 
 
 @pytest.mark.parametrize("layout", ["tp=2,dp=2", "dp=2,pp=2"])
@@ -243,6 +243,33 @@ def test_lora_trains_and_exports_as_in_one_process(world, tmp_path, layout, name
         assert [token for (token,) in nn.generate(model, [[3, 4]], max_new_tokens=3, stop_tokens=())] == expected
 
     world.with_layout(layout).run(train)
+
+
+@pytest.mark.parametrize(
+    "options", [{"layers_to_transform": [4], "target_modules": ["v_proj"]}, {"target_modules": r".*\.0\.mlp\.up_proj"}]
+)
+def test_lora_may_leave_a_stage_without_an_adapter(world, tmp_path, options):
+    def train():
+        import peft
+
+        nn.pipeline(base := pair("qwen2")[1])
+        with pytest.raises(ValueError, match="not found in the base model"):
+            with_lora(base, target_modules=["misspelt"])
+        whole, model = with_lora(tiny("qwen2"), **options), with_lora(base, **options)
+        nn.save(tmp_path / "start", whole)
+        nn.load(tmp_path / "start", model)
+        (loss := whole(**text()).loss).backward()
+        close(nn.pipeline(model).step(text()), loss.item())
+        assert_same_step(model, whole)
+        torch.optim.SGD(whole.parameters(), 10.0, 0.9).step()
+        (optimizer := nn.optimizer(torch.optim.SGD, model, lr=10.0, momentum=0.9)).step()
+        nn.save(tmp_path / "checkpoint", model, optimizer)
+        nn.load(tmp_path / "checkpoint", model, optimizer)
+        nn.export(tmp_path / "adapter", model)
+        exported = peft.PeftModel.from_pretrained(tiny("qwen2"), tmp_path / "adapter")
+        close(exported(**text()).logits, whole(**text()).logits)
+
+    world.with_layout("tp=2,pp=2").run(train)
 
 
 def test_lora_with_dropout_and_no_seed_keeps_tp_peers_equal(world):

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from raypar.errors import UsageError
-from raypar.nn.core import guards, parts
+from raypar.nn.core import guards, host, parts
 from raypar.nn.core.inventory import make_equal, rank_of
 from raypar.nn.core.randomness import Dice
 from raypar.nn.core.shards import shards_of
@@ -68,7 +68,8 @@ def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
         for path, stand_in in zip(layers, by_stand_in, strict=True):
             model.set_submodule(path, stand_in)
         try:
-            original(tuner, model, adapter_name, *args, **kwargs)
+            inject = functools.partial(original, tuner, model, adapter_name, *args, **kwargs)
+            _inject_into_stage(inject, tuner.peft_config[adapter_name], model)
         finally:
             _put_back(model, by_stand_in)
         make_equal(nn.ParameterList(each for each in model.parameters() if each not in known), me, "tp", "cp", "dp")
@@ -77,6 +78,25 @@ def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
                 _shard_adapter(layer, adapter_name)
 
     return inject_adapter
+
+
+def _inject_into_stage(inject: Callable[[], None], config: Any, model: nn.Module) -> None:
+    """PEFT fails if it finds no target. A pipeline stage may have none, so long as another has."""
+    if "pp" not in parts.axes_of(model):
+        return inject()
+    tuners = sys.modules["peft.tuners.tuners_utils"]
+    try:
+        inject()
+    except tuners.NoMatchingPeftModuleError:
+        if not any(host.all_sizes(0, rank_of(model), "pp")):
+            raise
+        targets, config.target_modules = config.target_modules, tuners.DUMMY_TARGET_MODULES
+        try:
+            inject()  # This freezes the stage's weights.
+        finally:
+            config.target_modules = targets
+    else:
+        host.all_sizes(1, rank_of(model), "pp")
 
 
 def _require_plain_lora(config: Any, model: nn.Module) -> None:

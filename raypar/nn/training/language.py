@@ -19,7 +19,7 @@ from raypar.nn.layers.loss import token_losses
 from raypar.nn.models.families import family_of, is_causal, is_transformers
 from raypar.nn.models.published import keeps_documents_apart, logits_are_elementwise
 from raypar.nn.training.microbatches import Microbatch, map_tensors
-from raypar.nn.training.objectives import IGNORED, Plain, Transformer, cross_entropy
+from raypar.nn.training.objectives import IGNORED, EncoderDecoder, Plain, Transformer, cross_entropy
 from raypar.rank.context import Rank
 
 
@@ -33,7 +33,9 @@ def objective_for(model: Any, me: Rank) -> Plain:
             f"Only a causal language model's sequences are shared over cp, and only in the Llama family and GPT-2, "
             f"not a {type(model).__name__}'s."
         )
-    return Language(model, me) if not family_of(model) and model.can_generate() else Transformer(model, me)
+    if family_of(model) or not model.can_generate():
+        return Transformer(model, me)
+    return EncoderDecoder(model, me) if model.config.is_encoder_decoder else Language(model, me)
 
 
 class Language(Transformer):

@@ -98,6 +98,17 @@ class Transformer(Plain):
         return {name: value for name, value in batch.items() if name in self._taken}
 
 
+class EncoderDecoder(Transformer):
+    """It makes its decoder's input from the labels, unless the batch has that."""
+
+    def __init__(self, model: Any, me: Rank) -> None:
+        super().__init__(model, me)
+        self._taken.add("labels")
+
+    def output(self, result: Any, microbatch: Microbatch) -> Any:
+        return result.logits
+
+
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return functional.cross_entropy(wide, targets, reduction="none")
