@@ -16,8 +16,10 @@ class Chat(NamedTuple):
     labels: list[int]
 
 
-def has_chats(text: str) -> bool:
-    return text.lstrip().startswith(("{", "[")) and '"role"' in text
+def has_chats(path: Path, text: str) -> bool:
+    """A JSON file in some other form counts, so that it is refused and not learnt as plain text."""
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return is_json or (text.lstrip().startswith(("{", "[")) and '"role"' in text)
 
 
 def read_chats(path: Path, text: str, tokenizer: Any) -> list[Chat]:
@@ -31,6 +33,8 @@ def read_chats(path: Path, text: str, tokenizer: Any) -> list[Chat]:
         except (ValueError, RecursionError, jinja2.TemplateError) as error:
             why = error.msg if isinstance(error, json.JSONDecodeError) else error
             raise ValueError(f"{path}, line {number}: {why}. Each line is one chat, as in {FORM}") from None
+    if not chats:
+        raise ValueError(f"{path} is empty. Each line is one chat, as in {FORM}")
     return chats
 
 

@@ -102,7 +102,7 @@ def batch_of(step: int, data: Data, args: argparse.Namespace) -> Batch:
 
 def read_data(args: argparse.Namespace, tokenizer: Any) -> Data:
     text = read_text(args.file)
-    if not has_chats(text):
+    if not has_chats(args.file, text):
         args.length = args.length or 64
         tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
         if len(tokens) < 2 or not text.strip():

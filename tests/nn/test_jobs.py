@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -54,7 +55,8 @@ def test_only_the_assistants_turns_of_a_chat_are_learnt(monkeypatch):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = f"\n{json.dumps({'messages': CHAT}, ensure_ascii=False)} \n\n{json.dumps(CHAT)}"
-    assert chats.has_chats(text) and not chats.has_chats('He played the "role" well.')
+    assert chats.has_chats(Path("file"), text) and not chats.has_chats(Path("file"), 'He played the "role" well.')
+    assert chats.has_chats(Path("file.JSONL"), f"# Exported chats\n{text}")
     first, second = chats.read_chats("file", text, tokenizer)
     assert first == second
     learnt = tokenizer.decode([each for each in first.labels if each != -100])
@@ -67,6 +69,8 @@ def test_only_the_assistants_turns_of_a_chat_are_learnt(monkeypatch):
     ):
         with pytest.raises(ValueError, match=f"file, line 5: .*{why}"):
             chats.read_chats("file", f"{text}\n{wrong}", tokenizer)
+    with pytest.raises(ValueError, match="file is empty"):
+        chats.read_chats("file", "\n", tokenizer)
 
 
 def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path, long):
