@@ -24,6 +24,7 @@ NAMES = MappingProxyType(
             "torch:_C._dynamo.eval_frame.set_code_exec_strategy",
             "torch:_GLOBAL_DEVICE_CONTEXT",
             "torch.autograd.profiler:_is_profiler_enabled",
+            *(f"torch.autograd:{name}" for name in ("_record_function_with_args_enter", "_enable_record_function")),
             *(_NATIVE + name for name in ("_register_work", "_resolve_process_group", "ProcessGroupGloo._Options")),
             *(f"{_NATIVE}ProcessGroup.{name}" for name in ("_register_backend", "_set_default_backend")),
             *(f"{_NATIVE}ProcessGroup.{name}" for name in ("_allgather_base", "_reduce_scatter_base")),

@@ -234,7 +234,8 @@ def collectives_show_in_the_profiler(on):
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         for _ in range(4):
             dist.all_reduce(value, group=on.group)
-    assert [each.input_shapes for each in profile.function_events if each.name == "gloo:all_reduce"] == [[[6]]] * 4
+    shapes = [each.input_shapes for each in profile.function_events if each.name == "gloo:all_reduce"]
+    assert shapes == [[[6]]] * 4, shapes
 
 
 @check

@@ -28,10 +28,13 @@ def record(backend: str, op: str, tensors: Sequence[torch.Tensor], issue: Callab
     if op == "all_reduce" and tensors[0].is_sparse:
         op = "sparse_all_reduce"
     event = torch.autograd._record_function_with_args_enter(f"{backend}:{_NAMES.get(op, op)}", *tensors)
+    # torch 2.11 loses an event that another thread ends, unless a future carries the profiler's state there.
+    ended: torch.futures.Future[None] = torch.futures.Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut(event, ended)
 
     def end() -> None:
         # The profiler takes an event that ends in another thread as asynchronous, and so not as time on the CPU.
-        thread = threading.Thread(target=torch.autograd._record_function_with_args_exit, args=(event,), daemon=True)
+        thread = threading.Thread(target=ended.set_result, args=(None,), daemon=True)
         thread.start()
         thread.join()
 
