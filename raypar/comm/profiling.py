@@ -17,6 +17,9 @@ _NAMES = {
     "all_gather_into_tensor": "all_gather",
     "all_to_all_single": "all_to_all",
 }
+# torch 2.11 loses an event that another thread ends. A future could carry the profiler's state to that thread, but the
+# process would then crash if the operation outlasted the profiler.
+_ENDS_IN_ANY_THREAD = torch.__version__ >= "2.13"
 
 
 def is_on() -> bool:
@@ -24,17 +27,14 @@ def is_on() -> bool:
 
 
 def record(backend: str, op: str, tensors: Sequence[torch.Tensor], issue: Callable[[], dist.Work]) -> dist.Work:
-    """The event lasts until the operation has ended; on a GPU, until it has been queued."""
+    """The event lasts until the operation has ended; on a GPU or before torch 2.13, until it has been queued."""
     if op == "all_reduce" and tensors[0].is_sparse:
         op = "sparse_all_reduce"
     event = torch.autograd._record_function_with_args_enter(f"{backend}:{_NAMES.get(op, op)}", *tensors)
-    # torch 2.11 loses an event that another thread ends, unless a future carries the profiler's state there.
-    ended: torch.futures.Future[None] = torch.futures.Future()
-    torch.ops.profiler._call_end_callbacks_on_jit_fut(event, ended)
 
     def end() -> None:
         # The profiler takes an event that ends in another thread as asynchronous, and so not as time on the CPU.
-        thread = threading.Thread(target=ended.set_result, args=(None,), daemon=True)
+        thread = threading.Thread(target=torch.autograd._record_function_with_args_exit, args=(event,), daemon=True)
         thread.start()
         thread.join()
 
@@ -45,4 +45,9 @@ def record(backend: str, op: str, tensors: Sequence[torch.Tensor], issue: Callab
         return work
     finally:
         torch.autograd._enable_record_function(True)
-        work.when_ended(end) if isinstance(work, Pending) else end()
+        if not _ENDS_IN_ANY_THREAD:
+            torch.autograd._record_function_with_args_exit(event)
+        elif isinstance(work, Pending):
+            work.when_ended(end)
+        else:
+            end()
