@@ -87,8 +87,8 @@ def damage(answers: Mapping[int, Snapshot], untold: Sequence[int]) -> str:
     elif ranks:
         return (
             f"NCCL operations were cut short on {name_ranks(ranks)}. No torch optimizer stepped on their results. "
-            "Whatever else this call computed from them, such as gradients or weights that it updates by hand, "
-            "can no longer be trusted."
+            "Whatever else this call computed from them, such as gradients, or weights that it updates by hand or "
+            "that ZeroRedundancyOptimizer was sending, can no longer be trusted."
         )
     else:
         return ""

@@ -41,6 +41,7 @@ from raypar.rank.repair import Repairs
 from raypar.rank.settling import settle_call
 from raypar.rank.state import set_current
 from raypar.rank.steps import Steps
+from raypar.rank.updates import finish_updates
 from raypar.rpc import codec
 from raypar.rpc.functions import FunctionLoader
 from raypar.sources import Origin, origin_of
@@ -132,6 +133,7 @@ class Executor:
         if epoch is not self._epoch:
             self._epoch = epoch
             self._repairs.after_failure()
+        finish_updates(self._process)
 
     def _perform(self, task: Task) -> Any:
         """Everything under this frame may be interrupted."""

@@ -10,6 +10,7 @@ from raypar import nn
 from tests.gpu.waits import host_waits
 from tests.gpu.worlds import GPUS
 from tests.nn import test_context_and_experts as experts
+from tests.nn import test_finetuning as finetuning
 from tests.nn import test_generation as generation
 from tests.nn import test_weights as weights
 from tests.nn.oracle import assert_same, own_rows, pair, step_matches_one_process, text, tiny
@@ -30,6 +31,10 @@ def test_a_step_matches_one_process(world, layout, name):
 
 def test_experts_match_one_process(world, tmp_path):
     experts.test_experts_match_one_process_and_are_saved_whole(world, tmp_path, "dp=4,ep=4", 3, None)
+
+
+def test_an_abort_leaves_no_garbage_in_the_weights_that_a_shared_optimizer_sends(world):
+    finetuning.test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, torch.float32)
 
 
 def test_generation_matches_transformers(world):

@@ -1,7 +1,9 @@
 """What fine-tuning needs, each beside the same in one process."""
 
 import copy
+import itertools
 import threading
+import time
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import raypar
 from raypar import nn
 from raypar.nn.training import buckets
 from raypar.nn.weights import manifest
+from tests.faults import Injected
 from tests.helpers import eventually
 from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, pair, text, tiny
 
@@ -156,6 +159,81 @@ def test_a_shared_optimizer_with_masters_resumes_under_any_layout(world, tmp_pat
     assert max(world.with_layout("dp=4").run(train, 0)) <= 0.3
     for turn, layout in enumerate(("tp=2,dp=2", "pp=2,cp=2", "tp=4"), 1):
         world.with_layout(layout).run(train, 3 * turn)
+
+
+class Failing:
+    """A step lowers every weight by 1. In it, the last rank raises at one of its collectives."""
+
+    def __init__(self, dtype):
+        self.model = torch.nn.Linear(8, 8, bias=False, dtype=dtype, device=raypar.current().device)
+        torch.nn.init.zeros_(self.model.weight)
+        self.optimizer = nn.optimizer(torch.optim.SGD, self.model, lr=1.0)
+        self.step()
+
+    def step(self):
+        self.model.weight.grad = torch.ones_like(self.model.weight)
+        try:
+            self.optimizer.step()
+        finally:
+            self.optimizer.zero_grad()
+
+    def failing_step(self, collective, after, takes_part):
+        real, calls = getattr(dist, collective), itertools.count()
+
+        def failing(*args, **kwargs):
+            if next(calls) == after and dist.get_rank() == dist.get_world_size() - 1:
+                if takes_part:
+                    real(*args, **kwargs)
+                time.sleep(0.3)  # The others go as far as they can.
+                raise Injected("injected")
+            return real(*args, **kwargs)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dist, collective, failing)
+            self.step()
+
+    def values(self):
+        return set(self.model.weight.flatten().tolist())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, dtype):
+    trainer = world.with_layout("dp=4").spawn(Failing, dtype)
+    for collective, after, takes_part, value in (
+        ("broadcast", 1, False, -2),
+        ("all_reduce", 0, False, -2),  # It never comes to the step, so none takes it.
+        ("all_reduce", 0, True, -3),  # The others begin the step without it.
+        ("all_reduce", 1, False, -4),
+    ):
+        with pytest.raises(raypar.RankError, match="injected"):
+            trainer.failing_step(collective, after, takes_part)
+        assert trainer.values() == [{value}] * 4
+    trainer.step()
+    assert trainer.values() == [{-5}] * 4
+
+
+def test_a_shared_optimizers_step_is_finished_even_if_the_first_try_at_that_fails(world):
+    def break_twice(trainer):
+        real = dist.broadcast
+
+        def failing(*args, group_src, **kwargs):
+            if group_src == 1 and dist.get_rank() == 3:
+                if failures.pop() == "last":
+                    dist.broadcast = real
+                raise Injected("injected")
+            return real(*args, group_src=group_src, **kwargs)
+
+        failures = ["last", "first"]
+        if dist.get_rank() == 3:
+            dist.broadcast = failing
+        trainer.step()
+
+    trainer = world.with_layout("dp=4").spawn(Failing, torch.float32)
+    with pytest.raises(raypar.RankError, match="injected"):
+        world.run(break_twice, trainer)
+    with pytest.raises(raypar.RankError, match="injected"):
+        trainer.values()
+    assert trainer.values() == [{-2}] * 4
 
 
 def test_a_shared_optimizer_works_with_the_usual_tools(world, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,16 @@ def in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]
         for tensor, part in zip(bucket, _parts(flat, bucket), strict=True):
             if tensor.data_ptr() != part.data_ptr():
                 tensor.copy_(part)
+
+
+def broadcast(tensors: Iterable[Tensor], group: ProcessGroup, source: int) -> None:
+    """The source sends copies, since an aborted collective may overwrite what it was given."""
+    collective = functools.partial(dist.broadcast, group=group, group_src=source)
+    if group.rank() != source:
+        in_buckets(tensors, collective)
+        return
+    for bucket in _buckets(tensors):
+        collective(torch.cat([each.reshape(-1) for each in bucket]))
 
 
 class _Sent(NamedTuple):

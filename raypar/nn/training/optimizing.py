@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -17,7 +16,8 @@ from raypar.nn.core import guards, parts
 from raypar.nn.core.elementwise import is_elementwise
 from raypar.nn.core.host import device_group
 from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
-from raypar.nn.training.buckets import in_buckets
+from raypar.nn.training.buckets import broadcast
+from raypar.rank.updates import update_together
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
 SHARE = "raypar_share"  # The key of a `state_dict()` that says whose it is.
@@ -88,7 +88,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         # A stage may have nothing to train.
         super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
         groups = [self._inner_group(each) for each in self.param_groups]
-        is_sliced = any(each.group for each in self._slicings.values())
+        is_sliced = bool(self._groups())
         needs_trial = is_sliced or parts.axes_of(trained) & {"tp", "etp"}
         if needs_trial and not is_elementwise(partial(cls, **options), self._me.device):
             raise UsageError(
@@ -111,18 +111,14 @@ class SharedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
-                inner.update(_options(outer))
-            try:
-                for parameter in self._masters:
-                    self._prepare(parameter)
-                self.inner.step()
-            finally:
-                for master in self._masters.values():
-                    master.grad = None
-            self._publish()
-            self._update_weights()
+        # A step that is cut short is finished later, when the program may have cleared the gradients.
+        update = partial(self._update_slices, {each: each.grad for each in self._masters})
+        if groups := self._groups():
+            # Experts' replicas may differ in tp too, so only the whole stage takes in both kinds of group.
+            sharers = groups[0] if len(groups) == 1 else device_group(self._me, "tp", "dp", "cp")
+            update_together(self._me._process, sharers, update, self._send_slices)
+        else:
+            update()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,30 +166,46 @@ class SharedOptimizer(torch.optim.Optimizer):
         has_rows = shape[0] % group.size() == 0 or shape[0] >= 8 * group.size()
         return _Slicing(group, 0 if has_rows else shape.index(max(shape)))
 
-    def _prepare(self, parameter: Tensor) -> None:
+    def _prepare(self, parameter: Tensor, grad: Tensor | None) -> None:
         slicing = self._slicings[parameter]
         master = self._masters[parameter]
         own = slicing.of(parameter.detach())
         if master.dtype == own.dtype:
             master.data = own.contiguous()
-        elif parameter.grad is not None:
+        elif grad is not None:
             # A weight that something else has set since the last step replaces its master.
             torch.where(master.to(own.dtype) == own, master, own, out=master)
-        if parameter.grad is not None:
-            master.grad = slicing.of(parameter.grad).to(master.dtype).contiguous()
+        if grad is not None:
+            master.grad = slicing.of(grad).to(master.dtype).contiguous()
 
-    def _update_weights(self) -> None:
+    def _groups(self) -> list[ProcessGroup]:
+        """Those that parameters are sliced over."""
+        return list(dict.fromkeys(each.group for each in self._slicings.values() if each.group))
+
+    @torch.no_grad()
+    def _update_slices(self, grads: Mapping[Tensor, Tensor | None]) -> None:
+        for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
+            inner.update(_options(outer))
+        try:
+            for parameter, grad in grads.items():
+                self._prepare(parameter, grad)
+            self.inner.step()
+        finally:
+            for master in self._masters.values():
+                master.grad = None
+        self._publish()
         for parameter, master in self._masters.items():
             own = self._slicings[parameter].of(parameter)
-            if parameter.grad is not None and own.data_ptr() != master.data_ptr():
+            if grads[parameter] is not None and own.data_ptr() != master.data_ptr():
                 own.copy_(master)
-        for group in dict.fromkeys(each.group for each in self._slicings.values() if each.group):
+
+    @torch.no_grad()
+    def _send_slices(self) -> None:
+        for group in self._groups():
             shared = [(parameter, each) for parameter, each in self._slicings.items() if each.group is group]
             for rank in range(group.size()):
                 slices = (slicing.of(parameter, rank) for parameter, slicing in shared)
-                in_buckets(
-                    (each for each in slices if each.numel()), partial(dist.broadcast, group=group, group_src=rank)
-                )
+                broadcast((each for each in slices if each.numel()), group, rank)
 
     def _publish(self) -> None:
         """Show the inner optimizer's settings and state as this one's."""
