@@ -67,10 +67,11 @@ clean:
 	rm -rf .venv .venvs build dist
 
 # Megatron-Core is only the tests' oracle, and imports on a CPU without its own dependencies.
+# compileall uses all cores, where pip uses one. CI compiles only what it imports.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --no-compile --editable ".[test,lint]"
-	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|testing/_internal)/' .venv/lib || true  # On all cores; pip uses one.
+	$(if $(CI),,$(BIN)/python -m compileall -qq -j 0 -x '/(tests|testing/_internal)/' .venv/lib || true)
 	$(PIP) --no-deps megatron-core
 	touch $@
 

@@ -68,7 +68,9 @@ def test_run_takes_an_unchanged_torchrun_module(local_ray):
         ]
 
 
-@pytest.mark.parametrize(("ending", "status"), [("exit", 7), beyond_the_sample("_exit", 9), ("crash", 139)])
+@pytest.mark.parametrize(
+    ("ending", "status"), [("exit", 7), beyond_the_sample("_exit", 9), beyond_the_sample("crash", 139)]
+)
 def test_run_exits_with_the_failing_ranks_status(local_ray, ending, status):
     done = cli("run", "--layout", "dp=2", SCRIPTS / "torchrun_job.py", ending, env=this_ray())
     assert done.returncode == status, done.stderr

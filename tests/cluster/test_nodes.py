@@ -173,6 +173,7 @@ def test_launch_in_a_task_and_in_a_tune_trial(cluster, tmp_path):
     assert ray.get(in_task.remote()) == [""]
 
 
+@pytest.mark.long
 def test_doctor(cluster):
     done = cli("doctor", "--device", "cpu", "--json", env=this_ray())
     report = json.loads(done.stdout.splitlines()[-1])

@@ -68,7 +68,10 @@ def test_a_slow_rank_gets_a_warning_and_a_late_one_a_timeout(pair):
 
 @pytest.mark.parametrize(
     ("action", "words"),
-    [(lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"), (lambda: ctypes.string_at(0), "Segmentation fault")],
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        beyond_the_sample(lambda: ctypes.string_at(0), "Segmentation fault"),
+    ],
 )
 def test_a_killed_rank_is_named_and_restart_builds_the_objects_again(pair, action, words):
     class Holder:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import raypar
 from tests.faults import Injected
-from tests.gpu.worlds import GPUS, ones, options_for, total
+from tests.gpu.worlds import GPUS, on_gpus_or_long, ones, options_for, total
 from tests.helpers import eventually, is_running
 
 BINDINGS = ("torch", "ray")
@@ -248,6 +248,7 @@ def test_out_of_memory_is_survived_and_a_sticky_error_or_a_kill_is_reported(worl
         world.run(lambda: os.kill(os.getpid(), signal.SIGKILL) if dist.get_rank() else total())
 
 
+@on_gpus_or_long
 def test_a_failure_in_one_world_reaches_the_other_end_of_a_link(worlds, local_ray):
     def across():
         return total(group=raypar.current().link("weights"))

@@ -6,16 +6,11 @@ import re
 import pytest
 import torch
 
-from tests.gpu.worlds import GPUS, options_for
+from tests.gpu.worlds import GPUS, on_gpus_or_long, options_for
 from tests.helpers import ROOT, cli, python, this_ray
 from tests.nn.oracle import tiny
 
 JOBS = ROOT / "deploy" / "jobs"
-
-
-def on_gpus_or_long(test):
-    """Without a GPU, `make test` runs this job on the CPU's groups already, and `make test-long` on the stand-in too."""
-    return test if GPUS else pytest.mark.long(test)
 
 
 @pytest.fixture

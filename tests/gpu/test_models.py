@@ -8,7 +8,7 @@ import torch
 import raypar
 from raypar import nn
 from tests.gpu.waits import host_waits
-from tests.gpu.worlds import GPUS
+from tests.gpu.worlds import GPUS, on_gpus_or_long
 from tests.nn import test_context_and_experts as experts
 from tests.nn import test_finetuning as finetuning
 from tests.nn import test_generation as generation
@@ -41,6 +41,7 @@ def test_generation_matches_transformers(world):
     generation.test_greedy_tokens_are_transformers_own(world, "tp=2,pp=2", "llama")
 
 
+@on_gpus_or_long
 def test_weights_go_through_a_checkpoint_a_live_move_and_an_export(world, tmp_path, losses):  # noqa: F811
     first, second, third = (
         world.with_layout(layout).spawn(weights.Trainer, seed=seed)
@@ -106,6 +107,11 @@ def test_a_wrong_token_id_is_an_error_before_it_reaches_the_weights(world):
     world.run(lambda model: assert_same(model, tiny("llama", num_hidden_layers=1)), model)
 
 
+def test_two_stages_on_ray_collective(worlds):
+    assert all(worlds.get("pp=2,vpp=2", "ray").run(step_matches_one_process, "llama", 5, 7, 5))
+
+
+@on_gpus_or_long
 @pytest.mark.parametrize("layout", ["pp=4", "tp=2,pp=2,vpp=2"])
 def test_a_pipeline_on_ray_collective(worlds, layout):
     assert all(worlds.get(layout, "ray").run(step_matches_one_process, "llama", 5, 7, 5))

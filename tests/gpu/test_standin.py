@@ -33,7 +33,7 @@ def world(worlds):
     return worlds.get("tp=2,dp=2")
 
 
-@pytest.mark.parametrize("collectives", ["torch", "ray"])
+@pytest.mark.parametrize("collectives", ["torch", beyond_the_sample("ray")])
 def test_conformance_on_four_ranks(worlds, collectives):
     groups = worlds.get("tp=2,dp=2", collectives).spawn(Groups)
     assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)

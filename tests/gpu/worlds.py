@@ -13,6 +13,11 @@ from tests import standin
 GPUS = torch.cuda.device_count()
 
 
+def on_gpus_or_long(test):
+    """Without a GPU, only `make test-long` runs it."""
+    return test if GPUS else pytest.mark.long(test)
+
+
 def options_for(ranks):
     """Launch options under which this many ranks fit."""
     if GPUS:

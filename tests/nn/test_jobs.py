@@ -73,11 +73,12 @@ def test_only_the_assistants_turns_of_a_chat_are_learnt(monkeypatch):
         chats.read_chats("file", "\n", tokenizer)
 
 
-def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path, long):
+@pytest.mark.long
+def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path):
     job = job_in(tmp_path)
     job[1] = tmp_path / "chats.jsonl"
     job[1].write_text("\n".join(json.dumps({"messages": each}) for each in (CHAT, CHAT[:2])))
-    for layout, steps in (("tp=2,pp=2", 3), ("dp=2", 5)) if long else (("pp=2", 3),):
+    for layout, steps in (("tp=2,pp=2", 3), ("dp=2", 5)):
         ran = python(*job, "--lora", "--length", "60", "--layout", layout, "--steps", steps, env=this_ray())
         assert ran.returncode == 0 and "Largest difference" in ran.stdout, ran.stderr
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

@@ -63,7 +63,7 @@ def results(done):
     return [json.loads(line.split("RESULT ")[1]) for line in done.stdout.splitlines() if "RESULT " in line]
 
 
-@pytest.mark.parametrize("launcher", ["raypar", "torchrun", "openmpi", *map(beyond_the_sample, ("mpich", "srun"))])
+@pytest.mark.parametrize("launcher", ["torchrun", "openmpi", *map(beyond_the_sample, ("raypar", "mpich", "srun"))])
 def test_one_script_gives_the_same_groups_under_every_launcher(start, launcher):
     tp, pp = [[0, 1], [0, 1], [2, 3], [2, 3]], [[0, 2], [1, 3]] * 2
     expected = [
