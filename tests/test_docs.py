@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import ROOT, beyond_the_sample, python, this_ray
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLE = ("README.md", "layouts.md")
+SAMPLE = ("layouts.md",)
 
 
 @pytest.mark.parametrize(

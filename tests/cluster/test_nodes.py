@@ -109,6 +109,7 @@ def test_a_world_on_two_nodes(cluster, long):
     ray.kill(stranger)
 
 
+@pytest.mark.long
 def test_a_tp_group_that_must_cross_nodes_warns_once(cluster):
     with (
         pytest.warns(raypar.PlacementWarning, match="crosses nodes") as told,
@@ -183,6 +184,7 @@ def test_doctor(cluster):
     assert (done.returncode, len(errors)) == (1, 2) and all(each["remedy"] for each in errors)
 
 
+@pytest.mark.long
 def test_a_removed_node_is_named_and_restart_finds_another(cluster):
     doomed = cluster.add_node(num_cpus=1, resources={"spare": 1})
     with raypar.launch("dp=1", device="cpu", resources={"spare": 1}) as world:

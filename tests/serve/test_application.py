@@ -120,6 +120,7 @@ def _sizes():
     return raypar.nn.inference.generation.Decoder.sizes
 
 
+@pytest.mark.long
 def test_requests_join_and_leave_and_one_that_raises_fails_alone(client, expected):
     (world,) = worlds("raypar")
     world.run(_watch_steps)
