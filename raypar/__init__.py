@@ -48,7 +48,9 @@ __all__ = [
     "launch",
     "one_result",
     "per_rank",
+    "readonly",
     "split",
+    "stateful",
 ]
 
 _HOMES = MappingProxyType(
@@ -63,7 +65,9 @@ _HOMES = MappingProxyType(
         "launch": "world.launch",
         "one_result": "rank.marks",
         "per_rank": "rank.marks",
+        "readonly": "rank.marks",
         "split": "rank.marks",
+        "stateful": "rank.marks",
     }
 )
 _PACKAGES = ("data", "nn", "serve")
@@ -79,7 +83,7 @@ if TYPE_CHECKING:
     from raypar import nn as nn
     from raypar import serve as serve
     from raypar.layout.model import Layout
-    from raypar.rank.marks import one_result, per_rank, split
+    from raypar.rank.marks import one_result, per_rank, readonly, split, stateful
     from raypar.rank.standalone import init
     from raypar.rank.state import current
     from raypar.world.bundles import bundles

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 RESTART = "world.restart() starts new processes and builds the spawned objects again."
+HEALS = "The world replaces the rank, and restores its stateful objects."
 
 
 def rank_list(ranks: Sequence[int]) -> str:
@@ -32,6 +33,10 @@ def folded_stacks(stacks: Mapping[int, str]) -> str:
         f"{name_ranks(ranks).capitalize()}:\n{textwrap.indent(stack, '  ')}"
         for stack, ranks in fold(stacks.items()).items()
     )
+
+
+def amount_of_bytes(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 1000 * 2**20 else f"{count / 2**20:.0f} MiB"
 
 
 def headline(error: BaseException) -> str:

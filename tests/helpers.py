@@ -52,12 +52,12 @@ def another_caller(world):
     from raypar.world.session import Session
 
     own = world._session
-    return type(world)(Session(CoordinatorClient(own.options, own.client.coordinator), own.infos), world.layout)
+    return type(world)(Session(CoordinatorClient(own.options, own.client.coordinator), own.infos))
 
 
 def connections(world):
     """This process's direct connections, by rank."""
-    return {rank: each.connection for rank, each in world._session._runner._state.channel._direct.items()}
+    return {rank: each.connection for rank, each in world._session.transactions._runner._state.channel._direct.items()}
 
 
 def coordinator_pid(world):

@@ -15,7 +15,7 @@ from unittest import mock
 import raypar
 from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.coordinator import actor
+from raypar.coordinator import actor, commits, keeper, lifecycle
 from raypar.coordinator.supervisor import Supervisor
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.protocol import commands
@@ -23,7 +23,10 @@ from raypar.protocol.calls import CallId, Outcome, Reply, Task
 from raypar.protocol.commands import Answer, Failure, Heartbeat, Snapshot
 from raypar.protocol.registry import Registry
 from raypar.protocol.startup import RankInfo
+from raypar.protocol.state import Position
 from raypar.world.dispatch import runner
+from raypar.world.dispatch.job import Alike, Job
+from raypar.world.dispatch.transactions import Transactions
 from raypar.world.launch import options_for
 
 GROUP_ID = 1
@@ -124,7 +127,8 @@ class Worker:
             case commands.OpenLease(lease):
                 if self.allowed.number == -1:
                     self.recorder = FlightRecorder(self.rank)
-                return self.allow(CallId(lease, 2**62))
+                self.allow(CallId(lease, 2**62))
+                return Position()
             case commands.Limit(last):
                 return self.allow(self.allowed._replace(number=last))
             case commands.GetStack():
@@ -203,8 +207,8 @@ class Client:
     def __init__(self, world):
         self.world, self.options = world, world.options
 
-    def acquire(self, caller, abandoned, tick):
-        return self.world.wait(self.world.coordinator.acquire(caller, abandoned)).get()
+    def acquire(self, caller, abandoned, tick, calls):
+        return self.world.wait(self.world.coordinator.acquire(caller, abandoned, calls)).get()
 
     def poll(self, call, suspect, tick):
         return self.world.wait(self.world.coordinator.poll(call, suspect)).get()
@@ -230,18 +234,23 @@ class World:
         self.tp_groups = [GroupInfo(f"tp{first}", "tp", range(first, first + TP)) for first in range(0, size, TP)]
 
     async def start(self):
-        self.coordinator = actor.Coordinator(self.options, Registry())
-        self.coordinator._orphan_timer.cancel()
+        with mock.patch("ray.get_runtime_context", lambda: mock.Mock(was_current_actor_reconstructed=False)):
+            self.coordinator = coordinator = actor.Coordinator(self.options, Registry())
+        coordinator._orphan_timer.cancel()
+        record = keeper.Record(self.options.layout, self.options.layout, Registry())
+        life = coordinator._world = lifecycle.Lifecycle(self.options, record, None, None, None)
+        coordinator._moves = actor.Moves(life)
+        coordinator._set_up.set()
         self.workers = [Worker(self, rank) for rank in self.everyone.members]
-        group = self.coordinator._group = WorkerGroup(GROUP_ID, self.options, Processes(self))
+        group = life.group = WorkerGroup(GROUP_ID, self.options, Processes(self))
         group.watch_for_deaths()
         self.supervisor = Supervisor(group)
-        self.coordinator._phase = actor.Running(self.supervisor, 0.0)
+        life.phase = lifecycle.Running(self.supervisor, commits.Commits(record, None, GROUP_ID, [], elastic=False))
 
     def caller(self):
         """A function that runs a program as one caller would."""
-        real = runner.CallRunner(Client(self), self.supervisor.group.processes.infos)
-        return lambda program, **options: real.run([Task("step", "", program)] * len(self.workers), **options)
+        real = Transactions(Client(self), self.supervisor.group.processes.infos)
+        return lambda program, **options: real.run(Job("step", Alike(Task("step", "", program))), **options)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import time
 from datetime import timedelta
@@ -17,13 +18,15 @@ from raypar.wording import folded_stacks
 if TYPE_CHECKING:
     from raypar.world.coordinator_client import CoordinatorClient
 
+LATEST_EVENTS = 5
 Address = Annotated[str | None, typer.Option(help="Ray's address. By default RAY_ADDRESS, or the Ray on this machine.")]
 Name = Annotated[str, typer.Argument(help="A name from `raypar status`.")]
 
 
 def status(address: Address = None, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
-    """List the cluster's worlds."""
+    """List the cluster's worlds, with their latest deaths, replacements and resizes."""
     from raypar.cluster.embedded import connect
+    from raypar.protocol.leases import Event
     from raypar.world.discovery import names
 
     with plain_errors():
@@ -34,7 +37,7 @@ def status(address: Address = None, as_json: Annotated[bool, typer.Option("--jso
     elif not worlds:
         print("No worlds are running.")
     else:
-        columns = ("name", "state", "layout", "ranks", "nodes", "device", "age")
+        columns = ("name", "state", "layout", "ranks", "nodes", "device", "age", "spares")
         table = Table(*columns, box=None)
         table.columns[0].no_wrap = True
         for world in worlds:
@@ -43,6 +46,8 @@ def status(address: Address = None, as_json: Annotated[bool, typer.Option("--jso
         for world in worlds:
             if world["problem"]:
                 print(f"{world['name']}: {world['problem']}")
+            for each in world.get("events", [])[-LATEST_EVENTS:]:
+                print(f"{world['name']}: {Event(**each)}")
 
 
 def stacks(name: Name, address: Address = None) -> None:
@@ -90,4 +95,6 @@ def _describe(name: str) -> dict[str, Any] | None:
         "device": summary.ranks[0].device.partition(":")[0] if summary.ranks else "",
         "age": str(timedelta(seconds=round(time.time() - summary.since))),
         "problem": summary.problem,
+        "spares": summary.spares,
+        "events": [dataclasses.asdict(each) for each in summary.events],
     }

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import ray
 from ray._private import state
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from raypar.cluster import planning
 from raypar.cluster.embedded import EMBEDDED_LABEL
@@ -20,6 +20,7 @@ from raypar.ipc.waiting import wait_until
 from raypar.protocol.options import Options
 
 SETTLE_SECONDS = 3.0  # Ray's count of free resources lags behind a world that has just closed.
+TAKEOVER_SECONDS = 15.0
 GROUP_PREFIX = "raypar:"
 
 
@@ -57,7 +58,9 @@ def reserve(options: Options, tell: Callable[[str], None]) -> Reservation:
 
 
 def survey() -> dict[str, Node]:
+    """The nodes that take new work."""
     free = state.available_resources_per_node()
+    leaving = draining()
     return {
         each["NodeID"]: Node(
             each["NodeID"],
@@ -67,8 +70,38 @@ def survey() -> dict[str, Node]:
             EMBEDDED_LABEL in each.get("Labels", {}),
         )
         for each in ray.nodes()
-        if each["Alive"]
+        if each["Alive"] and each["NodeID"] not in leaving
     }
+
+
+def draining() -> set[str]:
+    """The nodes that Ray is about to take away."""
+    return set(state.state.get_draining_nodes())
+
+
+def one_by_one(options: Options, reservation: Reservation) -> list[Reservation]:
+    """Swap a group of raypar's own for one for each rank, on the same nodes. A group can be freed only as a whole."""
+    homes = placement_group_table(reservation.group)["bundles_to_node_id"]
+    reservation.release()
+    groups = [
+        placement_group(
+            [reservation.demand], name=_group_name(options), bundle_label_selector=[{"ray.io/node-id": homes[bundle]}]
+        )
+        for bundle in reservation.bundles
+    ]
+    singles = [reservation._replace(group=group, bundles=[0]) for group in groups]
+    if not all(group.wait(TAKEOVER_SECONDS) for group in groups):
+        for each in singles:
+            each.release()
+        raise PlacementError(f"Another job took the room for {options.layout} as it was being reserved. Try again.")
+    return singles
+
+
+def release_all(options: Options) -> None:
+    """Free what an earlier life of this world's coordinator had reserved."""
+    for key, each in placement_group_table().items():
+        if each["name"].startswith(f"{GROUP_PREFIX}{options.name}:") and each["state"] != "REMOVED":
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(key))))
 
 
 def has_cpu_for_tasks() -> bool:
@@ -82,7 +115,7 @@ def has_cpu_for_tasks() -> bool:
 
 
 def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
-    """The bundles and strategy of a placement group that another will reserve, when there is room."""
+    """The bundles and strategy of a placement group that another will reserve, when there is room. Spares' are last."""
     nodes = survey()
     growth = _growth()
     layout = options.layout
@@ -95,7 +128,8 @@ def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
     )
     if plan is None:
         raise PlacementError(f"{_shortage(options, demand, nodes)}\nUse a smaller layout, or add nodes.")
-    return _bundles(options, demand, plan), plan.strategy
+    strategy = "PACK" if options.heals else plan.strategy
+    return [*_bundles(options, demand, plan), *[demand] * options.spares], strategy
 
 
 def _device_and_demand(
@@ -104,6 +138,10 @@ def _device_and_demand(
     has_gpus = any(each.get("GPU") for each in (*(node.total for node in nodes.values()), *growth))
     device = planning.choose_device(options, has_gpus)
     return device, planning.rank_demand(options, device, all(node.embedded for node in nodes.values()))
+
+
+def _group_name(options: Options) -> str:
+    return f"{GROUP_PREFIX}{options.name}:{time.time_ns():x}"
 
 
 def _room(options: Options, resources: Mapping[str, float], demand: Mapping[str, float]) -> int:
@@ -131,8 +169,7 @@ def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str]
         wait = options.start_timeout
         tell(f"Waiting up to {wait:g} s for the autoscaler. {_shortage(options, demand, nodes)}")
     if plan is not None:
-        name = f"{GROUP_PREFIX}{options.name}:{time.time_ns():x}"
-        group = placement_group(_bundles(options, demand, plan), plan.strategy, name)
+        group = placement_group(_bundles(options, demand, plan), plan.strategy, _group_name(options))
         if group.wait(wait):
             bundles = [rank // plan.per_bundle for rank in range(layout.world_size)]
             return Reservation(group, True, bundles, demand, device, nodes if wait == SETTLE_SECONDS else survey())
@@ -198,7 +235,7 @@ def _shortage(options: Options, demand: Mapping[str, float], nodes: Mapping[str,
 
 def _holders(demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
     rest = {name: sum(node.total.get(name, 0) - node.free.get(name, 0) for node in nodes.values()) for name in demand}
-    lines = []
+    by_holder: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for group in placement_group_table().values():
         held = {name: sum(bundle.get(name, 0) for bundle in group["bundles"].values()) for name in demand}
         if group["state"] == "CREATED" and any(held.values()):
@@ -206,8 +243,9 @@ def _holders(demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
             with contextlib.suppress(IndexError):
                 name = group["name"].split(GROUP_PREFIX)[1].split(":")[0]
                 holder = f"raypar world {name!r} (to free it: raypar.attach({name!r}).close(), or `raypar stop {name}`)"
-            lines.append(f"{_amounts(held)} by {holder}")
+            by_holder[holder].update(held)
             rest = {name: amount - held[name] for name, amount in rest.items()}
+    lines = [f"{_amounts(held)} by {holder}" for holder, held in by_holder.items()]
     if any(amount > 1e-3 for amount in rest.values()):
         lines.append(f"{_amounts(rest)} by other actors and tasks (`ray list actors` shows them)")
     return "\nHeld:" + "".join(f"\n  {line}" for line in lines[:16]) if lines else ""

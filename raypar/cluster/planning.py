@@ -85,42 +85,44 @@ def fill_bundles(layout: Geometry, room: Mapping[str, Sequence[int]]) -> list[in
     return (whole + spare)[:size] if len(whole) + len(spare) >= size else None
 
 
-def number_ranks(
-    options: Options, device: str, locations: Sequence[Location], nodes: Mapping[str, Node]
-) -> list[tuple[int, Assignment]]:
-    """Number the placed actors by node and then GPU. Returns, in rank order, each one's index and assignment."""
-    layout = options.layout
+def number_ranks(layout: Geometry, locations: Sequence[Location]) -> list[int]:
+    """Put the placed actors in order by node and then GPU. Returns their indices."""
     block = layout._dense().span("tp")
-    dense = layout._dense()
-    expert = layout._expert()
-    by_node: defaultdict[str, list[int]] = defaultdict(list)
-    for index, location in enumerate(locations):
-        by_node[location.node_id].append(index)
     # Nodes that hold whole tp groups go first, so that an odd one shifts no other node's groups.
-    ordered = sorted(by_node.items(), key=lambda item: (len(item[1]) % block > 0, -len(item[1]), item[0]))
-    numbered: list[tuple[int, Assignment]] = []
-    for node_rank, (node_id, indices) in enumerate(ordered):
-        indices.sort(key=lambda index: [(len(gpu), gpu) for gpu in locations[index].gpu_ids])
-        gpus = tuple(gpu for index in indices for gpu in locations[index].gpu_ids)
+    ordered = sorted(_by_node(locations).items(), key=lambda item: (len(item[1]) % block > 0, -len(item[1]), item[0]))
+    return [
+        index
+        for _, indices in ordered
+        for index in sorted(indices, key=lambda index: [(len(gpu), gpu) for gpu in locations[index].gpu_ids])
+    ]
+
+
+def assign(options: Options, device: str, locations: Sequence[Location], nodes: Mapping[str, Node]) -> list[Assignment]:
+    """`locations` are in rank order. After a replacement, the ranks of a node need not be next to each other."""
+    dense = options.layout._dense()
+    expert = options.layout._expert()
+    assignments = []
+    for node_rank, (node_id, ranks) in enumerate(_by_node(locations).items()):
+        gpus = tuple(gpu for rank in ranks for gpu in locations[rank].gpu_ids)
         if device == "cuda" and len(set(gpus)) < len(gpus) and options.ranks_per_gpu == 1:
             raise PlacementError(
-                f"Two ranks were placed on one GPU of node {locations[indices[0]].address}, and NCCL refuses that. "
+                f"Two ranks were placed on one GPU of node {locations[ranks[0]].address}, and NCCL refuses that. "
                 "To share GPUs between worlds, give each a placement_group with one whole GPU in every bundle. "
                 "To put several of this world's ranks on a GPU, pass ranks_per_gpu."
             )
-        threads = _threads(options, device, nodes.get(node_id), len(indices))
-        for local_rank, index in enumerate(indices):
-            rank = len(numbered)
+        threads = _threads(options, device, nodes.get(node_id), len(ranks))
+        neighbours = tuple(ranks)
+        for rank in ranks:
             grids = ((axis, expert if axis.startswith("e") else dense) for axis in Coords._fields)
             partition = {axis: grid.line(rank, axis) for axis, grid in grids}
-            numbered.append((index, Assignment(rank, local_rank, len(indices), node_rank, gpus, threads, partition)))
-    return numbered
+            assignments.append(Assignment(rank, neighbours, node_rank, gpus, threads, partition))
+    return sorted(assignments, key=lambda each: each.rank)
 
 
 def split_tp_group(assignments: Sequence[Assignment]) -> Sequence[int] | None:
     """The first tp group that crosses nodes, if any does."""
     groups = (each.partition["tp"] for each in assignments)
-    return next((g for g in groups if assignments[g[0]].node_rank != assignments[g[-1]].node_rank), None)
+    return next((g for g in groups if len({assignments[rank].node_rank for rank in g}) > 1), None)
 
 
 def cuda_index(own: Assignment) -> int:
@@ -157,6 +159,13 @@ def rank_environment(options: Options, setting: Setting, own: Assignment) -> dic
     if "OMP_NUM_THREADS" in {**(options.runtime_env or {}).get("env_vars", {}), **options.env}:
         del variables["OMP_NUM_THREADS"]
     return {**options.env, **{name: str(value) for name, value in variables.items()}}
+
+
+def _by_node(locations: Sequence[Location]) -> dict[str, list[int]]:
+    by_node: defaultdict[str, list[int]] = defaultdict(list)
+    for index, location in enumerate(locations):
+        by_node[location.node_id].append(index)
+    return by_node
 
 
 def _threads(options: Options, device: str, node: Node | None, ranks_here: int) -> int:

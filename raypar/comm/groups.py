@@ -19,12 +19,13 @@ from raypar.comm.durable import DurableGroup
 from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
 from raypar.comm.link import LinkFabric
-from raypar.comm.records import GroupInfo, digest
+from raypar.comm.records import ABORT_SECONDS, GroupInfo, digest
 from raypar.comm.routing import Router
 from raypar.private import require_private_names
 
 PLUGIN = "raypar"
 c10d: Any = distributed_c10d  # Its private names are used below, and pinned by the tests.
+_torchs_helper = c10d._new_process_group_helper
 
 
 def backend_for(device_type: str) -> str:
@@ -54,6 +55,18 @@ class Groups:
         if hook.__module__ == c10d.__name__:
             sys.excepthook = hook  # Torch wraps it anew every time, to put the rank before each line.
         self.adopt()
+
+    def close(self) -> None:
+        """Destroy every group, so that the process can `start` again in another world."""
+        for fabric in self.fabrics:
+            fabric.interrupt()
+            fabric.connections.begin_abort()
+            fabric.connections.wait_for_abort(ABORT_SECONDS)
+        self.restore()
+        patches.original("destroy_process_group")()
+        for fabric in self.fabrics:
+            fabric.close()
+        patches.clear_mesh_caches()
 
     def adopt(self) -> None:
         self.world: dist.ProcessGroup = c10d._get_default_group()
@@ -148,6 +161,11 @@ class Groups:
         """The world's own, and its links'."""
         return [] if self.fabric is None else [self.fabric, *(link for link, _ in list(self.links.values()))]
 
+    @property
+    def used_link(self) -> bool:
+        """In the latest call."""
+        return any(not link.stale for link, _ in list(self.links.values()))
+
     def check(self) -> None:
         """Raise `Aborted` if this call's collectives have been."""
         if self.fabric is not None:
@@ -181,7 +199,7 @@ def make_all_durable(fabric: Fabric) -> None:
     `init_process_group`, `new_group` and `DeviceMesh` all go through one helper of torch's. It is steered to a
     backend of ours, and the group is then listed under the backend that was asked for.
     """
-    helper = c10d._new_process_group_helper
+    helper = _torchs_helper
     signature = inspect.signature(helper)
 
     def create(options: Any, router: Router) -> DurableGroup:

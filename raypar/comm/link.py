@@ -88,6 +88,7 @@ class LinkFabric(Fabric):
         with self._lock:
             if number > self.epoch.number:
                 self.epoch.abort()
+                self.site.known.clear()  # The other world may have new ranks.
                 self.renew(number)
 
     def _greet(self, peer: socket.socket, number: int, group: int, rank: int, purpose: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import warnings
 from types import ModuleType
 from typing import Any, NoReturn
@@ -19,25 +20,30 @@ from raypar.errors import UsageError
 from raypar.importing import when_imported
 
 
+@functools.cache
+def original(name: str) -> Any:
+    """One of torch.distributed's public functions, as it was before any `replace`."""
+    return getattr(dist, name)
+
+
 def replace(name: str, function: Any) -> None:
-    """Replace one of torch.distributed's public functions."""
-    function = functools.wraps(getattr(dist, name))(function)
+    function = functools.wraps(original(name))(function)
     setattr(dist, name, function)
     setattr(distributed_c10d, name, function)
 
 
 def admit_links() -> None:
     """`get_rank(group)` goes by this process's global rank, which means nothing in a group that joins two worlds."""
-    original = inspect.unwrap(dist.get_rank)
 
     def get_rank(group: Any = None) -> int:
         if isinstance(group, DurableGroup):
             return int(group.rank())
-        return int(original(group))
+        return int(original("get_rank")(group))
 
     replace("get_rank", get_rank)
 
 
+@functools.cache
 def admit_durable_groups() -> None:
     torchs_own = dist.batch_isend_irecv
 
@@ -72,6 +78,7 @@ def admit_durable_groups() -> None:
         when_imported("torch._dynamo.variables.distributed", _admit_to_dynamo)
 
 
+@functools.cache
 def admit_nccl_groups() -> None:
     from torch.distributed import _symmetric_memory
 
@@ -82,6 +89,18 @@ def admit_nccl_groups() -> None:
     _symmetric_memory.rendezvous = refuse
     # A durable group knows its device, though it does not tell torch, which would then split communicators.
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+
+
+def clear_mesh_caches() -> None:
+    """DTensor and Dynamo keep meshes and groups, and find them again by their ranks, though they are destroyed."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import _redistribute, debug
+
+        debug._clear_sharding_prop_cache()
+        _redistribute._gen_transform_infos.cache_clear()
+        _redistribute.clear_redistribute_planner_cache()
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 def _hide_from_dynamo(*classes: type) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from raypar.errors import UsageError
-from raypar.rank import standalone
+from raypar.rank import standalone, state
 
 _groups: list[dist.ProcessGroup] = []  # Megatron-Core's own destroy_model_parallel leaves these alive.
 
@@ -59,3 +59,6 @@ def destroy() -> None:
     while _groups:
         if (group := _groups.pop()) in dist.distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)
+
+
+state.on_leaving(destroy)

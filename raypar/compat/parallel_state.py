@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from raypar.errors import RayparError, UsageError
 from raypar.layout.fields import DEFAULT_ORDER
 from raypar.layout.model import Layout
-from raypar.rank import standalone
+from raypar.rank import standalone, state
 from raypar.rank.context import Rank
 
 _EAGER = ("dp-cp", "tp-pp", "tp-cp", "tp-dp", "tp-dp-cp", "etp-ep", "etp-ep-pp", "embedding", "position_embedding")
@@ -29,6 +29,7 @@ class _State:
 
 
 _state = _State()
+state.on_leaving(lambda: vars(_state).update(vars(_State())))
 
 
 def initialize_model_parallel(

@@ -48,6 +48,22 @@ async def stop_again(group: WorkerGroup, ranks: Sequence[int]) -> dict[int, Snap
     return answers | await _abort_communicators(group, with_communicators, with_output=False)
 
 
+async def stop_all(group: WorkerGroup, seconds: float) -> list[int]:
+    """Before the group is dissolved. Returns the ranks that have left their last call within `seconds`."""
+    answers = (await stop_call(group, with_output=False)).answers
+
+    def is_idle(rank: int) -> bool:
+        return rank in answers and not answers[rank].running and not answers[rank].communicators
+
+    async def have_stopped() -> bool:
+        if busy := [rank for rank in group.ranks if group.members[rank].alive and not is_idle(rank)]:
+            answers.update(await stop_again(group, busy))
+        return not busy
+
+    await wait_until_async(have_stopped, seconds, longest_pause=0.01)
+    return list(filter(is_idle, group.ranks))
+
+
 async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_output: bool) -> dict[int, Snapshot]:
     """The second and third steps. Returns the ranks' last answers."""
     command = Abort(STOP_SECONDS, communicators=True, with_output=with_output)

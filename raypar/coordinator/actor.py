@@ -9,28 +9,29 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import ray
 
-from raypar.cluster import placement
+from raypar.cluster import keeping, placement
 from raypar.cluster.logs import log_to_file
-from raypar.coordinator import states
-from raypar.coordinator.processes import Processes
-from raypar.coordinator.supervisor import Supervisor
-from raypar.coordinator.worker_group import WorkerGroup
+from raypar.coordinator import commits, states
+from raypar.coordinator.keeper import Keeper, Record
+from raypar.coordinator.keepers import Keepers
+from raypar.coordinator.lifecycle import Closed, Lifecycle, Running, StartFailed, Starting
+from raypar.coordinator.moves import Moves
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
-from raypar.protocol.calls import CallId, Output
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import CallId, Output, Task
 from raypar.protocol.commands import Answer, Command, Heartbeat, Terminate, Vitals
 from raypar.protocol.leases import Lease, Report, Result, Status, Summary
 from raypar.protocol.options import Options
-from raypar.protocol.payloads import AnyPayload
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.registry import Published, Recipe, Registry
-from raypar.protocol.startup import RankInfo
+from raypar.protocol.state import Entry, Part, Receipt, RestorePlan, SnapshotPlan, Verdict
 from raypar.rpc import actors
-from raypar.wording import RESTART, headline
+from raypar.wording import HEALS, headline
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,27 +39,6 @@ ORPHAN_SECONDS = 60.0  # A coordinator that nobody starts within this has lost i
 OUTPUT_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Starting:
-    pass
-
-
-@dataclass(frozen=True)
-class Running:
-    supervisor: Supervisor
-    replaced_at: float  # When the worker group before this one was ended.
-
-
-@dataclass(frozen=True)
-class StartFailed:
-    error: RayparError
-
-
-@dataclass(frozen=True)
-class Closed:
-    pass
 
 
 def request(method: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, Result[R]]]:
@@ -85,54 +65,62 @@ class Coordinator:
         self._options = options
         self._registry = registry
         self._since = time.time()
-        self._phase: Starting | Running | StartFailed | Closed = Starting()
-        self._group: WorkerGroup | None = None  # From the start of its processes to their end.
-        self._replacing = asyncio.Lock()
         self._closing = asyncio.Lock()
-        self._notices: list[str] = []
         self._owner_watch: list[asyncio.Task[None]] = []
+        self._set_up = asyncio.Event()
         self._orphan_timer = asyncio.get_event_loop().call_later(ORPHAN_SECONDS, os._exit, 0)
+        if ray.get_runtime_context().was_current_actor_reconstructed:  # Ray does that in a world that heals.
+            self._resuming = asyncio.ensure_future(self._resume())
 
     # What workers call.
 
     async def next_command(self, group: int, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]:
-        if self._group is None or self._group.id != group:
+        if not self._set_up.is_set() or self._world.group is None or self._world.group.id != group:
             raise WorldClosed("This rank has been replaced.")
-        return await self._group.next_command(rank, answer)
+        return await self._world.group.next_command(rank, answer)
 
     async def heartbeat(self, group: int, rank: int, heartbeat: Heartbeat) -> None:
-        if self._group is not None and self._group.id == group:
-            self._group.note_heartbeat(rank, heartbeat)
+        if self._set_up.is_set() and self._world.group is not None and self._world.group.id == group:
+            self._world.group.note_heartbeat(rank, heartbeat)
+
+    async def plan_snapshot(self, group: int, rank: int, modules: Sequence[str]) -> SnapshotPlan:
+        self._world.pool.modules = modules or self._world.pool.modules
+        return await self._of_group(group).commits.plan_snapshot(rank)
+
+    async def plan_restore(self, group: int, rank: int) -> RestorePlan:
+        return self._of_group(group).commits.plan_restore(rank)
 
     # What callers call.
 
     @request
-    async def start(self, owner: Sequence[Ref[None]]) -> list[RankInfo]:
-        """`owner` is empty for a detached world. Otherwise it has the launching process's result of `forever`."""
-        self._orphan_timer.cancel()
-        log_to_file(f"{self._options.name}-coordinator.log")
-        self._handle: Actor[Coordinator] = ray.get_runtime_context().current_actor
-        self._never = actors.call(self._handle, Coordinator.forever)
-        self._owner_watch = [asyncio.create_task(self._end_with(each)) for each in owner]
-        return await self._replace_group()
+    async def start(self, owner: Sequence[Ref[None]], is_launcher: bool, is_first: bool) -> Summary:
+        """`owner` is empty for a detached world. Otherwise it has the starting process's result of `forever`."""
+        await self._take_over(is_first)
+        self._world.record.owner = owner
+        self._world.record.is_launchers = is_launcher
+        self._begin(None)
+        await self._running()
+        return await self.summary()
 
     @request
-    async def restart(self) -> list[RankInfo]:
-        if isinstance(self._phase, Closed):
-            raise self._closed()
-        return await self._replace_group()
+    async def restart(self) -> Summary:
+        await self._set_up.wait()
+        if isinstance(self._world.phase, Closed):
+            raise self._world.closed()
+        self._world.note("restart", (), "restart() was called.")
+        self._world.start()
+        await self._running()
+        return await self.summary()
+
+    @request
+    async def resize(self, layout: Geometry) -> None:
+        await self._set_up.wait()
+        await self._moves.resize(layout)
 
     @request
     async def close(self) -> dict[int, Output]:
         """Returns what the ranks wrote as they exited."""
-        log.info("World %r is closing", self._options.name)
-        group = self._group if isinstance(self._phase, Running) else None
-        self._retire(Closed(), self._closed())
-        async with self._closing:
-            if group is not None:
-                await group.let_exit()
-            await self._stop_group()
-        return group.take_output() if group else {}
+        return await self._close(with_keepers=True)
 
     @request
     async def terminate(self) -> None:
@@ -143,24 +131,57 @@ class Coordinator:
         pass
 
     @request
-    async def acquire(self, caller: str, abandoned: CallId | None) -> Lease:
+    async def acquire(self, caller: str, abandoned: CallId | None, calls: int = 1) -> Lease:
         """`abandoned` is a call that this caller has cancelled. That request may have been lost, or be yet to arrive."""
-        supervisor = (await self._running()).supervisor
-        if abandoned is not None:
-            await supervisor.cancel(abandoned)
-        return await supervisor.acquire(caller, calls=1)
+
+        async def grant(running: Running) -> Lease:
+            if abandoned is not None:
+                await running.supervisor.cancel(abandoned)
+            self._moves.go_back_if_failed(running)
+            lease = await running.supervisor.acquire(caller, calls, running.commits.upkeep_for)
+            return lease._replace(gone=self._world.record.gone)
+
+        return await self._despite_changes(grant)
 
     @request
     async def poll(self, call: CallId, suspect: bool) -> Report:
+        await self._set_up.wait()
+        phase = self._world.phase
+        if isinstance(phase, Running) and call.lease >> 32 == phase.supervisor.group.id:
+            report = await phase.supervisor.poll(call, suspect)
+            if not phase.supervisor.history.ended_before(call):
+                return report
+            return replace(report, root_cause=None)
+        if isinstance(phase, Closed):
+            raise self._world.closed()
+        why, at, history = self._world.ended
+        if history.ended_before(call):
+            return Report(finished=True, refused=True)
+        return Report(history.root_cause(call) or why, finished=True, replaced_for=time.monotonic() - at)
+
+    @request
+    async def commit(self, entry: Entry) -> Receipt:
+        return await (await self._running()).commits.commit(entry)
+
+    @request
+    async def verdict(self, caller: str, call: CallId) -> Receipt:
+        return await (await self._running()).commits.verdict(caller, call)
+
+    @request
+    async def commit_upkeep(self, call: CallId, parts: Sequence[Part] | None) -> Receipt:
+        """`parts` are a snapshot's. With None, the call was a restore."""
         running = await self._running()
-        if call.lease >> 32 != running.supervisor.group.id:
-            return Report(_restarted(), finished=True, replaced_for=time.monotonic() - running.replaced_at)
-        return await running.supervisor.poll(call, suspect)
+        receipt = await (
+            running.commits.commit_restore(call) if parts is None else running.commits.commit_snapshot(call, parts)
+        )
+        return receipt if self._world.phase is running else Receipt(Verdict.REFUSED)
 
     @request
     async def output(self, ranks: Collection[int]) -> dict[int, Output]:
         """Wait for the output that is due from these ranks, and return all that has come."""
-        group = (await self._running()).supervisor.group
+        await self._set_up.wait()
+        if (group := self._world.group) is None:
+            return {}
         if due := [answer for rank, answer in group.output_due().items() if rank in ranks]:
             await asyncio.wait(due, timeout=OUTPUT_SECONDS)
         return group.take_output()
@@ -170,8 +191,8 @@ class Coordinator:
         await (await self._running()).supervisor.cancel(call)
 
     @request
-    async def check(self, seconds: float) -> None:
-        await (await self._running()).supervisor.check(seconds)
+    async def check(self, seconds: float, replace_frozen: bool) -> None:
+        await self._despite_changes(lambda running: running.supervisor.check(seconds, replace_frozen))
 
     @request
     async def stacks(self) -> list[str]:
@@ -179,132 +200,169 @@ class Coordinator:
         return list((await group.stacks(group.ranks)).values())
 
     @request
-    async def vitals(self) -> tuple[str, dict[int, Vitals]]:
-        return str((await self.summary()).status), await self._group.vitals() if self._group else {}
+    async def vitals(self) -> tuple[Summary, dict[int, Vitals]]:
+        summary = await self.summary()
+        return summary, await self._world.group.vitals() if self._world.group else {}
+
+    @request
+    async def describe(self) -> Summary:
+        return await self.summary()
 
     @request
     async def remember(self, key: str, recipe: Recipe) -> None:
+        await self._set_up.wait()
         self._registry.recipes[key] = recipe
         if self._options.detached:
-            await _take_ownership(recipe)
+            recipe.tasks, recipe.portable = await commits.by_value(recipe.tasks, recipe.portable)
+        await self._world.back_up()
 
     @request
     async def forget(self, key: str) -> None:
+        await self._set_up.wait()
+        record = self._world.record
         self._registry.forget(key)
+        record.gone = {key: why for key, why in record.gone.items() if key in self._registry.recipes}
+        if not any(each.stateful for each in self._registry.recipes.values()):
+            record.ledger.start_from(None)  # So that an object that cannot be restored can still be dropped.
+        await self._world.back_up()
 
     @request
-    async def rebuild(self, caller: str) -> tuple[Lease, dict[str, Recipe]]:
-        """Give the caller the lease for long enough to build the spawned objects again."""
-        supervisor = (await self._running()).supervisor
-        recipes = self._registry.recipes
-        return await supervisor.acquire(caller, calls=sum(1 + each.dropped for each in recipes.values())), recipes
+    async def recipes(self) -> dict[str, Recipe]:
+        """Those that a restart is to build, beside what the restore does."""
+        record = self._world.record
+        restored = record.ledger.snapshot.recipes if record.ledger.snapshot else {}
+        return {
+            key: each
+            for key, each in self._registry.recipes.items()
+            if not (each.stateful or key in record.gone or (key in restored and not each.dropped))
+        }
 
     @request
     async def publish(self, name: str, published: Published) -> None:
+        await self._set_up.wait()
         self._registry.published[name] = published
+        await self._world.back_up()
 
     @request
     async def published(self, name: str) -> Published:
+        await self._set_up.wait()
         if name not in self._registry.published:
             hint = did_you_mean(str(name), map(str, self._registry.published))
             raise UsageError(f"Nothing is published as {name!r}.{hint} world.publish(name, handle) does that.")
         return self._registry.published[name]
 
+    @request
+    async def link_store(self) -> tuple[str, int]:
+        await self._set_up.wait()
+        return await actors.call(await self._world.keepers.home(), Keeper.host_store, self._options.start_timeout)
+
+    @request
+    async def remember_link(self, name: str, tasks: Sequence[Task]) -> None:
+        await self._set_up.wait()
+        self._world.record.links[name] = tasks
+        await self._world.back_up()
+
     async def summary(self) -> Summary:
-        match self._phase:
+        await self._set_up.wait()
+        world = self._world
+        summary = Summary(
+            world.options, Status.CLOSED, [], self._since, "", world.record.events, len(world.pool.spares)
+        )
+        match world.phase:
             case Running(supervisor):
                 state = supervisor.state
                 problem = headline(state.error) if isinstance(state, states.Broken) else ""
-                infos = supervisor.group.processes.infos
-                return Summary(self._options, states.status_of(state), infos, self._since, problem)
+                return summary._replace(
+                    status=states.status_of(state), ranks=supervisor.group.processes.infos, problem=problem
+                )
             case StartFailed(error):
-                return Summary(self._options, Status.BROKEN, [], self._since, headline(error))
-        status = Status.CLOSED if isinstance(self._phase, Closed) else Status.STARTING
-        return Summary(self._options, status, [], self._since, "")
+                return summary._replace(status=Status.BROKEN, problem=headline(error))
+            case Starting(status):
+                return summary._replace(
+                    status=status, problem=headline(world.ended.why) if status is Status.HEALING else ""
+                )
+        return summary
 
     async def progress(self) -> str:
-        return self._group.processes.progress() if self._group else "reserving resources"
+        await self._set_up.wait()
+        return self._world.pool.steps.progress()
 
     async def notices(self) -> list[str]:
         """New warnings about placement. A caller that waits asks for them, to see that the coordinator is alive."""
-        notices = list(self._notices)
-        del self._notices[: len(notices)]  # Another thread may have added one just now.
+        notices = list(self._world.notices) if self._set_up.is_set() else []
+        if notices:
+            del self._world.notices[: len(notices)]  # Another thread may have added one just now.
         return notices
 
     async def forever(self) -> None:
         """Its result never comes. Whoever awaits it is told when the process that asked for it dies."""
         await asyncio.Event().wait()
 
+    async def _take_over(self, is_first: bool) -> bool:
+        """Returns whether it has found the record of a coordinator that has died."""
+        self._orphan_timer.cancel()
+        log_to_file(f"{self._options.name}-coordinator.log")
+        self._handle: Actor[Coordinator] = ray.get_runtime_context().current_actor
+        never = actors.call(self._handle, Coordinator.forever)
+        keepers = Keepers(self._options, never)
+        found = None if is_first else await keepers.take_over()
+        record = found or Record(self._options.layout, self._options.layout, self._registry)
+        if found is None and any(each.stateful for each in self._registry.recipes.values()):
+            commits.lose_state(record, "the coordinator has died, and so has the actor that had a copy of its log")
+        self._registry = record.registry
+        self._world = Lifecycle(self._options, record, keepers, self._handle, never)
+        self._moves = Moves(self._world)
+        if not is_first:
+            self._world.note("death", (), "The coordinator, and all ranks with it.")
+        return found is not None
+
+    async def _resume(self) -> None:
+        if not await self._take_over(is_first=False):
+            ray.kill(self._handle)  # Without the record it could not tell when the world's owner has gone.
+            return
+        await asyncio.to_thread(placement.release_all, self._options)
+        reason = "the coordinator died"
+        self._begin(RankDied(f"The coordinator died, and the ranks with it. {HEALS}", node="", reason=reason))
+
+    def _begin(self, death: RankDied | None) -> None:
+        self._owner_watch = [asyncio.create_task(self._end_with(each)) for each in self._world.record.owner]
+        self._world.start(death)
+        self._set_up.set()
+        if self._options.heals:
+            self._moves.watch()
+
     async def _running(self) -> Running:
-        if isinstance(self._phase, Starting):
-            async with self._replacing:
-                pass
-        match self._phase:
-            case Running():
-                return self._phase
-            case StartFailed(error):
-                raise error
-            case Closed():
-                raise self._closed()
-        raise RayparError(f"World {self._options.name!r} is still starting.")
+        await self._set_up.wait()
+        return await self._world.running()
 
-    async def _replace_group(self) -> list[RankInfo]:
-        async with self._replacing:
-            log.info("World %r is starting %s", self._options.name, self._options.layout)
-            self._retire(Starting(), _restarted())
-            await self._stop_group()
-            replaced_at = time.monotonic()
+    async def _despite_changes(self, action: Callable[[Running], Awaitable[R]]) -> R:
+        """If a death or a move ends the worker group meanwhile, ask the next one."""
+        while True:
+            running = await self._running()
             try:
-                group = await self._start_group()
-            except RayparError as error:
-                log.error("World %r could not start: %s", self._options.name, headline(error))
-                await self._stop_group()
-                self._phase = StartFailed(type(error)(f"{error}\nThe world has no ranks now. {RESTART}", **vars(error)))
-                raise
-            self._phase = Running(Supervisor(group), replaced_at)
-            for each in group.processes.infos:
-                log.info("Rank %d is process %d on node %s, with %s", each.rank, each.pid, each.node, each.device)
-            return group.processes.infos
+                return await action(running)
+            except RankDied:
+                if await self._running() is running:
+                    raise
 
-    async def _start_group(self) -> WorkerGroup:
-        reservation = await asyncio.to_thread(placement.reserve, self._options, self._notices.append)
-        group_id = time.time_ns() // 10**6 % 2**30  # From the clock, so that it differs from a dead coordinator's too.
-        group = self._group = WorkerGroup(group_id, self._options, Processes(self._options, reservation))
-        await group.processes.start(self._handle, group_id, self._never, self._notices.append)
-        group.watch_for_deaths()
-        return group
+    def _of_group(self, group: int) -> Running:
+        phase = self._world.phase
+        if not isinstance(phase, Running) or phase.supervisor.group.id != group:
+            raise WorldClosed("This rank has been replaced.")
+        return phase
 
-    def _retire(self, phase: Starting | Closed, why: RayparError) -> None:
-        if isinstance(self._phase, Running):
-            self._phase.supervisor.retire(why)
-        self._phase = phase
-
-    async def _stop_group(self) -> None:
-        if self._group is not None:
-            await self._group.stop()
-        self._group = None
+    async def _close(self, with_keepers: bool) -> dict[int, Output]:
+        log.info("World %r is closing", self._options.name)
+        await self._set_up.wait()
+        async with self._closing:
+            output = await self._world.close()
+            if with_keepers and self._world.keepers.by_node:
+                await asyncio.to_thread(keeping.end_keepers, self._options.identity)
+        return output
 
     async def _end_with(self, owner: Ref[None]) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
             await owner
-        log.info("The process that launched world %r is gone", self._options.name)
-        await self.close()
+        log.info("The process that started the coordinator of world %r is gone", self._options.name)
+        await self._close(with_keepers=self._world.record.is_launchers)  # Else the launcher may yet restart it.
         ray.kill(self._handle)
-
-    def _closed(self) -> WorldClosed:
-        return WorldClosed(f"World {self._options.name!r} is closed. Launch a new one.")
-
-
-def _restarted() -> RankDied:
-    return RankDied("The world was restarted while this call was running.", node="", reason="restart() ended it")
-
-
-async def _take_ownership(recipe: Recipe) -> None:
-    """Large arguments belong to the job that put them in the object store, and would be lost with it. Take copies."""
-    stored: set[Any] = {each for task in recipe.tasks for each in task.arguments if isinstance(each, ray.ObjectRef)}
-    copies: dict[Any, AnyPayload] = {each: actors.put(await each) for each in stored}
-
-    def own(payload: AnyPayload) -> AnyPayload:
-        return copies[payload] if isinstance(payload, ray.ObjectRef) else payload
-
-    recipe.tasks = [task._replace(arguments=[*map(own, task.arguments)]) for task in recipe.tasks]

@@ -29,6 +29,10 @@ class History:
         """For a call whose lease is over: whether that ended before it."""
         return call.number > self._last_calls.get(call.lease, 0)
 
+    def ended_before(self, call: CallId) -> bool:
+        """Whether its lease is known to have ended before it."""
+        return call.lease in self._last_calls and self.was_refused(call)
+
     def root_cause(self, call: CallId) -> RayparError | None:
         return self._root_causes.get(call)
 

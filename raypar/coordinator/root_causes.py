@@ -24,7 +24,8 @@ _CRASH_NOISE = re.compile(r"logging\.cc:|@ +0x|^Extension modules|^raypar:[ {]")
 class RootCauses:
     """Makes the errors that callers get."""
 
-    def __init__(self, layout: Geometry, infos: Sequence[RankInfo]) -> None:
+    def __init__(self, layout: Geometry, infos: Sequence[RankInfo], after_death: str = RESTART) -> None:
+        self._after_death = after_death
         self._layout = layout
         self._infos = infos
         self._axes = [axis for axis in ("tp", "cp", "dp", "pp", "ep") if getattr(layout, axis) > 1]
@@ -64,11 +65,11 @@ class RootCauses:
         lines = "".join(output).splitlines()
         tail = [line for line in lines if line.strip() and not _CRASH_NOISE.search(line)][-LAST_LINES:]
         last = "Its last output:\n" + "\n".join(f"  {line[:1000]}" for line in tail) + "\n" if tail else ""
-        message = f"Rank {self.who(rank)}, process {info.pid}, died: {reason}\n{last}{RESTART}"
+        message = f"Rank {self.who(rank)}, process {info.pid}, died: {reason}\n{last}{self._after_death}"
         return RankDied(message, rank=rank, node=info.node, reason=reason)
 
     def describe_loss(self, rank: int, why: str) -> str:
-        return f"Rank {self.who(rank)} was lost: {why.rstrip('.')}. Its process was ended. {RESTART}"
+        return f"Rank {self.who(rank)} was lost: {why.rstrip('.')}. Its process was ended. {self._after_death}"
 
     def given_up(self, rank: int, why: str, root_cause: RayparError | None) -> RankDied:
         first = "" if root_cause is None else f"\nThe first cause: {headline(root_cause)}"

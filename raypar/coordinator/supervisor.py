@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,12 +18,15 @@ from raypar.coordinator.states import Broken, Idle, Leased, Recovering, State
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.errors import Cancelled, RankTimeout, RayparError
 from raypar.ipc.waiting import wait_until_async
-from raypar.protocol.calls import CallId
+from raypar.protocol.calls import CallId, Upkeep
 from raypar.protocol.commands import Abort, Command, Dump, Heartbeat, Limit, OpenLease, Pause, Ping, Snapshot
 from raypar.protocol.leases import Lease, Report
-from raypar.wording import RESTART, headline
+from raypar.protocol.state import Position
+from raypar.wording import HEALS, RESTART, headline
 
 A = TypeVar("A")
+# From the new holder, its lease, where the ranks stand, and the last call that failed: the call that it must make first.
+UpkeepFor = Callable[[str, int, Sequence[Position], CallId | None], Awaitable[Upkeep | None]]
 CLAIM_SECONDS = 2.0  # A lease that is not used for this long may be taken away, even before its promised calls.
 SEND_SECONDS = 10.0  # A call that has reached some ranks and not others for this long has lost its caller.
 
@@ -37,18 +40,19 @@ class Supervisor:
         self.group = group
         self.state: State = Idle()
         self._options = group.options
-        self._causes = RootCauses(group.options.layout, group.processes.infos)
-        self._history = History()
+        self._after_death = HEALS if group.options.heals else RESTART
+        self._causes = RootCauses(group.options.layout, group.processes.infos, self._after_death)
+        self.history = History()
         # Lease ids begin with the group's, so a call sent before a restart cannot match a later lease.
         self._last_lease = group.id << 32
-        self._last_failed: CallId | None = None
+        self.last_failed: CallId | None = None
         self._monitor: CallMonitor | None = None
         self._granting = asyncio.Lock()  # Callers queue here.
         self._diagnosing = asyncio.Lock()  # Held from a look at a call to the end of the abort that follows from it.
         self._recovery: asyncio.Task[None] | None = None
         self._death_handler = asyncio.create_task(self._on_death())
 
-    async def acquire(self, caller: str, calls: int) -> Lease:
+    async def acquire(self, caller: str, calls: int, upkeep_for: UpkeepFor) -> Lease:
         """Give `caller` the lease, for at least `calls` calls, once the running call has ended."""
         async with self._granting:
             if isinstance(self.state, Leased):
@@ -64,14 +68,17 @@ class Supervisor:
             self._enter(leased)
             warning = idle.warning and f"The last call was cancelled. {idle.warning}"
             try:
-                await self._ask_all(OpenLease(leased.lease, idle.group_count, self._last_failed))
+                positions = await self._ask_all(OpenLease(leased.lease, idle.group_count, self.last_failed))
             except RankTimeout as error:
                 raise with_notes(error, [warning]) from None
+            upkeep = await upkeep_for(caller, leased.lease, list(positions.values()), self.last_failed)
+            await self._raise_if_broken()
             if self.state is leased:
-                self.state = replace(leased, granted_at=time.monotonic())
-            processes = self.group.processes
+                self.state = replace(leased, calls=calls and calls + (upkeep is not None), granted_at=time.monotonic())
+            ranks = self.group.processes
+            layout = self._options.layout
             return Lease(
-                leased.lease, processes.workers, processes.infos, processes.endpoints, processes.secret, warning
+                leased.lease, ranks.workers, ranks.infos, ranks.endpoints, ranks.secret, layout, warning, upkeep
             )
 
     async def poll(self, call: CallId, suspect: bool, with_output: bool = True) -> Report:
@@ -84,12 +91,12 @@ class Supervisor:
             if states.may_run(self.state, call):
                 await self._examine(call, suspect, with_output, report)
             await self._wait_for_death_handler()
-            report.root_cause = self._history.root_cause(call)
+            report.root_cause = self.history.root_cause(call)
             if report.root_cause is None and isinstance(self.state, Broken):
                 report.root_cause = self.state.error
             if not states.may_run(self.state, call):
                 report.finished = True
-                report.refused = self._history.was_refused(call)
+                report.refused = self.history.was_refused(call)
             if with_output:
                 report.output = self.group.take_output()
                 report.output_due = set(self.group.output_due())
@@ -103,9 +110,18 @@ class Supervisor:
                 self._conclude(call, Cancelled("The call was cancelled, or its caller vanished."), stopped.damage)
                 self.group.take_output()
 
-    async def check(self, seconds: float) -> None:
+    async def check(self, seconds: float, replace_frozen: bool) -> None:
+        if replace_frozen:
+            await self.group.ask(Ping(), seconds)
+            self._give_up_frozen(seconds)
         await self._ask_all(Ping(), seconds)
         await self._wait_for_recovery(seconds)
+
+    async def loss(self) -> RayparError | None:
+        """Wait until a rank is lost, and say how. None if the group is retired first."""
+        await asyncio.wait([self._death_handler])
+        assert isinstance(self.state, Broken)
+        return None if self._death_handler.cancelled() else self.state.error
 
     def retire(self, why: RayparError) -> None:
         """The processes are about to be ended on purpose."""
@@ -128,7 +144,7 @@ class Supervisor:
             return
         if snapshots:
             speaker = max(snapshots.values(), key=lambda each: each.failure is not None)
-            self._causes = RootCauses(speaker.layout, group.processes.infos)
+            self._causes = RootCauses(speaker.layout, group.processes.infos, self._after_death)
         report.finished = len(snapshots) == len(group.ranks) and not any(each.running for each in snapshots.values())
         match watching.diagnose(snapshots, group.silences(), time.monotonic()):
             case monitor.Raised():
@@ -180,6 +196,7 @@ class Supervisor:
         """Stop the running call on every rank. Those that take their time are left to a task of their own."""
         self._enter(states.on_abort(self.state))
         stopped = await aborting.stop_call(self.group, with_output)
+        self._give_up_frozen(self._options.collective_timeout)
         warning = stopped.damage if warn_next_holder else ""
         self._enter(states.on_abort_answers(self.state, self.group.ranks, stopped.answers, warning))
         if isinstance(self.state, Recovering):
@@ -201,18 +218,25 @@ class Supervisor:
             await asyncio.wait([self._recovery], timeout=seconds)
         if isinstance(self.state, Recovering):
             what = f"It has not left the last, failed call in {seconds:g} s, and cannot be interrupted."
+            if self._options.heals and seconds >= self._options.collective_timeout:
+                for rank in self.state.left:
+                    self.group.give_up(rank, f"it has not left a failed call in {seconds:g} s")
+                await self._raise_if_broken()
             stacks = await self.group.stacks(sorted(self.state.left))
             raise self._causes.timed_out(what, stacks, f"Wait for it, or: {RESTART}")
 
     def _conclude(self, call: CallId, root_cause: RayparError, damage: str) -> None:
         log.warning("Call %d of lease %d failed: %s", call.number, call.lease, headline(root_cause))
-        self._last_failed = call
+        self.last_failed = call
         given_up = self.group.given_up
         if given_up:
             rank, why = next(iter(given_up.items()))
             self._enter(states.on_loss(self.state, self._causes.given_up(rank, why, root_cause), outranks=True))
         losses = [self._causes.describe_loss(rank, why) for rank, why in given_up.items()]
-        self._history.end_lease(call, with_notes(root_cause, losses or [damage]))
+        if given_up and self._options.heals and isinstance(self.state, Broken):
+            self.history.end_lease(call, self.state.error)  # As after any death, so that the call runs again.
+        else:
+            self.history.end_lease(call, with_notes(root_cause, losses or [damage]))
         if not self._options.recover:
             message = f"An earlier call failed, and this world has recover=False. {RESTART}\n{headline(root_cause)}"
             self._enter(states.on_loss(self.state, RayparError(message)))
@@ -230,9 +254,10 @@ class Supervisor:
             if silent := self.group.absent_from(paused):
                 frozen = await self._frozen(silent, timeout)
                 await self._fail(last, frozen, with_output=False)
+                await self._raise_if_broken()
                 raise frozen
             self._enter(states.on_revoke(self.state, last))
-            self._history.end_lease(last)
+            self.history.end_lease(last)
             self.group.tell(Limit(last.number))
         if last.number:
             await self._wait_for_last_call(last)
@@ -273,14 +298,22 @@ class Supervisor:
         rank, error = await asyncio.shield(group.first_death)
         self._enter(states.on_abort(self.state))
         if rank in group.given_up:
-            earlier = self._history.latest_root_cause(since_lease=self._last_lease - 1)
+            earlier = self.history.latest_root_cause(since_lease=self._last_lease - 1)
             self._enter(states.on_loss(self.state, self._causes.given_up(rank, group.given_up[rank], earlier)))
             return
         stopping = group.ask(Abort(aborting.STOP_SECONDS, with_output=True), group.answer_seconds())
-        _, output = await asyncio.gather(stopping, group.processes.last_output(rank))
+        stopped, output = await asyncio.gather(stopping, group.processes.last_output(rank))
         group.tell(Abort(aborting.STOP_SECONDS, communicators=True, with_output=True))  # Else their kernels spin on.
         # The death outranks what recover=False made of the lost connections that it caused.
-        self._enter(states.on_loss(self.state, self._causes.died(rank, error, output), outranks=True))
+        died = self._causes.died(rank, error, output)
+        vars(died)["used_link"] = any(each.used_link and each.failure for each in stopped.values())
+        self._enter(states.on_loss(self.state, died, outranks=True))
+
+    def _give_up_frozen(self, seconds: float) -> None:
+        """In a world that heals. A rank may have frozen a little after the wait of `seconds` began."""
+        for rank, silence in self.group.silences().items() if self._options.heals else ():
+            if silence > seconds / 2:
+                self.group.give_up(rank, f"it has shown no sign of life for {silence:.0f} s")
 
     async def _wait_for_death_handler(self) -> None:
         if self.group.first_death.done():
@@ -295,6 +328,7 @@ class Supervisor:
         """Raises unless every rank answers."""
         seconds = self._options.collective_timeout if seconds is None else seconds
         answers = await self.group.ask(command, seconds)
+        self._give_up_frozen(self._options.collective_timeout)
         await self._raise_if_broken()
         if silent := self.group.absent_from(answers):
             raise await self._frozen(silent, seconds)

@@ -13,13 +13,26 @@ from typing import Any, NamedTuple, TypeVar
 
 from raypar.coordinator.processes import Processes
 from raypar.protocol.calls import Output
-from raypar.protocol.commands import Abort, Answer, Command, Exit, GetStack, GetVitals, Heartbeat, Pause, Ping, Vitals
+from raypar.protocol.commands import (
+    Abort,
+    Answer,
+    Command,
+    Exit,
+    GetStack,
+    GetVitals,
+    Heartbeat,
+    Leave,
+    Pause,
+    Ping,
+    Vitals,
+)
 from raypar.protocol.options import Options
 
 A = TypeVar("A")
 PROMPT_SECONDS = 0.25  # A healthy rank of a small world answers within this.
 SLOWEST_SECONDS = 5.0  # How much longer than that ranks are given, at most, because they were slow before.
 STOP_SECONDS = 1.0  # For a call that is running when the world closes.
+LEAVE_SECONDS = 10.0
 EXIT_SECONDS = 10.0  # For exit handlers.
 
 log = logging.getLogger(__name__)
@@ -58,6 +71,7 @@ class WorkerGroup:
         self.members = [Member() for _ in self.ranks]
         self.first_death: asyncio.Future[Death] = asyncio.Future()
         self.given_up: dict[int, str] = {}  # Ranks that were killed because they could not go on, and why.
+        self.deaths: list[Death] = []
         self._output: dict[int, list[tuple[int, bytes]]] = {}
         self._numbers = itertools.count()
         self._watchers: list[asyncio.Task[None]] = []
@@ -165,11 +179,13 @@ class WorkerGroup:
         self.take_output()
         await self.ask(Exit(EXIT_SECONDS, with_output=True), EXIT_SECONDS + self.answer_seconds(), idle)
 
-    async def stop(self) -> None:
+    async def dissolve(self, leaving: Collection[int] = ()) -> None:
+        """End the group. The `leaving` ranks have left their last call, and their processes are kept if all goes well."""
+        left = await self.ask(Leave(), LEAVE_SECONDS, leaving)
         frozen = {rank for rank, seconds in self.silences().items() if seconds > 1}
         for member in self.members:
             member.alive = False  # So that their deaths are not logged.
-        await self.processes.stop(frozen, self._watchers)
+        await self.processes.dissolve(list(left), frozen, self._watchers)
         for member in self.members:  # Let the requests of the dead return, so that they do not pile up.
             member.commands.append(Posted(-1, Ping(), asyncio.Future(), 0.0))
             member.has_commands.set()
@@ -193,6 +209,7 @@ class WorkerGroup:
         member = self.members[death.rank]
         if member.alive:
             log.warning("Rank %d is gone: %s", death.rank, " ".join(str(death.error).split()))
+            self.deaths.append(death)
         member.alive = False
         while member.commands:
             member.commands.popleft().answer.cancel()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from raypar.protocol.payloads import AnyPayload
+from raypar.rank.marks import Stateful
 
 
 class CallId(NamedTuple):
@@ -60,7 +62,37 @@ class SetTracing(NamedTuple):
     on: bool
 
 
-Action = Run | Spawn | StartStream | StepStream | Drop | SetTracing | None  # None is for a rank that sits a call out.
+@dataclass(frozen=True)
+class TakeSnapshot:
+    """Store the stateful objects' state, and reply with this rank's `Part`. The coordinator has the plan."""
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Bring the stateful objects back to what the last committed call left. The coordinator has the plan."""
+
+
+Upkeep = TakeSnapshot | Restore  # The holder of a lease makes such a call before any other, when it is told to.
+Action = Run | Spawn | StartStream | StepStream | Drop | SetTracing | Upkeep | None  # With None a rank sits it out.
+
+
+class Access(enum.IntEnum):
+    """What a call may do to the state of stateful objects."""
+
+    NONE = 0
+    READ = 1
+    WRITE = 2
+
+
+class Recut(NamedTuple):
+    """An argument that was split under another layout. Each rank joins the shares, and cuts its own."""
+
+    shares: Sequence[AnyPayload]
+    parameter: str
+    columns: frozenset[str]  # The paths of the leaves that have the rows.
+
+
+Argument = AnyPayload | Recut
 
 
 class Task(NamedTuple):
@@ -70,9 +102,10 @@ class Task(NamedTuple):
     layout: str
     action: Action
     # Empty, or a payload of (function, args, kwargs) and then one for each per-rank value among those.
-    arguments: Sequence[AnyPayload] = ()
+    arguments: Sequence[Argument] = ()
     wants_result: bool = False
     store_result: bool = False  # A large result is to go to Ray's object store.
+    access: Access = Access.NONE
 
 
 class Outcome(enum.StrEnum):
@@ -87,12 +120,21 @@ class Outcome(enum.StrEnum):
 Output = Sequence[tuple[int, bytes]]  # What a rank has written since its last report, by file descriptor.
 
 
+class Change(NamedTuple):
+    """Says that a call has changed what must outlive the rank. It counts only once its caller has committed it."""
+
+    ambient: bytes = b""  # The generators and modes, if a call that is not to be replayed has changed them.
+    used_link: bool = False
+    spawned: Stateful | None = None
+
+
 class Reply(NamedTuple):
     outcome: Outcome
     result: AnyPayload | None = None
     balance: int = 0  # The flight recorder's checksum.
     output: Output = ()
     problem: str = ""  # Why the result is unsendable.
+    change: Change | None = None
 
 
 class RayReply(NamedTuple):

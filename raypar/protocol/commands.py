@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from raypar.comm.records import Traffic
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output
+from raypar.protocol.state import Position
 
 KEEPALIVE_SECONDS = 1.0  # A rank that is in a call repeats an unchanged heartbeat this often.
 
@@ -55,6 +56,7 @@ class Snapshot:
     group_count: int = 0  # Torch's count of process groups, by which it names new ones.
     link_wait: tuple[str, float] | None = None  # What it waits in for another world, and for how long.
     link_cut_short: bool = False  # An NCCL operation with another world has not ended.
+    used_link: bool = False  # In its latest call.
     communicators: int = 0  # NCCL communicators that have yet to be aborted.
 
 
@@ -91,7 +93,7 @@ class GetVitals(Command[Vitals]):
 
 
 @dataclass(frozen=True)
-class OpenLease(Command[None]):
+class OpenLease(Command[Position]):
     """Accept the calls of this lease only. If the epoch has been aborted, begin a new one."""
 
     lease: int
@@ -122,6 +124,11 @@ class Abort(Command[Snapshot]):
 @dataclass(frozen=True)
 class Terminate(Command[None]):
     """Send SIGTERM to the running script."""
+
+
+@dataclass(frozen=True)
+class Leave(Command[None]):
+    """Take no more calls or commands from this worker group. The process stays, for a later one."""
 
 
 @dataclass(frozen=True)

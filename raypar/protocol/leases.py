@@ -7,13 +7,15 @@ rank, and starts the next only when all have replied. A failure, or another call
 from __future__ import annotations
 
 import enum
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from raypar.errors import RayparError
 from raypar.ipc.sockets import Address
-from raypar.protocol.calls import Output, RunsCalls
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import Output, RunsCalls, Upkeep
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor
 from raypar.protocol.startup import RankInfo
@@ -41,7 +43,10 @@ class Lease(NamedTuple):
     infos: Sequence[RankInfo]
     endpoints: Sequence[Address | None]
     secret: bytes
+    layout: Geometry
     warning: str = ""  # About an earlier, cancelled call.
+    upkeep: Upkeep | None = None
+    gone: Mapping[str, RayparError] = {}  # By key: why an object can no longer be called.
 
 
 @dataclass
@@ -61,8 +66,23 @@ class Status(enum.StrEnum):
     STARTING = "starting"
     READY = "ready"
     RECOVERING = "recovering"  # A call failed, and some rank has yet to leave it.
+    HEALING = "healing"  # Ranks are being replaced.
+    RESIZING = "resizing"
     BROKEN = "broken"  # Until restart().
     CLOSED = "closed"
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to a world's ranks. `time` is as from `time.time()`."""
+
+    time: float
+    kind: Literal["death", "replacement", "resize", "restart"]
+    ranks: tuple[int, ...]
+    description: str
+
+    def __str__(self) -> str:
+        return f"{time.strftime('%H:%M:%S', time.localtime(self.time))} {self.kind}: {self.description}"
 
 
 class Summary(NamedTuple):
@@ -71,3 +91,5 @@ class Summary(NamedTuple):
     ranks: list[RankInfo]
     since: float
     problem: str
+    events: Sequence[Event]
+    spares: int

@@ -35,6 +35,9 @@ class Options:
     start_timeout: float
     seed: int | None
     detached: bool
+    on_death: str
+    spares: int
+    min_dp: int
     # Where the launching process finds its code and files.
     sys_path: tuple[str, ...] = field(default=())
     cwd: str = ""
@@ -49,6 +52,19 @@ class Options:
         _one_of("channel", self.channel, ("auto", "ray"))
         if self.collectives == "ray" and not self.recover:
             raise UsageError("recover=False hands out torch's own groups, which collectives='ray' cannot carry.")
+        _one_of("on_death", self.on_death, ("raise", "replace", "shrink"))
+        _whole("spares", self.spares, least=0)
+        _whole("min_dp", self.min_dp, least=1)
+        if self.heals and not self.recover:
+            raise UsageError(
+                f"on_death={self.on_death!r} needs groups that outlive a failure. Leave recover=False out."
+            )
+        if self.spares and not self.heals:
+            raise UsageError("A spare takes a dead rank's place only with on_death='replace' or 'shrink'.")
+        if self.min_dp > 1 and self.on_death != "shrink":
+            raise UsageError("min_dp is how far dp may drop with on_death='shrink'. Pass that too, or leave it out.")
+        if self.min_dp > self.layout.dp:
+            raise UsageError(f"min_dp is {self.min_dp}, but {self.layout} has only dp={self.layout.dp}.")
         _positive("collective_timeout", self.collective_timeout)
         _positive("start_timeout", self.start_timeout)
         if self.cpus_per_rank is not None:
@@ -66,6 +82,11 @@ class Options:
             raise UsageError(f"A world's name is up to 100 letters, digits, '_', '.' and '-', not {self.name!r}.")
         if self.seed is not None and not (isinstance(self.seed, numbers.Integral) and 0 <= self.seed < 2**63):
             raise UsageError(f"seed must be a whole number from 0 to 2**63 - 1, not {self.seed!r}.")
+
+    @property
+    def heals(self) -> bool:
+        """Whether the world goes on by itself after a death."""
+        return self.on_death != "raise"
 
     @property
     def patience(self) -> float:
@@ -94,6 +115,11 @@ def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         hint = " Did you mean 'cuda'?" if (name, value) == ("device", "gpu") else did_you_mean(str(value), choices)
         raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.{hint}")
+
+
+def _whole(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
 def _positive(name: str, value: Any) -> None:

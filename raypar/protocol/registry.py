@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Task
+from raypar.rank.marks import Stateful
+
+
+class Kind(enum.Enum):
+    """What a spawned object has to do with state."""
+
+    PLAIN = enum.auto()
+    HOLDER = enum.auto()  # It has no mark, but was built from a stateful object, and so may change that.
+    REBUILT = enum.auto()  # Its constructor rebuilds everything.
+    STATEFUL = enum.auto()
 
 
 @dataclass
@@ -16,7 +28,14 @@ class Recipe:
     name: str
     tasks: Sequence[Task]
     needs: frozenset[str]  # The keys of the objects among its arguments.
+    world_layout: Geometry  # When it was spawned.
     dropped: bool = False
+    stateful: Stateful | None = None
+    portable: Task | None = None  # The task for any rank of any layout, if there can be one.
+
+    def task_for(self, rank: int, layout: Geometry) -> Task:
+        """`layout` is the world's own, which may have changed since."""
+        return self.tasks[rank] if self.portable is None else self.portable._replace(layout=str(layout))
 
 
 class Published(NamedTuple):
@@ -24,8 +43,9 @@ class Published(NamedTuple):
 
     key: str
     name: str
-    layout: str
+    view: str | None  # Its layout, unless that is the world's own.
     methods: bytes  # Pickled, since the coordinator does not load their types.
+    kind: Kind
 
 
 @dataclass

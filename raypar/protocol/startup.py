@@ -38,12 +38,19 @@ class Assignment(NamedTuple):
     """What the coordinator broadcasts to one rank."""
 
     rank: int
-    local_rank: int
-    local_size: int
+    neighbours: tuple[int, ...]  # The ranks of its node, itself included.
     node_rank: int
     visible_gpus: tuple[str, ...]
     threads: int
     partition: Mapping[str, Sequence[int]]  # Its own group along each axis.
+
+    @property
+    def local_rank(self) -> int:
+        return self.neighbours.index(self.rank)
+
+    @property
+    def local_size(self) -> int:
+        return len(self.neighbours)
 
 
 class Setting(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from threading import Event
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -44,6 +45,7 @@ class Process:
     world_identity: str | None = None  # None without Ray.
     checks: dict[Hashable, Check] = field(default_factory=dict)
     own_seed: int = field(default_factory=torch.initial_seed)  # Torch's, before the program has chosen one.
+    replay: Event = field(default_factory=Event)  # Set while earlier calls run again.
 
     def narrowed(self, size: int, seed: int | None) -> Process:
         """The same process in a world of only the first `size` ranks."""
@@ -87,6 +89,11 @@ class Rank:
 
         return Layout(**self._geometry._changed())
 
+    @property
+    def replaying(self) -> bool:
+        """Whether this call or constructor has run before, and now runs again to restore a stateful object."""
+        return self._process.replay.is_set()
+
     def group(self, *axes: str) -> dist.ProcessGroup:
         """Return the process group of the ranks that differ from this one only along `axes`; with none, the world.
 
@@ -118,9 +125,7 @@ class Rank:
         """Return a random generator on this rank's device, equal along `axes` and different along the others."""
         names = self._geometry._axes(axes) if axes else ()
         if names not in self._generators:
-            members = (self._geometry.group_of(self.rank, *names) if names else None) or [self.rank]
-            seed = (digest(f"{self._process.seed} {names}") >> 2) + members[0]
-            self._generators[names] = torch.Generator(self.device).manual_seed(seed)
+            self._generators[names] = torch.Generator(self.device).manual_seed(self._seed(names))
         return self._generators[names]
 
     def ray_group(self, *axes: str) -> str:
@@ -150,7 +155,7 @@ class Rank:
         if name not in links:
             raise UsageError(
                 f"This world has no link {name!r}.{did_you_mean(name, links)} "
-                "raypar.connect(a, b, name) makes one; make it again after either world restarts."
+                "raypar.connect(a, b, name) makes one; make it again after either world restarts or is resized."
             )
         return links[name][1]
 
@@ -162,6 +167,10 @@ class Rank:
 
     def __reduce__(self) -> str:
         raise UsageError("A rank's context cannot leave its process. Return its fields, such as current().coords.")
+
+    def _seed(self, axes: tuple[str, ...]) -> int:
+        members = (self._geometry.group_of(self.rank, *axes) if axes else None) or [self.rank]
+        return (digest(f"{self._process.seed} {axes}") >> 2) + members[0]
 
     def _node_group(self) -> dist.ProcessGroup:
         everyone = self.local_size == self.world_size

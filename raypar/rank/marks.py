@@ -1,4 +1,4 @@
-"""Marks that say how a call is spread over the ranks."""
+"""Marks that say how a call is spread over the ranks, and what an object's state is."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from raypar.errors import UsageError, did_you_mean
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
 _ATTRIBUTE = "__raypar_mark__"
+_STATEFUL = "__raypar_stateful__"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -25,9 +27,15 @@ class Mark:
     empty: str = "call"
     positional: tuple[str, ...] = ()  # The parameters of the bound callable, in order.
     weights: Callable[..., Any] | None = None
+    readonly: bool = False
 
 
 UNMARKED = Mark()
+
+
+class Stateful(NamedTuple):
+    attributes: tuple[str, ...]
+    every: int | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +92,37 @@ def split(*names: Any, join: str = "cat", empty: str = "call", weights: Callable
     return decorate
 
 
+def stateful(*attributes: str, every: int | None = None) -> Callable[[C], C]:
+    """Mark a class: these attributes are its state, which outlives a rank, and each call on it is a transaction.
+
+    The constructor must be safe to run again. With no attributes, it rebuilds everything, as for inference. A snapshot
+    is taken after `every` calls that may change the state; by default, as often as its measured cost allows.
+    """
+    if not all(isinstance(each, str) and each.isidentifier() for each in attributes):
+        raise UsageError('stateful takes the names of attributes: @raypar.stateful("model", "optimizer"), or ().')
+    if every is not None and (type(every) is not int or every < 1):
+        raise UsageError(f"every must be a whole number above 0, not {every!r}.")
+
+    def decorate(kind: C) -> C:
+        if not inspect.isclass(kind):
+            raise UsageError(f"stateful marks a class, not {name_of(kind)}.")
+        inherited = mark.attributes if (mark := stateful_of(kind)) else ()
+        setattr(kind, _STATEFUL, Stateful(tuple(dict.fromkeys((*inherited, *attributes))), every))
+        return kind
+
+    return decorate
+
+
+def readonly(fn: F) -> F:
+    """Mark a function or method: it changes no stateful object's state, so it is never replayed."""
+    before = getattr(getattr(fn, "__func__", fn), _ATTRIBUTE, UNMARKED)
+    return _marked(fn, replace(before, readonly=True))
+
+
+def stateful_of(kind: Any) -> Stateful | None:
+    return getattr(kind, _STATEFUL, None) if inspect.isclass(kind) else None
+
+
 def mark_of(fn: Any) -> Mark:
     """The mark on a function or a bound method."""
     if type(fn) is FunctionType and _ATTRIBUTE not in fn.__dict__:
@@ -129,5 +168,6 @@ def _marked(fn: F, mark: Mark) -> F:
             return inner(*args, **kwargs)
 
         fn = type(fn)(target) if isinstance(fn, staticmethod | classmethod) else target  # type: ignore[assignment]
-    setattr(target, _ATTRIBUTE, mark)
+    is_readonly = mark.readonly or getattr(target, _ATTRIBUTE, UNMARKED).readonly
+    setattr(target, _ATTRIBUTE, replace(mark, readonly=is_readonly))
     return fn

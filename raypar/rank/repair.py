@@ -20,7 +20,7 @@ class Repairs:
     def __init__(self) -> None:
         self._ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._due: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        nn.modules.module.register_module_module_registration_hook(self._notice)
+        self.hook = nn.modules.module.register_module_module_registration_hook(self._notice)
 
     def after_failure(self) -> None:
         for model in self._ddp:

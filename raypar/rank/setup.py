@@ -53,7 +53,7 @@ def adopt_default_group(groups: Groups, rank: int, size: int) -> None:
 
     The first takes over the default group. The second only hides it, since spawned objects may still hold it.
     """
-    destroy = dist.destroy_process_group
+    destroy = patches.original("destroy_process_group")
     own = {"rank": rank, "world_size": size}
 
     def init_process_group(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from raypar.errors import UsageError
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _current: Rank | None = None
 _meeting: Meeting | None = None  # This rank's connection to its peers where there is no Ray.
+_resets: list[Callable[[], None]] = []
 
 
 def current() -> Rank:
@@ -33,6 +34,17 @@ def current_or_none() -> Rank | None:
 def set_current(rank: Rank | None) -> None:
     global _current
     _current = rank
+
+
+def on_leaving(reset: Callable[[], None]) -> None:
+    """A process may leave its world and join another. A module that keeps something of the first forgets it in `reset`."""
+    _resets.append(reset)
+
+
+def leave() -> None:
+    set_current(None)
+    for reset in _resets:
+        reset()
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from raypar.comm.epoch import Epoch
 from raypar.comm.records import digest
 from raypar.rank.context import Process
 from raypar.rank.settling import settle
+from raypar.rank.state import on_leaving
 
 
 class _Update(NamedTuple):
@@ -31,6 +32,7 @@ class _Update(NamedTuple):
 # By the key that is in the store if the update has to be finished.
 _stopped: dict[str, _Update] = {}
 _attempts: weakref.WeakKeyDictionary[Epoch, Counter[dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+on_leaving(_stopped.clear)
 
 
 def update_together(

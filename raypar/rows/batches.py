@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raypar.errors import UsageError, describe_exception
@@ -49,6 +49,10 @@ class Batch:
 
         return {name: _build(tree, cut) for name, tree in self._trees.items()}
 
+    def paths(self) -> frozenset[str]:
+        """Those of the leaves, for `recut`."""
+        return frozenset(each.path for each in self._columns())
+
     def _columns(self) -> list[_Column]:
         return [column for tree in self._trees.values() for column in _leaves(tree)]
 
@@ -81,6 +85,18 @@ class Batch:
         if wrong := [each for each in numbers if not 0 <= each < math.inf]:
             raise UsageError(f"{wanted}, but it returned {wrong[0]}.")
         return numbers
+
+
+def recut(shares: Sequence[Any], path: str, columns: Collection[str], part: int, parts: int) -> Any:
+    """One of `parts` shares of the argument that was cut into `shares` before. `columns` are its `Batch.paths()`."""
+    if path in columns and (kind := kind_of(shares[0])):
+        whole = kind.join([each for each in shares if len(each)] or shares[:1])
+        return kind.cut(whole, *share_bounds(len(whole), parts)[part])
+    if shares[0] is None:
+        return None
+    first, *_ = nodes = [node_of(each) or as_fields(each) for each in shares]
+    by_field = {key: [each.fields[key] for each in nodes] for key in first.fields}
+    return first.rebuild({key: recut(each, f"{path}[{key!r}]", columns, part, parts) for key, each in by_field.items()})
 
 
 def without_rows(batch: Any) -> Any:

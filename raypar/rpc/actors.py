@@ -29,6 +29,11 @@ def call(actor: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
     return _uninterrupted(getattr(actor, method.__name__).remote, *args, **kwargs)
 
 
+def call_again_and_again(actor: Actor[A], method: Callable[[A], Coroutine[Any, Any, R]]) -> Ref[R]:
+    """The same, for a call that Ray is to make again whenever it restarts the actor."""
+    return cast(Ref[R], _uninterrupted(getattr(actor, method.__name__).options(max_task_retries=-1).remote))
+
+
 def call_for_two(
     actor: Actor[A], method: Callable[Concatenate[A, P], tuple[R, Any]], *args: P.args, **kwargs: P.kwargs
 ) -> tuple[Ref[R], Ref[Any]]:

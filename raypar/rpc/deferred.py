@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from raypar.protocol.refs import Ref
+from raypar.rank.state import current
 from raypar.rows.batches import Batch
 from raypar.rpc import actors, codec
 
@@ -25,10 +26,10 @@ def result_from(combine: Callable[[list[Any]], Any], refs: Sequence[Ref[Any]]) -
     return combine([actors.get(each) for each in refs])
 
 
-def share_of(
-    arguments: Mapping[str, Any], replica: int, replicas: int, weights: Callable[..., Any] | None
-) -> dict[str, Any]:
-    batch = Batch({name: codec.fetch(value) for name, value in arguments.items()}, replicas)
-    share = batch.cut(*batch.bounds(weights)[replica])
+def share_of(arguments: Mapping[str, Any], weights: Callable[..., Any] | None) -> dict[str, Any]:
+    """This rank's replica's."""
+    me = current()
+    batch = Batch({name: codec.fetch(value) for name, value in arguments.items()}, me._geometry.dp)
+    share = batch.cut(*batch.bounds(weights)[me.coords.dp])
     copied: dict[str, Any] = codec.decode(codec.encode(share))  # A view would keep the whole batch in memory.
     return copied

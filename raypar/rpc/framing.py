@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from raypar.protocol.calls import Action, Outcome, Reply, Task
+from raypar.protocol.calls import Access, Action, Argument, Outcome, Reply, Task
 from raypar.protocol.payloads import AnyPayload, Payload, SharedPayload
 from raypar.rpc.connection import Frame, NeedsRay
 
@@ -23,7 +23,7 @@ class _InSegment(NamedTuple):
 def pack_task(number: int, task: Task) -> Frame:
     descriptors: list[int] = []
     arguments = [_detach(each, descriptors) for each in task.arguments]
-    head = _pack_head(task.name, task.layout, task.action, task.wants_result, task.store_result)
+    head = _pack_head(task.name, task.layout, task.action, task.wants_result, task.store_result, task.access)
     return Frame(pickle.dumps((number, head, arguments), 5), descriptors)
 
 
@@ -39,20 +39,20 @@ def unpack_task(frame: Frame) -> tuple[int, Task]:
 def pack_reply(reply: Reply) -> Frame:
     descriptors: list[int] = []
     result = None if reply.result is None else _detach(reply.result, descriptors)
-    fields = str(reply.outcome), result, reply.balance, reply.output, reply.problem
+    fields = str(reply.outcome), result, reply.balance, reply.output, reply.problem, reply.change
     return Frame(pickle.dumps(fields, 5), descriptors)
 
 
 def unpack_reply(frame: Frame) -> Reply:
-    outcome, result, balance, output, problem = pickle.loads(frame.data)
+    outcome, result, balance, output, problem, change = pickle.loads(frame.data)
     result = None if result is None else _attach(result, iter(frame.descriptors))
-    return Reply(Outcome(outcome), result, balance, output, problem)
+    return Reply(Outcome(outcome), result, balance, output, problem, change)
 
 
 @functools.lru_cache(maxsize=MOST_HEADS, typed=True)  # Actions of different types can be equal as tuples.
-def _pack_head(name: str, layout: str, action: Action, wants_result: bool, store_result: bool) -> bytes:
+def _pack_head(name: str, layout: str, action: Action, wants_result: bool, store_result: bool, access: Access) -> bytes:
     """A task without its arguments. A program repeats a few of these, and each takes long to pickle for its size."""
-    return pickle.dumps(Task(name, layout, action, (), wants_result, store_result), 5)
+    return pickle.dumps(Task(name, layout, action, (), wants_result, store_result, access), 5)
 
 
 @functools.lru_cache(maxsize=MOST_HEADS)
@@ -61,7 +61,7 @@ def _unpack_head(head: bytes) -> Task:
     return task
 
 
-def _detach(payload: AnyPayload, descriptors: list[int]) -> Payload | _InSegment:
+def _detach(payload: Argument, descriptors: list[int]) -> Payload | _InSegment:
     if isinstance(payload, Payload) and not payload.refs:
         return payload
     if isinstance(payload, SharedPayload):

@@ -67,7 +67,7 @@ class Host:
             raise self._noted(error) from error.__cause__
         finally:
             if steps is not None:
-                steps._generator.free()
+                steps._free()
 
     @contextlib.asynccontextmanager
     async def request(self, method: str) -> AsyncIterator[None]:

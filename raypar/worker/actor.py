@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
+import importlib
 import os
 import socket
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
@@ -16,8 +18,7 @@ import ray
 from raypar.cluster.logs import log_path
 from raypar.cluster.planning import rank_environment
 from raypar.ipc import sockets
-from raypar.protocol.calls import CallId, Outcome, RayReply, Task
-from raypar.protocol.commands import GivesCommands
+from raypar.protocol.calls import CallId, Outcome, RayReply, Reply, Task
 from raypar.protocol.options import Options
 from raypar.protocol.payloads import INLINE_BYTES, Payload
 from raypar.protocol.refs import Actor
@@ -28,17 +29,22 @@ from raypar.rpc.codec import SelfDecoding
 from raypar.worker.output import Capture
 from raypar.worker.server import Server
 
+if TYPE_CHECKING:
+    from raypar.worker.executor import Executor
+
 
 class Worker:
     """A plain, single-threaded actor, so that user code runs in the process's main thread.
 
-    The coordinator imports this module, so nothing here may import torch before `join`.
+    The coordinator imports this module, so nothing here may import torch before `prepare` or `join`.
     """
 
     def locate(self, world_name: str) -> Location:
         """Say where Ray has put this process. Its rank, and so its environment, depends on where the others are."""
         context = ray.get_runtime_context()
         self._store_socket: socket.socket | None = None
+        self._capture: Capture | None = None
+        self._executor: Executor | None = None
         self._here = Location(
             node_id=context.get_node_id(),
             address=ray.util.get_node_ip_address(),
@@ -49,61 +55,98 @@ class Worker:
         )
         return self._here
 
+    def prepare(self, options: Options, gpus: Sequence[str], modules: Sequence[str]) -> None:
+        """As a spare, import what the ranks have. `gpus` are theirs on this node."""
+        if self._capture is None:
+            visible = ",".join(dict.fromkeys((*gpus, *self._here.gpu_ids)))
+            self._settle_in(options, {**options.env, "CUDA_VISIBLE_DEVICES": visible})
+        with _importing():
+            for name in ("raypar.worker.control", "raypar.worker.joining", *modules):
+                if name not in sys.modules:
+                    with contextlib.suppress(Exception, SystemExit):  # It may work only on a rank.
+                        importlib.import_module(name)
+
     def host_store(self) -> int:
         """Take a free port for the rendezvous store, and keep it, so that nobody else can."""
         self._store_socket = sockets.listen(self._here.address)
         return int(self._store_socket.getsockname()[1])
 
-    def join(
-        self, options: Options, setting: Setting, own: Assignment, coordinator: Actor[GivesCommands], group: int
-    ) -> Joined:
+    def join(self, options: Options, setting: Setting, own: Assignment, coordinator: Actor[Any], group: int) -> Joined:
         """Become a rank of the worker group with the id `group`."""
-        _imitate_launcher(options, rank_environment(options, setting, own))
-        capture = Capture(self._here)
-        # Importing torch makes a great many objects and no garbage. Not scanning them takes a sixth off its time,
-        # and makes every later collection quick.
-        gc.disable()
-        try:
+        variables = rank_environment(options, setting, own)
+        if self._capture is not None and setting.device == "cuda":  # CUDA may have read which GPUs there are.
+            visible = variables["CUDA_VISIBLE_DEVICES"] = self._visible_gpus
+            variables["LOCAL_RANK"] = str(visible.split(",").index(self._here.gpu_ids[0]))
+        is_new = self._capture is None
+        capture = self._capture or self._settle_in(options, variables)
+        os.environ.update(variables)
+        with _importing() if is_new else contextlib.nullcontext():
             from raypar.worker.control import Control
             from raypar.worker.executor import Executor
             from raypar.worker.joining import become_rank
 
-            rank = become_rank(options, setting, own, self._here, self._store_socket)
-        finally:
-            gc.freeze()
-            gc.enable()
-        self._executor = Executor(rank, capture)
+        rank = become_rank(options, setting, own, self._here, self._store_socket)
+        self._store_socket = None
+        if not is_new:
+            capture.take()
+        self._executor = Executor(rank, capture, coordinator, group)
         self._server = Server(self._here, setting.call_secret, listen=options.channel == "auto")
         start_exit = functools.partial(actors.call, ray.get_runtime_context().current_actor, Worker.exit)
         control = Control(self._executor, self._server, options, coordinator, group, own.rank, start_exit)
         sockets.background(control.follow_commands)
         return Joined(str(rank.device), self._server.address)
 
+    def leave(self) -> None:
+        """After the command `Leave`. The process is then as good as a spare."""
+        if self._executor is not None:
+            self._executor.close()
+        self._executor = None
+        gc.collect()
+
     def execute(self, call: CallId, task: Task) -> tuple[RayReply, Any]:
         """Run one call."""
-        return _with_result_apart(RayReply(call, self._executor.execute(call, task)))
+        reply = self._executor.execute(call, task) if self._executor else Reply(Outcome.REFUSED)
+        return _with_result_apart(RayReply(call, reply))
 
     def serve(self, lease: int, connection: int) -> tuple[RayReply, Any]:
         """Run the calls that come over a direct connection. Return the last reply, which may not have gone that way."""
         with self._server.caller(lease, connection) as caller:
-            self._executor.serve(caller)
+            if self._executor is not None:
+                self._executor.serve(caller)
         return _with_result_apart(caller.last_reply)
 
     def exit(self, seconds: float) -> None:
-        self._executor.exit(seconds)
+        if self._executor is not None:
+            self._executor.exit(seconds)
 
     def lifeline(self, never: Any) -> None:
         """Is given an argument that never arrives, so it never runs. It fails when the actor dies."""
 
+    def _settle_in(self, options: Options, variables: Mapping[str, str]) -> Capture:
+        """Make this look like a process that the launcher had started itself."""
+        os.environ.update(variables)
+        self._visible_gpus = variables["CUDA_VISIBLE_DEVICES"]
+        sys.argv = list(options.argv)
+        sys.path += [path for path in options.sys_path if path not in sys.path and os.path.exists(path)]
+        if "working_dir" not in ray.get_runtime_context().runtime_env and os.path.isdir(options.cwd):
+            os.chdir(options.cwd)
+        send_main_by_value()
+        self._capture = Capture(self._here)
+        return self._capture
 
-def _imitate_launcher(options: Options, variables: Mapping[str, str]) -> None:
-    """Make this look like a process that the launcher had started itself."""
-    os.environ.update(variables)
-    sys.argv = list(options.argv)
-    sys.path += [path for path in options.sys_path if path not in sys.path and os.path.exists(path)]
-    if "working_dir" not in ray.get_runtime_context().runtime_env and os.path.isdir(options.cwd):
-        os.chdir(options.cwd)
-    send_main_by_value()
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Importing torch makes a great many objects and no garbage.
+
+    Not scanning them takes a sixth off its time, and makes every later collection quick.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _with_result_apart(answer: RayReply) -> tuple[RayReply, Any]:

@@ -9,7 +9,6 @@ import contextlib
 import logging
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -32,6 +31,7 @@ from raypar.protocol.commands import (
     GetVitals,
     GivesCommands,
     Heartbeat,
+    Leave,
     Limit,
     OpenLease,
     Pause,
@@ -76,6 +76,7 @@ class Control:
         self._sent = Heartbeat()
         self._sent_at = 0.0
         self._sending: Ref[None] | None = None
+        self._has_left = False
 
     def follow_commands(self) -> None:
         if self._on_nccl:
@@ -84,6 +85,8 @@ class Control:
         next_beat = time.monotonic()
         while True:
             request = actors.call(self._coordinator, GivesCommands.next_command, self._group, self._rank, answer)
+            if self._has_left:
+                return
             while not actors.ready([request], max(0.0, next_beat - time.monotonic())):
                 self._beat()
                 next_beat = time.monotonic() + self._interval
@@ -136,15 +139,21 @@ class Control:
                 gate.limit(last)
             case OpenLease(lease, group_count, last_failed):
                 self._executor.last_failed = last_failed
+                position = self._executor.position()
                 self._open(lease, group_count)
+                return position
             case Abort():
                 return self._abort(command)
             case Terminate():
                 exiting.terminating.set()
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            case Leave():
+                gate.limit(0)
+                self._server.close()
+                self._has_left = True
             case Exit(seconds):
                 gate.limit(0)
-                self._server.end_leases_before(sys.maxsize)
+                self._server.close()
                 actors.ready([self._start_exit(seconds)], seconds)
             case _:
                 raise TypeError(f"{command} is no known command")

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from types import CoroutineType, GeneratorType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray import cloudpickle
 
@@ -19,29 +19,35 @@ from raypar.comm.records import Aborted
 from raypar.errors import UsageError, describe_exception, pickle_exception
 from raypar.layout.model import Layout
 from raypar.protocol.calls import (
+    Argument,
     CallId,
+    Change,
     Drop,
     Function,
     Method,
     Outcome,
+    Recut,
     Reply,
+    Restore,
     Run,
     SetTracing,
     Spawn,
     StartStream,
     StepStream,
+    TakeSnapshot,
     Task,
 )
 from raypar.protocol.commands import Failure
-from raypar.protocol.payloads import AnyPayload
-from raypar.rank import marks
+from raypar.protocol.refs import Actor
+from raypar.protocol.state import PlansUpkeep, Position
+from raypar.rank import marks, state
 from raypar.rank.context import Rank
 from raypar.rank.modes import Modes, read_modes, restore_modes
 from raypar.rank.repair import Repairs
 from raypar.rank.settling import settle_call
-from raypar.rank.state import set_current
 from raypar.rank.steps import Steps
 from raypar.rank.updates import finish_updates
+from raypar.rows.batches import recut
 from raypar.rpc import codec
 from raypar.rpc.functions import FunctionLoader
 from raypar.sources import Origin, origin_of
@@ -51,11 +57,14 @@ from raypar.worker.output import Capture
 from raypar.worker.server import Caller
 from raypar.worker.tracing import Tracer
 
+if TYPE_CHECKING:
+    from raypar.worker.state.transactions import Transactions
+
 _END_OF_STREAM = object()
 
 
 class Executor:
-    def __init__(self, root: Rank, capture: Capture) -> None:
+    def __init__(self, root: Rank, capture: Capture, coordinator: Actor[PlansUpkeep], group: int) -> None:
         self.gate = Gate(Executor._perform.__code__)
         self.capture = capture
         self.device = root.device
@@ -71,7 +80,11 @@ class Executor:
         self.last_failed: CallId | None = None  # On any rank.
         self._began: tuple[CallId, Modes] | None = None  # The latest call, and what it began with.
         self._device_type = root.device.type
-        set_current(root)
+        self._first_modes = read_modes(self._device_type)
+        self._coordinator = coordinator
+        self._group = group
+        self._transactions: Transactions | None = None  # Until there is a stateful object.
+        state.set_current(root)
 
     def serve(self, caller: Caller) -> None:
         """Run the calls of a direct connection until it closes."""
@@ -101,6 +114,21 @@ class Executor:
         gc.collect()
         exiting.flush_files(close=True)
 
+    def close(self) -> None:
+        """Let go of all that belongs to this world, so that the process can join another."""
+        self._transactions = None
+        self._objects = Objects()
+        self._repairs.hook.remove()
+        restore_modes(self._first_modes, self._device_type)
+        state.leave()
+        self.groups.close()
+
+    def position(self) -> Position:
+        keys = self._objects.keys()
+        if (transactions := self._transactions) is None:
+            return Position(None, keys, frozenset(self.groups.links))
+        return Position(transactions.changed_in, keys - transactions.lacks(), frozenset(self.groups.links))
+
     def failure_of(self, call: CallId | None) -> Failure | None:
         failure = self._failure
         return failure[1] if failure and failure[0] == call else None
@@ -108,16 +136,21 @@ class Executor:
     def _attempt(self, call: CallId, task: Task) -> Reply:
         try:
             self._begin(call)
+            if task.access:
+                self._with_state().begin(call, task)
             value = self._perform(task)
             if self.groups.backend == "nccl":
                 settle_call(self._process)
             if fault := self._fault():
                 raise Aborted(fault)  # The program caught the abort, but its tensors are undefined all the same.
+            change = None if self._transactions is None else self._transactions.end(call, task)
         except BaseException as error:
             self._failure = call, self._describe(error)
             self._process.checks.clear()
+            if self._transactions is not None:
+                self._transactions.fail(call, task)
             return Reply(Outcome.FAILED)
-        return self._reply(value, task.wants_result)
+        return self._reply(value, task.wants_result, change)
 
     def _begin(self, call: CallId) -> None:
         if self._began is not None and self._began[0] == self.last_failed:
@@ -137,9 +170,7 @@ class Executor:
 
     def _perform(self, task: Task) -> Any:
         """Everything under this frame may be interrupted."""
-        if task.layout not in self._contexts:
-            self._contexts[task.layout] = Rank(self._process, Layout.parse(task.layout))
-        set_current(self._contexts[task.layout])
+        state.set_current(self._context(task.layout))
         match task.action:
             case Run(function):
                 value = self._call(function, task.arguments)
@@ -150,6 +181,8 @@ class Executor:
                 return value
             case Spawn(function, key):
                 instance = self._objects.add(key, self._call(function, task.arguments))
+                if marks.stateful_of(type(instance)):
+                    self._with_state()
                 return marks.methods_of(instance) if task.wants_result else None
             case StartStream(function, key):
                 steps = self._call(function, task.arguments)
@@ -158,14 +191,37 @@ class Executor:
                 return self._objects.add(key, Steps(steps, self._device_type)).advance(_END_OF_STREAM)
             case StepStream(key):
                 return self._objects.get(key).advance(_END_OF_STREAM)
+            case Drop(key) if self._transactions is not None and self._transactions.holds(key):
+                return None
             case Drop(key, more_follow):
                 return self._objects.drop(key, collect=not more_follow)
             case SetTracing(on):
                 return self._tracer.switch(on)
+            case TakeSnapshot():
+                return self._with_state().take_snapshot()
+            case Restore():
+                return self._with_state().restore(self._perform_again)
             case None:
                 return _END_OF_STREAM
 
-    def _call(self, function: Function, arguments: Sequence[AnyPayload]) -> Any:
+    def _perform_again(self, task: Task) -> None:
+        self.groups.restore()
+        self._perform(task)
+
+    def _context(self, layout: str) -> Rank:
+        if layout not in self._contexts:
+            self._contexts[layout] = Rank(self._process, Layout.parse(layout))
+        return self._contexts[layout]
+
+    def _with_state(self) -> Transactions:
+        """A rank with no stateful object need not import `nn`."""
+        from raypar.worker.state.transactions import Transactions
+
+        if self._transactions is None:
+            self._transactions = Transactions(self._objects, self._contexts, self._coordinator, self._group)
+        return self._transactions
+
+    def _call(self, function: Function, arguments: Sequence[Argument]) -> Any:
         """This is where the user's function is called."""
         target, args, kwargs = self._load(arguments) if arguments else (None, (), {})
         if isinstance(function, Method):
@@ -176,16 +232,23 @@ class Executor:
         value = target(*args, **kwargs)
         return asyncio.run(value) if isinstance(value, CoroutineType) else value
 
-    def _load(self, arguments: Sequence[AnyPayload]) -> tuple[Any, Sequence[Any], dict[str, Any]]:
-        function, args, kwargs = codec.decode(arguments[0], functools.partial(self._resolve, arguments))
+    def _load(self, arguments: Sequence[Argument]) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+        function, args, kwargs = self._decode(arguments[0], arguments)
         return function, list(map(codec.fetch, args)), {name: codec.fetch(each) for name, each in kwargs.items()}
 
-    def _resolve(self, arguments: Sequence[AnyPayload], placeholder: codec.Placeholder) -> Any:
+    def _decode(self, argument: Argument, arguments: Sequence[Argument]) -> Any:
+        if isinstance(argument, Recut):
+            me = state.current()
+            shares = [self._decode(each, arguments) for each in argument.shares]
+            return recut(shares, argument.parameter, argument.columns, me.coords.dp, me._geometry.dp)
+        return codec.decode(argument, functools.partial(self._resolve, arguments))
+
+    def _resolve(self, arguments: Sequence[Argument], placeholder: codec.Placeholder) -> Any:
         if isinstance(placeholder, codec.SpawnedObject):
             return self._objects.get(placeholder.key)
-        return codec.decode(arguments[placeholder.position], functools.partial(self._resolve, arguments))
+        return self._decode(arguments[placeholder.position], arguments)
 
-    def _reply(self, value: Any, wants_result: bool) -> Reply:
+    def _reply(self, value: Any, wants_result: bool, change: Change | None) -> Reply:
         outcome = Outcome.RETURNED
         result = None
         problem = ""
@@ -200,7 +263,7 @@ class Executor:
         if self._epoch is not None and self._epoch.aborted:
             return Reply(Outcome.FAILED)  # An aborted NCCL kernel raises nothing, and leaves garbage.
         balance = 0 if self._epoch is None else self._epoch.recorder.balance
-        return Reply(outcome, result, balance, self.capture.take(), problem)
+        return Reply(outcome, result, balance, self.capture.take(), problem, change)
 
     def _fault(self) -> str | None:
         """Why raypar cut a collective of this call short, if it did."""

@@ -7,7 +7,6 @@ import socket
 
 import torch
 
-from raypar.cluster.planning import cuda_index
 from raypar.comm.cuda.cupy_check import require_cupy
 from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
@@ -27,7 +26,7 @@ def become_rank(
     size = options.layout.world_size
     timeout = options.collective_timeout
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", own.threads)))
-    device = setup.bind_device(setting.device, cuda_index(own))
+    device = setup.bind_device(setting.device, int(os.environ["LOCAL_RANK"]))
     if options.collectives == "ray" and device.type == "cuda":
         require_cupy()
     if options.seed is not None:
@@ -43,8 +42,7 @@ def become_rank(
     groups = Groups(device, timeout, fabric)
     groups.start(store, own.rank, size)
     setup.adopt_default_group(groups, own.rank, size)
-    neighbours = range(own.rank - own.local_rank, own.rank - own.local_rank + own.local_size)
-    process = Process(own.rank, neighbours, own.node_rank, device, setting.seed, groups, options.identity)
+    process = Process(own.rank, own.neighbours, own.node_rank, device, setting.seed, groups, options.identity)
     if groups.backend == "nccl":
         guard_optimizers()
     return Rank(process, options.layout, own.partition)

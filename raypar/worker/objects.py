@@ -22,8 +22,14 @@ class Objects:
 
     def get(self, key: str) -> Any:
         if key not in self._by_key:
-            raise UsageError("This object or stream is gone: a restart ended it, or could not build it again.")
+            raise UsageError(
+                "This object or stream is gone: a restart ended it, or could not build it again. So does a rank's "
+                "death, unless it is a stateful object or a stream on one that began after the last snapshot."
+            )
         return self._by_key[key]
+
+    def keys(self) -> frozenset[str]:
+        return frozenset(self._by_key)
 
     def drop(self, key: str, collect: bool) -> None:
         """Models are full of cycles, so only a full collection frees their memory. That can take 0.2 s."""

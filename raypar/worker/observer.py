@@ -73,6 +73,7 @@ class Observer:
         if snapshot.running:
             snapshot.link_wait = self._link_wait()
             snapshot.failure = snapshot.failure or self._link_failure()
+        snapshot.used_link = groups.used_link
         snapshot.link_cut_short = bool(self._links_with_work_on_device())
         return snapshot
 

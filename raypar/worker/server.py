@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -72,9 +73,13 @@ class Server:
         self._lock = threading.Lock()
         self._lease = 0
         self._connections: dict[tuple[int, int], Connection] = {}  # By lease, and number within it.
-        self.address = (
-            sockets.Endpoint(here.address, here.node_id, callers_half, self._greet).address if listen else None
-        )
+        self._endpoint = sockets.Endpoint(here.address, here.node_id, callers_half, self._greet) if listen else None
+        self.address = self._endpoint.address if self._endpoint else None
+
+    def close(self) -> None:
+        self.end_leases_before(sys.maxsize)
+        if self._endpoint is not None:
+            self._endpoint.close()
 
     @contextlib.contextmanager
     def caller(self, lease: int, number: int) -> Iterator[Caller]:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Run, Task
 from raypar.rpc import codec
 from raypar.rpc.reloading import edited_modules, refresh
-from raypar.world.dispatch.dispatcher import Job
+from raypar.world.dispatch.job import Alike, Job
 
 
 class Reloads:
-    def __init__(self, shell: Any, layout: Geometry) -> None:
+    def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._layout = layout
         self._since = time.time()
         self._cell: int | None = None
 
@@ -28,4 +26,4 @@ class Reloads:
             return None
         self._cell = self._shell.execution_count
         payload = codec.encode((refresh, (dict(edited_modules(self._since)), self._since), {}))
-        return Job([Task("autoreload", str(self._layout), Run(None), [payload])] * self._layout.world_size)
+        return Job("autoreload", Alike(Task("autoreload", "", Run(None), [payload])))

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from raypar.protocol.calls import Method, Reply
+from raypar.protocol.calls import Access, Drop, Method, Reply, Task
+from raypar.protocol.registry import Kind
 from raypar.rank.marks import Mark
 from raypar.world.dispatch.call import END, Call
-from raypar.world.dispatch.dispatcher import Job
+from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.shape import Shape
 from raypar.world.future import Future
 from raypar.world.session import Session
@@ -20,20 +21,36 @@ from raypar.world.session import Session
 class RemoteObject:
     """An object or a stream on the ranks. It is freed there when this is, unless this has been pickled."""
 
-    def __init__(self, session: Session, shape: Shape, name: str, key: str | None = None) -> None:
-        """With a `key`, this is one more reference to an object that exists, and does not own it."""
+    def __init__(self, session: Session, shape: Shape, name: str, key: str, kind: Kind = Kind.PLAIN) -> None:
         self.session = session
         self.shape = shape
         self.name = name
-        self.key = key or uuid.uuid4().hex
-        self.free = weakref.finalize(self, session.drop, self.key, shape.text)
+        self.key = key
+        self.kind = kind
+        self.free: weakref.finalize[Any, Any] | None = None
+
+    def own(self, drop: Job) -> weakref.finalize[Any, Any]:
+        """Without this, it is only one more reference to an object that exists."""
+        self.free = weakref.finalize(self, self.session.drop, self.key, drop)
         self.free.atexit = False
-        if key is not None:
+        return self.free
+
+    def keep(self) -> None:
+        """The object stays until the world closes."""
+        if self.free is not None:
             self.free.detach()
 
+    def shape_now(self) -> Shape:
+        return self.shape if self.shape.is_view else self.session.shape
+
     def __reduce__(self) -> tuple[Any, ...]:
-        self.free.detach()  # Copies may be anywhere now, so the object stays until the world closes.
-        return RemoteObject, (self.session, self.shape, self.name, self.key)
+        self.keep()  # Copies may be anywhere now.
+        return RemoteObject, (self.session, self.shape, self.name, self.key, self.kind)
+
+
+def drop_job(key: str, shape: Shape, access: Access = Access.NONE, is_stream: bool = False) -> Job:
+    tasks = Alike(Task("drop", "", Drop(key), access=access), shape if is_stream else None)
+    return Job("drop", tasks, repeatable=bool(access), replayable=True, stream=key if is_stream else None)
 
 
 @dataclass(repr=False, eq=False, slots=True)
@@ -59,7 +76,7 @@ class RemoteMethod:
         return RemoteMethod, (self._object, self._method, self._mark)
 
     def __repr__(self) -> str:
-        return f"<{self._name} on the ranks of {self._object.shape.text}>"
+        return f"<{self._name} on the ranks of {self._object.shape_now().text}>"
 
     @property
     def _name(self) -> str:
@@ -69,7 +86,9 @@ class RemoteMethod:
         session = self._object.session
         session.require_usable()
         method = Method(self._object.key, self._method)
-        return Call(session, self._object.shape, self._name, self._mark, method, args, kwargs)
+        return Call(
+            session, self._object.shape_now(), self._name, self._mark, method, args, kwargs, kind=self._object.kind
+        )
 
 
 class Stream:
@@ -83,7 +102,9 @@ class Stream:
         self._dispatcher = session.dispatcher
         self._call = call
         self._uses = uses  # Keeps the object alive whose method this is.
-        self._generator = RemoteObject(session, shape, call.name)
+        self._generator = RemoteObject(session, shape, call.name, uuid.uuid4().hex)
+        self._drop = drop_job(self._generator.key, shape, call.access, is_stream=True)
+        self._free = self._generator.own(self._drop)
         self._begun = False
 
     def __iter__(self) -> Self:
@@ -91,9 +112,9 @@ class Stream:
 
     def __next__(self) -> Any:
         try:
-            value = self._dispatcher.run(self._step()) if self._generator.free.alive else END
+            value = self._dispatcher.run(self._step()) if self._free.alive else END
         except BaseException:
-            self._generator.free()
+            self._free()
             raise
         if value is END:
             raise StopIteration
@@ -104,9 +125,9 @@ class Stream:
 
     async def __anext__(self) -> Any:
         try:
-            value = await self._dispatcher.submit(self._step()) if self._generator.free.alive else END
+            value = await self._dispatcher.submit(self._step()) if self._free.alive else END
         except BaseException:
-            self._generator.free()
+            self._free()
             raise
         if value is END:
             raise StopAsyncIteration
@@ -129,20 +150,17 @@ class Stream:
         self.close()
 
     def _closing(self) -> Job | None:
-        generator = self._generator
-        if generator.free.detach() and self._begun and generator.session.client.is_open():
-            return Job(generator.session.drop_tasks(generator.key, generator.shape.text))
-        return None
+        return self._drop if self._free.detach() and self._begun and self._generator.session.client.is_open() else None
 
     def _step(self) -> Job:
-        generator = self._generator
-        job = self._call.streaming(generator.key, is_first=not self._begun)
+        free = self._free
+        job = self._call.streaming(self._generator.key, is_first=not self._begun)
         self._begun = True
         next_value = job.result_of
 
         def free_at_end(replies: list[Reply]) -> Any:
             if (value := next_value(replies)) is END:
-                generator.free()
+                free()
             return value
 
         job.result_of = free_at_end

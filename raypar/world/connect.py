@@ -26,9 +26,14 @@ def connect(a: World, b: World, name: str) -> None:
     carrier = "ray" if all(each.collectives == "ray" for each in options) else "torch"
     size = a.layout.world_size + b.layout.world_size
     secret = secrets.token_bytes(16)
-    store = a.run(_store_address)[0]
+    healing = [each._session.client for each in (a, b) if each._session.options.heals]
+    store = healing[0].link_store() if healing else a.run(_store_address)[0]
     for world, first in ((a, 0), (b, a.layout.world_size)):
-        world.run(_join, name, store, secret, first, size, backend, carrier)
+        session = world._session
+        job = World(session)._call(_join, (name, store, secret, first, size, backend, carrier), {}).waited_for()
+        session.dispatcher.run(job)
+        if session.options.heals:
+            session.client.remember_link(name, job.tasks.under(session.shape))
 
 
 def _backend() -> str:

@@ -7,22 +7,24 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raypar.cluster import keeping
 from raypar.coordinator.actor import Coordinator
 from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed
 from raypar.ipc.waiting import wait_until
-from raypar.protocol.calls import CallId, Output
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import CallId, Output, Task
 from raypar.protocol.commands import Vitals
-from raypar.protocol.leases import NAMESPACE, Lease, Report, Result
+from raypar.protocol.leases import NAMESPACE, Lease, Report, Result, Summary
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.registry import Published, Recipe, Registry
-from raypar.protocol.startup import RankInfo
+from raypar.protocol.state import Entry, Part, Receipt
 from raypar.rpc import actors
 from raypar.rpc.actors import call
 from raypar.wording import RESTART
@@ -36,6 +38,7 @@ Tick = Callable[[], None]  # Is called again and again during a wait, and may ra
 TICK_SECONDS = 0.05
 PING_SECONDS = 1.0
 SILENCE_SECONDS = 30.0
+MOST_RESTARTS = 1000  # Of the coordinator of a world that heals.
 _DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.RuntimeEnvSetupError)
 
 log = logging.getLogger(__name__)
@@ -57,13 +60,16 @@ class CoordinatorClient:
         self._ray = ray._private.worker.global_worker
         self._core_worker = getattr(self._ray, "core_worker", None)
 
-    def start(self, registry: Registry, tell: Tell | None = None) -> list[RankInfo]:
+    def start(self, registry: Registry, tell: Tell | None = None) -> Summary:
         """Start a coordinator, and through it the ranks."""
+        is_first = not hasattr(self, "coordinator")
         coordinator = self.coordinator = self._create(registry)
         try:
             # The coordinator awaits this ref, which fails when the process that owns it dies.
-            self._owner_refs = [] if self.options.detached else [call(coordinator, Coordinator.forever)]
-            started = call(coordinator, Coordinator.start, self._owner_refs)
+            self._owner_refs = (
+                [] if self.options.detached else [actors.call_again_and_again(coordinator, Coordinator.forever)]
+            )
+            started = call(coordinator, Coordinator.start, self._owner_refs, self.is_owner, is_first)
             try:
                 result = self._wait(coordinator, started, self._progress_tick(tell), self.options.start_timeout)
                 self._show_notices()
@@ -72,19 +78,42 @@ class CoordinatorClient:
             return result.get()
         except BaseException:
             ray.kill(coordinator)
+            if is_first and self.options.heals:
+                keeping.end_keepers(self.options.identity)
             raise
 
-    def restart(self, tell: Tell | None) -> list[RankInfo]:
-        infos = self._ask(lambda actor: call(actor, Coordinator.restart), self._progress_tick(tell))
+    def restart(self, tell: Tell | None) -> Summary:
+        summary = self._ask(lambda actor: call(actor, Coordinator.restart), self._progress_tick(tell))
         with contextlib.suppress(ray.exceptions.RayError):
             self._show_notices()
-        return infos
+        return summary
 
-    def acquire(self, caller: str, abandoned: CallId | None, tick: Tick) -> Lease:
-        return self._ask(lambda actor: call(actor, Coordinator.acquire, caller, abandoned), tick)
+    def acquire(self, caller: str, abandoned: CallId | None, tick: Tick, calls: int = 1) -> Lease:
+        return self._ask(lambda actor: call(actor, Coordinator.acquire, caller, abandoned, calls), tick)
 
-    def rebuild(self, caller: str) -> tuple[Lease, dict[str, Recipe]]:
-        return self._ask(lambda actor: call(actor, Coordinator.rebuild, caller))
+    def recipes(self) -> dict[str, Recipe]:
+        return self._ask(lambda actor: call(actor, Coordinator.recipes))
+
+    def resize(self, layout: Geometry, tick: Tick) -> None:
+        self._ask(lambda actor: call(actor, Coordinator.resize, layout), tick)
+
+    def commit(self, entry: Entry) -> Receipt:
+        return self._ask(lambda actor: call(actor, Coordinator.commit, entry))
+
+    def verdict(self, caller: str, call_id: CallId) -> Receipt:
+        return self._ask(lambda actor: call(actor, Coordinator.verdict, caller, call_id))
+
+    def commit_upkeep(self, call_id: CallId, parts: Sequence[Part] | None) -> Receipt:
+        return self._ask(lambda actor: call(actor, Coordinator.commit_upkeep, call_id, parts))
+
+    def link_store(self) -> tuple[str, int]:
+        return self._ask(lambda actor: call(actor, Coordinator.link_store))
+
+    def remember_link(self, name: str, tasks: Sequence[Task]) -> None:
+        self._ask(lambda actor: call(actor, Coordinator.remember_link, name, tasks))
+
+    def summary(self) -> Summary:
+        return self._ask(lambda actor: call(actor, Coordinator.describe))
 
     def poll(self, call_id: CallId, suspect: bool, tick: Tick) -> Report:
         return self._ask(lambda actor: call(actor, Coordinator.poll, call_id, suspect), tick)
@@ -100,13 +129,13 @@ class CoordinatorClient:
     def terminate(self) -> None:
         self._ask(lambda actor: call(actor, Coordinator.terminate))
 
-    def check(self, seconds: float) -> None:
-        self._ask(lambda actor: call(actor, Coordinator.check, seconds))
+    def check(self, seconds: float, replace_frozen: bool = False) -> None:
+        self._ask(lambda actor: call(actor, Coordinator.check, seconds, replace_frozen))
 
     def stacks(self) -> list[str]:
         return self._ask(lambda actor: call(actor, Coordinator.stacks))
 
-    def vitals(self) -> tuple[str, dict[int, Vitals]]:
+    def vitals(self) -> tuple[Summary, dict[int, Vitals]]:
         return self._ask(lambda actor: call(actor, Coordinator.vitals), silence=5.0)
 
     def remember(self, key: str, recipe: Recipe) -> None:
@@ -133,7 +162,8 @@ class CoordinatorClient:
     def close(self) -> None:
         if self.is_open():
             self.closed = True
-            discovery.shut_down(self.coordinator)
+            if not discovery.shut_down(self.coordinator):
+                keeping.end_keepers(self.options.identity)
 
     def is_open(self) -> bool:
         """False also after `ray.shutdown()`. A Ray call then would start a new Ray unasked."""
@@ -152,6 +182,7 @@ class CoordinatorClient:
             namespace=NAMESPACE,
             name=options.name,
             max_concurrency=2 * options.layout.world_size + 10_000,
+            max_restarts=MOST_RESTARTS if options.heals else 0,
             enable_task_events=False,  # Else Ray would keep a record of every heartbeat.
             # Ray puts an actor of no CPUs on a random node if its affinity is only soft.
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False) if self.node else "DEFAULT",

@@ -42,9 +42,9 @@ def find(name: str, seconds: float = 10.0) -> tuple[Actor[Coordinator], Summary]
         raise _unknown(name) from None
 
 
-def shut_down(coordinator: Actor[Coordinator]) -> None:
-    """End a world. If its coordinator is frozen, the ranks and the placement group go with it all the same."""
-    output: Mapping[int, Output] = {}
+def shut_down(coordinator: Actor[Coordinator]) -> bool:
+    """End a world, and return whether its coordinator answered. If not, the ranks and their room go with it."""
+    output: Mapping[int, Output] | None = None
     try:
         with contextlib.suppress(ray.exceptions.RayError):
             actors.get(actors.call(coordinator, Coordinator.ping), 3.0)
@@ -52,9 +52,10 @@ def shut_down(coordinator: Actor[Coordinator]) -> None:
     finally:
         ray.kill(coordinator)
     echo = Echo()
-    for rank in sorted(output):
-        echo.write(rank, output[rank])
+    for rank, written in sorted((output or {}).items()):
+        echo.write(rank, written)
     echo.flush()
+    return output is not None
 
 
 def free_name(name: str) -> None:

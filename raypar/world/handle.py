@@ -20,6 +20,7 @@ class Handle(Remote):
         self._raypar_object = remote
         self._raypar_methods = methods
         self._raypar_key = remote.key
+        self._raypar_kind = remote.kind
         self._raypar_world = remote.session.options.identity
 
     def __getattr__(self, name: str) -> RemoteMethod:
@@ -42,7 +43,7 @@ class Handle(Remote):
         return list(self._raypar_methods)
 
     def __repr__(self) -> str:
-        return f"<{self._raypar_object.name} on the ranks of {self._raypar_object.shape.text}>"
+        return f"<{self._raypar_object.name} on the ranks of {self._raypar_object.shape_now().text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle, (self._raypar_object, self._raypar_methods)

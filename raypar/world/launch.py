@@ -45,6 +45,9 @@ def launch(
     detached: bool = False,
     replace: bool = False,
     env: Mapping[str, str] | None = None,
+    on_death: str = "raise",
+    spares: int = 0,
+    min_dp: int = 1,
 ) -> World:
     """Start one Ray actor per rank of `layout`, and return their world once all have joined.
 
@@ -71,6 +74,9 @@ def launch(
         detached: Let the world outlive this process.
         replace: First end the world that has this `name`, if there is one, so that a cell can be run again.
         env: Environment variables for the ranks. This process's own for torch, NCCL, CUDA and Hugging Face go anyway.
+        on_death: When a rank dies, "raise" until `restart()`; "replace" it; or "shrink" dp if it cannot be replaced.
+        spares: Processes that stand by to replace a rank. Each reserves what a rank does.
+        min_dp: How far dp may drop with "shrink".
     """
     given = dict(locals())
     layout = given["layout"] = as_layout(layout)
@@ -84,7 +90,7 @@ def launch(
         context = ray.get_runtime_context()
         if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
             options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
-        return World(session.start(options, tell), layout)
+        return World(session.start(options, tell))
 
 
 def options_for(layout: Layout, **given: Any) -> Options:
@@ -106,8 +112,8 @@ def attach(name: str) -> World:
         connect()
     coordinator, summary = find(name)
     joined = session.join(summary.options, coordinator, summary.ranks)
-    joined.infos = summary.ranks or joined.infos  # Another process may have restarted it since this one joined.
-    return World(joined, Layout.parse(str(summary.options.layout)))
+    joined.learn(summary)  # Another process may have restarted it since this one joined.
+    return World(joined)
 
 
 def _own_paths() -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -18,9 +18,10 @@ from raypar.coordinator.actor import Coordinator
 from raypar.errors import RayparError, UsageError
 from raypar.ipc.interrupts import redeliver_lost_interrupts
 from raypar.protocol.calls import Drop, Task
+from raypar.protocol.leases import Summary
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor
-from raypar.protocol.registry import Published, Recipe, Registry
+from raypar.protocol.registry import Kind, Published, Recipe, Registry
 from raypar.protocol.startup import RankInfo
 from raypar.rank.state import current_or_none
 from raypar.rpc.functions import FunctionPickler
@@ -28,8 +29,10 @@ from raypar.rpc.segment_pool import SegmentPool
 from raypar.tracebacks import current_shell
 from raypar.world.autoreload import Reloads
 from raypar.world.coordinator_client import CoordinatorClient
-from raypar.world.dispatch.dispatcher import Dispatcher, Job
-from raypar.world.dispatch.runner import CallRunner
+from raypar.world.dispatch.dispatcher import Dispatcher
+from raypar.world.dispatch.job import Alike, Job
+from raypar.world.dispatch.shape import Shape
+from raypar.world.dispatch.transactions import Transactions
 from raypar.world.display.progress import Tell, progress
 
 log = logging.getLogger(__name__)
@@ -42,31 +45,40 @@ _joining = threading.RLock()
 class Remote:
     """The base of handles: what tells one from any other argument of a call."""
 
-    __slots__ = ("_raypar_key", "_raypar_world")
+    __slots__ = ("_raypar_key", "_raypar_kind", "_raypar_world")
     _raypar_key: str
+    _raypar_kind: Kind
     _raypar_world: str  # Its identity.
 
 
 class Session:
     def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
         self.client = client
-        self.options = client.options
         self.pool = SegmentPool()
         self.functions = FunctionPickler()
-        self._runner = CallRunner(client, infos)
-        self.dispatcher = Dispatcher(self._runner)
+        self.transactions = Transactions(client, infos)
+        self.dispatcher = Dispatcher(self.transactions)
         self._registry = Registry()  # This process's own entries, for a coordinator that replaces a dead one.
         self._pid = os.getpid()
-        self._reloads = Reloads(shell, self.options.layout) if (shell := current_shell()) else None
+        self._reloads = Reloads(shell) if (shell := current_shell()) else None
         redeliver_lost_interrupts()
 
     @property
-    def infos(self) -> Sequence[RankInfo]:
-        return self._runner.infos
+    def options(self) -> Options:
+        return self.client.options
 
-    @infos.setter
-    def infos(self, infos: Sequence[RankInfo]) -> None:
-        self._runner.infos = infos
+    @property
+    def infos(self) -> Sequence[RankInfo]:
+        return self.transactions.infos
+
+    @property
+    def shape(self) -> Shape:
+        """The world's own layout, as this process last heard of it."""
+        return self.transactions.shape
+
+    def learn(self, summary: Summary) -> Summary:
+        self.transactions.learn(summary.options.layout, summary.ranks)
+        return summary
 
     def require_usable(self) -> None:
         self.client.require_open()
@@ -88,40 +100,42 @@ class Session:
 
     def remember(self, key: str, recipe: Recipe) -> None:
         self._registry.recipes[key] = recipe
-        self.client.remember(key, recipe)
+        if not recipe.stateful:  # The commit of its spawning has brought that.
+            self.client.remember(key, recipe)
 
     def publish(self, name: str, published: Published) -> None:
         self.client.publish(name, published)
         self._registry.published[name] = published
 
-    def drop_tasks(self, key: str, layout: str) -> list[Task]:
-        return [Task("drop", layout, Drop(key))] * self.options.layout.world_size
+    def drop(self, key: str, job: Job, may_be_known: bool = False) -> None:
+        """Free an object or stream on the ranks, after the calls queued so far. A finalizer may call this.
 
-    def drop(self, key: str, layout: str) -> None:
-        """Free an object or stream on the ranks, after the calls queued so far. A finalizer may call this."""
+        After a spawn that was cut short, the coordinator `may_be_known` to have the object, though this process has not.
+        """
 
         def forget() -> None:
-            if key in self._registry.recipes:
+            if key in self._registry.recipes or may_be_known:
                 self._registry.forget(key)
                 self.client.forget(key)
 
         if self.client.closed:
             return
         # A drop that is still queued just before this one need not collect garbage: this one will, for both.
-        if (earlier := self.dispatcher.last_queued()) and isinstance(action := earlier.tasks[0].action, Drop):
-            earlier.tasks = [earlier.tasks[0]._replace(action=action._replace(more_follow=True))] * len(earlier.tasks)
+        earlier = self.dispatcher.last_queued()
+        if earlier and isinstance(tasks := earlier.tasks, Alike) and isinstance(action := tasks.task.action, Drop):
+            earlier.tasks = tasks._replace(task=tasks.task._replace(action=action._replace(more_follow=True)))
         self.dispatcher.later(forget)
-        self.dispatcher.submit(Job(self.drop_tasks(key, layout)))
+        self.dispatcher.submit(job)
 
     def restart(self) -> None:
         self.require_usable()
         log.info("Restarting world %r", self.options.name)
         with progress(f"Restarting {self.options.layout}") as tell:
             if self.client.is_alive():
-                self.infos = self.client.restart(tell)
+                self.learn(self.client.restart(tell))
             else:
                 ray.kill(self.client.coordinator)
-                self.infos = self.client.start(self._registry, tell)
+                self.learn(self.client.start(self._registry, tell))
         self._rebuild_objects()
 
     def close(self) -> None:
@@ -136,28 +150,41 @@ class Session:
         return join, (self.options, self.client.coordinator, self.infos)
 
     def _rebuild_objects(self) -> None:
-        builder = CallRunner(self.client, self.infos)  # Not the queue's: a call there may be stuck until this is done.
-        lease, recipes = self.client.rebuild(builder.name)
-        builder.hold(lease)
+        builder = Transactions(
+            self.client, self.infos
+        )  # Not the queue's: a call there may be stuck until this is done.
+        recipes = self.client.recipes()
+        builder.calls = 1 + sum(1 + each.dropped for each in recipes.values())
+        builder.run(Job("restart", Alike(Task("restart", "", None))))  # The stateful objects are restored first.
         errors = []
         for recipe in recipes.values():
             try:
-                builder.run(recipe.tasks)
+                builder.run(Job(recipe.name, _Rebuilding(recipe)))
             except RayparError as error:
                 error.add_note(f"This happened while restart() built {recipe.name} again. Other objects are usable.")
                 errors.append(error)
         for key, recipe in recipes.items():
             if recipe.dropped:
                 with contextlib.suppress(RayparError):
-                    builder.run(self.drop_tasks(key, recipe.tasks[0].layout))
+                    builder.run(Job("drop", Alike(Task("drop", "", Drop(key)))))
         if errors:
             raise errors[0]
+
+
+class _Rebuilding(NamedTuple):
+    recipe: Recipe
+
+    def under(self, world: Shape) -> Sequence[Task]:
+        return [self.recipe.task_for(rank, world.layout) for rank in range(world.size)]
+
+    def portable(self) -> Task | None:
+        return self.recipe.portable
 
 
 def start(options: Options, tell: Tell | None) -> Session:
     """Start a world, which this process then owns."""
     client = CoordinatorClient(options)
-    session = _sessions[options.identity] = Session(client, client.start(Registry(), tell))
+    session = _sessions[options.identity] = Session(client, client.start(Registry(), tell).ranks)
     log.info("World %r is ready, with %s", options.name, options.layout)
     if not options.detached:
         atexit.register(session.close)

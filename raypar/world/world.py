@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import pickle
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,14 +15,15 @@ from ray import cloudpickle
 
 from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
-from raypar.protocol.calls import SetTracing, Span, Task
+from raypar.protocol.calls import Access, SetTracing, Span, Task
 from raypar.protocol.commands import Vitals
-from raypar.protocol.registry import Published, Recipe
+from raypar.protocol.leases import Event
+from raypar.protocol.registry import Published
 from raypar.protocol.startup import RankInfo
 from raypar.rank.marks import Mark, mark_of, name_of
-from raypar.world.calls import RemoteMethod, RemoteObject, Stream
+from raypar.world.calls import RemoteMethod, RemoteObject, Stream, drop_job
 from raypar.world.dispatch.call import Call, result_in
-from raypar.world.dispatch.dispatcher import Job
+from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.shape import Shape
 from raypar.world.display.picture import world_picture
 from raypar.world.display.timeline import timeline
@@ -36,10 +38,9 @@ class World:
     Every rank runs calls in one order, whichever threads, tasks or processes make them.
     """
 
-    def __init__(self, session: Session, layout: Layout, is_view: bool = False) -> None:
+    def __init__(self, session: Session, view: Layout | None = None) -> None:
         self._session = session
-        self._shape = Shape(layout)
-        self._is_view = is_view
+        self._view = view and Shape(view, is_view=True)
         self._closed = False
 
     @property
@@ -50,12 +51,23 @@ class World:
     @property
     def layout(self) -> Layout:
         """How its ranks are arranged."""
+        if self._session.options.on_death == "shrink":
+            self._refresh()
         return self._shape.layout
 
     @property
     def ranks(self) -> list[RankInfo]:
         """Each rank's `.rank`, `.coords`, `.node`, `.device` and `.pid`."""
-        return [dataclasses.replace(each, coords=self.layout.coords(each.rank)) for each in self._session.infos]
+        if self._session.options.heals:
+            self._refresh()
+        layout = self._shape.on(self._session.shape).layout
+        return [dataclasses.replace(each, coords=layout.coords(each.rank)) for each in self._session.infos]
+
+    @property
+    def events(self) -> list[Event]:
+        """Its latest deaths, replacements, resizes and restarts, with `.time`, `.kind`, `.ranks` and `.description`."""
+        self._require_open()
+        return list(self._session.learn(self._session.client.summary()).events)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn` on every rank. The result is a list in rank order, unless `fn` is marked `split` or `one_result`."""
@@ -72,22 +84,38 @@ class World:
     def spawn(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Handle:
         """Build an object on every rank, and return a handle to them. They are freed when the handle is."""
         call = self._call(cls, args, kwargs, spawns=True)
-        remote = RemoteObject(self._session, self._shape, call.name)
-        job = call.spawning(remote.key)
+        session = self._session
+        key = uuid.uuid4().hex
+        job = call.spawning(key)
+        describe = job.result_of
+        job.result_of = lambda replies: (*describe(replies), session.transactions.recipe(job))
         try:
-            methods = self._session.dispatcher.run(job)
-            self._session.remember(remote.key, Recipe(call.name, job.tasks, job.objects))
+            methods, kind, stateful, recipe = session.dispatcher.run(job)
+            session.remember(key, dataclasses.replace(recipe, stateful=stateful))
         except BaseException:
-            remote.free()  # Some ranks may have built theirs.
+            session.drop(key, drop_job(key, self._shape), may_be_known=True)  # Some ranks may have built theirs.
             raise
+        remote = RemoteObject(session, self._shape, call.name, key, kind)
+        remote.own(drop_job(key, self._shape, Access.WRITE if stateful else Access.NONE))
         return Handle(remote, methods)
+
+    def resize(self, layout: Layout | str) -> None:
+        """Go on under another layout, with more processes or fewer. Stateful objects keep their state and handles.
+
+        Other objects are gone afterwards. If there is no room, or the state cannot be mapped, it raises, and the world
+        goes on under its old layout.
+        """
+        self._require_open()
+        if self._view:
+            raise UsageError("This is a view from with_layout. Resize the world that it was made from.")
+        self._session.dispatcher.resize(as_layout(layout)._plain())
 
     def with_layout(self, layout: Layout | str) -> World:
         """Return a second world on the same processes, with its own groups. Both stay usable."""
         self._require_open()
-        view = World(self._session, as_layout(layout), is_view=True)
-        view.layout._require_size(self.layout.world_size, f"World {self.name!r}")
-        view._session.dispatcher.run(Job([Task("with_layout", view._shape.text, None)] * view._shape.size))
+        view = World(self._session, as_layout(layout))
+        view.layout._require_size(self._session.shape.size, f"World {self.name!r}")
+        view._session.dispatcher.run(Job("with_layout", Alike(Task("with_layout", "", None), view._shape)))
         return view
 
     def publish(self, name: str, handle: Handle) -> None:
@@ -97,14 +125,16 @@ class World:
             raise UsageError(f"Only a handle from this world's spawn can be published, not {handle!r}.")
         remote = handle._raypar_object
         methods = cloudpickle.dumps(handle._raypar_methods)
-        self._session.publish(name, Published(remote.key, remote.name, remote.shape.text, methods))
-        remote.free.detach()
+        view = remote.shape.text if remote.shape.is_view else None
+        self._session.publish(name, Published(remote.key, remote.name, view, methods, remote.kind))
+        remote.keep()
 
     def get(self, name: str) -> Handle:
         """Return the handle that was published under `name`."""
         self._require_open()
         published = self._session.client.published(name)
-        remote = RemoteObject(self._session, Shape(Layout.parse(published.layout)), published.name, published.key)
+        shape = Shape(Layout.parse(published.view), is_view=True) if published.view else self._session.shape
+        remote = RemoteObject(self._session, shape, published.name, published.key, published.kind)
         return Handle(remote, pickle.loads(published.methods))
 
     @contextlib.contextmanager
@@ -131,14 +161,14 @@ class World:
         return self._session.client.stacks()
 
     def restart(self) -> None:
-        """Start new processes, and build the spawned objects again from their arguments. Handles stay valid."""
+        """Start new processes, and build the spawned objects again, stateful ones with their state. Handles stay valid."""
         self._require_open()
         self._session.restart()
 
     def close(self) -> None:
         """End the processes and free their resources. On a world from `with_layout`, this closes only that view."""
         self._closed = True
-        if not self._is_view:
+        if not self._view:
             self._session.close()
 
     def __enter__(self) -> Self:
@@ -148,17 +178,28 @@ class World:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<World {self.name!r}: {self.layout}{'' if self._is_open() else ', closed'}>"
+        return f"<World {self.name!r}: {self._shape.layout}{'' if self._is_open() else ', closed'}>"
 
     def _repr_svg_(self) -> str:
         state = "closed"
         vitals: dict[int, Vitals] = {}
+        events: Sequence[Event] = ()
         if self._is_open():
             try:
-                state, vitals = self._session.client.vitals()
+                summary, vitals = self._session.client.vitals()
+                state, events = self._session.learn(summary).status, summary.events
             except RayparError as error:
                 state = "closed" if isinstance(error, WorldClosed) else "broken"
-        return world_picture(self.name, self.layout, self.ranks, state, vitals)
+        return world_picture(self.name, self._shape.layout, self._session.infos, state, vitals, events)
+
+    @property
+    def _shape(self) -> Shape:
+        return self._view or self._session.shape
+
+    def _refresh(self) -> None:
+        """Ranks may have been replaced since this process's last call."""
+        with contextlib.suppress(RayparError):
+            self._session.learn(self._session.client.summary())
 
     def _is_open(self) -> bool:
         return not self._closed and self._session.client.is_open()
@@ -166,13 +207,13 @@ class World:
     def _require_open(self) -> None:
         self._session.require_usable()
         if self._closed:
-            raise WorldClosed(f"This {self.layout} view of world {self.name!r} is closed.")
+            raise WorldClosed(f"This {self._shape.text} view of world {self.name!r} is closed.")
 
     def _set_tracing(self, on: bool) -> list[list[Span]]:
         """Returns each rank's spans so far."""
         self._require_open()
-        tasks = [Task("trace", self._shape.text, SetTracing(on), wants_result=True)] * self._shape.size
-        job = Job(tasks, lambda replies: [result_in(reply) for reply in replies])
+        tasks = Alike(Task("trace", "", SetTracing(on), wants_result=True))
+        job = Job("trace", tasks, lambda replies: [result_in(reply) for reply in replies])
         spans: list[list[Span]] = self._session.dispatcher.run(job)
         return spans
 

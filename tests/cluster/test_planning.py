@@ -20,6 +20,13 @@ def options(layout="dp=2", **changes):
     return options_for(Layout.parse(layout), **{"name": "a", **changes})
 
 
+def assigned(options, placed, nodes=None):
+    order = planning.number_ranks(options.layout, placed)
+    return list(
+        zip(order, planning.assign(options, "cuda", [placed[each] for each in order], nodes or {}), strict=True)
+    )
+
+
 def at(node, *gpus):
     return Location(node, "10.0.0.1", 0, 0.0, gpus, "")  # One address for all, as behind a shared host network.
 
@@ -44,7 +51,7 @@ def test_tp_groups_stay_on_a_node_whenever_they_can(tp, dp, free, random):
         counts = collections.Counter()
         placed = [at(str(node), str(counts.update([node]) or 7 + counts[node])) for node in nodes]
         random.shuffle(placed)
-        numbered = planning.number_ranks(chosen, "cuda", placed, {})
+        numbered = assigned(chosen, placed)
         assert (planning.split_tp_group([each for _, each in numbered]) is None) == (sum(n // tp for n in free) >= dp)
         for index, each in numbered:
             assert each.visible_gpus[each.local_rank] == placed[index].gpu_ids[0]
@@ -74,7 +81,7 @@ def test_which_device_and_what_to_reserve(changes, has_gpus, device, demand):
 
 def test_variables_for_nccl():
     node = planning.Node("n", "", {"CPU": 24, "GPU": 8}, {})
-    (_, first), _ = planning.number_ranks(options(), "cuda", [at("n", "GPU-b"), at("n", "GPU-a")], {"n": node})
+    (_, first), _ = assigned(options(), [at("n", "GPU-b"), at("n", "GPU-a")], {"n": node})
     setting = Setting("cuda", 1, ("host", 5), b"", b"", 0)
     variables = planning.rank_environment(options(), setting, first)
     assert [variables[name] for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")] == ["GPU-a,GPU-b", "3"]
@@ -91,9 +98,7 @@ def test_ranks_that_share_gpus():
     assert planning.plan_bundles(shared.layout, [3, 3], 3) == (1, "PACK")
     placed = [at("n", gpu) for gpu in "7575"]
     setting = Setting("cuda", 1, ("10.0.0.1", 5), b"", b"", 0)
-    found = [
-        planning.rank_environment(shared, setting, own) for _, own in planning.number_ranks(shared, "cuda", placed, {})
-    ]
+    found = [planning.rank_environment(shared, setting, own) for _, own in assigned(shared, placed)]
     assert [(each["CUDA_VISIBLE_DEVICES"], each["LOCAL_RANK"]) for each in found] == [("5,7", i) for i in "0011"]
     assert len({each["NCCL_HOSTID"] for each in found}) == 4 and "NCCL_SOCKET_IFNAME" not in found[0]
     for bad in ({"ranks_per_gpu": 0}, {"ranks_per_gpu": 1.5}, {"ranks_per_gpu": 2, "gpus_per_rank": 0.5}):

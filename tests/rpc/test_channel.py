@@ -79,7 +79,7 @@ def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(m
 
 def test_a_closed_port_means_rays_path(world):
     copy = another_caller(world)
-    runner = copy._session._runner
+    runner = copy._session.transactions._runner
     lease = copy._session.client.acquire(runner.name, None, lambda: None)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -95,7 +95,7 @@ def test_a_wrong_secret_is_turned_away_before_anything_is_unpickled(world, tmp_p
             return open, (str(tmp_path / "touched"), "w")
 
     assert_works(world)
-    lease, data = world._session._runner._state.channel.lease, pickle.dumps(Touch())
+    lease, data = world._session.transactions._runner._state.channel.lease, pickle.dumps(Touch())
     endpoint = lease.endpoints[0]
     greeting = bytes(16) + HELLO.pack(lease.id, 0) + len(data).to_bytes(4) + data
     with (

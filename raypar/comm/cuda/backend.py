@@ -30,6 +30,7 @@ from raypar.ipc.tensors import as_plain
 _QUEUED_IN_ORDER = Finished(())  # For blocking operations, where torch's NCCL returns nothing at all.
 
 
+@functools.cache
 def prepare_process() -> None:
     """Call this before the process's first communicator is made."""
     os.environ.update(torch_nccl.ENVIRONMENT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import re
 import warnings
@@ -14,6 +15,7 @@ from torch import nn
 
 from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.extras import require_extra
+from raypar.nn.core import unread
 from raypar.nn.core.inventory import inventory, slots_by_tensor
 from raypar.nn.core.randomness import seeded
 from raypar.nn.models.conversion import ConvertedFiles
@@ -81,7 +83,9 @@ def from_pretrained(
     tensors = inventory(model).items()
     for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
         if (key := keys[each]) is not None:
-            files.read(key, held)
+            unread.read_into(
+                held.tensor, functools.partial(files.read, key, held._replace(tensor=held.tensor.detach()))
+            )
     if model.can_generate():
         model.generation_config = _generation_config(name, hub)
     return model.to(me.device).eval()

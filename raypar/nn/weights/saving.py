@@ -20,11 +20,13 @@ from raypar.nn.core import ops
 from raypar.nn.weights import manifest
 from raypar.rank.context import Rank
 from raypar.rank.settling import settle
+from raypar.rank.state import on_leaving
 
 if TYPE_CHECKING:
     from raypar.nn.weights.storage import Writing
 
 _unfinished: list[Saving] = []  # At most one.
+on_leaving(_unfinished.clear)
 
 
 class _Receipt(NamedTuple):

@@ -68,7 +68,7 @@ class Offer:
 
     def __init__(self, held: Mapping[str, Held], group: ProcessGroup) -> None:
         self._group = group
-        self._own = _boxes(held, owned=True)
+        self._own = boxes_of(held, owned=True)
         listed = {key: (Form(each.shape, each.tensor.dtype), list(self._own[key])) for key, each in held.items()}
         self.forms: dict[str, Form] = {}
         self._holders: defaultdict[str, defaultdict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -81,12 +81,12 @@ class Offer:
     def deliver(self, wanted: Mapping[str, Held]) -> None:
         """Fill this rank's `wanted` tensors. Every rank works out the same moves, in the same order."""
         me = self._group.rank()
-        room = _boxes(wanted, owned=False)
+        room = boxes_of(wanted, owned=False)
         needs = ops.all_objects({key: list(boxes) for key, boxes in room.items()}, self._group)
         for moves in self._rounds(needs):
             for key, box, source, target in moves:
                 if source == target == me:
-                    _view(room[key], box).copy_(_view(self._own[key], box))
+                    view_of(room[key], box).copy_(view_of(self._own[key], box))
             if remote := [each for each in moves if each.source != each.target]:
                 self._exchange(remote, room)
 
@@ -98,11 +98,11 @@ class Offer:
         going, sent, leaving = self._buffer([(each.target, each) for each in moves if each.source == me], device)
         coming, received, arriving = self._buffer([(each.source, each) for each in moves if each.target == me], device)
         for move, slot in leaving:
-            slot.copy_(_view(self._own[move.key], move.box))
+            slot.copy_(view_of(self._own[move.key], move.box))
         dist.all_to_all_single(coming, going, received, sent, group=group)
         settle(current()._process)  # So that an abort leaves no garbage in the weights.
         for move, slot in arriving:
-            _view(room[move.key], move.box).copy_(slot)
+            view_of(room[move.key], move.box).copy_(slot)
 
     def _buffer(
         self, by_peer: Sequence[tuple[int, Move]], device: torch.device
@@ -151,13 +151,13 @@ def _state(side: Side) -> State | None:
     return None if side is None else State(*side) if isinstance(side, tuple) else State(side)
 
 
-def _boxes(held: Mapping[str, Held], owned: bool) -> dict[str, dict[Box, Tensor]]:
+def boxes_of(held: Mapping[str, Held], owned: bool) -> dict[str, dict[Box, Tensor]]:
     def box(offsets: Any, data: Tensor) -> Box:
         return tuple((start, start + size) for start, size in zip(offsets, data.shape, strict=True))
 
     return {key: {box(*block): block.data for block in each.blocks(owned)} for key, each in held.items()}
 
 
-def _view(blocks: Mapping[Box, Tensor], box: Box) -> Tensor:
+def view_of(blocks: Mapping[Box, Tensor], box: Box) -> Tensor:
     outer = next(each for each in blocks if all(o[0] <= b[0] and b[1] <= o[1] for o, b in zip(each, box, strict=True)))
     return blocks[outer][tuple(slice(b[0] - o[0], b[1] - o[0]) for o, b in zip(outer, box, strict=True))]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import ray
 
 from raypar.errors import SerializationError, UsageError, describe_exception
+from raypar.protocol.calls import Argument, Recut
 from raypar.protocol.payloads import INLINE_BYTES, AnyPayload, SharedPayload
 from raypar.protocol.refs import Ref
 from raypar.rank.marks import PerRank
@@ -28,6 +30,15 @@ class Sender(Protocol):
     def shares_memory(self) -> bool: ...
 
 
+@dataclass(frozen=True, eq=False)
+class Shares(PerRank):
+    """An argument that has been split. The fields are those of a `Recut`."""
+
+    ranks: Sequence[int]  # One of each replica.
+    parameter: str
+    columns: frozenset[str]
+
+
 class Arguments:
     def __init__(
         self,
@@ -41,6 +52,8 @@ class Arguments:
     ) -> None:
         """`function` is None if it travels apart. `lasting` arguments are kept, to be sent again after a restart."""
         self.handles: dict[str, Any] = {}  # By key. Holding them keeps their objects alive until the call has run.
+        self.size = 0  # Bytes.
+        self.has_refs = False  # Their values may be gone by the time of a replay.
         self._sender = sender
         self._name = name
         self._size = size
@@ -56,6 +69,13 @@ class Arguments:
         except Exception as error:
             raise self._unsendable(args, kwargs, error) from error
         self.futures = {index: each for index, each in enumerate(self._apart) if isinstance(each, Future)}
+        self._portable: list[Argument | None] = [
+            Recut([own[rank] for rank in each.ranks], each.parameter, each.columns)
+            if isinstance(each, Shares)
+            else None
+            for each, own in zip(self._apart, self._own, strict=True)
+        ]
+        self.has_refs |= bool(self.futures)
         self._apart = []
         self.refs = _refs_among([*args, *kwargs.values()])
 
@@ -66,11 +86,18 @@ class Arguments:
     def for_rank(self, rank: int) -> list[AnyPayload]:
         return [self._common, *(each[rank] for each in self._own)]
 
+    def for_any_rank(self) -> list[Argument] | None:
+        """Under any layout. None if some were given for each rank."""
+        known = [each for each in self._portable if each is not None]
+        return [self._common, *known] if len(known) == len(self._portable) else None
+
     def add_results(self) -> None:
         """Once its `futures` have succeeded, tell the ranks where their results are."""
-        for index, future in self.futures.items():
+        while self.futures:
+            index, future = self.futures.popitem()
             result = Deferred(result_from, future._delivery().combine, future.refs())
             self._own[index] = [self._pack(result)] * self._size
+            self._portable[index] = self._own[index][0]
 
     def recycle(self) -> None:
         """Once the call has succeeded, no rank is still reading them."""
@@ -84,6 +111,8 @@ class Arguments:
 
     def _pack(self, value: Any) -> AnyPayload:
         payload = codec.encode(value, self._substitute)
+        self.size += payload.size
+        self.has_refs |= bool(payload.refs)
         if payload.size <= INLINE_BYTES:
             return payload.copy()
         # Either way it is written once, however many ranks read it.
@@ -122,5 +151,5 @@ class Arguments:
 
 def _refs_among(arguments: Sequence[Any]) -> list[Ref[Any]]:
     """As with Ray's own calls, only a ref that is itself an argument is waited for and replaced by its value."""
-    values = (value for each in arguments for value in (each.values if type(each) is PerRank else (each,)))
+    values = (value for each in arguments for value in (each.values if isinstance(each, PerRank) else (each,)))
     return list({value for value in values if isinstance(value, ray.ObjectRef)})

@@ -5,22 +5,37 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from raypar.errors import CollectiveMismatch, SerializationError, describe_exception
-from raypar.protocol.calls import Action, Function, Method, Outcome, Reply, Run, Spawn, StartStream, StepStream, Task
+from raypar.errors import CollectiveMismatch, SerializationError, UsageError, describe_exception
+from raypar.protocol.calls import (
+    Access,
+    Action,
+    Function,
+    Method,
+    Outcome,
+    Reply,
+    Run,
+    Spawn,
+    StartStream,
+    StepStream,
+    Task,
+)
 from raypar.protocol.refs import Ref
-from raypar.rank.marks import Mark
+from raypar.protocol.registry import Kind
+from raypar.rank.marks import Mark, stateful_of
 from raypar.rows import batches
 from raypar.rpc import actors, codec
 from raypar.wording import name_ranks
 from raypar.world.dispatch.arguments import Arguments, Sender
-from raypar.world.dispatch.dispatcher import Job, Pending
+from raypar.world.dispatch.job import Job
 from raypar.world.dispatch.shape import Shape
 from raypar.world.dispatch.splitting import split_batch
 from raypar.world.future import Delivery
 
 END = object()  # In the place of a stream's next value.
+_LASTING = frozenset((Kind.STATEFUL, Kind.REBUILT))
+_MAY_CHANGE = frozenset((Kind.STATEFUL, Kind.HOLDER))
 
 
 class Call:
@@ -36,16 +51,17 @@ class Call:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         lasting: bool = False,
+        kind: Kind = Kind.PLAIN,
     ) -> None:
-        """`function` may be a `Method`. A `lasting` call is kept, to be made again after a restart."""
+        """`function` may be a `Method`, of an object of this `kind`. A `lasting` call is kept, to be made again."""
         self.name = name
-        self._shape = shape
+        self._shape = self._made_for = shape
         self._mark = mark
         self._idle_replicas: set[int] = set()  # Those with no rows, if they are skipped, or whose stream has ended.
         self._function: Function = function if isinstance(function, Method) else sender.functions.get(function)
-        self._objects = frozenset([function.key] if isinstance(function, Method) else ())
         self._arguments: Arguments | None = None
         self._handles: Sequence[Any] = ()  # A stream keeps the objects among its arguments alive until it ends.
+        kinds = {function.key: kind} if isinstance(function, Method) else {}
         if mark.kind == "split":
             args, kwargs = list(args), dict(kwargs)
             empty = split_batch(name, mark, shape, args, kwargs)
@@ -53,7 +69,14 @@ class Call:
         if args or kwargs or self._function is None:
             unpickled = function if self._function is None else None
             self._arguments = Arguments(sender, name, shape.size, unpickled, args, kwargs, lasting)
-            self._objects = self._objects.union(self._arguments.handles)
+            kinds |= {key: each._raypar_kind for key, each in self._arguments.handles.items()}
+        self._objects = frozenset(kinds)
+        self._kinds = {*kinds.values()}
+        self._repeatable = _LASTING.issuperset(self._kinds) and bool(kinds or (lasting and stateful_of(function)))
+        self._replayable = self._repeatable and not (self._arguments and self._arguments.has_refs)
+        self.access = Access.NONE if self._kinds <= {Kind.PLAIN} else Access.READ
+        if self._kinds & _MAY_CHANGE and not mark.readonly:
+            self.access = Access.WRITE
 
     def waited_for(self) -> Job:
         return self._job(Run(self._function), self._result)
@@ -62,42 +85,75 @@ class Call:
         return self._job(Run(self._function), self._delivery, store_result=True)
 
     def spawning(self, key: str) -> Job:
-        """Its result is the new object's methods."""
-        return self._job(Spawn(self._function, key), self._result)
+        """Its result is the new object's methods, its `Kind`, and its mark if it is stateful."""
+
+        def describe(replies: list[Reply]) -> Any:
+            mark = replies[0].change and replies[0].change.spawned
+            holds_state = bool(self._kinds & _MAY_CHANGE)
+            if not mark:
+                return self._result(replies), Kind.HOLDER if holds_state else Kind.PLAIN, None
+            return self._result(replies), Kind.STATEFUL if mark.attributes or holds_state else Kind.REBUILT, mark
+
+        return self._job(Spawn(self._function, key), describe)
 
     def streaming(self, key: str, is_first: bool) -> Job:
         """Its result is the next value, or END."""
         if self._arguments is not None:
             self._handles = list(self._arguments.handles.values())
-        return self._job(StartStream(self._function, key) if is_first else StepStream(key), self._next_value)
+        job = self._job(StartStream(self._function, key) if is_first else StepStream(key), self._next_value)
+        job.stream = key
+        return job
 
     def _job(self, action: Action, result_of: Callable[[list[Reply]], Any], store_result: bool = False) -> Job:
         arguments = self._arguments
-        if arguments is None or not arguments.futures:
-            return Job(self._tasks(action, store_result), result_of, self._objects, arguments.refs if arguments else ())
+        job = Job(self.name, _Tasks(self, action, store_result, arguments), result_of, self._objects)
+        job.repeatable = self._repeatable
+        job.replayable = self._replayable
+        if arguments is not None:
+            job.refs = arguments.refs
+            job.futures = list(arguments.futures.values())
+            job.size = arguments.size
+        return job
 
-        def complete() -> list[Task]:
+    def _tasks(self, action: Action, store_result: bool, arguments: Arguments | None, world: Shape) -> list[Task]:
+        shape = self._shape = self._made_for.on(world)
+        if arguments is not None:
             arguments.add_results()
-            return self._tasks(action, store_result)
-
-        pending = Pending(list(arguments.futures.values()), complete)
-        return Job([Task(self.name, self._shape.text, None)], result_of, self._objects, arguments.refs, pending=pending)
-
-    def _tasks(self, action: Action, store_result: bool) -> list[Task]:
-        shape = self._shape
-        arguments = self._arguments
-        task = Task(self.name, shape.text, action, arguments.for_rank(0) if arguments else (), True, store_result)
+        is_as_made = shape.text == self._made_for.text
+        if is_as_made:
+            task = Task(
+                self.name,
+                shape.text,
+                action,
+                arguments.for_rank(0) if arguments else (),
+                True,
+                store_result,
+                self.access,
+            )
+        elif portable := self._portable(action, arguments):
+            task = portable._replace(layout=shape.text, wants_result=True, store_result=store_result)
+        else:
+            raise UsageError(
+                f"{self.name} did not run: it was made for the ranks of {self._made_for.text}, and the world has "
+                f"become {shape.text}. Call it again."
+            )
         tasks = [task] * shape.size
         if self._mark.kind != "all":
             answering = set(self._answering())
             silent = task._replace(wants_result=False)
             tasks = [task if rank in answering else silent for rank in range(shape.size)]
-        if arguments and arguments.differ_by_rank:
+        if arguments and arguments.differ_by_rank and is_as_made:
             tasks = [each._replace(arguments=arguments.for_rank(rank)) for rank, each in enumerate(tasks)]
         if self._idle_replicas:
-            idle = Task(self.name, shape.text, None)
+            idle = Task(self.name, shape.text, None, access=self.access)
             tasks = [idle if shape.replica_of[rank] in self._idle_replicas else each for rank, each in enumerate(tasks)]
         return tasks
+
+    def _portable(self, action: Action, arguments: Arguments | None) -> Task | None:
+        payloads = arguments.for_any_rank() if arguments else []
+        if payloads is None or self._made_for.is_view or self._idle_replicas or self._mark.empty == "skip":
+            return None
+        return Task(self.name, self._shape.text, action, payloads, access=self.access)
 
     def _answering(self) -> Sequence[int]:
         """The ranks whose results make up the call's."""
@@ -165,6 +221,19 @@ class Call:
         except Exception as error:
             message = f"{self.name} ran, but rank {rank}'s result cannot be read here: {describe_exception(error)}."
             raise SerializationError(message, rank=rank) from error
+
+
+class _Tasks(NamedTuple):
+    call: Call
+    action: Action
+    store_result: bool
+    arguments: Arguments | None
+
+    def under(self, world: Shape) -> Sequence[Task]:
+        return self.call._tasks(self.action, self.store_result, self.arguments, world)
+
+    def portable(self) -> Task | None:
+        return self.call._portable(self.action, self.arguments)
 
 
 def result_in(reply: Reply) -> Any:

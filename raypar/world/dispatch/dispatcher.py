@@ -11,44 +11,20 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, InvalidStateError
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raypar.errors import CallSkipped, UsageError
 from raypar.ipc.waiting import wait_until
-from raypar.protocol.calls import Reply, Task
-from raypar.protocol.refs import Ref
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import Task
 from raypar.rpc import actors
 from raypar.world.coordinator_client import TICK_SECONDS, Tick, no_tick
-from raypar.world.dispatch.runner import CallRunner
+from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.skipping import Setback, Skips
-from raypar.world.display.echo import Sink
+from raypar.world.dispatch.transactions import Transactions
 from raypar.world.future import Future, next_moment
-
-
-class Pending(NamedTuple):
-    """The futures among a call's arguments. Its tasks can be made only when they have succeeded."""
-
-    futures: Sequence[Future]
-    make_tasks: Callable[[], Sequence[Task]]
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    """A call, ready to be run."""
-
-    tasks: Sequence[Task]  # By rank.
-    result_of: Callable[[list[Reply]], Any] = lambda replies: None
-    objects: frozenset[str] = frozenset()  # The keys of the spawned objects that it uses.
-    refs: Sequence[Ref[Any]] = ()  # Arguments that must be ready first.
-    sink: Sink | None = None  # For its output, in place of this process's own.
-    pending: Pending | None = None
-
-    @property
-    def name(self) -> str:
-        return self.tasks[0].name
 
 
 class _Queued(NamedTuple):
@@ -66,8 +42,8 @@ class Dispatcher:
     Locks are taken only by `with`, which Ctrl-C cannot leave half done.
     """
 
-    def __init__(self, runner: CallRunner) -> None:
-        self._runner = runner
+    def __init__(self, transactions: Transactions) -> None:
+        self._transactions = transactions
         self._queue: deque[_Queued] = deque()
         self._skips = Skips()
         self._turn = threading.RLock()  # Held for a call and its future's callbacks, which may make calls themselves.
@@ -94,6 +70,12 @@ class Dispatcher:
         self._enqueue(job, future)
         return future
 
+    def resize(self, layout: Geometry) -> None:
+        """After the calls that are queued. Later ones wait for it."""
+        self.run(Job("resize", Alike(Task("resize", "", None))))
+        with self._turn, self._calling:
+            self._transactions.resize(layout)
+
     def last_queued(self) -> Job | None:
         try:
             return self._queue[-1].job
@@ -110,13 +92,11 @@ class Dispatcher:
             return len(actors.ready(job.refs, TICK_SECONDS, fetch=False)) == len(job.refs)
 
         with self._calling:
-            if job.pending is not None:
-                for future in job.pending.futures:
-                    _wait_for_argument(job, future, tick)
-                job.tasks = job.pending.make_tasks()
+            for future in job.futures:
+                _wait_for_argument(job, future, tick)
             if job.refs:
                 wait_until(has_arguments, math.inf, longest_pause=0)  # Ray fails a ref whose task or owner dies.
-            return job.result_of(self._runner.run(job.tasks, tick, job.sink))
+            return job.result_of(self._transactions.run(job, tick))
 
     def _enqueue(self, job: Job, future: Future) -> None:
         self._queue.append(_Queued(job, future, _author(), next_moment(), contextvars.copy_context()))

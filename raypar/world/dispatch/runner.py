@@ -12,7 +12,6 @@ from typing import NamedTuple
 from raypar.errors import RankError, RayparError, SlowRankWarning, unpickle_exception
 from raypar.protocol.calls import CallId, Output, Reply, Task
 from raypar.protocol.leases import Lease
-from raypar.protocol.startup import RankInfo
 from raypar.wording import headline
 from raypar.world.coordinator_client import CoordinatorClient, Tick, no_tick
 from raypar.world.dispatch import call_states
@@ -41,61 +40,71 @@ class Calling(NamedTuple):
     call: CallId
 
 
+class Finished(NamedTuple):
+    call: CallId
+    replies: list[Reply]  # By rank.
+    sent_at: float
+
+
 class CallRunner:
     """Keeps the lease between calls, so that a quick call that goes well never involves the coordinator."""
 
-    def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
+    def __init__(self, client: CoordinatorClient) -> None:
         self.name = uuid.uuid4().hex[:12]
-        self.infos = infos
         self._client = client
         self._state: NoLease | Holding | Calling = NoLease()
         self._unreachable = Unreachable()
         self._echo = Echo()
-        self._slice = max(SLICE_SECONDS, len(infos) / 20_000)  # Each slice looks at every rank that has yet to reply.
 
-    def hold(self, lease: Lease, contended: bool = False) -> Holding:
-        log.debug("Caller %s holds lease %d of world %r", self.name, lease.id, self._client.options.name)
-        self.infos = lease.infos
-        self._state = holding = Holding(Channel(lease, self._client.node, self._unreachable), 0, contended)
-        if lease.warning:
-            warnings.warn(lease.warning, RuntimeWarning, stacklevel=2)
-        return holding
-
-    def run(self, tasks: Sequence[Task], tick: Tick = no_tick, sink: Sink | None = None) -> list[Reply]:
-        """Return every rank's reply, or raise the call's root cause."""
-        while True:
-            channel, calls, contended = self._holding(tick)
-            call = CallId(channel.lease.id, calls + 1)
-            try:
-                self._state = Calling(channel, call)
-                sent_at = time.monotonic()
-                channel.send(call, tasks, may_connect=not contended)  # Connecting does not pay for a single call.
-                # A call whose lease is over may sit unanswered behind the next caller's, so then poll at once.
-                first = Running(poll_at=sent_at if contended else sent_at + call_states.FIRST_POLL_SECONDS)
-                ending, replies = self._follow(channel, call, sent_at, first, tick, sink or self._echo)
-            except BaseException:
-                self._abandon()
-                raise
-            if isinstance(ending, Succeeded):
-                self._state = Holding(channel, call.number)
-                return [replies[rank] for rank in range(len(tasks))]
-            if not isinstance(ending, Refused | Failed):
-                self._abandon()
-                raise RayparError(f"Ray lost a part of this call, so it may or may not have run: {channel.lost}")
-            self._state = NoLease(contended=isinstance(ending, Refused))
-            channel.close()
-            if isinstance(ending, Failed):
-                log.info("%s failed: %s", tasks[0].name, headline(ending.root_cause))
-                raise _with_causes(ending.root_cause)
-            log.debug("Lease %d is over, so %s will be sent again", call.lease, tasks[0].name)
-
-    def _holding(self, tick: Tick) -> Holding:
+    def lease(self, tick: Tick = no_tick, calls: int = 1) -> Lease:
+        """The one that this runner holds, or else a new one, for at least so many `calls`."""
         self._client.require_open()
         if isinstance(self._state, Holding):
-            return self._state
+            return self._state.channel.lease
         self._abandon()  # A second Ctrl-C may have cut the first one's short.
         assert isinstance(self._state, NoLease)
-        return self.hold(self._client.acquire(self.name, self._state.abandoned, tick), self._state.contended)
+        lease = self._client.acquire(self.name, self._state.abandoned, tick, calls)
+        log.debug("Caller %s holds lease %d of world %r", self.name, lease.id, self._client.options.name)
+        self._state = Holding(Channel(lease, self._client.node, self._unreachable), 0, self._state.contended)
+        if lease.warning:
+            warnings.warn(lease.warning, RuntimeWarning, stacklevel=2)
+        return lease
+
+    def release(self) -> None:
+        """The next call will have a new lease."""
+        if isinstance(self._state, Holding):
+            channel = self._state.channel
+            self._state = NoLease()
+            channel.close()
+
+    def run(self, tasks: Sequence[Task], tick: Tick = no_tick, sink: Sink | None = None) -> Finished | None:
+        """Under the `lease`: return every rank's reply, or raise the call's root cause. None if the lease was over."""
+        assert isinstance(self._state, Holding)
+        channel, calls, contended = self._state
+        call = CallId(channel.lease.id, calls + 1)
+        try:
+            self._state = Calling(channel, call)
+            sent_at = time.monotonic()
+            channel.send(call, tasks, may_connect=not contended)  # Connecting does not pay for a single call.
+            # A call whose lease is over may sit unanswered behind the next caller's, so then poll at once.
+            first = Running(poll_at=sent_at if contended else sent_at + call_states.FIRST_POLL_SECONDS)
+            ending, replies = self._follow(channel, call, sent_at, first, tick, sink or self._echo)
+        except BaseException:
+            self._abandon()
+            raise
+        if isinstance(ending, Succeeded):
+            self._state = Holding(channel, call.number)
+            return Finished(call, [replies[rank] for rank in range(len(tasks))], sent_at)
+        if not isinstance(ending, Refused | Failed):
+            self._abandon()
+            raise RayparError(f"Ray lost a part of this call, so it may or may not have run: {channel.lost}")
+        self._state = NoLease(contended=isinstance(ending, Refused))
+        channel.close()
+        if isinstance(ending, Failed):
+            log.info("%s failed: %s", tasks[0].name, headline(ending.root_cause))
+            raise _with_causes(ending.root_cause)
+        log.debug("Lease %d is over, so %s will be sent again", call.lease, tasks[0].name)
+        return None
 
     def _abandon(self) -> None:
         if isinstance(self._state, Calling):
@@ -113,10 +122,11 @@ class CallRunner:
         replies: dict[int, Reply] = {}
         total = Replies(missing=len(channel.lease.workers))
         output_due: Collection[int] = ()
+        interval = max(SLICE_SECONDS, total.missing / 20_000)  # Each slice looks at every rank that has yet to reply.
         try:
             while isinstance(state, Open):
                 lost_before = len(channel.lost)
-                fresh = channel.receive(time.monotonic() + self._slice)
+                fresh = channel.receive(time.monotonic() + interval)
                 replies |= fresh
                 total = total.plus(fresh.values(), lost=len(channel.lost) - lost_before)
                 if output_due and (behind := [rank for rank in fresh if rank in output_due]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from raypar.cluster.placement import has_cpu_for_tasks
@@ -14,6 +14,7 @@ from raypar.rows.columns import is_a
 from raypar.rows.tree import node_of
 from raypar.rpc import codec
 from raypar.rpc.deferred import Deferred, share_of
+from raypar.world.dispatch.arguments import Shares
 from raypar.world.dispatch.shape import Shape
 from raypar.world.future import Future
 
@@ -28,22 +29,26 @@ def split_batch(name: str, mark: Mark, shape: Shape, args: list[Any], kwargs: di
     if any(is_a(each, "ray.data", "Dataset") for each in given.values()):
         shares = _dataset_shards(name, mark, shape, given)
     elif any(map(_holds_future, given.values())):
-        shares = _cut_on_ranks(name, mark, shape, given)
+        shares = _cut_on_ranks(name, mark, given)
     else:
         batch = Batch({parameter: codec.fetch(value) for parameter, value in given.items()}, shape.layout.dp)
         bounds = batch.bounds(mark.weights)
         cuts = [batch.cut(*each) for each in bounds]
-        shares = {parameter: _by_replica(shape, [each[parameter] for each in cuts]) for parameter in given}
+        shares = {
+            parameter: Shares(
+                tuple(cuts[each][parameter] for each in shape.replica_of), shape.leaders, parameter, batch.paths()
+            )
+            for parameter in given
+        }
     for parameter, (holder, key) in places.items():
         holder[key] = shares[parameter]
     return [replica for replica, (start, stop) in enumerate(bounds) if start == stop]
 
 
-def _cut_on_ranks(name: str, mark: Mark, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+def _cut_on_ranks(name: str, mark: Mark, given: Mapping[str, Any]) -> dict[str, Any]:
     if mark.empty == "skip":
         raise UsageError(f"{name} has empty='skip', so its rows must be counted here. Pass future.result() instead.")
-    replicas = shape.layout.dp
-    share = _by_replica(shape, [Deferred(share_of, given, each, replicas, mark.weights) for each in range(replicas)])
+    share = Deferred(share_of, given, mark.weights)
     return {parameter: Deferred(operator.getitem, share, parameter) for parameter in given}
 
 
@@ -58,11 +63,8 @@ def _dataset_shards(name: str, mark: Mark, shape: Shape, given: Mapping[str, Any
         )
     ordered = type(dataset).copy(dataset, _deep_copy=True)
     ordered.context.execution_options.preserve_order = True  # So that a shard is the same when training resumes.
-    return {parameter: _by_replica(shape, ordered.streaming_split(shape.layout.dp))}  # `equal` would drop rows.
-
-
-def _by_replica(shape: Shape, values: Sequence[Any]) -> PerRank:
-    return PerRank(tuple(values[replica] for replica in shape.replica_of))
+    shards = ordered.streaming_split(shape.layout.dp)  # `equal` would drop rows.
+    return {parameter: PerRank(tuple(shards[replica] for replica in shape.replica_of))}
 
 
 def _holds_future(value: Any) -> bool:

@@ -44,6 +44,19 @@ class Echo:
             _show(rank, number, data + b"\n")
 
 
+class Silence:
+    """For a replay, whose output has been shown before."""
+
+    def write(self, rank: int, output: Output) -> None:
+        pass
+
+    def show(self) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+
 def _after_last_line(data: bytes) -> int:
     return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -10,13 +11,20 @@ from raypar.layout.geometry import Geometry
 from raypar.layout.picture import Band, ranks_picture
 from raypar.layout.svg import BLANK, shade
 from raypar.protocol.commands import Vitals
+from raypar.protocol.leases import Event
 from raypar.protocol.startup import RankInfo
+from raypar.wording import amount_of_bytes
 
 _HUES = MappingProxyType({"idle": 0.36, "busy": 0.58, "silent": 0.11, "dead": 0.0})
 
 
 def world_picture(
-    name: str, layout: Geometry, infos: Sequence[RankInfo], state: str, vitals: Mapping[int, Vitals]
+    name: str,
+    layout: Geometry,
+    infos: Sequence[RankInfo],
+    state: str,
+    vitals: Mapping[int, Vitals],
+    events: Sequence[Event] = (),
 ) -> str:
     by_node = defaultdict(list)
     for each in infos:
@@ -39,8 +47,13 @@ def world_picture(
         ),
         Band("state", counted, [shade(_HUES[each], 0.72) if each in _HUES else BLANK for each in states], states),
     ]
+    if events:
+        counts = Counter(rank for each in events if each.kind == "death" for rank in each.ranks)
+        deaths = [counts[each.rank] for each in infos]
+        fills = [shade(0.0, 0.85) if each else BLANK for each in deaths]
+        bands.append(Band("deaths", textwrap.shorten(f"latest event, {events[-1]}", 110), fills, [*map(str, deaths)]))
     return ranks_picture(layout, nodes, bands, state, name)
 
 
 def _size(count: int) -> str:
-    return "-" if not count else f"{count / 2**30:.1f} GiB" if count >= 1000 * 2**20 else f"{count / 2**20:.0f} MiB"
+    return "-" if not count else amount_of_bytes(count)

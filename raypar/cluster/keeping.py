@@ -1,0 +1,31 @@
+"""Finding a world's keepers by their names in Ray, since they outlive the coordinator that started them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import ray
+
+NAMESPACE = "raypar-keepers"
+
+
+def name_of(identity: str, node: str) -> str:
+    return f"{identity}:{node}"
+
+
+def keepers_of(identity: str) -> dict[str, Any]:
+    """By node."""
+    named: Any = ray.util.list_named_actors(all_namespaces=True)
+    found = {}
+    for each in named:
+        world, _, node = each["name"].partition(":")
+        if each["namespace"] == NAMESPACE and world == identity:
+            with contextlib.suppress(ValueError):  # It has died since it was listed.
+                found[node] = ray.get_actor(each["name"], NAMESPACE)
+    return found
+
+
+def end_keepers(identity: str) -> None:
+    for keeper in keepers_of(identity).values():
+        ray.kill(keeper)

@@ -1,0 +1,252 @@
+"""Deciding which calls count, and when the ranks must take a snapshot or be restored. `ledger` has the result.
+
+A call that has changed state counts once its caller has committed it here, and only then returns. Each rank knows the
+last call that changed its state. So as a lease begins, a rank that is ahead of the last commit shows a call that failed
+or lost its caller, and all ranks are restored.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from raypar.cluster import placement
+from raypar.coordinator import ledger
+from raypar.coordinator.keeper import Record
+from raypar.coordinator.keepers import Homes, Keepers
+from raypar.coordinator.ledger import Snapshot
+from raypar.errors import RankDied
+from raypar.ipc.waiting import wait_until_async
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import CallId, Recut, Restore, TakeSnapshot, Task, Upkeep
+from raypar.protocol.registry import Recipe
+from raypar.protocol.startup import RankInfo
+from raypar.protocol.state import Entry, Part, Position, Receipt, RestorePlan, SnapshotPlan, Source, Verdict
+
+COMMIT_SECONDS = 2.0  # How long the next holder of the lease waits for the last one to commit its call.
+NO_CALL = CallId(0, 0)
+
+log = logging.getLogger(__name__)
+
+
+class Commits:
+    """For one worker group."""
+
+    def __init__(self, record: Record, keepers: Keepers, group: int, infos: Sequence[RankInfo], elastic: bool) -> None:
+        """In an `elastic` world, the layout may change with no snapshot first."""
+        self.target: Geometry | None = None  # The next snapshot is wanted for a move to this layout.
+        self.is_restored = False
+        self._lock = asyncio.Lock()
+        self._record = record
+        self._ledger = record.ledger
+        self._keepers = keepers
+        self._infos = infos
+        self._elastic = elastic
+        self._fence = group << 32  # Calls of earlier leases no longer count.
+        self._committed = NO_CALL
+        self._pending: Entry | None = None
+        self._holder = ""
+        self._on_target: Callable[[], None] = lambda: None
+        self._target_since = 0
+        self._homes: asyncio.Task[dict[str, Homes]] | None = None
+        self._positions: Sequence[Position] = ()
+        self._sources: list[Source] = []
+
+    def close(self) -> None:
+        self._fence = 1 << 128
+        self._pending = None
+
+    def want_snapshot(self, target: Geometry, then: Callable[[], None]) -> None:
+        """Call `then` as soon as a snapshot shows that the state can be mapped to `target`, before any other call."""
+        self.target = target
+        self._on_target = then
+        self._target_since = self._fence
+
+    async def upkeep_for(
+        self, caller: str, lease: int, positions: Sequence[Position], last_failed: CallId | None
+    ) -> Upkeep | None:
+        changed = max((each.changed_in or NO_CALL for each in positions), default=NO_CALL)
+
+        async def is_settled() -> bool:
+            return changed <= max(self._committed, self._pending.call if self._pending else NO_CALL)
+
+        if caller != self._holder and changed > (last_failed or NO_CALL):
+            await wait_until_async(is_settled, COMMIT_SECONDS, longest_pause=0.005)
+        self._holder = caller
+        async with self._lock:
+            if self._pending is not None and self._pending.call <= (last_failed or NO_CALL):
+                self._pending = None  # Its snapshot has failed.
+            if last_failed is not None and last_failed.lease > self._target_since:
+                self.target = None
+            self._positions = positions
+            self._fence = max(self._fence, lease)
+            if await is_settled() and not self._missing() and not self._missing_links():
+                self.is_restored = True
+                return self._snapshot_if_owed()
+            self._pending = None
+            await self._find_sources()
+            return Restore()
+
+    async def commit(self, entry: Entry) -> Receipt:
+        async with self._lock:
+            if (verdict := self._verdict(entry.caller, entry.call)) is not Verdict.REFUSED:
+                return Receipt(verdict, self._snapshot_if_owed())  # This is a repeat, whose answer was lost.
+            if entry.call.lease < self._fence:
+                return Receipt(Verdict.REFUSED)
+            can_log = self._ledger.can_log(entry) and not self._keepers.has_lost_one
+            if not can_log or self._ledger.is_snapshot_due(entry):
+                self._pending = entry._replace(tasks=(), portable=None)
+                return Receipt(Verdict.PENDING, self._snapshot_if_owed())
+            tasks, portable = await by_value(entry.tasks, entry.portable)
+            entry = entry._replace(tasks=tasks, portable=portable)
+            self._ledger.add(entry)
+            self._committed = entry.call
+            await self._keepers.back_up(self._record, entry)
+            return Receipt(Verdict.ACCEPTED, self._snapshot_if_owed())
+
+    async def verdict(self, caller: str, call: CallId) -> Receipt:
+        async with self._lock:
+            verdict = self._verdict(caller, call)
+            return Receipt(verdict, self._snapshot_if_owed() if verdict is Verdict.PENDING else None)
+
+    async def commit_restore(self, call: CallId) -> Receipt:
+        async with self._lock:
+            if call.lease < self._fence:
+                return Receipt(Verdict.REFUSED)
+            self._committed = call
+            self._ledger.restores += 1
+            self.is_restored = True
+            log.info("The stateful objects are restored, with %d calls replayed", len(self._ledger.log))
+            return Receipt(Verdict.ACCEPTED, self._snapshot_if_owed())
+
+    async def commit_snapshot(self, call: CallId, parts: Sequence[Part]) -> Receipt:
+        """The snapshot before it is kept until now."""
+        async with self._lock:
+            if call.lease < self._fence:
+                return Receipt(Verdict.REFUSED)
+            recipes = ledger.with_needs(parts[0].keys, self._recipes())
+            for key, recipe in recipes.items():
+                tasks, portable = await by_value(recipe.tasks, recipe.portable)
+                recipes[key] = replace(recipe, tasks=tasks, portable=portable)
+            if (pending := self._pending) is not None:
+                self._ledger.accept(pending)
+                self._record.registry.recipes.update({key: recipes[key] for key in self._spawned()})
+            self._ledger.start_from(Snapshot(self._record.layout, parts, recipes))
+            self._pending = self._homes = None
+            self._committed = call
+            self._keepers.has_lost_one = any(node not in self._keepers.by_node for each in parts for node in each.nodes)
+            await self._keepers.back_up(self._record)
+            await self._keepers.keep_only(self._chunks())
+            log.debug("A snapshot of %d bytes took %.3f s", sum(each.size for each in parts), parts[0].seconds)
+            if self.target is not None and all(each.target == self.target for each in parts):
+                self._on_target()
+            return Receipt(Verdict.ACCEPTED)
+
+    async def plan_snapshot(self, rank: int) -> SnapshotPlan:
+        async def choose_homes() -> dict[str, Homes]:
+            nodes = await asyncio.to_thread(placement.survey)
+            return await self._keepers.homes([each.node_id for each in self._infos], nodes)
+
+        self._homes = self._homes or asyncio.create_task(choose_homes())
+        homes = (await asyncio.shield(self._homes))[self._infos[rank].node_id]
+        recipes = self._record.registry.recipes | self._spawned()
+        keys = [key for key, each in recipes.items() if each.stateful and key not in self._record.gone]
+        keepers: Mapping[str, Any] = homes.keepers
+        return SnapshotPlan(keys, keepers, homes.room, self._elastic or self.target is not None, self.target)
+
+    def plan_restore(self, rank: int) -> RestorePlan:
+        record = self._record
+        links = [record.links[name][rank] for name in self._missing_links()]
+        if (snapshot := self._ledger.snapshot) is None:
+            return RestorePlan(links, {}, record.layout, {}, (), ())
+        to_build = {key for key in ledger.with_needs(self._missing(), snapshot.recipes) if self._is_missing(key)}
+        objects = {
+            key: each.task_for(rank, record.layout) if key in to_build else None
+            for key, each in snapshot.recipes.items()
+        }
+        sources = {rank: self._sources[rank]} if snapshot.layout == record.layout else dict(enumerate(self._sources))
+        living = {key for key, each in record.registry.recipes.items() if not each.dropped} - record.gone.keys()
+        drop = to_build - snapshot.keys - living
+        return RestorePlan(links, objects, snapshot.layout, sources, self._ledger.steps(rank, record.layout), drop)
+
+    def _snapshot_if_owed(self) -> Upkeep | None:
+        snapshot = self._ledger.snapshot
+        is_poor = snapshot is not None and (snapshot.layout != self._record.layout or self._keepers.has_lost_one)
+        if self._pending is None and self.target is None and not is_poor:
+            return None
+        self._homes = None
+        return TakeSnapshot()
+
+    def _verdict(self, caller: str, call: CallId) -> Verdict:
+        if self._ledger.last_calls.get(caller) == call:
+            return Verdict.ACCEPTED
+        return Verdict.PENDING if self._pending is not None and self._pending.call == call else Verdict.REFUSED
+
+    def _recipes(self) -> dict[str, Recipe]:
+        earlier = self._ledger.snapshot.recipes if self._ledger.snapshot else {}
+        return {**earlier, **self._record.registry.recipes, **earlier, **self._spawned()}
+
+    def _spawned(self) -> dict[str, Recipe]:
+        return dict([self._pending.spawned] if self._pending and self._pending.spawned else ())
+
+    def _is_missing(self, key: str) -> bool:
+        return any(key not in each.keys for each in self._positions)
+
+    def _missing(self) -> list[str]:
+        return list(filter(self._is_missing, self._ledger.snapshot.keys if self._ledger.snapshot else ()))
+
+    def _missing_links(self) -> list[str]:
+        links = [name for name, tasks in self._record.links.items() if tasks[0].layout == str(self._record.layout)]
+        return [name for name in links if any(name not in each.links for each in self._positions)]
+
+    def _chunks(self) -> set[str]:
+        return {name for part in (self._ledger.snapshot.parts if self._ledger.snapshot else ()) for name in part.chunks}
+
+    async def _find_sources(self) -> None:
+        """This also frees what a failed snapshot has left. If a part is lost, so are all the stateful objects."""
+        if (snapshot := self._ledger.snapshot) is None:
+            await self._keepers.keep_only(())
+            return
+        held = await self._keepers.keep_only(self._chunks())
+        self._sources = []
+        for rank, part in enumerate(snapshot.parts):
+            nodes = [node for node in part.nodes if part.chunks <= held.get(node, set())]
+            self._keepers.has_lost_one |= len(nodes) < len(part.nodes)
+            if not nodes:
+                lose_state(self._record, f"every actor that kept rank {rank}'s part of the snapshot has died")
+                await self._keepers.back_up(self._record)
+                return
+            near = self._infos[rank].node_id if rank < len(self._infos) else None
+            keeper: Any = self._keepers.by_node[near if near in nodes else nodes[0]]
+            self._sources.append(Source(part.contents, keeper))
+
+
+def lose_state(record: Record, why: str) -> None:
+    log.error("The stateful objects are lost: %s", why)
+    for key, recipe in record.registry.recipes.items():
+        if recipe.stateful and key not in record.gone:
+            message = f"Nothing is left to restore {recipe.name} from: {why}. Spawn it again, and load a checkpoint."
+            record.gone[key] = RankDied(message, node="", reason=why)
+    record.ledger.start_from(None)
+
+
+async def by_value(tasks: Sequence[Task], portable: Task | None) -> tuple[list[Task], Task | None]:
+    """Large arguments belong to the process that put them in the object store, and would be lost with it."""
+    values: dict[Any, Any] = {}
+
+    async def value_of(argument: Any) -> Any:
+        if isinstance(argument, Recut):
+            return argument._replace(shares=[await value_of(each) for each in argument.shares])
+        if isinstance(argument, ray.ObjectRef) and argument not in values:
+            values[argument] = await argument
+        return values[argument] if isinstance(argument, ray.ObjectRef) else argument
+
+    async def own(task: Task) -> Task:
+        return task._replace(arguments=[await value_of(each) for each in task.arguments])
+
+    return [await own(each) for each in tasks], portable and await own(portable)

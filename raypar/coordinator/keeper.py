@@ -1,0 +1,94 @@
+"""The keeper actor: on each node, what must outlive the ranks and the coordinator. It runs no code of the user's."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from raypar.coordinator.ledger import Ledger
+from raypar.errors import RayparError
+from raypar.ipc import sockets
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import Task
+from raypar.protocol.leases import Event
+from raypar.protocol.refs import Ref
+from raypar.protocol.registry import Registry
+from raypar.protocol.state import Chunk, Entry
+
+ORPHAN_SECONDS = 3600.0  # After its coordinator's death, a keeper waits this long for another.
+
+
+@dataclass
+class Record:
+    """All that a coordinator needs to go on where a dead one stopped."""
+
+    layout: Geometry
+    wanted: Geometry  # The layout that a shrunken world grows back to.
+    registry: Registry
+    seed: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
+    links: dict[str, Sequence[Task]] = field(default_factory=dict)  # By name: the call that joins each.
+    gone: dict[str, RayparError] = field(default_factory=dict)  # By key: why an object can no longer be called.
+    events: list[Event] = field(default_factory=list)
+    owner: Sequence[Ref[None]] = ()  # See `Coordinator.start`.
+    is_launchers: bool = True  # Whether that owner is the process that launched the world.
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self._chunks: dict[str, Chunk] = {}
+        self._record: Record | None = None
+        self._watch: asyncio.Task[None] | None = None
+        self._store: Any = None
+
+    async def serve(self, never: Sequence[Ref[None]]) -> None:
+        """`never` has a ref that fails when the coordinator dies."""
+        if self._watch is not None:
+            self._watch.cancel()
+        self._watch = asyncio.create_task(self._end_after(never[0]))
+
+    async def forever(self) -> None:
+        await asyncio.Event().wait()
+
+    async def keep(self, name: str, chunk: Chunk) -> None:
+        self._chunks.setdefault(name, chunk)
+
+    async def fetch(self, name: str) -> Chunk:
+        return self._chunks[name]
+
+    async def keep_only(self, names: Collection[str]) -> set[str]:
+        """Returns those of them that it has."""
+        self._chunks = {name: chunk for name, chunk in self._chunks.items() if name in names}
+        return set(self._chunks)
+
+    async def back_up(self, record: Record) -> None:
+        self._record = record
+
+    async def log(self, entry: Entry) -> None:
+        assert self._record is not None
+        if self._record.ledger.last_calls.get(entry.caller) != entry.call:  # A whole record may have brought it.
+            self._record.ledger.add(entry)
+
+    async def record(self) -> Record | None:
+        return self._record
+
+    async def host_store(self, timeout: float) -> tuple[str, int]:
+        """Serve a rendezvous store for links, which would be lost with a rank that served it."""
+        from raypar.comm.store import open_store
+
+        if self._store is None:
+            host = ray.util.get_node_ip_address()
+            listener = sockets.listen(host)
+            self._store = open_store(host, listener.getsockname()[1], listener, timeout)
+        return self._store.host, self._store.port
+
+    async def _end_after(self, never: Ref[None]) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            await never
+        await asyncio.sleep(ORPHAN_SECONDS)
+        ray.kill(ray.get_runtime_context().current_actor)

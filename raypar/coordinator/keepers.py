@@ -1,0 +1,151 @@
+"""A world's keepers, as its coordinator sees them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raypar.cluster import keeping
+from raypar.cluster.planning import Node
+from raypar.coordinator.keeper import Keeper, Record
+from raypar.errors import RayparError, describe_exception
+from raypar.protocol.options import Options
+from raypar.protocol.refs import Actor, Ref
+from raypar.protocol.state import Entry
+from raypar.rpc import actors
+
+T = TypeVar("T")
+ANSWER_SECONDS = 20.0
+
+log = logging.getLogger(__name__)
+
+
+class Homes(NamedTuple):
+    """Where the parts of one node's ranks go."""
+
+    keepers: dict[str, Actor[Keeper]]  # By node.
+    room: int  # Bytes, for each rank.
+
+
+class Keepers:
+    """The one on the coordinator's node also has a copy of its `Record`."""
+
+    def __init__(self, options: Options, never: Ref[None]) -> None:
+        """`never` fails when this process dies."""
+        self.by_node: dict[str, Actor[Keeper]] = {}
+        self.has_lost_one = False  # Since the last snapshot.
+        self._options = options
+        self._never = never
+        self._here: str = ray.get_runtime_context().get_node_id()
+        self._backup: Actor[Keeper] | None = None  # The keeper whose copy is up to date.
+        self._backing_up = asyncio.Lock()
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def take_over(self) -> Record | None:
+        """Find those of a dead coordinator, and its record."""
+        for node, keeper in (await asyncio.to_thread(keeping.keepers_of, self._options.identity)).items():
+            self._watch(node, keeper)
+        records = await asyncio.gather(*(_answer(actors.call(each, Keeper.record)) for each in self.by_node.values()))
+        return next(filter(None, records), None)
+
+    async def homes(self, of_ranks: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, Homes]:
+        """By the node of the ranks, which `of_ranks` lists: that node, and one other if the world has another."""
+        ranks = Counter(of_ranks)
+        ring = [each for each in ranks if each in nodes]
+        ring += [self._here] if len(ring) < 2 and self._here not in ring else []
+        after = dict(zip(ring, [*ring[1:], ring[0]], strict=True))
+        chosen = {node: list(dict.fromkeys([node, after[node]])) if node in after else ring[:2] for node in ranks}
+        parts = Counter(home for node in of_ranks for home in chosen[node])
+        keepers = dict(zip(parts, await asyncio.gather(*map(self.on, parts)), strict=True))
+        room = {node: nodes[node].total.get("object_store_memory", 0) // parts[node] for node in parts if node in nodes}
+        return {
+            node: Homes({home: keepers[home] for home in homes}, int(min(room[home] for home in homes if home in room)))
+            for node, homes in chosen.items()
+        }
+
+    async def on(self, node: str) -> Actor[Keeper]:
+        if node not in self.by_node:
+            factory: Any = ray.remote(
+                num_cpus=0,
+                lifetime="detached",
+                namespace=keeping.NAMESPACE,
+                name=keeping.name_of(self._options.identity, node),
+                get_if_exists=True,
+                enable_task_events=False,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+                runtime_env=dict(self._options.runtime_env or {}),
+            )(Keeper)
+            self._watch(node, factory.remote())
+        keeper = self.by_node[node]
+        try:
+            await asyncio.wait_for(actors.call(keeper, Keeper.serve, [self._never]), self._options.start_timeout)
+        except (TimeoutError, ray.exceptions.RayError) as error:
+            self._lose(node, keeper)
+            raise RayparError(
+                f"No actor to keep snapshots could be had on a node: {describe_exception(error)}"
+            ) from None
+        return keeper
+
+    async def home(self) -> Actor[Keeper]:
+        return await self.on(self._here)
+
+    async def back_up(self, record: Record, entry: Entry | None = None) -> None:
+        """`entry` is all that has changed since the last time, if that is so."""
+        async with self._backing_up:
+            if entry and self._backup and await _succeeds(actors.call(self._backup, Keeper.log, entry)):
+                return
+            self._backup = None
+            for _ in range(2):  # The keeper may have died just now.
+                with contextlib.suppress(RayparError):
+                    keeper = await self.home()
+                    if await _succeeds(actors.call(keeper, Keeper.back_up, record)):
+                        self._backup = keeper
+                        return
+                    self._lose(self._here, keeper)  # It must not be left with an older record.
+            log.error("The world's record has no copy, and would be lost with the coordinator")
+
+    async def keep_only(self, names: Collection[str]) -> dict[str, set[str]]:
+        """Returns, by node, those of these chunks that can be had there."""
+        keepers = dict(self.by_node)
+        held = await asyncio.gather(*(_answer(actors.call(each, Keeper.keep_only, names)) for each in keepers.values()))
+        return {node: each for node, each in zip(keepers, held, strict=True) if each and node in self.by_node}
+
+    def _watch(self, node: str, keeper: Actor[Keeper]) -> None:
+        async def watch() -> None:
+            with contextlib.suppress(ray.exceptions.RayError):
+                await actors.call(keeper, Keeper.forever)
+            self._lose(node, keeper)
+
+        self.by_node[node] = keeper
+        actors.call(keeper, Keeper.serve, [self._never])
+        self._watchers.add(task := asyncio.create_task(watch()))
+        task.add_done_callback(self._watchers.discard)
+
+    def _lose(self, node: str, keeper: Actor[Keeper]) -> None:
+        if self.by_node.get(node) is keeper:
+            log.warning("The keeper on node %s is gone", node[:8])
+            del self.by_node[node]
+            self.has_lost_one = True
+            ray.kill(keeper)
+
+
+async def _answer(call: Awaitable[T]) -> T | None:
+    try:
+        return await asyncio.wait_for(call, ANSWER_SECONDS)
+    except (TimeoutError, ray.exceptions.RayError):
+        return None
+
+
+async def _succeeds(call: Awaitable[None]) -> bool:
+    async def finish() -> bool:
+        await call
+        return True
+
+    return bool(await _answer(finish()))

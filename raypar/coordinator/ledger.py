@@ -1,0 +1,171 @@
+"""The committed state of a world's stateful objects, as a snapshot and the calls since, and what follows from it.
+
+Nothing here waits or sends.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import Access, CallId, Drop, StartStream, Task
+from raypar.protocol.registry import Recipe
+from raypar.protocol.state import Entry, Part, Step
+
+MOST_ENTRIES = 10_000
+MOST_BYTES = 256 << 20
+MOST_CALLERS = 1024
+SNAPSHOT_SHARE = 0.02  # Of the time that calls take.
+LEAST_SNAPSHOT_SECONDS = 0.01  # The calls that it takes, beside the ranks' own work.
+
+
+class Snapshot(NamedTuple):
+    layout: Geometry
+    parts: Sequence[Part]  # By rank.
+    recipes: Mapping[
+        str, Recipe
+    ]  # Of its objects, and of those that their constructors take, in the order of spawning.
+
+    @property
+    def keys(self) -> frozenset[str]:
+        return self.parts[0].keys
+
+
+@dataclass
+class Ledger:
+    snapshot: Snapshot | None = None
+    log: list[Entry] = field(default_factory=list)
+    streams: set[str] = field(default_factory=set)  # The open ones whose start is in the log.
+    last_calls: dict[str, CallId] = field(default_factory=dict)  # Each caller's latest that was accepted.
+    size: int = 0  # Of the log, in bytes.
+    calls: Counter[str] = field(default_factory=Counter)  # By object: those in the log that may have changed it.
+    seconds: float = 0.0  # That those calls took, apart from the ones on objects with `every`.
+    total_seconds: float = 0.0  # Of all calls ever.
+    restores: int = 0
+
+    def can_log(self, entry: Entry) -> bool:
+        """If not, only a snapshot can hold what the call did."""
+        if self.snapshot is None or entry.spawned is not None:
+            return False
+        if entry.access is not Access.WRITE:
+            return True
+        is_whole = entry.stream is None or entry.stream in self.streams or _is(entry, StartStream)
+        return bool(entry.tasks) and is_whole
+
+    def is_snapshot_due(self, entry: Entry) -> bool:
+        """A generator cannot be copied, so while a stream is open only the log's bounds bring a snapshot about."""
+        assert self.snapshot is not None
+        if len(self.log) >= MOST_ENTRIES or self.size + entry.size > MOST_BYTES:
+            return True
+        is_open = entry.stream is not None and not _is(entry, Drop)
+        if is_open or self.streams - {entry.stream}:
+            return False
+        written = entry.objects if entry.access is Access.WRITE else frozenset()
+        if entry.stream is None and _is(entry, Drop):
+            return True  # Only a snapshot without the object frees it.
+        if any(self.calls[key] + (key in written) >= every for key, every in self._intervals().items()):
+            return True
+        return self.seconds + self._timed(entry) >= self.interval()
+
+    def interval(self) -> float:
+        """The seconds of calls between snapshots. If restores are frequent, that is Young's optimum."""
+        assert self.snapshot is not None
+        cost = max(part.seconds for part in self.snapshot.parts) + LEAST_SNAPSHOT_SECONDS
+        between_restores = self.total_seconds / self.restores if self.restores else math.inf
+        return min(cost / SNAPSHOT_SHARE, math.sqrt(2 * cost * between_restores))
+
+    def add(self, entry: Entry) -> None:
+        self.accept(entry)
+        self.seconds += self._timed(entry)
+        self.calls.update(entry.objects if entry.access is Access.WRITE else ())
+        if entry.stream is not None and _is(entry, StartStream):
+            self.streams.add(entry.stream)
+        if entry.stream is not None and entry.stream not in self.streams:
+            entry = _without_tasks(entry)
+        self._append(entry)
+        if entry.stream in self.streams and (_is(entry, Drop) or not entry.tasks):
+            self.streams.remove(entry.stream)
+            if entry.access is Access.READ:  # Its steps were needed only to resume it.
+                entries, self.log, self.size = self.log, [], 0
+                for each in entries:
+                    self._append(_without_tasks(each) if each.stream == entry.stream else each)
+
+    def accept(self, entry: Entry) -> None:
+        self.total_seconds += entry.seconds
+        self.last_calls.pop(entry.caller, None)
+        self.last_calls[entry.caller] = entry.call
+        if len(self.last_calls) > MOST_CALLERS:
+            del self.last_calls[next(iter(self.last_calls))]
+
+    def start_from(self, snapshot: Snapshot | None) -> None:
+        self.snapshot = snapshot if snapshot and snapshot.keys else None
+        self.log = []
+        self.streams = set()
+        self.calls = Counter()
+        self.size = 0
+        self.seconds = 0.0
+
+    def steps(self, rank: int, layout: Geometry) -> list[Step]:
+        """Under another layout only dp differs, and generators that were a replica's own are left out."""
+        assert self.snapshot is not None
+        old = self.snapshot.layout
+        at = layout.coords(rank)
+        same = rank if layout == old else None
+        if same is None and self.log and at.dp < old.dp:
+            same = old.ranks(tp=at.tp, cp=at.cp, dp=at.dp, pp=at.pp)[0]
+        return [
+            Step(
+                task_for(each.tasks, each.portable, rank, layout, old) if each.tasks else None,
+                b"" if same is None else each.ambient.get(same, b""),
+            )
+            for each in self.log
+        ]
+
+    def _append(self, entry: Entry) -> None:
+        if not entry.tasks and self.log and not self.log[-1].tasks:
+            entry = entry._replace(ambient={**self.log.pop().ambient, **entry.ambient})
+        if entry.tasks or entry.ambient:
+            self.log.append(entry)
+            self.size += entry.size
+
+    def _intervals(self) -> dict[str, int]:
+        recipes = self.snapshot.recipes.items() if self.snapshot else ()
+        return {key: each.stateful.every for key, each in recipes if each.stateful and each.stateful.every}
+
+    def _timed(self, entry: Entry) -> float:
+        return entry.seconds if entry.access is Access.WRITE and entry.objects - self._intervals().keys() else 0.0
+
+
+def task_for(tasks: Sequence[Task], portable: Task | None, rank: int, layout: Geometry, old: Geometry) -> Task:
+    """One rank's part under `layout` of a call that was made under `old`."""
+    if layout == old:
+        return tasks[rank]
+    assert portable is not None
+    return portable._replace(layout=str(layout))
+
+
+def with_needs(keys: Iterable[str], recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
+    """These recipes, and those of all the objects that their constructors take, in the order of spawning."""
+    needed = set(keys)
+    for key, recipe in reversed(list(recipes.items())):
+        if key in needed:
+            needed |= recipe.needs
+    return {key: recipe for key, recipe in recipes.items() if key in needed}
+
+
+def obstacle(recipes: Collection[Recipe]) -> str | None:
+    """Why these objects cannot be built under another layout, if they cannot."""
+    why = "was spawned with per_rank values or through with_layout, so it needs its layout"
+    return next((f"{each.name} {why}" for each in recipes if each.portable is None), None)
+
+
+def _is(entry: Entry, kind: type) -> bool:
+    return any(isinstance(each.action, kind) for each in entry.tasks)
+
+
+def _without_tasks(entry: Entry) -> Entry:
+    return entry._replace(tasks=(), portable=None, size=0)

@@ -1,0 +1,352 @@
+"""A world's succession of worker groups: its start, restarts, replacements and moves to other layouts.
+
+Every change ends one group and starts the next. Except in a restart, the processes that can stay do: they leave the old
+group, with all its objects, and join the new one. The first caller then has them restore the stateful objects.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from raypar.cluster import placement, planning
+from raypar.coordinator import aborting, ledger
+from raypar.coordinator.commits import Commits
+from raypar.coordinator.history import History
+from raypar.coordinator.keeper import Record
+from raypar.coordinator.keepers import Keepers
+from raypar.coordinator.pool import Pool, Process
+from raypar.coordinator.processes import Processes
+from raypar.coordinator.supervisor import Supervisor
+from raypar.coordinator.worker_group import WorkerGroup
+from raypar.errors import LayoutError, PlacementError, RankDied, RayparError, WorldClosed
+from raypar.ipc.waiting import wait_until_async
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import Output
+from raypar.protocol.leases import Event, Status
+from raypar.protocol.options import Options
+from raypar.protocol.refs import Actor, Ref
+from raypar.rpc.actors import ray_reason
+from raypar.wording import RESTART, headline, name_ranks
+
+STOP_SECONDS = 30.0  # For a survivor to leave its call. An optimizer's step is not interrupted for 20.
+MOST_ATTEMPTS = 3  # At a new group, if ranks die as it starts.
+MOST_EVENTS = 1000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Starting:
+    status: Status = Status.STARTING
+
+
+@dataclass(frozen=True)
+class Running:
+    supervisor: Supervisor
+    commits: Commits
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    error: RayparError
+
+
+@dataclass(frozen=True)
+class Closed:
+    pass
+
+
+class Ended(NamedTuple):
+    """The last worker group that has been ended, for callers whose calls were sent to it."""
+
+    why: RayparError
+    at: float
+    history: History
+
+
+class Lifecycle:
+    def __init__(
+        self, options: Options, record: Record, keepers: Keepers, coordinator: Actor[Any], never: Ref[None]
+    ) -> None:
+        """`never` is a ref of this process's that never becomes ready."""
+        self.record = record
+        self.keepers = keepers
+        self.notices: list[str] = []
+        self.pool = Pool(options, self.notices.append)
+        self.phase: Starting | Running | StartFailed | Closed = Starting()
+        self.group: WorkerGroup | None = None  # From the start of its processes to their end.
+        self.ended = Ended(_restarted(), time.monotonic(), History())
+        self._options = options
+        self._coordinator = coordinator
+        self._never = never
+        self._change: asyncio.Task[None] | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self._last_group = 0
+
+    @property
+    def options(self) -> Options:
+        return dataclasses.replace(
+            self._options, layout=self.record.layout, min_dp=min(self._options.min_dp, self.record.layout.dp)
+        )
+
+    async def running(self) -> Running:
+        """Waits for any change that is under way, or that a death is about to bring."""
+        while True:
+            match self.phase:
+                case Running(supervisor) if self._options.heals and supervisor.group.first_death.done():
+                    assert self._watcher is not None
+                    await asyncio.wait([self._watcher])
+                case Running():
+                    return self.phase
+                case StartFailed(error):
+                    raise error.with_traceback(None)
+                case Closed():
+                    raise self.closed()
+                case Starting() if self._change is None:
+                    raise RayparError(f"World {self._options.name!r} is still starting.")
+                case Starting() if self._change is not None:
+                    await asyncio.wait([self._change])
+
+    def start(self, why: RayparError | None = None) -> None:
+        """With new processes only. The objects are to be built again, unless the world heals from a death, `why`."""
+        if self.record.ledger.snapshot is None:
+            self.record.seed = secrets.randbits(63) if self._options.seed is None else self._options.seed
+        if why is None:
+            self._recall_objects()
+        else:
+            self._lose_objects(why)
+        self._begin(Status.HEALING if why else Status.STARTING, why or _restarted(), self._start_anew)
+
+    def move(self, layout: Geometry, reason: str) -> None:
+        """To another layout, or with the same one off the nodes that are draining. No call may be running."""
+        why = RankDied(f"The world was changed: {reason}.", node="", reason=reason)
+        self._lose_objects(why)
+        self._begin(Status.RESIZING, why, lambda: self._regroup([layout], reason))
+
+    async def close(self) -> dict[int, Output]:
+        """Returns what the ranks wrote as they exited."""
+        group = self.group if isinstance(self.phase, Running) else None
+        self._retire(Closed(), self.closed())
+        if group is not None:
+            await group.let_exit()
+        await self._dissolve(keep=False)
+        await self.pool.empty()
+        return group.take_output() if group else {}
+
+    def closed(self) -> WorldClosed:
+        return WorldClosed(f"World {self._options.name!r} is closed. Launch a new one.")
+
+    def layouts_down_from(self, layout: Geometry) -> list[Geometry]:
+        """This one, and those that a world that shrinks may fall back on."""
+        snapshot = self.record.ledger.snapshot
+        if self._options.on_death != "shrink" or (snapshot and ledger.obstacle(snapshot.recipes.values())):
+            return [layout]
+        return [
+            layout,
+            *filter(None, (_with_dp(layout, dp) for dp in range(layout.dp - 1, self._options.min_dp - 1, -1))),
+        ]
+
+    def note(self, kind: Literal["death", "replacement", "resize", "restart"], ranks: Sequence[int], text: str) -> None:
+        log.warning("%s: %s", kind.capitalize(), text)
+        self.record.events.append(Event(time.time(), kind, tuple(ranks), text))
+        del self.record.events[:-MOST_EVENTS]
+
+    async def back_up(self) -> None:
+        if self._options.heals or self.keepers.by_node:
+            await self.keepers.back_up(self.record)
+
+    def _begin(self, status: Status, why: RayparError, change: Callable[[], Awaitable[None]]) -> None:
+        async def run(earlier: asyncio.Task[None] | None) -> None:
+            if earlier is not None:
+                await asyncio.wait([earlier])
+            try:
+                await change()
+            except Exception as error:
+                log.exception("World %r could not start", self._options.name)
+                await self._dissolve(keep=False)
+                await self.pool.empty()
+                self.phase = StartFailed(_without_ranks(error, why if status is Status.HEALING else None))
+
+        earlier = self._change
+        self._retire(Starting(status), why)
+        self._change = asyncio.create_task(run(earlier))
+
+    def _retire(self, phase: Starting | Closed, why: RayparError) -> None:
+        if self._change is not None:
+            self._change.cancel()
+        history = self.ended.history
+        if isinstance(self.phase, Running):
+            self.phase.supervisor.retire(why)
+            self.phase.commits.close()
+            history = self.phase.supervisor.history
+        self.ended = Ended(why, time.monotonic(), history)
+        self.phase = phase
+
+    async def _start_anew(self) -> None:
+        layout = self.record.layout
+        log.info("World %r is starting %s", self._options.name, layout)
+        await self._dissolve(keep=False)
+        await self.pool.empty()
+        self.ended = self.ended._replace(at=time.monotonic())
+        await self.pool.fill(layout.world_size, layout)
+        members = _numbered(layout, self.pool.take(layout.world_size))
+        await self.pool.fill(self._options.spares, layout)
+        await self._start_group(members)
+
+    async def _regroup(self, layouts: Sequence[Geometry], reason: str) -> None:
+        """Go on under the first of the `layouts` that there is room for."""
+        before = self.record.layout
+        began = time.monotonic()
+        earlier = list(self.group.processes.members) if self.group else []
+        for attempts_left in reversed(range(MOST_ATTEMPTS)):
+            kept = await self._dissolve(keep=self._options.recover)
+            try:
+                members = await self._place(kept, layouts)
+                await self._start_group(members)
+                break
+            except RankDied as error:
+                if not attempts_left:
+                    raise
+                self.note("death", [] if error.rank is None else [error.rank], headline(error))
+        took = f"{time.monotonic() - began:.1f} s"
+        if self.record.layout != before:
+            self.note("resize", range(len(members)), f"{before} became {self.record.layout} in {took}: {reason}.")
+        elif new := [rank for rank, each in enumerate(members) if each not in earlier]:
+            pids = ", ".join(str(members[rank].location.pid) for rank in new[:8])
+            self.note("replacement", new, f"{name_ranks(new).capitalize()} went to process {pids} in {took}: {reason}.")
+
+    async def _place(self, kept: Mapping[int, Process], layouts: Sequence[Geometry]) -> list[Process]:
+        """Choose the layout, and each rank's process. Under the same layout, the `kept` stay at their ranks."""
+        pool = self.pool
+        leaving = await asyncio.to_thread(placement.draining)
+        await pool.end([each for each in kept.values() if each.location.node_id in leaving])
+        kept = {rank: each for rank, each in kept.items() if each.location.node_id not in leaving}
+        if layouts[0].world_size < self.record.layout.world_size and pool.would_strand(
+            [*kept.values()][: layouts[0].world_size]
+        ):
+            kept = {}
+            await pool.empty()
+        is_same = (layout := await self._find_room(len(kept), layouts)) == self.record.layout
+        self.record.layout = layout
+        if is_same and kept:
+            new = iter(_numbered(layout, pool.take(layout.world_size - len(kept))))
+            return [kept.get(rank) or next(new) for rank in range(layout.world_size)]
+        pool.spares[:0] = kept.values()
+        return _numbered(layout, pool.take(layout.world_size))
+
+    async def _find_room(self, kept: int, layouts: Sequence[Geometry]) -> Geometry:
+        """A node may yet be added, so this goes on trying for `start_timeout`."""
+        outcomes: list[Geometry | PlacementError] = []
+
+        async def has_room() -> bool:
+            for layout in layouts:
+                try:
+                    await self.pool.fill(layout.world_size - kept, layout, patient=layout is layouts[-1])
+                except PlacementError as error:
+                    if len(outcomes) == len(layouts) - 1:
+                        self.notices.append(f"Waiting up to {self._options.start_timeout:g} s for room. {error}")
+                    outcomes.append(error)
+                else:
+                    outcomes.append(layout)
+                    return True
+            return False
+
+        await wait_until_async(has_room, self._options.start_timeout, longest_pause=1.0)
+        if isinstance(outcomes[-1], PlacementError):
+            raise outcomes[-1]
+        return outcomes[-1]
+
+    async def _start_group(self, members: Sequence[Process]) -> None:
+        options = self.options
+        # From the clock, so that it differs from a dead coordinator's too.
+        self._last_group = max(time.time_ns() // 10**6, self._last_group + 1)
+        group = self.group = WorkerGroup(self._last_group % 2**30, options, Processes(options, self.pool, members))
+        joining = group.processes.start(self._coordinator, group.id, self.record.seed, self._never, self.notices.append)
+        backing_up = asyncio.create_task(self.back_up())
+        await joining
+        await backing_up
+        group.watch_for_deaths()
+        infos = group.processes.infos
+        commits = Commits(self.record, self.keepers, group.id, infos, options.on_death == "shrink")
+        self.phase = running = Running(Supervisor(group), commits)
+        self._watcher = asyncio.create_task(self._watch(running))
+        for each in infos:
+            log.info("Rank %d is process %d on node %s, with %s", each.rank, each.pid, each.node, each.device)
+
+    async def _watch(self, running: Running) -> None:
+        if (error := await running.supervisor.loss()) is None or self.phase is not running:
+            return
+        self._note_deaths()
+        if self._options.heals:
+            self._lose_objects(error)
+            layouts = self.layouts_down_from(self.record.layout)
+            self._begin(Status.HEALING, error, lambda: self._regroup(layouts, "a rank was lost"))
+
+    async def _dissolve(self, keep: bool) -> dict[int, Process]:
+        """Returns the processes that were kept, by their old ranks."""
+        if (group := self.group) is None:
+            return {}
+        leaving: Sequence[int] = ()
+        if keep and group.processes.infos:
+            leaving = await aborting.stop_all(group, min(STOP_SECONDS, self._options.collective_timeout))
+            self._note_deaths()
+        elif keep:
+            leaving = await group.processes.joined()
+        await group.dissolve(leaving)
+        self.group = None
+        return group.processes.kept
+
+    def _note_deaths(self) -> None:
+        assert self.group is not None
+        while self.group.deaths:
+            rank, error = self.group.deaths.pop(0)
+            info = self.group.processes.infos[rank]
+            self.note("death", [rank], f"Rank {rank}, process {info.pid} on node {info.node}: {ray_reason(str(error))}")
+
+    def _lose_objects(self, why: RayparError) -> None:
+        for key, recipe in self.record.registry.recipes.items():
+            if not recipe.stateful:
+                message = (
+                    f"{recipe.name} is gone, since it is not marked @raypar.stateful. Spawn it again. "
+                    f"It was lost to this: {headline(why)}"
+                )
+                self.record.gone.setdefault(key, RankDied(message, **vars(why)))
+
+    def _recall_objects(self) -> None:
+        """A restart builds again the unmarked objects that fit the layout, and none of the links."""
+        self.record.links.clear()
+        for key, recipe in self.record.registry.recipes.items():
+            if not recipe.stateful and (recipe.portable or recipe.world_layout == self.record.layout):
+                self.record.gone.pop(key, None)
+
+
+def _numbered(layout: Geometry, processes: Sequence[Process]) -> list[Process]:
+    return [processes[index] for index in planning.number_ranks(layout, [each.location for each in processes])]
+
+
+def _with_dp(layout: Geometry, dp: int) -> Geometry | None:
+    """None if the experts cannot be spread over so few replicas."""
+    from raypar.layout.model import Layout
+
+    try:
+        return Layout(**{**layout._changed(), "dp": dp})._plain()
+    except LayoutError:
+        return None
+
+
+def _restarted() -> RankDied:
+    return RankDied("The world was restarted while this call was running.", node="", reason="restart() ended it")
+
+
+def _without_ranks(error: Exception, death: RayparError | None) -> RayparError:
+    if death is not None:
+        return RankDied(f"{headline(death)}\nIt could not be replaced: {error}\n{RESTART}", **vars(death))
+    failure = error if isinstance(error, RayparError) else RayparError(repr(error))
+    return type(failure)(f"{failure}\nThe world has no ranks now. {RESTART}", **vars(failure))

@@ -1,0 +1,133 @@
+"""The changes that nothing has failed for: resizing, leaving a draining node, growing back, and restocking spares."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from raypar.cluster import placement
+from raypar.coordinator import ledger
+from raypar.coordinator.lifecycle import Closed, Lifecycle, Running
+from raypar.errors import PlacementError, RayparError, UsageError
+from raypar.layout.geometry import Geometry
+from raypar.wording import headline
+
+LOOK_SECONDS = 1.0
+RESTORE_SECONDS = 10.0  # A new spare's imports are put off for this long, or until a restore no longer needs the cores.
+CALLER = "coordinator"
+
+log = logging.getLogger(__name__)
+
+
+class Moves:
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._world = lifecycle
+        self._record = lifecycle.record
+        self._lock = asyncio.Lock()
+        self._way_back: Geometry | None = None  # The layout before the last move.
+        self._watcher: asyncio.Task[None] | None = None
+
+    def watch(self) -> None:
+        self._watcher = self._watcher or asyncio.create_task(self._watch())
+
+    async def resize(self, layout: Geometry) -> None:
+        """Returns once the move has begun, or waits only for the snapshot that the next caller will take."""
+        self.watch()
+        async with self._lock:
+            running = await self._world.running()
+            if layout == self._record.layout:
+                self._record.wanted = layout
+                return
+            if why := self._obstacle():
+                raise UsageError(f"The world cannot be resized: {why}. Nothing has been changed.")
+            try:
+                await self._get_ready(layout.world_size - self._record.layout.world_size, layout, patient=True)
+            except PlacementError as error:
+                raise PlacementError(f"There is no room for {layout}. The world goes on as it is. {error}") from None
+            await self._move(running, layout, layout, "resize() was called")
+
+    def go_back_if_failed(self, running: Running) -> None:
+        """If the stateful objects could not be restored under the new layout, the snapshot still has the old one."""
+        snapshot = self._record.ledger.snapshot
+        if self._way_back is None or self._world.phase is not running:
+            return
+        if snapshot is None or snapshot.layout == self._record.layout:
+            self._way_back = None
+        elif running.supervisor.last_failed is not None:
+            layout = self._record.wanted = self._way_back
+            self._way_back = None
+            self._world.move(layout, f"the stateful objects could not be restored under {self._record.layout}")
+
+    async def _watch(self) -> None:
+        seen: Running | None = None
+        since = 0.0
+        while not isinstance(self._world.phase, Closed):
+            running = self._world.phase
+            if running is not seen and isinstance(running, Running):
+                seen, since = running, time.monotonic()
+            if seen is not None and running is seen and not self._lock.locked() and seen.commits.target is None:
+                is_quiet = (
+                    seen.commits.is_restored
+                    or not self._record.ledger.snapshot
+                    or time.monotonic() - since > RESTORE_SECONDS
+                )
+                try:
+                    async with self._lock:
+                        await self._look(seen, is_quiet)
+                except RayparError as error:
+                    log.info("A move was put off: %s", headline(error))
+            await asyncio.sleep(LOOK_SECONDS)
+
+    async def _look(self, running: Running, is_quiet: bool) -> None:
+        world = self._world
+        layout = self._record.layout
+        leaving = await asyncio.to_thread(placement.draining) if world.options.heals else set()
+        if moving := sum(each.node_id in leaving for each in running.supervisor.group.processes.infos):
+            if new := await self._first_with_room(world.layouts_down_from(layout), layout.world_size - moving):
+                await self._between_calls(running)
+                world.keepers.has_lost_one = True
+                world.move(new, "Ray is draining a node")
+        elif is_quiet and world.phase is running:
+            larger = [each for each in world.layouts_down_from(self._record.wanted) if each.dp > layout.dp]
+            if not self._obstacle() and (new := await self._first_with_room(larger, layout.world_size)):
+                await self._move(running, new, self._record.wanted, "there is room again")
+            elif world.phase is running:
+                await world.pool.restock(layout)
+
+    async def _first_with_room(self, layouts: list[Geometry], staying: int) -> Geometry | None:
+        for layout in layouts:
+            with contextlib.suppress(PlacementError):
+                await self._get_ready(layout.world_size - staying, layout, patient=False)
+                return layout
+        return None
+
+    async def _get_ready(self, more: int, layout: Geometry, patient: bool) -> None:
+        """Calls go on meanwhile."""
+        pool = self._world.pool
+        await pool.fill(more, layout, patient)
+        if more > 0 and (imports := pool.prepare_spares()):
+            await asyncio.wait(imports, timeout=self._world.options.start_timeout)
+
+    async def _move(self, running: Running, layout: Geometry, wanted: Geometry, reason: str) -> None:
+        def begin() -> None:
+            self._way_back = self._record.layout
+            self._record.wanted = wanted
+            self._world.move(layout, reason)
+
+        await self._between_calls(running)
+        if self._record.ledger.snapshot is None:
+            begin()
+        else:
+            running.commits.want_snapshot(layout, begin)
+
+    async def _between_calls(self, running: Running) -> None:
+        """Take the lease. The next holder is told of any upkeep."""
+        await running.supervisor.acquire(CALLER, 0, running.commits.upkeep_for)
+
+    def _obstacle(self) -> str | None:
+        state = self._record.ledger
+        if state.streams:
+            return "a stream on a stateful object is open, and a generator cannot be moved; finish or close it"
+        return ledger.obstacle(state.snapshot.recipes.values()) if state.snapshot else None

@@ -1,0 +1,113 @@
+"""How the state of stateful objects gets from the ranks to the coordinator and the keepers, and back.
+
+That state is a snapshot, which the keepers hold, and the log of the calls that have been committed since.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import Access, CallId, Task, Upkeep
+from raypar.protocol.refs import Actor
+from raypar.protocol.registry import Recipe
+
+Chunk = list[Any]  # Arrays of bytes.
+
+
+class Position(NamedTuple):
+    """Where a rank stands, as a lease begins."""
+
+    changed_in: CallId | None = None  # The latest call that may have changed its state.
+    keys: frozenset[str] = frozenset()  # Of the objects that it has.
+    links: frozenset[str] = frozenset()
+
+
+class Entry(NamedTuple):
+    """A call in the log."""
+
+    call: CallId
+    caller: str
+    access: Access
+    objects: frozenset[str]
+    tasks: Sequence[Task] = ()  # By rank. Empty if it is not to be replayed, or cannot be.
+    portable: Task | None = None  # The task for any rank of any layout.
+    ambient: Mapping[int, bytes] = {}  # By rank: the generators and modes that it left.
+    stream: str | None = None  # The key of the stream that it starts, advances or closes.
+    seconds: float = 0.0
+    size: int = 0  # Bytes.
+    spawned: tuple[str, Recipe] | None = None
+
+
+class Verdict(enum.Enum):
+    ACCEPTED = enum.auto()
+    PENDING = enum.auto()  # It counts once a snapshot has been taken.
+    REFUSED = enum.auto()  # The ranks have been restored to the state before it, or will be.
+
+
+class Receipt(NamedTuple):
+    """The answer to a commit."""
+
+    verdict: Verdict
+    upkeep: Upkeep | None = None  # The call to make next.
+
+
+class Part(NamedTuple):
+    """One rank's part of a snapshot."""
+
+    contents: str  # The id of the chunk that says what is in the others.
+    chunks: frozenset[str]  # The ids of all.
+    nodes: tuple[str, ...]  # Each of these nodes' keepers has them all.
+    keys: frozenset[str]  # Of its objects.
+    size: int  # Bytes.
+    seconds: float
+    target: Geometry | None  # As in the plan.
+
+
+class KeepsChunks(Protocol):
+    """A keeper, as workers see it."""
+
+    async def keep(self, name: str, chunk: Chunk) -> None: ...
+
+    async def fetch(self, name: str) -> Chunk: ...
+
+
+class SnapshotPlan(NamedTuple):
+    keys: Collection[str]
+    keepers: Mapping[str, Actor[KeepsChunks]]  # By node.
+    room: int  # This rank's share of the object stores there, in bytes.
+    portable: bool  # Describe the state without reference to the layout, too.
+    target: Geometry | None  # Raise unless it can be mapped to this layout.
+
+
+class Source(NamedTuple):
+    """Where to read a `Part`."""
+
+    contents: str
+    keeper: Actor[KeepsChunks]
+
+
+class Step(NamedTuple):
+    """One rank's part of an `Entry`."""
+
+    task: Task | None
+    ambient: bytes
+
+
+class RestorePlan(NamedTuple):
+    links: Sequence[Task]  # These join links again.
+    objects: Mapping[str, Task | None]  # In the order of spawning, each with its constructor's task if that is to run.
+    layout: Geometry  # The snapshot's.
+    sources: Mapping[int, Source]  # By rank there: this rank's own, or all if the layout has changed.
+    steps: Sequence[Step]
+    drop: Collection[str]  # The objects that are built only as arguments of others.
+
+
+class PlansUpkeep(Protocol):
+    """The coordinator, as workers see it during `Upkeep`. `modules` are those that a spare is to import."""
+
+    async def plan_snapshot(self, group: int, rank: int, modules: Sequence[str]) -> SnapshotPlan: ...
+
+    async def plan_restore(self, group: int, rank: int) -> RestorePlan: ...

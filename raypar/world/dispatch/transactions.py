@@ -1,0 +1,194 @@
+"""Running a job until it counts: the upkeep before it, its commit, and running it again after a death."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+
+from raypar.errors import RankDied, RankError, RayparError, UsageError
+from raypar.layout.geometry import Geometry
+from raypar.layout.model import Layout
+from raypar.protocol.calls import Access, Drop, Outcome, Reply, Restore, Spawn, Task, Upkeep
+from raypar.protocol.leases import Lease
+from raypar.protocol.registry import Recipe
+from raypar.protocol.startup import RankInfo
+from raypar.protocol.state import Entry, Receipt, Verdict
+from raypar.wording import headline
+from raypar.world.coordinator_client import CoordinatorClient, Tick, no_tick
+from raypar.world.dispatch.call import result_in
+from raypar.world.dispatch.job import Job
+from raypar.world.dispatch.runner import CallRunner, Finished
+from raypar.world.dispatch.shape import Shape
+from raypar.world.display.echo import Silence
+
+MOST_DEATHS = 2  # In one call. It may well be what kills the rank.
+MOST_UPKEEP_DEATHS = 5  # In the restores and snapshots around one call.
+
+log = logging.getLogger(__name__)
+
+
+class Transactions:
+    """A call that changes no state passes straight through."""
+
+    def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
+        self.infos = infos
+        self.shape = _shape_of(client.options.layout)
+        self.calls = 1  # How many the next lease is to be good for.
+        self._client = client
+        self._runner = CallRunner(client)
+        self._lease: Lease | None = None
+        self._leased = self.shape  # The layout of that lease's ranks. Another thread may hear of a later one.
+        self._upkeep: Upkeep | None = None  # What is due under that lease.
+        self._upkeep_deaths = 0
+        self._uncommitted = False  # The ranks may be ahead of the last commit. Only a new lease sorts that out.
+
+    def learn(self, layout: Geometry, infos: Sequence[RankInfo]) -> None:
+        self.infos = infos or self.infos
+        if infos and layout != self._client.options.layout:
+            self.shape = _shape_of(layout)
+            self._client.options = dataclasses.replace(self._client.options, layout=layout, min_dp=1)
+
+    def run(self, job: Job, tick: Tick = no_tick) -> list[Reply]:
+        deaths = self._upkeep_deaths = 0
+        while True:
+            lease = self._catch_up(tick)
+            tasks = job.tasks.under(self._leased)
+            if lease.gone and not isinstance(tasks[0].action, Drop) and (lost := job.objects & lease.gone.keys()):
+                raise lease.gone[min(lost)].with_traceback(None)
+            self._uncommitted = True
+            try:
+                finished = self._runner.run(tasks, tick, job.sink)
+            except RankDied as error:
+                if not (job.repeatable and self._client.options.heals) or vars(error).get("used_link"):
+                    raise
+                if (deaths := deaths + 1) == MOST_DEATHS:
+                    error.add_note(f"{job.name} has lost a rank twice running, so it is not tried again.")
+                    raise
+                log.warning("%s will run again: %s", job.name, headline(error))
+                continue
+            if finished is None:
+                continue
+            if not any(each.change for each in finished.replies):
+                self._uncommitted = False
+                return finished.replies
+            if self._commit(job, tasks, finished, tick):
+                return finished.replies
+
+    def resize(self, layout: Geometry) -> None:
+        self._upkeep_deaths = 0
+        for _ in range(MOST_UPKEEP_DEATHS):
+            try:
+                self._catch_up(no_tick)
+                self._client.resize(layout, no_tick)
+            except RankDied:
+                if not self._client.options.heals:
+                    raise
+            self._runner.release()
+            try:
+                if self._catch_up(no_tick).layout == layout:
+                    return
+            except (RankError, UsageError) as error:
+                self._catch_up(no_tick)
+                error.add_note(f"The world goes on as {self.shape.text}.")
+                raise
+        raise RayparError(f"The world is still {self.shape.text}: each try at {layout} was cut short by a failure.")
+
+    def _catch_up(self, tick: Tick) -> Lease:
+        """Hold a lease under which no upkeep is due."""
+        while True:
+            if self._uncommitted:
+                self._runner.release()
+                self._uncommitted = False
+            lease = self._runner.lease(tick, self.calls)
+            if lease is not self._lease:
+                self.learn(lease.layout, lease.infos)
+                self._leased = self.shape if self.shape.layout._plain() == lease.layout else _shape_of(lease.layout)
+                self._upkeep = lease.upkeep
+                self._lease = lease
+            if self._upkeep is None:
+                return lease
+            try:
+                self._keep_up(self._upkeep, tick)
+            except RankDied:
+                self._upkeep_deaths += 1
+                if not self._client.options.heals or self._upkeep_deaths >= MOST_UPKEEP_DEATHS:
+                    raise
+
+    def _keep_up(self, upkeep: Upkeep, tick: Tick) -> None:
+        restores = isinstance(upkeep, Restore)
+        name, access = ("restore", Access.WRITE) if restores else ("snapshot", Access.NONE)
+        task = Task(name, self._leased.text, upkeep, wants_result=True, access=access)
+        self._uncommitted = True
+        try:
+            finished = self._runner.run([task] * self._leased.size, tick, Silence())
+        except RankError as error:
+            if not restores and isinstance(error.__cause__, UsageError):
+                raise UsageError(f"{error.__cause__} (Found on rank {error.rank}.)") from None
+            if restores:
+                error.add_note("This happened as the stateful objects were restored. The next call will try again.")
+            raise
+        if finished is not None:
+            parts = None if restores else [result_in(each) for each in finished.replies]
+            self._note(self._client.commit_upkeep(finished.call, parts))
+            log.info("The %s took %.2f s", name, time.monotonic() - finished.sent_at)
+
+    def _commit(self, job: Job, tasks: Sequence[Task], finished: Finished, tick: Tick) -> bool:
+        """Returns False if the call has been undone, and is to run again."""
+        entry = self._entry(job, tasks, finished)
+        if any(each.outcome is Outcome.UNSENDABLE for each in finished.replies):
+            return True  # It is about to raise, and so must not count.
+        tick()
+        verdict = self._note(self._client.commit(entry))
+        while verdict is Verdict.PENDING:
+            self._catch_up(tick)
+            receipt = self._client.verdict(entry.caller, entry.call)
+            verdict = receipt.verdict
+            self._uncommitted |= verdict is Verdict.PENDING
+        if verdict is Verdict.ACCEPTED or not (entry.access is Access.WRITE or entry.spawned or job.repeatable):
+            return True
+        if job.repeatable and not any(each.change and each.change.used_link for each in finished.replies):
+            return False
+        reason = "the ranks were restored before it was committed"
+        raise RankDied(f"{job.name} has been undone, and cannot run again: {reason}.", node="", reason=reason)
+
+    def _note(self, receipt: Receipt) -> Verdict:
+        self._upkeep = receipt.upkeep
+        self._uncommitted = receipt.verdict is Verdict.REFUSED
+        return receipt.verdict
+
+    def _entry(self, job: Job, tasks: Sequence[Task], finished: Finished) -> Entry:
+        changes = {rank: each.change for rank, each in enumerate(finished.replies) if each.change}
+        first = tasks[0]
+        ambient = {rank: each.ambient for rank, each in changes.items() if each.ambient}
+        seconds = time.monotonic() - finished.sent_at
+        entry = Entry(
+            finished.call, self._runner.name, first.access, job.objects, (), None, ambient, job.stream, seconds
+        )
+        if isinstance(first.action, Spawn):
+            mark = changes[0].spawned if 0 in changes else None
+            return entry._replace(
+                spawned=mark and (first.action.key, dataclasses.replace(self.recipe(job), stateful=mark))
+            )
+        is_needed = first.access is Access.WRITE or (first.access and job.stream)
+        if not (is_needed and job.replayable) or any(each.used_link for each in changes.values()):
+            return entry
+        portable = job.tasks.portable() if self._client.options.on_death == "shrink" else None
+        if portable is None and self._client.options.on_death == "shrink":
+            return entry
+        return entry._replace(tasks=tasks, portable=portable, size=job.size + sum(map(len, ambient.values())))
+
+    def recipe(self, job: Job) -> Recipe:
+        """For a job that has spawned an object."""
+        return Recipe(
+            job.name,
+            job.tasks.under(self._leased),
+            job.objects,
+            self._leased.layout._plain(),
+            portable=job.tasks.portable(),
+        )
+
+
+def _shape_of(layout: Geometry) -> Shape:
+    return Shape(Layout(**layout._changed()))
