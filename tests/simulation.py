@@ -234,11 +234,10 @@ class World:
         self.tp_groups = [GroupInfo(f"tp{first}", "tp", range(first, first + TP)) for first in range(0, size, TP)]
 
     async def start(self):
-        with mock.patch("ray.get_runtime_context", lambda: mock.Mock(was_current_actor_reconstructed=False)):
-            self.coordinator = coordinator = actor.Coordinator(self.options, Registry())
+        self.coordinator = coordinator = actor.Coordinator(self.options, Registry())
         coordinator._orphan_timer.cancel()
         record = keeper.Record(self.options.layout, self.options.layout, Registry())
-        life = coordinator._world = lifecycle.Lifecycle(self.options, record, None, None, None)
+        life = coordinator._world = lifecycle.Lifecycle(self.options, record, None, None)
         coordinator._moves = actor.Moves(life)
         coordinator._set_up.set()
         self.workers = [Worker(self, rank) for rank in self.everyone.members]

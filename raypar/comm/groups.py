@@ -51,7 +51,9 @@ class Groups:
             make_all_durable(self.fabric)
         store = dist.PrefixStore("default_pg", store)
         hook = sys.excepthook
-        dist.init_process_group(self.backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
+        patches.original("init_process_group")(
+            self.backend, store=store, rank=rank, world_size=size, timeout=self._timeout
+        )
         if hook.__module__ == c10d.__name__:
             sys.excepthook = hook  # Torch wraps it anew every time, to put the rank before each line.
         self.adopt()

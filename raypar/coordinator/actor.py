@@ -68,8 +68,9 @@ class Coordinator:
         self._closing = asyncio.Lock()
         self._owner_watch: list[asyncio.Task[None]] = []
         self._set_up = asyncio.Event()
+        self._has_closed = asyncio.Event()
         self._orphan_timer = asyncio.get_event_loop().call_later(ORPHAN_SECONDS, os._exit, 0)
-        if ray.get_runtime_context().was_current_actor_reconstructed:  # Ray does that in a world that heals.
+        if options.heals and actors.facts(ray.get_runtime_context().current_actor)["NumRestarts"]:
             self._resuming = asyncio.ensure_future(self._resume())
 
     # What workers call.
@@ -83,6 +84,10 @@ class Coordinator:
         if self._set_up.is_set() and self._world.group is not None and self._world.group.id == group:
             self._world.group.note_heartbeat(rank, heartbeat)
 
+    async def until_dissolved(self, group: int) -> None:
+        if self._world.group is not None and self._world.group.id == group:
+            await self._world.group.processes.dissolved.wait()
+
     async def plan_snapshot(self, group: int, rank: int, modules: Sequence[str]) -> SnapshotPlan:
         self._world.pool.modules = modules or self._world.pool.modules
         return await self._of_group(group).commits.plan_snapshot(rank)
@@ -94,7 +99,7 @@ class Coordinator:
 
     @request
     async def start(self, owner: Sequence[Ref[None]], is_launcher: bool, is_first: bool) -> Summary:
-        """`owner` is empty for a detached world. Otherwise it has the starting process's result of `forever`."""
+        """`owner` is empty for a detached world. Otherwise it has the starting process's result of `until_closed`."""
         await self._take_over(is_first)
         self._world.record.owner = owner
         self._world.record.is_launchers = is_launcher
@@ -298,6 +303,10 @@ class Coordinator:
         """Its result never comes. Whoever awaits it is told when the process that asked for it dies."""
         await asyncio.Event().wait()
 
+    async def until_closed(self) -> None:
+        """The same, but it returns at the end, so that Ray does not log that it will be tried again."""
+        await self._has_closed.wait()
+
     async def _take_over(self, is_first: bool) -> bool:
         """Returns whether it has found the record of a coordinator that has died."""
         self._orphan_timer.cancel()
@@ -310,7 +319,7 @@ class Coordinator:
         if found is None and any(each.stateful for each in self._registry.recipes.values()):
             commits.lose_state(record, "the coordinator has died, and so has the actor that had a copy of its log")
         self._registry = record.registry
-        self._world = Lifecycle(self._options, record, keepers, self._handle, never)
+        self._world = Lifecycle(self._options, record, keepers, self._handle)
         self._moves = Moves(self._world)
         if not is_first:
             self._world.note("death", (), "The coordinator, and all ranks with it.")
@@ -355,6 +364,7 @@ class Coordinator:
         log.info("World %r is closing", self._options.name)
         await self._set_up.wait()
         async with self._closing:
+            self._has_closed.set()
             output = await self._world.close()
             if with_keepers and self._world.keepers.by_node:
                 await asyncio.to_thread(keeping.end_keepers, self._options.identity)
@@ -363,6 +373,7 @@ class Coordinator:
     async def _end_with(self, owner: Ref[None]) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
             await owner
+            return
         log.info("The process that started the coordinator of world %r is gone", self._options.name)
         await self._close(with_keepers=self._world.record.is_launchers)  # Else the launcher may yet restart it.
         ray.kill(self._handle)

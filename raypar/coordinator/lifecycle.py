@@ -31,7 +31,7 @@ from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Output
 from raypar.protocol.leases import Event, Status
 from raypar.protocol.options import Options
-from raypar.protocol.refs import Actor, Ref
+from raypar.protocol.refs import Actor
 from raypar.rpc.actors import ray_reason
 from raypar.wording import RESTART, headline, name_ranks
 
@@ -72,10 +72,7 @@ class Ended(NamedTuple):
 
 
 class Lifecycle:
-    def __init__(
-        self, options: Options, record: Record, keepers: Keepers, coordinator: Actor[Any], never: Ref[None]
-    ) -> None:
-        """`never` is a ref of this process's that never becomes ready."""
+    def __init__(self, options: Options, record: Record, keepers: Keepers, coordinator: Actor[Any]) -> None:
         self.record = record
         self.keepers = keepers
         self.notices: list[str] = []
@@ -85,7 +82,6 @@ class Lifecycle:
         self.ended = Ended(_restarted(), time.monotonic(), History())
         self._options = options
         self._coordinator = coordinator
-        self._never = never
         self._change: asyncio.Task[None] | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._last_group = 0
@@ -268,7 +264,7 @@ class Lifecycle:
         # From the clock, so that it differs from a dead coordinator's too.
         self._last_group = max(time.time_ns() // 10**6, self._last_group + 1)
         group = self.group = WorkerGroup(self._last_group % 2**30, options, Processes(options, self.pool, members))
-        joining = group.processes.start(self._coordinator, group.id, self.record.seed, self._never, self.notices.append)
+        joining = group.processes.start(self._coordinator, group.id, self.record.seed, self.notices.append)
         backing_up = asyncio.create_task(self.back_up())
         await joining
         await backing_up

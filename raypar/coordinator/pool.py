@@ -188,8 +188,7 @@ _WORKER: Any = ray.remote(Worker)
 
 
 def _has_died(process: Process) -> bool:
-    worker: Any = process.worker
-    return bool(ray._private.state.actors(worker._actor_id.hex()).get("State") == "DEAD")
+    return bool(actors.facts(process.worker).get("State") == "DEAD")
 
 
 async def _succeeds(call: Any) -> bool:

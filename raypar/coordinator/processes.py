@@ -7,7 +7,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import ray
 
@@ -27,6 +27,10 @@ LEAVE_SECONDS = 30.0
 log = logging.getLogger(__name__)
 
 
+class EndsGroups(Protocol):
+    async def until_dissolved(self, group: int) -> None: ...
+
+
 class Processes:
     """Its lists are in rank order."""
 
@@ -37,16 +41,15 @@ class Processes:
         self.endpoints: list[Address | None] = []
         self.secret = secrets.token_bytes(32)
         self.kept: dict[int, Process] = {}  # By rank: those that `dissolve` did not end.
+        self.dissolved = asyncio.Event()
         self._options = options
         self._pool = pool
         self._locations = [each.location for each in members]
         self._joins: list[Ref[Joined]] = []
         self._lifelines: list[Ref[None]] = []
 
-    async def start(
-        self, coordinator: Actor[Any], group: int, seed: int, never: Ref[None], tell: Callable[[str], None]
-    ) -> None:
-        """Broadcast the partition. `never` is a ref that never becomes ready."""
+    async def start(self, coordinator: Actor[Any], group: int, seed: int, tell: Callable[[str], None]) -> None:
+        """Broadcast the partition."""
         options = self._options
         pool = self._pool
         deadline = time.monotonic() + options.start_timeout
@@ -72,8 +75,9 @@ class Processes:
             coords = options.layout.coords(rank)
             self.infos.append(RankInfo(rank, coords, where.address, joined.device, where.pid, where.node_id))
             self.endpoints.append(joined.endpoint)
-        # Whatever this process sends to an actor from now on queues behind the lifeline, until that is cancelled.
-        self._lifelines = [actors.call(each, Worker.lifeline, never) for each in self.workers]
+        # Whatever this process sends to an actor from now on queues behind the lifeline, until that has run.
+        end = actors.call(coordinator, EndsGroups.until_dissolved, group)
+        self._lifelines = [actors.call(each, Worker.lifeline, end) for each in self.workers]
 
     async def joined(self) -> list[int]:
         """After a start that has failed: the ranks that did their part of it."""
@@ -87,7 +91,7 @@ class Processes:
             await self._lifelines[rank]
         except Exception as error:
             return error
-        raise AssertionError("a lifeline never runs")
+        return RuntimeError("it has left its worker group")
 
     def kill(self, rank: int) -> None:
         ray.kill(self.workers[rank])
@@ -104,6 +108,8 @@ class Processes:
         self, leaving: Collection[int], frozen: Collection[int], deaths: Sequence[asyncio.Task[None]]
     ) -> None:
         """Keep the processes of the `leaving` ranks, if they leave in good order. End the others."""
+        if leaving:
+            self.dissolved.set()
         left = await asyncio.gather(*map(self._leave, leaving))
         self.kept = {rank: self.members[rank] for rank, has_left in zip(leaving, left, strict=True) if has_left}
         ending = [rank for rank in range(len(self.members)) if rank not in self.kept]
@@ -111,12 +117,10 @@ class Processes:
             self.kill(rank)
         if deaths:
             await asyncio.wait(deaths, timeout=EXIT_SECONDS)
+        self.dissolved.set()
         await self._pool.end([self.members[rank] for rank in ending], [self.members[rank] for rank in frozen])
 
     async def _leave(self, rank: int) -> bool:
-        if self._lifelines:
-            lifeline: Any = self._lifelines[rank]
-            ray.cancel(lifeline, recursive=False)
         try:
             await asyncio.wait_for(actors.call(self.workers[rank], Worker.leave), LEAVE_SECONDS)
         except (TimeoutError, ray.exceptions.RayError) as error:

@@ -56,6 +56,11 @@ def put(value: R) -> Ref[R]:
     return cast(Ref[R], _uninterrupted(ray.put, value))
 
 
+def facts(actor: Any) -> dict[str, Any]:
+    """What Ray's control store knows of an actor, such as its "State" and "NumRestarts"."""
+    return dict(ray._private.state.actors(actor._actor_id.hex()))
+
+
 def is_client() -> bool:
     """Whether this process reaches Ray through Ray Client, and so is on no node of the cluster."""
     return bool(ray.util.client.ray.is_connected())

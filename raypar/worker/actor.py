@@ -119,8 +119,8 @@ class Worker:
         if self._executor is not None:
             self._executor.exit(seconds)
 
-    def lifeline(self, never: Any) -> None:
-        """Is given an argument that never arrives, so it never runs. It fails when the actor dies."""
+    def lifeline(self, end: Any) -> None:
+        """Its argument arrives only as the worker group ends. Until then, it fails when the actor dies."""
 
     def _settle_in(self, options: Options, variables: Mapping[str, str]) -> Capture:
         """Make this look like a process that the launcher had started itself."""

@@ -67,7 +67,7 @@ class CoordinatorClient:
         try:
             # The coordinator awaits this ref, which fails when the process that owns it dies.
             self._owner_refs = (
-                [] if self.options.detached else [actors.call_again_and_again(coordinator, Coordinator.forever)]
+                [] if self.options.detached else [actors.call_again_and_again(coordinator, Coordinator.until_closed)]
             )
             started = call(coordinator, Coordinator.start, self._owner_refs, self.is_owner, is_first)
             try:
