@@ -169,6 +169,9 @@ class Processes:
         await asyncio.sleep(1)  # Ray takes a while to notice.
         return error
 
+    async def has_exited(self, rank):
+        return False
+
     async def frozen_stack(self, rank):
         return "Frozen.\n"
 

@@ -7,6 +7,8 @@ FILE is plain text, or JSON lines with a chat on each, of which the assistant's 
 
 OUT/checkpoint is where it resumes from. OUT/model is the result, for generate.py or transformers. With --lora, which
 needs PEFT, OUT/adapter has the adapter alone.
+
+A rank that dies is replaced, and the run goes on from snapshots in memory. The checkpoint is for a later run.
 """
 
 import argparse
@@ -26,14 +28,13 @@ from torch.nn.utils.rnn import pad_sequence
 import raypar
 from raypar import nn
 
-MOST_FAILURES = 3
 TOLERANCE = 1e-3
 Batch = dict[str, torch.Tensor]
 Data = torch.Tensor | list[Chat]  # A text's tokens, or chats.
 
 
 class Trainer:
-    """One instance on every rank. `restart()` builds it again, and so it goes on from the last checkpoint."""
+    """One instance on every rank."""
 
     def __init__(
         self, name: str, lr: float, microbatches: int | None, checkpoint: Path, task: str, lora: int = 0
@@ -46,12 +47,11 @@ class Trainer:
             config = peft.LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear", task_type="CAUSAL_LM")
             self.model = peft.get_peft_model(self.model, config)
         self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=lr, fused=True)
-        self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "stepping", True))
         self.checkpoint = checkpoint
         self.task = task
         self.done = 0
-        self.stepping = False
-        if (checkpoint / "checkpoint.json").exists():
+        # In a replay, a snapshot is about to bring later weights than the checkpoint's.
+        if (checkpoint / "checkpoint.json").exists() and not raypar.current().replaying:
             extra = nn.load(checkpoint, self.model, self.optimizer)
             self.done = extra["done"]
             self.task = extra.get("task", task)  # A checkpoint that does not say is taken to be of this one.
@@ -60,33 +60,35 @@ class Trainer:
     def step(self, batch: Batch, fail: bool = False) -> float:
         if fail and raypar.current().rank == raypar.current().world_size - 1:
             raise RuntimeError("--fail-step asked for this.")
-        self.optimizer.zero_grad()
         loss = self.pipeline.step(batch)
         nn.clip_grad_norm(self.model, 1.0)
         self.optimizer.step()
-        self.done = self.done + 1
-        self.stepping = False
+        self.optimizer.zero_grad()  # At the end, so that snapshots need not hold gradients.
+        self.done += 1
         return loss
 
+    @raypar.readonly
     @raypar.one_result
     def steps_done(self) -> int:
         return self.done
 
+    @raypar.readonly
     @raypar.one_result
     def saved_task(self) -> str:
         return self.task
 
-    def is_whole(self) -> bool:
-        """Whether all ranks hold the weights of the same step. A call may fail after only some have stepped."""
-        done = [None] * raypar.current().world_size
-        torch.distributed.all_gather_object(done, None if self.stepping else self.done)
-        return set(done) == {self.done}
-
+    @raypar.readonly
     def save(self) -> None:
         nn.save(self.checkpoint, self.model, self.optimizer, extra={"done": self.done, "task": self.task})
 
+    @raypar.readonly
     def export(self, folder: Path, merge: bool = False) -> None:
         nn.export(folder, self.model, merge=merge)
+
+
+@raypar.stateful("model", "optimizer", "done", "task")
+class LastingTrainer(Trainer):
+    """A step happens on all ranks or on none, and runs again if a rank dies in it."""
 
 
 def batch_of(step: int, data: Data, args: argparse.Namespace) -> Batch:
@@ -124,50 +126,45 @@ def read_data(args: argparse.Namespace, tokenizer: Any) -> Data:
 def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
     tokens = torch.tensor([each for chat in data for each in chat.ids]) if isinstance(data, list) else data
     losses = {}
-    failures = 0
-    with raypar.launch(args.layout, device=args.device, ranks_per_gpu=args.ranks_per_gpu) as world:
+    options = {
+        "device": args.device,
+        "ranks_per_gpu": args.ranks_per_gpu,
+        "on_death": args.on_death,
+        "spares": args.spares,
+    }
+    with raypar.launch(args.layout, **options) as world:
         task = f"{len(tokens):,} tokens with checksum {zlib.crc32(tokens.numpy().tobytes()):08x}"
-        trainer = world.spawn(Trainer, args.model, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora)
+        kind = Trainer if args.on_death == "raise" else LastingTrainer
+        trainer = world.spawn(kind, args.model, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora)
         if trainer.saved_task() != task:
             raise raypar.UsageError(
                 f"{args.out} has a run on another text than {args.file}. Choose a new --out. "
                 f"To train its result further, add --model {args.out / 'model'}."
             )
-        if trainer.steps_done() >= args.steps:
-            print(f"No step is left: {args.out} has done {trainer.steps_done()}. Raise --steps to train further.")
-        while True:
-            try:
-                done = trainer.steps_done()
-                print(f"Starting after step {done} on {args.layout}, pids {[each.pid for each in world.ranks]}")
-                if args.lora and not done:
-                    trainer.export(args.out / "first-adapter")  # For --check, which must start from the same.
-                for step in range(done + 1, args.steps + 1):
-                    fail = step == args.fail_step and not failures
-                    losses[step] = trainer.step(batch_of(step, data, args), fail)[0]
-                    if step % args.save_every == 0 or step == args.steps:
-                        trainer.save()
-                    print(f"step {step} loss {losses[step]:.5f}")
-                trainer.export(args.out / "model", merge=bool(args.lora))
-                if args.lora:
-                    trainer.export(args.out / "adapter")
-                return losses
-            except (raypar.RankError, raypar.RankDied) as error:
-                if (failures := failures + 1) > MOST_FAILURES:
-                    raise
-                if has_its_weights(trainer, error):
+        if (done := trainer.steps_done()) >= args.steps:
+            print(f"No step is left: {args.out} has done {done}. Raise --steps to train further.")
+        print(f"Starting after step {done} on {args.layout}, pids {[each.pid for each in world.ranks]}")
+        if args.lora and not done:
+            trainer.export(args.out / "first-adapter")  # For --check, which must start from the same.
+        shown = 0
+        for step in range(done + 1, args.steps + 1):
+            batch = batch_of(step, data, args)
+            if step == args.fail_step:
+                try:
+                    trainer.step(batch, fail=True)
+                except raypar.RankError as error:
                     print(f"{str(error).splitlines()[0]} Going on with the same weights.")
-                else:
-                    print(f"{str(error).splitlines()[0]} Restarting.")
-                    world.restart()
-
-
-def has_its_weights(trainer: Any, error: Exception) -> bool:
-    if "Weights that this call updated can no longer be trusted" in str(error):
-        return False
-    try:
-        return all(trainer.is_whole())
-    except raypar.RankDied:
-        return False
+            losses[step] = trainer.step(batch)[0]
+            if step % args.save_every == 0 or step == args.steps:
+                trainer.save()
+            for event in world.events[shown:]:
+                print(event)
+                shown += 1
+            print(f"step {step} loss {losses[step]:.5f}")
+        trainer.export(args.out / "model", merge=bool(args.lora))
+        if args.lora:
+            trainer.export(args.out / "adapter")
+    return losses
 
 
 def train_in_one_process(data: Data, args: argparse.Namespace) -> Iterator[float]:
@@ -193,6 +190,13 @@ def main() -> int:
     parser.add_argument("--layout", default="tp=2,pp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
     parser.add_argument("--ranks-per-gpu", type=int, default=1, help="to try a layout on fewer GPUs, slowly")
+    parser.add_argument(
+        "--on-death",
+        default="replace",
+        choices=["replace", "shrink", "raise"],
+        help="raise takes no snapshots, and so needs less memory",
+    )
+    parser.add_argument("--spares", type=int, default=0, help="processes that stand by to replace a rank")
     parser.add_argument("--out", type=Path, default=Path("finetuned"), help="a folder that all nodes share")
     parser.add_argument("--steps", type=int, default=20, help="in all, with those of earlier runs")
     parser.add_argument("--save-every", type=int, default=10)

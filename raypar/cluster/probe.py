@@ -61,6 +61,13 @@ def frozen_stack(location: Location) -> str:
     return f"Process {location.pid} is in native code that holds the GIL.\n" + "".join(reversed(own[:ours]))
 
 
+def has_exited(location: Location) -> bool:
+    try:
+        return bool(_process(location).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
 def end(location: Location) -> None:
     """Wait until the process, which Ray has been told to kill, is gone. Kill it if it lingers."""
     with contextlib.suppress(psutil.Error):

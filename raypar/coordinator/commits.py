@@ -161,7 +161,7 @@ class Commits:
 
     def plan_restore(self, rank: int) -> RestorePlan:
         record = self._record
-        links = [record.links[name][rank] for name in self._missing_links()]
+        links = {name: record.links[name][rank] for name in self._missing_links()}
         if (snapshot := self._ledger.snapshot) is None:
             return RestorePlan(links, {}, record.layout, {}, (), ())
         to_build = {key for key in ledger.with_needs(self._missing(), snapshot.recipes) if self._is_missing(key)}

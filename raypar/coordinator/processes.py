@@ -96,6 +96,9 @@ class Processes:
     def kill(self, rank: int) -> None:
         ray.kill(self.workers[rank])
 
+    async def has_exited(self, rank: int) -> bool:
+        return await probe.on_node(self._locations[rank], probe.has_exited, False)
+
     async def frozen_stack(self, rank: int) -> str:
         return await probe.on_node(
             self._locations[rank], probe.frozen_stack, "It does not answer, nor does its node.\n"

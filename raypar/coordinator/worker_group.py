@@ -33,6 +33,7 @@ PROMPT_SECONDS = 0.25  # A healthy rank of a small world answers within this.
 SLOWEST_SECONDS = 5.0  # How much longer than that ranks are given, at most, because they were slow before.
 STOP_SECONDS = 1.0  # For a call that is running when the world closes.
 LEAVE_SECONDS = 10.0
+PROBE_SECONDS = 2.0  # A rank that is silent for this long is looked for on its node.
 EXIT_SECONDS = 10.0  # For exit handlers.
 
 log = logging.getLogger(__name__)
@@ -75,12 +76,14 @@ class WorkerGroup:
         self._output: dict[int, list[tuple[int, bytes]]] = {}
         self._numbers = itertools.count()
         self._watchers: list[asyncio.Task[None]] = []
+        self._prober: asyncio.Task[None] | None = None
 
     def watch_for_deaths(self) -> None:
         async def watch(rank: int) -> None:
             self._lose(Death(rank, await self.processes.death_of(rank)))
 
         self._watchers = [asyncio.create_task(watch(rank)) for rank in self.ranks]
+        self._prober = asyncio.create_task(self._look_for_exits())
 
     async def next_command(self, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]:
         """A worker's request, which brings its answer to the command before."""
@@ -182,6 +185,8 @@ class WorkerGroup:
     async def dissolve(self, leaving: Collection[int] = ()) -> None:
         """End the group. The `leaving` ranks have left their last call, and their processes are kept if all goes well."""
         left = await self.ask(Leave(), LEAVE_SECONDS, leaving)
+        if self._prober is not None:
+            self._prober.cancel()
         frozen = {rank for rank, seconds in self.silences().items() if seconds > 1}
         for member in self.members:
             member.alive = False  # So that their deaths are not logged.
@@ -189,6 +194,18 @@ class WorkerGroup:
         for member in self.members:  # Let the requests of the dead return, so that they do not pile up.
             member.commands.append(Posted(-1, Ping(), asyncio.Future(), 0.0))
             member.has_commands.set()
+
+    async def _look_for_exits(self) -> None:
+        """Ray notices a death when the process's sockets close, but a child that it has forked keeps them open."""
+        while True:
+            await asyncio.sleep(max(PROBE_SECONDS, 2 * self.options.round_seconds))
+            silent = [rank for rank, seconds in self.silences().items() if seconds > PROBE_SECONDS]
+            for rank, has_exited in zip(
+                silent, await asyncio.gather(*map(self.processes.has_exited, silent)), strict=True
+            ):
+                if has_exited and self.members[rank].alive:
+                    self.processes.kill(rank)
+                    self._lose(Death(rank, RuntimeError("its process has ended, and left a forked child behind.")))
 
     def _receive(self, rank: int, answer: Answer) -> None:
         if answer.problem:

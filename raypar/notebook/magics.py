@@ -13,7 +13,7 @@ from IPython.core.error import UsageError as MagicError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
-from raypar.errors import LayoutError, UsageError, did_you_mean
+from raypar.errors import LayoutError, RankDied, UsageError, did_you_mean
 from raypar.notebook.cells import Namespace, compile_cell
 from raypar.notebook.screen import Screen
 from raypar.notebook.selection import select
@@ -137,12 +137,18 @@ class RayparMagics(Magics):
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
         world = self._world
+        identity = world._session.options.identity
         try:
-            if (identity := world._session.options.identity) not in self._namespaces:
+            if identity not in self._namespaces:
                 self._namespaces[identity] = world.spawn(Namespace)
             job = world._call(method, (self._namespaces[identity], *args), {}).waited_for()
             job.sink = Screen(live=hasattr(self.shell, "kernel"))
             return world._session.dispatcher.run(job)
+        except RankDied as error:
+            self._namespaces.pop(identity, None)
+            if "raypar.stateful" in str(error):
+                raise UsageError(f"The ranks' variables are gone: {error.reason} Run the cells again.") from None
+            raise
         except KeyboardInterrupt:
             stopped: Any = KeyboardInterrupt("the cell is stopped on every rank, and their variables are kept")
             stopped._render_traceback_ = lambda: for_ipython(stopped)

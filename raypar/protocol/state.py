@@ -22,7 +22,7 @@ class Position(NamedTuple):
 
     changed_in: CallId | None = None  # The latest call that may have changed its state.
     keys: frozenset[str] = frozenset()  # Of the objects that it has.
-    links: frozenset[str] = frozenset()
+    links: frozenset[str] = frozenset()  # Those that it has joined, or has tried to join again.
 
 
 class Entry(NamedTuple):
@@ -97,7 +97,7 @@ class Step(NamedTuple):
 
 
 class RestorePlan(NamedTuple):
-    links: Sequence[Task]  # These join links again.
+    links: Mapping[str, Task]  # By name: the call that joins each again.
     objects: Mapping[str, Task | None]  # In the order of spawning, each with its constructor's task if that is to run.
     layout: Geometry  # The snapshot's.
     sources: Mapping[int, Source]  # By rank there: this rank's own, or all if the layout has changed.

@@ -13,6 +13,7 @@ from ray import serve
 from raypar.cluster import placement
 from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
+from raypar.rank.marks import stateful_of
 from raypar.serve.host import Blueprint
 from raypar.serve.replica import Replica, replica_for
 from raypar.world.launch import options_for
@@ -30,6 +31,8 @@ WORLD_OPTIONS = (
     "start_timeout",
     "seed",
     "env",
+    "on_death",
+    "spares",
 )
 # Serve's defaults would starve batches, queue without limit, and take half a minute to replace a replica.
 DEFAULTS = MappingProxyType({"max_ongoing_requests": 64, "max_queued_requests": 256, "health_check_period_s": 1.0})
@@ -40,11 +43,11 @@ def deployment(layout: Layout | str, **options: Any) -> Callable[[type], serve.D
 
     Takes the options of `serve.deployment`, and these of `launch`: `device`, `collectives`, `channel`,
     `collective_timeout`, `cpus_per_rank`, `gpus_per_rank`, `ranks_per_gpu`, `resources`, `accelerator_type`,
-    `start_timeout`, `seed`, `env`.
+    `start_timeout`, `seed`, `env`, `on_death`, `spares`. For a stateful class, `on_death` is "replace" by default.
     """
     if inspect.isclass(layout):
         raise UsageError('deployment needs a layout: write @raypar.serve.deployment("tp=2").')
-    blueprint, rest = blueprint_for(layout, options)
+    blueprint_for(layout, {"on_death": "replace", **options})
 
     def decorate(kind: type) -> serve.Deployment:
         if not inspect.isclass(kind) or hasattr(kind, "_set_asgi_app"):
@@ -52,6 +55,9 @@ def deployment(layout: Layout | str, **options: Any) -> Callable[[type], serve.D
                 "raypar.serve.deployment takes a plain class, to build on every rank. "
                 "Put an ingress in a deployment of its own, and give it this one's handle."
             )
+        blueprint, rest = blueprint_for(layout, {"on_death": "replace" if stateful_of(kind) else "raise", **options})
+        if blueprint.options["on_death"] != "raise" and not stateful_of(kind):
+            raise UsageError(f"With on_death, {kind.__name__} must outlive its ranks. Mark it with @raypar.stateful().")
         return deploy(replica_for(kind, blueprint), rest)
 
     return decorate

@@ -49,6 +49,7 @@ class Host:
             raise
         self.meters = Meters()
         self._patience = getattr(context._deployment_config, "health_check_timeout_s", HEALTH_TIMEOUT_SECONDS) / 3
+        self._heals = self.world._session.options.heals
         self._lost: RayparError | None = None
 
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,13 +89,19 @@ class Host:
             meters.requests -= 1
             meters.latencies.append((method, outcome, time.monotonic() - began))
 
-    async def check(self) -> None:
-        """Ranks answer from a thread of their own, so a long request passes and a frozen process does not."""
+    async def check(self) -> bool:
+        """Ranks answer from a thread of their own, so a long request passes and a frozen process does not.
+
+        Returns False while the world is healing, which may take longer than Serve waits.
+        """
         self.meters.report()
         if self._lost is None:
+            checking = asyncio.to_thread(self.world._session.client.check, self._patience, self._heals)
             try:
-                await asyncio.to_thread(self.world.check, self._patience)
-                return
+                await asyncio.wait_for(checking, 2 * self._patience if self._heals else None)
+                return True
+            except TimeoutError:
+                return False
             except RayparError as error:
                 self._lose(error)
                 await self.close()  # This fails every request in flight.
@@ -108,7 +115,7 @@ class Host:
         return vars(self.handle).get(name) or self.handle.__getattr__(name)  # `getattr` would miss "__call__".
 
     def _noted(self, error: RayparError) -> RayparError:
-        if isinstance(error, LOST):
+        if isinstance(error, WorldClosed if self._heals else LOST):  # If healing fails, the next check finds out.
             return self._lose(error)
         self.meters.recoveries += isinstance(error, RankError | CollectiveMismatch | RankTimeout)
         return error

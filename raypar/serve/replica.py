@@ -41,9 +41,8 @@ def replica_for(kind: type, blueprint: Blueprint) -> type[Replica]:
         self._batchers = {}
 
     async def check_health(self: Any) -> None:
-        await self._host.check()
         # The user's check is a call, and would wait behind a long request.
-        if own_check is not None and not self._host.meters.requests:
+        if await self._host.check() and own_check is not None and not self._host.meters.requests:
             await self._host.call("check_health")
 
     public = {name: each for name, each in methods.items() if name == "__call__" or not name.startswith("_")}

@@ -125,9 +125,10 @@ class Executor:
 
     def position(self) -> Position:
         keys = self._objects.keys()
+        links = frozenset(self.groups.links)
         if (transactions := self._transactions) is None:
-            return Position(None, keys, frozenset(self.groups.links))
-        return Position(transactions.changed_in, keys - transactions.lacks(), frozenset(self.groups.links))
+            return Position(None, keys, links)
+        return Position(transactions.changed_in, keys - transactions.lacks(), links | transactions.links_tried)
 
     def failure_of(self, call: CallId | None) -> Failure | None:
         failure = self._failure

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import secrets
+import socket
 from typing import Any
 
 from raypar.errors import UsageError
@@ -52,6 +53,7 @@ def _join(
     from raypar.comm.records import digest
     from raypar.comm.store import open_store
 
+    socket.create_connection(address, timeout=10).close()  # If it is gone, torch would go on trying.
     groups: Any = current()._process.groups
     store = dist.PrefixStore(f"raypar/link/{digest(secret.hex()):x}", open_store(*address, None, timeout=10))
     site = dataclasses.replace(groups.fabric.site, rank=first + current().rank, secret=secret, store=store, known={})

@@ -91,11 +91,12 @@ def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_
     with subprocess.Popen(command, env=this_ray(), stdout=subprocess.PIPE, text=True) as first:
         for line in first.stdout:
             lines.append(line)
-            if line.startswith("step 3 ") and "Restarting" not in "".join(lines):
+            if line.startswith("step 3 "):
                 os.kill(int(re.search(r"pids \[(\d+)", "".join(lines))[1]), signal.SIGKILL)
     assert first.returncode == 0 and re.search(
-        r"(?s)died.*Starting after step [2468] .*step 12 .*Largest", "".join(lines)
+        r"(?s)death: Rank 0.*replacement: Rank 0 .*step 12 .*Largest", "".join(lines)
     )
+    assert re.findall(r"step (\d+) loss", "".join(lines)) == [str(step) for step in range(1, 13)]
 
     second = python(*job, "--layout", "dp=2", "--steps", "14", env=this_ray())
     assert second.returncode == 0 and re.findall(r"step (\d+)", second.stdout) == ["12", "13", "14"], second.stderr

@@ -188,6 +188,29 @@ def test_a_lost_rank_fails_requests_in_flight_and_its_replica_is_replaced(adder,
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_a_stateful_deployment_heals_in_place_and_its_requests_wait(address, fault):
+    lasting = raypar.stateful("offset")(type("Lasting", (Adder,), {}))
+    deployed = raypar.serve.deployment("dp=2", spares=1, health_check_timeout_s=6, graceful_shutdown_wait_loop_s=0.1)(
+        lasting
+    )
+    handle = serve.run(deployed.options(user_config={"more": 1}).bind(1), name="lasting", route_prefix=None)
+    try:
+        old = handle.pid.remote().result()
+        counted = handle.options(stream=True).count.remote(50)
+        first = next(counted)
+        in_flight = [handle.remote(number) for number in range(10)]
+        os.kill(old[1], fault)
+        assert [first, *counted] == list(range(50))
+        assert [int(each.result(timeout_s=90)["total"]) for each in in_flight] == [2 * (2 + n) for n in range(10)]
+        new = handle.pid.remote().result()
+        assert new[0] == old[0] and new[1] != old[1]
+    finally:
+        serve.delete("lasting")
+    eventually(lambda: not worlds("lasting") and not reservations("lasting"))
+
+
+@pytest.mark.long
 def test_scaling_from_and_to_zero_updates_and_a_killed_replica_add_and_free_whole_worlds(address):
     scaling = {"min_replicas": 0, "downscale_delay_s": 3, "metrics_interval_s": 0.2, "look_back_period_s": 0.5}
     chosen = raypar.serve.deployment("tp=1", graceful_shutdown_wait_loop_s=0.1, resources={"token": 3})(Adder)

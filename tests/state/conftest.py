@@ -1,6 +1,15 @@
+import gc
+
 import pytest
 
 from tests.state.training import Faults
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_objects():
+    """A caught error's traceback keeps a test's handles, and a world restores and resizes all its stateful objects."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture

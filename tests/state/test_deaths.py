@@ -82,11 +82,11 @@ def test_kills_at_every_point(local_ray, faults, layout):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::raypar.SlowRankWarning")
-@pytest.mark.parametrize("fault", ["fork and kill", "freeze"])
-def test_a_rank_that_does_not_plainly_die(pair, faults, fault):
+@pytest.mark.parametrize(("fault", "words"), [("fork and kill", "forked child"), ("freeze", "no sign of life")])
+def test_a_rank_that_does_not_plainly_die(pair, faults, fault, words):
     began = time.monotonic()
     train_through(pair, faults, [("backward", 1, fault)])
-    assert time.monotonic() - began < 55  # The forked child lives for 60 s.
+    assert time.monotonic() - began < 55 and words in pair.events[-2].description  # The child lives for 60 s.
 
 
 @pytest.mark.long

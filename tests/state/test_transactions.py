@@ -1,7 +1,6 @@
 """A call on a stateful object changes all ranks' state or none. No process dies here."""
 
 import copy
-import gc
 import random
 import threading
 import time
@@ -270,7 +269,6 @@ def test_frozen_weights_are_stored_once_and_a_dropped_object_is_freed(world):
             world, lambda it: it._world.record.ledger.snapshot and it._world.record.ledger.snapshot.parts[0].chunks
         )
 
-    gc.collect()
     adapted = world.spawn(Adapted)
     first = chunks()
     adapted.step()

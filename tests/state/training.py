@@ -164,7 +164,7 @@ def assert_same_bits(found, expected):
 def in_one_process(steps):
     """The losses and weights of the same training with dropout off."""
     torch.manual_seed(0)
-    model = torch.nn.Sequential(*(Block(0.0, SimpleNamespace(reach=id)) for _ in range(3)))
+    model = torch.nn.Sequential(*(Block(0.0, SimpleNamespace(reach=lambda point: None)) for _ in range(3)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     found = []

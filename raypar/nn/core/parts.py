@@ -46,7 +46,8 @@ def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:
 
 
 def _memories(value: Any) -> set[int | None]:
-    return {_memory(each) for each in _tensors(value)} - {None}
+    with torch._C.DisableTorchFunction():  # This needs no values, so weights that are `unread` may stay so.
+        return {_memory(each) for each in _tensors(value)} - {None}
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -115,14 +115,10 @@ class Attributes:
         return [each for named in self.parameters.values() for each in named.values() if not each.requires_grad]
 
     def growth(self) -> int:
-        """About how many bytes of gradients and of Adam's averages the first step will add."""
-        total = 0
-        for optimizer in self.optimizers.values():
-            updater = getattr(optimizer, "inner", optimizer)
-            total += sum(local_part(each).nbytes for each in _parameters_of(optimizer) if each.grad is None)
-            if "betas" in updater.defaults and not updater.state:
-                total += 2 * sum(local_part(each).nbytes for each in _parameters_of(updater))
-        return total
+        """The bytes that the first step will add, in Adam's two averages."""
+        updaters = (getattr(each, "inner", each) for each in self.optimizers.values())
+        unstepped = (each for each in updaters if "betas" in each.defaults and not each.state)
+        return 2 * sum(local_part(each).nbytes for updater in unstepped for each in _parameters_of(updater))
 
     def _read_module(self, path: str) -> tuple[dict[str, Any], dict[str, tuple[Tensor | None, bool]]]:
         state = self.modules[path].state_dict()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 from collections.abc import Callable, Hashable, Mapping
@@ -31,6 +32,7 @@ class Transactions:
     ) -> None:
         """`contexts` are by layout, and the first is the world's own."""
         self.changed_in: CallId | None = None
+        self.links_tried: set[str] = set()
         self._objects = objects
         self._contexts = contexts
         self._me = next(iter(contexts.values()))
@@ -94,8 +96,10 @@ class Transactions:
             while self._streams:
                 self._objects.drop(self._streams.pop(), collect=False)
             self._release({key for key in self._stateful if plan.objects.get(key, True)})
-            for task in plan.links:
-                perform(task)
+            for name, task in plan.links.items():
+                self.links_tried.add(name)
+                with contextlib.suppress(OSError, RuntimeError):  # Its store may have closed with the other world.
+                    perform(task)
             if plan.objects:
                 self._load(plan, perform)
             for step in plan.steps:

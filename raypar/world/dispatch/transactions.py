@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import time
@@ -53,10 +54,7 @@ class Transactions:
     def run(self, job: Job, tick: Tick = no_tick) -> list[Reply]:
         deaths = self._upkeep_deaths = 0
         while True:
-            lease = self._catch_up(tick)
-            tasks = job.tasks.under(self._leased)
-            if lease.gone and not isinstance(tasks[0].action, Drop) and (lost := job.objects & lease.gone.keys()):
-                raise lease.gone[min(lost)].with_traceback(None)
+            tasks = self._tasks_of(job, tick)
             self._uncommitted = True
             try:
                 finished = self._runner.run(tasks, tick, job.sink)
@@ -91,9 +89,24 @@ class Transactions:
                     return
             except (RankError, UsageError) as error:
                 self._catch_up(no_tick)
-                error.add_note(f"The world goes on as {self.shape.text}.")
+                error.__notes__ = [f"The world could not become {layout}, and goes on as {self.shape.text}."]
                 raise
         raise RayparError(f"The world is still {self.shape.text}: each try at {layout} was cut short by a failure.")
+
+    def _tasks_of(self, job: Job, tick: Tick) -> Sequence[Task]:
+        """Under a lease with no upkeep due. An old lease may be over, so only a new one is reason to refuse a call."""
+        earlier = self._lease
+        lease = self._catch_up(tick)
+        try:
+            tasks = job.tasks.under(self._leased)
+            if lease.gone and not isinstance(tasks[0].action, Drop) and (lost := job.objects & lease.gone.keys()):
+                raise copy.copy(lease.gone[min(lost)])
+        except (RankDied, UsageError):
+            if lease is not earlier:
+                raise
+            self._runner.release()
+            return self._tasks_of(job, tick)
+        return tasks
 
     def _catch_up(self, tick: Tick) -> Lease:
         """Hold a lease under which no upkeep is due."""

@@ -1,0 +1,107 @@
+"""Whole nodes that die, drain and come back. They are Ray nodes on this one machine, and each has room for two ranks."""
+
+import pytest
+import ray
+import torch
+from ray.cluster_utils import Cluster
+from ray.core.generated import autoscaler_pb2
+
+import raypar
+from tests.helpers import eventually
+from tests.state.training import (
+    Trainer,
+    assert_one_processes_weights,
+    assert_same_bits,
+    batch_of,
+    in_one_process,
+    losses,
+    unbroken,
+)
+
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::raypar.PlacementWarning")]
+
+
+@pytest.fixture
+def cluster(shared):
+    shared.stop()
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    try:
+        grow(cluster)
+        grow(cluster)
+        ray.init(cluster.address, log_to_driver=False)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def grow(cluster):
+    cluster.add_node(num_cpus=2, object_store_memory=200 << 20)
+
+
+def kill_node_of(cluster, rank):
+    (node,) = (each for each in cluster.worker_nodes if each.node_id == rank.node_id)
+    cluster.remove_node(node, allow_graceful=False)
+
+
+def free_cpus():
+    return ray.available_resources().get("CPU", 0)
+
+
+def test_two_nodes_die_one_after_the_other_and_a_third_is_drained(cluster, faults):
+    with raypar.launch("tp=2,pp=2", device="cpu", on_death="replace") as world:
+        expected, weights = unbroken(world, faults, 16)
+        trainer = world.spawn(Trainer, faults)
+        found = losses(trainer, range(4))
+        for first in (0, 2):
+            before = world.ranks
+            kill_node_of(cluster, before[first])
+            queued = trainer.step.submit(batch_of(5 + 2 * first - 1))
+            grow(cluster)  # Until now there was no room.
+            found += [queued.result(200)[0], *([trainer.evaluate(batch_of(-4))[0]] if first == 0 else [])]
+            found += losses(trainer, range(5 + 2 * first, 8 + 2 * first))
+            assert [old.pid == new.pid for old, new in zip(before, world.ranks, strict=True)] == [first == 2] * 2 + [
+                first == 0
+            ] * 2
+        grow(cluster)
+        leaving = world.ranks[0].node_id
+        deaths = sum(each.kind == "death" for each in world.events)
+        reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION
+        assert ray._raylet.GcsClient(address=cluster.address).drain_node(leaving, reason, b"spot", 2**62)[0]
+        eventually(lambda: world.run(int) and all(each.node_id != leaving for each in world.ranks), 120)
+        found += losses(trainer, range(12, 16))
+        assert sum(each.kind == "death" for each in world.events) == deaths and "draining" in str(world.events[-1])
+        assert_same_bits((found, trainer.weights()), (expected, weights))
+
+
+def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults):
+    class Seldom(Trainer):
+        pass
+
+    with raypar.launch("tp=2,dp=2", device="cpu", on_death="shrink") as world:
+        trainer = world.spawn(raypar.stateful(every=100)(Seldom), faults, dropout=0.0)
+        found = [trainer.step(batch_of(step))[0] for step in range(3)]
+        kill_node_of(cluster, world.ranks[0])
+        found += [trainer.step(batch_of(step))[0] for step in range(3, 6)]
+        assert world.layout == raypar.Layout(tp=2)
+        grow(cluster)
+        eventually(lambda: world.run(int) and world.layout.dp == 2, 120)
+        found += [trainer.step(batch_of(step))[0] for step in range(6, 9)]
+        expected, weights = in_one_process(9)
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+        assert_one_processes_weights(world, trainer, weights)
+        assert [each.kind for each in world.events] == ["death", "death", "resize", "resize"]
+
+
+@pytest.mark.parametrize("on_death", ["raise", "replace"])
+def test_a_smaller_world_frees_its_room_and_a_larger_one_must_fit(cluster, faults, on_death):
+    with raypar.launch("dp=3", device="cpu", on_death=on_death) as world:
+        trainer = world.spawn(Trainer, faults, dropout=0.0)
+        found = [trainer.step(batch_of(0))[0]]
+        with pytest.raises(raypar.PlacementError, match="no room for dp=5"):
+            world.resize("dp=5")
+        world.resize("dp=1")
+        eventually(lambda: free_cpus() == 3)
+        found += [trainer.step(batch_of(step))[0] for step in (1, 2)]
+        torch.testing.assert_close(found, in_one_process(3)[0], rtol=1e-5, atol=0)
+    eventually(lambda: free_cpus() == 4)
