@@ -54,6 +54,7 @@ bench: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos --faults 1000 $(ARGS)
+	$(BIN)/python -m tests.state.chaos --faults 10000 $(ARGS)
 
 load: $(READY)
 	$(BIN)/python -m tests.load $(ARGS)

@@ -19,6 +19,7 @@ NAMES = (
     "calls",
     "models",
     "training",
+    "state",
     "serving",
 )
 

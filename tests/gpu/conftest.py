@@ -5,7 +5,7 @@ import pytest
 from tests.gpu.worlds import GPUS, Worlds
 
 SECONDS = 120
-ORDER = ("failures", "collectives", "models", "jobs", "standin")  # The most telling first.
+ORDER = ("failures", "collectives", "state", "models", "jobs", "standin")  # The most telling first.
 collect_ignore = ["test_standin.py"] if GPUS else []
 
 

@@ -16,6 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import raypar
 from tests import models
 from tests.helpers import another_caller, beyond_the_sample, eventually
+from tests.state import chaos
 from tests.state.training import Trainer, assert_same_bits, batch_of, losses, unbroken
 
 
@@ -232,7 +233,7 @@ def test_state_that_cannot_be_kept_is_refused(world, faults):
             type("Marked", (), {"__init__": lambda self: vars(self).update(lock=threading.Lock())})
         )
 
-    with pytest.raises(raypar.RankError, match="sets no such attribute. Did you mean 'lock'"):
+    with pytest.raises(raypar.RankError, match=r"sets no such attribute\. Did you mean 'lock'"):
         world.spawn(marked("lokc"))
     with pytest.raises(raypar.UsageError, match=r"Marked\.lock is marked as state, but cannot be pickled"):
         world.spawn(marked("lock"))
@@ -289,3 +290,8 @@ def ask(world, question):
 def test_a_wrong_mark_is_refused(bad):
     with pytest.raises(raypar.UsageError):
         bad()
+
+
+def test_a_short_chaos_run(world, faults, long):
+    count = 200 if long else 15
+    assert sum(chaos.run(world, faults, count, deaths=0, seed=1)[0].values()) == count

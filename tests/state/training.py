@@ -14,8 +14,6 @@ import raypar
 from raypar import nn
 from raypar.nn.core.inventory import inventory
 
-POINTS = ("forward", "backward", "step", "snapshot", "replay", "constructor")
-
 
 class Injected(Exception):
     pass

@@ -19,7 +19,7 @@ _WITHOUT_VALUES = frozenset(
     (
         *("__get__", "__set__", "__len__", "__hash__", "_has_compatible_shallow_copy_type", "detach", "narrow"),
         *("dim", "element_size", "is_complex", "is_contiguous", "is_floating_point", "numel", "size", "stride"),
-        *("empty_like", "zeros_like", "register_hook", "requires_grad_"),
+        *("empty_like", "zeros_like", "new_empty", "new_zeros", "register_hook", "requires_grad_"),
     )
 )
 _MAY_COPY = ("to", "contiguous", "float")
