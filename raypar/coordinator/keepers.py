@@ -46,6 +46,7 @@ class Keepers:
         self._here: str = ray.get_runtime_context().get_node_id()
         self._backup: Actor[Keeper] | None = None  # The keeper whose copy is up to date.
         self._backing_up = asyncio.Lock()
+        self._started: dict[str, asyncio.Future[None]] = {}  # By node.
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def take_over(self) -> Record | None:
@@ -85,7 +86,7 @@ class Keepers:
             self._watch(node, factory.remote())
         keeper = self.by_node[node]
         try:
-            await asyncio.wait_for(actors.call(keeper, Keeper.serve, [self._never]), self._options.start_timeout)
+            await asyncio.wait_for(asyncio.shield(self._started[node]), self._options.start_timeout)
         except (TimeoutError, ray.exceptions.RayError) as error:
             self._lose(node, keeper)
             raise RayparError(
@@ -124,7 +125,7 @@ class Keepers:
             self._lose(node, keeper)
 
         self.by_node[node] = keeper
-        actors.call(keeper, Keeper.serve, [self._never])
+        self._started[node] = asyncio.wrap_future(actors.call(keeper, Keeper.serve, [self._never]).future())
         self._watchers.add(task := asyncio.create_task(watch()))
         task.add_done_callback(self._watchers.discard)
 
