@@ -104,8 +104,7 @@ class Coordinator:
         self._world.record.owner = owner
         self._world.record.is_launchers = is_launcher
         self._begin(None)
-        await self._running()
-        return await self.summary()
+        return await self._started()
 
     @request
     async def restart(self) -> Summary:
@@ -114,8 +113,7 @@ class Coordinator:
             raise self._world.closed()
         self._world.note("restart", (), "restart() was called.")
         self._world.start()
-        await self._running()
-        return await self.summary()
+        return await self._started()
 
     @request
     async def resize(self, layout: Geometry) -> None:
@@ -339,6 +337,15 @@ class Coordinator:
         self._set_up.set()
         if self._options.heals:
             self._moves.watch()
+
+    async def _started(self) -> Summary:
+        try:
+            await self._running()
+        except RayparError:
+            if isinstance(phase := self._world.phase, StartFailed) and isinstance(phase.cause, RayparError):
+                raise phase.cause from None
+            raise
+        return await self.summary()
 
     async def _running(self) -> Running:
         await self._set_up.wait()

@@ -163,7 +163,7 @@ class Commits:
         record = self._record
         links = {name: record.links[name][rank] for name in self._missing_links()}
         if (snapshot := self._ledger.snapshot) is None:
-            return RestorePlan(links, {}, record.layout, {}, (), ())
+            return RestorePlan(links, {}, (), record.layout, {}, (), ())
         to_build = {key for key in ledger.with_needs(self._missing(), snapshot.recipes) if self._is_missing(key)}
         objects = {
             key: each.task_for(rank, record.layout) if key in to_build else None
@@ -172,7 +172,9 @@ class Commits:
         sources = {rank: self._sources[rank]} if snapshot.layout == record.layout else dict(enumerate(self._sources))
         living = {key for key, each in record.registry.recipes.items() if not each.dropped} - record.gone.keys()
         drop = to_build - snapshot.keys - living
-        return RestorePlan(links, objects, snapshot.layout, sources, self._ledger.steps(rank, record.layout), drop)
+        arguments = {each for key in to_build for each in snapshot.recipes[key].needs}
+        steps = self._ledger.steps(rank, record.layout)
+        return RestorePlan(links, objects, arguments, snapshot.layout, sources, steps, drop)
 
     def _snapshot_if_owed(self) -> Upkeep | None:
         snapshot = self._ledger.snapshot

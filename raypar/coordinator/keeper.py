@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -19,6 +19,7 @@ from raypar.protocol.leases import Event
 from raypar.protocol.refs import Ref
 from raypar.protocol.registry import Registry
 from raypar.protocol.state import Chunk, Entry
+from raypar.rpc import actors
 
 ORPHAN_SECONDS = 3600.0  # After its coordinator's death, a keeper waits this long for another.
 
@@ -39,9 +40,14 @@ class Record:
     is_launchers: bool = True  # Whether that owner is the process that launched the world.
 
 
+class _Kept(NamedTuple):
+    view: Chunk
+    own: Ref[Chunk] | None  # If this actor owns the object.
+
+
 class Keeper:
     def __init__(self) -> None:
-        self._chunks: dict[str, Chunk] = {}
+        self._chunks: dict[str, _Kept] = {}
         self._record: Record | None = None
         self._watch: asyncio.Task[None] | None = None
         self._store: Any = None
@@ -55,18 +61,25 @@ class Keeper:
     async def forever(self) -> None:
         await asyncio.Event().wait()
 
-    async def keep(self, name: str, chunk: Chunk) -> None:
-        self._chunks.setdefault(name, chunk)
+    async def keep(self, chunks: Mapping[str, Ref[Chunk]]) -> None:
+        """A view of an object keeps its memory on this node, even after the rank that owns it has died."""
+        for name in chunks.keys() - self._chunks.keys():
+            self._chunks[name] = _Kept(await chunks[name], None)
 
-    async def fetch(self, name: str) -> Chunk:
-        return self._chunks[name]
+    async def lend(self, names: Collection[str]) -> dict[str, Ref[Chunk]]:
+        """An object cannot be fetched once its owner has died, so this actor takes a copy of its own in its place."""
+        refs = {}
+        for name in names:
+            refs[name] = ref = self._chunks[name].own or actors.put(self._chunks[name].view)
+            self._chunks[name] = _Kept(await ref, ref)
+        return refs
 
     async def keep_only(self, names: Collection[str]) -> set[str]:
         """Returns those of them that it has."""
         self._chunks = {name: chunk for name, chunk in self._chunks.items() if name in names}
         return set(self._chunks)
 
-    async def back_up(self, record: Record) -> None:
+    async def back_up(self, record: Record | None) -> None:
         self._record = record
 
     async def log(self, entry: Entry) -> None:

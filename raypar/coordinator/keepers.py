@@ -54,7 +54,13 @@ class Keepers:
         for node, keeper in (await asyncio.to_thread(keeping.keepers_of, self._options.identity)).items():
             self._watch(node, keeper)
         records = await asyncio.gather(*(_answer(actors.call(each, Keeper.record)) for each in self.by_node.values()))
-        return next(filter(None, records), None)
+        if record := next(filter(None, records), None):
+            await self.back_up(record)
+            for node in self.by_node.keys() - {
+                self._here
+            }:  # No older copy may be left for a later coordinator to find.
+                actors.call(self.by_node[node], Keeper.back_up, None)
+        return record
 
     async def homes(self, of_ranks: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, Homes]:
         """By the node of the ranks, which `of_ranks` lists: that node, and one other if the world has another."""

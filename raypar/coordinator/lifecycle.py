@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import logging
+import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -55,7 +56,8 @@ class Running:
 
 @dataclass(frozen=True)
 class StartFailed:
-    error: RayparError
+    error: RayparError  # For later calls.
+    cause: Exception
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ class Lifecycle:
         else:
             self._lose_objects(why)
         self._begin(Status.HEALING if why else Status.STARTING, why or _restarted(), self._start_anew)
+        self.ended = self.ended._replace(at=math.inf)  # Until the old ranks are gone, a call may yet run on them.
 
     def move(self, layout: Geometry, reason: str) -> None:
         """To another layout, or with the same one off the nodes that are draining. No call may be running."""
@@ -168,7 +171,7 @@ class Lifecycle:
                 log.exception("World %r could not start", self._options.name)
                 await self._dissolve(keep=False)
                 await self.pool.empty()
-                self.phase = StartFailed(_without_ranks(error, why if status is Status.HEALING else None))
+                self.phase = StartFailed(_without_ranks(error, why if status is Status.HEALING else None), error)
 
         earlier = self._change
         self._retire(Starting(status), why)

@@ -178,7 +178,7 @@ class Supervisor:
         if silent and not isinstance(found, diagnosis.Mismatch):
             # A lost connection is never the root cause, and torch's own groups report one as the program's error.
             # A peer has probably died, which Ray is about to notice.
-            if not any(each.own for each in found.values()):
+            if self._options.heals or not any(each.own for each in found.values()):
                 await self.group.ask(Ping(), min(self._options.collective_timeout, 60.0), silent)
             elif not self._options.recover:
                 await self.group.ask(Ping(), 2.0, silent)

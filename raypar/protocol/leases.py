@@ -74,7 +74,10 @@ class Status(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened to a world's ranks. `time` is as from `time.time()`."""
+    """Something that happened to a world's `ranks`, with a `description`, at a `time` as from `time.time()`.
+
+    Its `kind` is "death", "replacement", "resize" or "restart". The coordinator's death has no ranks.
+    """
 
     time: float
     kind: Literal["death", "replacement", "resize", "restart"]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Access, CallId, Task, Upkeep
-from raypar.protocol.refs import Actor
+from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.registry import Recipe
 
 Chunk = list[Any]  # Arrays of bytes.
@@ -62,16 +62,16 @@ class Part(NamedTuple):
     nodes: tuple[str, ...]  # Each of these nodes' keepers has them all.
     keys: frozenset[str]  # Of its objects.
     size: int  # Bytes.
-    seconds: float
+    seconds: float  # That the next may be expected to take.
     target: Geometry | None  # As in the plan.
 
 
 class KeepsChunks(Protocol):
     """A keeper, as workers see it."""
 
-    async def keep(self, name: str, chunk: Chunk) -> None: ...
+    async def keep(self, chunks: Mapping[str, Ref[Chunk]]) -> None: ...
 
-    async def fetch(self, name: str) -> Chunk: ...
+    async def lend(self, names: Collection[str]) -> dict[str, Ref[Chunk]]: ...
 
 
 class SnapshotPlan(NamedTuple):
@@ -99,6 +99,7 @@ class Step(NamedTuple):
 class RestorePlan(NamedTuple):
     links: Mapping[str, Task]  # By name: the call that joins each again.
     objects: Mapping[str, Task | None]  # In the order of spawning, each with its constructor's task if that is to run.
+    arguments: Collection[str]  # The objects that those constructors take.
     layout: Geometry  # The snapshot's.
     sources: Mapping[int, Source]  # By rank there: this rank's own, or all if the layout has changed.
     steps: Sequence[Step]

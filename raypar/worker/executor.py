@@ -17,7 +17,6 @@ from ray import cloudpickle
 from raypar.cluster import exiting
 from raypar.comm.records import Aborted
 from raypar.errors import UsageError, describe_exception, pickle_exception
-from raypar.layout.model import Layout
 from raypar.protocol.calls import (
     Argument,
     CallId,
@@ -51,6 +50,7 @@ from raypar.rows.batches import recut
 from raypar.rpc import codec
 from raypar.rpc.functions import FunctionLoader
 from raypar.sources import Origin, origin_of
+from raypar.worker.contexts import Contexts
 from raypar.worker.gate import Gate
 from raypar.worker.objects import Objects
 from raypar.worker.output import Capture
@@ -70,7 +70,7 @@ class Executor:
         self.device = root.device
         self.groups = root._process.groups
         self._process = root._process
-        self._contexts = {str(root._geometry): root}  # By layout.
+        self._contexts = Contexts(root)
         self._objects = Objects()
         self._functions = FunctionLoader()
         self._tracer = Tracer(self.groups.fabric)
@@ -171,7 +171,7 @@ class Executor:
 
     def _perform(self, task: Task) -> Any:
         """Everything under this frame may be interrupted."""
-        state.set_current(self._context(task.layout))
+        state.set_current(self._contexts[task.layout])
         match task.action:
             case Run(function):
                 value = self._call(function, task.arguments)
@@ -208,11 +208,6 @@ class Executor:
     def _perform_again(self, task: Task) -> None:
         self.groups.restore()
         self._perform(task)
-
-    def _context(self, layout: str) -> Rank:
-        if layout not in self._contexts:
-            self._contexts[layout] = Rank(self._process, Layout.parse(layout))
-        return self._contexts[layout]
 
     def _with_state(self) -> Transactions:
         """A rank with no stateful object need not import `nn`."""

@@ -20,7 +20,7 @@ from raypar.protocol.commands import Vitals
 from raypar.protocol.leases import Event
 from raypar.protocol.registry import Published
 from raypar.protocol.startup import RankInfo
-from raypar.rank.marks import Mark, mark_of, name_of
+from raypar.rank.marks import Mark, mark_of, name_of, stateful_of
 from raypar.world.calls import RemoteMethod, RemoteObject, Stream, drop_job
 from raypar.world.dispatch.call import Call, result_in
 from raypar.world.dispatch.job import Alike, Job
@@ -93,7 +93,10 @@ class World:
             methods, kind, stateful, recipe = session.dispatcher.run(job)
             session.remember(key, dataclasses.replace(recipe, stateful=stateful))
         except BaseException:
-            session.drop(key, drop_job(key, self._shape), may_be_known=True)  # Some ranks may have built theirs.
+            # Some ranks may have built theirs.
+            session.drop(
+                key, drop_job(key, self._shape, Access.WRITE if stateful_of(cls) else Access.NONE), may_be_known=True
+            )
             raise
         remote = RemoteObject(session, self._shape, call.name, key, kind)
         remote.own(drop_job(key, self._shape, Access.WRITE if stateful else Access.NONE))

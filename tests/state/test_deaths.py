@@ -51,6 +51,7 @@ def train_through(world, faults, *blows):
 
 def test_a_dead_rank_costs_one_call(pair, faults):
     unmarked = pair.spawn(list)
+    pair.with_layout("dp=2").run(lambda: raypar.current().generator("dp").seed())  # The new rank has no such view.
     began = time.time()
     train_through(pair, faults, [("step", 0)])
     death, replacement = pair.events[-2:]
@@ -122,6 +123,25 @@ def test_streams_and_others_handles_outlive_a_death(pair, faults, victim):
         if len(found) == 3:
             kill(victim(pair))
     assert found == expected and theirs.add() == other.get("counter").read() == [8, 8]
+
+
+@pytest.mark.long
+def test_objects_that_are_built_from_one_another_are_restored_together(pair):
+    @raypar.stateful("counter", "later", every=1)
+    class Pointer:
+        def __init__(self, counter, amounts):
+            self.counter, self.later, self.amount = counter, None, amounts[0]
+            counter.add(100)
+
+        def add(self):
+            return self.counter.add(self.amount), self.later.add()
+
+    first = pair.spawn(Counter)
+    pointer, second = pair.spawn(Pointer, first, pair.spawn(list, [5])), pair.spawn(Counter)
+    pair.run(setattr, pointer, "later", second)
+    assert pointer.add() == [(105, 1)] * 2
+    kill(pids(pair)[0])
+    assert pointer.add() == [(110, 2)] * 2 and (first.read(), second.read()) == ([110] * 2, [2] * 2)
 
 
 @pytest.mark.long

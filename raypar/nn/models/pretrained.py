@@ -168,7 +168,11 @@ def _skeleton(kind: Any, config: Any, **options: Any) -> Any:
     """Parameters take no memory. Buffers, which no file holds, are computed as usual."""
 
     def to_meta(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
-        return None if given is None or given.is_meta else nn.Parameter(given.to("meta"), given.requires_grad)
+        if given is None or given.is_meta:
+            return None
+        meta = nn.Parameter(given.to("meta"), given.requires_grad)
+        vars(meta)["_is_hf_initialized"] = True  # Drawing no values on the meta device takes long all the same.
+        return meta
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         return (kind.from_config if hasattr(kind, "from_config") else kind._from_config)(config, **options)

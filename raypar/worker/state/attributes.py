@@ -22,8 +22,9 @@ from raypar.worker.state.pickling import Borrowed, local_part
 
 
 class Attributes:
-    def __init__(self, instance: Any, mark: Stateful) -> None:
-        """`instance` has just been built."""
+    def __init__(self, instance: Any, mark: Stateful, peers: Mapping[str, Attributes]) -> None:
+        """`instance` has just been built. `peers` are all the rank's stateful objects, at any time, by key."""
+        self._peers = peers
         self.instance = instance
         self.name = type(instance).__name__
         self.names = mark.attributes
@@ -71,7 +72,8 @@ class Attributes:
 
     def references(self) -> dict[Hashable, Any]:
         """What the constructor makes again, by a name that holds in any process."""
-        found: dict[Hashable, Any] = dict[Hashable, Any](self.live) | {"": self.instance}
+        found: dict[Hashable, Any] = {("object", key): each.instance for key, each in self._peers.items()}
+        found.update(self.live.items())
         for path, module in self.modules.items():
             found |= {(path, "module", name): each for name, each in module.named_modules() if name}
             for name, each in self.parameters[path].items():

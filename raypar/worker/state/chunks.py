@@ -1,17 +1,19 @@
 """Moving a snapshot's bytes between a rank and the keepers, through Ray's object store.
 
-The rank copies each chunk into the store once. A keeper then holds a view of it, which keeps that memory, on the keeper's
-node, even after the rank that owns the object has died.
+The rank copies each chunk into the store once. A keeper on its node then shares that memory, and one on another node
+holds a copy.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import ray
 import torch
 from torch import Tensor
 
@@ -31,6 +33,7 @@ class Chunks:
 
     def __init__(self) -> None:
         self._refs: dict[str, Ref[Chunk]] = {}
+        self._requested: Ref[dict[str, Ref[Chunk]]] | None = None
 
     @classmethod
     @functools.cache
@@ -38,13 +41,14 @@ class Chunks:
         return cls()
 
     def store(
-        self, groups: Sequence[Sequence[torch.UntypedStorage]], keepers: Collection[Actor[KeepsChunks]]
+        self, groups: Sequence[Sequence[torch.UntypedStorage]], keepers: Sequence[Actor[KeepsChunks]]
     ) -> dict[torch.UntypedStorage, Place]:
         """No chunk mixes `groups`. One that has not changed is not stored again."""
         earlier: dict[tuple[int, ...], list[tuple[str, Chunk]]] = {}
         for name, ref in self._refs.items():
-            chunk = actors.get(ref)
-            earlier.setdefault(tuple(map(len, chunk)), []).append((name, chunk))
+            with contextlib.suppress(ray.exceptions.RayError):  # Its keeper may have died.
+                chunk = actors.get(ref)
+                earlier.setdefault(tuple(map(len, chunk)), []).append((name, chunk))
         refs, self._refs = self._refs, {}
         places: dict[torch.UntypedStorage, Place] = {}
         for storages in (each for group in groups for each in _packed(group)):
@@ -53,35 +57,37 @@ class Chunks:
             name = next((name for name, old in alike if all(map(_are_equal, old, chunk))), uuid.uuid4().hex)
             self._refs[name] = refs.get(name) or actors.put(chunk)
             places |= {storage: (name, position) for position, storage in enumerate(storages)}
-        self._send(list(self._refs), keepers)
+        _send(self._refs, keepers)
         return places
 
-    def store_index(self, index: bytes, keepers: Collection[Actor[KeepsChunks]]) -> str:
+    def store_index(self, index: bytes, keepers: Sequence[Actor[KeepsChunks]]) -> str:
         name = uuid.uuid4().hex
         self._refs[name] = actors.put([np.frombuffer(index, np.uint8)])
-        self._send([name], keepers)
+        _send({name: self._refs[name]}, keepers)
         return name
 
     def request(self, names: Collection[str], keeper: Actor[KeepsChunks]) -> None:
-        for name in names:
-            if name not in self._refs:
-                self._refs[name] = actors.call(keeper, KeepsChunks.fetch, name)
+        """Does not wait. All other chunks are let go."""
+        self._refs = {name: ref for name, ref in self._refs.items() if name in names}
+        missing = [name for name in names if name not in self._refs]
+        self._requested = actors.call(keeper, KeepsChunks.lend, missing) if missing else None
 
     def read(self, name: str, keeper: Actor[KeepsChunks]) -> Chunk:
-        self.request([name], keeper)
+        requested, self._requested = self._requested, None
         try:
+            if requested is not None:
+                self._refs |= actors.get(requested)
+            if name not in self._refs:
+                self._refs |= actors.get(actors.call(keeper, KeepsChunks.lend, [name]))
             return actors.get(self._refs[name])
-        except Exception:
-            self._refs.clear()  # They may all be requests to a keeper that has died.
+        except ray.exceptions.RayError:
+            self._refs.clear()  # They may all be from a keeper that has died.
             raise
 
-    def keep_only(self, names: Collection[str]) -> None:
-        self._refs = {name: ref for name, ref in self._refs.items() if name in names}
 
-    def _send(self, names: Sequence[str], keepers: Collection[Actor[KeepsChunks]]) -> None:
-        refs: Any = self._refs  # Ray gives the keeper a ref's value.
-        for sent in [actors.call(keeper, KeepsChunks.keep, name, refs[name]) for name in names for keeper in keepers]:
-            actors.get(sent)
+def _send(refs: dict[str, Ref[Chunk]], keepers: Sequence[Actor[KeepsChunks]]) -> None:
+    for sent in [actors.call(each, KeepsChunks.keep, refs) for each in keepers]:
+        actors.get(sent)
 
 
 def _packed(storages: Sequence[torch.UntypedStorage]) -> Iterator[list[torch.UntypedStorage]]:

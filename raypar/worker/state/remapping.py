@@ -107,7 +107,6 @@ class Merged:
         """Fill the modules and optimizers. `source` is the old rank that the rest of the state is to come from."""
         if attributes.shapes != self._descriptions[source].shapes:
             raise UsageError(f"{self._refusal} it has a tensor outside any module whose shape depends on the layout.")
-        attributes.make_room()
         for path, state in _states(attributes):
             forms = self._forms[path]
             small: defaultdict[str, dict[str, Any]] = defaultdict(dict)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import pickle
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from raypar.errors import UsageError, describe_exception
 from raypar.nn.core import ops
-from raypar.protocol.state import Part, SnapshotPlan, Source
+from raypar.protocol.state import Chunk, Part, RestorePlan, SnapshotPlan, Source
 from raypar.rank.context import Rank
 from raypar.wording import amount_of_bytes
 from raypar.worker.state import remapping
@@ -44,49 +44,64 @@ def take(objects: Mapping[str, Attributes], ambient: bytes, plan: SnapshotPlan, 
     frozen = {local_part(tensor).untyped_storage() for each in objects.values() for tensor in each.frozen()}
     groups = [[each for each in writer.storages if (each in frozen) is is_frozen] for is_frozen in (True, False)]
     fixed, changing = (sum(each.nbytes() for each in group) for group in groups)
-    _require_room(fixed, changing + sum(each.growth() for each in objects.values()), plan.room)
-    places = chunks.store(groups, plan.keepers.values())
+    growth = sum(each.growth() for each in objects.values())
+    _require_room(fixed, changing + growth, plan.room)
+    keepers = list(plan.keepers.values())
+    places = chunks.store(groups, keepers)
     index = pickle.dumps(_Index(saved, ambient, [places[each] for each in writer.storages]))
-    name = chunks.store_index(index, plan.keepers.values())
+    name = chunks.store_index(index, keepers)
     names = frozenset([name, *(chunk for chunk, _ in places.values())])
     size = fixed + changing + len(index)
-    return Part(name, names, tuple(plan.keepers), frozenset(objects), size, time.monotonic() - began, plan.target)
+    seconds = (time.monotonic() - began) * (size + growth) / size
+    return Part(name, names, tuple(plan.keepers), frozenset(objects), size, seconds, plan.target)
 
 
-class Opened:
-    """One rank's part of a snapshot. Its chunks are fetched as they are needed."""
+class Restoring:
+    """A snapshot, as one rank reads it: its own part, or under another layout what it needs of all parts."""
 
-    def __init__(self, source: Source, chunks: Chunks, device: torch.device) -> None:
-        self._source = source
-        self._chunks = chunks
-        self._index: _Index = pickle.loads(chunks.read(source.contents, source.keeper)[0])
-        self._read: dict[str, list[object]] = {}
-        self.ambient = self._index.ambient
-        self.reader = Reader(self._bytes_of, device)
-
-    def fetch_all(self) -> None:
-        """Does not wait. Any other snapshot's chunks are let go."""
-        names = {chunk for chunk, _ in self._index.places}
-        self._chunks.keep_only({self._source.contents, *names})
-        self._chunks.request(names, self._source.keeper)
-
-    def has(self, key: str) -> bool:
-        return key in self._index.objects
-
-    def description(self, key: str) -> remapping.Description:
-        description = self._index.objects[key].description
-        assert description is not None
-        return description
+    def __init__(self, plan: RestorePlan, chunks: Chunks, me: Rank) -> None:
+        counterpart = remapping.counterpart(me.rank, me._geometry, plan.layout)
+        self.parts = {rank: _Opened(each, chunks, me.device) for rank, each in plan.sources.items()}
+        self.has_own_part = counterpart is not None and me.coords.dp < plan.layout.dp
+        self._source = counterpart or 0
+        self.own = self.parts[self._source]
+        self._me = me
+        self._old = None if plan.layout == me._geometry._plain() else plan.layout
+        if self._old is None:
+            self.own.request_all()
 
     def load_sharded(self, key: str, attributes: Attributes) -> None:
         attributes.make_room()
-        attributes.write_sharded(self.reader.loads(self._index.objects[key].sharded, attributes.references()))
+        if self._old is None:
+            attributes.write_sharded(self.own.reader().loads(self.own.objects[key].sharded, attributes.references()))
+            return
+        descriptions: list[Any] = [each.objects[key].description for each in self.parts.values()]
+        merged = remapping.Merged(descriptions, self._old, self._me._geometry)
+        merged.load(attributes, [each.reader() for each in self.parts.values()], self._me, self._source)
 
     def load_rest(self, key: str, attributes: Attributes) -> None:
-        attributes.write_rest(self.reader.loads(self._index.objects[key].rest, attributes.references()))
+        attributes.write_rest(self.own.reader().loads(self.own.objects[key].rest, attributes.references()))
+
+
+class _Opened:
+    """One rank's part. Its chunks are fetched as they are needed."""
+
+    def __init__(self, source: Source, chunks: Chunks, device: torch.device) -> None:
+        index: _Index = pickle.loads(chunks.read(source.contents, source.keeper)[0])
+        self.objects, self.ambient, self._places = index
+        self._source = source
+        self._chunks = chunks
+        self._device = device
+        self._read: dict[str, Chunk] = {}
+
+    def reader(self) -> Reader:
+        return Reader(self._bytes_of, self._device)
+
+    def request_all(self) -> None:
+        self._chunks.request({self._source.contents, *(name for name, _ in self._places)}, self._source.keeper)
 
     def _bytes_of(self, storage: int) -> object:
-        name, position = self._index.places[storage]
+        name, position = self._places[storage]
         if name not in self._read:
             self._read[name] = self._chunks.read(name, self._source.keeper)
         return self._read[name][position]

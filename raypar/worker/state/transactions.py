@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from raypar.errors import UsageError
@@ -13,29 +13,22 @@ from raypar.nn.core import unread
 from raypar.protocol.calls import Access, CallId, Change, Drop, Spawn, StartStream, StepStream, Task
 from raypar.protocol.refs import Actor
 from raypar.protocol.state import Part, PlansUpkeep, RestorePlan
-from raypar.rank.context import Rank
 from raypar.rank.marks import Stateful, stateful_of
 from raypar.rpc import actors
+from raypar.worker.contexts import Contexts
 from raypar.worker.objects import Objects
-from raypar.worker.state import ambient, remapping, snapshots
+from raypar.worker.state import ambient, snapshots
 from raypar.worker.state.attributes import Attributes
 from raypar.worker.state.chunks import Chunks
 
 
 class Transactions:
-    def __init__(
-        self,
-        objects: Objects,
-        contexts: Mapping[str, Rank],
-        coordinator: Actor[PlansUpkeep],
-        group: int,
-    ) -> None:
-        """`contexts` are by layout, and the first is the world's own."""
+    def __init__(self, objects: Objects, contexts: Contexts, coordinator: Actor[PlansUpkeep], group: int) -> None:
         self.changed_in: CallId | None = None
         self.links_tried: set[str] = set()
         self._objects = objects
         self._contexts = contexts
-        self._me = next(iter(contexts.values()))
+        self._me = contexts.root
         self._chunks = Chunks.of_this_process()
         self._coordinator = coordinator
         self._group = group
@@ -69,10 +62,14 @@ class Transactions:
         return Change(changed, self._me._process.groups.used_link, spawned)
 
     def fail(self, call: CallId, task: Task) -> None:
-        if task.access is Access.READ:
-            self._changed_by_reading(call)
-        if self._stateful and self._ambient and self.changed_in != call:
-            ambient.write(self._ambient, self._contexts, self._stateful)
+        """What a call that is no transaction has drawn from the generators is put back, to spare a restore."""
+        try:
+            if task.access is Access.READ:
+                self._changed_by_reading(call)
+            if self._stateful and self._ambient and self.changed_in != call:
+                ambient.write(self._ambient, self._contexts, self._stateful)
+        except Exception:  # Such as a CUDA error. The call's own is the one to report.
+            self.changed_in = call
 
     def holds(self, key: str) -> bool:
         """Such an object is let go only by a snapshot without it, since a replay may need it until then."""
@@ -119,31 +116,19 @@ class Transactions:
         return {key for key, each in self._stateful.items() if each.restructured()} if self.changed_in else set()
 
     def _load(self, plan: RestorePlan, perform: Callable[[Task], Any]) -> None:
-        me = self._me
-        parts = {rank: snapshots.Opened(each, self._chunks, me.device) for rank, each in plan.sources.items()}
-        is_remapped = plan.layout != me._geometry._plain()
-        counterpart = remapping.counterpart(me.rank, me._geometry, plan.layout)
-        own = parts[counterpart or 0]
-        if not is_remapped:
-            own.fetch_all()
+        snapshot = snapshots.Restoring(plan, self._chunks, self._me)
         for key, task in plan.objects.items():
             if task is not None:
                 self._build(key, task, perform)
-            if not own.has(key):
-                continue
-            if is_remapped:
-                merged = remapping.Merged([each.description(key) for each in parts.values()], plan.layout, me._geometry)
-                merged.load(self._stateful[key], [each.reader for each in parts.values()], me, counterpart or 0)
-            else:
-                own.load_sharded(key, self._stateful[key])
-            own.load_rest(key, self._stateful[key])
-        if counterpart is not None and me.coords.dp < plan.layout.dp:
-            ambient.write(own.ambient, self._contexts, self._stateful)
-        else:  # As with a checkpoint, only the generators that all ranks had in one state hold under any layout.
-            states = [ambient.generators_in(each.ambient).items() for each in parts.values()]
-            ambient.restore_generators(
-                me, {name: state for name, state in states[0] if all((name, state) in each for each in states)}
-            )
+            if key in plan.arguments and key in self._stateful:  # A later constructor may read its weights.
+                snapshot.load_sharded(key, self._stateful[key])
+        for key, each in self._stateful.items():
+            snapshot.load_sharded(key, each)
+            snapshot.load_rest(key, each)
+        if snapshot.has_own_part:
+            ambient.write(snapshot.own.ambient, self._contexts, self._stateful)
+        else:
+            ambient.write_common([each.ambient for each in snapshot.parts.values()], self._me)
 
     def _build(self, key: str, task: Task, perform: Callable[[Task], Any]) -> None:
         with unread.deferring() as weights:
@@ -155,7 +140,7 @@ class Transactions:
     def _adopt(self, key: str) -> Stateful | None:
         instance = self._objects.get(key)
         if mark := stateful_of(type(instance)):
-            self._stateful[key] = Attributes(instance, mark)
+            self._stateful[key] = Attributes(instance, mark, self._stateful)
         return mark
 
     def _release(self, keys: set[str]) -> None:

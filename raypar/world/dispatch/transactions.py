@@ -8,6 +8,8 @@ import logging
 import time
 from collections.abc import Sequence
 
+import ray
+
 from raypar.errors import RankDied, RankError, RayparError, UsageError
 from raypar.layout.geometry import Geometry
 from raypar.layout.model import Layout
@@ -124,9 +126,11 @@ class Transactions:
                 return lease
             try:
                 self._keep_up(self._upkeep, tick)
-            except RankDied:
+            except (RankDied, RankError) as error:
                 self._upkeep_deaths += 1
-                if not self._client.options.heals or self._upkeep_deaths >= MOST_UPKEEP_DEATHS:
+                lost_keeper = isinstance(error.__cause__, ray.exceptions.RayError)
+                can_go_on = self._client.options.heals if isinstance(error, RankDied) else lost_keeper
+                if not can_go_on or self._upkeep_deaths >= MOST_UPKEEP_DEATHS:
                     raise
 
     def _keep_up(self, upkeep: Upkeep, tick: Tick) -> None:

@@ -1,0 +1,18 @@
+"""A process's place in each layout that it has been called under."""
+
+from __future__ import annotations
+
+from raypar.layout.model import Layout
+from raypar.rank.context import Rank
+
+
+class Contexts(dict[str, Rank]):
+    """By layout. `root` is that of the world's own."""
+
+    def __init__(self, root: Rank) -> None:
+        super().__init__({str(root._geometry): root})
+        self.root = root
+
+    def __missing__(self, layout: str) -> Rank:
+        context = self[layout] = Rank(self.root._process, Layout.parse(layout))
+        return context

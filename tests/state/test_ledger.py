@@ -1,0 +1,99 @@
+"""The log, the interval between snapshots, and cutting a batch anew. None of it needs Ray."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import raypar
+from raypar.coordinator import ledger
+from raypar.layout.shares import share_bounds
+from raypar.protocol.calls import Access, CallId, Drop, Run, StartStream, StepStream, Task
+from raypar.protocol.registry import Recipe
+from raypar.protocol.state import Entry, Part
+from raypar.rank.marks import Stateful
+from raypar.rows.batches import Batch, recut
+
+LAYOUT = raypar.Layout(dp=2)._plain()
+
+
+def snapshot(every=None, seconds=1.0):
+    part = Part("", frozenset(), (), frozenset("a"), 0, seconds - ledger.LEAST_SNAPSHOT_SECONDS, None)
+    return ledger.Snapshot(
+        LAYOUT, [part] * 2, {"a": Recipe("A", (), frozenset(), LAYOUT, stateful=Stateful(("x",), every))}
+    )
+
+
+def entry(number, action, access=Access.WRITE, **fields):
+    tasks = [Task(str(number), "dp=2", action)] * 2 if action else ()
+    return Entry(CallId(1, number), "me", access, frozenset("a"), tasks, stream=getattr(action, "key", None), **fields)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_replay_has_every_write_and_open_stream_and_each_starts_from_its_own_generators(seed):
+    dice, book = random.Random(seed), ledger.Ledger(snapshot())
+    streams, began_with, needed, ambient = {}, {}, {}, b""
+    for number in range(1, 200):
+        key = dice.choice("pqr")
+        access = streams.get(key, dice.choice([Access.READ, Access.WRITE]))
+        action = (
+            dice.choice([StepStream(key), StepStream(key), Drop(key)]) if key in streams else StartStream(None, key)
+        )
+        action, access = dice.choice([(action, access), (Run(None), Access.WRITE), (None, Access.NONE)])
+        began_with[number] = ambient
+        left = {} if access is Access.WRITE or dice.random() < 0.5 else {1: (ambient := str(number).encode())}
+        book.add(entry(number, action, access, ambient=left, size=bool(action)))
+        if action:
+            needed[number] = key if access is Access.READ else None
+        if isinstance(action, StartStream):
+            streams[key] = access
+        elif isinstance(action, Drop):
+            del streams[key]
+            needed = {each: stream for each, stream in needed.items() if stream != key}
+        replayed, now = [], b""
+        for task, left in book.steps(1, LAYOUT):
+            if task:
+                assert now == began_with[int(task.name)]
+                replayed.append(int(task.name))
+            now = left or now
+        assert (replayed, now, book.size, book.streams) == (list(needed), ambient, len(needed), streams.keys())
+        assert len(book.log) <= 2 * len(needed) + 1
+
+
+def calls_until_due(book, seconds=1.0, size=0):
+    count = 1
+    while not book.is_snapshot_due(call := entry(count, Run(None), seconds=seconds, size=size)):
+        book.add(call)
+        count += 1
+    return count
+
+
+def test_when_a_snapshot_is_due():
+    assert calls_until_due(ledger.Ledger(snapshot(every=70))) == 70
+    assert calls_until_due(ledger.Ledger(snapshot(seconds=0.499))) == 25  # It then takes 2% of the time.
+    assert (
+        calls_until_due(ledger.Ledger(snapshot(), total_seconds=5000, restores=100)) == 11
+    )  # Young's interval is 10 s.
+    assert calls_until_due(ledger.Ledger(snapshot(), streams={"open"})) == ledger.MOST_ENTRIES + 1
+    assert calls_until_due(ledger.Ledger(snapshot(every=99)), size=ledger.MOST_BYTES // 4) == 5
+
+
+def test_a_step_of_a_stream_that_began_before_the_snapshot_cannot_be_logged():
+    book = ledger.Ledger(snapshot())
+    book.add(entry(1, StartStream(None, "s")))
+    assert book.can_log(entry(2, StepStream("s")))
+    book.start_from(snapshot())
+    assert not book.can_log(entry(3, StepStream("s"))) and book.can_log(entry(3, StepStream("s"), Access.READ))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shares_that_are_cut_anew_are_those_of_the_whole(seed):
+    dice = random.Random(seed)
+    rows, old, new = dice.randrange(9), dice.randint(1, 5), dice.randint(1, 5)
+    fields = [torch.randn(rows, 2), torch.arange(rows)]  # A list, yet not one of rows.
+    whole = {"fields": fields, "rows": list(range(rows)), "inner": {"array": np.arange(rows), "nothing": None}}
+    batch = Batch({"batch": whole}, old)
+    shares = [batch.cut(*each)["batch"] for each in share_bounds(rows, old)]
+    found = [recut(shares, "batch", batch.paths(), part, new) for part in range(new)]
+    torch.testing.assert_close(found, [batch.cut(*each)["batch"] for each in share_bounds(rows, new)], rtol=0, atol=0)
