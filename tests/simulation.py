@@ -15,7 +15,8 @@ from unittest import mock
 import raypar
 from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.coordinator import actor, commits, keeper, lifecycle
+from raypar.coordinator import actor, commits, lifecycle
+from raypar.coordinator.record import WorldRecord
 from raypar.coordinator.supervisor import Supervisor
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.protocol import commands
@@ -239,7 +240,7 @@ class World:
     async def start(self):
         self.coordinator = coordinator = actor.Coordinator(self.options, Registry())
         coordinator._orphan_timer.cancel()
-        record = keeper.Record(self.options.layout, self.options.layout, Registry())
+        record = WorldRecord(self.options.layout, self.options.layout, Registry())
         life = coordinator._world = lifecycle.Lifecycle(self.options, record, None, None)
         coordinator._moves = actor.Moves(life)
         coordinator._set_up.set()
@@ -247,7 +248,9 @@ class World:
         group = life.group = WorkerGroup(GROUP_ID, self.options, Processes(self))
         group.watch_for_deaths()
         self.supervisor = Supervisor(group)
-        life.phase = lifecycle.Running(self.supervisor, commits.Commits(record, None, GROUP_ID, [], elastic=False))
+        life.phase = lifecycle.Running(
+            self.supervisor, commits.Commits(record, None, asyncio.Lock(), GROUP_ID, [], elastic=False)
+        )
 
     def caller(self):
         """A function that runs a program as one caller would."""

@@ -17,10 +17,11 @@ import ray
 from raypar.cluster import keeping, placement
 from raypar.cluster.logs import log_to_file
 from raypar.coordinator import commits, states
-from raypar.coordinator.keeper import Keeper, Record
+from raypar.coordinator.keeper import Keeper
 from raypar.coordinator.keepers import Keepers
 from raypar.coordinator.lifecycle import Closed, Lifecycle, Running, StartFailed, Starting
 from raypar.coordinator.moves import Moves
+from raypar.coordinator.record import WorldRecord
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output, Task
@@ -111,7 +112,7 @@ class Coordinator:
         await self._set_up.wait()
         if isinstance(self._world.phase, Closed):
             raise self._world.closed()
-        self._world.note("restart", (), "restart() was called.")
+        self._world.record.note("restart", (), "restart() was called.")
         self._world.start()
         return await self._started()
 
@@ -222,11 +223,7 @@ class Coordinator:
     @request
     async def forget(self, key: str) -> None:
         await self._set_up.wait()
-        record = self._world.record
-        self._registry.forget(key)
-        record.gone = {key: why for key, why in record.gone.items() if key in self._registry.recipes}
-        if not any(each.stateful for each in self._registry.recipes.values()):
-            record.ledger.start_from(None)  # So that an object that cannot be restored can still be dropped.
+        self._world.record.forget(key)
         await self._world.back_up()
 
     @request
@@ -313,14 +310,14 @@ class Coordinator:
         never = actors.call(self._handle, Coordinator.forever)
         keepers = Keepers(self._options, never)
         found = None if is_first else await keepers.take_over()
-        record = found or Record(self._options.layout, self._options.layout, self._registry)
+        record = found or WorldRecord(self._options.layout, self._options.layout, self._registry)
         if found is None and any(each.stateful for each in self._registry.recipes.values()):
-            commits.lose_state(record, "the coordinator has died, and so has the actor that had a copy of its log")
+            record.lose_state("the coordinator has died, and so has the actor that had a copy of its log")
         self._registry = record.registry
         self._world = Lifecycle(self._options, record, keepers, self._handle)
         self._moves = Moves(self._world)
         if not is_first:
-            self._world.note("death", (), "The coordinator, and all ranks with it.")
+            self._world.record.note("death", (), "The coordinator, and all ranks with it.")
         return found is not None
 
     async def _resume(self) -> None:

@@ -17,10 +17,10 @@ import ray
 
 from raypar.cluster import placement
 from raypar.coordinator import ledger
-from raypar.coordinator.keeper import Record
 from raypar.coordinator.keepers import Homes, Keepers
 from raypar.coordinator.ledger import Snapshot
-from raypar.errors import RankDied
+from raypar.coordinator.record import WorldRecord
+from raypar.errors import RayparError
 from raypar.ipc.waiting import wait_until_async
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Recut, Restore, TakeSnapshot, Task, Upkeep
@@ -37,11 +37,25 @@ log = logging.getLogger(__name__)
 class Commits:
     """For one worker group."""
 
-    def __init__(self, record: Record, keepers: Keepers, group: int, infos: Sequence[RankInfo], elastic: bool) -> None:
-        """In an `elastic` world, the layout may change with no snapshot first."""
+    def __init__(
+        self,
+        record: WorldRecord,
+        keepers: Keepers,
+        lock: asyncio.Lock,
+        group: int,
+        infos: Sequence[RankInfo],
+        elastic: bool,
+    ) -> None:
+        """All of a world's groups share the `lock`, so a commit that has begun ends before the next group reads the log.
+
+        In an `elastic` world, the layout may change with no snapshot first.
+        """
+        self.refusals: dict[Geometry, str] = {}  # Why the state could not be mapped to these targets.
         self.target: Geometry | None = None  # The next snapshot is wanted for a move to this layout.
         self.is_restored = False
-        self._lock = asyncio.Lock()
+        self._lock = lock
+        self._layout = record.layout
+        self._group: int | None = group  # None once it has ended.
         self._record = record
         self._ledger = record.ledger
         self._keepers = keepers
@@ -58,8 +72,7 @@ class Commits:
         self._sources: list[Source] = []
 
     def close(self) -> None:
-        self._fence = 1 << 128
-        self._pending = None
+        self._group = None
 
     def want_snapshot(self, target: Geometry, then: Callable[[], None]) -> None:
         """Call `then` as soon as a snapshot shows that the state can be mapped to `target`, before any other call."""
@@ -96,7 +109,7 @@ class Commits:
         async with self._lock:
             if (verdict := self._verdict(entry.caller, entry.call)) is not Verdict.REFUSED:
                 return Receipt(verdict, self._snapshot_if_owed())  # This is a repeat, whose answer was lost.
-            if entry.call.lease < self._fence:
+            if self._is_too_late(entry.call):
                 return Receipt(Verdict.REFUSED)
             can_log = self._ledger.can_log(entry) and not self._keepers.has_lost_one
             if not can_log or self._ledger.is_snapshot_due(entry):
@@ -116,7 +129,7 @@ class Commits:
 
     async def commit_restore(self, call: CallId) -> Receipt:
         async with self._lock:
-            if call.lease < self._fence:
+            if self._is_too_late(call):
                 return Receipt(Verdict.REFUSED)
             self._committed = call
             self._ledger.restores += 1
@@ -127,7 +140,7 @@ class Commits:
     async def commit_snapshot(self, call: CallId, parts: Sequence[Part]) -> Receipt:
         """The snapshot before it is kept until now."""
         async with self._lock:
-            if call.lease < self._fence:
+            if self._is_too_late(call):
                 return Receipt(Verdict.REFUSED)
             recipes = ledger.with_needs(parts[0].keys, self._recipes())
             for key, recipe in recipes.items():
@@ -136,15 +149,22 @@ class Commits:
             if (pending := self._pending) is not None:
                 self._ledger.accept(pending)
                 self._record.registry.recipes.update({key: recipes[key] for key in self._spawned()})
-            self._ledger.start_from(Snapshot(self._record.layout, parts, recipes))
+            self._ledger.start_from(Snapshot(self._layout, parts, recipes))
             self._pending = self._homes = None
             self._committed = call
             self._keepers.has_lost_one = any(node not in self._keepers.by_node for each in parts for node in each.nodes)
             await self._keepers.back_up(self._record)
             await self._keepers.keep_only(self._chunks())
+            if not self._record.links:  # Any keeper may be serving their store.
+                self._keepers.end_all_but({node for each in parts for node in each.nodes})
             log.debug("A snapshot of %d bytes took %.3f s", sum(each.size for each in parts), parts[0].seconds)
             if self.target is not None and all(each.target == self.target for each in parts):
-                self._on_target()
+                if refusal := next((each.refusal for each in parts if each.refusal), None):
+                    log.warning("%s", refusal)
+                    self.refusals[self.target] = refusal
+                    self.target = None
+                elif self._group is not None:
+                    self._on_target()
             return Receipt(Verdict.ACCEPTED)
 
     async def plan_snapshot(self, rank: int) -> SnapshotPlan:
@@ -175,6 +195,10 @@ class Commits:
         arguments = {each for key in to_build for each in snapshot.recipes[key].needs}
         steps = self._ledger.steps(rank, record.layout)
         return RestorePlan(links, objects, arguments, snapshot.layout, sources, steps, drop)
+
+    def _is_too_late(self, call: CallId) -> bool:
+        """Groups' ids wrap around, so only the leases of one group are in order."""
+        return call.lease >> 32 != self._group or call.lease < self._fence
 
     def _snapshot_if_owed(self) -> Upkeep | None:
         snapshot = self._ledger.snapshot
@@ -219,22 +243,18 @@ class Commits:
         for rank, part in enumerate(snapshot.parts):
             nodes = [node for node in part.nodes if part.chunks <= held.get(node, set())]
             self._keepers.has_lost_one |= len(nodes) < len(part.nodes)
+            if not nodes and any(node in self._keepers.by_node and node not in held for node in part.nodes):
+                raise RayparError(
+                    f"The actor that keeps rank {rank}'s part of the snapshot does not answer, though Ray has not "
+                    "reported it dead. Nothing is lost yet. The next call will ask it again."
+                )
             if not nodes:
-                lose_state(self._record, f"every actor that kept rank {rank}'s part of the snapshot has died")
+                self._record.lose_state(f"every actor that kept rank {rank}'s part of the snapshot has died")
                 await self._keepers.back_up(self._record)
                 return
             near = self._infos[rank].node_id if rank < len(self._infos) else None
             keeper: Any = self._keepers.by_node[near if near in nodes else nodes[0]]
             self._sources.append(Source(part.contents, keeper))
-
-
-def lose_state(record: Record, why: str) -> None:
-    log.error("The stateful objects are lost: %s", why)
-    for key, recipe in record.registry.recipes.items():
-        if recipe.stateful and key not in record.gone:
-            message = f"Nothing is left to restore {recipe.name} from: {why}. Spawn it again, and load a checkpoint."
-            record.gone[key] = RankDied(message, node="", reason=why)
-    record.ledger.start_from(None)
 
 
 async def by_value(tasks: Sequence[Task], portable: Task | None) -> tuple[list[Task], Task | None]:

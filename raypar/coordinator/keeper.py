@@ -5,39 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ray
 
-from raypar.coordinator.ledger import Ledger
-from raypar.errors import RayparError
+from raypar.coordinator.record import WorldRecord
 from raypar.ipc import sockets
-from raypar.layout.geometry import Geometry
-from raypar.protocol.calls import Task
-from raypar.protocol.leases import Event
 from raypar.protocol.refs import Ref
-from raypar.protocol.registry import Registry
 from raypar.protocol.state import Chunk, Entry
 from raypar.rpc import actors
 
 ORPHAN_SECONDS = 3600.0  # After its coordinator's death, a keeper waits this long for another.
-
-
-@dataclass
-class Record:
-    """All that a coordinator needs to go on where a dead one stopped."""
-
-    layout: Geometry
-    wanted: Geometry  # The layout that a shrunken world grows back to.
-    registry: Registry
-    seed: int = 0
-    ledger: Ledger = field(default_factory=Ledger)
-    links: dict[str, Sequence[Task]] = field(default_factory=dict)  # By name: the call that joins each.
-    gone: dict[str, RayparError] = field(default_factory=dict)  # By key: why an object can no longer be called.
-    events: list[Event] = field(default_factory=list)
-    owner: Sequence[Ref[None]] = ()  # See `Coordinator.start`.
-    is_launchers: bool = True  # Whether that owner is the process that launched the world.
 
 
 class _Kept(NamedTuple):
@@ -48,7 +26,7 @@ class _Kept(NamedTuple):
 class Keeper:
     def __init__(self) -> None:
         self._chunks: dict[str, _Kept] = {}
-        self._record: Record | None = None
+        self._record: WorldRecord | None = None
         self._watch: asyncio.Task[None] | None = None
         self._store: Any = None
 
@@ -79,7 +57,7 @@ class Keeper:
         self._chunks = {name: chunk for name, chunk in self._chunks.items() if name in names}
         return set(self._chunks)
 
-    async def back_up(self, record: Record | None) -> None:
+    async def back_up(self, record: WorldRecord | None) -> None:
         self._record = record
 
     async def log(self, entry: Entry) -> None:
@@ -87,7 +65,7 @@ class Keeper:
         if self._record.ledger.last_calls.get(entry.caller) != entry.call:  # A whole record may have brought it.
             self._record.ledger.add(entry)
 
-    async def record(self) -> Record | None:
+    async def record(self) -> WorldRecord | None:
         return self._record
 
     async def host_store(self, timeout: float) -> tuple[str, int]:

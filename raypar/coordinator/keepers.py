@@ -14,7 +14,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypar.cluster import keeping
 from raypar.cluster.planning import Node
-from raypar.coordinator.keeper import Keeper, Record
+from raypar.coordinator.keeper import Keeper
+from raypar.coordinator.record import WorldRecord
 from raypar.errors import RayparError, describe_exception
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
@@ -35,7 +36,7 @@ class Homes(NamedTuple):
 
 
 class Keepers:
-    """The one on the coordinator's node also has a copy of its `Record`."""
+    """The one on the coordinator's node also has a copy of its `WorldRecord`."""
 
     def __init__(self, options: Options, never: Ref[None]) -> None:
         """`never` fails when this process dies."""
@@ -49,16 +50,15 @@ class Keepers:
         self._started: dict[str, asyncio.Future[None]] = {}  # By node.
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def take_over(self) -> Record | None:
+    async def take_over(self) -> WorldRecord | None:
         """Find those of a dead coordinator, and its record."""
         for node, keeper in (await asyncio.to_thread(keeping.keepers_of, self._options.identity)).items():
             self._watch(node, keeper)
         records = await asyncio.gather(*(_answer(actors.call(each, Keeper.record)) for each in self.by_node.values()))
         if record := next(filter(None, records), None):
             await self.back_up(record)
-            for node in self.by_node.keys() - {
-                self._here
-            }:  # No older copy may be left for a later coordinator to find.
+            # No older copy may be left for a later coordinator to find.
+            for node in self.by_node.keys() - {self._here}:
                 actors.call(self.by_node[node], Keeper.back_up, None)
         return record
 
@@ -103,7 +103,7 @@ class Keepers:
     async def home(self) -> Actor[Keeper]:
         return await self.on(self._here)
 
-    async def back_up(self, record: Record, entry: Entry | None = None) -> None:
+    async def back_up(self, record: WorldRecord, entry: Entry | None = None) -> None:
         """`entry` is all that has changed since the last time, if that is so."""
         async with self._backing_up:
             if entry and self._backup and await _succeeds(actors.call(self._backup, Keeper.log, entry)):
@@ -119,10 +119,16 @@ class Keepers:
             log.error("The world's record has no copy, and would be lost with the coordinator")
 
     async def keep_only(self, names: Collection[str]) -> dict[str, set[str]]:
-        """Returns, by node, those of these chunks that can be had there."""
+        """Returns, by node, those of these chunks that can be had there. A keeper that does not answer is left out."""
         keepers = dict(self.by_node)
         held = await asyncio.gather(*(_answer(actors.call(each, Keeper.keep_only, names)) for each in keepers.values()))
-        return {node: each for node, each in zip(keepers, held, strict=True) if each and node in self.by_node}
+        answers = dict(zip(keepers, held, strict=True))
+        return {node: each for node, each in answers.items() if each is not None and node in self.by_node}
+
+    def end_all_but(self, nodes: Collection[str]) -> None:
+        """A keeper with nothing to keep would stop its node from being taken away."""
+        for node in self.by_node.keys() - {*nodes, self._here}:
+            ray.kill(self.by_node.pop(node))
 
     def _watch(self, node: str, keeper: Actor[Keeper]) -> None:
         async def watch() -> None:

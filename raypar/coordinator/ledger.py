@@ -26,9 +26,7 @@ LEAST_SNAPSHOT_SECONDS = 0.01  # The calls that it takes, beside the ranks' own 
 class Snapshot(NamedTuple):
     layout: Geometry
     parts: Sequence[Part]  # By rank.
-    recipes: Mapping[
-        str, Recipe
-    ]  # Of its objects, and of those that their constructors take, in the order of spawning.
+    recipes: Mapping[str, Recipe]  # Of its objects and their constructors' arguments, in the order of spawning.
 
     @property
     def keys(self) -> frozenset[str]:

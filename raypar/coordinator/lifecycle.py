@@ -14,23 +14,23 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from raypar.cluster import placement, planning
 from raypar.coordinator import aborting, ledger
 from raypar.coordinator.commits import Commits
 from raypar.coordinator.history import History
-from raypar.coordinator.keeper import Record
 from raypar.coordinator.keepers import Keepers
 from raypar.coordinator.pool import Pool, Process
 from raypar.coordinator.processes import Processes
+from raypar.coordinator.record import WorldRecord
 from raypar.coordinator.supervisor import Supervisor
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.errors import LayoutError, PlacementError, RankDied, RayparError, WorldClosed
 from raypar.ipc.waiting import wait_until_async
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Output
-from raypar.protocol.leases import Event, Status
+from raypar.protocol.leases import Status
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor
 from raypar.rpc.actors import ray_reason
@@ -38,7 +38,6 @@ from raypar.wording import RESTART, headline, name_ranks
 
 STOP_SECONDS = 30.0  # For a survivor to leave its call. An optimizer's step is not interrupted for 20.
 MOST_ATTEMPTS = 3  # At a new group, if ranks die as it starts.
-MOST_EVENTS = 1000
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ class Ended(NamedTuple):
 
 
 class Lifecycle:
-    def __init__(self, options: Options, record: Record, keepers: Keepers, coordinator: Actor[Any]) -> None:
+    def __init__(self, options: Options, record: WorldRecord, keepers: Keepers, coordinator: Actor[Any]) -> None:
         self.record = record
         self.keepers = keepers
         self.notices: list[str] = []
@@ -87,6 +86,7 @@ class Lifecycle:
         self._change: asyncio.Task[None] | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._last_group = 0
+        self._committing = asyncio.Lock()
 
     @property
     def options(self) -> Options:
@@ -117,16 +117,16 @@ class Lifecycle:
         if self.record.ledger.snapshot is None:
             self.record.seed = secrets.randbits(63) if self._options.seed is None else self._options.seed
         if why is None:
-            self._recall_objects()
+            self.record.recall_unmarked()
         else:
-            self._lose_objects(why)
+            self.record.lose_unmarked(why)
         self._begin(Status.HEALING if why else Status.STARTING, why or _restarted(), self._start_anew)
         self.ended = self.ended._replace(at=math.inf)  # Until the old ranks are gone, a call may yet run on them.
 
     def move(self, layout: Geometry, reason: str) -> None:
         """To another layout, or with the same one off the nodes that are draining. No call may be running."""
         why = RankDied(f"The world was changed: {reason}.", node="", reason=reason)
-        self._lose_objects(why)
+        self.record.lose_unmarked(why)
         self._begin(Status.RESIZING, why, lambda: self._regroup([layout], reason))
 
     async def close(self) -> dict[int, Output]:
@@ -152,11 +152,6 @@ class Lifecycle:
             *filter(None, (_with_dp(layout, dp) for dp in range(layout.dp - 1, self._options.min_dp - 1, -1))),
         ]
 
-    def note(self, kind: Literal["death", "replacement", "resize", "restart"], ranks: Sequence[int], text: str) -> None:
-        log.warning("%s: %s", kind.capitalize(), text)
-        self.record.events.append(Event(time.time(), kind, tuple(ranks), text))
-        del self.record.events[:-MOST_EVENTS]
-
     async def back_up(self) -> None:
         if self._options.heals or self.keepers.by_node:
             await self.keepers.back_up(self.record)
@@ -165,10 +160,12 @@ class Lifecycle:
         async def run(earlier: asyncio.Task[None] | None) -> None:
             if earlier is not None:
                 await asyncio.wait([earlier])
+            before = self.record.layout
             try:
                 await change()
             except Exception as error:
                 log.exception("World %r could not start", self._options.name)
+                self.record.layout = before
                 await self._dissolve(keep=False)
                 await self.pool.empty()
                 self.phase = StartFailed(_without_ranks(error, why if status is Status.HEALING else None), error)
@@ -213,13 +210,17 @@ class Lifecycle:
             except RankDied as error:
                 if not attempts_left:
                     raise
-                self.note("death", [] if error.rank is None else [error.rank], headline(error))
+                self.record.note("death", [] if error.rank is None else [error.rank], headline(error))
         took = f"{time.monotonic() - began:.1f} s"
         if self.record.layout != before:
-            self.note("resize", range(len(members)), f"{before} became {self.record.layout} in {took}: {reason}.")
+            self.record.note(
+                "resize", range(len(members)), f"{before} became {self.record.layout} in {took}: {reason}."
+            )
         elif new := [rank for rank, each in enumerate(members) if each not in earlier]:
             pids = ", ".join(str(members[rank].location.pid) for rank in new[:8])
-            self.note("replacement", new, f"{name_ranks(new).capitalize()} went to process {pids} in {took}: {reason}.")
+            self.record.note(
+                "replacement", new, f"{name_ranks(new).capitalize()} went to process {pids} in {took}: {reason}."
+            )
 
     async def _place(self, kept: Mapping[int, Process], layouts: Sequence[Geometry]) -> list[Process]:
         """Choose the layout, and each rank's process. Under the same layout, the `kept` stay at their ranks."""
@@ -273,7 +274,7 @@ class Lifecycle:
         await backing_up
         group.watch_for_deaths()
         infos = group.processes.infos
-        commits = Commits(self.record, self.keepers, group.id, infos, options.on_death == "shrink")
+        commits = Commits(self.record, self.keepers, self._committing, group.id, infos, options.on_death == "shrink")
         self.phase = running = Running(Supervisor(group), commits)
         self._watcher = asyncio.create_task(self._watch(running))
         for each in infos:
@@ -284,7 +285,7 @@ class Lifecycle:
             return
         self._note_deaths()
         if self._options.heals:
-            self._lose_objects(error)
+            self.record.lose_unmarked(error)
             layouts = self.layouts_down_from(self.record.layout)
             self._begin(Status.HEALING, error, lambda: self._regroup(layouts, "a rank was lost"))
 
@@ -307,23 +308,9 @@ class Lifecycle:
         while self.group.deaths:
             rank, error = self.group.deaths.pop(0)
             info = self.group.processes.infos[rank]
-            self.note("death", [rank], f"Rank {rank}, process {info.pid} on node {info.node}: {ray_reason(str(error))}")
-
-    def _lose_objects(self, why: RayparError) -> None:
-        for key, recipe in self.record.registry.recipes.items():
-            if not recipe.stateful:
-                message = (
-                    f"{recipe.name} is gone, since it is not marked @raypar.stateful. Spawn it again. "
-                    f"It was lost to this: {headline(why)}"
-                )
-                self.record.gone.setdefault(key, RankDied(message, **vars(why)))
-
-    def _recall_objects(self) -> None:
-        """A restart builds again the unmarked objects that fit the layout, and none of the links."""
-        self.record.links.clear()
-        for key, recipe in self.record.registry.recipes.items():
-            if not recipe.stateful and (recipe.portable or recipe.world_layout == self.record.layout):
-                self.record.gone.pop(key, None)
+            self.record.note(
+                "death", [rank], f"Rank {rank}, process {info.pid} on node {info.node}: {ray_reason(str(error))}"
+            )
 
 
 def _numbered(layout: Geometry, processes: Sequence[Process]) -> list[Process]:

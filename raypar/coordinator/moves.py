@@ -10,7 +10,7 @@ import time
 from raypar.cluster import placement
 from raypar.coordinator import ledger
 from raypar.coordinator.lifecycle import Closed, Lifecycle, Running
-from raypar.errors import PlacementError, RayparError, UsageError
+from raypar.errors import PlacementError, UsageError
 from raypar.layout.geometry import Geometry
 from raypar.wording import headline
 
@@ -33,13 +33,18 @@ class Moves:
         self._watcher = self._watcher or asyncio.create_task(self._watch())
 
     async def resize(self, layout: Geometry) -> None:
-        """Returns once the move has begun, or waits only for the snapshot that the next caller will take."""
+        """Returns once the move has begun, or waits only for the snapshot that the next caller will take.
+
+        If that snapshot shows that the state cannot be mapped, this raises when it is called again.
+        """
         self.watch()
         async with self._lock:
             running = await self._world.running()
             if layout == self._record.layout:
                 self._record.wanted = layout
                 return
+            if refusal := running.commits.refusals.pop(layout, None):
+                raise UsageError(f"{refusal} The world goes on as {self._record.layout}.")
             if why := self._obstacle():
                 raise UsageError(f"The world cannot be resized: {why}. Nothing has been changed.")
             try:
@@ -76,7 +81,7 @@ class Moves:
                 try:
                     async with self._lock:
                         await self._look(seen, is_quiet)
-                except RayparError as error:
+                except Exception as error:  # Such as Ray's own, while a node goes. This loop must not end.
                     log.info("A move was put off: %s", headline(error))
             await asyncio.sleep(LOOK_SECONDS)
 
@@ -91,6 +96,7 @@ class Moves:
                 world.move(new, "Ray is draining a node")
         elif is_quiet and world.phase is running:
             larger = [each for each in world.layouts_down_from(self._record.wanted) if each.dp > layout.dp]
+            larger = [each for each in larger if each not in running.commits.refusals]
             if not self._obstacle() and (new := await self._first_with_room(larger, layout.world_size)):
                 await self._move(running, new, self._record.wanted, "there is room again")
             elif world.phase is running:
@@ -117,7 +123,8 @@ class Moves:
             self._world.move(layout, reason)
 
         await self._between_calls(running)
-        if self._record.ledger.snapshot is None:
+        snapshot = self._record.ledger.snapshot
+        if snapshot is None or (snapshot.layout == layout and not running.commits.is_restored):
             begin()
         else:
             running.commits.want_snapshot(layout, begin)

@@ -64,6 +64,7 @@ class Part(NamedTuple):
     size: int  # Bytes.
     seconds: float  # That the next may be expected to take.
     target: Geometry | None  # As in the plan.
+    refusal: str | None = None  # Why the state cannot be mapped to that.
 
 
 class KeepsChunks(Protocol):
@@ -79,7 +80,7 @@ class SnapshotPlan(NamedTuple):
     keepers: Mapping[str, Actor[KeepsChunks]]  # By node.
     room: int  # This rank's share of the object stores there, in bytes.
     portable: bool  # Describe the state without reference to the layout, too.
-    target: Geometry | None  # Raise unless it can be mapped to this layout.
+    target: Geometry | None  # Find out whether it can be mapped to this layout.
 
 
 class Source(NamedTuple):

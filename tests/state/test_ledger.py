@@ -1,5 +1,6 @@
 """The log, the interval between snapshots, and cutting a batch anew. None of it needs Ray."""
 
+import asyncio
 import random
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 
 import raypar
 from raypar.coordinator import ledger
+from raypar.coordinator.commits import Commits
+from raypar.coordinator.record import WorldRecord
 from raypar.layout.shares import share_bounds
 from raypar.protocol.calls import Access, CallId, Drop, Run, StartStream, StepStream, Task
-from raypar.protocol.registry import Recipe
-from raypar.protocol.state import Entry, Part
+from raypar.protocol.registry import Recipe, Registry
+from raypar.protocol.state import Entry, Part, Verdict
 from raypar.rank.marks import Stateful
 from raypar.rows.batches import Batch, recut
 
@@ -96,4 +99,16 @@ def test_shares_that_are_cut_anew_are_those_of_the_whole(seed):
     batch = Batch({"batch": whole}, old)
     shares = [batch.cut(*each)["batch"] for each in share_bounds(rows, old)]
     found = [recut(shares, "batch", batch.paths(), part, new) for part in range(new)]
-    torch.testing.assert_close(found, [batch.cut(*each)["batch"] for each in share_bounds(rows, new)], rtol=0, atol=0)
+    for ours, bounds in zip(found, share_bounds(rows, new), strict=True):
+        expected = batch.cut(*bounds)["batch"]
+        assert ours["inner"].pop("nothing") is expected["inner"].pop("nothing") is None
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def test_a_call_of_an_earlier_group_is_refused_even_if_that_groups_id_is_higher():
+    async def verdicts():
+        record = WorldRecord(LAYOUT, LAYOUT, Registry())
+        commits = Commits(record, None, asyncio.Lock(), 5, [], elastic=False)
+        return [(await commits.commit_restore(CallId(group << 32, 1))).verdict for group in (4, 2**30 - 1, 5)]
+
+    assert asyncio.run(verdicts()) == [Verdict.REFUSED, Verdict.REFUSED, Verdict.ACCEPTED]

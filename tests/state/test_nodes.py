@@ -8,6 +8,7 @@ from ray.core.generated import autoscaler_pb2
 
 import raypar
 from tests.helpers import eventually
+from tests.state.test_transactions import Counter
 from tests.state.training import (
     Trainer,
     assert_one_processes_weights,
@@ -91,6 +92,18 @@ def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
         assert_one_processes_weights(world, trainer, weights)
         assert [each.kind for each in world.events] == ["death", "death", "resize", "resize"]
+
+
+def test_state_that_cannot_shrink_waits_for_room_and_is_not_lost(cluster):
+    with raypar.launch("dp=3", device="cpu", on_death="shrink") as world:
+        counter = world.spawn(Counter)
+        counter.add(raypar.per_rank([1, 2, 3]))
+        kill_node_of(cluster, world.ranks[0])
+        with pytest.raises(raypar.RankError, match="count differs between ranks"):
+            counter.read()
+        grow(cluster)
+        eventually(lambda: world._session.client.summary().options.layout.dp == 3, 120)
+        assert counter.read() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("on_death", ["raise", "replace"])

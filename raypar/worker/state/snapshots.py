@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from raypar.errors import UsageError, describe_exception
+from raypar.layout.geometry import Geometry
 from raypar.nn.core import ops
 from raypar.protocol.state import Chunk, Part, RestorePlan, SnapshotPlan, Source
 from raypar.rank.context import Rank
@@ -38,9 +39,7 @@ def take(objects: Mapping[str, Attributes], ambient: bytes, plan: SnapshotPlan, 
     began = time.monotonic()
     writer = Writer()
     saved = {key: _save(each, writer, plan.portable) for key, each in objects.items()}
-    if plan.target is not None:
-        for each in saved.values():
-            remapping.Merged(ops.all_objects(each.description, me.group()), me._geometry, plan.target)
+    refusal = None if plan.target is None else _refusal(saved.values(), plan.target, me)
     frozen = {local_part(tensor).untyped_storage() for each in objects.values() for tensor in each.frozen()}
     groups = [[each for each in writer.storages if (each in frozen) is is_frozen] for is_frozen in (True, False)]
     fixed, changing = (sum(each.nbytes() for each in group) for group in groups)
@@ -53,7 +52,7 @@ def take(objects: Mapping[str, Attributes], ambient: bytes, plan: SnapshotPlan, 
     names = frozenset([name, *(chunk for chunk, _ in places.values())])
     size = fixed + changing + len(index)
     seconds = (time.monotonic() - began) * (size + growth) / size
-    return Part(name, names, tuple(plan.keepers), frozenset(objects), size, seconds, plan.target)
+    return Part(name, names, tuple(plan.keepers), frozenset(objects), size, seconds, plan.target, refusal)
 
 
 class Restoring:
@@ -124,6 +123,16 @@ def _save(attributes: Attributes, writer: Writer, portable: bool) -> _Saved:
                 ) from None
         raise
     return _Saved(sharded, pickled, remapping.describe(attributes, rest, writer) if portable else None)
+
+
+def _refusal(objects: Iterable[_Saved], target: Geometry, me: Rank) -> str | None:
+    """It is not raised, since the caller that takes the snapshot may not be the one that wants the new layout."""
+    try:
+        for each in objects:
+            remapping.Merged(ops.all_objects(each.description, me.group()), me._geometry, target)
+    except UsageError as error:
+        return str(error)
+    return None
 
 
 def _require_room(fixed: int, changing: int, room: int) -> None:

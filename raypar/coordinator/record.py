@@ -1,0 +1,75 @@
+"""What a coordinator knows of its world, apart from the processes. A keeper has a copy."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raypar.coordinator.ledger import Ledger
+from raypar.errors import RankDied, RayparError
+from raypar.layout.geometry import Geometry
+from raypar.protocol.calls import Task
+from raypar.protocol.leases import Event
+from raypar.protocol.refs import Ref
+from raypar.protocol.registry import Registry
+from raypar.wording import headline
+
+MOST_EVENTS = 1000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class WorldRecord:
+    """All that a coordinator needs to go on where a dead one stopped."""
+
+    layout: Geometry
+    wanted: Geometry  # The layout that a shrunken world grows back to.
+    registry: Registry
+    seed: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
+    links: dict[str, Sequence[Task]] = field(default_factory=dict)  # By name: the call that joins each.
+    gone: dict[str, RayparError] = field(default_factory=dict)  # By key: why an object can no longer be called.
+    events: list[Event] = field(default_factory=list)
+    owner: Sequence[Ref[None]] = ()  # See `Coordinator.start`.
+    is_launchers: bool = True  # Whether that owner is the process that launched the world.
+
+    def note(self, kind: Literal["death", "replacement", "resize", "restart"], ranks: Sequence[int], text: str) -> None:
+        log.warning("%s: %s", kind.capitalize(), text)
+        self.events.append(Event(time.time(), kind, tuple(ranks), text))
+        del self.events[:-MOST_EVENTS]
+
+    def forget(self, key: str) -> None:
+        self.registry.forget(key)
+        self.gone = {key: why for key, why in self.gone.items() if key in self.registry.recipes}
+        if not any(each.stateful for each in self.registry.recipes.values()):
+            self.ledger.start_from(None)  # So that an object that cannot be restored can still be dropped.
+
+    def lose_state(self, why: str) -> None:
+        log.error("The stateful objects are lost: %s", why)
+        for key, recipe in self.registry.recipes.items():
+            if recipe.stateful and key not in self.gone:
+                message = (
+                    f"Nothing is left to restore {recipe.name} from: {why}. Spawn it again, and load a checkpoint."
+                )
+                self.gone[key] = RankDied(message, node="", reason=why)
+        self.ledger.start_from(None)
+
+    def lose_unmarked(self, why: RayparError) -> None:
+        for key, recipe in self.registry.recipes.items():
+            if not recipe.stateful:
+                message = (
+                    f"{recipe.name} is gone, since it is not marked @raypar.stateful. Spawn it again. "
+                    f"It was lost to this: {headline(why)}"
+                )
+                self.gone.setdefault(key, RankDied(message, **vars(why)))
+
+    def recall_unmarked(self) -> None:
+        """A restart builds again the unmarked objects that fit the layout, and none of the links."""
+        self.links.clear()
+        for key, recipe in self.registry.recipes.items():
+            if not recipe.stateful and (recipe.portable or recipe.world_layout == self.layout):
+                self.gone.pop(key, None)
