@@ -38,7 +38,7 @@ def test_a_replay_has_every_write_and_open_stream_and_each_starts_from_its_own_g
     dice, book = random.Random(seed), ledger.Ledger(snapshot())
     streams, began_with, needed, ambient = {}, {}, {}, b""
     for number in range(1, 200):
-        key = dice.choice("pqr")
+        key = dice.choice([*streams, f"stream {number}"][:3])
         access = streams.get(key, dice.choice([Access.READ, Access.WRITE]))
         action = (
             dice.choice([StepStream(key), StepStream(key), Drop(key)]) if key in streams else StartStream(None, key)
