@@ -8,7 +8,7 @@ from raypar.errors import RayparError
 
 _PACKAGES = {
     "models": ("transformers", "safetensors"),
-    "serve": ("fastapi", "starlette", "uvicorn", "aiohttp"),
+    "serve": ("fastapi", "starlette", "uvicorn", "aiohttp", "llguidance"),
 }
 
 

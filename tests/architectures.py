@@ -173,11 +173,26 @@ def compare(name, folder, is_packed=False, **options):
             apart = [whole(input_ids=each, use_cache=False).logits for each in ids.split([4, 3], 1)]
         positions = torch.tensor([*range(4), *range(3)]).expand_as(ids)
         close(pipeline({"input_ids": ids, "position_ids": positions}), torch.cat(apart, 1))
+    if not is_packed:
+        generate(model, whole, ids)
     raypar.nn.export(f"{folder}/export", model)
     torch.testing.assert_close(
         transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/export").state_dict(), whole.state_dict()
     )
     return "right"
+
+
+def generate(model, whole, ids):
+    """Prompts of unequal lengths, decoded together. Each token must be the likeliest after those before it."""
+    import raypar
+
+    prompts = [ids.flatten()[:length].tolist() for length in (11, 1, 6)]
+    answers = raypar.nn.rollout(model, prompts, temperature=0, max_new_tokens=4, stop_tokens=[])
+    for prompt, (answer,) in zip(prompts, answers, strict=True):
+        for at, logprob in enumerate(answer.logprobs):
+            with torch.no_grad():
+                row = whole(torch.tensor([prompt + answer.tokens[:at]]), use_cache=False).logits[0, -1].log_softmax(0)
+            assert abs(row[answer.tokens[at]] - logprob) + abs(row.max() - logprob) < 1e-3, "generation differs"
 
 
 def outcome(world, name, folder, options):
@@ -207,7 +222,7 @@ def write_page(found):
     (ROOT / "docs" / "architectures.md").write_text(f"""# Architectures
 
 `make test-models` writes this page. It takes each causal language model that transformers {transformers.__version__} has a tp
-plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients and export must be one
+plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients, greedy tokens and export must be one
 process's. *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model that
 runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last two columns are
 at tp=2.

@@ -33,6 +33,8 @@ def serve(
     max_queued: Annotated[int | None, typer.Option(help="Sequences that may wait in a replica; 128.")] = None,
     max_context: Annotated[int | None, typer.Option(help="Tokens in a sequence, if fewer than the model's.")] = None,
     max_body_bytes: Annotated[int | None, typer.Option(help="The largest request; 1 MiB.")] = None,
+    spares: Annotated[int | None, typer.Option(help="Processes that wait to take a dead rank's place; 0.")] = None,
+    cache_bytes: Annotated[int | None, typer.Option(help="The size of each rank's key-value cache.")] = None,
 ) -> None:
     """Serve a causal language model with OpenAI's routes, or a classifier at /classify."""
     given = {name: value for name, value in locals().items() if value is not None and name not in ("host", "port")}
@@ -40,7 +42,9 @@ def serve(
         given["layout"] = read_layout(layout)
         if os.path.isdir(model):
             given |= {"model": os.path.abspath(model), "served_name": served_name or model}
-        if missing := [each for each in ("fastapi", "transformers") if not importlib.util.find_spec(each)]:
+        if missing := [
+            each for each in ("fastapi", "transformers", "llguidance") if not importlib.util.find_spec(each)
+        ]:
             raise UsageError(f'Serving needs {missing[0]}. In raypar\'s folder, run: pip install ".[serve]"')
         _run(_checked(given), host, port)
 

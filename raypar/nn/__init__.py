@@ -2,7 +2,8 @@
 
 from raypar.layout.shares import partition_layers
 from raypar.nn.core.replicas import check_replicas
-from raypar.nn.inference.generation import generate
+from raypar.nn.inference.engine import Answer, Engine
+from raypar.nn.inference.generation import generate, rollout
 from raypar.nn.layers.context import gather_sequence, split_sequence, ulysses_attention
 from raypar.nn.layers.experts import Experts, combine, dispatch
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
@@ -18,7 +19,9 @@ from raypar.nn.weights.exporting import export
 from raypar.nn.weights.transfer import reshard
 
 __all__ = [
+    "Answer",
     "ColumnLinear",
+    "Engine",
     "Experts",
     "Pipeline",
     "RowLinear",
@@ -38,6 +41,7 @@ __all__ = [
     "pipeline",
     "reduce_gradients",
     "reshard",
+    "rollout",
     "save",
     "split_sequence",
     "tensor_parallel",

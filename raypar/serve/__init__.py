@@ -10,5 +10,6 @@ from raypar.serve.batching import batch
 from raypar.serve.building import application
 from raypar.serve.deploying import deployment
 from raypar.serve.running import run
+from raypar.serve.updating import update_weights
 
-__all__ = ["Arguments", "application", "batch", "deployment", "run"]
+__all__ = ["Arguments", "application", "batch", "deployment", "run", "update_weights"]

@@ -27,6 +27,10 @@ class Arguments(BaseModel):
         SecretStr | None, Field(min_length=1, description="By default, the replicas' RAYPAR_API_KEY, if set.")
     ] = None
     cpus_per_rank: Annotated[float | None, Field(gt=0, description="As for `launch`.")] = None
+    spares: Annotated[
+        int, Field(ge=0, description="Processes of each replica that wait to take a dead rank's place.")
+    ] = 0
+    cache_bytes: Annotated[int | None, Field(ge=1, description="As for `nn.Engine`.")] = None
     max_batch_size: Annotated[int, Field(ge=1, description="Sequences in one dp replica's running batch.")] = 16
     max_queued: Annotated[int, Field(ge=0, description="Sequences that may wait in a replica. More get 503.")] = 128
     max_context: Annotated[int | None, Field(ge=2, description="Tokens in a sequence, if fewer than the model's.")] = (

@@ -10,6 +10,7 @@ from ray import serve
 from raypar.serve.arguments import Arguments
 from raypar.serve.deploying import blueprint_for, deploy
 from raypar.serve.server import Server
+from raypar.serve.updating import DEPLOYMENT
 
 SPARE_REQUESTS = 64  # Serve lets in more than the queue holds, so that a refusal is the replica's, in OpenAI's shape.
 
@@ -23,8 +24,10 @@ def application(arguments: Arguments) -> serve.Application:
     held = arguments.max_batch_size * arguments.layout.dp + arguments.max_queued
     options: dict[str, Any] = {"device": arguments.device, "cpus_per_rank": arguments.cpus_per_rank}
     options |= {
+        "on_death": "replace",
+        "spares": arguments.spares,
         "max_ongoing_requests": held + SPARE_REQUESTS,
         **({"num_replicas": arguments.replicas} if arguments.replicas else {}),
     }
     blueprint, rest = blueprint_for(arguments.layout, options)
-    return deploy(type("Model", (Server,), {"_blueprint": blueprint}), rest).bind(arguments)
+    return deploy(type(DEPLOYMENT, (Server,), {"_blueprint": blueprint}), rest).bind(arguments)

@@ -7,33 +7,24 @@ import json
 import secrets
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
-from raypar.serve.engine import Job
-from raypar.serve.schemas import Chat, Generation
-from raypar.serve.text import Text
+import llguidance
+
+from raypar.serve import tools
+from raypar.serve.choices import Choice, Piece, Prompt
+from raypar.serve.language import Language
+from raypar.serve.logprobs import Logprobs
+from raypar.serve.schemas import Chat, Completion
 from raypar.serve.web import Refusal, error_fields
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is the rest of the context.
 
 
-class Language(NamedTuple):
-    name: str
-    context: int
-    vocabulary: int
-    end_tokens: Collection[int]
-    decode: Callable[[list[int]], str]
-
-
-class Piece(NamedTuple):
-    choice: int
-    text: str
-    finish_reason: str | None
-
-
 class Answer:
-    def __init__(self, request: Generation, prompts: list[list[int]], model: Language) -> None:
+    def __init__(self, request: Chat | Completion, model: Language, room: int) -> None:
+        """This tokenizes and compiles, so it is called off the event loop. The server has `room` for so many choices."""
         self._request = request
         self._model = model
         self._is_chat = isinstance(request, Chat)
@@ -43,82 +34,108 @@ class Answer:
         }
         self._pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
         self._first: list[Piece] = []
-        self._made = 0
-        self.prompt_tokens = sum(map(len, prompts))
         self.error: Exception | None = None
+        given = [model.chat_prompt(request)] if isinstance(request, Chat) else request.prompts
+        if (count := len(given) * request.n) > room:
+            raise Refusal(400, f"This asks for {count:,} choices, and the server holds {room} at a time.", "n")
+        if wrong := [each for each in request.sampling()["logit_bias"] if each >= model.vocabulary]:
+            raise Refusal(400, f"There is no token {wrong[0]}. The last is {model.vocabulary - 1}.", "logit_bias")
+        prompts = list(map(self._prompt, given))
+        self.prompt_tokens = sum(len(each.tokens) for each in prompts)
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        limited = [(prompt, self._limit(prompt)) for prompt in prompts]
-        each_choice = [each for each in limited for _ in range(request.n)]
-        self.jobs = [self._job(choice, *each, seed + choice) for choice, each in enumerate(each_choice)]
+        matcher = self._matcher()
+        self.choices = [
+            Choice(
+                index,
+                request,
+                prompts[index // request.n],
+                seed + index,
+                model,
+                self._reader(given[0]),
+                matcher and matcher.deep_copy(),
+                self._pieces.put_nowait,
+            )
+            for index in range(count)
+        ]
+        self._logprobs = [Logprobs(model) for _ in range(count if request.top is not None and model.tokens else 0)]
+        self._calls = [0] * count  # How many each choice has streamed.
 
     def abandon(self) -> None:
-        for job in self.jobs:
-            job.wanted = False
+        for each in self.choices:
+            each.wanted = False
 
     async def begun(self) -> None:
         """Wait for the first token. Until then a failure can still have its own status."""
         self._first.append(await self._next())
 
     async def whole(self) -> dict[str, Any]:
-        texts = [""] * len(self.jobs)
-        ends = {}
-        async for choice, text, reason in self._all():
-            texts[choice] = texts[choice] + text
-            ends[choice] = reason
-        choices = [
-            self._choice(Piece(choice, text, ends[choice]), "message", True) for choice, text in enumerate(texts)
-        ]
-        return self._body("chat.completion", choices, usage=self._usage())
+        pieces = [each async for each in self._all()]
+        by_choice: list[list[Piece]] = [[] for _ in self.choices]
+        for each in pieces:
+            by_choice[each.choice].append(each)
+
+        def choices() -> list[dict[str, Any]]:
+            return [self._choice(_joined(each), "message", True) for each in by_choice]
+
+        version = ",".join(dict.fromkeys(each.version for each in pieces))
+        found = await asyncio.to_thread(choices) if self._logprobs else choices()
+        return self._body("chat.completion", found, version, usage=self._usage())
 
     async def events(self) -> AsyncIterator[str]:
         counted = self._request.stream_options.include_usage
         begun = set()
         try:
             async for piece in self._all():
-                if piece.text or piece.finish_reason or piece.choice not in begun:
+                if any(piece.said) or piece.finish_reason or piece.choice not in begun or self._logprobs:
                     choice = self._choice(piece, "delta", piece.choice not in begun)
-                    yield _event(self._body("chat.completion.chunk", [choice], **({"usage": None} if counted else {})))
+                    more = {"usage": None} if counted else {}
+                    yield _event(self._body("chat.completion.chunk", [choice], piece.version, **more))
                     begun.add(piece.choice)
             if counted:
-                yield _event(self._body("chat.completion.chunk", [], usage=self._usage()))
+                yield _event(self._body("chat.completion.chunk", [], piece.version, usage=self._usage()))
         except Exception as error:
             self.error = error
             yield _event(error_fields(error)[1])
         yield "data: [DONE]\n\n"
 
-    def _limit(self, prompt: list[int]) -> int:
+    def _prompt(self, given: str | list[int]) -> Prompt:
         request = self._request
         model = self._model
         field = "messages" if self._is_chat else "prompt"
-        if not prompt or min(prompt) < 0 or max(prompt) >= model.vocabulary:
+        tokens = model.encode(given, self._is_chat) if isinstance(given, str) else given
+        if not tokens or min(tokens) < 0 or max(tokens) >= model.vocabulary:
             raise Refusal(400, f"A prompt needs at least one token, each from 0 to {model.vocabulary - 1}.", field)
         asked = request.max_completion_tokens or request.max_tokens
-        room = model.context - len(prompt)
+        room = model.context - len(tokens)
         if (asked or 1) > room:
-            told = f"The prompt has {len(prompt):,} tokens and its answer needs {asked or 1:,} more"
+            told = f"The prompt has {len(tokens):,} tokens and its answer needs {asked or 1:,} more"
             raise Refusal(
                 400, f"{told}, but this model's context is {model.context:,}.", field, "context_length_exceeded"
             )
-        return asked or (room if self._is_chat else min(room, COMPLETION_TOKENS))
+        echo = None
+        if isinstance(request, Completion) and request.echo:
+            echo = given if isinstance(given, str) else model.decoder(model.special)(given)
+        elif asked == 0:
+            raise Refusal(400, "max_tokens: Input should be greater than 0, unless echo is on.", "max_tokens")
+        default = room if self._is_chat else min(room, COMPLETION_TOKENS)
+        return Prompt(tokens, echo, default if asked is None else asked)
 
-    def _job(self, choice: int, prompt: list[int], most: int, seed: int) -> Job:
+    def _matcher(self) -> llguidance.LLMatcher | None:
         request = self._request
-        tokens = list(prompt)
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop
-        text = Text(self._model.decode, stops, () if self._is_chat else prompt)
+        if isinstance(request, Chat) and (functions := request.required_functions()):
+            return self._model.matcher(list(map(tools.Required.form_of, functions)), "tools")
+        if request.response_format is None:
+            return None
+        if isinstance(request, Chat) and request.may_call_tools:
+            told = 'A response_format leaves no way to call a tool. Leave one out, or set tool_choice to "none".'
+            raise Refusal(400, told, "response_format")
+        return self._model.matcher([("", request.response_format.wanted(), "")], "response_format")
 
-        def take(token: int) -> bool:
-            self._made += 1
-            ended = token in self._model.end_tokens
-            full = len(tokens) - len(prompt) >= most
-            new = "" if ended else text.add(token)
-            new += text.finish() if ended or full else ""
-            reason = "stop" if ended or text.stopped else "length" if full else None
-            self._pieces.put_nowait(Piece(choice, new, reason))
-            return reason is None
-
-        sampling = {"temperature": request.temperature, "top_p": request.top_p, "seed": seed}
-        return Job(tokens, sampling, take, self._pieces.put_nowait)
+    def _reader(self, prompt: Any) -> tools.Plain:
+        request = self._request
+        if isinstance(request, Chat) and request.may_call_tools:
+            return tools.Auto(request, prompt, self._model)
+        return tools.Required() if isinstance(request, Chat) and request.required_functions() else tools.Plain()
 
     async def _next(self) -> Piece:
         piece = self._first.pop() if self._first else await self._pieces.get()
@@ -127,24 +144,43 @@ class Answer:
         return piece
 
     async def _all(self) -> AsyncIterator[Piece]:
-        going = len(self.jobs)
+        going = len(self.choices)
         while going:
             yield (piece := await self._next())
             going -= piece.finish_reason is not None
 
     def _choice(self, piece: Piece, field: str, first: bool) -> dict[str, Any]:
-        message = {**({"role": "assistant"} if first else {}), "content": piece.text}
-        said = {field: message} if self._is_chat else {"text": piece.text}
-        return {"index": piece.choice, **said, "logprobs": None, "finish_reason": piece.finish_reason}
+        index, (content, reasoning, calls), scored, reason, _ = piece
+        logprobs = None
+        if self._logprobs:
+            logprobs = (self._logprobs[index].for_chat if self._is_chat else self._logprobs[index].for_completion)(
+                scored
+            )
+        if field == "delta":
+            calls = [{"index": at, **each} for at, each in enumerate(calls, self._calls[index])]
+            self._calls[index] += len(calls)
+        extras = {"role": first and "assistant", "reasoning_content": reasoning, "tool_calls": calls}
+        message = {name: each for name, each in extras.items() if each} | {
+            "content": content or (None if calls else "")
+        }
+        said = {field: message} if self._is_chat else {"text": content}
+        return {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
 
-    def _body(self, chat_kind: str, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
+    def _body(self, chat_kind: str, choices: list[dict[str, Any]], version: str, **more: Any) -> dict[str, Any]:
         kind = chat_kind if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "model": self._model.name, "choices": choices, **more}
+        about = {"object": kind, "model": self._model.name, "system_fingerprint": version}
+        return {**self._head, **about, "choices": choices, **more}
 
     def _usage(self) -> dict[str, int]:
         read = self.prompt_tokens
-        made = self._made
+        made = sum(len(each.tokens) for each in self.choices)
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+
+
+def _joined(pieces: Sequence[Piece]) -> Piece:
+    contents, reasonings, calls = zip(*(each.said for each in pieces), strict=True)
+    said = tools.Said("".join(contents), "".join(reasonings), [call for each in calls for call in each])
+    return pieces[-1]._replace(said=said, scored=[scored for each in pieces for scored in each.scored])
 
 
 def _event(body: dict[str, Any]) -> str:

@@ -1,96 +1,105 @@
-"""The running batch: requests join and leave it between tokens."""
+"""The running batch, as the replica sees it: requests join and leave it between steps, and outlive the ranks."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
+from raypar.errors import RayparError
+from raypar.serve.choices import Choice
 from raypar.serve.host import LOST, Host
 from raypar.serve.web import queue_full
 from raypar.serve.worker import Turn
 
-PROMPT_TOKENS = 2048  # In one step of one dp replica, unless a single prompt has more. Others' tokens wait for them.
-
-
-@dataclass(eq=False)
-class Job:
-    tokens: list[int]  # The prompt, and then all that has been generated.
-    sampling: dict[str, Any]
-    take: Callable[[int], bool]  # Is given each token once, and says whether it wants another.
-    fail: Callable[[Exception], None]
-    wanted: bool = True
-    key: int = 0
-
 
 class Engine:
-    """All that a request has been sent is kept here, so after a failure the ranks can go on from just there."""
+    """Each choice keeps all its tokens, so after a failure the ranks can go on from just there."""
 
     def __init__(self, host: Host, batch_size: int, queue_size: int) -> None:
         self._host = host
         self._batch_size = batch_size
-        self._running: list[list[Job]] = [[] for _ in range(host.world.layout.dp)]
+        self._running: list[list[Choice]] = [[] for _ in range(host.world.layout.dp)]
         self.room = batch_size * len(self._running) + queue_size
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[Choice] = deque()
         self._keys = itertools.count()
+        self._turn = 0
+        self._known: set[Choice] = set()  # To the ranks.
+        self._lost: set[Choice] = set()  # They were running when a rank died, and have had no token since.
         self._worker: asyncio.Task[None] | None = None
 
-    def add(self, jobs: Sequence[Job]) -> None:
-        if sum(job.wanted for each in (self._waiting, *self._running) for job in each) + len(jobs) > self.room:
+    def add(self, choices: Sequence[Choice]) -> None:
+        if sum(choice.wanted for each in (self._waiting, *self._running) for choice in each) + len(choices) > self.room:
             raise queue_full()
-        for job in jobs:
-            job.key = next(self._keys)
-        self._waiting += jobs
+        for choice in choices:
+            choice.key = next(self._keys)
+        self._waiting += choices
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
 
     async def _work(self) -> None:
-        while self._waiting or any(self._running):  # The last step has no jobs, and frees their memory.
-            self._running = [[job for job in each if job.wanted] for each in self._running]
+        while self._waiting or any(self._running):  # The last step has no requests, and frees their pages.
+            self._running = [[choice for choice in each if choice.wanted] for each in self._running]
+            self._admit()
+            running = [choice for each in self._running for choice in each]
+            self._lost.intersection_update(running)
             try:
-                await self._step(self._running, self._admit())
+                if not await self._step(self._running):
+                    if self._lost:
+                        raise _KillsRanks()
+                    self._lost.update(running)
             except Exception as error:
-                suspects = [job for each in self._running for job in each]
                 self._running = [[] for _ in self._running]
-                await self._recover(suspects, error)
+                await self._recover(running, error)
 
-    def _admit(self) -> set[Job]:
-        joining = set[Job]()
-        read = [0] * len(self._running)
-        while self._waiting:
-            job = self._waiting[0]
-            (replica, batch) = min(enumerate(self._running), key=lambda each: len(each[1]))
-            if job.wanted:
-                if len(batch) >= self._batch_size or 0 < read[replica] > PROMPT_TOKENS - len(job.tokens):
-                    break
-                read[replica] += len(job.tokens)
-                batch.append(job)
-                joining.add(job)
-            self._waiting.popleft()
-        return joining
+    def _admit(self) -> None:
+        while self._waiting and len(batch := min(self._running, key=len)) < self._batch_size:
+            if (choice := self._waiting.popleft()).wanted:
+                batch.append(choice)
 
-    async def _step(self, batches: list[list[Job]], joining: set[Job]) -> None:
+    async def _step(self, batches: list[list[Choice]]) -> bool:
+        """Returns False if a rank has been replaced, so that no step has run."""
+        number, known = self._turn, self._known
+        self._turn, self._known = 0, set()  # Unless this step succeeds.
+        running = [choice for each in batches for choice in each]
+        guided = [each for each in running if each.is_guided]
+        allowed = await asyncio.to_thread(lambda: {each: each.allowed() for each in guided}) if guided else {}
         turns = [
-            Turn([job.key for job in each], {job.key: (job.tokens, job.sampling) for job in each if job in joining})
-            for each in batches
+            Turn(
+                number,
+                [each.key for each in batch],
+                {each.key: each.arguments() for each in batch if each not in known},
+                {each.key: allowed[each] for each in batch if each in allowed},
+            )
+            for batch in batches
         ]
-        for batch, tokens in zip(batches, await self._host.call("step", turns), strict=True):
-            for job in (each for each in batch if each.wanted):
-                job.tokens.append(tokens[job.key])
-                job.wanted = job.take(tokens[job.key])
-                self._host.meters.tokens["generated"] += 1
+        if None in (results := await self._host.call("step", turns)):
+            return False
+        self._turn, self._known = number + 1, set(running)
+        for batch, (answers, version) in zip(batches, results, strict=True):
+            for choice in (each for each in batch if each.wanted and each.key in answers):
+                if made := choice.take(answers[choice.key], version):
+                    self._host.meters.tokens["generated"] += made
+                    self._lost.discard(choice)
+        return True
 
-    async def _recover(self, suspects: list[Job], error: Exception) -> None:
-        """Give each a step alone. Those that pass it join the batch again."""
-        for job in (each for each in suspects if each.wanted):
+    async def _recover(self, suspects: list[Choice], error: Exception) -> None:
+        """Run each alone until its next token. Those that get it join the batch again."""
+        self._lost.clear()
+        for choice in (each for each in suspects if each.wanted):
             try:
-                if len(suspects) == 1 or isinstance(error, LOST):
+                if isinstance(error, LOST) or (len(suspects) == 1 and not isinstance(error, _KillsRanks)):
                     raise error
-                await self._step([[job], *self._running[1:]], {job})
+                made = len(choice.tokens)
+                while choice.wanted and len(choice.tokens) == made:
+                    if not await self._step([[choice], *self._running[1:]]):
+                        raise _KillsRanks()
             except Exception as own:
-                job.wanted = False
-                job.fail(own)
+                choice.fail(own)
         self._waiting.extendleft(reversed(suspects))
+
+
+class _KillsRanks(RayparError):
+    def __init__(self) -> None:
+        super().__init__("a rank died each time that it ran.")

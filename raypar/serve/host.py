@@ -31,6 +31,12 @@ class Blueprint(NamedTuple):
     options: Mapping[str, Any]  # For `launch`.
 
 
+def world_prefix(app: str, deployment: str) -> str:
+    """How the names of a deployment's worlds start."""
+    title = re.sub(r"[^\w.-]", "_", f"{app}.{deployment}")[:80]
+    return f"serve.{title}."
+
+
 class Host:
     def __init__(
         self, blueprint: Blueprint, kind: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -38,8 +44,7 @@ class Host:
         """Returns once the object is built on every rank. Until then Serve does not call the replica ready."""
         keep_on_loopback()
         context = serve.get_replica_context()
-        title = re.sub(r"[^\w.-]", "_", f"{context.app_name}.{context.deployment}")[:80]
-        name = f"serve.{title}.{context.replica_id.unique_id}"
+        name = world_prefix(context.app_name, context.deployment) + context.replica_id.unique_id
         group = ray.util.get_current_placement_group()
         self.world = launch(blueprint.layout, name=name, placement_group=group, **blueprint.options)
         try:

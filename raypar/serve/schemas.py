@@ -2,34 +2,54 @@
 
 from __future__ import annotations
 
+import abc
 import codecs
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from raypar.errors import did_you_mean
 from raypar.serve.web import Refusal
 
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # An error for each of many items would take seconds and gigabytes.
 Stop = Annotated[str, Field(max_length=256)]
 Count = Annotated[int, Field(ge=1)]
-# OpenAI's options that clients send unasked, with the values at which they do nothing.
-NEUTRAL = MappingProxyType(
+Top = Annotated[int, Field(ge=0, le=20)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+MOST_BIASES = 1024
+# OpenAI's options that clients send unasked, with the values at which they do nothing, on either route.
+NEUTRAL: Mapping[str, Sequence[Any]] = MappingProxyType(
     {
-        "presence_penalty": 0,
-        "frequency_penalty": 0,
-        "logit_bias": {},
-        "logprobs": False,
-        "top_logprobs": 0,
-        "best_of": 1,
-        "echo": False,
-        "suffix": "",
-        "tools": [],
-        "tool_choice": "none",
-        "store": False,
-        "response_format": {"type": "text"},
-        "modalities": ["text"],
+        "top_logprobs": [0],
+        "best_of": [1],
+        "echo": [False],
+        "suffix": [""],
+        "tools": [[]],
+        "functions": [[]],
+        "function_call": ["none", "auto"],
+        "store": [False],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "verbosity": ["medium"],
+    }
+)
+# These are about accounts, speed or privacy at OpenAI, and never change an answer.
+IGNORED = frozenset(
+    {
+        "user",
+        "metadata",
+        "service_tier",
+        "safety_identifier",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "prompt_cache_breakpoint",
+        "include_obfuscation",
     }
 )
 
@@ -40,9 +60,13 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        """Also leaves out the ignored fields, and all unknown ones but the first, which is enough to refuse."""
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None and name not in IGNORED}
+        known = {each.alias or name for name, each in cls.model_fields.items()}
+        first_unknown = next((name for name in given if name not in known), None)
+        return {name: value for name, value in given.items() if name in known or name == first_unknown}
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -55,7 +79,7 @@ class Strict(BaseModel):
         try:
             return cls.model_validate({name: value for name, value in fields.items() if not _is_neutral(name, value)})
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_url=False, include_input=False)[0]
             name = str(first["loc"][0])[:100]
             if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
                 hint = "" if name in NEUTRAL else did_you_mean(name, cls.model_fields)
@@ -72,23 +96,79 @@ class StreamOptions(Strict):
     include_usage: bool = False
 
 
+class JsonSchema(Strict):
+    name: str = ""
+    description: str = ""
+    rules: Annotated[dict[str, Any], Field(alias="schema")] = {}
+    strict: bool = True  # It is enforced either way.
+
+
+class ResponseFormat(Strict):
+    type: Literal["json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def wanted(self) -> dict[str, Any]:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise Refusal(400, 'A json_schema and the type "json_schema" go together.', "response_format")
+        return self.json_schema.rules if self.json_schema else {"type": "object"}
+
+
 class Generation(Strict):
     model: str
-    max_tokens: Count | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     max_completion_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0  # Other servers' clients send 0 or -1 for no limit.
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: Stop | Annotated[Items[Stop], Field(max_length=16)] = []
     n: Annotated[int, Field(ge=1, le=128)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
-    metadata: dict[str, str] | None = None
+    response_format: ResponseFormat | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > MOST_BIASES:
+            raise ValueError(f"it takes up to {MOST_BIASES:,} tokens")
+        return biases
+
+    @property
+    @abc.abstractmethod
+    def top(self) -> int | None:
+        """How many of the likeliest tokens to report, or None for no log-probabilities at all."""
+
+    def sampling(self) -> dict[str, Any]:
+        """For `nn.Engine.add`."""
+        return {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k if self.top_k > 0 else None,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+            "top_logprobs": self.top or 0,
+        }
 
 
 class Completion(Generation):
-    prompt: str | Annotated[list[int] | list[str] | list[list[int]], Field(min_length=1)]
+    prompt: str | Annotated[Items[int] | Items[str] | Items[Items[int]], Field(min_length=1)]
+    echo: bool = False
+    logprobs: Top | None = None
+    tool_choice: Literal["none", "auto"] = "none"
+
+    @property
+    def top(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def prompts(self) -> Sequence[str | list[int]]:
+        given: Any = self.prompt
+        return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
 
 class Part(Strict):
@@ -96,29 +176,98 @@ class Part(Strict):
     text: str
 
 
+class Called(Strict):
+    name: str
+    arguments: str
+
+
+class ToolCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: Called
+    index: int = 0  # A client that has joined a stream's pieces leaves it in.
+
+    def for_template(self) -> dict[str, Any]:
+        try:
+            arguments = from_json(self.function.arguments or "{}")
+        except ValueError as error:
+            raise Refusal(400, f"The arguments of a tool call are not valid JSON: {error}.", "messages") from None
+        return {"id": self.id, "type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
+
+
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[Part] | None = None
     name: str | None = None
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str | None = None
     # A client that puts an answer back into the conversation sends these too.
     annotations: Annotated[list[Any], Field(max_length=0)] = []
-    tool_calls: Annotated[list[Any], Field(max_length=0)] = []
+    reasoning_content: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+    def for_template(self) -> dict[str, Any]:
+        if self.content is None and not self.tool_calls:
+            raise Refusal(400, "A message needs content or tool_calls.", "messages")
+        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content or ())
+        extras = {
+            "tool_calls": [each.for_template() for each in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content,
+        }
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": text} | {name: each for name, each in extras.items() if each}
+
+
+class Function(Strict):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: Annotated[bool, Field(exclude=True)] = False  # A required call keeps to its schema either way.
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
 
 
 class Chat(Generation):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: Top = 0
+    tools: Annotated[Items[Tool], Field(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def top(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def may_call_tools(self) -> bool:
+        """Whether the model itself decides that."""
+        return bool(self.tools) and self.tool_choice == "auto"
+
+    def required_functions(self) -> list[Function]:
+        """Those of which the answer must call one, if it must."""
+        if self.tool_choice in ("none", "auto"):
+            return []
+        name = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None
+        if not (found := [each.function for each in self.tools if name in (None, each.function.name)]):
+            raise Refusal(400, "tool_choice asks for a call, but tools has no such function.", "tool_choice")
+        return found
+
+    def tools_for_template(self) -> list[dict[str, Any]] | None:
+        return [each.model_dump(exclude_none=True) for each in self.tools if self.tool_choice != "none"] or None
 
 
 class Classification(Strict):
     model: str | None = None
-    input: str | Annotated[list[str], Field(min_length=1, max_length=1024)]
+    input: str | Annotated[Items[str], Field(min_length=1, max_length=1024)]
 
 
 def _is_neutral(name: str, value: Any) -> bool:
     if name == "logprobs":
         return value is False  # 0 asks for the chosen token's.
-    return name in NEUTRAL and bool(NEUTRAL[name] == value)
+    return value in NEUTRAL.get(name, ())

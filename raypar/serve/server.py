@@ -8,6 +8,8 @@ import functools
 import hmac
 import os
 import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.requests import Request
@@ -17,15 +19,19 @@ from raypar.errors import UsageError
 from raypar.extras import require_extra
 from raypar.serve.arguments import Arguments
 from raypar.serve.batching import Batcher, Limits
-from raypar.serve.completions import Answer, Language
+from raypar.serve.completions import Answer
 from raypar.serve.engine import Engine
 from raypar.serve.host import Host
+from raypar.serve.language import Language
 from raypar.serve.replica import Replica
 from raypar.serve.schemas import Chat, Classification, Completion
 from raypar.serve.web import Refusal, error_response, queue_full, read_body
-from raypar.serve.worker import Worker
+from raypar.serve.worker import WORKER, Worker
 
 KEY_VARIABLE = "RAYPAR_API_KEY"
+LARGE_BYTES = 32 << 10
+
+Aside = Callable[..., Awaitable[Any]]  # Calls a function on another thread.
 
 
 def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
@@ -54,15 +60,15 @@ class Server(Replica):
         self._since = int(time.time())
         self._key = arguments.api_key.get_secret_value() if arguments.api_key else os.environ.get(KEY_VARIABLE, "")
         self._config, self._tokenizer, generates = describe_model(arguments.model, arguments.revision)
-        self._context = min(self._config.max_position_embeddings, arguments.max_context or 2**62)
-        self._host = Host(
-            self._blueprint, Worker, (arguments.model, arguments.dtype, arguments.revision, generates), {}
-        )
+        most = arguments.max_context or 2**62
+        options = (arguments.model, arguments.dtype, arguments.revision, generates, arguments.cache_bytes)
+        self._host = Host(self._blueprint, Worker, options, {})
+        self._host.world.publish(WORKER, self._host.handle)
+        self._large_requests = ThreadPoolExecutor(1)
         self._routes: dict[str, Any]
         if generates:
-            ends = {*self._host.handle.end_tokens()[0], self._tokenizer.eos_token_id}
-            decode = functools.partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=True)
-            self._language = Language(self._name, self._context, self._config.vocab_size, ends, decode)
+            ends, contexts = zip(*self._host.handle.limits(), strict=True)
+            self._language = Language(self._name, self._config, self._tokenizer, min(most, *contexts), ends[0])
             self._engine = Engine(self._host, arguments.max_batch_size, arguments.max_queued)
             self._routes = {
                 "/v1/completions": (Completion, self._complete),
@@ -71,7 +77,7 @@ class Server(Replica):
         else:
             size = arguments.max_batch_size * self._blueprint.layout.dp
             self._batcher = Batcher(functools.partial(self._host.call, "classify"), Limits(size, 0))
-            self._context = min(self._context, self._tokenizer.model_max_length)
+            self._context = min(most, self._config.max_position_embeddings, self._tokenizer.model_max_length)
             self._room = size + arguments.max_queued
             self._routes = {"/classify": (Classification, self._classify)}
 
@@ -102,53 +108,33 @@ class Server(Replica):
             card = {"id": self._name, "object": "model", "created": self._since, "owned_by": "raypar"}
             return JSONResponse({"object": "list", "data": [card]} if path == "/v1/models" else card)
         schema, answer = self._routes[path]
-        body = schema.read(await read_body(request, self._arguments.max_body_bytes))
+        raw = await read_body(request, self._arguments.max_body_bytes)
+        # Large requests take turns on one thread, so that they cannot fill the pool that all others need.
+        pool = self._large_requests if len(raw) > LARGE_BYTES else None
+        aside = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
+        body = await aside(schema.read, raw) if pool else schema.read(raw)
         self._require_model(body.model)
-        response: Response = await answer(body, path)
+        response: Response = await answer(body, path, aside)
         return response
 
-    async def _complete(self, request: Chat | Completion, path: str) -> Response:
+    async def _complete(self, request: Chat | Completion, path: str, aside: Aside) -> Response:
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._host.request(path))
-            answer = Answer(request, await asyncio.to_thread(self._prompts, request), self._language)
+            answer = await aside(Answer, request, self._language, self._engine.room)
             stack.callback(answer.abandon)
-            self._engine.add(answer.jobs)
+            self._engine.add(answer.choices)
             self._host.meters.tokens["prompt"] += answer.prompt_tokens
             if not request.stream:
                 return JSONResponse(await answer.whole())
             await answer.begun()
             return _Events(answer, stack.pop_all())
 
-    def _prompts(self, request: Chat | Completion) -> list[list[int]]:
-        if isinstance(request, Completion):
-            given: Any = request.prompt
-            prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        else:
-            prompts = [self._chat_prompt(request)]
-        if (count := len(prompts) * request.n) > self._engine.room:
-            raise Refusal(
-                400, f"This asks for {count:,} choices, and the server holds {self._engine.room} at a time.", "n"
-            )
-        return [self._tokenizer(each, verbose=False).input_ids if isinstance(each, str) else each for each in prompts]
-
-    def _chat_prompt(self, request: Chat) -> list[int]:
-        from jinja2 import TemplateError
-
-        if not self._tokenizer.chat_template:
-            raise Refusal(400, f"{self._name} has no chat template. Use /v1/completions.", "messages")
-        messages = [each.for_template() for each in request.messages]
-        try:
-            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
-            raise Refusal(400, f"The model's chat template refuses these messages: {error}", "messages") from None
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
-
-    async def _classify(self, request: Classification, path: str) -> Response:
+    async def _classify(self, request: Classification, path: str, aside: Aside) -> Response:
         if self._host.meters.requests >= self._room:
             raise queue_full()
         async with self._host.request(path):
             texts = [request.input] if isinstance(request.input, str) else request.input
-            rows = (await asyncio.to_thread(self._tokenizer, texts, verbose=False)).input_ids
+            rows = (await aside(functools.partial(self._tokenizer, texts, verbose=False))).input_ids
             for index, row in enumerate(rows):
                 if not 0 < len(row) <= self._context:
                     told = f"Input {index} has {len(row):,} tokens, but this model takes 1 to {self._context:,}."

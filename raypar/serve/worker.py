@@ -2,47 +2,93 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raypar.rank.marks import split
+from raypar.rank.marks import readonly, split, stateful
 from raypar.rank.state import current
+
+if TYPE_CHECKING:
+    from raypar.nn import Answer
+
+FIRST_VERSION = "base"
+WORKER = "worker"  # The name that a replica's `Worker` is published under.
 
 
 class Turn(NamedTuple):
     """One dp replica's next step."""
 
-    keys: list[int]
-    joining: dict[int, tuple[list[int], dict[str, Any]]]  # Each one's tokens so far, and how to sample.
+    number: int  # The ranks begin anew at 0, and all requests must then join.
+    keys: list[int]  # Of all requests that are to go on.
+    joining: dict[int, dict[str, Any]]  # The arguments for `Engine.add`.
+    allowed: dict[int, bytes]  # A bit for each token that may come next.
 
 
+class Stepped(NamedTuple):
+    answers: dict[int, Answer]
+    version: str
+
+
+class Version:
+    """Of the weights. It has a `state_dict`, so that it is restored in place along with them."""
+
+    def __init__(self) -> None:
+        self.name = FIRST_VERSION
+
+    def state_dict(self) -> dict[str, str]:
+        return {"name": self.name}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        self.name = state["name"]
+
+
+@stateful()
 class Worker:
-    def __init__(self, name: str, dtype: str, revision: str | None, generates: bool) -> None:
+    """Its requests are no state: the replica has all their tokens, and sends them again after any failure."""
+
+    def __init__(self, name: str, dtype: str, revision: str | None, generates: bool, cache_bytes: int | None) -> None:
         import transformers
 
         from raypar import nn
-        from raypar.nn.inference.generation import Decoder
 
         if dtype == "auto" and current().device.type == "cpu":
             dtype = "float32"  # Most CPUs are slow with half precision.
         kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModelForSequenceClassification
         self.model = nn.from_pretrained(name, kind=kind, dtype=None if dtype == "auto" else dtype, revision=revision)
-        self.runner: Any = Decoder(self.model) if generates else nn.pipeline(self.model)
+        self.version = Version()
+        self.runner: Any = nn.Engine(self.model, cache_bytes) if generates else nn.pipeline(self.model)
+        self._requests: dict[int, int] = {}  # The engine's ids, by key.
+        self._next_turn = 0
 
-    def end_tokens(self) -> set[int]:
-        from raypar.nn.inference.generation import end_tokens
+    @readonly
+    def limits(self) -> tuple[set[int], int]:
+        """The end-of-text tokens, and the most tokens that a sequence can have."""
+        return self.runner._end_tokens, min(self.runner._context, self.runner._capacity)
 
-        return end_tokens(self.model)
-
+    @readonly
     @split(join="list")
-    def step(self, turns: list[Turn]) -> dict[int, int]:
-        from raypar.nn.inference.sampling import Sampling
+    def step(self, turns: list[Turn]) -> Stepped | None:
+        """Returns None if this object has been built again since the last turn, and so has lost its requests."""
+        import numpy as np
+        import torch
 
-        ((keys, joining),) = turns
-        tokens: dict[int, int] = self.runner.step(
-            keys, {k: (ids, Sampling(**how)) for k, (ids, how) in joining.items()}
-        )
-        return tokens
+        ((number, keys, joining, allowed),) = turns
+        if number not in (0, self._next_turn):
+            return None
+        self._next_turn = number + 1
+        for key in self._requests.keys() - (set(keys) - joining.keys()):
+            self.runner.cancel(self._requests.pop(key))
+        for key, arguments in joining.items():
+            self._requests[key] = self.runner.add(**arguments)
+        masks = {
+            self._requests[key]: torch.from_numpy(
+                np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
+            ).bool()
+            for key, bits in allowed.items()
+        }
+        new = self.runner.step(masks)
+        return Stepped({key: new[each] for key, each in self._requests.items() if each in new}, self.version.name)
 
+    @readonly
     @split(empty="skip")
     def classify(self, ids: list[list[int]]) -> list[list[float]] | None:
         import torch
@@ -64,3 +110,18 @@ class Worker:
             return logits.tolist()
         independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
         return (logits.sigmoid() if independent else logits.softmax(1)).tolist()
+
+
+@stateful("model", "version")
+class Weights:
+    """Is spawned at the first update. Until then a worker's constructor can read the weights, and no snapshot has them."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.model = worker.model
+        self.version = worker.version
+
+    def receive(self, link: str, version: str) -> None:
+        from raypar import nn
+
+        nn.reshard(None, self.model, link=link)
+        self.version.name = version

@@ -18,6 +18,7 @@ NAMES = (
     "overhead",
     "calls",
     "models",
+    "inference",
     "training",
     "state",
     "serving",

@@ -10,6 +10,7 @@ from raypar import nn
 from tests.gpu.waits import host_waits
 from tests.gpu.worlds import GPUS, on_gpus_or_long
 from tests.nn import test_context_and_experts as experts
+from tests.nn import test_engine as engine
 from tests.nn import test_finetuning as finetuning
 from tests.nn import test_generation as generation
 from tests.nn import test_weights as weights
@@ -39,6 +40,11 @@ def test_an_abort_leaves_no_garbage_in_the_weights_that_a_shared_optimizer_sends
 
 def test_generation_matches_transformers(world):
     generation.test_greedy_tokens_are_transformers_own(world, "tp=2,pp=2", "llama")
+
+
+def test_a_small_cache_and_rollouts(world):
+    engine.test_requests_that_crowd_a_small_cache_get_their_own_answers(world, "tp=2,pp=2", "mistral")
+    engine.test_rollouts_have_the_trainers_log_probabilities(world, "tp=2,dp=2")
 
 
 @on_gpus_or_long
@@ -77,7 +83,7 @@ def test_the_host_does_not_wait_inside_a_microbatch_and_waits_once_for_a_token(w
     for rank, (in_passes, in_decoding, tokens) in enumerate(world.with_layout(layout).run(count)):
         # Without cp, transformers itself reads the attention mask in each forward pass.
         assert set(in_passes) <= (set() if "cp" in layout else {"transformers"})
-        assert in_decoding == ({"generation.py": tokens} if rank == 2 else {})
+        assert in_decoding == ({"engine.py": tokens} if rank == 2 else {})
 
 
 def test_an_expert_layer_waits_once(world):

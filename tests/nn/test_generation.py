@@ -6,7 +6,7 @@ import torch
 import raypar
 from raypar import nn
 from raypar.nn.inference import lean
-from raypar.nn.inference.sampling import Sampling
+from raypar.nn.inference.sampling import Row, Sampling, choose
 from tests.nn import oracle
 from tests.nn.oracle import pair
 
@@ -98,6 +98,8 @@ def test_a_prompt_ends_at_a_stop_token_or_the_end_of_the_context(world):
 )
 def test_samples_follow_the_distribution(options, expected):
     sampling, logits = Sampling(**{"temperature": 1.0, **options}), torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
-    counts = collections.Counter(int(sampling.choose(logits, position)) for position in range(2000))
+    chosen = choose(logits.expand(2000, -1), [Row(sampling, position) for position in range(2000)], 0)
+    assert chosen[:, 1].tolist() == pytest.approx(logits[chosen[:, 0].long()].tolist())
+    counts = collections.Counter(chosen[:, 0].long().tolist())
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(expected, abs=0.03)
     assert set(counts) == {token for token in range(4) if expected[token]}

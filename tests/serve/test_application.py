@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+from typing import Annotated, Literal
 
 import httpx
 import openai
 import psutil
+import pydantic
 import pytest
 import torch
 import transformers
@@ -38,8 +40,8 @@ def client(address, tmp_path_factory):
     try:
         eventually(lambda: "Serving " in log.read_text() or server.poll() is not None, 200)
         assert f"at {address}/v1" in log.read_text()
-        pids = [rank.pid for rank in worlds("raypar")[0].ranks]
         yield openai.OpenAI(base_url=f"{address}/v1", api_key="sesame", max_retries=0, timeout=120)
+        pids = [rank.pid for rank in worlds("raypar")[0].ranks]
     finally:
         server.send_signal(signal.SIGTERM)
         assert server.wait(90) == 0 and "(raylet)" not in log.read_text().rpartition("Serving ")[2], log.read_text()
@@ -47,15 +49,22 @@ def client(address, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def expected():
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+def whole():
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="module")
+def expected(whole, tokenizer):
     def text(prompt, count):
         if not isinstance(prompt, str):
             prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
         ids = tokenizer(prompt, return_tensors="pt").input_ids
-        made = model.generate(ids, max_new_tokens=count, do_sample=False)[0, ids.size(1) :]
+        made = whole.generate(ids, max_new_tokens=count, do_sample=False)[0, ids.size(1) :]
         return tokenizer.decode(made, skip_special_tokens=True), ids.size(1), len(made)
 
     return text
@@ -101,23 +110,137 @@ def test_stops_characters_seeds_and_several_choices(client, expected):
     assert draw(top_p=0) == [complete(client, "My").choices[0].text]
 
 
+def test_log_probabilities_are_transformers_own(client, whole, tokenizer):
+    def scores(ids):
+        with torch.no_grad():
+            return whole(torch.tensor([ids])).logits[0].log_softmax(1)
+
+    prompt = "The café's 🙂 is"
+    ids = tokenizer(prompt).input_ids
+    choice = complete(client, prompt, 1, echo=True, logprobs=2).choices[0]
+    rows = scores(ids)
+    wanted = [rows[at, token].item() for at, token in enumerate([*ids[1:], rows[-1].argmax()])]
+    assert choice.text == prompt + tokenizer.decode(rows[-1].argmax())
+    assert choice.logprobs.token_logprobs == pytest.approx([None, *wanted], abs=1e-4)
+    assert list(choice.logprobs.top_logprobs[-1]) == tokenizer.batch_decode(rows[-1].topk(2).indices[:, None])
+    assert choice.logprobs.text_offset[-1] == len(prompt)
+    only = complete(client, ids, 0, echo=True, logprobs=0).choices[0]
+    assert (only.text, only.logprobs.token_logprobs[1:]) == (prompt, pytest.approx(wanted[:-1], abs=1e-4))
+
+    options = {"temperature": 0, "max_tokens": 2, "logprobs": True, "top_logprobs": 3, "stream": True}
+    first, _ = client.chat.completions.create(model=MODEL, messages=QUESTION, **options)
+    (entry,) = first.choices[0].logprobs.content
+    row = scores(tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"])[-1]
+    assert [each.logprob for each in entry.top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)
+    assert bytes(entry.bytes).decode() == entry.token == first.choices[0].delta.content
+
+
+def test_biases_penalties_and_a_stop_that_is_a_special_token(client, tokenizer):
+    def text(**options):
+        return complete(client, "1, 2, 3,", 12, **options).choices[0].text
+
+    (yes,), start = tokenizer(" yes").input_ids, tokenizer.convert_tokens_to_ids("<|im_start|>")
+    assert text() == " 4, 5, 6, 7," == text(temperature=2, extra_body={"top_k": 1})
+    assert text(logit_bias={yes: 100}) == " yes" * 12
+    assert text(frequency_penalty=-2, presence_penalty=-2) != text()
+    stopped = complete(client, "a", 4, logit_bias={start: 100}, stop="<|im_start|>")
+    assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == ("", "stop")
+    assert stopped.usage.completion_tokens == 1
+
+
+class City(pydantic.BaseModel):
+    country: Literal["France", "Peru"]
+    millions: Annotated[int, pydantic.Field(ge=0, le=40)]
+
+
+def test_a_schema_and_a_required_call_are_enforced(client):
+    asked = {"model": MODEL, "messages": [{"role": "user", "content": "Describe Lima."}], "temperature": 1.5}
+    answer = client.chat.completions.parse(**asked, response_format=City, n=2)
+    assert [(type(each.message.parsed), each.finish_reason) for each in answer.choices] == [(City, "stop")] * 2
+    tools = [openai.pydantic_function_tool(City)]
+    (choice,) = client.chat.completions.parse(**asked, tools=tools, tool_choice="required").choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name, type(call.function.parsed_arguments)) == (
+        "tool_calls",
+        "City",
+        City,
+    )
+    with pytest.raises(openai.BadRequestError, match="no place for tools"):
+        client.chat.completions.create(**asked, tools=tools)
+
+
+@pytest.mark.long
+def test_a_stream_goes_on_through_a_death(client, expected):
+    (world,) = worlds("raypar")
+    stream = complete(client, "Once upon a time", 30, stream=True, logprobs=0)
+    chunks = [next(stream) for _ in range(3)]
+    os.kill(world.ranks[0].pid, signal.SIGKILL)
+    chunks += stream
+    assert len(chunks) == 30 and "".join(each.choices[0].text for each in chunks) == expected("Once upon a time", 30)[0]
+    assert [each.kind for each in world.events] == ["death", "replacement"]
+
+
+class _Trainer:
+    def __init__(self):
+        self.model = raypar.nn.from_pretrained(MODEL, dtype=torch.float32)
+
+    def adapt(self):
+        import peft
+
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, lora_alpha=1, target_modules=["v_proj"], init_lora_weights=False)
+        self.model = peft.get_peft_model(self.model, config)
+
+    def answer(self, ids):
+        return raypar.nn.rollout(self.model, [ids], temperature=0, max_new_tokens=4)[0][0].logprobs
+
+
+@pytest.mark.long
+def test_new_weights_arrive_between_steps_and_outlive_a_death(client, tokenizer):
+    def served():
+        answer = complete(client, ids, 4, logprobs=0)
+        return answer.system_fingerprint, pytest.approx(answer.choices[0].logprobs.token_logprobs, abs=1e-4)
+
+    ids = tokenizer("It was a dark and stormy night, and the rain fell in torrents, except").input_ids
+    with raypar.launch("pp=2", device="cpu") as world:
+        trainer, untrained = world.spawn(_Trainer), world.spawn(_Trainer)
+        base = trainer.answer(ids)[0]
+        assert served() == ("base", base)
+        trainer.adapt()
+        adapted = trainer.answer(ids)[0]
+        assert adapted != pytest.approx(base, abs=1e-2)
+        stream = complete(client, "1, 2, 3,", 5000, stream=True, logprobs=0)
+        assert next(stream).system_fingerprint == "base"
+        raypar.serve.update_weights(trainer, "adapted")
+        assert any(each.system_fingerprint == "adapted" for each in stream)
+        stream.close()
+        assert served() == ("adapted", adapted)
+        os.kill(worlds("raypar")[0].ranks[1].pid, signal.SIGKILL)
+        assert served() == ("adapted", adapted)
+        with pytest.raises(raypar.RankError, match="no attribute 'modle'"):
+            raypar.serve.update_weights(trainer, "wrong", attribute="modle")
+        assert served() == ("adapted", adapted)
+        raypar.serve.update_weights(untrained, "base")
+        assert served() == ("base", base)
+
+
 def _watch_steps():
     """Make rank 1 raise on one token, and have every rank note the size of each step."""
-    from raypar.nn.inference.generation import Decoder
+    from raypar.nn import Engine
 
-    original = Decoder.original = getattr(Decoder, "original", Decoder.step)
+    original = Engine.original = getattr(Engine, "original", Engine.step)
 
-    def step(self, keys, joining):
-        Decoder.sizes.append(len(keys))
-        if raypar.current().rank == 1 and any(POISON in ids for ids, _ in joining.values()):
+    def step(self, allowed):
+        Engine.sizes.append(len(self._requests))
+        if raypar.current().rank == 1 and any(POISON in each.tokens for each in self._requests.values()):
             raise ValueError("poison")
-        return original(self, keys, joining)
+        return original(self, allowed)
 
-    Decoder.step, Decoder.sizes = step, []
+    Engine.step, Engine.sizes = step, []
 
 
 def _sizes():
-    return raypar.nn.inference.generation.Decoder.sizes
+    return raypar.nn.Engine.sizes
 
 
 @pytest.mark.long
@@ -174,8 +297,9 @@ def test_a_full_queue_answers_503_and_clients_that_go_leave_the_batch(client):
         ({"max_tokens": 0}, 400, "max_tokens: Input should be greater"),
         ({"temperature": "hot"}, 400, "temperature: Input should be a valid number"),
         ({"temprature": 1}, 400, "Did you mean 'temperature'"),
-        ({"frequency_penalty": 1}, 400, "'frequency_penalty' is not supported"),
-        ({"logprobs": 0}, 400, "'logprobs' is not supported"),
+        ({"best_of": 2}, 400, "'best_of' is not supported"),
+        ({"logit_bias": {"49152": 1}}, 400, "no token 49152"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 3}}}}, 400, "be enforced"),
         ({"n": 9}, 400, "holds 8 at a time"),
     ],
     ids=lambda each: str(each)[:20],
@@ -235,8 +359,7 @@ def test_a_classifier_from_the_builder_matches_transformers(address):
             )
             assert "takes 1 to 512" in web.post("/classify", json={"input": "word " * 600}).json()["error"]["message"]
             os.kill(worlds("mood")[0].ranks[1].pid, signal.SIGKILL)
-            lost = web.post("/classify", json={"input": texts})
-            assert (lost.status_code, lost.json()["error"]["code"]) == (503, "replica_lost")
+            assert web.post("/classify", json={"input": texts}).json()["data"] == data
     finally:
         serve.delete("mood")
     for got, wanted in zip(data, transformers.pipeline("text-classification", CLASSIFIER)(texts), strict=True):

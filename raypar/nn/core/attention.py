@@ -9,22 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NAME = "raypar"
-
 # Takes the layer's number, then query, key and value as [batch, heads, tokens, size], the scale, the dropout and the
 # sliding window. Returns [batch, tokens, heads, size].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float, int | None], Tensor]
 
 
 @contextlib.contextmanager
-def own_attention(model: Any) -> Iterator[None]:
-    """In this block, the model's forward takes `raypar_attend=`, and builds no masks."""
+def own_attention(model: Any, function: Callable[..., tuple[Tensor, None]] | None = None) -> Iterator[None]:
+    """In this block, the model builds no masks, and calls `function`. By default, its forward takes `raypar_attend=`."""
     from transformers import AttentionInterface
 
-    AttentionInterface.register(NAME, _attend)
+    function = function or _attend
+    AttentionInterface.register(name := f"raypar{function.__name__}", function)
     before = model.config._attn_implementation
     try:
-        model.config._attn_implementation = NAME
+        model.config._attn_implementation = name
         yield
     finally:
         model.config._attn_implementation = before

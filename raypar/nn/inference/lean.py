@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.nn.core import ops
-from raypar.nn.core.attention import Attend
+from raypar.nn.inference.attention import Attention, Options
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.models.stages import Stages
 
 KINDS = ("llama", "mistral", "qwen2", "qwen3")
-Layer = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
+Layer = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]
 
 
 class Lean:
@@ -28,6 +28,7 @@ class Lean:
 
     def __init__(self, model: Any, stages: Stages) -> None:
         self._base = model.base_model
+        self._head = model.lm_head
         self._last = stages.count - 1
         self._chunks = {chunk: [_layer(self._base.layers[at]) for at in own] for chunk, own in stages.chunks.items()}
 
@@ -35,15 +36,17 @@ class Lean:
     def suits(model: Any) -> bool:
         return model.config.model_type in KINDS and all(map(_is_unchanged, model.base_model.layers.modules()))
 
-    def run(self, chunk: int, hidden: Tensor | None, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The chunk's output; after the last, the final hidden state."""
+    def run(
+        self, chunk: int, hidden: Tensor | None, ids: Tensor, positions: Tensor, rows: Tensor, attend: Attention
+    ) -> Tensor:
+        """The chunk's output; after the last, the logits of these `rows`."""
         x: Tensor = self._base.embed_tokens(ids) if hidden is None else hidden
         cos, sin = self._base.rotary_emb(x, positions)
         first, second = sin.chunk(2, -1)
         sin = torch.cat((-first, second), -1)  # So that rotating half of a head is one roll.
         for layer in self._chunks[chunk]:
             x = layer(x, cos, sin, attend)
-        return self._base.norm(x) if chunk == self._last else x
+        return self._head(self._base.norm(x.index_select(1, rows))) if chunk == self._last else x
 
 
 def _layer(layer: Any) -> Layer:
@@ -56,12 +59,11 @@ def _layer(layer: Any) -> Layer:
     norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
     number = attention.layer_idx
     size = attention.head_dim
-    scale = attention.scaling
     activate = mlp.act_fn.forward
     own_window = attention.config.sliding_window if attention.config.model_type == "mistral" else None
-    window = getattr(attention, "sliding_window", own_window)
+    options = Options(attention.scaling, getattr(attention, "sliding_window", own_window))
 
-    def run(x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def run(x: Tensor, cos: Tensor, sin: Tensor, attend: Attention) -> Tensor:
         shape = (1, x.size(1), -1, size)
         h = before(x)
         q, k, v = query(h).view(shape), key(h).view(shape), value(h).view(shape)
@@ -69,7 +71,7 @@ def _layer(layer: Any) -> Layer:
             q, k = norms[0](q), norms[1](k)
         both = torch.cat((q, k), 2).transpose(1, 2)
         q, k = (both * cos).add_(both.roll(size // 2, -1).mul_(sin)).split_with_sizes((q.size(2), k.size(2)), 1)
-        x = out(attend(number, q, k, v.transpose(1, 2), scale, 0.0, window).reshape(shape[:3])).add_(x)
+        x = out(attend(number, q, k, v.transpose(1, 2), options).reshape(shape[:3])).add_(x)
         h = between(x)
         return down(activate(gate(h)).mul_(up(h))).add_(x)
 

@@ -130,6 +130,13 @@ def is_causal(model: Any) -> bool:
     return family is not None and family.is_decoder and hasattr(model, "lm_head")
 
 
+def generates(model: Any) -> bool:
+    """Whether it is a causal language model of any family."""
+    if family_of(model) or not is_transformers(model):
+        return is_causal(model)
+    return bool(model.can_generate() and not model.config.is_encoder_decoder)
+
+
 def plan_for(model: Any, family: Family) -> Plan:
     prefix = base_prefix(model)
     head = model.get_output_embeddings()

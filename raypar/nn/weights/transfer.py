@@ -15,7 +15,9 @@ from raypar.errors import UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.inventory import Held, rank_of
 from raypar.nn.core.replicas import agree
-from raypar.nn.weights.state import Form, State, require_fit
+from raypar.nn.models.lora import is_peft
+from raypar.nn.weights import adapters
+from raypar.nn.weights.state import MODEL, Form, State, require_fit
 from raypar.rank.settling import settle
 from raypar.rank.state import current
 
@@ -36,16 +38,21 @@ class Move(NamedTuple):
         return torch.Size(stop - start for start, stop in self.box)
 
 
-def reshard(source: Side, target: Side, *, link: str | None = None) -> None:
+def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool = False) -> None:
     """Copy one model's weights into another that is sharded differently. Call it on every rank.
 
     The two are on the same ranks, under layouts from `with_layout`. Or they are in two connected worlds: then both
     name the `link`, and each passes None for the other's side. `(model, optimizer)` pairs move the optimizer's too.
+    With `merge`, a PEFT source gives a plain target its weights with the adapter added in.
     """
     if (source is None) + (target is None) != (link is not None):
         raise UsageError("Pass a source and a target; or across a link, this world's side and None for the other's.")
     group = current().link(link) if link is not None else current().group()
     old, new = _state(source), _state(target)
+    if merge and old:
+        if not is_peft(old.module) or old.has_optimizer:
+            raise UsageError("merge=True is for a model from peft.get_peft_model, without its optimizer.")
+        old.held = {MODEL + name: each for name, each in adapters.merged(old.module).items()}
     own = (old.describe(), old.extra_states()) if old else ({}, {})
     told = ops.all_objects(own, group)[::-1]
     settings = {key: value for each, _ in told for key, value in each.items()}

@@ -1,0 +1,185 @@
+"""Running a step's microbatches through a model's stages, as far as the logits."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from raypar.nn.core import host, ops
+from raypar.nn.core.attention import own_attention
+from raypar.nn.core.relay import Arrival, Relay
+from raypar.nn.inference.attention import Attention, Cache, Options, PagedAttention, Probe
+from raypar.nn.inference.changes import Changes
+from raypar.nn.inference.lean import Lean
+from raypar.nn.inference.rotary import LongRope
+from raypar.nn.inference.scheduling import Segment
+from raypar.nn.models.families import is_causal
+from raypar.nn.models.published import keeps_documents_apart
+from raypar.nn.models.stages import stages_of
+from raypar.nn.training.schedule import steps
+
+_running: contextvars.ContextVar[tuple[Forward, Attention]] = contextvars.ContextVar("raypar_attention")
+
+
+class _Inputs(NamedTuple):
+    ids: Tensor
+    positions: Tensor
+    is_long: Tensor
+    rows: Tensor  # The places whose logits are wanted, and then perhaps one more, so that there is at least one.
+    wanted: int
+    attention: Attention | None  # None for the model's own, over one whole sequence.
+
+
+class Forward:
+    """Making it runs the model on one token, so all ranks that compute together make it together."""
+
+    def __init__(self, model: Any) -> None:
+        self.stages = stages_of(model)
+        self.me = self.stages.me
+        self.rope = LongRope(model)
+        self.changes = Changes(model)
+        self.forms: Cache | None = None  # What the cache holds for a token, if the model can use it.
+        self._model = model
+        self._selects_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+        self._windows = _windows(model)
+        self._lean: Lean | None = None
+        self._is_understood = True
+        self.refresh()
+        if is_causal(model) or (keeps_documents_apart(model) and model._supports_attention_backend):
+            self.forms = self._probe()
+
+    def refresh(self) -> None:
+        """After the model has changed."""
+        self._lean = Lean(self._model, self.stages) if Lean.suits(self._model) else None
+
+    def logits(self, microbatches: Sequence[Sequence[Segment]], cache: Cache | None) -> Tensor | None:
+        """On the last stage, those of each segment's `predicting` positions. An empty microbatch only takes part."""
+        attentions = [
+            None if cache is None else PagedAttention(cache, each, self.me.device) if each else Probe()
+            for each in microbatches
+        ]
+        return self._run([self._inputs(*each) for each in zip(microbatches, attentions, strict=True)])
+
+    def _probe(self) -> Cache | None:
+        self._run([self._inputs([], probe := Probe())])
+        layers = sum(map(len, self.stages.chunks.values()))
+        is_unfit = torch.tensor([not self._is_understood or len(probe.forms) < layers], dtype=torch.int64, device="cpu")
+        ops.all_reduce(is_unfit, host.host_group(self.me, "tp", "cp", "pp"))
+        return None if is_unfit else probe.forms
+
+    def _inputs(self, segments: Sequence[Segment], attention: Attention | None) -> _Inputs:
+        ids: list[int] = []
+        positions: list[int] = []
+        is_long: list[int] = []
+        rows: list[int] = []
+        for each in segments:
+            rows += [len(ids) + at - each.start for at in each.predicting]
+            ids += each.request.tokens[each.start : each.stop]
+            positions += range(each.start, each.stop)
+            is_long += [each.request.is_long] * each.size
+        columns = [ids or [0], positions or [0], is_long or [0], rows or [0]]
+        joined = torch.tensor([each for column in columns for each in column], device="cpu")
+        *tokens, places = host.upload(joined, self.me.device).split_with_sizes(list(map(len, columns)))
+        return _Inputs(tokens[0][None], tokens[1][None], tokens[2][None], places, len(rows), attention)
+
+    @torch.inference_mode()
+    def _run(self, microbatches: Sequence[_Inputs]) -> Tensor | None:
+        me = self.me
+        relay = Relay(me)
+        arrivals: dict[tuple[int, int], Arrival] = {}
+        outputs: dict[tuple[int, int], Tensor] = {}
+        with _evaluating(self.changes.modules), _without_cudnn_attention():
+            for action, (_, chunk, at) in steps(
+                me.coords.pp, me._geometry.pp, len(self.stages.chunks), len(microbatches), False
+            ):
+                if action == "receive":
+                    arrivals[chunk, at] = relay.receive_activation()
+                elif action == "run":
+                    hidden = arrivals.pop((chunk, at)).take() if chunk else None
+                    outputs[chunk, at] = self._run_chunk(chunk, hidden, microbatches[at])
+                else:
+                    relay.send_activation(outputs.pop((chunk, at)))
+        relay.finish()
+        logits = [each[0, : microbatches[at].wanted] for (_, at), each in outputs.items()]
+        return None if not logits else logits[0] if len(logits) == 1 else torch.cat(logits)
+
+    def _run_chunk(self, chunk: int, hidden: Tensor | None, inputs: _Inputs) -> Tensor:
+        def forward() -> Any:
+            options = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
+            if getattr(self._model.config, "output_router_logits", False):
+                options["output_router_logits"] = False  # type: ignore[assignment]
+            positions = {} if inputs.attention is None else {"position_ids": inputs.positions}
+            logits = self._model(input_ids=inputs.ids, use_cache=False, **positions, **options)[0]
+            return logits if self._selects_rows else logits.index_select(1, inputs.rows)
+
+        with contextlib.ExitStack() as stack:
+            if inputs.attention is not None:
+                if self.rope.longest_short < math.inf:
+                    stack.enter_context(self.rope.applied(inputs.positions, inputs.is_long.bool()))
+                if self._lean is not None:
+                    return self._lean.run(chunk, hidden, inputs.ids, inputs.positions, inputs.rows, inputs.attention)
+                stack.enter_context(own_attention(self._model, _over_pages))
+                stack.callback(_running.reset, _running.set((self, inputs.attention)))
+            output: Tensor = self.stages.run(chunk, hidden, forward)
+            return output
+
+
+def _over_pages(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """What transformers calls. Not every model passes arguments on to it, so the step is in a context variable."""
+    forward, attention = _running.get()
+    if any(isinstance(each, Tensor) for each in (attention_mask, *others.values())) or query.size(2) != key.size(2):
+        forward._is_understood = False
+    layer = getattr(module, "layer_idx", None) or 0
+    window = others.get("sliding_window", forward._windows.get(layer))
+    return attention(layer, query, key, value, Options(scaling, window, softcap, s_aux)), None
+
+
+def _windows(model: Any) -> dict[int, int]:
+    """By layer, for the models that put their window only into a mask."""
+    from transformers.cache_utils import get_layer_types_and_kwargs
+
+    settings = [] if is_causal(model) else get_layer_types_and_kwargs(model.config.get_text_config())[1]
+    return {layer: each["sliding_window"] for layer, each in enumerate(settings) if "sliding_window" in each}
+
+
+@contextlib.contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new length of sequence, which here would be for each token."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextlib.contextmanager
+def _evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """No dropout, even while the model is being trained between steps."""
+    training = [vars(each) for each in modules if each.training]
+    try:
+        for each in training:
+            each["training"] = False
+        yield
+    finally:
+        for each in training:
+            each["training"] = True

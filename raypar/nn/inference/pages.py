@@ -1,0 +1,80 @@
+"""Which pages of the key-value cache are in use, and which hold a prefix that another request could share."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+PAGE_TOKENS = 8
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def key_after(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """The key of a full page stands for its own tokens and all before them."""
+    return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
+
+
+class Pages:
+    """A full page that nobody uses keeps its contents until its room is needed."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._untouched = 0  # The pages from this one on have never been used, so on a CPU they take no memory yet.
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Unused and full, the longest unused first.
+        self._users: Counter[int] = Counter()
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.count - len(self._users)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of as many of the first `keys` as are here."""
+        found = []
+        for key in keys:
+            if key not in self._by_key:
+                break
+            found.append(self._by_key[key])
+        return found
+
+    def take(self, shared: Sequence[int], more: int) -> list[int] | None:
+        """These pages and `more` new ones, or None if there is no room."""
+        if more + sum(each in self._idle for each in shared) > self.free:
+            return None
+        for each in shared:
+            self._idle.pop(each, None)
+        pages = [*shared, *(self._new() for _ in range(more))]
+        self._users.update(pages)
+        return pages
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._by_key:
+            self._by_key[key] = page
+            self._keys[page] = key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for each in reversed(pages):  # So that a prefix loses its end first.
+            self._users[each] -= 1
+            if not self._users[each]:
+                del self._users[each]
+                if each in self._keys:
+                    self._idle[each] = None
+                else:
+                    self._empty.append(each)
+
+    def _new(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if self._untouched < self.count:
+            self._untouched += 1
+            return self._untouched - 1
+        page, _ = self._idle.popitem(last=False)
+        del self._by_key[self._keys.pop(page)]
+        return page

@@ -1,0 +1,50 @@
+"""LongRoPE for packed tokens.
+
+Such a model turns all positions of a sequence at other rates once the sequence is longer than those that the model was
+first trained on. transformers decides that by the highest position in a batch, and here each request decides for itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class LongRope:
+    def __init__(self, model: Any) -> None:
+        self._modules = [each for each in model.modules() if "longrope" in str(vars(each).get("rope_type"))]
+        self.longest_short: float = min(map(_original_length, self._modules), default=math.inf)
+
+    @contextlib.contextmanager
+    def applied(self, positions: Tensor, is_long: Tensor) -> Iterator[None]:
+        """Both are [1, tokens]."""
+
+        def by_request(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> tuple[Tensor, ...]:
+            def under(changed: Tensor) -> Any:
+                others = {name: each for name, each in kwargs.items() if name != "position_ids"}
+                return module.forward(*args[:1], changed, *args[2:], **others)
+
+            short = under(positions.clamp(max=self.longest_short - 1))
+            long = under(functional.pad(positions, (0, 1), value=self.longest_short))
+            return tuple(
+                torch.where(is_long[..., None], one[:, :-1], two) for one, two in zip(long, short, strict=True)
+            )
+
+        with contextlib.ExitStack() as stack:
+            for each in self._modules:
+                stack.enter_context(each.register_forward_hook(by_request, with_kwargs=True))
+            yield
+
+
+def _original_length(module: Any) -> int:
+    settings = module.config.rope_parameters
+    by_layer_type = [settings] if "rope_type" in settings else filter(None, settings.values())
+    return int(
+        min(each["original_max_position_embeddings"] for each in by_layer_type if each["rope_type"] == "longrope")
+    )

@@ -1,0 +1,134 @@
+"""One choice of an answer: what the ranks need to make it, and what its tokens mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import llguidance
+
+from raypar.serve.language import Language
+from raypar.serve.schemas import Chat, Generation
+from raypar.serve.text import Text
+from raypar.serve.tools import Auto, Plain, Said
+from raypar.serve.web import Refusal
+
+if TYPE_CHECKING:
+    from raypar.nn import Answer
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # Nothing predicts a prompt's first token.
+    top: dict[int, float]
+
+
+class Piece(NamedTuple):
+    choice: int
+    said: Said
+    scored: Sequence[Scored]
+    finish_reason: str | None
+    version: str
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    echo: str | None  # The text that the answer is to start with.
+    most: int  # New tokens.
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        request: Generation,
+        prompt: Prompt,
+        seed: int,
+        model: Language,
+        reader: Plain,
+        matcher: llguidance.LLMatcher | None,
+        send: Callable[[Piece | Exception], None],
+    ) -> None:
+        self.key = 0
+        self.wanted = True
+        self.tokens: list[int] = []  # Those that have been generated.
+        self.is_guided = matcher is not None
+        self._index = index
+        self._request = request
+        self._prompt = prompt
+        self._seed = seed
+        self._model = model
+        self._reader = reader
+        self._matcher = matcher
+        self._send = send
+        self._has_called = False
+        self._to_score = len(prompt.tokens) if prompt.echo is not None and request.top is not None else 0
+        self._echoed: list[Scored] = []
+        stops = [request.stop] if isinstance(request.stop, str) else request.stop
+        # A special token has no text in an answer, but a stop string or a model's format for calls may need it.
+        self._named = {token: text for token, text in model.special.items() if any(text in each for each in stops)}
+        decode = model.decoder(model.special if isinstance(reader, Auto) else self._named)
+        self._text = Text(decode, stops, () if isinstance(request, Chat) else prompt.tokens)
+
+    def arguments(self) -> dict[str, Any]:
+        """For `nn.Engine.add`, to begin or to go on."""
+        if self._to_score:
+            self._echoed = [Scored(self._prompt.tokens[0], None, {})]
+        return {
+            **self._request.sampling(),
+            "prompt": self._prompt.tokens,
+            "answer": self.tokens,
+            "max_new_tokens": self._prompt.most,
+            "seed": self._seed,
+            "stop_tokens": (),
+            "echo": bool(self._to_score),
+        }
+
+    def allowed(self) -> bytes:
+        assert self._matcher is not None
+        return self._matcher.compute_bitmask()
+
+    def take(self, new: Answer, version: str) -> int:
+        """Returns how many tokens have been generated."""
+        tops = new.top_logprobs or [{}] * len(new.tokens)
+        scored = list(map(Scored, new.tokens, new.logprobs, tops))
+        missing = self._to_score and self._to_score - len(self._echoed)
+        self._echoed += scored[:missing]
+        if made := scored[missing:]:
+            self._add(made[0], version)
+        elif new.finish_reason:
+            self._say("", [], "length", version)
+        return len(made)
+
+    def fail(self, error: Exception) -> None:
+        self.wanted = False
+        self._send(error)
+
+    def _add(self, new: Scored, version: str) -> None:
+        self.tokens.append(new.token)
+        is_end = has_ended = new.token in self._model.end_tokens
+        if (matcher := self._matcher) is not None:
+            if not matcher.consume_token(new.token):
+                told = f"This schema could not be enforced: {matcher.get_error().splitlines()[0][:300]}"
+                return self.fail(Refusal(400, told, "response_format"))
+            has_ended |= matcher.is_stopped()
+        is_full = len(self.tokens) >= self._prompt.most
+        text = "" if is_end else self._text.add(new.token)
+        text += self._text.finish() if has_ended or is_full else ""
+        reason = "stop" if has_ended or self._text.stopped else "length" if is_full else None
+        self._say(text, [] if is_end and isinstance(self._request, Chat) else [new], reason, version)
+
+    def _say(self, text: str, scored: list[Scored], reason: str | None, version: str) -> None:
+        said = self._reader.read(text, reason is not None)
+        content = said.content
+        for each in self._named.values():
+            content = content.replace(each, "")
+        if len(self.tokens) <= 1:
+            content, scored = (self._prompt.echo or "") + content, self._echoed + scored
+            self._to_score = 0
+        self._has_called |= bool(said.calls)
+        if said.calls and isinstance(self._request, Chat) and not self._request.parallel_tool_calls:
+            reason = "stop"
+        self.wanted = reason is None
+        reason = "tool_calls" if reason == "stop" and self._has_called else reason
+        self._send(Piece(self._index, said._replace(content=content), scored, reason, version))

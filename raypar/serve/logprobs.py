@@ -1,0 +1,59 @@
+"""Log-probabilities in the two shapes that OpenAI has for them."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+from raypar.serve.choices import Scored
+from raypar.serve.language import Language
+
+LOWEST = -9999.0  # JSON has no infinity.
+
+
+class Logprobs:
+    """For one choice."""
+
+    def __init__(self, model: Language) -> None:
+        self._bytes_of = model.bytes_of
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def for_chat(self, scored: Sequence[Scored]) -> dict[str, Any]:
+        def entry(token: int, logprob: float | None) -> dict[str, Any]:
+            return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._bytes_of(token))}
+
+        tops = ([entry(*each) for each in top.items()] for _, _, top in scored)
+        content = [
+            entry(each.token, each.logprob) | {"top_logprobs": top} for each, top in zip(scored, tops, strict=True)
+        ]
+        return {"content": content, "refusal": None}
+
+    def for_completion(self, scored: Sequence[Scored]) -> dict[str, Any]:
+        offsets = []
+        for each in scored:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self._bytes_of(each.token)))
+        return {
+            "tokens": [self._name(each.token) for each in scored],
+            "token_logprobs": [_finite(each.logprob) for each in scored],
+            "top_logprobs": [self._by_name(each) for each in scored],
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, scored: Scored) -> dict[str, float | None] | None:
+        """The token itself is always among them. Of two with one name, the likelier stays."""
+        if scored.logprob is None:
+            return None
+        found: dict[str, float | None] = {}
+        for token, logprob in (scored.top | {scored.token: scored.logprob}).items():
+            found.setdefault(self._name(token), _finite(logprob))
+        return found
+
+    def _name(self, token: int) -> str:
+        return self._bytes_of(token).decode(errors="backslashreplace")
+
+
+def _finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, LOWEST)

@@ -1,0 +1,237 @@
+"""The decoding loop and rollouts, against the whole model run on each sequence alone."""
+
+import collections
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import raypar
+from raypar import nn
+from raypar.nn.inference import engine as engine_module
+from tests import architectures
+from tests.nn.oracle import VOCABULARY, pair
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [4.0, 9.0], "rope_theta": 10.0}
+
+
+def prompts_of(*lengths, seed=0):
+    dice = random.Random(seed)
+    return [[dice.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+def finish(engine, requests):
+    answers = {each: nn.Answer() for each in requests}
+    while engine.has_requests():
+        for request, new in engine.step().items():
+            answers[request].tokens += new.tokens
+            answers[request].logprobs += new.logprobs
+            answers[request].top_logprobs += new.top_logprobs
+            answers[request].finish_reason = new.finish_reason
+    return list(answers.values())
+
+
+def alone(engine, prompt, **options):
+    return finish(engine, [engine.add(prompt, **{"max_new_tokens": 4, "stop_tokens": [], **options})])[0]
+
+
+@torch.no_grad()
+def next_logprobs(whole, tokens):
+    return whole.eval()(torch.tensor([tokens]), use_cache=False).logits[0, -1].log_softmax(0)
+
+
+def assert_greedy(whole, prompt, answer):
+    assert answer.tokens
+    for at, (token, logprob) in enumerate(zip(answer.tokens, answer.logprobs, strict=True)):
+        row = next_logprobs(whole, prompt + answer.tokens[:at])
+        assert [row[token].item(), row.max().item()] == pytest.approx([logprob] * 2, abs=1e-4)
+
+
+def _crowd(name, **changes):
+    whole, sharded = pair(name, initializer_range=0.3, **changes)
+    stem = prompts_of(17)[0]
+    prompts = [stem + each for each in prompts_of(1, 9, 3, seed=1)] + prompts_of(1, 30, 7, seed=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(engine_module.PROMPT_TOKENS, raypar.current().device.type, 11)
+        engine = nn.Engine(sharded)
+        engine._set_pages(7)
+    answers = finish(engine, [engine.add(each, max_new_tokens=9, stop_tokens=[]) for each in prompts])
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert (len(answer.tokens), answer.finish_reason) == (9, "length")
+        assert_greedy(whole, prompt, answer)
+
+
+@pytest.mark.parametrize(("layout", "name"), [("tp=2,pp=2", "mistral"), ("pp=2,vpp=2,dp=2", "gpt2")])
+def test_requests_that_crowd_a_small_cache_get_their_own_answers(world, layout, name):
+    world.with_layout(layout).run(_crowd, name)
+
+
+def test_a_long_neighbour_does_not_change_a_requests_rotary_scaling(world):
+    rope = LONG_ROPE | {"original_max_position_embeddings": 22}
+    world.run(_crowd, "phi3", rope_parameters=rope, original_max_position_embeddings=22)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "is_paged"),
+    [("dp=4,ep=2", "gpt_oss", True), ("tp=2,pp=2", "gemma2", True), ("tp=2,dp=2", "qwen3_next", False)],
+)
+def test_experts_sinks_capped_logits_and_other_kinds_of_state(world, tmp_path, layout, name, is_paged):
+    def check():
+        model = nn.from_pretrained(tmp_path)
+        architectures.generate(model, architectures.tiny(name), torch.tensor(prompts_of(11)))
+        return nn.Engine(model)._forward.forms is not None
+
+    architectures.tiny(name).save_pretrained(tmp_path)
+    assert world.with_layout(layout).run(check) == [is_paged] * 4
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_step_has_as_many_operations_for_any_batch(world, name):
+    def operations(count):
+        engine = nn.Engine(pair(name)[1])
+        for prompt in prompts_of(*(1 + at % 7 for at in range(count))):
+            engine.add(prompt, temperature=1.0, top_p=0.9, frequency_penalty=1.0, stop_tokens=[])
+        engine.step()
+        with _Counting() as seen:
+            assert len(engine.step()) == count
+        return collections.Counter(seen.names)
+
+    few, many = world.with_layout("dp=4").run(lambda: (operations(2), operations(32)))[0]
+    assert few == many and sum(count for name, count in few.items() if "scaled_dot_product" in name) == 5
+
+
+def test_any_change_of_the_weights_empties_the_cache(world, tmp_path):
+    import peft
+
+    def check():
+        model, other = pair("llama")[1], pair("llama", seed=1)[1]
+        engine, (prompt,) = nn.Engine(model), prompts_of(20)
+        seen = [alone(engine, prompt)]
+        nn.save(tmp_path / "first", model)
+
+        def train(optimizer):
+            nn.pipeline(model).step({"input_ids": torch.tensor([prompt])})
+            optimizer.step()
+
+        def add_adapter():
+            torch.manual_seed(0)
+            return peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+
+        def after(_):
+            seen.append(alone(engine, prompt))
+            assert seen[-1].logprobs == pytest.approx(alone(nn.Engine(model), prompt).logprobs, abs=1e-5)
+            assert seen[-1].logprobs != pytest.approx(seen[-2].logprobs, abs=1e-4)
+
+        after(train(torch.optim.AdamW(model.parameters(), 0.05, fused=True)))
+        after(nn.load(tmp_path / "first", model))
+        after(nn.reshard(other, model))
+        after(train(nn.optimizer(torch.optim.SGD, model, lr=0.5)))
+        after(model.load_state_dict(other.state_dict()))
+        after(adapted := add_adapter())
+        with adapted.disable_adapter():
+            after(None)
+
+    world.run(check)
+
+
+def test_sleep_frees_the_cache_and_requests_go_on_after_it(world):
+    def check():
+        whole, model = pair("llama")
+        engine, (prompt, other) = nn.Engine(model, 1 << 20), prompts_of(12, 5)
+        kept, dropped = (engine.add(each, max_new_tokens=5, stop_tokens=[]) for each in (prompt, other))
+        first = engine.step()[kept]
+        assert 1 << 19 < sum(each.nbytes for each in engine._cache.values()) <= 1 << 20
+        tensor = torch.multiprocessing.reductions.StorageWeakRef(next(iter(engine._cache.values())).untyped_storage())
+        engine.sleep()
+        assert tensor.expired()
+        engine.cancel(dropped)
+        (rest,) = finish(engine, [kept])
+        assert_greedy(whole, prompt + first.tokens, rest)
+        assert len(rest.tokens) == 4
+
+    world.run(check)
+
+
+def test_echo_biases_penalties_and_masks(world):
+    def check():
+        whole, model = pair("llama")
+        engine, (prompt,) = nn.Engine(model), prompts_of(19)
+        alone(engine, prompt)  # Its pages are in the cache now, and must be read again all the same.
+        echoed = alone(engine, prompt, echo=True, max_new_tokens=0, top_logprobs=3)
+        assert (echoed.tokens, echoed.finish_reason) == (prompt[1:], "length")
+        for at, (logprob, top) in enumerate(zip(echoed.logprobs, echoed.top_logprobs, strict=True), 1):
+            row = next_logprobs(whole, prompt[:at])
+            assert logprob == pytest.approx(row[prompt[at]].item(), abs=1e-4)
+            assert list(top) == row.topk(3).indices.tolist()
+        made = alone(engine, prompt, max_new_tokens=9, logit_bias={7: 3}, presence_penalty=0.5, frequency_penalty=0.7)
+        for at, token in enumerate(made.tokens):
+            counts = torch.tensor(made.tokens[:at], dtype=torch.int64).bincount(minlength=VOCABULARY)
+            row = next_logprobs(whole, prompt + made.tokens[:at]) - 0.7 * counts - 0.5 * (counts > 0)
+            assert token == (row + 3 * (torch.arange(VOCABULARY) == 7)).argmax()
+        request = engine.add(prompt, temperature=1.0, stop_tokens=[5])
+        last = engine.step({request: torch.arange(VOCABULARY) == 5})[request]
+        assert (last.tokens, last.finish_reason, engine.has_requests()) == ([5], "stop", False)
+
+    world.run(check)
+
+
+def test_ranks_that_disagree_and_requests_that_cannot_fit_are_errors(world):
+    engine = world.spawn(lambda: nn.Engine(pair("llama")[1], 8000))
+    for call, words in (
+        (lambda it: it.add([4] * 20, max_new_tokens=27), "more cache_bytes"),
+        (lambda it: (it.add([4 + raypar.current().rank], max_new_tokens=2), it.step()), "hold different requests"),
+        (lambda it: it.add([4], max_new_tokens=2, logit_bias={99: 1}), "logit_bias has the token 99"),
+        (lambda it: nn.rollout(it, [[4 + raypar.current().coords.dp]]), "different prompts"),
+        (lambda it: nn.Engine(pair("llama")[1], 10), "no room for one page"),
+        (lambda it: nn.Engine(pair("bert")[1]), "needs a causal language model"),
+    ):
+        with pytest.raises(raypar.RankError, match=words):
+            world.run(call, engine)
+    assert world.run(lambda it: len(alone(it, [4]).tokens), engine) == [4] * 4
+
+
+def _roll(prompts, n):
+    model = pair("llama", attention_dropout=0.5)[1]
+    answers = nn.rollout(model, prompts, n, temperature=0.7, seed=3, max_new_tokens=6)
+    assert model.training
+    device = raypar.current().device
+    for prompt, (answer, *_) in zip(prompts, answers, strict=True):
+        with torch.no_grad():
+            scores = nn.logprobs(model.eval(), {"input_ids": torch.tensor([prompt + answer.tokens], device=device)})
+        assert answer.logprobs == pytest.approx(scores[0, len(prompt) :].tolist(), abs=1e-4)
+        assert answer.finish_reason == ("stop" if answer.tokens[-1] == 2 else "length")
+    return [[tuple(each.tokens) for each in own] for own in answers]
+
+
+@pytest.mark.parametrize("layout", ["tp=2,dp=2", "cp=2,pp=2"])
+def test_rollouts_have_the_trainers_log_probabilities(world, layout):
+    prompts = [[5, 6, 7], [5, 6, 7], *prompts_of(18)]
+    found = world.with_layout(layout).run(_roll, prompts, 3)
+    assert found == world.with_layout("dp=4").run(_roll, prompts, 3) == [found[0]] * 4
+    assert len({each for own in found[0] for each in own}) == 9
+
+
+def test_seeded_tokens_do_not_depend_on_neighbours_or_the_layout(world):
+    def sample(apart):
+        engine = nn.Engine(pair("llama", num_hidden_layers=2)[1])
+        options = {"temperature": 1.0, "max_new_tokens": 20, "stop_tokens": []}
+        prompts, found = list(enumerate(prompts_of(*(1 + at % 25 for at in range(100))))), []
+        for start in range(0, 100, apart):
+            found += finish(
+                engine, [engine.add(each, seed=at, **options) for at, each in prompts[start : start + apart]]
+            )
+        return [each.tokens for each in found]
+
+    first, second = world.with_layout("tp=2,pp=2").run(sample, 100)[0], world.with_layout("dp=4").run(sample, 17)[0]
+    assert sum(one != two for one, two in zip(first, second, strict=True)) <= 1
