@@ -222,9 +222,9 @@ def write_page(found):
     (ROOT / "docs" / "architectures.md").write_text(f"""# Architectures
 
 `make test-models` writes this page. It takes each causal language model that transformers {transformers.__version__} has a tp
-plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients, greedy tokens and export must be one
-process's. *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model that
-runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last two columns are
+plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients, greedy tokens and export must
+be one process's. *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model
+that runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last two columns are
 at tp=2.
 
 | `model_type` | {" | ".join([*LAYOUTS, *OPTIONS])} |

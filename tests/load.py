@@ -1,6 +1,6 @@
 """`python -m tests.load` sends requests to two replicas of the ready-made application, and kills a rank on the way.
 
-Some requests are bad, and some clients go away. Each of the rest must get its own answer or a clear error.
+Some requests are bad, and some clients go away. Each of the rest must get its own answer.
 """
 
 import argparse
@@ -40,7 +40,7 @@ async def one_request(client, dice, answers):
     options = {"model": MODEL, "prompt": prompt, "max_tokens": TOKENS, "temperature": 0}
     try:
         if luck < 0.05:
-            wrong = dice.choice([{"model": "other"}, {"max_tokens": 10**6}, {"prompt": []}, {"logprobs": 2}])
+            wrong = dice.choice([{"model": "other"}, {"max_tokens": 10**6}, {"prompt": []}, {"best_of": 2}])
             await client.completions.create(**options | wrong)
             return "WRONG: a bad request was answered"
         if luck < 0.1:
@@ -57,7 +57,7 @@ async def one_request(client, dice, answers):
     except openai.APIError as error:
         if luck < 0.05 and isinstance(error, openai.BadRequestError | openai.NotFoundError):
             return "refused as bad"
-        return "told that its replica was lost" if error.code == "replica_lost" else f"WRONG: {error!r}"
+        return f"WRONG: {error!r}"
 
 
 async def send(port, args, answers, kill):
@@ -94,13 +94,14 @@ def main():
 
     answers, port = right_answers(40), free_port()
     raypar.serve.run(
-        raypar.serve.application({"model": MODEL, "layout": "tp=2", "replicas": 2}), name="load", port=port
+        raypar.serve.application({"model": MODEL, "layout": "tp=2", "replicas": 2, "spares": 1}), name="load", port=port
     )
     victim, began = worlds("load")[0].ranks[1].pid, time.monotonic()
     outcomes, longest = asyncio.run(send(port, args, answers, lambda: os.kill(victim, signal.SIGKILL)))
     print(f"{dict(outcomes)} in {time.monotonic() - began:.0f} s; the longest took {longest:.1f} s.")
     eventually(lambda: serve.status().applications["load"].deployments["Model"].replica_states == {"RUNNING": 2}, 300)
     assert [world.check() for world in worlds("load")] == [None, None]
+    assert [each.kind for world in worlds("load") for each in world.events] == ["death", "replacement"]
     eventually(lambda: metric("raypar_queue_depth") == 0, 120)
     print("Both replicas are healthy and idle.")
     serve.shutdown()

@@ -1,5 +1,6 @@
 """nn.Engine beside transformers' two ways to generate and llama.cpp, in float32 on the same cores."""
 
+import functools
 import itertools
 import json
 import os
@@ -20,7 +21,6 @@ from tests.bench.models import MODEL, Clock, whole
 
 PROMPT, TOKENS, ROUNDS = 128, 32, 3
 CORES = len(os.sched_getaffinity(0))
-LAYOUTS = {1: "tp=2", 8: "tp=2", 32: "tp=2"}
 
 
 def prompts_of(count, length):
@@ -29,10 +29,14 @@ def prompts_of(count, length):
 
 
 class Ours:
-    def __init__(self):
-        self.engine = nn.Engine(nn.from_pretrained(MODEL, dtype=torch.float32), 1 << 30)
+    def __init__(self, lean=True):
+        transformers.logging.disable_progress_bar()
+        model = nn.from_pretrained(MODEL, dtype=torch.float32)
+        if not lean:
+            model.model.layers[0].register_forward_hook(lambda *_: None)
+        self.engine = nn.Engine(model, 1 << 30)
 
-    @raypar.split(join="list")
+    @raypar.one_result
     def step_seconds(self, prompts):
         """From when the last prompt has been read, so the first sequences are longer than the peers'."""
         requests = [self.engine.add(each, max_new_tokens=4 * TOKENS, stop_tokens=[]) for each in prompts]
@@ -92,36 +96,35 @@ def limit(model, count):
     return statistics.median(timed(run) for _ in range(9))
 
 
-def _decoding(model, gguf, count):
-    ways = {"transformers' generate": lambda: generate(model, prompts_of(count, PROMPT), do_sample=False)}
+def _decoding(world, engine, model, gguf, count):
+    peers = {}  # Each with its target.
+    peers["transformers' generate"] = (
+        lambda each: generate(model, each, do_sample=False),
+        {1: 1.3, 8: 1, 32: 1.5}[count],
+    )
     if count == 32:
-        ways["transformers' continuous batching"] = lambda: continuous(model, prompts_of(count, PROMPT))
+        peers["transformers' continuous batching"] = lambda each: continuous(model, each), 1.5
     if llama_cpp.PROGRAM:
-        ways["llama.cpp"] = lambda: llama_cpp.step_seconds(gguf, count, PROMPT, TOKENS, CORES)
-    if count != 8:
-        ways["a pass over the weights" if count == 1 else "its matrix products alone"] = lambda: limit(model, count)
-    with raypar.launch(LAYOUTS[count], device="cpu") as world:
-        engine = world.spawn(Ours)
-        engine.step_seconds(prompts_of(min(count, 2), PROMPT))
-        ways = {"ours": lambda: max(engine.step_seconds(prompts_of(count, PROMPT)))} | ways
-        ours, *theirs = zip(*([way() for way in ways.values()] for _ in range(ROUNDS)), strict=True)
-    name = f"a step of decoding {count} sequence{'s' * (count > 1)}, {LAYOUTS[count]}"
-    for peer, samples in zip(list(ways)[1:], theirs, strict=True):
-        if peer == "llama.cpp":
-            yield Result(name, ours, peer, samples, at_least=0.7 if count == 1 else 1.8)
-        elif peer.startswith("transformers"):
-            yield Result(name, ours, peer, samples, at_least={1: 1.3, 8: 1, 32: 1.5}[count])
-        else:
-            yield Result(name, ours, peer, samples, at_most=2 if count == 1 else 1.3)
+        seconds = functools.partial(llama_cpp.step_seconds, gguf, count, PROMPT, TOKENS, CORES)
+        peers["llama.cpp"] = lambda _: seconds(), 0.7 if count == 1 else 1.8
+    if count == 1:
+        peers["the engine on transformers' modules"] = world.spawn(Ours, lean=False).step_seconds, 1.2
+    ways = [engine.step_seconds, lambda _: limit(model, count), *(way for way, _ in peers.values())]
+    ours, least, *theirs = zip(*([way(prompts_of(count, PROMPT)) for way in ways] for _ in range(ROUNDS)), strict=True)
+    name = f"a step of decoding {count} sequence{'s' * (count > 1)}"
+    for (peer, (_, target)), samples in zip(peers.items(), theirs, strict=True):
+        yield Result(name, ours, peer, samples, at_least=target)
+    if count == 1:
+        yield Result(name, ours, "a pass over the weights", least, at_most=2)
+    if count == 32:
+        yield Result(name, ours, "its matrix products alone", least, at_most=1.3)
 
 
-def _prompts(model):
-    with raypar.launch(LAYOUTS[32], device="cpu") as world:
-        engine = world.spawn(Ours)
-        ours = [timed(lambda: engine.rollout(prompts_of(4, 512), 8)) for _ in range(ROUNDS)]
-        gaps = engine.gaps(*prompts_of(1, 8), *prompts_of(1, 4096))
+def _prompts(engine, model):
+    ours = [timed(lambda: engine.rollout(prompts_of(4, 512), 8)) for _ in range(ROUNDS)]
     theirs = [timed(lambda: generate(model, prompts_of(4, 512), do_sample=True, top_k=0, num_return_sequences=8))]
     yield Result("8 answers to each of 4 prompts of 512 tokens", ours, "transformers' generate", theirs, at_least=3)
+    gaps = engine.gaps(*prompts_of(1, 8), *prompts_of(1, 4096))
     name = "the longest gap in a stream while a 4,096-token prompt is read"
     yield Result(name, [max(gaps)], "that prompt's time", [sum(gaps)], at_most=0.1)
 
@@ -143,9 +146,13 @@ def measure():
     model = whole()
     if not llama_cpp.PROGRAM:
         print(f"Its rows are left out: {llama_cpp.__doc__}")
-    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
+    with (
+        tempfile.NamedTemporaryFile(suffix=".gguf") as file,
+        raypar.launch("dp=1", device="cpu", cpus_per_rank=CORES) as world,
+    ):
         llama_cpp.write(model, file.name)
-        for count in LAYOUTS:
-            yield from _decoding(model, file.name, count)
-    yield from _prompts(model)
+        engine = world.spawn(Ours)
+        for count in (1, 8, 32):
+            yield from _decoding(world, engine, model, file.name, count)
+        yield from _prompts(engine, model)
     yield _refusing()

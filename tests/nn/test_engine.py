@@ -86,6 +86,19 @@ def test_experts_sinks_capped_logits_and_other_kinds_of_state(world, tmp_path, l
     assert world.with_layout(layout).run(check) == [is_paged] * 4
 
 
+def test_threads_that_take_their_own_rows_of_each_weight(world):
+    def check():
+        threads = torch.get_num_threads()
+        torch.set_num_threads(2)
+        try:
+            _crowd("llama", attention_bias=True)
+        finally:
+            torch.set_num_threads(threads)
+
+    world.with_layout("dp=4").run(check)
+    world.run(check)
+
+
 class _Counting(TorchDispatchMode):
     def __init__(self):
         super().__init__()

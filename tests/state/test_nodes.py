@@ -7,7 +7,7 @@ from ray.cluster_utils import Cluster
 from ray.core.generated import autoscaler_pb2
 
 import raypar
-from tests.helpers import eventually
+from tests.helpers import eventually, is_running
 from tests.state.test_transactions import Counter
 from tests.state.training import (
     Trainer,
@@ -43,6 +43,7 @@ def grow(cluster):
 def kill_node_of(cluster, rank):
     (node,) = (each for each in cluster.worker_nodes if each.node_id == rank.node_id)
     cluster.remove_node(node, allow_graceful=False)
+    eventually(lambda: not is_running(rank.pid))  # A worker outlives its raylet for a moment, and may still answer.
 
 
 def free_cpus():

@@ -28,8 +28,9 @@ class Lean:
 
     def __init__(self, model: Any, stages: Stages) -> None:
         self._base = model.base_model
-        self._head = model.lm_head
         self._last = stages.count - 1
+        is_plain = type(model.lm_head) is nn.Linear and _is_unchanged(model.lm_head)
+        self._head = _linear(model.lm_head) if is_plain else model.lm_head
         self._chunks = {chunk: [_layer(self._base.layers[at]) for at in own] for chunk, own in stages.chunks.items()}
 
     @staticmethod
@@ -89,17 +90,30 @@ def _norm(module: Any) -> Callable[[Tensor], Tensor]:
 def _linear(module: Any) -> Callable[[Tensor], Tensor]:
     weight = module.weight
     bias = module.bias
-    linear = functional.linear
+    product = _product(weight)
     if isinstance(module, RowLinear) and bias is None:
         group = module._raypar_rank.group("tp")
-        return lambda x: ops.leave(linear(x, weight), group)
+        return lambda x: ops.leave(product(x), group)
     if (
         isinstance(module, RowLinear)
         or getattr(module, "_repeats", None) is not None
         or getattr(module, "gather", False)
     ):
         return module.forward  # type: ignore[no-any-return]
-    return lambda x: linear(x, weight, bias)
+    return product if bias is None else lambda x: product(x).add_(bias)
+
+
+def _product(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """MKL gains little from threads when there are few tokens, unless each is given its own rows of the weight."""
+    threads = torch.get_num_threads()
+    if not weight.is_cpu or threads == 1 or len(weight) % threads:
+        return lambda x: functional.linear(x, weight)
+
+    def product(x: Tensor) -> Tensor:
+        parts = torch.bmm(x.expand(threads, -1, -1), weight.unflatten(0, (threads, -1)).mT)
+        return parts.transpose(0, 1).reshape(1, x.size(1), -1)
+
+    return product
 
 
 def _is_unchanged(module: nn.Module) -> bool:
