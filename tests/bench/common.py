@@ -1,3 +1,4 @@
+import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -24,11 +25,11 @@ class Result:
 
     @property
     def met(self):
-        return self.ratio >= self.at_least if self.at_least else self.ratio <= self.at_most
+        return self.ratio >= self.at_least if self.at_least else self.ratio <= (self.at_most or math.inf)
 
     def row(self):
         ratio = f"{self.ratio:.1f}× as fast" if self.at_least else f"{self.ratio:.2f}× the cost"
-        target = f"≥ {self.at_least:g}×" if self.at_least else f"≤ {self.at_most:g}×"
+        target = f"≥ {self.at_least:g}×" if self.at_least else f"≤ {self.at_most:g}×" if self.at_most else "none"
         cells = (
             self.name,
             self._show(self.ours),

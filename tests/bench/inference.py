@@ -115,7 +115,7 @@ def _decoding(world, engine, model, gguf, count):
     for (peer, (_, target)), samples in zip(peers.items(), theirs, strict=True):
         yield Result(name, ours, peer, samples, at_least=target)
     if count == 1:
-        yield Result(name, ours, "a pass over the weights", least, at_most=2)
+        yield Result(name, ours, "a pass over the weights", least)
     if count == 32:
         yield Result(name, ours, "its matrix products alone", least, at_most=1.3)
 

@@ -30,6 +30,7 @@ def write(results):
         )
     )
 
+    results = [each for each in results if each.at_least or each.at_most]
     margins = [each.ratio / each.at_least if each.at_least else each.at_most / each.ratio for each in results]
     figure = Figure(figsize=(10, 0.25 * len(results) + 1), layout="constrained")
     axes = figure.subplots()

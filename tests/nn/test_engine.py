@@ -1,6 +1,7 @@
 """The decoding loop and rollouts, against the whole model run on each sequence alone."""
 
 import collections
+import copy
 import random
 
 import pytest
@@ -11,7 +12,7 @@ import raypar
 from raypar import nn
 from raypar.nn.inference import engine as engine_module
 from tests import architectures
-from tests.nn.oracle import VOCABULARY, pair
+from tests.nn.oracle import VOCABULARY, pair, tiny
 
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [4.0, 9.0], "rope_theta": 10.0}
 
@@ -96,6 +97,26 @@ def test_threads_that_take_their_own_rows_of_each_weight(world):
             torch.set_num_threads(threads)
 
     world.with_layout("dp=4").run(check)
+    world.run(check)
+
+
+@pytest.mark.parametrize("change", ["hook", "fsdp", "sequence_parallel"])
+def test_what_is_wrapped_around_the_layers_runs_too(world, change):
+    def check():
+        from torch.distributed.fsdp import fully_shard
+
+        whole = tiny("llama", initializer_range=0.3)
+        model = nn.tensor_parallel(copy.deepcopy(whole), sequence_parallel=change == "sequence_parallel")
+        if change == "fsdp":
+            fully_shard(model, mesh=raypar.current().mesh["dp"])
+        for each in (whole, model) if change == "hook" else ():
+            each.model.register_forward_hook(lambda _, __, out: type(out)(last_hidden_state=-out.last_hidden_state))
+        prompts = prompts_of(9, 1, 4)
+        for prompt, (answer,) in zip(prompts, nn.rollout(model, prompts, temperature=0, max_new_tokens=3), strict=True):
+            assert_greedy(whole, prompt, answer)
+        nn.pipeline(model).step({"input_ids": torch.tensor(prompts[:1])})  # It can still be trained.
+        assert all(each.grad is not None for each in model.parameters())
+
     world.run(check)
 
 

@@ -100,3 +100,16 @@ def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_
 
     second = python(*job, "--layout", "dp=2", "--steps", "14", env=this_ray())
     assert second.returncode == 0 and re.findall(r"step (\d+)", second.stdout) == ["12", "13", "14"], second.stderr
+
+
+@pytest.mark.long
+def test_grpos_reward_rises_through_a_kill(local_ray):
+    command, lines = [sys.executable, JOBS / "grpo.py", "--steps", "16"], []
+    with subprocess.Popen(command, env=this_ray(), stdout=subprocess.PIPE, text=True) as job:
+        for line in job.stdout:
+            lines.append(line)
+            if line.startswith("step 3 "):
+                os.kill(int(re.search(r"pids \[(\d+)", "".join(lines))[1]), signal.SIGKILL)
+    rewards = list(map(float, re.findall(r"step \d+ reward (\S+)", "".join(lines))))
+    assert job.returncode == 0 and len(rewards) == 16 and "replacement: Rank 0" in "".join(lines)
+    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.2, rewards

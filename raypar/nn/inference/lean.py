@@ -35,7 +35,12 @@ class Lean:
 
     @staticmethod
     def suits(model: Any) -> bool:
-        return model.config.model_type in KINDS and all(map(_is_unchanged, model.base_model.layers.modules()))
+        if model.config.model_type not in KINDS:
+            return False
+        for each in (model, model.base_model):  # Their `forward` may be raypar's own wrapper, which changes no value.
+            if each._forward_hooks or each._forward_pre_hooks or not type(each).__module__.startswith("transformers."):
+                return False
+        return all(map(_is_unchanged, model.base_model.layers.modules()))
 
     def run(
         self, chunk: int, hidden: Tensor | None, ids: Tensor, positions: Tensor, rows: Tensor, attend: Attention
