@@ -89,7 +89,7 @@ class Forward:
         *tokens, places = host.upload(joined, self.me.device).split_with_sizes(list(map(len, columns)))
         return _Inputs(tokens[0][None], tokens[1][None], tokens[2][None], places, len(rows), attention)
 
-    @torch.inference_mode()
+    @torch.no_grad()  # In inference mode, FSDP would keep tensors that cannot be trained with.
     def _run(self, microbatches: Sequence[_Inputs]) -> Tensor | None:
         me = self.me
         relay = Relay(me)

@@ -42,6 +42,7 @@ class Lean:
                 return False
         return all(map(_is_unchanged, model.base_model.layers.modules()))
 
+    @torch.inference_mode()
     def run(
         self, chunk: int, hidden: Tensor | None, ids: Tensor, positions: Tensor, rows: Tensor, attend: Attention
     ) -> Tensor:
