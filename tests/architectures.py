@@ -189,17 +189,17 @@ def generate(model, whole, ids):
     prompts = [ids.flatten()[:length].tolist() for length in (11, 1, 6)]
     answers = raypar.nn.rollout(model, prompts, temperature=0, max_new_tokens=4, stop_tokens=[])
     for prompt, (answer,) in zip(prompts, answers, strict=True):
-        for at, logprob in enumerate(answer.logprobs):
-            with torch.no_grad():
-                row = whole(torch.tensor([prompt + answer.tokens[:at]]), use_cache=False).logits[0, -1].log_softmax(0)
-            assert abs(row[answer.tokens[at]] - logprob) + abs(row.max() - logprob) < 1e-3, "generation differs"
+        with torch.no_grad():
+            rows = whole(torch.tensor([prompt + answer.tokens[:-1]]), use_cache=False).logits[0, -4:].log_softmax(1)
+        for row, token, logprob in zip(rows, answer.tokens, answer.logprobs, strict=True):
+            assert abs(row[token] - logprob) + abs(row.max() - logprob) < 1e-3, "generation differs"
 
 
 def outcome(world, name, folder, options):
     import raypar
 
     try:
-        return world.submit(compare, name, folder, **options).result(120)[0]
+        return world.submit(compare, name, folder, **options).result(300)[0]
     except (raypar.RayparError, TimeoutError) as error:
         if isinstance(error.__cause__, raypar.UsageError):
             return f"refused: {error.__cause__}"
