@@ -39,7 +39,9 @@ class Learner:
 
     @raypar.one_result
     def step(self, sums: list[tuple[int, int]], seed: int) -> tuple[float, str]:
-        chats = [[{"role": "system", "content": ""}, {"role": "user", "content": f"What is {a} + {b}?"}] for a, b in sums]
+        chats = [
+            [{"role": "system", "content": ""}, {"role": "user", "content": f"What is {a} + {b}?"}] for a, b in sums
+        ]
         prompts = self.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         groups = nn.rollout(self.engine, prompts, ANSWERS, seed=seed, max_new_tokens=12)
         self.engine.sleep()

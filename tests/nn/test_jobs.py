@@ -103,6 +103,7 @@ def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_grpos_reward_rises_through_a_kill(local_ray):
     command, lines = [sys.executable, JOBS / "grpo.py", "--steps", "16"], []
     with subprocess.Popen(command, env=this_ray(), stdout=subprocess.PIPE, text=True) as job:
