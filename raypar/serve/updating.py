@@ -38,7 +38,8 @@ def update_weights(trainer: Handle, version: str, *, app: str = "raypar", attrib
     replicas = [each for each in names() if each.startswith(world_prefix(app, DEPLOYMENT))]
     if not replicas:
         raise UsageError(f"No replica of an application named {app!r} is running. `serve status` lists the names.")
-    source = World(trainer._raypar_object.session)
+    session = trainer._raypar_object.session
+    source = World(session, session.shape.layout)
     for name in replicas:
         weights = _weights_of(replica := attach(name))
         connect(source, replica, LINK)

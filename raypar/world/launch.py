@@ -90,7 +90,8 @@ def launch(
         context = ray.get_runtime_context()
         if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
             options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
-        return World(session.start(options, tell))
+        started = session.start(options, tell)
+        return World(started, started.shape.layout)
 
 
 def options_for(layout: Layout, **given: Any) -> Options:
@@ -113,7 +114,7 @@ def attach(name: str) -> World:
     coordinator, summary = find(name)
     joined = session.join(summary.options, coordinator, summary.ranks)
     joined.learn(summary)  # Another process may have restarted it since this one joined.
-    return World(joined)
+    return World(joined, joined.shape.layout)
 
 
 def _own_paths() -> tuple[str, ...]:

@@ -38,9 +38,10 @@ class World:
     Every rank runs calls in one order, whichever threads, tasks or processes make them.
     """
 
-    def __init__(self, session: Session, view: Layout | None = None) -> None:
+    def __init__(self, session: Session, layout: Layout, is_view: bool = False) -> None:
         self._session = session
-        self._view = view and Shape(view, is_view=True)
+        # Only a view keeps its layout. The world's own is the session's, which a resize changes.
+        self._view = Shape(layout, is_view=True) if is_view else None
         self._closed = False
 
     @property
@@ -116,7 +117,7 @@ class World:
     def with_layout(self, layout: Layout | str) -> World:
         """Return a second world on the same processes, with its own groups. Both stay usable."""
         self._require_open()
-        view = World(self._session, as_layout(layout))
+        view = World(self._session, as_layout(layout), is_view=True)
         view.layout._require_size(self._session.shape.size, f"World {self.name!r}")
         view._session.dispatcher.run(Job("with_layout", Alike(Task("with_layout", "", None), view._shape)))
         return view

@@ -77,13 +77,13 @@ def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(m
     assert wait(1e-5) == "spin"
 
 
-def test_a_closed_port_means_rays_path(world):
+def test_a_closed_port_means_rays_path(world, monkeypatch):
     copy = another_caller(world)
-    runner = copy._session.transactions._runner
-    lease = copy._session.client.acquire(runner.name, None, lambda: None)
+    acquire = copy._session.client.acquire
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        runner.hold(lease._replace(endpoints=[sockets.Address("far", *closed.getsockname(), "")] * 4))
+        endpoints = [sockets.Address("far", *closed.getsockname(), "")] * 4
+        monkeypatch.setattr(copy._session.client, "acquire", lambda *args: acquire(*args)._replace(endpoints=endpoints))
         assert copy.run(len, np.ones(10**6)) == [10**6] * 4 and not connections(copy)
     assert_works(world)
 

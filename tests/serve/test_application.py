@@ -142,7 +142,8 @@ def test_biases_penalties_and_a_stop_that_is_a_special_token(client, tokenizer):
     (yes,), start = tokenizer(" yes").input_ids, tokenizer.convert_tokens_to_ids("<|im_start|>")
     assert text() == " 4, 5, 6, 7," == text(temperature=2, extra_body={"top_k": 1})
     assert text(logit_bias={yes: 100}) == " yes" * 12
-    assert text(frequency_penalty=-2, presence_penalty=-2) != text()
+    either = {yes: 100, tokenizer(" the").input_ids[0]: 100}
+    assert text(logit_bias=either, frequency_penalty=2) != text(logit_bias=either, frequency_penalty=-2)
     stopped = complete(client, "a", 4, logit_bias={start: 100}, stop="<|im_start|>")
     assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == ("", "stop")
     assert stopped.usage.completion_tokens == 1
