@@ -52,7 +52,7 @@ def another_caller(world):
     from raypar.world.session import Session
 
     own = world._session
-    return type(world)(Session(CoordinatorClient(own.options, own.client.coordinator), own.infos))
+    return type(world)(Session(CoordinatorClient(own.options, own.client.coordinator), own.infos), own.shape.layout)
 
 
 def connections(world):

@@ -31,8 +31,8 @@ def connect(a: World, b: World, name: str) -> None:
     store = healing[0].link_store() if healing else a.run(_store_address)[0]
     for world, first in ((a, 0), (b, a.layout.world_size)):
         session = world._session
-        world = World(session, session.shape.layout)
-        job = world._call(_join, (name, store, secret, first, size, backend, carrier), {}).waited_for()
+        whole = World(session, session.shape.layout)  # `world` may be a view.
+        job = whole._call(_join, (name, store, secret, first, size, backend, carrier), {}).waited_for()
         session.dispatcher.run(job)
         if session.options.heals:
             session.client.remember_link(name, job.tasks.under(session.shape))
