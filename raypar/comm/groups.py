@@ -69,6 +69,7 @@ class Groups:
         for fabric in self.fabrics:
             fabric.close()
         patches.clear_mesh_caches()
+        patches.unbind_default_group()
 
     def adopt(self) -> None:
         self.world: dist.ProcessGroup = c10d._get_default_group()

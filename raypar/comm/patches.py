@@ -103,6 +103,14 @@ def clear_mesh_caches() -> None:
         torch.compiler.reset()
 
 
+def unbind_default_group() -> None:
+    """The differentiable collectives take, as their default, the group that was the default when they were imported."""
+    module = sys.modules.get("torch.distributed.nn.functional")
+    for _, function in inspect.getmembers(module, inspect.isfunction) if module else ():
+        if defaults := function.__defaults__:
+            function.__defaults__ = tuple(None if isinstance(each, DurableGroup) else each for each in defaults)
+
+
 def _hide_from_dynamo(*classes: type) -> None:
     """Under torch.compile, C++ such as DDP's reducer calls these methods, and Dynamo would try to compile them."""
     frames: Any = torch._C._dynamo.eval_frame  # Unlike `torch.compiler.disable`, this does not import Dynamo.

@@ -33,6 +33,7 @@ class _Update(NamedTuple):
 _stopped: dict[str, _Update] = {}
 _attempts: weakref.WeakKeyDictionary[Epoch, Counter[dist.ProcessGroup]] = weakref.WeakKeyDictionary()
 on_leaving(_stopped.clear)
+on_leaving(_attempts.clear)  # A group refers to its last epoch, which would keep both alive.
 
 
 def update_together(

@@ -1,5 +1,6 @@
 """Worlds that replace their dead. The oracle is the same run with no fault."""
 
+import gc
 import os
 import signal
 import time
@@ -11,7 +12,16 @@ import torch.distributed as dist
 
 import raypar
 from raypar.cluster import keeping
-from tests.helpers import another_caller, assert_works, beyond_the_sample, cli, coordinator_pid, eventually, this_ray
+from raypar.comm.fabric import Fabric
+from tests.helpers import (
+    another_caller,
+    assert_works,
+    beyond_the_sample,
+    cli,
+    coordinator_pid,
+    eventually,
+    this_ray,
+)
 from tests.state.test_transactions import Counter, fail
 from tests.state.training import Trainer, assert_same_bits, losses, unbroken
 
@@ -182,6 +192,29 @@ def test_a_lost_keeper_is_replaced_and_lost_state_is_an_error(pair):
     with pytest.raises(raypar.RankDied, match="Nothing is left to restore Counter from"):
         counter.read()
     assert pair.spawn(Counter).add() == [1, 1]
+
+
+@pytest.mark.long
+def test_a_survivors_old_groups_neither_pile_up_nor_are_used(local_ray):
+    def work():
+        from torch.distributed.nn import functional
+
+        model = torch.nn.Linear(4, 4)
+        optimizer = raypar.nn.optimizer(torch.optim.SGD, model, lr=0.1)
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        gc.collect()
+        fabrics = sum(type(each) is Fabric for each in gc.get_objects())
+        return functional.all_reduce(torch.ones(1)).item(), fabrics
+
+    with raypar.launch("dp=2", device="cpu", on_death="replace") as world:
+        found = []
+        for deaths in (1, 2):
+            world.run(work)
+            kill(pids(world)[1])
+            eventually(lambda deaths=deaths: len(world.events) == 2 * deaths)
+            found.append(world.run(work))
+        assert found[0] == found[1] and found[0][0][0] == 2
 
 
 @pytest.mark.long
