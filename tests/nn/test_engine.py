@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import raypar
 from raypar import nn
 from raypar.nn.inference import engine as engine_module
+from raypar.nn.inference.generation import _extend
 from tests import architectures
 from tests.nn.oracle import VOCABULARY, pair, tiny
 
@@ -26,10 +27,7 @@ def finish(engine, requests):
     answers = {each: nn.Answer() for each in requests}
     while engine.has_requests():
         for request, new in engine.step().items():
-            answers[request].tokens += new.tokens
-            answers[request].logprobs += new.logprobs
-            answers[request].top_logprobs += new.top_logprobs
-            answers[request].finish_reason = new.finish_reason
+            _extend(answers[request], new)
     return list(answers.values())
 
 

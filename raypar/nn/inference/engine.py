@@ -66,7 +66,7 @@ class Engine:
         me = self._me = rank_of(model)
         self._context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
         self._vocabulary: int = config.vocab_size
-        self._end_tokens = end_tokens(model)
+        self._end_tokens = _end_tokens_of(model)
         self._spans_replicas = me._geometry.dp > 1 and _spans_replicas(model)
         self._chooser = me._geometry.ranks(tp=0, cp=0, dp=me.coords.dp, pp=me._geometry.pp - 1)[0]
         self._forward = Forward(model)
@@ -279,7 +279,7 @@ class Engine:
         return shared.tolist()
 
 
-def end_tokens(model: Any) -> set[int]:
+def _end_tokens_of(model: Any) -> set[int]:
     ends = model.generation_config.eos_token_id
     return set() if ends is None else {ends} if isinstance(ends, int) else set(ends)
 
