@@ -40,8 +40,12 @@ def with_cells(text: str) -> str:
         line = linecache.getline(frame[2], int(frame[3])).strip()
         return f"{frame[0]}{frame[1]}  {line}\n" if line else frame[0]
 
+    return with_cell_names(_FRAME_WITHOUT_LINE.sub(add_line, text))
+
+
+def with_cell_names(text: str) -> str:
     def name_cell(path: re.Match[str]) -> str:
         known = current_shell().compile.format_code_name(path[0]) if current_shell() else None
         return f"<cell {known[1]}>" if known else path[0].rpartition("-packages/")[2]
 
-    return re.sub(r'/[^\s"]+\.py|<ipython-input-[\w-]+>', name_cell, _FRAME_WITHOUT_LINE.sub(add_line, text))
+    return re.sub(r'/[^\s"]+\.py|<ipython-input-[\w-]+>', name_cell, text)

@@ -1,6 +1,7 @@
 """`raypar run`: a torchrun script on every rank of a new world."""
 
-import math
+import bdb
+import contextlib
 import os
 import re
 import signal
@@ -23,6 +24,10 @@ TERMINATION_SECONDS = 30
 SIGNALS = MappingProxyType(
     {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS", "killed": "SIGKILL"}
 )
+
+
+class _Terminated(BaseException):
+    pass
 
 
 def run(
@@ -59,6 +64,8 @@ def run(
         ) as world:
             try:
                 _wait(world, world.submit(run_script, target, module, args or []))
+            except bdb.BdbQuit:
+                raise typer.Exit(1) from None
             except (RankError, RankDied) as error:
                 told = str(error).partition("\nworld.restart()")[0]
                 exited = isinstance(error.__cause__, SystemExit)
@@ -68,12 +75,18 @@ def run(
 
 def _wait(world: "World", running: "Future") -> None:
     """Pass SIGTERM on to the ranks, and give them as long as torchrun does."""
-    signals: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+
+    def on_sigterm(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise _Terminated
+
     try:
-        wait_until(lambda: running.done() or bool(signals), math.inf, longest_pause=0.05)
-        if not signals:
-            running.result()
+        with contextlib.suppress(_Terminated):
+            signal.signal(signal.SIGTERM, on_sigterm)
+            try:
+                running.result()
+            finally:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return
         world._session.client.terminate()
         if not wait_until(running.done, TERMINATION_SECONDS, longest_pause=0.05):

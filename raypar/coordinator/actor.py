@@ -26,6 +26,7 @@ from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_yo
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output, Task
 from raypar.protocol.commands import Answer, Command, Heartbeat, Terminate, Vitals
+from raypar.protocol.debugging import DebugCommand, Prompt
 from raypar.protocol.leases import Lease, Report, Result, Status, Summary
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
@@ -202,6 +203,20 @@ class Coordinator:
     async def stacks(self) -> list[str]:
         group = (await self._running()).supervisor.group
         return list((await group.stacks(group.ranks)).values())
+
+    @request
+    async def debug(self, command: DebugCommand, ranks: Collection[int]) -> tuple[dict[int, Prompt], dict[int, Output]]:
+        """Returns the prompts of the ranks that answer or are gone, and what their programs have written meanwhile."""
+        supervisor = (await self._running()).supervisor
+        group = supervisor.group
+        supervisor.hold()
+        alive = {rank for rank in ranks if rank in group.ranks and group.members[rank].alive}
+        prompts = await group.ask(replace(command, with_output=True), 1.0 + group.answer_seconds(), alive)
+        return prompts | {rank: Prompt() for rank in ranks if rank not in alive}, group.take_output()
+
+    @request
+    async def hold(self) -> None:
+        (await self._running()).supervisor.hold()
 
     @request
     async def vitals(self) -> tuple[Summary, dict[int, Vitals]]:

@@ -5,6 +5,7 @@ Heartbeats say only whether a closer look is due. That look is a dump of every r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ _SEE_STACKS = "world.stacks() shows where every rank is."
 
 class Raised(NamedTuple):
     """An exception has ended the call on some rank."""
+
+
+class Stopped(NamedTuple):
+    """Some rank is held in the debugger, so nothing else counts."""
 
 
 class Late(NamedTuple):
@@ -52,7 +57,7 @@ class Slow(NamedTuple):
     warning: str
 
 
-Finding = Raised | Mismatch | Late | LinkTimeout | Frozen | Slow | None
+Finding = Stopped | Raised | Mismatch | Late | LinkTimeout | Frozen | Slow | None
 
 
 def has_succeeded(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
@@ -83,6 +88,11 @@ class CallMonitor:
         self._next_dump = now
         self._deadlock: tuple[Hashable, float] | None = None  # What was seen, and first when.
         self._warned: Hashable = None
+        self._held_at = -math.inf
+
+    def hold(self, at: float) -> None:
+        """Somebody was in the debugger at that time. Waits count only from then."""
+        self._held_at = max(self._held_at, at)
 
     def has_missed_heartbeats(self, heartbeat: Heartbeat, heard_at: float, now: float) -> bool:
         allowed = 2 * (KEEPALIVE_SECONDS + self._options.heartbeat_seconds)
@@ -90,6 +100,8 @@ class CallMonitor:
 
     def is_dump_due(self, heartbeats: Sequence[Heartbeat], silences: Mapping[int, float], now: float) -> bool:
         """The longer a call looks stuck without a finding, the rarer the dumps."""
+        if any(each.stopped and each.call == self.call for each in heartbeats):
+            return True
         is_silent = any(seconds > self._options.patience for seconds in silences.values())
         if not (is_silent or looks_stuck(self.call, heartbeats)):
             self._stuck_since = None
@@ -102,6 +114,9 @@ class CallMonitor:
         return True
 
     def diagnose(self, snapshots: Snapshots, silences: Mapping[int, float], now: float) -> Finding:
+        if any(each.stopped for each in snapshots.values()):
+            self.hold(now)
+            return Stopped()
         if any(each.failure for each in snapshots.values()):
             return Raised()
         if mismatch := diagnosis.disagreement(snapshots):
@@ -110,7 +125,7 @@ class CallMonitor:
         finding = (
             diagnosis.desertion(snapshots, graph)
             or self._lasting_deadlock(graph, now)
-            or lateness(graph, silences, self._options)
+            or lateness(graph, silences, self._options, now - self._held_at)
         )
         if isinstance(finding, Slow):
             if finding.subject == self._warned:
@@ -131,9 +146,9 @@ class CallMonitor:
         return diagnosis.deadlocked(found) if now - self._deadlock[1] > seconds else None
 
 
-def lateness(graph: WaitGraph, silences: Mapping[int, float], options: Options) -> Finding:
-    """A timeout if one is due, or else what deserves a warning."""
-    waits = list(graph.waits())
+def lateness(graph: WaitGraph, silences: Mapping[int, float], options: Options, most: float = math.inf) -> Finding:
+    """A timeout if one is due, or else what deserves a warning. No wait counts as longer than `most` seconds."""
+    waits = [wait if wait.seconds < most else wait._replace(seconds=most) for wait in graph.waits()]
     if overdue := [wait for wait in waits if wait.seconds > wait.record.timeout]:
         wait = max(overdue, key=lambda each: (each.misses_a_peer, each.seconds))
         late = graph.laggards(wait)
@@ -141,11 +156,10 @@ def lateness(graph: WaitGraph, silences: Mapping[int, float], options: Options) 
         silent = [rank for rank in members if rank not in graph.snapshots]
         return Late(late or silent or members, describe_wait(wait, late))
     for rank, snapshot in graph.snapshots.items():
-        if snapshot.link_wait and snapshot.link_wait[1] > options.patience:
-            operation, seconds = snapshot.link_wait
+        if snapshot.link_wait and (seconds := min(snapshot.link_wait[1], most)) > options.patience:
             what = (
-                f"Rank {rank} has waited {seconds:.0f} s in {operation}. Both worlds must use a link at the same time: "
-                "submit() on one, and then call the other."
+                f"Rank {rank} has waited {seconds:.0f} s in {snapshot.link_wait[0]}. Both worlds must use a link at the "
+                "same time: submit() on one, and then call the other."
             )
             return LinkTimeout(rank, what) if seconds > options.collective_timeout else Slow("link", what)
     if frozen := [rank for rank, seconds in silences.items() if seconds > options.collective_timeout]:

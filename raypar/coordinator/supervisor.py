@@ -29,6 +29,7 @@ A = TypeVar("A")
 UpkeepFor = Callable[[str, int, Sequence[Position], CallId | None], Awaitable[Upkeep | None]]
 CLAIM_SECONDS = 2.0  # A lease that is not used for this long may be taken away, even before its promised calls.
 SEND_SECONDS = 10.0  # A call that has reached some ranks and not others for this long has lost its caller.
+ABSENT_SECONDS = 10.0  # So has one that is stopped in the debugger, if no console has been heard of for this long.
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Supervisor:
         self._last_lease = group.id << 32
         self.last_failed: CallId | None = None
         self._monitor: CallMonitor | None = None
+        self._held_at = -math.inf
         self._granting = asyncio.Lock()  # Callers queue here.
         self._diagnosing = asyncio.Lock()  # Held from a look at a call to the end of the abort that follows from it.
         self._recovery: asyncio.Task[None] | None = None
@@ -110,6 +112,10 @@ class Supervisor:
                 self._conclude(call, Cancelled("The call was cancelled, or its caller vanished."), stopped.damage)
                 self.group.take_output()
 
+    def hold(self) -> None:
+        """Somebody is at the debugger's prompt."""
+        self._held_at = time.monotonic()
+
     async def check(self, seconds: float, replace_frozen: bool) -> None:
         if replace_frozen:
             await self.group.ask(Ping(), seconds)
@@ -133,6 +139,7 @@ class Supervisor:
         if self._monitor is None or self._monitor.call != call:
             self._monitor = CallMonitor(call, self._options, time.monotonic())
         watching = self._monitor
+        watching.hold(self._held_at)
         if not suspect:
             await self._refresh_heartbeats(watching, with_output)
             heartbeats = group.heartbeats()
@@ -147,6 +154,8 @@ class Supervisor:
             self._causes = RootCauses(speaker.layout, group.processes.infos, self._after_death)
         report.finished = len(snapshots) == len(group.ranks) and not any(each.running for each in snapshots.values())
         match watching.diagnose(snapshots, group.silences(), time.monotonic()):
+            case monitor.Stopped():
+                report.stopped = True
             case monitor.Raised():
                 await self._on_raised(call, snapshots, with_output)
             case diagnosis.Mismatch() as mismatch:
@@ -289,7 +298,10 @@ class Supervisor:
             answers = await self.group.ask(Ping(), self.group.answer_seconds(), unfinished)
             if time.monotonic() - began > SEND_SECONDS and any(each.call != last for each in answers.values()):
                 await self.cancel(last)
-            return (await self.poll(last, suspect=False, with_output=False)).finished
+            report = await self.poll(last, suspect=False, with_output=False)
+            if report.stopped and time.monotonic() - max(began, self._held_at) > ABSENT_SECONDS:
+                await self.cancel(last)
+            return report.finished
 
         await wait_until_async(has_ended, math.inf, max(0.25, self._options.heartbeat_seconds))
 

@@ -1,4 +1,4 @@
-"""`%raypar` and `%%ranks`."""
+"""`%raypar`, `%%ranks` and `%rankdebug`."""
 
 from __future__ import annotations
 
@@ -72,6 +72,13 @@ class RayparMagics(Magics):
             raise MagicError(f"{type(error).__name__}: {error.msg}, in {place}\nNothing ran on the ranks.") from None
         self._call(Namespace.run, source, name, chosen)
 
+    @line_magic
+    def rankdebug(self, line: str) -> None:
+        """After an error on the ranks, open pdb on the failed frames. `%rankdebug 2` starts on rank 2."""
+        with _plain_errors():
+            world = self._chosen or self._only_world()
+            world.debug(select(line, world.layout)[0] if line.partition("#")[0].strip() else None)
+
     def _launch(self, line: str) -> None:
         layout, *flags = f" {line}".split(" --")
         options: dict[str, Any] = {"name": self._name, "replace": True}
@@ -134,6 +141,15 @@ class RayparMagics(Magics):
         if self._chosen is None:
             raise UsageError("There is no world yet. Run `%raypar launch tp=2,dp=2`, or `%raypar use world`.")
         return self._chosen
+
+    def _only_world(self) -> World:
+        """For a notebook that calls `raypar.launch` itself."""
+        worlds = {
+            each.name: each for each in self.shell.user_ns.values() if isinstance(each, World) and each._is_open()
+        }
+        if len(worlds) != 1:
+            raise UsageError("Say which world: run `%raypar use world` first, or call world.debug().")
+        return worlds.popitem()[1]
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
         world = self._world

@@ -25,6 +25,7 @@ class Heartbeat(NamedTuple):
     stalled_for: float = 0.0  # How long it has been waiting for peers with no operation starting or ending.
     overdue: bool = False  # An operation has been open for long enough to deserve a warning or a timeout.
     has_output: bool = False
+    stopped: bool = False  # It is held in the debugger.
 
     def has_left(self, call: CallId) -> bool:
         return self.call == call and not self.running
@@ -58,10 +59,11 @@ class Snapshot:
     link_cut_short: bool = False  # An NCCL operation with another world has not ended.
     used_link: bool = False  # In its latest call.
     communicators: int = 0  # NCCL communicators that have yet to be aborted.
+    stopped: bool = False  # It is held in the debugger.
 
 
 class Vitals(NamedTuple):
-    state: str  # "idle", "busy", "silent" or "dead".
+    state: str  # "idle", "busy", "stopped", "silent" or "dead".
     memory: int = 0  # Bytes.
 
 

@@ -57,6 +57,7 @@ class Report:
     finished: bool = False
     refused: bool = False  # Its lease ended before it, so no rank has started it or will.
     warning: str | None = None
+    stopped: bool = False  # Some rank is held in the debugger.
     output: Mapping[int, Output] = field(default_factory=dict)
     output_due: Collection[int] = ()  # Ranks of which more output is on its way to the coordinator.
     replaced_for: float = 0.0  # How long ago a restart ended the processes that the call was sent to.

@@ -39,6 +39,7 @@ from raypar.protocol.commands import (
     Snapshot,
     Terminate,
 )
+from raypar.protocol.debugging import DebugCommand
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
 from raypar.rpc import actors
@@ -47,6 +48,7 @@ from raypar.worker.observer import Observer
 from raypar.worker.server import Server
 
 RETRY_SECONDS = 0.2
+BLOCKED_SECONDS = 0.5  # A step in the debugger that has waited this long in a collective waits for a stopped rank.
 
 log = logging.getLogger(__name__)
 
@@ -155,6 +157,9 @@ class Control:
                 gate.limit(0)
                 self._server.close()
                 actors.ready([self._start_exit(seconds)], seconds)
+            case _ if isinstance(command, DebugCommand):
+                prompt = self._executor.debugger.obey(command)
+                return prompt._replace(blocked=self._observer.heartbeat().stalled_for > BLOCKED_SECONDS)
             case _:
                 raise TypeError(f"{command} is no known command")
         return None
@@ -175,6 +180,7 @@ class Control:
         groups = self._executor.groups
         log.debug("Rank %d got %s in call %s", self._rank, command, gate.call)
         gate.limit(0)
+        self._executor.debugger.abort()
         if groups.fabric is not None:
             groups.fabric.interrupt()
         for link, _ in list(groups.links.values()):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import gc
 import time
@@ -51,6 +50,7 @@ from raypar.rpc import codec
 from raypar.rpc.functions import FunctionLoader
 from raypar.sources import Origin, origin_of
 from raypar.worker.contexts import Contexts
+from raypar.worker.debugger import Debugger
 from raypar.worker.gate import Gate
 from raypar.worker.objects import Objects
 from raypar.worker.output import Capture
@@ -66,6 +66,7 @@ _END_OF_STREAM = object()
 class Executor:
     def __init__(self, root: Rank, capture: Capture, coordinator: Actor[PlansUpkeep], group: int) -> None:
         self.gate = Gate(Executor._perform.__code__)
+        self.debugger = Debugger(self.gate, root._process.replay)
         self.capture = capture
         self.device = root.device
         self.groups = root._process.groups
@@ -102,10 +103,12 @@ class Executor:
             self._tracer.add_call(task.name, reply.outcome, began)
             return reply
         finally:
+            self.debugger.end_call()
             self.gate.leave()
 
     def exit(self, seconds: float) -> None:
         """End as Python does. Files are flushed between the steps, in case the next one never ends."""
+        self.debugger.free_frames()
         exiting.flush_files()
         exiting.run_exit_handlers(seconds / 2)
         exiting.flush_files()
@@ -116,6 +119,7 @@ class Executor:
 
     def close(self) -> None:
         """Let go of all that belongs to this world, so that the process can join another."""
+        self.debugger.free_frames()
         self._transactions = None
         self._objects = Objects()
         self._repairs.hook.remove()
@@ -136,6 +140,8 @@ class Executor:
 
     def _attempt(self, call: CallId, task: Task) -> Reply:
         try:
+            if not isinstance(task.action, Drop):  # A failure itself brings those about, as its caller unwinds.
+                self.debugger.free_frames()
             self._begin(call)
             if task.access:
                 self._with_state().begin(call, task)
@@ -147,6 +153,7 @@ class Executor:
             change = None if self._transactions is None else self._transactions.end(call, task)
         except BaseException as error:
             self._failure = call, self._describe(error)
+            self.debugger.keep_frames(error.__traceback__, self._failure[1])
             self._process.checks.clear()
             if self._transactions is not None:
                 self._transactions.fail(call, task)
@@ -278,7 +285,5 @@ class Executor:
         hidden = Origin.RAYPAR | Origin.RUNPY
         report.stack[:] = [frame for frame in report.stack if origin_of(frame.filename) not in hidden]
         packed = pickle_exception(error, cloudpickle.dumps) if own else None
-        with contextlib.suppress(RuntimeError):
-            traceback.clear_frames(error.__traceback__)  # After an out-of-memory error, its locals hold the memory.
         summary = link_fault or describe_exception(error)
         return Failure(at, own, summary, "".join(report.format()), packed, "does not match" in link_fault)

@@ -44,14 +44,15 @@ class Observer:
             if not running:
                 return Heartbeat(call, False, failed, recorder.balance if recorder else 0)
         has_output = self._executor.capture.has_new()
+        stopped = self._executor.debugger.stopped
         if fabric is None or recorder is None:
-            return Heartbeat(call, True, failed, has_output=has_output)
+            return Heartbeat(call, True, failed, has_output=has_output, stopped=stopped)
         fabric.connections.poll()
         pending = recorder.pending()
         link_wait = self._link_wait()
         overdue = any(map(self._is_overdue, pending)) or (link_wait is not None and link_wait[1] > self._patience)
         failed = failed or self._link_failure() is not None
-        return Heartbeat(call, True, failed, 0, self._stalled_for(recorder, pending), overdue, has_output)
+        return Heartbeat(call, True, failed, 0, self._stalled_for(recorder, pending), overdue, has_output, stopped)
 
     def snapshot(self) -> Snapshot:
         gate = self._executor.gate
@@ -73,6 +74,7 @@ class Observer:
         if snapshot.running:
             snapshot.link_wait = self._link_wait()
             snapshot.failure = snapshot.failure or self._link_failure()
+        snapshot.stopped = self._executor.debugger.stopped
         snapshot.used_link = groups.used_link
         snapshot.link_cut_short = bool(self._links_with_work_on_device())
         return snapshot
@@ -91,7 +93,8 @@ class Observer:
     def vitals(self) -> Vitals:
         device = self._executor.device
         memory = torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
-        return Vitals("busy" if self._executor.gate.running else "idle", memory)
+        state = "stopped" if self._executor.debugger.stopped else "busy" if self._executor.gate.running else "idle"
+        return Vitals(state, memory)
 
     def _stalled_for(self, recorder: FlightRecorder, pending: list[Record]) -> float:
         now = time.monotonic()

@@ -20,6 +20,7 @@ from raypar.ipc.waiting import wait_until
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output, Task
 from raypar.protocol.commands import Vitals
+from raypar.protocol.debugging import DebugCommand, Prompt
 from raypar.protocol.leases import NAMESPACE, Lease, Report, Result, Summary
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
@@ -134,6 +135,14 @@ class CoordinatorClient:
 
     def stacks(self) -> list[str]:
         return self._ask(lambda actor: call(actor, Coordinator.stacks))
+
+    def debug(self, command: DebugCommand, ranks: Collection[int]) -> tuple[dict[int, Prompt], dict[int, Output]]:
+        return self._ask(lambda actor: call(actor, Coordinator.debug, command, ranks))
+
+    def hold(self) -> None:
+        """Say that somebody is at the debugger's prompt. Does not wait."""
+        if self.is_open():
+            call(self.coordinator, Coordinator.hold)
 
     def vitals(self) -> tuple[Summary, dict[int, Vitals]]:
         return self._ask(lambda actor: call(actor, Coordinator.vitals), silence=5.0)

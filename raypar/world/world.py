@@ -25,6 +25,8 @@ from raypar.world.calls import RemoteMethod, RemoteObject, Stream, drop_job
 from raypar.world.dispatch.call import Call, result_in
 from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.shape import Shape
+from raypar.world.display.console import Console
+from raypar.world.display.echo import Echo
 from raypar.world.display.picture import world_picture
 from raypar.world.display.timeline import timeline
 from raypar.world.future import Future
@@ -163,6 +165,11 @@ class World:
         """Return every rank's Python stack, even while they are stuck."""
         self._require_open()
         return self._session.client.stacks()
+
+    def debug(self, rank: int | None = None) -> None:
+        """After a failed call, open pdb on its frames: by default on the rank that raised. The next call frees them."""
+        self._require_open()
+        Console(self._session.client, self._session.shape.size, Echo()).post_mortem(rank)
 
     def restart(self) -> None:
         """Start new processes, and build the spawned objects again, stateful ones with their state. Handles stay valid."""

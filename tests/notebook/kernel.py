@@ -32,8 +32,15 @@ class Kernel:
         self.manager, self._client = start_new_kernel(startup_timeout=120, **options)
         self._cells = {}
 
-    def start(self, code):
-        return self._cells.setdefault(self._client.execute(code, stop_on_error=False), Cell())
+    def start(self, code, allow_stdin=True):
+        return self._cells.setdefault(self._client.execute(code, stop_on_error=False, allow_stdin=allow_stdin), Cell())
+
+    def answer(self, line):
+        """Wait for the running cell's `input()`, and return its prompt."""
+        prompt = self._client.get_stdin_msg(timeout=60)["content"]["prompt"]
+        if line is not None:
+            self._client.input(line)
+        return prompt
 
     def until(self, condition, seconds=200):
         deadline = time.monotonic() + seconds

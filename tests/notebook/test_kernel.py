@@ -38,6 +38,31 @@ def test_a_launch_shows_progress_and_the_world(kernel):
     assert picture.count(">idle<") == picture.count(">cpu<") == 2 and " MiB<" in picture
 
 
+def test_pdb_opens_in_the_cell_with_the_cells_own_lines(kernel):
+    kernel.run("def stops():\n    kept = 6 * 7\n    if raypar.current().rank:\n        breakpoint()\n    return kept")
+    for call in ("world.run(stops)", "await world.submit(stops)"):
+        cell = kernel.start(f"import raypar\nprint({call})")
+        assert [kernel.answer(each) for each in ("list", "kept += 1", "c")] == ["(rank 1 pdb) "] * 3
+        kernel.until(lambda cell=cell: cell.done)
+        assert "kept = 6 * 7" in cell.text and "> <cell In[" in cell.text and "[42, 43]" in cell.text
+    cell = kernel.start("%%ranks 1\nbreakpoint()\nprint('not reached')")
+    kernel.answer(None)
+    kernel.manager.interrupt_kernel()
+    kernel.until(lambda: cell.done)
+    assert cell.error == "KeyboardInterrupt"
+    cell = kernel.start("print(world.run(stops))", allow_stdin=False)
+    kernel.until(lambda: cell.done)
+    assert "no terminal" in cell.text and "[42, 42]" in cell.text
+
+
+def test_rankdebug_opens_the_failed_cell(kernel):
+    kernel.run("%%ranks\ndef inverse(number):\n    return 1 / number\ninverse(ctx.rank - 1)", "RankError")
+    cell = kernel.start("%rankdebug")
+    assert [kernel.answer(each) for each in ("p f'number is {number}'", "q")] == ["(rank 1 pdb) "] * 2
+    kernel.until(lambda: cell.done)
+    assert "return 1 / number" in cell.text and "number is 0" in cell.text and cell.error is None
+
+
 def test_cells_share_a_namespace_select_ranks_and_fold_equal_lines(kernel):
     cell = kernel.run(
         "%%ranks\nprint('same')\nprint('own', ctx.rank)\nos.system('echo native')\nprint('x', end='')\n1 + 1"

@@ -24,7 +24,7 @@ from raypar.world.coordinator_client import TICK_SECONDS, Tick, no_tick
 from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.skipping import Setback, Skips
 from raypar.world.dispatch.transactions import Transactions
-from raypar.world.future import Future, next_moment
+from raypar.world.future import Future, next_moment, running_future
 
 
 class _Queued(NamedTuple):
@@ -137,6 +137,7 @@ class Dispatcher:
         try:
             raise_if_cancelled()
             future._started = True
+            queued.context.run(running_future.set, future)
             value = queued.context.run(self._perform, job, raise_if_cancelled)
         except BaseException as error:
             if not future.cancelled():

@@ -17,7 +17,10 @@ from raypar.world.coordinator_client import CoordinatorClient, Tick, no_tick
 from raypar.world.dispatch import call_states
 from raypar.world.dispatch.call_states import Ended, Failed, Open, Refused, Replies, Running, Succeeded
 from raypar.world.dispatch.channel import Channel, Unreachable
+from raypar.world.display import console
+from raypar.world.display.console import Console
 from raypar.world.display.echo import Echo, Sink
+from raypar.world.future import in_main_thread
 
 SLICE_SECONDS = 0.02  # A wait for replies stops this often, to see whether the call has been cancelled.
 
@@ -122,6 +125,7 @@ class CallRunner:
         replies: dict[int, Reply] = {}
         total = Replies(missing=len(channel.lease.workers))
         output_due: Collection[int] = ()
+        debugger: Console | None = None
         interval = max(SLICE_SECONDS, total.missing / 20_000)  # Each slice looks at every rank that has yet to reply.
         try:
             while isinstance(state, Open):
@@ -138,11 +142,17 @@ class CallRunner:
                 if not total.missing:
                     time.sleep(max(0.0, state.poll_at - time.monotonic()))
                 if time.monotonic() >= state.poll_at:
+                    if console.is_in_use():  # This call may wait, over a link, for the world that is being debugged.
+                        self._client.hold()
                     report = self._client.poll(call, not isinstance(state, Running), tick)
                     output_due = report.output_due
                     _show(report.output, sink)
                     if report.warning:
                         warnings.warn(report.warning, SlowRankWarning, stacklevel=2)
+                    if report.stopped:
+                        debugger = debugger or Console(self._client, len(channel.lease.workers), sink)
+                        if not (console.has_terminal() and in_main_thread(debugger.attend)):
+                            debugger.skip(call)
                     now = time.monotonic()
                     state = call_states.on_report(state, report, total, now - sent_at, now, self._client.options)
                 if isinstance(state, Open):

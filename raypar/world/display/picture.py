@@ -15,7 +15,7 @@ from raypar.protocol.leases import Event
 from raypar.protocol.startup import RankInfo
 from raypar.wording import amount_of_bytes
 
-_HUES = MappingProxyType({"idle": 0.36, "busy": 0.58, "silent": 0.11, "dead": 0.0})
+_HUES = MappingProxyType({"idle": 0.36, "busy": 0.58, "stopped": 0.8, "silent": 0.11, "dead": 0.0})
 
 
 def world_picture(
