@@ -15,6 +15,7 @@ from raypar.rank.context import Rank
 from raypar.world.calls import Stream
 from raypar.world.future import Future
 from raypar.world.handle import Handle
+from raypar.world.stats import Stats
 
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """# Reference
@@ -32,7 +33,7 @@ def reference() -> str:
     errors = {name: each for name, each in sections["raypar"].items() if each.__module__ == "raypar.errors"}
     sections["raypar"] = {name: each for name, each in sections["raypar"].items() if name not in errors}
     sections["What they return"] = {
-        each.__name__: each for each in (Rank, Handle, Future, Stream, Event, Sampler, Batches)
+        each.__name__: each for each in (Rank, Handle, Future, Stream, Event, Stats, Sampler, Batches)
     }
     sections["Errors and warnings"] = errors
     parts = [INTRODUCTION]

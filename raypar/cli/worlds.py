@@ -1,7 +1,8 @@
-"""`raypar status`, `stacks` and `stop`: the worlds of a running cluster."""
+"""`raypar status`, `stacks`, `top` and `stop`: the worlds of a running cluster."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import time
@@ -9,16 +10,20 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.live import Live
 from rich.table import Table
+from rich.text import Text
 
 from raypar.cli.common import console, plain_errors
-from raypar.errors import RayparError, UsageError
+from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.wording import folded_stacks
 
 if TYPE_CHECKING:
     from raypar.world.coordinator_client import CoordinatorClient
 
 LATEST_EVENTS = 5
+REFRESH_SECONDS = 1.0
+LINES_AROUND_TABLE = 7
 Address = Annotated[str | None, typer.Option(help="Ray's address. By default RAY_ADDRESS, or the Ray on this machine.")]
 Name = Annotated[str, typer.Argument(help="A name from `raypar status`.")]
 
@@ -54,6 +59,37 @@ def stacks(name: Name, address: Address = None) -> None:
     """Show where each rank of a world is. Equal stacks are folded together."""
     with plain_errors():
         print(folded_stacks(dict(enumerate(_client(name, address).stacks()))), end="")
+
+
+def top(
+    name: Annotated[str | None, typer.Argument(help="A name from `raypar status`, unless there is one world.")] = None,
+    address: Address = None,
+    seconds: Annotated[float, typer.Option(help="How far back the figures go. It should cover several steps.")] = 10,
+    once: Annotated[bool, typer.Option("--once", help="Print one table, as it does into a pipe or a file.")] = False,
+) -> None:
+    """Show each rank's computing, waiting and memory, live, and name the ranks that hold the others up."""
+    from raypar.cluster.embedded import connect
+    from raypar.world.discovery import names
+    from raypar.world.launch import attach
+
+    out = console()
+    with plain_errors(), contextlib.suppress(KeyboardInterrupt):
+        connect(address)
+        if name is None and len(running := names()) != 1:
+            raise UsageError(f"Name one of the worlds: {', '.join(running)}." if running else "No worlds are running.")
+        world = attach(name or running[0])
+        stats = world.stats(seconds)
+        if once or not out.is_terminal:
+            print(stats._text(len(stats.ranks)))
+            return
+        with Live(console=out, auto_refresh=False) as live:
+            while True:
+                live.update(Text(stats._text(max(1, out.height - LINES_AROUND_TABLE))), refresh=True)
+                time.sleep(REFRESH_SECONDS)
+                try:
+                    stats = world.stats(seconds)
+                except WorldClosed:
+                    return
 
 
 def stop(name: Name, address: Address = None) -> None:

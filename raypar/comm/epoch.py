@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.records import STOPPED, Aborted
+from raypar.comm.usage import Usage
 from raypar.ipc import sockets
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Site:
     store: dist.Store
     node: str
     known: dict[int, sockets.Address] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
 
     def announce(self, address: sockets.Address) -> None:
         self.store.set(f"raypar/wire/{self.rank}", json.dumps(address))
@@ -57,7 +59,7 @@ class Epoch:
     def __init__(self, site: Site, number: int) -> None:
         self.site = site
         self.number = number
-        self.recorder = FlightRecorder(site.rank)
+        self.recorder = FlightRecorder(site.rank, site.usage)
         self.aborted = False
         self.fault: str | None = None  # Why a collective was cut short here, once the program has been told.
         self.changed = threading.Condition()

@@ -12,6 +12,7 @@ from collections.abc import Hashable, MutableSequence
 from types import FrameType
 
 from raypar.comm.records import BALANCE_MODULUS, Lane, Record, Tally, Traffic, digest
+from raypar.comm.usage import Interval, Usage
 from raypar.sources import Origin, origin_of
 
 RECENT = 64
@@ -24,8 +25,9 @@ class FlightRecorder:
     caller can verify a call from one integer per rank, and the ranks never synchronise for it.
     """
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, usage: Usage | None = None) -> None:
         self.rank = rank
+        self._usage = usage or Usage()
         self.balance = 0
         self.call: Hashable = None
         self.ended = 0  # How many operations have.
@@ -69,11 +71,23 @@ class FlightRecorder:
             self._count(record)
 
     def close(self, record: Record) -> None:
+        now = time.monotonic()
         with self._lock:
             self._pending.pop(record, None)
             self.ended += 1
             if self.trace is not None:
-                self.trace.append((record, time.monotonic()))
+                self.trace.append((record, now))
+            # torch waits for futures where Python cannot see it. As in DDP, it is the last one that holds the rank up.
+            is_wait = record.waited or record.waited_at or (record.has_future and not self._pending)
+            if is_wait and not (record.on_device or record.side_thread):
+                self._usage.add_wait(record.group.label, record.waited_at or record.started, now)
+
+    def open_wait(self) -> list[Interval]:
+        """What the program is waiting for now, if anything."""
+        for record in self.pending():
+            if record.waited and not (record.on_device or record.side_thread):
+                return [Interval(record.group.label, record.waited_at or record.started, time.monotonic())]
+        return []
 
     def is_open(self, record: Record) -> bool:
         return record in self._pending

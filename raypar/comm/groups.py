@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -150,7 +151,7 @@ class Groups:
             old, group = self.links.pop(name)
             old.close()
             dist.destroy_process_group(group)
-        link = LinkFabric(name, site, self.fabric.timeout, collectives)
+        link = LinkFabric(name, replace(site, usage=self.fabric.site.usage), self.fabric.timeout, collectives)
         router = Router(link, GroupInfo(f"link-{name}", f"{name!r} link", range(size)), backend, link.timeout)
         group, store = c10d._new_process_group_helper(
             size, site.rank, [], dist.Backend(PLUGIN), site.store, router.group.key, router, self._timeout

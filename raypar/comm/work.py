@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -76,7 +77,9 @@ class Pending(Finished):
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None
         self.record.waited = seconds is None
+        self.record.waited_at = time.monotonic()
         if not self._ended.wait(seconds):
+            self.record.waited_at = 0.0
             raise RuntimeError(f"Timed out after {seconds:g} s waiting for {self.record}")
         self._raise()
         return True

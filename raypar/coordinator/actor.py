@@ -16,6 +16,7 @@ import ray
 
 from raypar.cluster import keeping, placement
 from raypar.cluster.logs import log_to_file
+from raypar.comm.usage import Times
 from raypar.coordinator import commits, states
 from raypar.coordinator.keeper import Keeper
 from raypar.coordinator.keepers import Keepers
@@ -25,7 +26,7 @@ from raypar.coordinator.record import WorldRecord
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output, Task
-from raypar.protocol.commands import Answer, Command, Heartbeat, Terminate, Vitals
+from raypar.protocol.commands import Answer, Command, GetTimes, Heartbeat, Terminate, Vitals
 from raypar.protocol.debugging import DebugCommand, Prompt
 from raypar.protocol.leases import Lease, Report, Result, Status, Summary
 from raypar.protocol.options import Options
@@ -222,6 +223,18 @@ class Coordinator:
     async def vitals(self) -> tuple[Summary, dict[int, Vitals]]:
         summary = await self.summary()
         return summary, await self._world.group.vitals() if self._world.group else {}
+
+    @request
+    async def times(
+        self, seconds: float, periods: int
+    ) -> tuple[Summary, dict[int, Vitals], dict[int, Sequence[Times]]]:
+        """Of the `seconds` up to the end of the latest call."""
+        group = (await self._running()).supervisor.group
+        summary = await self.summary()
+        vitals = await group.vitals()
+        ago = min((each.idle_for for each in vitals.values() if each.idle_for is not None), default=0.0)
+        answering = [rank for rank, each in vitals.items() if each.state not in ("silent", "dead")]
+        return summary, vitals, await group.ask(GetTimes(seconds, ago, periods), 2 + group.answer_seconds(), answering)
 
     @request
     async def describe(self) -> Summary:

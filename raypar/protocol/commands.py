@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from raypar.comm.records import Traffic
+from raypar.comm.usage import Times
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output
 from raypar.protocol.state import Position
@@ -65,6 +67,7 @@ class Snapshot:
 class Vitals(NamedTuple):
     state: str  # "idle", "busy", "stopped", "silent" or "dead".
     memory: int = 0  # Bytes.
+    idle_for: float | None = None  # Seconds since its latest call, if it has had one.
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,15 @@ class GetStack(Command[str]):
 @dataclass(frozen=True)
 class GetVitals(Command[Vitals]):
     pass
+
+
+@dataclass(frozen=True)
+class GetTimes(Command[Sequence[Times]]):
+    """Sum up, in `periods` parts, the `seconds` that ended so long `ago`. So the nodes' clocks need not agree."""
+
+    seconds: float
+    ago: float
+    periods: int
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from raypar.protocol.commands import (
     Dump,
     Exit,
     GetStack,
+    GetTimes,
     GetVitals,
     GivesCommands,
     Heartbeat,
@@ -44,6 +45,7 @@ from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
 from raypar.rpc import actors
 from raypar.worker.executor import Executor
+from raypar.worker.metrics import Metrics
 from raypar.worker.observer import Observer
 from raypar.worker.server import Server
 
@@ -73,6 +75,7 @@ class Control:
         self._rank = rank
         self._interval = options.heartbeat_seconds
         self._observer = Observer(executor, options.patience)
+        self._metrics = Metrics(self._observer, options.name, rank) if options.recover else None
         self._on_nccl = executor.groups.backend == "nccl" and executor.groups.fabric is not None
         self._seen = Heartbeat()
         self._sent = Heartbeat()
@@ -104,6 +107,8 @@ class Control:
         before = self._seen
         try:
             now = self._seen = self._observer.heartbeat()
+            if self._metrics is not None:
+                self._metrics.report_if_due()
         except Exception:  # Such as a CUDA error. The `Dump` that this brings about will meet it too, and report it.
             now = self._seen = Heartbeat(self._executor.gate.call, self._executor.gate.running, overdue=True)
         keepalive_due = now.running and time.monotonic() - self._sent_at > KEEPALIVE_SECONDS
@@ -134,6 +139,9 @@ class Control:
                 return self._observer.stack()
             case GetVitals():
                 return self._observer.vitals()
+            case GetTimes(seconds, ago, periods):
+                end = time.monotonic() - ago
+                return self._observer.periods(end - seconds, end, periods)
             case Pause():
                 gate.pause()
                 return self._observer.heartbeat()

@@ -15,6 +15,7 @@ from ray import cloudpickle
 
 from raypar.cluster import exiting
 from raypar.comm.records import Aborted
+from raypar.comm.usage import Interval, Usage
 from raypar.errors import UsageError, describe_exception, pickle_exception
 from raypar.protocol.calls import (
     Argument,
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from raypar.worker.state.transactions import Transactions
 
 _END_OF_STREAM = object()
+_WORK = (Run, StartStream, StepStream)  # Loading a model, or restoring it, says nothing of who is slow.
 
 
 class Executor:
@@ -75,6 +77,7 @@ class Executor:
         self._objects = Objects()
         self._functions = FunctionLoader()
         self._tracer = Tracer(self.groups.fabric)
+        self.usage = self.groups.fabric.site.usage if self.groups.fabric else Usage()
         self._repairs = Repairs()
         self._epoch = self.groups.fabric.epoch if self.groups.fabric else None  # That of the latest call.
         self._failure: tuple[CallId, Failure] | None = None
@@ -99,10 +102,12 @@ class Executor:
             return Reply(Outcome.REFUSED)
         try:
             began = time.monotonic()
+            self.usage.begin_call(began, counts=isinstance(task.action, _WORK))
             reply = self._attempt(call, task)
             self._tracer.add_call(task.name, reply.outcome, began)
             return reply
         finally:
+            self.usage.end_call(time.monotonic())
             self.debugger.end_call()
             self.gate.leave()
 
@@ -134,6 +139,9 @@ class Executor:
             return Position(None, keys, links)
         return Position(transactions.changed_in, keys - transactions.lacks(), links | transactions.links_tried)
 
+    def open_waits(self) -> list[Interval]:
+        return [wait for each in self.groups.fabrics if not each.stale for wait in each.epoch.recorder.open_wait()]
+
     def failure_of(self, call: CallId | None) -> Failure | None:
         failure = self._failure
         return failure[1] if failure and failure[0] == call else None
@@ -155,6 +163,8 @@ class Executor:
             self._failure = call, self._describe(error)
             self.debugger.keep_frames(error.__traceback__, self._failure[1])
             self._process.checks.clear()
+            for wait in self.open_waits():  # An aborted operation is never closed.
+                self.usage.add_wait(*wait)
             if self._transactions is not None:
                 self._transactions.fail(call, task)
             return Reply(Outcome.FAILED)

@@ -16,6 +16,7 @@ import torch
 from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.link import LinkFabric
 from raypar.comm.records import Record
+from raypar.comm.usage import Times
 from raypar.protocol.commands import Failure, Heartbeat, Snapshot, Vitals
 from raypar.rank.state import current
 from raypar.sources import Origin, origin_of
@@ -94,7 +95,10 @@ class Observer:
         device = self._executor.device
         memory = torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
         state = "stopped" if self._executor.debugger.stopped else "busy" if self._executor.gate.running else "idle"
-        return Vitals(state, memory)
+        return Vitals(state, memory, self._executor.usage.idle_for(time.monotonic()))
+
+    def periods(self, start: float, end: float, count: int) -> list[Times]:
+        return self._executor.usage.periods(start, end, count, self._executor.open_waits())
 
     def _stalled_for(self, recorder: FlightRecorder, pending: list[Record]) -> float:
         now = time.monotonic()

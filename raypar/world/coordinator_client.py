@@ -14,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypar.cluster import keeping
+from raypar.comm.usage import Times
 from raypar.coordinator.actor import Coordinator
 from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed
 from raypar.ipc.waiting import wait_until
@@ -146,6 +147,9 @@ class CoordinatorClient:
 
     def vitals(self) -> tuple[Summary, dict[int, Vitals]]:
         return self._ask(lambda actor: call(actor, Coordinator.vitals), silence=5.0)
+
+    def times(self, seconds: float, periods: int) -> tuple[Summary, dict[int, Vitals], dict[int, Sequence[Times]]]:
+        return self._ask(lambda actor: call(actor, Coordinator.times, seconds, periods))
 
     def remember(self, key: str, recipe: Recipe) -> None:
         self._ask(lambda actor: call(actor, Coordinator.remember, key, recipe))

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from ray import cloudpickle
 
+from raypar.comm.usage import HISTORY_SECONDS
 from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
 from raypar.protocol.calls import Access, SetTracing, Span, Task
@@ -32,6 +33,7 @@ from raypar.world.display.timeline import timeline
 from raypar.world.future import Future
 from raypar.world.handle import Handle
 from raypar.world.session import Session
+from raypar.world.stats import PERIODS, Stats, summarise
 
 
 class World:
@@ -165,6 +167,20 @@ class World:
         """Return every rank's Python stack, even while they are stuck."""
         self._require_open()
         return self._session.client.stacks()
+
+    def stats(self, seconds: float = 10.0) -> Stats:
+        """Return each rank's computing, waiting and memory, and who holds the others up. It answers during a call too.
+
+        It covers the `seconds` up to the end of the latest call, or up to now. Constructors do not count.
+        """
+        self._require_open()
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= HISTORY_SECONDS:
+            raise UsageError(f"The ranks keep {HISTORY_SECONDS} s of figures. Give up to that, not {seconds!r}.")
+        if not self._session.options.recover:
+            raise UsageError("With recover=False the groups are torch's own, and no wait is recorded. Leave it out.")
+        summary, vitals, periods = self._session.client.times(seconds, PERIODS)
+        self._session.learn(summary)
+        return summarise(self.name, self._shape.on(self._session.shape).layout, self._session.infos, vitals, periods)
 
     def debug(self, rank: int | None = None) -> None:
         """After a failed call, open pdb on its frames: by default on the rank that raised. The next call frees them."""

@@ -25,7 +25,7 @@ def groups():
     """A durable group of two on the idle backend, and that backend by itself."""
     idle = Idle(0, 2)
     # These stand for native functions, so they are native too.
-    torch.cuda.Event = lambda: SimpleNamespace(record=id, query=(1).__bool__)
+    torch.cuda.Event = lambda **_: SimpleNamespace(record=id, query=(1).__bool__, elapsed_time=bool)
     torch.cuda.is_current_stream_capturing = bool
     torch._C._cuda_getCurrentRawStream = bool
     torch.cuda.Stream = torch.cuda.current_stream = connection.meet = lambda *args, **kwargs: None

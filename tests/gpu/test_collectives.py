@@ -117,3 +117,19 @@ def test_the_cost_beside_plain_nccl(worlds):
             f"  {name}: {ours:.0f} µs against plain NCCL's {theirs:.0f}, {ours / theirs:.2f}× (target from 1 MiB: 1.05×);"
             f" on the host {our_host:.0f} against {their_host:.0f} µs"
         )
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_stats_count_the_time_that_a_stream_waits(world, blocking):
+    def steps(count):
+        for _ in range(count):
+            time.sleep(0.1 + 0.05 * dist.get_rank())
+            work = dist.all_reduce(value := ones(), async_op=not blocking)
+            if work is not None:
+                work.wait()
+            value.sum().item()
+
+    world.run(steps, 1)
+    world.run(steps, 10)
+    stats = world.stats(1.4)
+    assert stats.slow == [1] and 0.3 < stats.ranks[0].waiting["world"] < 0.7

@@ -36,6 +36,7 @@ class Stream:
         self.device, self.cuda_stream = torch.device("cpu"), next(_handles)
         self.launched = self.finished = 0
         self._queue = collections.deque()
+        self.timed = collections.deque()  # Events that are yet to be reached: their places, and lists for their times.
         streams[self.cuda_stream] = self
 
     def launch(self, kernel, tensors=()):
@@ -73,6 +74,8 @@ class Stream:
                     if not in_use[storage]:
                         del in_use[storage]
                 self.finished += 1
+                while self.timed and self.timed[0][0] <= self.finished:
+                    self.timed.popleft()[1][0] = time.monotonic()
                 changed.notify_all()
                 if not self._queue:
                     return
@@ -81,9 +84,22 @@ class Stream:
 class Event:
     _place = None
 
+    def __init__(self, enable_timing=False):
+        self._is_timed = enable_timing
+
     def record(self, stream=None):
         stream = stream or current_stream()
-        self._place = stream, stream.launched
+        with changed:
+            self._place = stream, stream.launched
+            self._time = [time.monotonic()]
+            if not _is_past(self._place):
+                stream.timed.append((stream.launched, self._time))
+
+    def elapsed_time(self, end):
+        # Both must have been recorded with timing, and have ended. (CUDA Runtime API, cudaEventElapsedTime.)
+        if not (self._is_timed and end._is_timed and self.query() and end.query()):
+            raise RuntimeError("CUDA error: invalid resource handle, or device not ready")
+        return 1000 * (end._time[0] - self._time[0])
 
     def query(self):
         # Any thread's query spoils a capture, unless that thread is in relaxed mode.

@@ -122,21 +122,22 @@ class NcclBackend:
             run = functools.partial(_run, operation, connection.communicator)
             return self._queue_aside(connection, run, records, operation.outputs)
         records[0].waited = True
+        since = None if torch.cuda.is_current_stream_capturing() else connection.mark()
         _run(operation, connection.communicator)
-        if torch.cuda.is_current_stream_capturing():
+        if since is None:
             self._capture(connection, records)
         else:
-            connection.follow(records)
+            connection.follow(records, since)
         return _QUEUED_IN_ORDER
 
     def _queue_aside(
         self, connection: Connection, run: Callable[[], None], records: Sequence[Record], outputs: Sequence[Tensor]
     ) -> Queued:
         held: list[object] = [run]  # It refers to all the operation's tensors.
-        event = connection.run_aside(run, records, held)
+        flight = connection.run_aside(run, records, held)
         if torch.cuda.is_current_stream_capturing():
             self._capture(connection, records)
-        return Queued(connection, records, event, held, outputs)
+        return Queued(connection, flight, outputs)
 
     def _exchange_with(self, peer: int, connection: Connection, messages: Sequence[Message]) -> Queued:
         index = int(peer > self._epoch.site.rank)

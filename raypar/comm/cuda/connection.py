@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -23,8 +25,15 @@ POLL_EVERY = 16  # Blocking operations that may pile up before the oldest is loo
 LONGEST_PAUSE = 0.005
 FIRST_USE_SECONDS = 5.0
 
-# An operation's records, the event that follows it, and what keeps its tensors alive if it runs on another stream.
-InFlight = tuple[Sequence[Record], torch.cuda.Event, list[object] | None]
+
+@dataclass(slots=True)
+class InFlight:
+    """An operation that has been queued."""
+
+    records: Sequence[Record]
+    end: torch.cuda.Event
+    held: list[object] | None = None  # What keeps its tensors alive, if it runs on another stream.
+    since: torch.cuda.Event | None = None  # Where the program's stream begins to wait for it.
 
 
 class Connection:
@@ -75,21 +84,26 @@ class Connection:
             for record in records:
                 record.waited = False
 
-    def follow(self, records: Sequence[Record]) -> None:
-        """Note an operation that has just been queued on the current stream."""
-        event = self._spare_events.pop() if self._spare_events else torch.cuda.Event()
+    def mark(self) -> torch.cuda.Event:
+        """An event at the end of the current stream."""
+        event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
         event.record(runtime.current_stream(self.device))
-        self._in_flight.append((records, event, None))
+        return event
+
+    def follow(self, records: Sequence[Record], since: torch.cuda.Event | None = None) -> None:
+        """Note an operation that has just been queued on the current stream, behind the event `since`."""
+        self._in_flight.append(InFlight(records, self.mark(), None, since))
         if len(self._in_flight) > POLL_EVERY:
             self.poll()
 
-    def run_aside(self, run: Callable[[], object], records: Sequence[Record], held: list[object]) -> torch.cuda.Event:
-        """Queue `run` on the connection's own stream, behind the current one. Returns the event that follows it.
+    def run_aside(self, run: Callable[[], object], records: Sequence[Record], held: list[object]) -> InFlight:
+        """Queue `run` on the connection's own stream, behind the current one.
 
-        `held` is kept until then, since torch would give its tensors' memory to the current stream's next kernel.
+        `held` is kept until it ends, since torch would give its tensors' memory to the current stream's next kernel.
         """
         current = runtime.current_stream(self.device)
-        event = torch.cuda.Event()
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        event = torch.cuda.Event(enable_timing=not is_capturing)
         event.record(current)
         event.wait(self.stream)
         torch.cuda.set_stream(self.stream)
@@ -98,28 +112,40 @@ class Connection:
         finally:
             torch.cuda.set_stream(current)
         event.record(self.stream)
-        if not torch.cuda.is_current_stream_capturing():
+        flight = InFlight(records, event, held)
+        if not is_capturing:
             self.poll()
-            self._in_flight.append((records, event, held))
-        return event
+            self._in_flight.append(flight)
+        return flight
 
     def poll(self) -> None:
         """Close the records of what has ended. After an abort everything ends, with garbage, so nothing is closed."""
         in_flight = self._in_flight
         epoch = self.epoch
         with self._polling:
-            while in_flight and in_flight[0][1].query() and not epoch.aborted:
-                records, event, held = in_flight.popleft()
-                for record in records:
+            while in_flight and in_flight[0].end.query() and not epoch.aborted:
+                flight = in_flight.popleft()
+                for record in flight.records:
                     epoch.recorder.close(record)
-                if held is None:
-                    self._spare_events.append(event)
+                if flight.since is not None and flight.since.query():
+                    self._count_wait(flight, flight.since)
+                if flight.held is None:
+                    self._spare_events.append(flight.end)
                 else:
-                    held.clear()
+                    flight.held.clear()
+
+    def _count_wait(self, flight: InFlight, since: torch.cuda.Event) -> None:
+        """The host runs ahead, so only the GPU's own clock shows how long it has waited."""
+        record = flight.records[0]
+        is_overlapped = record.has_future and not record.waited and self._in_flight  # As all but DDP's last bucket.
+        if not (is_overlapped or record.side_thread):
+            seconds = since.elapsed_time(flight.end) / 1000
+            self.epoch.site.usage.add_device_wait(record.group.label, seconds, time.monotonic())
+        self._spare_events.append(since)
 
     def unfinished(self) -> list[Record]:
         with self._polling:
-            return [record for records, _, _ in list(self._in_flight) for record in records]
+            return [record for flight in list(self._in_flight) for record in flight.records]
 
     def wait_for(self, records: Sequence[Record], seconds: float = math.inf) -> None:
         """Block the host until these have ended on the device."""

@@ -9,36 +9,29 @@ import torch
 from torch import Tensor
 
 from raypar.comm.cuda import runtime
-from raypar.comm.cuda.connection import Connection
-from raypar.comm.records import Record
+from raypar.comm.cuda.connection import Connection, InFlight
 from raypar.comm.work import Finished
 
 
 class Queued(Finished):
     """As with torch's NCCL, `wait` makes the current stream wait. The host waits only in a barrier, or with a timeout."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        records: Sequence[Record],
-        event: torch.cuda.Event,
-        held: list[object],
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def __init__(self, connection: Connection, flight: InFlight, outputs: Sequence[Tensor]) -> None:
         super().__init__(outputs)
         self._connection = connection
-        self._records = records
-        self._event = event
-        self._held = held
+        self._flight = flight
+        self._records = flight.records
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._check()
+        self._mark_wait()
         if timeout:
             self._connection.wait_for(self._records, timeout.total_seconds())
         for record in self._records:
             record.begin_waiting()
-        self._event.wait(runtime.current_stream(self._connection.device))
-        self._held.clear()
+        self._flight.end.wait(runtime.current_stream(self._connection.device))
+        if self._flight.held is not None:
+            self._flight.held.clear()
         if self._records[0].op == "barrier":
             self._connection.wait_for(self._records)
         return True
@@ -59,7 +52,12 @@ class Queued(Finished):
         self._check()
         for record in self._records:
             record.has_future = True
+        self._mark_wait()
         return runtime.future_after(self._connection.stream, self.outputs)
+
+    def _mark_wait(self) -> None:
+        if not self._records[0].waited and self._is_open():  # One in a CUDA graph's capture is closed.
+            self._flight.since = self._connection.mark()
 
     def _is_open(self) -> bool:
         return self._connection.epoch.recorder.is_open(self._records[-1])

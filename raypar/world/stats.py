@@ -1,0 +1,157 @@
+"""Where each rank's time goes, and who holds the others up."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from raypar.comm.usage import Times
+from raypar.layout.geometry import Geometry
+from raypar.protocol.commands import Vitals
+from raypar.protocol.startup import RankInfo
+from raypar.wording import amount_of_bytes, name_ranks, text_table
+from raypar.world.display.picture import stats_picture
+
+PERIODS = 10
+LEAST_EXCESS = 0.10  # Over the ranks that a rank is compared with.
+LEAST_SHARE = 0.03  # Of the time in calls. A smaller excess holds nobody up.
+LEAST_SECONDS = 0.05
+MOST_ROWS = 32
+
+
+class RankStats(NamedTuple):
+    rank: int
+    state: str
+    computing: float
+    waiting: Mapping[str, float]
+    memory: int
+    excess: float  # As a share of its peers' computing, if it is slow. Otherwise 0.
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What `world.stats()` returns. It prints as a table, and a notebook draws it.
+
+    Each of `ranks` has `.rank`, `.state`, `.computing` in seconds, `.waiting` in seconds by axis, and `.memory` in bytes.
+    `seconds` is the time in calls that the figures cover, and `pipeline_idle` the share of it in which a stage waits.
+    """
+
+    ranks: Sequence[RankStats]
+    seconds: float
+    pipeline_idle: float
+    _name: str = field(compare=False)
+    _layout: Geometry = field(compare=False)
+    _infos: Sequence[RankInfo] = field(compare=False)
+
+    @property
+    def slow(self) -> list[int]:
+        """The ranks that compute longer than their peers, and so hold them up."""
+        return [each.rank for each in self.ranks if each.excess]
+
+    def __repr__(self) -> str:
+        return self._text(MOST_ROWS)
+
+    def _text(self, most_rows: int) -> str:
+        axes = sorted({axis for each in self.ranks for axis in each.waiting})
+        busiest = sorted(self.ranks, key=lambda each: (-each.excess, -each.computing))[:most_rows]
+        rows = [
+            [
+                str(each.rank),
+                each.state,
+                self._share(each.computing),
+                *(self._share(each.waiting.get(axis, 0.0)) for axis in axes),
+                amount_of_bytes(each.memory),
+                "slow" if each.excess else "",
+            ]
+            for each in sorted(busiest)
+        ]
+        table = text_table(["rank", "state", "computing", *(f"waits: {axis}" for axis in axes), "memory", ""], rows)
+        hidden = [f"... and {len(self.ranks) - len(rows):,} ranks that compute less"] * (len(rows) < len(self.ranks))
+        title = f"{self._name}: {self._layout}, over {self.seconds:.1f} s of calls"
+        return "\n".join([title, table, *hidden, *self._findings()])
+
+    def _repr_svg_(self) -> str:
+        axes = sorted({axis for each in self.ranks for axis in each.waiting})
+        whole = self.seconds or 1.0
+        shares = {"computing": [each.computing / whole for each in self.ranks]}
+        shares |= {f"waits: {axis}": [each.waiting.get(axis, 0.0) / whole for each in self.ranks] for axis in axes}
+        vitals = [Vitals(each.state, each.memory) for each in self.ranks]
+        note = f"over {self.seconds:.1f} s of calls"
+        return stats_picture(self._name, self._layout, self._infos, note, shares, vitals, self.slow, self._findings())
+
+    def _share(self, seconds: float) -> str:
+        return f"{seconds / self.seconds:.0%}" if self.seconds else "-"
+
+    def _findings(self) -> list[str]:
+        if not self.seconds:
+            return ["No call has run yet."]
+        found = "No rank holds the others up."
+        if slow := self.slow:
+            peers = "the other stages" if self._layout.pp == len(self.ranks) else "its peers"
+            worst = max(self.ranks, key=lambda each: each.excess)
+            found = (
+                f"Slow: {name_ranks(slow)}. Rank {worst.rank}, on node {self._infos[worst.rank].node}, computes "
+                f"{worst.excess:.0%} longer than {peers}."
+            )
+        return [found] + [f"The pipeline's stages are idle {self.pipeline_idle:.0%} of the time."] * (
+            self._layout.pp > 1
+        )
+
+
+def summarise(
+    name: str,
+    layout: Geometry,
+    infos: Sequence[RankInfo],
+    vitals: Mapping[int, Vitals],
+    periods: Mapping[int, Sequence[Times]],
+) -> Stats:
+    """`periods` has, for each rank that has answered, its times in the same few periods."""
+    totals = {rank: _total(each) for rank, each in periods.items()}
+    seconds = max((each.in_calls for each in totals.values()), default=0.0)
+    excesses = slow_ranks(layout, {rank: [each.computing for each in own] for rank, own in periods.items()}, seconds)
+    ranks = []
+    for rank in range(layout.world_size):
+        state, memory, _ = vitals.get(rank, Vitals("dead"))
+        total = totals.get(rank, Times(0.0, {}))
+        ranks.append(RankStats(rank, state, total.computing, total.waiting, memory, excesses.get(rank, 0.0)))
+    idle = 0.0
+    if layout.pp > 1 and seconds:  # A stage that has returned before the last is idle too.
+        idle = (
+            statistics.fmean(each.waiting.get("pp", 0.0) + seconds - each.in_calls for each in totals.values())
+            / seconds
+        )
+    return Stats(ranks, seconds, min(idle, 1.0), name, layout, infos)
+
+
+def slow_ranks(layout: Geometry, computing: Mapping[int, Sequence[float]], in_calls: float) -> dict[int, float]:
+    """By how much each slow rank computes longer than the median of its peers.
+
+    Its peers are the other ranks of its stage, or if there are none, the other stages. Waiting does not count, so
+    neither does a pipeline's bubble. The period in which a rank is furthest behind is left out: one pause is no fault.
+    """
+    stages = defaultdict(list)
+    for rank in sorted(computing, key=lambda each: sum(computing[each])):
+        stages[layout.coords(rank).pp if layout.pp < layout.world_size else 0].append(rank)
+    found = {}
+    for ranks in stages.values():
+        middle = len(ranks) // 2
+        typical = computing[ranks[middle - 1]] if middle else ()  # The median of the others, for any above it.
+        for rank in ranks[middle:] if middle else ():
+            own = computing[rank]
+            worst = max(range(len(own)), key=lambda at: own[at] - typical[at])
+            extra = sum(own) - sum(typical)
+            lasting = extra - (own[worst] - typical[worst])
+            if lasting > max(LEAST_EXCESS * (sum(typical) - typical[worst]), LEAST_SHARE * in_calls, LEAST_SECONDS):
+                found[rank] = extra / max(sum(typical), LEAST_SECONDS)
+    return found
+
+
+def _total(periods: Sequence[Times]) -> Times:
+    waiting: defaultdict[str, float] = defaultdict(float)
+    for each in periods:
+        for axis, seconds in each.waiting.items():
+            waiting[axis] += seconds
+    return Times(sum(each.in_calls for each in periods), dict(waiting))
