@@ -10,6 +10,7 @@ from typing import Any
 import raypar
 from raypar.data.sampling import Sampler
 from raypar.data.sharing import Batches
+from raypar.nn.comparing.findings import Comparison
 from raypar.protocol.leases import Event
 from raypar.rank.context import Rank
 from raypar.world.calls import Stream
@@ -33,7 +34,7 @@ def reference() -> str:
     errors = {name: each for name, each in sections["raypar"].items() if each.__module__ == "raypar.errors"}
     sections["raypar"] = {name: each for name, each in sections["raypar"].items() if name not in errors}
     sections["What they return"] = {
-        each.__name__: each for each in (Rank, Handle, Future, Stream, Event, Stats, Sampler, Batches)
+        each.__name__: each for each in (Rank, Handle, Future, Stream, Event, Stats, Comparison, Sampler, Batches)
     }
     sections["Errors and warnings"] = errors
     parts = [INTRODUCTION]

@@ -174,6 +174,8 @@ def compare(name, folder, is_packed=False, **options):
         positions = torch.tensor([*range(4), *range(3)]).expand_as(ids)
         close(pipeline({"input_ids": ids, "position_ids": positions}), torch.cat(apart, 1))
     if not is_packed:
+        found = raypar.nn.compare(model, {"input_ids": own_rows(ids)})
+        assert found.module is None and not found.unchecked, f"nn.compare says: {found}"
         generate(model, whole, ids)
     raypar.nn.export(f"{folder}/export", model)
     torch.testing.assert_close(

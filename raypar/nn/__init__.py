@@ -1,6 +1,7 @@
 """Small, exact pieces that put a model on any layout. They run inside a rank, with or without Ray."""
 
 from raypar.layout.shares import partition_layers
+from raypar.nn.comparing.comparison import compare
 from raypar.nn.core.replicas import check_replicas
 from raypar.nn.inference.engine import Answer, Engine
 from raypar.nn.inference.generation import generate, rollout
@@ -29,6 +30,7 @@ __all__ = [
     "check_replicas",
     "clip_grad_norm",
     "combine",
+    "compare",
     "dispatch",
     "export",
     "from_pretrained",

@@ -26,6 +26,11 @@ class Block(NamedTuple):
     offsets: tuple[int, ...]
     data: Tensor
 
+    @property
+    def place(self) -> tuple[slice, ...]:
+        """Its index in the whole tensor."""
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.data.shape, strict=True))
+
 
 class Held(NamedTuple):
     tensor: Tensor

@@ -49,6 +49,12 @@ def share_tokens(model: Any, me: Rank) -> None:
     model.base_model.register_forward_pre_hook(_refuse_hidden_states, with_kwargs=True)
 
 
+def remove_hooks(block: nn.Module) -> None:
+    """Have a copy of a block return all the tokens."""
+    for key in [key for key, hook in block._forward_hooks.items() if getattr(hook, "func", None) is _after]:
+        del block._forward_hooks[key]
+
+
 def _require_closed_blocks(model: nn.Module, layer: nn.Module) -> None:
     if next(layer.parameters(recurse=False), None) is not None:
         raise _refused(model, "its layers have parameters outside their blocks")

@@ -72,6 +72,11 @@ class Stages:
         for layer in self._layers.values() if self._pp > 1 else ():
             guards.protect(layer, "pp")  # A copy of the model is a part too.
 
+    @property
+    def layers(self) -> list[nn.Module]:
+        """All of the model's, with placeholders for those of other stages."""
+        return list(self._layers.values())
+
     def counts_here(self, name: str) -> bool:
         return name not in self.tied or self.tied[name][0] == self._stage
 

@@ -25,6 +25,7 @@ from raypar.nn.models.lora import admit_peft, is_peft
 from raypar.nn.models.published import experts_plan, fit_heads, is_transformers_own, published_plan
 from raypar.nn.models.sampling import share_generators_in_generate
 from raypar.nn.models.sequence import share_tokens
+from raypar.nn.models.whole import remember_counts
 from raypar.rank.state import current
 
 M = TypeVar("M", bound=nn.Module)
@@ -68,6 +69,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     _tie(slots, built)
     for path, (module, _) in styles.items():
         model.set_submodule(path, built[id(module)])
+    remember_counts(model)
     if check and not is_trusted:
         verifying.on_first_input(model, me)
     for parent in model.modules():

@@ -14,16 +14,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from raypar.errors import RayparError, UsageError
-from raypar.nn.core import host, ops
+from raypar.nn.core import host
 from raypar.nn.core.inputs import InputCheck
-from raypar.nn.core.inventory import Held
 from raypar.nn.core.randomness import same_draws_again
 from raypar.nn.core.shards import shards_of
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.layers.shared import has_gradients_summed
+from raypar.nn.models.whole import gathered, make_whole, silence
 from raypar.rank.context import Rank
 
 _ESCAPE = "If the model's own code sees to this, pass check=False."
@@ -39,7 +38,20 @@ def on_first_input(model: nn.Module, me: Rank) -> None:
     for path in blocks:
         if path is not None:
             block = model.get_submodule(path)
-            block.register_forward_pre_hook(_Check(path, block, me), with_kwargs=True)
+            block.register_forward_pre_hook(_Check(path, me), with_kwargs=True)
+
+
+@contextlib.contextmanager
+def suspended(model: nn.Module) -> Iterator[None]:
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    due = [each for each in hooks if isinstance(each, _Check) and each._is_due]
+    try:
+        for each in due:
+            each._is_due = False
+        yield
+    finally:
+        for each in due:
+            each._is_due = True
 
 
 def _has_rows(module: nn.Module) -> bool:
@@ -47,14 +59,9 @@ def _has_rows(module: nn.Module) -> bool:
 
 
 class _Check:
-    def __init__(self, path: str, block: nn.Module, me: Rank) -> None:
+    def __init__(self, path: str, me: Rank) -> None:
         self._path = path
         self._me = me
-        # The user may now set counts of heads to this rank's. The whole layers need them as they were.
-        self._counts = {
-            place: {name: value for name, value in settings.items() if type(value) is int}
-            for place, settings in _settings(block)
-        }
         self._is_due = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Check:
@@ -86,14 +93,12 @@ class _Check:
             kept: dict[int, Tensor] = {id(each): each for each in block.parameters()}
             kept |= {id(each): each.detach().clone() for each in _tensors_in(args, kwargs)}
             block, args, kwargs = copy.deepcopy((block, args, kwargs), kept)
-            for place, settings in _settings(block) if is_whole else ():
-                settings.update(self._counts.get(place, {}))
+            if is_whole:
+                make_whole(block, gathered)
             for name, module in block.eval().named_modules():
-                _silence(module)
+                silence(module)
                 if isinstance(module, RowLinear) or next(module.parameters(recurse=False), None) is not None:
                     module.register_forward_pre_hook(functools.partial(record, name))
-                if isinstance(module, ColumnLinear | RowLinear) and is_whole:
-                    _make_whole(module)
             block.forward(*args, **kwargs)
         return found
 
@@ -135,39 +140,3 @@ def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor) -> bool:
     is_summed = any(has_gradients_summed(block.get_submodule(".".join(names[:end]))) for end in range(len(names) + 1))
     is_trained = any(each.requires_grad for each in module.parameters(recurse=False))
     return own.shape != whole.shape and is_trained and not is_summed and not shards_of(module)
-
-
-def _settings(block: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The attributes of the block's modules, and of their configs."""
-    for path, module in block.named_modules():
-        yield path, vars(module)
-        for name, value in list(vars(module).items()):
-            if hasattr(value, "__dict__") and not name.startswith("_") and not callable(value):
-                yield f"{path}.{name}", vars(value)
-
-
-def _silence(module: nn.Module) -> None:
-    """A copy runs no hooks, which would see calls that the user never made, and does not compare its input over tp."""
-    module._forward_pre_hooks.clear()
-    module._forward_hooks.clear()
-    vars(module).pop("check_input", None)
-
-
-def _make_whole(layer: Any) -> None:
-    def gathered(name: str) -> Tensor | None:
-        own, shard = getattr(layer, name), shards_of(layer).get(name)
-        if shard is None:
-            return own  # type: ignore[no-any-return]
-        whole: Tensor = own.new_zeros(shard.shape)
-        for offsets, data in Held(own, shard).blocks(owned=True):
-            whole.narrow(shard.dim, offsets[shard.dim], data.size(shard.dim)).copy_(data)
-        ops.all_reduce(whole, layer._raypar_rank.group("tp"))
-        return whole
-
-    def forward(input: Tensor) -> Tensor:
-        weight: Any = gathered("weight")
-        return functional.linear(input, weight.t() if layer._transposed else weight, gathered("bias"))
-
-    layer.forward = forward
-    if isinstance(layer, ColumnLinear):
-        layer.units = layer._whole_units

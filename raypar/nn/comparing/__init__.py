@@ -1,0 +1,1 @@
+"""`nn.compare`: finding the first module of a sharded model that is wrong."""

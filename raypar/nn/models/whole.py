@@ -1,0 +1,82 @@
+"""Turning a copy of a sharded block back into the whole one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raypar.nn.core import ops
+from raypar.nn.core.inventory import Held, rank_of
+from raypar.nn.core.shards import shards_of
+from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
+from raypar.nn.layers.stacked import StackedExperts
+
+
+def remember_counts(model: nn.Module) -> None:
+    """Once a model is sharded, its counts of heads are set to this rank's. Whole layers need them as they were."""
+    for module in model.modules():
+        if module._modules:
+            vars(module)["_raypar_counts"] = {
+                place: {name: value for name, value in settings.items() if type(value) is int}
+                for place, settings in _settings(module)
+            }
+
+
+def make_whole(copy: nn.Module, weight: Callable[[Any, str], Any]) -> None:
+    """Each sharded layer becomes the plain one, which computes with `weight(layer, name)`."""
+    for module in copy.modules():
+        counts = vars(module).get("_raypar_counts", {})
+        for place, settings in _settings(module):
+            settings.update(counts.get(place, {}))
+        if isinstance(module, ColumnLinear | RowLinear | VocabEmbedding | StackedExperts):
+            module.forward = _plain_forward(module, weight)  # type: ignore[method-assign]
+        if isinstance(module, ColumnLinear):
+            module.units = module._whole_units
+
+
+def gathered(layer: Any, name: str) -> Any:
+    """A parameter of a layer, whole. If it is sharded, all ranks that share it must ask."""
+    own, shard = getattr(layer, name), shards_of(layer).get(name)
+    if shard is None:
+        return own
+    whole: Tensor = own.new_zeros(shard.shape)
+    for block in Held(own, shard).blocks(owned=True):
+        whole[block.place] = block.data
+    ops.all_reduce(whole, rank_of(layer).group(*(("etp", "ep") if shard.experts else ("tp",))))
+    return whole
+
+
+def silence(module: nn.Module) -> None:
+    """A copy runs no hooks, which would see calls that the user never made, and does not compare its input over tp."""
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+    vars(module).pop("check_input", None)
+
+
+def _plain_forward(layer: Any, weight: Callable[[Any, str], Any]) -> Callable[..., Tensor]:
+    def linear(input: Tensor) -> Tensor:
+        matrix = weight(layer, "weight")
+        return functional.linear(input, matrix.t() if layer._transposed else matrix, weight(layer, "bias"))
+
+    def embedding(input: Tensor) -> Tensor:
+        return functional.embedding(input, weight(layer, "weight"), layer.padding_idx)
+
+    def experts(*args: Any, **kwargs: Any) -> Any:
+        try:
+            layer._weightless._parameters = {name: weight(layer, name) for name in layer._parameters}
+            return layer._weightless.forward(*args, **kwargs)
+        finally:
+            layer._weightless._parameters = {}
+
+    return experts if isinstance(layer, StackedExperts) else embedding if isinstance(layer, VocabEmbedding) else linear
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A module's attributes, and those of its config."""
+    yield "", vars(module)
+    for name, value in list(vars(module).items()):
+        if not name.startswith("_") and hasattr(value, "__dict__") and not callable(value):
+            yield name, vars(value)
