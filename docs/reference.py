@@ -11,6 +11,8 @@ import raypar
 from raypar.data.sampling import Sampler
 from raypar.data.sharing import Batches
 from raypar.nn.comparing.findings import Comparison
+from raypar.planner.planning import Plan
+from raypar.planner.sizing import Row
 from raypar.protocol.leases import Event
 from raypar.rank.context import Rank
 from raypar.world.calls import Stream
@@ -34,7 +36,8 @@ def reference() -> str:
     errors = {name: each for name, each in sections["raypar"].items() if each.__module__ == "raypar.errors"}
     sections["raypar"] = {name: each for name, each in sections["raypar"].items() if name not in errors}
     sections["What they return"] = {
-        each.__name__: each for each in (Rank, Handle, Future, Stream, Event, Stats, Comparison, Sampler, Batches)
+        each.__name__: each
+        for each in (Rank, Handle, Future, Stream, Event, Stats, Comparison, Plan, Row, Sampler, Batches)
     }
     sections["Errors and warnings"] = errors
     parts = [INTRODUCTION]

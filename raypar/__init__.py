@@ -48,6 +48,7 @@ __all__ = [
     "launch",
     "one_result",
     "per_rank",
+    "plan",
     "readonly",
     "split",
     "stateful",
@@ -65,6 +66,7 @@ _HOMES = MappingProxyType(
         "launch": "world.launch",
         "one_result": "rank.marks",
         "per_rank": "rank.marks",
+        "plan": "planner.planning",
         "readonly": "rank.marks",
         "split": "rank.marks",
         "stateful": "rank.marks",
@@ -83,6 +85,7 @@ if TYPE_CHECKING:
     from raypar import nn as nn
     from raypar import serve as serve
     from raypar.layout.model import Layout
+    from raypar.planner.planning import plan
     from raypar.rank.marks import one_result, per_rank, readonly, split, stateful
     from raypar.rank.standalone import init
     from raypar.rank.state import current

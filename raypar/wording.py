@@ -36,6 +36,8 @@ def folded_stacks(stacks: Mapping[int, str]) -> str:
 
 
 def amount_of_bytes(count: int) -> str:
+    if count < 2**20:
+        return f"{count / 2**10:.0f} KiB"
     return f"{count / 2**30:.1f} GiB" if count >= 1000 * 2**20 else f"{count / 2**20:.0f} MiB"
 
 

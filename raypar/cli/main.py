@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raypar.cli import bench, doctor, layout, run, serve, worlds
+from raypar.cli import bench, doctor, layout, plan, run, serve, worlds
 
 app = typer.Typer(
     help="Megatron-style parallelism on Ray.",
@@ -30,6 +30,7 @@ def _options(
 
 app.command(context_settings={"ignore_unknown_options": True})(layout.layout)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(plan.plan)
 app.command()(serve.serve)
 app.command()(worlds.status)
 app.command()(worlds.stacks)

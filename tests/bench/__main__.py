@@ -22,6 +22,7 @@ NAMES = (
     "training",
     "state",
     "serving",
+    "seeing",
 )
 
 

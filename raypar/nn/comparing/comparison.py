@@ -86,7 +86,7 @@ class _Comparer:
         self._check_copies(self._parameters, (Phase.WEIGHTS, 1), "weight", "its {}", advice)
 
     def check_batch(self, batch: Any) -> None:
-        if any(map(is_unsound, tensors_in(dict(batch) if isinstance(batch, Mapping) else batch))):
+        if any(map(is_unsound, tensors_in(batch))):
             self.findings.append(
                 Finding((Phase.FORWARD,), "nan", "", "its batch has NaN or infinity", "Check the data.")
             )

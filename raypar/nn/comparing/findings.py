@@ -95,4 +95,10 @@ def relative_error(given: Tensor, right: Tensor, floor: float = 0.0) -> float:
 
 
 def tensors_in(*values: object) -> list[Tensor]:
-    return [each for each in torch.utils._pytree.tree_leaves(values) if isinstance(each, Tensor)]
+    found = []
+    for leaf in torch.utils._pytree.tree_leaves(values):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):  # Such as a BatchEncoding.
+            found += tensors_in(*leaf.values())
+    return found

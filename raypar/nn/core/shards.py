@@ -83,12 +83,14 @@ def _cut_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_
             state[prefix + name] = shard.cut(nn.Parameter(given, False))
 
 
-def units_needed(count: int, heads: int, ranks: int) -> list[list[int]]:
+def units_needed(count: int, heads: int, ranks: int) -> list[Sequence[int]]:
     """For each of a rank's `heads`, which of `count` units serves it. Fewer units than heads serve a group each."""
     if heads < ranks:
         raise UsageError(f"{heads} heads or columns cannot be shared among {ranks} ranks. Use tp={heads} or less.")
     if count < 1 or heads % count:
         raise UsageError(f"{count} key-value heads cannot serve {heads} query heads in equal groups.")
+    if count == heads:  # An MLP has tens of thousands.
+        return [range(start, stop) for start, stop in share_bounds(heads, ranks)]
     return [[head // (heads // count) for head in range(start, stop)] for start, stop in share_bounds(heads, ranks)]
 
 
@@ -101,12 +103,14 @@ def spans_for(parts: Sequence[int], heads: int, unit: int, ranks: int) -> Spans:
     return tuple(map(tuple, spans))
 
 
-def even_groups(needed: Sequence[int]) -> list[int]:
+def even_groups(needed: Sequence[int]) -> Sequence[int]:
     """Attention kernels want equal groups. These are a rank's units, counted from 0, repeated until they are.
 
     >>> even_groups([1, 2, 2, 2]), even_groups([0, 0, 1, 1])
     ([0, 1, 1, 1], [0, 1])
     """
+    if isinstance(needed, range):
+        return range(len(needed))
     return [unit - needed[0] for unit in needed[:: math.gcd(*Counter(needed).values())]]
 
 

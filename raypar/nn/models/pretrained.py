@@ -64,22 +64,15 @@ def from_pretrained(
     hub = {"revision": revision} | {key: settings.pop(key) for key in HUB_OPTIONS if key in settings}
     variant = settings.pop("variant", None)
     old_dtype = settings.pop("torch_dtype", None)
-    config = _config(name, hub, settings)
+    config = read_config(name, hub, settings)
     files = _files(name, config, hub, variant)
     wanted = _dtype(dtype or old_dtype, config, files)
-    kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    remote = {key: settings[key] for key in ["trust_remote_code"] if key in settings and hasattr(kind, "from_config")}
-    model = _skeleton(kind, config, dtype=wanted, **remote)
-    _keep_in_float32(model, wanted)
+    model = skeleton_of(config, kind, wanted, settings.get("trust_remote_code"))
     files = ConvertedFiles(files, copy.deepcopy(model))
     _untie_unequal(model, name, files)
     keys = {each: _key(held.names, files.homes, base_prefix(model)) for each, held in inventory(model).items()}
     _start_new_head(model, name, [each for each, key in keys.items() if key is None])
-    if me._geometry.tp > 1 or experts_plan(model):
-        tensor_parallel(model, plan, sequence_parallel=sequence_parallel, check=check)
-    if me._geometry.pp > 1 or family_of(model):
-        stages_of(model)
-    _allocate(model, me.device)
+    shard_and_allocate(model, plan, sequence_parallel, check)
     tensors = inventory(model).items()
     for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
         if (key := keys[each]) is not None:
@@ -91,7 +84,50 @@ def from_pretrained(
     return model.to(me.device).eval()
 
 
-def _config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+def skeleton_of(
+    config: Any, kind: Any, dtype: torch.dtype, trust_remote_code: bool | None = None, **options: Any
+) -> Any:
+    """Parameters take no memory. Buffers, which no file holds, are computed as usual."""
+    import transformers
+
+    def to_meta(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
+        if given is None or given.is_meta:
+            return None
+        meta = nn.Parameter(given.to("meta"), given.requires_grad)
+        vars(meta)["_is_hf_initialized"] = True  # Drawing no values on the meta device takes long all the same.
+        return meta
+
+    kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    if trust_remote_code is not None and hasattr(kind, "from_config"):
+        options["trust_remote_code"] = trust_remote_code
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        model = (kind.from_config if hasattr(kind, "from_config") else kind._from_config)(
+            config, dtype=dtype, **options
+        )
+    _keep_in_float32(model, dtype)
+    return model
+
+
+def shard_and_allocate(
+    model: Any, plan: Plan | None = None, sequence_parallel: bool = False, check: bool = True
+) -> None:
+    """Cut a skeleton down to this rank's part, and give that memory with no values."""
+    me = current()
+    if me._geometry.tp > 1 or experts_plan(model):
+        tensor_parallel(model, plan, sequence_parallel=sequence_parallel, check=check)
+    if me._geometry.pp > 1 or family_of(model):
+        stages_of(model)
+    _allocate(model, me.device)
+
+
+def floating_type(given: Any) -> torch.dtype:
+    wanted = getattr(torch, given, None) if isinstance(given, str) else given
+    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point:
+        raise UsageError(f"dtype must be a floating type of torch, such as 'float32' or 'bfloat16', not {given!r}.")
+    return wanted
+
+
+def read_config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
     import transformers
 
     unknown = set(settings).intersection(_UNSUPPORTED)
@@ -137,10 +173,7 @@ def _dtype(given: torch.dtype | str | None, config: Any, files: TensorFiles) -> 
     wanted: Any = config.dtype if given in (None, "auto") else given
     if wanted is None:
         wanted = next(each for each in map(files.dtype, files.homes) if each.is_floating_point)
-    wanted = getattr(torch, wanted, None) if isinstance(wanted, str) else wanted
-    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point:
-        raise UsageError(f"dtype must be a floating type of torch, such as 'float32' or 'bfloat16', not {given!r}.")
-    return wanted
+    return floating_type(wanted)
 
 
 def _generation_config(name: str, hub: Mapping[str, Any]) -> Any:
@@ -162,20 +195,6 @@ def _untie_unequal(model: Any, name: str, files: TensorFiles) -> None:
                 warnings.warn(f"{name} has its own values for {path}, so that is not tied.", stacklevel=3)
                 setattr(module, leaf, nn.Parameter(torch.empty_like(tensor), tensor.requires_grad))
                 getattr(model, "all_tied_weights_keys", {}).pop(path, None)
-
-
-def _skeleton(kind: Any, config: Any, **options: Any) -> Any:
-    """Parameters take no memory. Buffers, which no file holds, are computed as usual."""
-
-    def to_meta(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
-        if given is None or given.is_meta:
-            return None
-        meta = nn.Parameter(given.to("meta"), given.requires_grad)
-        vars(meta)["_is_hf_initialized"] = True  # Drawing no values on the meta device takes long all the same.
-        return meta
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return (kind.from_config if hasattr(kind, "from_config") else kind._from_config)(config, **options)
 
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:

@@ -44,10 +44,7 @@ class Stages:
             raise UsageError(f"{len(self._layers)} layers cannot fill {self.count} stages. Use a smaller pp or vpp.")
         partition = partition_layers(len(self._layers), self._pp, vpp) if self._layers else [[range(0)]]
         self.chunks = {turn * self._pp + self._stage: each for turn, each in enumerate(partition[self._stage])}
-        paths = [f"{outline.layers}.{key}".lstrip(".") for key in self._layers]
-        homes = {paths[at]: {stage} for stage, chunks in enumerate(partition) for chunk in chunks for at in chunk}
-        homes |= {path: {0} for path in outline.before} | {path: {0, self._pp - 1} for path in outline.either}
-        homes |= {path: {self._pp - 1} for path in outside(model, list(homes))}
+        homes = homes_of(model, outline, partition)
 
         self.names: dict[str, tuple[str, ...]] = {}  # All the names of each tied tensor, by any of them.
         self.tied: dict[str, list[int]] = {}  # For each parameter that is on several stages, those stages.
@@ -55,7 +52,7 @@ class Stages:
             names = tuple(path for path, _, _ in places)
             if len(names) > 1:
                 self.names |= dict.fromkeys(names, names)
-            stages = {stage for name in names for stage in _home_of(name, homes) or range(self._pp)}
+            stages = stages_holding(names, homes, self._pp)
             if len(stages) > 1 and isinstance(tensor, nn.Parameter):
                 self.tied[names[0]] = sorted(stages)
         self.like = {name: _like(model, name) for name in self.tied}
@@ -133,6 +130,20 @@ def _fault_of_the_cut(error: Exception) -> str | None:
     if isinstance(error, RayparError | torch.OutOfMemoryError | dist.DistError):
         return None
     return f"running one stage gave {describe_exception(error)}"
+
+
+def homes_of(model: nn.Module, outline: Outline, partition: list[list[range]]) -> dict[str, set[int]]:
+    """By a module's path, the stages that keep it."""
+    last = len(partition) - 1
+    paths = [f"{outline.layers}.{key}".lstrip(".") for key in model.get_submodule(outline.layers)._modules]
+    homes = {paths[at]: {stage} for stage, chunks in enumerate(partition) for chunk in chunks for at in chunk}
+    homes |= {path: {0} for path in outline.before} | {path: {0, last} for path in outline.either}
+    return homes | {path: {last} for path in outside(model, list(homes))}
+
+
+def stages_holding(names: tuple[str, ...], homes: dict[str, set[int]], pp: int) -> set[int]:
+    """For a tensor that has these names."""
+    return {stage for name in names for stage in _home_of(name, homes) or range(pp)}
 
 
 def _home_of(name: str, homes: dict[str, set[int]]) -> set[int] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -162,9 +162,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         shape = held.tensor.shape
         if not self._shard or group.size() == 1 or not shape:
             return _Slicing()
-        # Slices of rows need no copy, but a few rows make unequal shares.
-        has_rows = shape[0] % group.size() == 0 or shape[0] >= 8 * group.size()
-        return _Slicing(group, 0 if has_rows else shape.index(max(shape)))
+        return _Slicing(group, sliced_dim(shape, group.size()))
 
     def _prepare(self, parameter: Tensor, grad: Tensor | None) -> None:
         slicing = self._slicings[parameter]
@@ -219,6 +217,11 @@ class SharedOptimizer(torch.optim.Optimizer):
 
     def _whose(self) -> str:
         return f"rank {self._me.rank} of {self._me._geometry}"
+
+
+def sliced_dim(shape: Sequence[int], ranks: int) -> int:
+    """Slices of rows need no copy, but a few rows make unequal shares."""
+    return 0 if shape[0] % ranks == 0 or shape[0] >= 8 * ranks else shape.index(max(shape))
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""`raypar.plan`: which layouts fit a model, from its config alone."""

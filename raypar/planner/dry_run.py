@@ -1,0 +1,106 @@
+"""Running a model with no weights on a few tokens, and counting the memory that it would take on many."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from raypar.nn.core.inventory import slots_by_tensor
+
+TOKENS = 47  # A prime, so that the sizes which depend on the number of tokens can be told from the others.
+MOST_FOLDED = 64  # A size may be the tokens times a small number, such as that of the experts that each one chooses.
+
+
+class DryRun(TorchDispatchMode):
+    """A matrix is one zero, repeated. An operation on one gets only its result's shape worked out.
+
+    All else truly runs, on the CPU. On the meta device, code that looks at values could not.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.scale = 1.0  # The tokens to count for, over those that are run.
+        self.live = 0.0  # Bytes.
+        self.peak = 0.0
+        self.operations = 0.0  # Of floating point, in products with weights.
+        self._zeros: dict[torch.dtype, Tensor] = {}
+        self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Else torch imports its compiler, which takes seconds.
+
+    def furnish(self, model: nn.Module) -> None:
+        """Replace the model's parameters, which are on the meta device."""
+        for tensor, places in slots_by_tensor(model).items():
+            if tensor.is_meta:
+                values = self._weight_like(tensor) if tensor.ndim > 1 else torch.ones(tensor.shape, dtype=tensor.dtype)
+                parameter = nn.Parameter(values, tensor.requires_grad)
+                for _, module, name in places:
+                    module._parameters[name] = parameter
+
+    def size_of(self, tensor: Tensor) -> float:
+        """Its bytes, with the real number of tokens."""
+        return tensor.nbytes * self._growth(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        weights = [each for each in given if self._is_weight(each)]
+        if func.is_view or not weights or not func._schema.returns:
+            result = func(*args, **kwargs)
+        else:
+            result = self._without_values(func, args, kwargs, weights, is_weight=len(weights) == len(given))
+        known = {each.untyped_storage() for each in given}
+        for each in tree_leaves(result):
+            if isinstance(each, Tensor) and not self._is_weight(each) and each.untyped_storage() not in known:
+                self._count(each)
+        return result
+
+    def _without_values(self, func: Any, args: Any, kwargs: Any, weights: list[Tensor], is_weight: bool) -> Any:
+        args, kwargs = tree_map_only(
+            Tensor, lambda it: torch.empty(it.shape, dtype=it.dtype, device="meta"), (args, kwargs)
+        )
+        shaped = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+        if "mm" in func.__name__:
+            inner = weights[-1].numel() / max(1, shaped.size(-1))
+            self.operations += 2 * inner * shaped.numel() * self._growth(shaped)
+        return tree_map_only(Tensor, self._weight_like if is_weight else _zeros_like, shaped)
+
+    def _count(self, tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()) not in self._counted:
+            self._counted.add(storage)
+            size = storage.nbytes() * self._growth(tensor)
+            self.live += size
+            self.peak = max(self.peak, self.live)
+            weakref.finalize(storage, self._release, size).atexit = False
+
+    def _release(self, size: float) -> None:
+        self.live -= size
+
+    def _growth(self, tensor: Tensor) -> float:
+        growth = 1.0
+        for size in tensor.shape:
+            if size == TOKENS - 1:  # The last token has no next one to predict.
+                growth *= self.scale * TOKENS / size
+            elif size % TOKENS == 0 and size <= MOST_FOLDED * TOKENS:
+                growth *= self.scale
+        return growth
+
+    def _weight_like(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in self._zeros:
+            self._zeros[tensor.dtype] = torch.zeros((), dtype=tensor.dtype, device="cpu")
+        return self._zeros[tensor.dtype].expand(tensor.shape)
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        zero = self._zeros.get(tensor.dtype)
+        return zero is not None and tensor.untyped_storage() is zero.untyped_storage()
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")

@@ -1,0 +1,191 @@
+"""Listing the layouts of a number of devices, and picking one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+import torch
+
+from raypar.errors import UsageError, describe_exception
+from raypar.extras import require_extra
+from raypar.layout.advice import divisors
+from raypar.layout.fields import whole_number
+from raypar.layout.model import Layout
+from raypar.nn.models.pretrained import floating_type, read_config
+from raypar.planner.sizing import NODE_DEVICES, USABLE, Row, Sizer
+from raypar.planner.workload import Workload
+from raypar.wording import amount_of_bytes, text_table
+
+MOST_MEASURED = 3
+MOST_SHOWN = 12
+MOST_WIDE = 64  # The largest tp, and the largest cp.
+LEAST_MEMORY = 1 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `raypar.plan` returns. It prints as a table.
+
+    `rows` has a `Row` for each layout, the best first. `layout` is the pick, or None if nothing fits.
+    """
+
+    rows: Sequence[Row]
+    layout: Layout | None
+    _title: str
+    _workload: Workload
+
+    def __repr__(self) -> str:
+        return self._text(MOST_SHOWN)
+
+    def _text(self, most_rows: int) -> str:
+        train = self._workload.train
+        sizes = ["weights", *(["gradients", "optimizer"] if train else ["cache"]), "activations", "total"]
+        sizes += ["snapshots"] * train
+        largest = max(each.total for each in self.rows[:most_rows])
+        unit, name = (2**30, "GiB") if largest > 2 * 2**30 else (2**20, "MiB")
+        rows = []
+        for row in self.rows[:most_rows]:
+            amounts = [f"{getattr(row, each) / unit:,.1f}" for each in sizes]
+            rows.append([str(row.layout), str(row.rank), *amounts, amount_of_bytes(row.sent), _verdict(row)])
+        table = text_table(["layout", "rank", *sizes, "sent", ""], rows)
+        more = [f"... and {len(self.rows) - most_rows} more"] * (len(self.rows) > most_rows)
+        legend = f"In {name}, on the fullest rank. Its total must fit in {USABLE:.0%} of the memory."
+        legend += " Snapshots lie in the host's." * train
+        return "\n".join([self._title, table, *more, legend, self._advice()])
+
+    def _advice(self) -> str:
+        if self.layout is not None:
+            return f'raypar.launch("{self.layout}")'
+        could_checkpoint = self._workload.train and not self._workload.checkpointing
+        return f"No layout fits. Try {'checkpointing, ' * could_checkpoint}more devices, or fewer tokens."
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    devices: int,
+    memory: int | str,
+    tokens: int = 2048,
+    batch: int | None = None,
+    train: bool = False,
+    checkpointing: bool = False,
+    dtype: torch.dtype | str | None = None,
+    measure: bool | Mapping[str, Any] = False,
+) -> Plan:
+    """List the layouts of `devices` ranks with what each needs for a model, and pick one. It needs no cluster.
+
+    Args:
+        model: A name on the Hugging Face hub, a folder, or a `config.json`. Only the config is read.
+        devices: The number of ranks.
+        memory: That of each, in bytes or as "80GiB".
+        tokens: The length of a sequence.
+        batch: The sequences in a training step, or that are generated at once. By default, one for each device.
+        train: Plan for `nn.pipeline` and `nn.optimizer` with AdamW, with one sequence in a microbatch. Otherwise
+            it is for `nn.Engine`.
+        checkpointing: The model has `gradient_checkpointing_enable()`.
+        dtype: That of the weights. By default, the config's.
+        measure: Time the best three on the cluster, with random weights, and pick the fastest. A dict has options for
+            `launch`.
+    """
+    require_extra("models")
+    Layout(dp=whole_number("devices", devices))
+    if checkpointing and not train:
+        raise UsageError("Checkpointing saves memory only in training. Plan for that too, or leave it out.")
+    tokens = whole_number("tokens", tokens, least=2)
+    batch = devices if batch is None else whole_number("batch", batch)
+    memory = _bytes(memory)
+    config = _config(os.fspath(model))
+    kind = floating_type(config.dtype or torch.float32 if dtype in (None, "auto") else dtype)
+    workload = Workload(config, kind, tokens, batch, memory, train, checkpointing)
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), torch.inference_mode(False):
+        sizers = _Sizers(workload)
+        rows: list[Row] = []
+        for _, layouts in itertools.groupby(sorted(sizers.layouts(devices), key=_width), _width):
+            rows += sizers.rows(layouts)
+            if any(each.fits for each in rows):
+                break
+    if not rows:
+        raise UsageError(
+            f"No layout of {devices} ranks suits this model and a batch of {batch}. Use fewer, or a larger batch."
+        )
+    rows.sort(key=lambda each: (not each.fits, each._guessed_seconds if each.fits else each.total))
+    pick = rows[0].layout if rows[0].fits else None
+    if measure is not False:
+        from raypar.planner.measuring import measured
+
+        timed = measured(rows[:MOST_MEASURED], workload, {} if measure is True else dict(measure))
+        rows[:MOST_MEASURED] = sorted(timed, key=lambda each: each.seconds or math.inf)
+        pick = rows[0].layout if rows[0].seconds else None
+    return Plan(rows, pick, _title(os.fspath(model), sizers.whole.parameters, devices, workload), workload)
+
+
+class _Sizers:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.whole = Sizer(workload, 1)
+        self._by_tp: dict[int, Sizer | None] = {1: self.whole}
+
+    def layouts(self, devices: int) -> Iterator[Layout]:
+        factors = divisors(devices)
+        narrow = [each for each in factors if each <= MOST_WIDE]
+        for tp, cp, pp in itertools.product(narrow, narrow, factors):
+            dp, rest = divmod(devices, tp * cp * pp)
+            if not rest and dp <= self._workload.batch:
+                yield from filter(
+                    self.whole.can_hold, (Layout(tp=tp, cp=cp, dp=dp, pp=pp, ep=ep) for ep in divisors(dp))
+                )
+
+    def rows(self, layouts: Iterable[Layout]) -> list[Row]:
+        return [sizer.row(each) for each in layouts if (sizer := self._sizer(each.tp))]
+
+    def _sizer(self, tp: int) -> Sizer | None:
+        """None if the model has no plan, or too few heads."""
+        if tp not in self._by_tp:
+            self._by_tp[tp] = None
+            with contextlib.suppress(UsageError):
+                self._by_tp[tp] = Sizer(self._workload, tp)
+        return self._by_tp[tp]
+
+
+def _width(layout: Layout) -> int:
+    """cp, and a tp group that spans nodes, send much. So they are tried only as far as nothing narrower fits."""
+    return layout.cp * -(-layout.tp // NODE_DEVICES)
+
+
+def _config(name: str) -> Any:
+    try:
+        return read_config(name, {}, {})
+    except UsageError:
+        raise
+    except Exception as error:  # transformers raises many kinds.
+        raise UsageError(f"Cannot read the config of {name}: {' '.join(describe_exception(error).split())}") from None
+
+
+def _bytes(memory: int | str) -> int:
+    with contextlib.suppress(pydantic.ValidationError):
+        if (size := int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(memory))) >= LEAST_MEMORY:
+            return size
+    raise UsageError(f"Give each device's memory with its unit, as in '80GiB', not {memory!r}.")
+
+
+def _title(name: str, parameters: int, devices: int, workload: Workload) -> str:
+    count = f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.1f}M"
+    return (
+        f"{name}: {count} parameters in {str(workload.dtype).removeprefix('torch.')}, on {devices} × "
+        f"{amount_of_bytes(workload.memory)}, {'training on' if workload.train else 'generating'} "
+        f"{workload.batch:,} × {workload.tokens:,} tokens"
+    )
+
+
+def _verdict(row: Row) -> str:
+    if row.seconds is not None:
+        return f"{row.seconds:.3g} s"
+    return row.problem or ("fits" if row.fits else "too large")

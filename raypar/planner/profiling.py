@@ -1,0 +1,136 @@
+"""What one sequence costs in each part of a sharded model, from a dry run of one layer of each kind."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from raypar.nn.training.language import Language, objective_for
+from raypar.planner.alone import EchoGroups
+from raypar.planner.dry_run import TOKENS, DryRun
+from raypar.rank.context import Rank
+
+
+@dataclass
+class Cost:
+    """Of a layer, or of all that comes before or after the layers. Sizes are in bytes."""
+
+    kept: float = 0.0  # From the forward pass until the backward one.
+    output: float = 0.0
+    routed: float = 0.0  # To experts.
+    operations: float = 0.0
+    sent: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # By axis.
+
+
+@dataclass
+class Profile:
+    layers: Sequence[Cost]
+    before: Cost = field(default_factory=Cost)
+    after: Cost = field(default_factory=Cost)
+    head_peak: float = 0.0  # The most that the head and the loss add to what is kept.
+    layer_peak: float = 0.0  # The same for the layer that is running.
+
+
+class Profiler:
+    """For one run."""
+
+    def __init__(self, layers: Sequence[nn.Module], experts: Sequence[nn.Module], dry: DryRun) -> None:
+        kinds: dict[Hashable, Cost] = {}
+        self._profile = Profile([kinds.setdefault(_kind(each), Cost()) for each in layers])
+        self._layers = layers
+        self._experts = experts
+        self._dry = dry
+        self._part = self._profile.before  # The one that is running.
+        self._operations = dry.operations
+        self._has_run: list[int] = []
+        self._output: Any = None  # Of the latest layer.
+
+    def run(self, model: Any, me: Rank, groups: EchoGroups, train: bool) -> Profile:
+        profile, dry = self._profile, self._dry
+        objective = objective_for(model, me)
+        microbatch = objective.place(
+            {"input_ids": torch.ones(1, TOKENS * me._geometry.cp, dtype=torch.int64, device="cpu")}
+        )
+        with self._watching(groups), objective.prepared(), torch.set_grad_enabled(train), dry:
+            self._start = dry.peak = dry.live
+            result = objective.forward(microbatch, None)
+            self._output = None
+            if not train:
+                self._switch(profile.after)
+                profile.head_peak = profile.layer_peak = max(profile.layer_peak, dry.peak - self._start)
+                return profile
+            loss = objective.loss(result, microbatch)[0] if isinstance(objective, Language) else result[0].sum()
+            del result
+            # Only these small ones get gradients, which takes the backward pass through every layer all the same.
+            loss.backward(inputs=[each for each in model.parameters() if each.ndim < 2 and each.requires_grad] or None)
+            self._switch(profile.before)
+        profile.layer_peak = dry.peak - self._kept
+        return profile
+
+    @contextlib.contextmanager
+    def _watching(self, groups: EchoGroups) -> Iterator[None]:
+        def on_send(axis: str, tensor: Tensor, times: float) -> None:
+            self._part.sent[axis] += times * self._dry.size_of(tensor)
+
+        def on_experts(module: nn.Module, args: Any) -> None:
+            self._part.routed += self._dry.size_of(args[0]) * args[1].size(-1) if len(args) > 1 else 0
+
+        groups.on_send = on_send
+        with contextlib.ExitStack() as stack:
+            for number, layer in enumerate(self._layers):
+                layer.forward = partial(self._forward, number, layer.forward)
+                stack.callback(delattr, layer, "forward")
+            for each in self._experts:
+                stack.enter_context(each.register_forward_pre_hook(on_experts))
+            yield
+
+    def _forward(self, number: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """A layer like an earlier one passes the latest output on."""
+        profile, dry = self._profile, self._dry
+        cost = profile.layers[number]
+        if not any(profile.layers[each] is cost for each in self._has_run):
+            if not self._has_run:
+                profile.before.kept = dry.live - self._start
+                self._on_gradient(_first_tensor((args, kwargs)), partial(self._switch, profile.before))
+            self._has_run.append(number)
+            self._switch(cost)
+            entered = dry.live
+            self._output = forward(*args, **kwargs)
+            cost.kept = dry.live - entered
+            cost.output = dry.size_of(output := _first_tensor(self._output))
+            self._on_gradient(output, partial(self._begin_backward, cost))
+            self._switch(profile.after)
+            profile.layer_peak = dry.peak - self._start
+            self._kept = dry.live
+        return self._output
+
+    def _begin_backward(self, cost: Cost) -> None:
+        if self._part is self._profile.after:
+            self._profile.head_peak = self._dry.peak - self._kept
+            self._dry.peak = self._dry.live
+        self._switch(cost)
+
+    def _on_gradient(self, tensor: Tensor, action: Any) -> None:
+        if tensor.requires_grad:
+            tensor.register_hook(lambda gradient: action())
+
+    def _switch(self, part: Cost) -> None:
+        self._part.operations += self._dry.operations - self._operations
+        self._operations = self._dry.operations
+        self._part = part
+
+
+def _kind(layer: nn.Module) -> Hashable:
+    return type(layer), *((name, each.shape) for name, each in layer.named_parameters())
+
+
+def _first_tensor(values: Any) -> Tensor:
+    return next(each for each in tree_leaves(values) if isinstance(each, Tensor))

@@ -1,0 +1,269 @@
+"""The bytes that a layout's fullest rank holds and sends."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+from raypar.errors import UsageError
+from raypar.layout.model import Layout
+from raypar.layout.shares import partition_layers, share_sizes
+from raypar.nn.core.inventory import Held, inventory
+from raypar.nn.inference.engine import PROMPT_TOKENS
+from raypar.nn.inference.forward import Forward
+from raypar.nn.inference.pages import PAGE_TOKENS, pages_for
+from raypar.nn.layers.stacked import StackedExperts, can_shard
+from raypar.nn.models.families import generates, is_causal
+from raypar.nn.models.outline import outline_of
+from raypar.nn.models.stages import homes_of, stages_holding
+from raypar.nn.models.tensor import tensor_parallel
+from raypar.nn.training.optimizing import sliced_dim
+from raypar.planner.alone import EchoGroups, all_reduce_factor
+from raypar.planner.dry_run import TOKENS, DryRun
+from raypar.planner.profiling import Cost, Profile, Profiler
+from raypar.planner.workload import Workload
+from raypar.rank.state import acting_as
+
+USABLE = 0.9  # Of a device's memory. The rest is for CUDA, NCCL and the gaps between tensors.
+# Only to put layouts in order: round figures for nodes of 8 recent GPUs.
+NODE_DEVICES = 8
+OPERATIONS_PER_SECOND = 400e12
+READ_PER_SECOND = 2e12  # Bytes, of a device's own memory.
+SENT_PER_SECOND = {True: 200e9, False: 25e9}  # By whether a group lies within a node.
+LATENCY_SECONDS = {True: 10e-6, False: 50e-6}  # Of a collective, likewise.
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layout in a `Plan`, by its fullest `rank`. Sizes are in bytes.
+
+    `total` is `weights`, `gradients`, `optimizer`, `activations` and `cache` together, and it `fits` in 90% of the memory.
+    `snapshots` lie in the host's memory. `sent` is the most that any rank sends in a step, which in generation makes one
+    token for each sequence. Once it is measured, it has `seconds` for a step, or a `problem`.
+    """
+
+    layout: Layout
+    rank: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    cache: int
+    snapshots: int
+    sent: int
+    fits: bool
+    _guessed_seconds: float
+    seconds: float | None = None
+    problem: str = ""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.cache
+
+
+class _Holding(NamedTuple):
+    """What one rank has of the parameters."""
+
+    weights: int
+    optimizer: int
+    update: int  # What the optimizer's step needs for a moment, when the activations are gone.
+    experts: int  # Of the weights.
+    copied: int  # The key-value heads that tp ranks share. Their gradients are summed in each backward pass.
+    tied: int  # The weights that other stages have too.
+
+
+class Sizer:
+    """For all the layouts that have one `tp`. Raises UsageError if the model cannot be sharded so."""
+
+    def __init__(self, workload: Workload, tp: int) -> None:
+        self._workload = workload
+        self._tp = tp
+        self._groups = EchoGroups()
+        self._dry = DryRun()
+        self._profiles: dict[int, Profile] = {}  # By cp.
+        self._model = model = workload.skeleton(experts_implementation="eager")
+        if (outline := outline_of(model)) is None:
+            raise UsageError(f"raypar plans for one stack of layers, which a {type(model).__name__} is not.")
+        self._outline = outline
+        with acting_as(self._groups.rank_in(Layout(tp=tp))):
+            if tp > 1:
+                tensor_parallel(model, check=False)
+            self._experts = [each for each in model.modules() if isinstance(each, StackedExperts) or can_shard(each)]
+            self._dry.furnish(model.eval())
+            self._cache = self._cache_by_layer()
+        self._layers = list(model.get_submodule(outline.layers))
+        self._held = [each for each in inventory(model).values() if isinstance(each.tensor, nn.Parameter)]
+        self._of_experts = {each for module in self._experts for each in module.parameters()}
+        self._stages: dict[int, list[list[Held]]] = {}  # By pp, and then by stage.
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(each.shape) for each in self._held)
+
+    def can_hold(self, layout: Layout) -> bool:
+        has_experts = layout.ep == 1 or any(each.num_experts >= layout.ep for each in self._experts)
+        shares_tokens = layout.cp == 1 or (self._workload.train and is_causal(self._model))
+        return layout.pp <= len(self._layers) and has_experts and shares_tokens
+
+    def row(self, layout: Layout) -> Row:
+        # Ranks of one tp group differ where a size does not divide. Of dp, cp and ep, the first has the most.
+        shares = {
+            tuple(each.shard.sizes[at] for each in self._held if each.shard): at for at in reversed(range(self._tp))
+        }
+        stages = [self._on_stage(layout, stage, at) for stage in range(layout.pp) for at in sorted(shares.values())]
+        fullest = max(stages, key=lambda each: each.total)
+        seconds = max(each._guessed_seconds for each in stages)
+        return dataclasses.replace(fullest, sent=max(each.sent for each in stages), _guessed_seconds=seconds)
+
+    def _on_stage(self, layout: Layout, stage: int, index: int) -> Row:
+        workload = self._workload
+        profile = self._profile(layout.cp)
+        numbers = partition_layers(len(self._layers), layout.pp)[stage][0]
+        layers = [profile.layers[each] for each in numbers]
+        is_last = stage == layout.pp - 1
+        parts = layers + [profile.before] * (stage == 0) + [profile.after] * is_last
+        holding = self._holding(layout, stage, index)
+        sequences = workload.sequences(layout)
+        sent = self._sent(layout, stage, parts, holding)
+        cache = 0
+        if workload.train:
+            activations = max(
+                self._activations(profile, layers, min(sequences, layout.pp - stage), is_last), holding.update
+            )
+            seconds = self._training_seconds(layout, parts, sent)
+        else:
+            activations = profile.layer_peak
+            cache = sum(self._cache[each] for each in numbers) * sequences * pages_for(workload.tokens) * PAGE_TOKENS
+            seconds = self._decoding_seconds(layout, len(layers), holding.weights + cache, sent)
+        trained = holding.weights * workload.train
+        optimizer = holding.optimizer * workload.train
+        total = holding.weights + trained + optimizer + activations + cache
+        return Row(
+            layout=layout,
+            rank=index + stage * layout.world_size // layout.pp,
+            weights=holding.weights,
+            gradients=trained,
+            optimizer=optimizer,
+            activations=round(activations),
+            cache=cache,
+            snapshots=2 * (trained + optimizer),
+            sent=round(sum(sent.values())),
+            fits=total <= USABLE * workload.memory,
+            _guessed_seconds=seconds,
+        )
+
+    def _activations(self, profile: Profile, layers: Sequence[Cost], in_flight: int, is_last: bool) -> float:
+        """With one sequence in a microbatch. Under 1F1B, an earlier stage has more of them in flight."""
+        kept = sum(each.kept for each in layers)
+        running = profile.layer_peak
+        if self._workload.checkpointing:
+            kept = sum(each.output for each in layers)
+            running += max(each.kept for each in layers)
+        return in_flight * (profile.before.kept + kept) + max(running, profile.head_peak * is_last)
+
+    def _sent(self, layout: Layout, stage: int, parts: Sequence[Cost], holding: _Holding) -> dict[str, float]:
+        workload = self._workload
+        directions = 2 if workload.train else 1
+        neighbours = (stage < layout.pp - 1) + (workload.train and stage > 0)
+        again = 1.5 if workload.checkpointing else 1
+        each_pass = {axis: again * sum(each.sent[axis] for each in parts) for axis in ("tp", "cp")}
+        each_pass["ep"] = again * 2 * directions * sum(each.routed for each in parts) * (1 - 1 / layout.ep)
+        each_pass["pp"] = neighbours * parts[0].output
+        sent = {axis: size * self._passes(layout) for axis, size in each_pass.items()}
+        if workload.train:
+            sent["tp"] += self._passes(layout) * holding.copied * all_reduce_factor(layout.tp)
+            sent["pp"] += holding.tied
+            # The gradients are summed, and then each replica sends its slice of the new weights.
+            sent["dp"] = 1.5 * all_reduce_factor(layout.dp * layout.cp) * (holding.weights - holding.experts)
+            sent["dp"] += 1.5 * all_reduce_factor(layout.edp) * holding.experts
+        return sent
+
+    def _training_seconds(self, layout: Layout, parts: Sequence[Cost], sent: dict[str, float]) -> float:
+        # The dry run has no gradients of weights, which take as long as a forward pass. So does a checkpoint's.
+        effort = 2.0 if self._workload.checkpointing else 1.5
+        passes = self._passes(layout)
+        computing = passes * effort * sum(each.operations for each in parts) / OPERATIONS_PER_SECOND
+        sending = {axis: size / SENT_PER_SECOND[_is_within_node(layout, axis)] for axis, size in sent.items()}
+        once = sending.pop("dp")
+        return (computing + sum(sending.values())) * (passes + layout.pp - 1) / passes + once
+
+    def _decoding_seconds(self, layout: Layout, layers: int, read: int, sent: dict[str, float]) -> float:
+        """A token goes through the stages in turn, and each reads all its weights and its cache."""
+        axes = [axis for axis in ("tp", "ep") if layout._size(axis) > 1]
+        waiting = sum(2 * layers * LATENCY_SECONDS[_is_within_node(layout, axis)] for axis in axes)
+        sending = sum(size / SENT_PER_SECOND[_is_within_node(layout, axis)] for axis, size in sent.items())
+        return layout.pp * (read / READ_PER_SECOND + waiting) + sending
+
+    def _passes(self, layout: Layout) -> float:
+        """How many times the profile's tokens a replica has in a step."""
+        return self._workload.sequences(layout) / (1 if self._workload.train else self._tokens_in_a_pass())
+
+    def _tokens_in_a_pass(self) -> int:
+        """The engine reads a long prompt in chunks."""
+        is_paged = not self._workload.train and any(self._cache.values())
+        return min(self._workload.tokens, PROMPT_TOKENS["cuda"]) if is_paged else self._workload.tokens
+
+    def _holding(self, layout: Layout, stage: int, index: int) -> _Holding:
+        weights = optimizer = update = experts = copied = tied = 0
+        by_stage = self._by_stage(layout.pp)
+        elsewhere = {id(each) for other in {0, layout.pp - 1} - {stage} for each in by_stage[other]}
+        for held in by_stage[stage]:
+            shape = list(held.shape)
+            is_expert = held.tensor in self._of_experts
+            if shard := held.shard:
+                shape[shard.dim] = shard.sizes[index]
+                copied += (
+                    math.prod(shape) // shape[shard.dim] * sum(b - a for a, b in shard.copied) * held.tensor.itemsize
+                )
+            if is_expert:
+                shape[0] = share_sizes(shape[0], layout.ep)[0]
+            weights += (size := math.prod(shape) * held.tensor.itemsize)
+            experts += size * is_expert
+            tied += size * (id(held) in elsewhere)
+            if shape:
+                sharers = layout.edp if is_expert else layout.dp * layout.cp
+                dim = sliced_dim(shape, sharers)
+                shape[dim] = -(-shape[dim] // sharers)
+            wide = max(4, held.tensor.itemsize)
+            has_master = held.tensor.itemsize < wide
+            optimizer += math.prod(shape) * wide * (2 + has_master) + 4  # AdamW's two moments, and its count of steps.
+            update += math.prod(shape) * wide * (1 + has_master)
+        return _Holding(weights, optimizer, update, experts, copied, tied)
+
+    def _by_stage(self, pp: int) -> list[list[Held]]:
+        if pp not in self._stages:
+            homes = homes_of(self._model, self._outline, partition_layers(len(self._layers), pp))
+            self._stages[pp] = [[] for _ in range(pp)]
+            for held in self._held:
+                for stage in stages_holding(held.names, homes, pp):
+                    self._stages[pp][stage].append(held)
+        return self._stages[pp]
+
+    def _profile(self, cp: int) -> Profile:
+        if cp not in self._profiles:
+            self._dry.scale = -(-self._tokens_in_a_pass() // cp) / TOKENS
+            me = self._groups.rank_in(Layout(tp=self._tp, cp=cp))
+            with acting_as(me):
+                profiler = Profiler(self._layers, self._experts, self._dry)
+                self._profiles[cp] = profiler.run(self._model, me, self._groups, self._workload.train)
+        return self._profiles[cp]
+
+    def _cache_by_layer(self) -> defaultdict[int, int]:
+        """The bytes for one token, as the engine finds them."""
+        sizes: defaultdict[int, int] = defaultdict(int)
+        if not self._workload.train and generates(self._model):
+            with self._dry:
+                forms = Forward(self._model).forms
+            for (layer, _), form in (forms or {}).items():
+                sizes[layer] += form.shape[1:].numel() * form.itemsize
+        return sizes
+
+
+def _is_within_node(layout: Layout, axis: str) -> bool:
+    return layout.group_of(0, axis)[-1] < NODE_DEVICES

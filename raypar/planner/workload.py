@@ -1,0 +1,34 @@
+"""What is to be planned for."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+
+from raypar.layout.geometry import Geometry
+from raypar.nn.models.pretrained import skeleton_of
+
+
+class Workload(NamedTuple):
+    config: Any  # transformers'.
+    dtype: torch.dtype
+    tokens: int  # In a sequence.
+    batch: int  # Sequences in a step, over all replicas.
+    memory: int  # Bytes on each device.
+    train: bool
+    checkpointing: bool
+
+    def skeleton(self, **options: Any) -> Any:
+        """Its buffers are zeros, since no result counts. So not even one whole parameter is allocated."""
+        with torch.device("meta"):
+            model = skeleton_of(copy.deepcopy(self.config), None, self.dtype, **options)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+        return model
+
+    def sequences(self, layout: Geometry) -> int:
+        """Those of the replica that has most."""
+        return -(-self.batch // layout.dp)
