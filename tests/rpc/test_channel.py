@@ -18,6 +18,7 @@ from raypar.ipc import sockets, spinning
 from raypar.protocol.payloads import INLINE_BYTES
 from raypar.rpc.connection import HELLO, MOST_BYTES
 from raypar.rpc.functions import FunctionPickler
+from tests import perfetto
 from tests.helpers import another_caller, assert_works, connections, eventually, python
 
 
@@ -165,6 +166,19 @@ def test_a_trace_shows_who_waited_for_whom_even_after_an_error(world, tmp_path):
     waited = spans[1, "all_reduce"]["args"]
     assert waited["waited for rank"] == 3 and waited["waited (ms)"] > 100 and "test_channel.py" in waited["detail"]
     assert world.run(lambda: dist.group.WORLD.router.fabric.epoch.recorder.trace) == [None] * 4
+
+    errors, slices, arrows = perfetto.query(
+        tmp_path / "t.json",
+        "select name from stats where severity != 'info' and value",
+        """select process.name, thread.name, slice.name from slice join thread_track on track_id = thread_track.id
+        join thread using (utid) join process using (upid)""",
+        """select source.name, extract_arg(waiter.arg_set_id, 'args.waited for rank') from flow
+        join slice source on source.id = slice_out join slice target on target.id = slice_in
+        join slice waiter on waiter.id = target.parent_id""",
+    )
+    assert errors == [] and len(slices) == sum(each["ph"] == "X" for each in events)
+    assert ("rank 1 on 127.0.0.1", "dp group", "all_reduce") in slices
+    assert ("all_reduce", 3) in arrows and len(arrows) == sum(each["ph"] == "s" for each in events)
 
 
 @pytest.mark.long

@@ -9,6 +9,8 @@ from typing import Any
 from raypar.protocol.calls import Span
 from raypar.protocol.startup import RankInfo
 
+NUDGE = 0.1  # Microseconds.
+
 
 def timeline(ranks: Sequence[Sequence[Span]], infos: Sequence[RankInfo]) -> dict[str, Any]:
     """One process per rank, one track per group, and an arrow from the last rank to arrive to each that waited."""
@@ -44,9 +46,12 @@ def timeline(ranks: Sequence[Sequence[Span]], infos: Sequence[RankInfo]) -> dict
     for sides in operations.values():
         last = max(sides, key=lambda each: each["ts"])
         for side in sides:
-            if side is not last and side["ts"] + side["dur"] > last["ts"]:
+            if side is not last and (left := side["ts"] + side["dur"] - last["ts"]) > 2 * NUDGE:
                 side["args"] |= {"waited for rank": last["pid"], "waited (ms)": (last["ts"] - side["ts"]) / 1000}
-                arrow = {"cat": "wait", "name": "waited for", "id": len(events), "ts": last["ts"]}
-                events.append({**arrow, "ph": "s", "pid": last["pid"], "tid": last["tid"]})
-                events.append({**arrow, "ph": "f", "bp": "e", "pid": side["pid"], "tid": side["tid"]})
+                # Perfetto points an arrow at whichever span starts later, so it ends in one that starts as the wait ends.
+                after = {"pid": side["pid"], "tid": side["tid"], "ts": last["ts"] + NUDGE}
+                events.append({**after, "ph": "X", "name": f"rank {last['pid']} has come", "dur": left - 2 * NUDGE})
+                arrow = {"cat": "wait", "name": "waited for", "id": len(events)}
+                events.append({**arrow, "ph": "s", "pid": last["pid"], "tid": last["tid"], "ts": last["ts"]})
+                events.append({**arrow, "ph": "f", "bp": "e", **after})
     return {"traceEvents": events, "displayTimeUnit": "ms"}
