@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import ROOT, beyond_the_sample, python, this_ray
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLE = ("layouts.md",)
+SAMPLE = ("layouts.md", "tutorial.md")
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,9 @@ def test_the_examples_run(local_ray, tmp_path, page):
     """Blocks marked `python` are whole programs. Fragments are marked `py`."""
     code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
     (tmp_path / "test_example.py").write_text(code)
-    done = python(*["-m", "pytest"] * ("def test_" in code), "test_example.py", cwd=tmp_path, env=this_ray())
+    done = python(
+        *["-m", "pytest"] * ("def test_" in code), "test_example.py", cwd=tmp_path, env=this_ray(), seconds=280
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
