@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 
 from raypar.errors import LayoutError, RayparError, UsageError
+from raypar.extras import MissingExtra
 from raypar.layout.model import Layout
 
 
@@ -32,4 +33,4 @@ def plain_errors() -> Iterator[None]:
         yield
     except RayparError as error:
         print(f"raypar: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, LayoutError | UsageError) else 1) from None
+        raise typer.Exit(2 if isinstance(error, LayoutError | UsageError | MissingExtra) else 1) from None

@@ -1,7 +1,6 @@
 """`raypar serve`: a model behind HTTP, until Ctrl-C."""
 
 import contextlib
-import importlib.util
 import io
 import logging
 import os
@@ -13,6 +12,7 @@ import typer
 
 from raypar.cli.common import plain_errors, read_layout
 from raypar.errors import RayparError, UsageError
+from raypar.extras import require_extra
 
 NAME = "raypar"
 
@@ -42,10 +42,8 @@ def serve(
         given["layout"] = read_layout(layout)
         if os.path.isdir(model):
             given |= {"model": os.path.abspath(model), "served_name": served_name or model}
-        if missing := [
-            each for each in ("fastapi", "transformers", "llguidance") if not importlib.util.find_spec(each)
-        ]:
-            raise UsageError(f'Serving needs {missing[0]}. In raypar\'s folder, run: pip install ".[serve]"')
+        require_extra("serve")
+        require_extra("models")
         _run(_checked(given), host, port)
 
 

@@ -13,9 +13,11 @@ from types import FrameType
 
 from raypar.comm.records import BALANCE_MODULUS, Lane, Record, Tally, Traffic, digest
 from raypar.comm.usage import Interval, Usage
+from raypar.errors import UsageError
 from raypar.sources import Origin, origin_of
 
 RECENT = 64
+POST_MORTEM_THREAD = "raypar-pdb"
 
 
 class FlightRecorder:
@@ -55,6 +57,8 @@ class FlightRecorder:
         record.file, record.line = _user_line(sys._getframe(depth))
         # Threads that Python did not start, such as autograd's, work for the main thread.
         if threading.get_ident() != self._main and not isinstance(threading.current_thread(), threading._DummyThread):
+            if threading.current_thread().name == POST_MORTEM_THREAD:  # It could meet the next call's collective.
+                raise UsageError("A post-mortem cannot communicate. `all p x` shows each rank's value.")
             record.side_thread = True
             self.side_threads.add(threading.get_ident())
         with self._lock:

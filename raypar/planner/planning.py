@@ -14,7 +14,7 @@ from typing import Any
 import pydantic
 import torch
 
-from raypar.errors import UsageError, describe_exception
+from raypar.errors import RayparError, UsageError, describe_exception
 from raypar.extras import require_extra
 from raypar.layout.advice import divisors
 from raypar.layout.fields import whole_number
@@ -26,7 +26,8 @@ from raypar.wording import amount_of_bytes, text_table
 
 MOST_MEASURED = 3
 MOST_SHOWN = 12
-MOST_WIDE = 64  # The largest tp, and the largest cp.
+MOST_TP = 32
+MOST_WIDTH = 16
 LEAST_MEMORY = 1 << 20
 
 
@@ -102,10 +103,17 @@ def plan(
     tokens = whole_number("tokens", tokens, least=2)
     batch = devices if batch is None else whole_number("batch", batch)
     memory = _bytes(memory)
-    config = _config(os.fspath(model))
+    name = os.fspath(model)
+    with _explained(f"Cannot read the config of {name}"):
+        config = read_config(name, {}, {})
     kind = floating_type(config.dtype or torch.float32 if dtype in (None, "auto") else dtype)
     workload = Workload(config, kind, tokens, batch, memory, train, checkpointing)
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), torch.inference_mode(False):
+    with (
+        _explained(f"Cannot build the model of {name}'s config, and run it on token ids"),
+        warnings.catch_warnings(action="ignore"),
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+    ):
         sizers = _Sizers(workload)
         rows: list[Row] = []
         for _, layouts in itertools.groupby(sorted(sizers.layouts(devices), key=_width), _width):
@@ -124,7 +132,7 @@ def plan(
         timed = measured(rows[:MOST_MEASURED], workload, {} if measure is True else dict(measure))
         rows[:MOST_MEASURED] = sorted(timed, key=lambda each: each.seconds or math.inf)
         pick = rows[0].layout if rows[0].seconds else None
-    return Plan(rows, pick, _title(os.fspath(model), sizers.whole.parameters, devices, workload), workload)
+    return Plan(rows, pick, _title(name, sizers.whole.parameters, devices, workload), workload)
 
 
 class _Sizers:
@@ -135,13 +143,11 @@ class _Sizers:
 
     def layouts(self, devices: int) -> Iterator[Layout]:
         factors = divisors(devices)
-        narrow = [each for each in factors if each <= MOST_WIDE]
-        for tp, cp, pp in itertools.product(narrow, narrow, factors):
+        for tp, cp, pp in itertools.product(factors[:MOST_TP], factors[:MOST_WIDTH], factors):
             dp, rest = divmod(devices, tp * cp * pp)
-            if not rest and dp <= self._workload.batch:
-                yield from filter(
-                    self.whole.can_hold, (Layout(tp=tp, cp=cp, dp=dp, pp=pp, ep=ep) for ep in divisors(dp))
-                )
+            if not rest and dp <= self._workload.batch and tp <= MOST_TP:
+                layouts = (Layout(tp=tp, cp=cp, dp=dp, pp=pp, ep=ep) for ep in divisors(dp))
+                yield from (each for each in layouts if _width(each) <= MOST_WIDTH and self.whole.can_hold(each))
 
     def rows(self, layouts: Iterable[Layout]) -> list[Row]:
         return [sizer.row(each) for each in layouts if (sizer := self._sizer(each.tp))]
@@ -160,13 +166,15 @@ def _width(layout: Layout) -> int:
     return layout.cp * -(-layout.tp // NODE_DEVICES)
 
 
-def _config(name: str) -> Any:
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    """transformers raises many kinds of error for a config that is wrong."""
     try:
-        return read_config(name, {}, {})
-    except UsageError:
+        yield
+    except RayparError:
         raise
-    except Exception as error:  # transformers raises many kinds.
-        raise UsageError(f"Cannot read the config of {name}: {' '.join(describe_exception(error).split())}") from None
+    except Exception as error:
+        raise UsageError(f"{what}: {' '.join(describe_exception(error).split())}") from error
 
 
 def _bytes(memory: int | str) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -12,6 +13,7 @@ import traceback
 from types import FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from raypar.comm.flight_recorder import POST_MORTEM_THREAD
 from raypar.importing import when_imported
 from raypar.protocol.calls import CallId
 from raypar.protocol.commands import Failure
@@ -126,7 +128,7 @@ class Debugger:
                 pdb = self._post_mortem = _new_pdb()
                 pdb.terminal.stopped = True
                 self._thread = threading.Thread(
-                    target=pdb.post_mortem, args=self._failed[:1], name="raypar-pdb", daemon=True
+                    target=pdb.post_mortem, args=self._failed[:1], name=POST_MORTEM_THREAD, daemon=True
                 )
                 self._thread.start()
 
@@ -135,7 +137,10 @@ class Debugger:
             if self._post_mortem is not None:
                 self._post_mortem.terminal.hang_up("continue")
                 self._post_mortem = None
-                self._thread.join(PROMPT_SECONDS)  # A statement that never ends is left behind.
+                self._thread.join(PROMPT_SECONDS)
+                if self._thread.is_alive():  # It is in a statement that was typed, which might never end.
+                    thread = ctypes.c_ulong(self._thread.ident or 0)
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
 
 
 def _new_pdb() -> RemotePdb:

@@ -90,7 +90,7 @@ class Stats:
             return ["No call has run yet."]
         found = "No rank holds the others up."
         if slow := self.slow:
-            peers = "the other stages" if self._layout.pp == len(self.ranks) else "its peers"
+            peers = "the other stages, which may have less work" if self._layout.pp == len(self.ranks) else "its peers"
             worst = max(self.ranks, key=lambda each: each.excess)
             found = (
                 f"Slow: {name_ranks(slow)}. Rank {worst.rank}, on node {self._infos[worst.rank].node}, computes "

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+import raypar
 from tests.gpu.worlds import GPUS, on_gpus_or_long, options_for
 from tests.helpers import ROOT, cli, python, this_ray
 from tests.nn.oracle import tiny
@@ -77,3 +78,12 @@ def test_doctor_checks_recovery(job):
     done = cli("doctor", "--recovery", *([] if GPUS else options), env=env)
     print(done.stdout)
     assert done.returncode == 0 and "A failed step kept the weights" in done.stdout, done.stdout + done.stderr
+
+
+@on_gpus_or_long
+@pytest.mark.parametrize("train", [True, False])
+def test_a_plan_is_measured(job, tmp_path, train):
+    tiny("llama").save_pretrained(tmp_path)
+    plan = raypar.plan(tmp_path, devices=2, memory="2GiB", tokens=32, train=train, measure=options_for(2))
+    print(plan)
+    assert all(each.seconds for each in plan.rows)

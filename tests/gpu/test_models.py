@@ -38,6 +38,19 @@ def test_an_abort_leaves_no_garbage_in_the_weights_that_a_shared_optimizer_sends
     finetuning.test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, torch.float32)
 
 
+def test_compare_finds_only_what_is_wrong(world):
+    def run():
+        _, model = pair("qwen3")
+        nn.pipeline(model)
+        sound = nn.compare(model, text())
+        if raypar.current().rank == 3:
+            model.model.layers[3].mlp.down_proj.register_forward_hook(lambda module, args, output: 2 * output)
+        wrong = nn.compare(model, text())
+        return sound.module, sound.unchecked, wrong.module, wrong.ranks
+
+    assert world.with_layout("tp=2,pp=2").run(run) == [(None, {}, "model.layers.3.mlp.down_proj", [3])] * 4
+
+
 def test_generation_matches_transformers(world):
     generation.test_greedy_tokens_are_transformers_own(world, "tp=2,pp=2", "llama")
 

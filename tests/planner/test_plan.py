@@ -157,6 +157,12 @@ def test_what_cannot_be_planned_is_refused(tmp_path, options, words):
         raypar.plan(saved("llama", tmp_path), **{"devices": 2, "memory": "1GiB"} | options)
 
 
+def test_a_config_that_makes_no_model_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"hidden_act": "SILU"}))
+    with pytest.raises(raypar.UsageError, match=r"Cannot build the model.*'SILU'"):
+        raypar.plan(tmp_path, devices=8, memory="80GiB")
+
+
 @pytest.mark.launches
 def test_the_command_says_when_nothing_fits_or_the_config_is_broken(tmp_path):
     done = cli("plan", saved("llama", tmp_path), "--devices", 2, "--memory", "1MiB", "--train")

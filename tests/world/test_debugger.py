@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 import weakref
 
@@ -153,6 +154,25 @@ def test_debug_sees_a_stateful_object_before_it_is_restored(terminal):
     terminal.type("q")
     assert "result [1, 1]" in terminal.type("counter.add(1)")
     terminal.type("(counter := None)")
+
+
+def test_a_post_mortem_leaves_no_collective_or_statement_behind(terminal, debugged):
+    assert "raised RankError" in terminal.type("world.spawn(divides, 0)")
+    time.sleep(0.5)  # For the call that drops the object, which begins a new epoch.
+    terminal.type("world.debug()", 1)
+    assert "cannot communicate" in terminal.type("dist.barrier()", 1)
+    terminal.type("print('looping'); exec('while True: pass')", "looping")
+    terminal.child.sendintr()
+    assert "raised KeyboardInterrupt" in terminal.until(CALLER)
+    eventually(lambda: "raypar-pdb" not in debugged.run(lambda: [each.name for each in threading.enumerate()])[1])
+    assert_works(debugged)
+
+
+def test_a_collective_that_is_typed_at_the_prompt_says_that_it_waits(terminal):
+    terminal.type("world.run(one_stops)", 1)
+    terminal.type("dist.barrier(dist.new_group())", "waits in a collective")
+    terminal.child.sendintr()
+    assert "raised KeyboardInterrupt" in terminal.until(CALLER)
 
 
 @pytest.mark.long

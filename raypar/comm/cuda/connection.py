@@ -122,26 +122,32 @@ class Connection:
         """Close the records of what has ended. After an abort everything ends, with garbage, so nothing is closed."""
         in_flight = self._in_flight
         epoch = self.epoch
+        label = ""
+        milliseconds = 0.0
         with self._polling:
             while in_flight and in_flight[0].end.query() and not epoch.aborted:
                 flight = in_flight.popleft()
                 for record in flight.records:
                     epoch.recorder.close(record)
-                if flight.since is not None and flight.since.query():
-                    self._count_wait(flight, flight.since)
+                if flight.since is not None:
+                    label = flight.records[0].group.label
+                    milliseconds += self._wait_in(flight, flight.since)
                 if flight.held is None:
                     self._spare_events.append(flight.end)
                 else:
                     flight.held.clear()
+        if milliseconds:
+            epoch.site.usage.add_device_wait(label, milliseconds / 1000, time.monotonic())
 
-    def _count_wait(self, flight: InFlight, since: torch.cuda.Event) -> None:
-        """The host runs ahead, so only the GPU's own clock shows how long it has waited."""
+    def _wait_in(self, flight: InFlight, since: torch.cuda.Event) -> float:
+        """In milliseconds. The host runs ahead, so only the GPU's own clock shows how long it has waited."""
         record = flight.records[0]
-        is_overlapped = record.has_future and not record.waited and self._in_flight  # As all but DDP's last bucket.
-        if not (is_overlapped or record.side_thread):
-            seconds = since.elapsed_time(flight.end) / 1000
-            self.epoch.site.usage.add_device_wait(record.group.label, seconds, time.monotonic())
+        is_overlapped = not record.waited and self._in_flight  # As are all of DDP's buckets but the last.
+        if record.side_thread or is_overlapped or not (flight.held is None or since.query()):
+            return 0.0
+        milliseconds: float = since.elapsed_time(flight.end)
         self._spare_events.append(since)
+        return max(0.0, milliseconds)
 
     def unfinished(self) -> list[Record]:
         with self._polling:

@@ -45,6 +45,15 @@ def all_sizes(size: int, me: Rank, axis: str) -> list[int]:
     return sizes.view(-1).tolist()
 
 
+def highest(numbers: list[int], me: Rank, *axes: str) -> list[int]:
+    """Of each number, the largest that any rank along `axes` has."""
+    if not axes or (group := host_group(me, *axes)).size() == 1:
+        return numbers
+    shared = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+    return shared.tolist()
+
+
 def from_first(value: int, me: Rank, axis: str) -> int:
     """The first rank's `value`, along one axis."""
     shared = torch.tensor([value], device="cpu")

@@ -160,7 +160,7 @@ class Engine:
 
     def has_requests(self) -> bool:
         """Whether `step` has anything left to do."""
-        return bool(self._highest([len(self._requests)], *(["dp"] if self._spans_replicas else []))[0])
+        return bool(host.highest([len(self._requests)], self._me, *(["dp"] if self._spans_replicas else []))[0])
 
     def sleep(self) -> None:
         """Give the cache's memory back. Unfinished requests stay, and are read again later."""
@@ -198,7 +198,7 @@ class Engine:
             )
         else:
             pages = int(cache_bytes) // page_bytes
-        if (pages := -self._highest([-pages], *REPLICA)[0]) < 1:
+        if (pages := -host.highest([-pages], self._me, *REPLICA)[0]) < 1:
             raise UsageError(f"The cache has no room for one page, of {page_bytes:,} bytes. Give more cache_bytes.")
         return pages
 
@@ -221,7 +221,7 @@ class Engine:
             self._forward.refresh()
         summaries = [(len(each.tokens), each.tokens[-1], each.most, each.reported) for each in self._requests.values()]
         state = hash(tuple(summaries)) >> 2
-        is_stale, highest, negated = self._highest([self._is_stale, state, -state], *REPLICA)
+        is_stale, highest, negated = host.highest([self._is_stale, state, -state], self._me, *REPLICA)
         self._has_new_requests = False
         if highest != -negated:
             self._requests.clear()
@@ -239,7 +239,7 @@ class Engine:
         else:
             microbatches = microbatches_of(segments, self._me._geometry.pp)
         if self._spans_replicas:
-            (count,) = self._highest([len(microbatches)], "dp")
+            (count,) = host.highest([len(microbatches)], self._me, "dp")
             microbatches += [[]] * (count - len(microbatches))
         return self._forward.logits(microbatches, self._cache) if microbatches else None
 
@@ -270,13 +270,6 @@ class Engine:
                 answer.finish_reason = "length"
             if answer.finish_reason is not None:
                 self._scheduler.remove(self._requests.pop(number))
-
-    def _highest(self, numbers: list[int], *axes: str) -> list[int]:
-        if not axes or (group := host.host_group(self._me, *axes)).size() == 1:
-            return numbers
-        shared = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-        return shared.tolist()
 
 
 def _end_tokens_of(model: Any) -> set[int]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raypar.nn.core import host, ops
+from raypar.nn.core import host
 from raypar.nn.core.attention import own_attention
 from raypar.nn.core.relay import Arrival, Relay
 from raypar.nn.inference.attention import Attention, Cache, Options, PagedAttention, Probe
@@ -70,8 +70,7 @@ class Forward:
     def _probe(self) -> Cache | None:
         self._run([self._inputs([], probe := Probe())])
         layers = sum(map(len, self.stages.chunks.values()))
-        is_unfit = torch.tensor([not self._is_understood or len(probe.forms) < layers], dtype=torch.int64, device="cpu")
-        ops.all_reduce(is_unfit, host.host_group(self.me, "tp", "cp", "pp"))
+        (is_unfit,) = host.highest([not self._is_understood or len(probe.forms) < layers], self.me, "tp", "cp", "pp")
         return None if is_unfit else probe.forms
 
     def _inputs(self, segments: Sequence[Segment], attention: Attention | None) -> _Inputs:

@@ -106,7 +106,7 @@ def _steps(engine: Engine, requests: list[int], together: bool) -> Iterator[list
     while True:
         is_behind = any(not held[each] for each in engine._requests)
         flags: list[int] = [is_behind, any(held.values())]
-        any_behind, any_held = engine._highest(flags, *(["dp"] if together else []))
+        any_behind, any_held = host.highest(flags, engine._me, *(["dp"] if together else []))
         if any_behind:
             for request, new in engine.step().items():
                 held[request] += new.tokens

@@ -81,6 +81,7 @@ class Console:
         self._shown: dict[int, int] = {}  # How much of each rank's output has been.
         self._rank: int | None = None  # The one that the prompt is for. None once all have been told to go on.
         self._last_line = ""
+        self._has_warned = False
 
     def attend(self) -> None:
         """Take commands until no rank is stopped. `quit` raises BdbQuit."""
@@ -134,6 +135,11 @@ class Console:
                 print(f"Rank {self._rank} {'waits for other ranks' if own.blocked else 'has gone on'}.")
             self._go_to(ready[0])
             return True
+        if own.blocked and not self._has_warned:
+            print(
+                f"Rank {self._rank} waits in a collective for ranks that are not at a prompt. Ctrl-C cancels the call."
+            )
+        self._has_warned = own.blocked
         self._send(GetPrompt())
         return False
 
