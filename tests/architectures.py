@@ -225,7 +225,8 @@ def write_page(found):
 
 `make test-models` writes this page. It takes each causal language model that transformers {transformers.__version__} has a tp
 plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients, greedy tokens and export must
-be one process's, and `nn.compare` must find no difference. *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model
+be one process's, and `nn.compare` must find no difference.
+*Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model
 that runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last two columns are
 at tp=2.
 

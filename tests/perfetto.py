@@ -21,7 +21,8 @@ class XMLHttpRequest {
   send() { this.response = fs.readFileSync(this.file); }
 }
 const worker = { XMLHttpRequest, TextDecoder, URL, Uint8Array, WorkerGlobalScope: {}, crypto, performance };
-Object.assign(worker, { self: worker, location: { href: "http://localhost/" }, console: new console.Console(process.stderr) });
+Object.assign(worker, { self: worker, location: { href: "http://localhost/" } });
+worker.console = new console.Console(process.stderr);
 vm.runInNewContext(fs.readFileSync(bundle, "utf8"), worker);
 setTimeout(() => {
   const port = { postMessage: (bytes) => process.stdout.write(bytes) };

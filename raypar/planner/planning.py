@@ -20,7 +20,8 @@ from raypar.layout.advice import divisors
 from raypar.layout.fields import whole_number
 from raypar.layout.model import Layout
 from raypar.nn.models.pretrained import floating_type, read_config
-from raypar.planner.sizing import NODE_DEVICES, USABLE, Row, Sizer
+from raypar.planner.sizing import USABLE, Row, Sizer
+from raypar.planner.speed import NODE_DEVICES
 from raypar.planner.workload import Workload
 from raypar.wording import amount_of_bytes, text_table
 

@@ -52,6 +52,8 @@ class Profiler:
         self._operations = dry.operations
         self._has_run: list[int] = []
         self._output: Any = None  # Of the latest layer.
+        self._input: list[Tensor] = []  # Of the first layer.
+        self._start = self._kept = dry.live  # Before the forward pass, and after its latest layer.
 
     def run(self, model: Any, me: Rank, groups: EchoGroups, train: bool) -> Profile:
         profile, dry = self._profile, self._dry
@@ -60,7 +62,7 @@ class Profiler:
             {"input_ids": torch.ones(1, TOKENS * me._geometry.cp, dtype=torch.int64, device="cpu")}
         )
         with self._watching(groups), objective.prepared(), torch.set_grad_enabled(train), dry:
-            self._start = dry.peak = dry.live
+            dry.peak = dry.live
             result = objective.forward(microbatch, None)
             self._output = None
             if not train:
@@ -69,8 +71,7 @@ class Profiler:
                 return profile
             loss = objective.loss(result, microbatch)[0] if isinstance(objective, Language) else result[0].sum()
             del result
-            # Only these small ones get gradients, which takes the backward pass through every layer all the same.
-            loss.backward(inputs=[each for each in model.parameters() if each.ndim < 2 and each.requires_grad] or None)
+            loss.backward(inputs=self._input)  # Through every layer, but with no gradients of weights.
             self._switch(profile.before)
         profile.layer_peak = dry.peak - self._kept
         return profile
@@ -99,14 +100,15 @@ class Profiler:
         if not any(profile.layers[each] is cost for each in self._has_run):
             if not self._has_run:
                 profile.before.kept = dry.live - self._start
-                self._on_gradient(_first_tensor((args, kwargs)), partial(self._switch, profile.before))
+                self._input.append(_first_tensor((args, kwargs)))
             self._has_run.append(number)
             self._switch(cost)
             entered = dry.live
             self._output = forward(*args, **kwargs)
             cost.kept = dry.live - entered
             cost.output = dry.size_of(output := _first_tensor(self._output))
-            self._on_gradient(output, partial(self._begin_backward, cost))
+            if output.requires_grad:
+                output.register_hook(lambda gradient: self._begin_backward(cost))
             self._switch(profile.after)
             profile.layer_peak = dry.peak - self._start
             self._kept = dry.live
@@ -117,10 +119,6 @@ class Profiler:
             self._profile.head_peak = self._dry.peak - self._kept
             self._dry.peak = self._dry.live
         self._switch(cost)
-
-    def _on_gradient(self, tensor: Tensor, action: Any) -> None:
-        if tensor.requires_grad:
-            tensor.register_hook(lambda gradient: action())
 
     def _switch(self, part: Cost) -> None:
         self._part.operations += self._dry.operations - self._operations

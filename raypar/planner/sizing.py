@@ -24,6 +24,7 @@ from raypar.nn.models.outline import outline_of
 from raypar.nn.models.stages import homes_of, stages_holding
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.training.optimizing import sliced_dim
+from raypar.planner import speed
 from raypar.planner.alone import EchoGroups, all_reduce_factor
 from raypar.planner.dry_run import TOKENS, DryRun
 from raypar.planner.profiling import Cost, Profile, Profiler
@@ -31,12 +32,6 @@ from raypar.planner.workload import Workload
 from raypar.rank.state import acting_as
 
 USABLE = 0.9  # Of a device's memory. The rest is for CUDA, NCCL and the gaps between tensors.
-# Only to put layouts in order: round figures for nodes of 8 recent GPUs.
-NODE_DEVICES = 8
-OPERATIONS_PER_SECOND = 400e12
-READ_PER_SECOND = 2e12  # Bytes, of a device's own memory.
-SENT_PER_SECOND = {True: 200e9, False: 25e9}  # By whether a group lies within a node.
-LATENCY_SECONDS = {True: 10e-6, False: 50e-6}  # Of a collective, likewise.
 
 
 @dataclass(frozen=True)
@@ -133,14 +128,15 @@ class Sizer:
         sent = self._sent(layout, stage, parts, holding)
         cache = 0
         if workload.train:
-            activations = max(
-                self._activations(profile, layers, min(sequences, layout.pp - stage), is_last), holding.update
-            )
-            seconds = self._training_seconds(layout, parts, sent)
+            in_flight = min(sequences, layout.pp - stage)
+            activations = max(self._activations(profile, layers, in_flight, is_last), holding.update)
+            # The dry run has no gradients of weights, which take as long as a forward pass. So does a checkpoint's.
+            operations = (2.0 if workload.checkpointing else 1.5) * sequences * sum(each.operations for each in parts)
+            seconds = speed.training_seconds(layout, sequences, operations, sent)
         else:
             activations = profile.layer_peak
             cache = sum(self._cache[each] for each in numbers) * sequences * pages_for(workload.tokens) * PAGE_TOKENS
-            seconds = self._decoding_seconds(layout, len(layers), holding.weights + cache, sent)
+            seconds = speed.decoding_seconds(layout, len(layers), holding.weights + cache, sent)
         trained = holding.weights * workload.train
         optimizer = holding.optimizer * workload.train
         total = holding.weights + trained + optimizer + activations + cache
@@ -184,22 +180,6 @@ class Sizer:
             sent["dp"] += 1.5 * all_reduce_factor(layout.edp) * holding.experts
         return sent
 
-    def _training_seconds(self, layout: Layout, parts: Sequence[Cost], sent: dict[str, float]) -> float:
-        # The dry run has no gradients of weights, which take as long as a forward pass. So does a checkpoint's.
-        effort = 2.0 if self._workload.checkpointing else 1.5
-        passes = self._passes(layout)
-        computing = passes * effort * sum(each.operations for each in parts) / OPERATIONS_PER_SECOND
-        sending = {axis: size / SENT_PER_SECOND[_is_within_node(layout, axis)] for axis, size in sent.items()}
-        once = sending.pop("dp")
-        return (computing + sum(sending.values())) * (passes + layout.pp - 1) / passes + once
-
-    def _decoding_seconds(self, layout: Layout, layers: int, read: int, sent: dict[str, float]) -> float:
-        """A token goes through the stages in turn, and each reads all its weights and its cache."""
-        axes = [axis for axis in ("tp", "ep") if layout._size(axis) > 1]
-        waiting = sum(2 * layers * LATENCY_SECONDS[_is_within_node(layout, axis)] for axis in axes)
-        sending = sum(size / SENT_PER_SECOND[_is_within_node(layout, axis)] for axis, size in sent.items())
-        return layout.pp * (read / READ_PER_SECOND + waiting) + sending
-
     def _passes(self, layout: Layout) -> float:
         """How many times the profile's tokens a replica has in a step."""
         return self._workload.sequences(layout) / (1 if self._workload.train else self._tokens_in_a_pass())
@@ -218,9 +198,8 @@ class Sizer:
             is_expert = held.tensor in self._of_experts
             if shard := held.shard:
                 shape[shard.dim] = shard.sizes[index]
-                copied += (
-                    math.prod(shape) // shape[shard.dim] * sum(b - a for a, b in shard.copied) * held.tensor.itemsize
-                )
+                row_bytes = math.prod(shape) // shape[shard.dim] * held.tensor.itemsize
+                copied += row_bytes * sum(stop - start for start, stop in shard.copied)
             if is_expert:
                 shape[0] = share_sizes(shape[0], layout.ep)[0]
             weights += (size := math.prod(shape) * held.tensor.itemsize)
@@ -263,7 +242,3 @@ class Sizer:
             for (layer, _), form in (forms or {}).items():
                 sizes[layer] += form.shape[1:].numel() * form.itemsize
         return sizes
-
-
-def _is_within_node(layout: Layout, axis: str) -> bool:
-    return layout.group_of(0, axis)[-1] < NODE_DEVICES

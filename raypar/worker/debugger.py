@@ -44,10 +44,12 @@ class Debugger:
         self._lock = threading.RLock()
         self._live: RemotePdb | None = None  # From a call's first breakpoint to its end.
         self._post_mortem: RemotePdb | None = None
+        self._thread = threading.Thread()  # That of the post-mortem.
         self._failed: tuple[TracebackType, Failure] | None = None
         self._was_inspected = False
         self._skip_until = CallId(0, 0)
         sys.breakpointhook = self._breakpoint  # Ray's own would listen on a port.
+        os.environ["PYTHONBREAKPOINT"] = "0"  # For child processes that are spawned.
         _redirect_set_trace()
 
     @property

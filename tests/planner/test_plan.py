@@ -46,11 +46,11 @@ def saved(name, folder, **changes):
     "name, layout, dtype",
     [
         ("llama", "tp=2,dp=2", "bfloat16"),
-        ("llama", "tp=4", "float32"),
+        beyond_the_sample("llama", "tp=4", "float32"),
         ("llama", "cp=2,pp=2", "bfloat16"),
         ("gpt2", "tp=2,pp=2", "float32"),
         ("mixtral", "tp=2,dp=2,ep=2", "bfloat16"),
-        ("mixtral", "dp=4,ep=2", "float32"),
+        beyond_the_sample("mixtral", "dp=4,ep=2", "float32"),
         beyond_the_sample("phi3", "pp=4", "bfloat16"),
         beyond_the_sample("gemma2", "tp=2,pp=2", "bfloat16"),
     ],
@@ -75,7 +75,7 @@ def test_weights_gradients_and_optimizer_state_are_exact(world, tmp_path, name, 
         ("llama", SMALL, "dp=4", {}),
         ("qwen3", SMALL, "tp=2,pp=2", {"dtype": "bfloat16"}),
         ("gpt2", SMALL_GPT2, "pp=4", {}),
-        ("llama", SMALL, "tp=2,cp=2", {}),
+        beyond_the_sample("llama", SMALL, "tp=2,cp=2", {}),
         ("llama", SMALL, "tp=2,dp=2", {"checkpointing": True}),
         beyond_the_sample("mixtral", {}, "dp=2,pp=2,ep=2", {}),
     ],
@@ -86,7 +86,7 @@ def test_activations_are_within_a_fifth_of_what_ranks_allocate(world, tmp_path, 
     assert row.activations == pytest.approx(measured, rel=0.2)
 
 
-@pytest.mark.parametrize("layout", ["tp=4", "dp=4", "pp=4", "cp=2,dp=2"])
+@pytest.mark.parametrize("layout", ["tp=4", "cp=2,dp=2", beyond_the_sample("dp=4"), beyond_the_sample("pp=4")])
 def test_the_bytes_sent_are_those_of_a_real_step(world, tmp_path, layout):
     def sent():
         model = nn.from_pretrained(tmp_path)
@@ -163,6 +163,7 @@ def test_a_config_that_makes_no_model_is_refused(tmp_path):
         raypar.plan(tmp_path, devices=8, memory="80GiB")
 
 
+@pytest.mark.long
 @pytest.mark.launches
 def test_the_command_says_when_nothing_fits_or_the_config_is_broken(tmp_path):
     done = cli("plan", saved("llama", tmp_path), "--devices", 2, "--memory", "1MiB", "--train")

@@ -105,6 +105,7 @@ class _Comparer:
             _as_it_was(self._model),
             same_draws_again(self.me.device),
             verifying.suspended(self._model),
+            torch.inference_mode(False),
             torch.enable_grad(),
             self._watch.watching(self._model),
             contextlib.ExitStack() as hooks,
