@@ -183,7 +183,8 @@ def test_top_level_await_and_output_under_the_cell_that_caused_it(kernel):
 
 @pytest.mark.long
 def test_launching_again_where_one_world_fits_and_restarting_the_kernel(kernel, folder):
-    kernel.run("%raypar close\nimport ray\nbig = {'device': 'cpu', 'cpus_per_rank': ray.cluster_resources()['CPU']}")
+    kernel.run("%raypar close\nimport ray, raypar")
+    kernel.run("big = {'device': 'cpu', 'cpus_per_rank': ray.cluster_resources()['CPU']}")
     kernel.run("old = raypar.launch('dp=1', name='mine', replace=True, **big)")
     refused = kernel.run("raypar.launch('dp=1', **big)", "PlacementError").text
     assert "raypar world 'mine' (to free it: raypar.attach('mine').close()" in refused
