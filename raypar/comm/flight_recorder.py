@@ -83,14 +83,14 @@ class FlightRecorder:
                 self.trace.append((record, now))
             # torch waits for futures where Python cannot see it. As in DDP, it is the last one that holds the rank up.
             is_wait = record.waited or record.waited_at or (record.has_future and not self._pending)
-            if is_wait and not (record.on_device or record.side_thread):
-                self._usage.add_wait(record.group.label, record.waited_at or record.started, now)
+            if is_wait and record.can_block_program:
+                self._usage.add_wait(record.group.label, record.waiting_since, now)
 
     def open_wait(self) -> list[Interval]:
         """What the program is waiting for now, if anything."""
         for record in self.pending():
-            if record.waited and not (record.on_device or record.side_thread):
-                return [Interval(record.group.label, record.waited_at or record.started, time.monotonic())]
+            if record.waited and record.can_block_program:
+                return [Interval(record.group.label, record.waiting_since, time.monotonic())]
         return []
 
     def is_open(self, record: Record) -> bool:

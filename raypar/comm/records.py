@@ -66,6 +66,15 @@ class Record:
             self.waited = True
 
     @property
+    def waiting_since(self) -> float:
+        return self.waited_at or self.started
+
+    @property
+    def can_block_program(self) -> bool:
+        """Whether a wait for it stops the program itself, and not only a CUDA stream or a side thread."""
+        return not (self.on_device or self.side_thread)
+
+    @property
     def is_message(self) -> bool:
         return self.lane.target is not None
 

@@ -54,36 +54,41 @@ class Stats:
     def __repr__(self) -> str:
         return self._text(MOST_ROWS)
 
-    def _text(self, most_rows: int) -> str:
+    @property
+    def _caption(self) -> str:
+        return f"over {self.seconds:.1f} s of calls"
+
+    def _shares(self) -> dict[str, list[float]]:
+        """By the heading of a column, each rank's share of the time."""
         axes = sorted({axis for each in self.ranks for axis in each.waiting})
+        columns = {"computing": [each.computing for each in self.ranks]}
+        columns |= {f"waits: {axis}": [each.waiting.get(axis, 0.0) for each in self.ranks] for axis in axes}
+        return {heading: [each / (self.seconds or 1.0) for each in column] for heading, column in columns.items()}
+
+    def _text(self, most_rows: int) -> str:
+        shares = self._shares()
         busiest = sorted(self.ranks, key=lambda each: (-each.excess, -each.computing))[:most_rows]
         rows = [
             [
                 str(each.rank),
                 each.state,
-                self._share(each.computing),
-                *(self._share(each.waiting.get(axis, 0.0)) for axis in axes),
+                *(f"{column[each.rank]:.0%}" if self.seconds else "-" for column in shares.values()),
                 amount_of_bytes(each.memory),
                 "slow" if each.excess else "",
             ]
             for each in sorted(busiest)
         ]
-        table = text_table(["rank", "state", "computing", *(f"waits: {axis}" for axis in axes), "memory", ""], rows)
-        hidden = [f"... and {len(self.ranks) - len(rows):,} ranks that compute less"] * (len(rows) < len(self.ranks))
-        title = f"{self._name}: {self._layout}, over {self.seconds:.1f} s of calls"
-        return "\n".join([title, table, *hidden, *self._findings()])
+        lines = [f"{self._name}: {self._layout}, {self._caption}"]
+        lines.append(text_table(["rank", "state", *shares, "memory", ""], rows))
+        if hidden := len(self.ranks) - len(rows):
+            lines.append(f"... and {hidden:,} ranks that compute less")
+        return "\n".join([*lines, *self._findings()])
 
     def _repr_svg_(self) -> str:
-        axes = sorted({axis for each in self.ranks for axis in each.waiting})
-        whole = self.seconds or 1.0
-        shares = {"computing": [each.computing / whole for each in self.ranks]}
-        shares |= {f"waits: {axis}": [each.waiting.get(axis, 0.0) / whole for each in self.ranks] for axis in axes}
         vitals = [Vitals(each.state, each.memory) for each in self.ranks]
-        note = f"over {self.seconds:.1f} s of calls"
-        return stats_picture(self._name, self._layout, self._infos, note, shares, vitals, self.slow, self._findings())
-
-    def _share(self, seconds: float) -> str:
-        return f"{seconds / self.seconds:.0%}" if self.seconds else "-"
+        return stats_picture(
+            self._name, self._layout, self._infos, self._caption, self._shares(), vitals, self.slow, self._findings()
+        )
 
     def _findings(self) -> list[str]:
         if not self.seconds:
@@ -96,9 +101,9 @@ class Stats:
                 f"Slow: {name_ranks(slow)}. Rank {worst.rank}, on node {self._infos[worst.rank].node}, computes "
                 f"{worst.excess:.0%} longer than {peers}."
             )
-        return [found] + [f"The pipeline's stages are idle {self.pipeline_idle:.0%} of the time."] * (
-            self._layout.pp > 1
-        )
+        if self._layout.pp == 1:
+            return [found]
+        return [found, f"The pipeline's stages are idle {self.pipeline_idle:.0%} of the time."]
 
 
 def summarise(
