@@ -22,7 +22,7 @@ from raypar.coordinator.keeper import Keeper
 from raypar.coordinator.keepers import Keepers
 from raypar.coordinator.lifecycle import Closed, Lifecycle, Running, StartFailed, Starting
 from raypar.coordinator.moves import Moves
-from raypar.coordinator.record import WorldRecord
+from raypar.coordinator.record import Owner, WorldRecord
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output, Task
@@ -103,9 +103,7 @@ class Coordinator:
     @request
     async def start(self, owner: Sequence[Ref[None]], is_launcher: bool, is_first: bool) -> Summary:
         """`owner` is empty for a detached world. Otherwise it has the starting process's result of `until_closed`."""
-        await self._take_over(is_first)
-        self._world.record.owner = owner
-        self._world.record.is_launchers = is_launcher
+        await self._take_over(Owner(owner, is_launcher), is_first)
         self._begin(None)
         return await self._started()
 
@@ -330,13 +328,13 @@ class Coordinator:
         """The same, but it returns at the end, so that Ray does not log that it will be tried again."""
         await self._has_closed.wait()
 
-    async def _take_over(self, is_first: bool) -> bool:
+    async def _take_over(self, owner: Owner | None, is_first: bool) -> bool:
         """Returns whether it has found the record of a coordinator that has died."""
         self._orphan_timer.cancel()
         log_to_file(f"{self._options.name}-coordinator.log")
         self._handle: Actor[Coordinator] = ray.get_runtime_context().current_actor
         never = actors.call(self._handle, Coordinator.forever)
-        keepers = Keepers(self._options, never)
+        keepers = Keepers(self._options, never, owner)
         found = None if is_first else await keepers.take_over()
         record = found or WorldRecord(self._options.layout, self._options.layout, self._registry)
         if found is None and any(each.stateful for each in self._registry.recipes.values()):
@@ -349,7 +347,7 @@ class Coordinator:
         return found is not None
 
     async def _resume(self) -> None:
-        if not await self._take_over(is_first=False):
+        if not await self._take_over(None, is_first=False):
             ray.kill(self._handle)  # Without the record it could not tell when the world's owner has gone.
             return
         await asyncio.to_thread(placement.release_all, self._options)
@@ -357,7 +355,9 @@ class Coordinator:
         self._begin(RankDied(f"The coordinator died, and the ranks with it. {HEALS}", node="", reason=reason))
 
     def _begin(self, death: RankDied | None) -> None:
-        self._owner_watch = [asyncio.create_task(self._end_with(each)) for each in self._world.record.owner]
+        owner = self._world.keepers.owner
+        assert owner is not None
+        self._owner_watch = [asyncio.create_task(self._end_with(each, owner.is_launcher)) for each in owner.refs]
         self._world.start(death)
         self._set_up.set()
         if self._options.heals:
@@ -402,10 +402,10 @@ class Coordinator:
                 await asyncio.to_thread(keeping.end_keepers, self._options.identity)
         return output
 
-    async def _end_with(self, owner: Ref[None]) -> None:
+    async def _end_with(self, owner: Ref[None], is_launcher: bool) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
             await owner
             return
         log.info("The process that started the coordinator of world %r is gone", self._options.name)
-        await self._close(with_keepers=self._world.record.is_launchers)  # Else the launcher may yet restart it.
+        await self._close(with_keepers=is_launcher)  # Else the launcher may yet restart it.
         ray.kill(self._handle)

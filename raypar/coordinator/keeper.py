@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from raypar.coordinator.record import WorldRecord
+from raypar.coordinator.record import Owner, WorldRecord
 from raypar.ipc import sockets
 from raypar.protocol.refs import Ref
 from raypar.protocol.state import Chunk, Entry
@@ -27,11 +27,13 @@ class Keeper:
     def __init__(self) -> None:
         self._chunks: dict[str, _Kept] = {}
         self._record: WorldRecord | None = None
+        self._owner: Owner | None = None
         self._watch: asyncio.Task[None] | None = None
         self._store: Any = None
 
-    async def serve(self, never: Sequence[Ref[None]]) -> None:
-        """`never` has a ref that fails when the coordinator dies."""
+    async def serve(self, never: Sequence[Ref[None]], owner: Owner | None) -> None:
+        """`never` has a ref that fails when the coordinator dies. One that Ray has restarted knows no `owner`."""
+        self._owner = owner or self._owner
         if self._watch is not None:
             self._watch.cancel()
         self._watch = asyncio.create_task(self._end_after(never[0]))
@@ -65,8 +67,8 @@ class Keeper:
         if self._record.ledger.last_calls.get(entry.caller) != entry.call:  # A whole record may have brought it.
             self._record.ledger.add(entry)
 
-    async def record(self) -> WorldRecord | None:
-        return self._record
+    async def backup(self) -> tuple[WorldRecord, Owner] | None:
+        return (self._record, self._owner) if self._record and self._owner else None
 
     async def host_store(self, timeout: float) -> tuple[str, int]:
         """Serve a rendezvous store for links, which would be lost with a rank that served it."""

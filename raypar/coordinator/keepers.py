@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raypar.cluster import keeping
 from raypar.cluster.planning import Node
 from raypar.coordinator.keeper import Keeper
-from raypar.coordinator.record import WorldRecord
+from raypar.coordinator.record import Owner, WorldRecord
 from raypar.errors import RayparError, describe_exception
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
@@ -38,8 +38,9 @@ class Homes(NamedTuple):
 class Keepers:
     """The one on the coordinator's node also has a copy of its `WorldRecord`."""
 
-    def __init__(self, options: Options, never: Ref[None]) -> None:
-        """`never` fails when this process dies."""
+    def __init__(self, options: Options, never: Ref[None], owner: Owner | None) -> None:
+        """`never` fails when this process dies. With no `owner`, `take_over` finds the dead coordinator's."""
+        self.owner = owner
         self.by_node: dict[str, Actor[Keeper]] = {}
         self.has_lost_one = False  # Since the last snapshot.
         self._options = options
@@ -54,12 +55,15 @@ class Keepers:
         """Find those of a dead coordinator, and its record."""
         for node, keeper in (await asyncio.to_thread(keeping.keepers_of, self._options.identity)).items():
             self._watch(node, keeper)
-        records = await asyncio.gather(*(_answer(actors.call(each, Keeper.record)) for each in self.by_node.values()))
-        if record := next(filter(None, records), None):
-            await self.back_up(record)
-            # No older copy may be left for a later coordinator to find.
-            for node in self.by_node.keys() - {self._here}:
-                actors.call(self.by_node[node], Keeper.back_up, None)
+        backups = await asyncio.gather(*(_answer(actors.call(each, Keeper.backup)) for each in self.by_node.values()))
+        if (backup := next(filter(None, backups), None)) is None:
+            return None
+        record, owner = backup
+        self.owner = self.owner or owner
+        await self.back_up(record)
+        # No older copy may be left for a later coordinator to find.
+        for node in self.by_node.keys() - {self._here}:
+            actors.call(self.by_node[node], Keeper.back_up, None)
         return record
 
     async def homes(self, of_ranks: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, Homes]:
@@ -137,7 +141,8 @@ class Keepers:
             self._lose(node, keeper)
 
         self.by_node[node] = keeper
-        self._started[node] = asyncio.wrap_future(actors.call(keeper, Keeper.serve, [self._never]).future())
+        serving = actors.call(keeper, Keeper.serve, [self._never], self.owner)
+        self._started[node] = asyncio.wrap_future(serving.future())
         self._watchers.add(task := asyncio.create_task(watch()))
         task.add_done_callback(self._watchers.discard)
 

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from raypar.coordinator.ledger import Ledger
 from raypar.errors import RankDied, RayparError
@@ -22,9 +22,20 @@ MOST_EVENTS = 1000
 log = logging.getLogger(__name__)
 
 
+class Owner(NamedTuple):
+    """The process that started the coordinator.
+
+    A keeper is sent this once, apart from the record. Each time a process unpickles a ref that is not ready, Ray opens
+    a request to the ref's owner, which takes about 12 KiB at both ends for as long as the ref stays so.
+    """
+
+    refs: Sequence[Ref[None]]  # See `Coordinator.start`.
+    is_launcher: bool  # Whether it is the process that launched the world.
+
+
 @dataclass
 class WorldRecord:
-    """All that a coordinator needs to go on where a dead one stopped."""
+    """With the `Owner`, all that a coordinator needs to go on where a dead one stopped."""
 
     layout: Geometry
     wanted: Geometry  # The layout that a shrunken world grows back to.
@@ -34,8 +45,6 @@ class WorldRecord:
     links: dict[str, Sequence[Task]] = field(default_factory=dict)  # By name: the call that joins each.
     gone: dict[str, RayparError] = field(default_factory=dict)  # By key: why an object can no longer be called.
     events: list[Event] = field(default_factory=list)
-    owner: Sequence[Ref[None]] = ()  # See `Coordinator.start`.
-    is_launchers: bool = True  # Whether that owner is the process that launched the world.
 
     def note(self, kind: Literal["death", "replacement", "resize", "restart"], ranks: Sequence[int], text: str) -> None:
         log.warning("%s: %s", kind.capitalize(), text)

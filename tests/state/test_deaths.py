@@ -1,5 +1,6 @@
 """Worlds that replace their dead. The oracle is the same run with no fault."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -192,6 +193,24 @@ def test_a_lost_keeper_is_replaced_and_lost_state_is_an_error(pair):
     with pytest.raises(raypar.RankDied, match="Nothing is left to restore Counter from"):
         counter.read()
     assert pair.spawn(Counter).add() == [1, 1]
+
+
+def test_a_keeper_does_not_grow_with_each_copy_of_the_record(pair):
+    def allocated(_):
+        class Counts(ctypes.Structure):
+            _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+        (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Counts
+        return mallinfo().in_use
+
+    counter, sizes = pair.spawn(Counter), []
+    (keeper,) = keeping.keepers_of(pair._session.options.identity).values()
+    for copies in (100, 400):
+        for _ in range(copies):
+            pair._session.client.forget("no such key")
+        counter.add()
+        sizes.append(ray.get(keeper.__ray_call__.remote(allocated)))
+    assert sizes[1] - sizes[0] < 400 * 2048
 
 
 @pytest.mark.long
