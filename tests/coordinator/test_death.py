@@ -175,12 +175,13 @@ def owner(name, mode):
     command = [sys.executable, SCRIPTS / "owner.py", name, mode]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=this_ray()) as process:
         try:
-            yield process, [int(pid) for pid in process.stdout.readline().split()]
+            line = next(each for each in process.stdout if each[0].isdigit())  # Ray prints there of deaths too.
+            yield process, [int(pid) for pid in line.split()]
         finally:
             process.kill()
 
 
-@pytest.mark.parametrize("mode", ["killed", beyond_the_sample("exit")])
+@pytest.mark.parametrize("mode", ["killed", beyond_the_sample("exit"), beyond_the_sample("resumed")])
 def test_a_world_ends_with_its_driver(local_ray, mode):
     with owner("owned", mode) as (process, pids):
         assert len(pids) == 2
