@@ -1,18 +1,35 @@
-"""Changing a module that is slow to import, or may not be installed, only if the program imports it."""
+"""Modules that are slow to import, or may not be installed."""
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 Patch = Callable[[ModuleType], None]
 
 
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Importing torch makes a great many objects and no garbage.
+
+    Not scanning them takes a sixth off its time, and makes every later collection quick. Nothing that exists by the end
+    is ever collected, so this is only for a process of raypar's own.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def when_imported(name: str, patch: Patch) -> None:
-    """Call `patch` with the module: now if it is loaded, and otherwise as soon as it has run."""
+    """Call `patch` with the module: now if it is loaded, and otherwise as soon as the program has imported it."""
     if name in sys.modules:
         patch(sys.modules[name])
     else:

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from raypar.cli.common import plain_errors
+from raypar.importing import without_garbage_collection
 
 
 def plan(
@@ -20,9 +21,9 @@ def plan(
     every: Annotated[bool, typer.Option("--all", help="Show every layout.")] = False,
 ) -> None:
     """List the layouts that fit a model, from its config alone. Exits with 1 if none does."""
-    from raypar.planner import planning
+    with plain_errors(), without_garbage_collection():  # transformers imports much of itself as a model is built.
+        from raypar.planner import planning
 
-    with plain_errors():
         found = planning.plan(
             model,
             devices=devices,

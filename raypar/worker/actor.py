@@ -9,7 +9,7 @@ import importlib
 import os
 import socket
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -17,6 +17,7 @@ import ray
 
 from raypar.cluster.logs import log_path
 from raypar.cluster.planning import rank_environment
+from raypar.importing import without_garbage_collection
 from raypar.ipc import sockets
 from raypar.protocol.calls import CallId, Outcome, RayReply, Reply, Task
 from raypar.protocol.options import Options
@@ -60,7 +61,7 @@ class Worker:
         if self._capture is None:
             visible = ",".join(dict.fromkeys((*gpus, *self._here.gpu_ids)))
             self._settle_in(options, {**options.env, "CUDA_VISIBLE_DEVICES": visible})
-        with _importing():
+        with without_garbage_collection():
             for name in ("raypar.worker.control", "raypar.worker.joining", *modules):
                 if name not in sys.modules:
                     with contextlib.suppress(Exception, SystemExit):  # It may work only on a rank.
@@ -80,7 +81,7 @@ class Worker:
         is_new = self._capture is None
         capture = self._capture or self._settle_in(options, variables)
         os.environ.update(variables)
-        with _importing() if is_new else contextlib.nullcontext():
+        with without_garbage_collection() if is_new else contextlib.nullcontext():
             from raypar.worker.control import Control
             from raypar.worker.executor import Executor
             from raypar.worker.joining import become_rank
@@ -133,20 +134,6 @@ class Worker:
         send_main_by_value()
         self._capture = Capture(self._here)
         return self._capture
-
-
-@contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """Importing torch makes a great many objects and no garbage.
-
-    Not scanning them takes a sixth off its time, and makes every later collection quick.
-    """
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _with_result_apart(answer: RayReply) -> tuple[RayReply, Any]:
