@@ -5,17 +5,15 @@ import signal
 import sys
 import time
 
-import ray
-
 import raypar
+from tests.helpers import coordinator_pid, eventually
 
 name, mode = sys.argv[1:]
 options = {"on_death": "replace"} if mode == "resumed" else {}
 world = raypar.launch("dp=2", device="cpu", name=name, detached=mode == "detached", **options)
 if mode == "resumed":  # The world goes on with a second coordinator, which has the first one's record.
-    os.kill(ray.get(world._session.client.coordinator.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
-    while not world.events:
-        time.sleep(0.1)
+    os.kill(coordinator_pid(world), signal.SIGKILL)
+    eventually(lambda: world.events)
     world.run(int)
 print(*(rank.pid for rank in world.ranks), flush=True)
 if mode != "exit":
