@@ -14,11 +14,8 @@ from raypar.protocol.commands import Vitals
 from raypar.protocol.startup import RankInfo
 from raypar.wording import amount_of_bytes, name_ranks, text_table
 from raypar.world.display.picture import stats_picture
+from raypar.world.stragglers import slow_ranks
 
-PERIODS = 10
-LEAST_EXCESS = 0.10  # Over the ranks that a rank is compared with.
-LEAST_SHARE = 0.03  # Of the time in calls. A smaller excess holds nobody up.
-LEAST_SECONDS = 0.05
 MOST_ROWS = 32
 
 
@@ -113,10 +110,10 @@ def summarise(
     vitals: Mapping[int, Vitals],
     periods: Mapping[int, Sequence[Times]],
 ) -> Stats:
-    """`periods` has, for each rank that has answered, its times in the same few periods."""
+    """`periods` has, for each rank that has answered, its times in the same periods."""
     totals = {rank: _total(each) for rank, each in periods.items()}
     seconds = max((each.in_calls for each in totals.values()), default=0.0)
-    excesses = slow_ranks(layout, {rank: [each.computing for each in own] for rank, own in periods.items()}, seconds)
+    excesses = slow_ranks(layout, periods)
     ranks = []
     for rank in range(layout.world_size):
         state, memory, _ = vitals.get(rank, Vitals("dead"))
@@ -129,29 +126,6 @@ def summarise(
             / seconds
         )
     return Stats(ranks, seconds, min(idle, 1.0), name, layout, infos)
-
-
-def slow_ranks(layout: Geometry, computing: Mapping[int, Sequence[float]], in_calls: float) -> dict[int, float]:
-    """By how much each slow rank computes longer than the median of its peers.
-
-    Its peers are the other ranks of its stage, or if there are none, the other stages. Waiting does not count, so
-    neither does a pipeline's bubble. The period in which a rank is furthest behind is left out: one pause is no fault.
-    """
-    stages = defaultdict(list)
-    for rank in sorted(computing, key=lambda each: sum(computing[each])):
-        stages[layout.coords(rank).pp if layout.pp < layout.world_size else 0].append(rank)
-    found = {}
-    for ranks in stages.values():
-        middle = len(ranks) // 2
-        typical = computing[ranks[middle - 1]] if middle else ()  # The median of the others, for any above it.
-        for rank in ranks[middle:] if middle else ():
-            own = computing[rank]
-            worst = max(range(len(own)), key=lambda at: own[at] - typical[at])
-            extra = sum(own) - sum(typical)
-            lasting = extra - (own[worst] - typical[worst])
-            if lasting > max(LEAST_EXCESS * (sum(typical) - typical[worst]), LEAST_SHARE * in_calls, LEAST_SECONDS):
-                found[rank] = extra / max(sum(typical), LEAST_SECONDS)
-    return found
 
 
 def _total(periods: Sequence[Times]) -> Times:

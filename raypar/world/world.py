@@ -33,7 +33,8 @@ from raypar.world.display.timeline import timeline
 from raypar.world.future import Future
 from raypar.world.handle import Handle
 from raypar.world.session import Session
-from raypar.world.stats import PERIODS, Stats, summarise
+from raypar.world.stats import Stats, summarise
+from raypar.world.stragglers import PERIODS
 
 
 class World:

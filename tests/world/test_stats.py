@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import raypar
 from raypar.comm.usage import HISTORY_SECONDS, TICKS_PER_SECOND, Usage
-from raypar.world.stats import PERIODS, slow_ranks
+from raypar.world.stragglers import PERIODS
 from tests.helpers import cli, eventually, this_ray
 from tests.serve.tools import metric
 
@@ -80,7 +80,7 @@ def test_a_pipelines_bubble_is_idle_time_and_nobodys_fault(world, layout, slow):
     view = world.with_layout(layout)
     pipeline = view.spawn(build)
     view.run(train, pipeline, 1)
-    stats = stats_of(view, train, pipeline, 4)
+    stats = stats_of(view, train, pipeline, 5)
     assert stats.slow == ([] if slow is None else [slow])
     if slow is None:
         assert 0.4 < stats.pipeline_idle < 0.65 and "stages are idle" in str(stats)
@@ -127,20 +127,6 @@ def test_top_and_rays_metrics_show_it(world):
     finally:
         running.cancel()
         top.close(force=True)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_noise_and_one_pause_name_nobody_and_a_fifth_more_always_does(seed):
-    dice = random.Random(seed)
-    layout = raypar.Layout(tp=dice.choice([1, 2, 4]), dp=dice.choice([2, 3]), pp=dice.choice([1, 3]))
-    ranks = range(layout.world_size)
-    by_stage = [dice.uniform(0.4, 0.8) for _ in range(layout.pp)]
-    times = {rank: [by_stage[layout.coords(rank).pp] * dice.gauss(1, 0.04) for _ in range(PERIODS)] for rank in ranks}
-    times[dice.choice(ranks)][dice.randrange(PERIODS)] += 0.5
-    assert slow_ranks(layout, times, 10) == {}
-    slow = min(ranks, key=lambda rank: max(times[rank]))
-    times[slow] = [1.2 * each + 0.05 for each in times[slow]]
-    assert list(slow_ranks(layout, times, 10)) == [slow]
 
 
 @pytest.mark.parametrize("seed", range(5))
