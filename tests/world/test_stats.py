@@ -83,8 +83,8 @@ def test_a_pipelines_bubble_is_idle_time_and_nobodys_fault(world, layout, slow):
     stats = stats_of(view, train, pipeline, 5)
     assert stats.slow == ([] if slow is None else [slow])
     if slow is None:
-        bubble = 3 / 7  # (pp - 1) / (microbatches + pp - 1). The time of the messages adds to it.
-        assert bubble - 0.05 < stats.pipeline_idle < bubble + 0.2 and "stages are idle" in str(stats)
+        # The bubble is (pp - 1) / (microbatches + pp - 1), or 0.43. The time of the messages adds to it.
+        assert 0.4 < stats.pipeline_idle < 3 / 7 + 0.2 and "stages are idle" in str(stats)
 
 
 def test_ddps_waits_count(world):

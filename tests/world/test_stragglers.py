@@ -5,7 +5,7 @@ import random
 import pytest
 
 import raypar
-from raypar.comm.usage import Usage
+from raypar.comm.usage import Times, Usage
 from raypar.nn.training.schedule import _simulate
 from raypar.world.stragglers import PERIODS, slow_ranks
 
@@ -27,7 +27,7 @@ def training(dice, layout, steps, slow=None, pause=0.0):
         usages[rank].add_wait(label, now[rank], until := max(until, now[rank]))
         now[rank] = until
 
-    stages = [[rank for rank in ranks if layout.coords(rank).pp == stage] for stage in range(layout.pp)]
+    stages = layout.groups("dp")
     passes = _simulate(layout.pp, 1, microbatches, True)
     count = int(steps) + 2
     pauses = {(dice.randrange(2, count), dice.choice(ranks)): pause}
@@ -61,6 +61,23 @@ def test_one_pause_names_nobody(layout):
     dice = random.Random(0)
     for _ in range(20):
         assert slow_ranks(layout, training(dice, layout, dice.uniform(6, 20), pause=dice.uniform(0.2, 1))) == {}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_unequal_stages_noise_and_one_pause_name_nobody_and_a_fifth_more_always_does(seed):
+    def found():
+        return slow_ranks(layout, {rank: [Times(each, {}) for each in own] for rank, own in times.items()})
+
+    dice = random.Random(seed)
+    layout = raypar.Layout(tp=dice.choice([1, 2, 4]), dp=dice.choice([2, 3]), pp=dice.choice([1, 3]))
+    ranks = range(layout.world_size)
+    by_stage = [dice.uniform(0.4, 0.8) for _ in range(layout.pp)]
+    times = {rank: [by_stage[layout.coords(rank).pp] * dice.gauss(1, 0.04) for _ in range(PERIODS)] for rank in ranks}
+    times[dice.choice(ranks)][dice.randrange(PERIODS)] += 0.5
+    assert found() == {}
+    slow = min(ranks, key=lambda rank: max(times[rank]))
+    times[slow] = [1.2 * each + 0.05 for each in times[slow]]
+    assert list(found()) == [slow]
 
 
 def test_time_between_calls_does_not_count():
