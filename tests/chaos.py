@@ -22,7 +22,6 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 import raypar  # noqa: E402
-from tests import standin  # noqa: E402
 from tests.faults import FAULTS, ON_NCCL, Injected  # noqa: E402
 from tests.helpers import assert_works  # noqa: E402
 from tests.models import STYLES, Trainer  # noqa: E402
@@ -37,11 +36,11 @@ def traffic(rounds):
         step += 1
         for axes in (("tp",), ("dp",), ()):
             members = me.layout.group_of(me.rank, *axes)
-            value = torch.full((7 ** (step % 7),), float(me.rank + step))
+            value = torch.full((7 ** (step % 7),), float(me.rank + step), device=me.device)
             if work := dist.all_reduce(value, group=me.group(*axes), async_op=step % 2 == 0):
                 work.wait()
             assert value.eq(sum(members) + step * len(members)).all(), "WRONG RESULT"
-        got = torch.zeros(1000)
+        got = torch.zeros(1000, device=me.device)
         ring = [(dist.isend, got + me.rank + step, (me.rank + 1) % 4), (dist.irecv, got, (me.rank - 1) % 4)]
         works = dist.batch_isend_irecv([dist.P2POp(*each) for each in ring])
         assert all(work.wait() for work in works) and got.eq((me.rank - 1) % 4 + step).all(), "WRONG RESULT"
@@ -200,14 +199,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--channel", default="auto")
     parser.add_argument("--collectives", default="torch")
-    parser.add_argument("--stand-in", action="store_true", help="run on the model of NCCL")
     args, history = parser.parse_args(), []
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
     fatal = args.faults // 50  # Apart from the rest, since new processes would hide a leak.
     # Left to itself, glibc keeps a few freed MiB in each of its arenas, which would look like a leak.
-    options = {"runtime_env": {"env_vars": {"MALLOC_TRIM_THRESHOLD_": "131072"}}, "device": "cpu"}
-    if args.stand_in:
-        options["runtime_env"]["env_vars"] |= standin.environment()
+    options = {"runtime_env": {"env_vars": {"MALLOC_TRIM_THRESHOLD_": "131072"}}}
     with raypar.launch("tp=2,dp=2", channel=args.channel, collectives=args.collectives, **options) as world:
         tally = run(world, args.faults - fatal, args.seed, False, lambda: history.append(usage(world)))
         tally += run(world, fatal, args.seed, True)

@@ -3,16 +3,22 @@ import sys
 
 import pytest
 
-from tests import loopback
+from tests import loopback, standin
 from tests.tiers import long, pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 loopback.confine()
+# These can be imported only on the simulated device.
+collect_ignore_glob = ["standin/[!t]*", "standin/torch_nccl.py"]
 
 
 class Shared:
-    """One Ray and one tp=2,dp=2 world for all tests, started again only after a test has ended them."""
+    """One Ray and one tp=2,dp=2 world for all tests, started again only after a test has ended them.
+
+    Launches take the defaults that users get. So it is Ray's having GPUs, or not, that decides their device.
+    """
 
     world = None
+    with_gpus = standin.is_installed()
 
     def ray(self):
         import ray
@@ -20,14 +26,14 @@ class Shared:
         from raypar.cluster.embedded import start_embedded
 
         if not ray.is_initialized():
-            start_embedded(resources={"token": 4})
+            start_embedded(resources={"token": 4}, num_gpus=None if self.with_gpus else 0)
 
     def get(self):
         import raypar
 
         self.ray()
         if self.world is None or not self.world._is_open():
-            self.world = raypar.launch("tp=2,dp=2", device="cpu", name="shared", seed=7)
+            self.world = raypar.launch("tp=2,dp=2", name="shared")
         return self.world
 
     def stop(self):

@@ -34,6 +34,10 @@ def me():
     return raypar.current()
 
 
+def ones(count, **options):
+    return torch.ones(count, device=me().device, **options)
+
+
 def raising(name, peers, error=lambda: Injected("injected"), words="Injected: injected"):
     def run(culprit, delay=0.0):
         if me().rank != culprit:
@@ -74,11 +78,11 @@ def swallow(_):
 def busy(_):
     while True:
         for axis in ("tp", "dp"):
-            dist.all_reduce(torch.ones(50_000), group=me().group(axis))
+            dist.all_reduce(ones(50_000), group=me().group(axis))
 
 
 def reduce(count=4, dtype=torch.float32, **options):
-    return lambda _: dist.all_reduce(torch.ones(count, dtype=dtype), **options)
+    return lambda _: dist.all_reduce(ones(count, dtype=dtype), **options)
 
 
 def quietly(fn):
@@ -95,8 +99,8 @@ def in_order(*axes):
     return lambda _: [dist.barrier(me().group(axis) if axis else None) for axis in axes]
 
 
-def to_next(tensor, **options):
-    return lambda culprit: dist.send(tensor, (culprit + 1) % 4, **options)
+def to_next(count, **options):
+    return lambda culprit: dist.send(ones(count), (culprit + 1) % 4, **options)
 
 
 def if_next(fn):
@@ -106,21 +110,21 @@ def if_next(fn):
 def exchange(count):
     def run(_):
         sent = [1 if peer == me().rank else count for peer in range(4)]
-        dist.all_to_all_single(torch.ones(4), torch.ones(sum(sent)), [1] * 4, sent)
+        dist.all_to_all_single(ones(4), ones(sum(sent)), [1] * 4, sent)
 
     return run
 
 
-receive = if_next(lambda culprit: dist.recv(torch.ones(4), culprit))
+receive = if_next(lambda culprit: dist.recv(ones(4), culprit))
 
 raising("peers in a barrier", barrier)
-raising("peers in a subgroup", lambda _: dist.all_reduce(torch.ones(1), group=me().group("tp")))
-raising("peers in recv", lambda culprit: dist.recv(torch.ones(1), culprit))
-raising("peers in recv from any", lambda _: dist.recv(torch.ones(1)))
-raising("peers in send", lambda culprit: dist.send(torch.ones(10**6), culprit))
-raising("peers in async work", lambda _: dist.all_reduce(torch.ones(1), async_op=True).wait())
-raising("peers on a future", lambda _: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait())
-raising("peers in a functional collective", lambda _: functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD) + 1)
+raising("peers in a subgroup", lambda _: dist.all_reduce(ones(1), group=me().group("tp")))
+raising("peers in recv", lambda culprit: dist.recv(ones(1), culprit))
+raising("peers in recv from any", lambda _: dist.recv(ones(1)))
+raising("peers in send", lambda culprit: dist.send(ones(10**6), culprit))
+raising("peers in async work", lambda _: dist.all_reduce(ones(1), async_op=True).wait())
+raising("peers on a future", lambda _: dist.all_reduce(ones(1), async_op=True).get_future().wait())
+raising("peers in a functional collective", lambda _: functional.all_reduce(ones(1), "sum", dist.group.WORLD) + 1)
 raising("peers in an object collective", lambda _: dist.all_gather_object([None] * 4, "x"))
 raising("peers busy", busy)
 raising("peers in a loop", spin)
@@ -145,19 +149,19 @@ mismatched("swallowed", quietly(reduce()), quietly(reduce(5)), r"float32\[5\]")
 mismatched("async", *[lambda c, n=n: reduce(n, async_op=True)(c).wait() for n in (4, 5)], r"float32\[5\]")
 mismatched(
     "another root",
-    lambda _: dist.broadcast(torch.ones(1), 0),
-    lambda _: dist.broadcast(torch.ones(1), 1),
+    lambda _: dist.broadcast(ones(1), 0),
+    lambda _: dist.broadcast(ones(1), 1),
     "root rank 1",
 )
 mismatched("other splits", exchange(1), exchange(2), r"sending \[(1, )?2")
 mismatched("crossed groups", in_order("tp", None), in_order(None, "tp"), r"waited in barrier\(\) on tp group")
-mismatched("longer message", receive, to_next(torch.ones(5)), r"send\(float32\[5\], to rank")
-mismatched("shorter message", receive, to_next(torch.ones(3)), r"recv\(float32\[4\], from rank")
-mismatched("another tag", receive, to_next(torch.ones(4), tag=9), "tag 9")
+mismatched("longer message", receive, to_next(5), r"send\(float32\[5\], to rank")
+mismatched("shorter message", receive, to_next(3), r"recv\(float32\[4\], from rank")
+mismatched("another tag", receive, to_next(4, tag=9), "tag 9")
 mismatched("no send", receive, lambda _: None, "returned without it")
-mismatched("no send to any", if_next(lambda _: dist.recv(torch.ones(1))), lambda _: None, "from any rank")
-mismatched("no receive", lambda _: None, to_next(torch.ones(4)), "returned without it")
-mismatched("both receive", receive, lambda culprit: dist.recv(torch.ones(4), (culprit + 1) % 4), "wait for each other")
+mismatched("no send to any", if_next(lambda _: dist.recv(ones(1))), lambda _: None, "from any rank")
+mismatched("no receive", lambda _: None, to_next(4), "returned without it")
+mismatched("both receive", receive, lambda culprit: dist.recv(ones(4), (culprit + 1) % 4), "wait for each other")
 
 # NCCL has no tags, and no receive from any source.
 ON_NCCL = [name for name in FAULTS if name not in ("peers in recv from any", "another tag", "no send to any")]

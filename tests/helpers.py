@@ -10,6 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import raypar
+from tests import standin
+
+DEVICE = "cuda" if standin.is_installed() else "cpu"  # That of the shared Ray's worlds.
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
 
@@ -35,7 +39,7 @@ def is_running(pid):
 
 
 def sum_of_ranks():
-    total = torch.tensor([float(dist.get_rank())])
+    total = torch.tensor([float(dist.get_rank())], device=raypar.current().device)
     dist.all_reduce(total)
     return os.getpid(), total.item()
 

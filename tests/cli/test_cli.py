@@ -95,7 +95,7 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     (site,) = (tmp_path / "env" / "lib").glob("*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     (tmp_path / "job.py").write_text("import raypar; print(raypar.current().coords.tp, raypar.__file__)")
-    command = [own.with_name("raypar"), "run", "--layout", "tp=2", "--device", "cpu", "job.py"]
+    command = [own.with_name("raypar"), "run", "--layout", "tp=2", "job.py"]
     done = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, env={**os.environ, "RAY_ADDRESS": "local"}
     )
@@ -116,8 +116,6 @@ def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
         tmp_path / "in.txt",
         "--batch-size",
         "2",
-        "--device",
-        "cpu",
         "--collectives",
         collectives,
         env=this_ray(),
@@ -135,6 +133,6 @@ def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
 
 @pytest.mark.long
 def test_bench_measures_calls_and_each_axis(local_ray):
-    rows = json.loads(cli("bench", "--layout", "tp=2", "--device", "cpu", "--json", env=this_ray()).stdout)
+    rows = json.loads(cli("bench", "--layout", "tp=2", "--json", env=this_ray()).stdout)
     assert [row["what"] for row in rows] == ["call"] * 5 + ["all_reduce over tp"] * 4
     assert all(row["seconds"] > 0 and row.get("correct", True) for row in rows)

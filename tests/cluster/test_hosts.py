@@ -42,7 +42,7 @@ def test_sixteen_ranks(local_ray):
             dist.all_reduce(total, group=me.group(axis))
         return {axis: total.item() for axis, total in totals.items()}
 
-    with raypar.launch("tp=2,cp=2,dp=2,pp=2", device="cpu") as world:
+    with raypar.launch("tp=2,cp=2,dp=2,pp=2") as world:
         expected = [{} for _ in range(16)]
         for axis in ("tp", "cp", "dp", "pp"):
             for group in world.layout.groups(axis):

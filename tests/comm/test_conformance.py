@@ -42,7 +42,7 @@ def test_compiled_collectives_before_and_after_an_error(world):
 
 @pytest.mark.long
 def test_torchs_own_groups_pass_the_same_checks_and_need_a_restart_after_an_error(local_ray):
-    with raypar.launch("dp=2", recover=False, device="cpu") as world:
+    with raypar.launch("dp=2", recover=False) as world:
         assert world.run(lambda: type(raypar.current().group("dp")) is dist.ProcessGroup) == [True] * 2
         groups, trainer = world.spawn(Groups), world.spawn(Trainer, "fsdp")
         for name in CHECKS:

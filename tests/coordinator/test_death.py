@@ -33,7 +33,7 @@ from tests.models import Trainer, train_and_compare
 @pytest.fixture(scope="module")
 def pair(shared):
     shared.ray()
-    with raypar.launch("dp=2", device="cpu", collective_timeout=8, name="pair") as world:
+    with raypar.launch("dp=2", collective_timeout=8, name="pair") as world:
         yield world
 
 
@@ -136,7 +136,7 @@ def test_frozen_ranks_are_named_and_restart_and_close_still_finish(local_ray):
         for _ in range(2):
             ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
-    world = raypar.launch("dp=2", device="cpu", name="frozen", collective_timeout=8)
+    world = raypar.launch("dp=2", name="frozen", collective_timeout=8)
     pids = [rank.pid for rank in world.ranks]
     stuck = world.submit(on_rank_1(hold_the_gil))
     with pytest.raises(raypar.RankTimeout, match=r"(?s)Rank 1 .*holds the GIL.*hold_the_gil"):
@@ -157,7 +157,7 @@ def test_frozen_ranks_are_named_and_restart_and_close_still_finish(local_ray):
 
 
 def test_close_ends_a_blocked_call_and_leaves_nothing(local_ray):
-    with raypar.launch("dp=2", device="cpu", name="brief") as world:
+    with raypar.launch("dp=2", name="brief") as world:
         pids, handle = [rank.pid for rank in world.ranks], world.spawn(list)
         futures = [world.submit(on_rank_1(lambda: time.sleep(600))), world.submit(int)]
         eventually(lambda: "barrier" in world.stacks()[0])
@@ -213,7 +213,7 @@ def test_a_world_ends_with_the_actor_that_launched_it(local_ray):
     @ray.remote(num_cpus=0)
     class Owner:
         def launch(self):
-            self.world = raypar.launch("dp=1", device="cpu", name="inner")
+            self.world = raypar.launch("dp=1", name="inner")
             return self.world.run(os.getpid)
 
     actor = Owner.remote()

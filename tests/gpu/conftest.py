@@ -2,11 +2,12 @@ import signal
 
 import pytest
 
+from tests import standin
 from tests.gpu.worlds import GPUS, Worlds
 
 SECONDS = 120
-ORDER = ("failures", "collectives", "state", "models", "jobs", "standin")  # The most telling first.
-collect_ignore = ["test_standin.py"] if GPUS else []
+ORDER = ("failures", "collectives", "state", "models", "jobs", "simulated")  # The most telling first.
+collect_ignore = ["test_simulated.py"] if GPUS else []
 
 
 def pytest_collection_modifyitems(items):
@@ -18,9 +19,16 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="package")
 def worlds(shared):
-    worlds = Worlds(shared)
-    yield worlds
-    worlds.close()
+    """On a Ray that has the machine's GPUs, or else simulated ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        shared.stop()
+        patch.setattr(shared, "with_gpus", True)
+        for name, value in {}.items() if GPUS or standin.is_installed() else standin.environment().items():
+            patch.setenv(name, value)
+        worlds = Worlds(shared)
+        yield worlds
+        worlds.close()
+        shared.stop()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """The example jobs and `raypar doctor`, each as its own program."""
 
-import json
 import re
 
 import pytest
@@ -19,10 +18,7 @@ def job(worlds, local_ray):
     """A program's arguments and environment for this many ranks."""
 
     def arguments(ranks):
-        options, env = options_for(ranks), this_ray()
-        if not GPUS:
-            env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": options["runtime_env"]})
-        return ["--device", options["device"], "--ranks-per-gpu", options.get("ranks_per_gpu", 1)], env
+        return ["--ranks-per-gpu", options_for(ranks)["ranks_per_gpu"]], this_ray()
 
     if GPUS:
         worlds.close()

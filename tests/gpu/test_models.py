@@ -8,7 +8,7 @@ import torch
 import raypar
 from raypar import nn
 from tests.gpu.waits import host_waits
-from tests.gpu.worlds import GPUS, on_gpus_or_long
+from tests.gpu.worlds import on_gpus_or_long
 from tests.nn import test_context_and_experts as experts
 from tests.nn import test_engine as engine
 from tests.nn import test_finetuning as finetuning
@@ -85,7 +85,7 @@ def test_the_host_does_not_wait_inside_a_microbatch_and_waits_once_for_a_token(w
     def count():
         model = pair("llama", attention_dropout=0.1)[1]
         pipeline = nn.pipeline(model, microbatches=2)
-        with host_waits(model) as found:
+        with host_waits() as found:
             pipeline.step(own_rows(text()))
             tokens = len(
                 list(nn.generate(model, [[5, 9], [4]], max_new_tokens=3, temperature=1.0, top_p=0.9, stop_tokens=[]))
@@ -103,7 +103,7 @@ def test_an_expert_layer_waits_once(world):
     def count():
         model = experts.Mixture(True).to(device := raypar.current().device)
         x = torch.randn(3, 4, device=device)
-        with host_waits(model) as found:
+        with host_waits() as found:
             model(x).sum().backward()
         return [file for file, _ in found]
 
@@ -136,6 +136,5 @@ def test_a_pipeline_on_ray_collective(worlds, layout):
     assert all(worlds.get(layout, "ray").run(step_matches_one_process, "llama", 5, 7, 5))
 
 
-@pytest.mark.skipif(not GPUS, reason="the stand-in is only under durable groups")
 def test_a_pipeline_on_torchs_own_groups(worlds):
     assert all(worlds.get("pp=2,vpp=2", recover=False).run(step_matches_one_process, "llama", 5, 7, 3))

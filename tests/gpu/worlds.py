@@ -1,4 +1,4 @@
-"""Worlds on NCCL, or on its stand-in."""
+"""Worlds on GPUs, or on simulated ones."""
 
 import contextlib
 import importlib.util
@@ -10,7 +10,7 @@ import torch.distributed as dist
 import raypar
 from tests import standin
 
-GPUS = torch.cuda.device_count()
+GPUS = 0 if standin.is_installed() else torch.cuda.device_count()  # Real ones.
 
 
 def on_gpus_or_long(test):
@@ -20,13 +20,11 @@ def on_gpus_or_long(test):
 
 def options_for(ranks):
     """Launch options under which this many ranks fit."""
-    if GPUS:
-        return {"device": "cuda", "ranks_per_gpu": -(-ranks // GPUS)}
-    return {"device": "cpu", "runtime_env": {"env_vars": standin.environment()}}
+    return {"device": "cuda", "ranks_per_gpu": -(-ranks // (GPUS or standin.GPUS))}
 
 
 class Worlds:
-    """On a GPU, one world at a time. The stand-in's are kept, since a launch takes longer than most tests."""
+    """On a GPU, one world at a time. Simulated ones are kept, since a launch takes longer than most tests."""
 
     def __init__(self, shared):
         self._shared, self._open = shared, {}

@@ -26,8 +26,6 @@ def job_in(tmp_path):
         tmp_path / "start",
         "--out",
         tmp_path,
-        "--device",
-        "cpu",
     ]
     job += ["--length", "9", "--batch-size", "3", "--lr", "0.01", "--save-every", "2", "--check"]
     return job

@@ -78,7 +78,7 @@ def test_a_step_matches_one_process(world, layout, name, rows, length, microbatc
 
 @pytest.mark.long
 def test_eight_ranks(local_ray):
-    with raypar.launch("tp=2,dp=2,pp=2,vpp=2", device="cpu") as world:
+    with raypar.launch("tp=2,dp=2,pp=2,vpp=2") as world:
         assert max(world.run(step_matches_one_process, "llama", 5, 7, 2)) < 0.5
         assert max(world.with_layout("tp=2,cp=2,pp=2").run(step_matches_one_process, "llama", 3, 7, 2)) < 0.5
 

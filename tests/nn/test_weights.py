@@ -96,7 +96,7 @@ def test_training_goes_on_through_live_changes_of_layout(world, losses):
 @pytest.mark.long
 @pytest.mark.launches
 def test_weights_cross_to_a_connected_world(world):
-    with raypar.launch("tp=3", device="cpu") as other:
+    with raypar.launch("tp=3") as other:
         raypar.connect(world, other, "weights")
         source, target = world.with_layout("dp=2,pp=2").spawn(Trainer, seed=3), other.spawn(Trainer, seed=4)
         sending = world.submit(lambda it: nn.reshard(it.model, None, link="weights"), source)
@@ -120,7 +120,7 @@ def test_a_save_that_is_killed_leaves_the_previous_one(local_ray, tmp_path):
         nn.load(tmp_path, model := layer(0))
         return model.weight.unique().tolist()
 
-    with raypar.launch("tp=2", device="cpu") as world:
+    with raypar.launch("tp=2") as world:
         world.run(lambda: nn.save(tmp_path, layer(1)))
         with pytest.raises(raypar.RankDied):
             world.run(save_and_die)

@@ -23,7 +23,7 @@ QUIET = [
 ]
 QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 CELLS = [
-    "%load_ext raypar\n%raypar launch dp=2 --device cpu",
+    "%load_ext raypar\n%raypar launch dp=2",
     "%%ranks\nimport time\nkept = 42\nprint('<img src=x onerror=alert(1)>')\ntime.sleep(600)",
     "%%ranks\nkept",
 ]

@@ -24,7 +24,7 @@ def kernel(folder):
     kernel = Kernel(cwd=folder, stderr=stderr)
     try:
         assert "no world yet" in kernel.run("%load_ext raypar\n%raypar status", "UsageError").text
-        kernel.launched = kernel.run("%raypar launch pp=2 --device cpu --collective-timeout=100")
+        kernel.launched = kernel.run("%raypar launch pp=2 --collective-timeout=100")
         kernel.run("%%ranks\nimport os, sys, time, torch\nimport torch.distributed as dist\nweight = torch.ones(2)")
         yield kernel
     finally:
@@ -211,7 +211,7 @@ def test_a_notebook_connected_through_ray_client(local_ray):
     kernel = Kernel(env=dict(os.environ))
     try:
         kernel.run(f"import ray\nray.init('ray://127.0.0.1:{port}')\n%load_ext raypar")
-        assert ">idle<" in kernel.run("%raypar launch dp=2 --device cpu").of_kind("image/svg+xml")[0]
+        assert ">idle<" in kernel.run("%raypar launch dp=2").of_kind("image/svg+xml")[0]
         cell = kernel.start("%%ranks\nimport time\nx = 4\nprint('live')\ntime.sleep(600)")
         kernel.until(lambda: cell.lines == ["[ranks 0-1] live"])
         kernel.manager.interrupt_kernel()

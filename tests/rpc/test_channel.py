@@ -190,12 +190,12 @@ def test_ray_client_uses_rays_path(local_ray):
     code = f"""if True:
         import numpy, pytest, ray, raypar, torch.distributed as dist
         ray.init("ray://127.0.0.1:{port}")
-        with raypar.launch("dp=2", device="cpu") as world:
+        with raypar.launch("dp=2") as world:
             kept = world.spawn(list, "a")
             pytest.raises(raypar.RankError, world.run, lambda: dist.barrier() if dist.get_rank() else 1 / 0)
             doubled = world.run(raypar.split(lambda rows: rows * 2), numpy.ones(10**5)).sum()
             print("RESULT", doubled, list(world.stream(iter, kept)), world.run(abs, ray.put(-1)))
-        left_open = raypar.launch("dp=1", device="cpu")
+        left_open = raypar.launch("dp=1")
     """
     serving = server.serve("127.0.0.1", port, lambda *args, **kwargs: None)
     try:

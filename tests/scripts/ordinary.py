@@ -44,7 +44,7 @@ def squares(method):
 
 
 if __name__ == "__main__":
-    with raypar.launch("dp=1", device="cpu", env={"COLOUR": "red"}) as world:
+    with raypar.launch("dp=1", env={"COLOUR": "red"}) as world:
         assert world.run(lambda: (os.environ["HF_TOKEN"], os.environ["COLOUR"])) == [("secret", "red")]
         assert world.run(squares, "fork") == world.run(squares, "spawn") == [[0, 1, 4]]
         logger = world.spawn(Logger)

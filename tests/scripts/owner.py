@@ -10,7 +10,7 @@ from tests.helpers import coordinator_pid, eventually
 
 name, mode = sys.argv[1:]
 options = {"on_death": "replace"} if mode == "resumed" else {}
-world = raypar.launch("dp=2", device="cpu", name=name, detached=mode == "detached", **options)
+world = raypar.launch("dp=2", name=name, detached=mode == "detached", **options)
 if mode == "resumed":  # The world goes on with a second coordinator, which has the first one's record.
     os.kill(coordinator_pid(world), signal.SIGKILL)
     eventually(lambda: world.events)

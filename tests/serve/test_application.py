@@ -203,7 +203,7 @@ def test_new_weights_arrive_between_steps_and_outlive_a_death(client, tokenizer)
         return answer.system_fingerprint, pytest.approx(answer.choices[0].logprobs.token_logprobs, abs=1e-4)
 
     ids = tokenizer("It was a dark and stormy night, and the rain fell in torrents, except").input_ids
-    with raypar.launch("pp=2", device="cpu") as world:
+    with raypar.launch("pp=2") as world:
         trainer, untrained = world.spawn(_Trainer), world.spawn(_Trainer)
         base = trainer.answer(ids)[0]
         assert served() == ("base", base)

@@ -1,35 +1,42 @@
-"""A strict model of NCCL and CUDA streams, on CPU tensors in real processes. It is never a GPU run.
+"""A simulated `cuda` device and its NCCL, on a machine with no GPU. It is never a GPU run.
 
-raypar's own `comm/cuda` code runs unchanged on top of it. What is replaced is what lies below that:
+Tensors are on `cuda:N` and have real values, which the CPU's kernels compute. torch's Python and raypar run unchanged.
+What is replaced is what lies below them:
 
-- `cuda`: streams, events and graphs;
+- `native/`: memory, streams, generators and kernels, in torch's own slots for CUDA. `build` compiles it on demand;
+- `cuda`: the native half of `torch.cuda`, and graphs;
+- `kernels`: the operations that only a GPU has, such as fused attention;
 - `nccl`: communicators;
 - `torch_nccl` and `cupy_nccl`: the two bindings.
 
 Each rule cites its source. Paths are in NCCL 2.30 or torch 2.13. Where the real thing *may* block or leave garbage,
-the model always does.
+the model always does. It has neither a GPU's speed nor its rounding, and no Triton, cuDNN recurrent layers or sharing
+of tensors between processes.
+
+`python -m tests.standin COMMAND...` runs any program on it.
 """
 
+import json
 import os
 from pathlib import Path
 
 HERE = Path(__file__).parent
+GPUS = 32  # Enough for several worlds at once.
 
 
-def environment():
-    """The variables under which every rank that starts uses the stand-in."""
+def environment(gpus=GPUS):
+    """The variables under which a Python process, and any Ray that it starts, finds this many GPUs."""
+    from tests.standin import build
+
     paths = [str(HERE / "site"), str(HERE.parent.parent), os.environ.get("PYTHONPATH")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "STANDIN_LIBRARY": str(build.library()),
+        "STANDIN_GPUS": str(gpus),
+        "RAY_OVERRIDE_RESOURCES": json.dumps({"GPU": gpus}),
+    }
 
 
-def install():
-    from raypar import sources
-    from raypar.comm import groups
-    from tests.standin import cuda, cupy_nccl, torch_nccl
-
-    groups.backend_for = lambda device_type: "nccl"
-    for layer in (cuda, torch_nccl, cupy_nccl):
-        layer.install()
-    # A signal cannot interrupt native code, which this stands for.
-    sources._prefixes().insert(0, (str(HERE), sources.Origin.COMM))
-    sources.origin_of.cache_clear()
+def is_installed():
+    """Whether this process was started under `environment()`."""
+    return "STANDIN_LIBRARY" in os.environ

@@ -1,281 +1,179 @@
-"""CUDA's streams, events and graphs. A stream is a thread, and a kernel is a function that it runs."""
+"""What `torch.cuda` finds in `torch._C` where there is a GPU. It is put there before `torch.cuda` is imported."""
 
-import collections
-import contextlib
-import itertools
 import os
 import threading
 import time
-import traceback
+import types
 import weakref
 
+import standin_native as native
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-changed = threading.Condition()  # Guards all of the model's state.
-streams = weakref.WeakValueDictionary()
+CUDA = 1  # Among torch's types of device.
+PROPERTIES = types.SimpleNamespace(
+    name="Simulated device",
+    major=9,
+    minor=0,
+    total_memory=int(os.environ.get("STANDIN_GPU_BYTES", 8 << 30)),
+    multi_processor_count=132,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
+)
 graphs = weakref.WeakSet()
-sticky = []  # The error after which every call fails. (CUDA Runtime API, cudaErrorAssert.)
-in_use = collections.Counter()  # The storages that queued kernels will read or write.
 capturing = []  # The graph that is being captured, if any, and its thread.
-_local = threading.local()
-_handles = itertools.count()
-_aten = torch.ops.aten
-_QUEUEABLE = {_aten.add_, _aten.sub_, _aten.mul_, _aten.div_, _aten.addcmul_, _aten.addcdiv_, _aten.lerp_}
+_thread = threading.local()
 
 
-def wait_until(ready):
-    with changed:
-        changed.wait_for(ready)
+class Stream(torch._C.Stream):
+    def __new__(cls, priority=0, **place):
+        if not place:
+            torch.cuda.init()
+            place = {"stream_id": native.new_stream(priority), "device_index": native.current_device()}
+        return super().__new__(cls, **{**place, "device_type": CUDA})
+
+    @property
+    def cuda_stream(self):
+        return self.stream_id
 
 
-class Stream:
-    """Launches return at once, and kernels run in their order. (CUDA Programming Guide, "Streams".)"""
+class Event(torch._C.Event):
+    cuda_event = 0
 
-    def __init__(self, device=None, priority=0):
-        self.device, self.cuda_stream = torch.device("cpu"), next(_handles)
-        self.launched = self.finished = 0
-        self._queue = collections.deque()
-        self.timed = collections.deque()  # Events that are yet to be reached: their places, and lists for their times.
-        streams[self.cuda_stream] = self
-
-    def launch(self, kernel, tensors=()):
-        storages = [_storage(each) for each in tensors]
-        with changed:
-            in_use.update(storages)
-            self._queue.append((kernel, storages, list(tensors)))
-            self.launched += 1
-            if len(self._queue) == 1:
-                threading.Thread(target=self._run, daemon=True).start()
-
-    def query(self):
-        _raise_sticky()
-        return self.finished == self.launched
-
-    def synchronize(self):
-        self.record_event().synchronize()
-
-    def record_event(self):
-        event = Event()
-        event.record(self)
-        return event
-
-    def _run(self):
-        while True:
-            try:
-                with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
-                    self._queue[0][0]()
-            except BaseException:
-                traceback.print_exc()
-                os._exit(70)  # A fault of the model must not pass for one of raypar's.
-            with changed:
-                for storage in self._queue.popleft()[1]:
-                    in_use[storage] -= 1
-                    if not in_use[storage]:
-                        del in_use[storage]
-                self.finished += 1
-                while self.timed and self.timed[0][0] <= self.finished:
-                    self.timed.popleft()[1][0] = time.monotonic()
-                changed.notify_all()
-                if not self._queue:
-                    return
-
-
-class Event:
-    _place = None
-
-    def __init__(self, enable_timing=False):
-        self._is_timed = enable_timing
-
-    def record(self, stream=None):
-        stream = stream or current_stream()
-        with changed:
-            self._place = stream, stream.launched
-            self._time = [time.monotonic()]
-            if not _is_past(self._place):
-                stream.timed.append((stream.launched, self._time))
-
-    def elapsed_time(self, end):
-        # Both must have been recorded with timing, and have ended. (CUDA Runtime API, cudaEventElapsedTime.)
-        if not (self._is_timed and end._is_timed and self.query() and end.query()):
-            raise RuntimeError("CUDA error: invalid resource handle, or device not ready")
-        return 1000 * (end._time[0] - self._time[0])
+    def __new__(cls, enable_timing=False, **_):
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
     def query(self):
         # Any thread's query spoils a capture, unless that thread is in relaxed mode.
         # (CUDA Runtime API, cudaThreadExchangeStreamCaptureMode.)
-        if capturing and not getattr(_local, "relaxed", False):
-            capturing[0].spoiled = True
+        if capturing and not getattr(_thread, "is_relaxed", False):
+            capturing[0].is_spoiled = True
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        _raise_sticky()
-        return _is_past(self._place)
+        return super().query()
 
-    def wait(self, stream=None):
-        if not _is_past(place := self._place):
-            (stream or current_stream()).launch(lambda: wait_until(lambda: _is_past(place)))
-
-    def synchronize(self):
-        place = self._place
-        wait_until(lambda: _is_past(place))
-        _raise_sticky()
+    def elapsed_time(self, end):
+        return native.elapsed_time(self, end)  # torch's own takes no subclass.
 
 
 class Graph:
     """Holds only NCCL's kernels. Other operations run as they are captured, and not when it is replayed."""
 
-    def __init__(self):
-        self.launches, self.spoiled = [], False  # Pairs of a communicator and a function.
-        graphs.add(self)
+    def __new__(cls, keep_graph=False):
+        graph = super().__new__(cls)
+        graph.launches = []  # Pairs of a communicator and a function.
+        graph.is_spoiled = False
+        graphs.add(graph)
+        return graph
 
-    def capture_begin(self):
+    def capture_begin(self, **_):
         capturing[:] = self, threading.get_ident()
 
     def capture_end(self):
         capturing.clear()
-        if self.spoiled:
+        if self.is_spoiled:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
     def replay(self):
         for _, launch in self.launches:
-            launch(current_stream())
+            launch(torch.cuda.current_stream())
 
     def reset(self):
-        with changed:
-            self.launches = []
-            changed.notify_all()
-
-
-class CUDAGraph(Graph):
-    """As in torch, a subclass of the native one."""
-
-
-class StreamOrder(TorchDispatchMode):
-    """Makes torch's operations follow the current stream, where that matters: on tensors that queued kernels use.
-
-    Simple arithmetic in place is queued. For anything else the host waits, and then computes. An operation on a tensor
-    that only *another* stream is writing does not wait, and reads what happens to be there.
-    """
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False  # Else the first operation imports torch.compile, which takes seconds.
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(hasattr(each, "__tensor_flatten__") for each in types):
-            return NotImplemented  # DTensor and the like come back with their plain tensors.
-        kwargs = kwargs or {}
-        if func is _aten._assert_async.default:
-            return current_stream().launch(lambda: args[0] or sticky.append("device-side assert triggered"), args)
-        if in_use and not func.is_view:
-            tensors = list(_tensors((*args, *kwargs.values())))
-            if any(_storage(each) in in_use for each in tensors):
-                if func.overloadpacket in _QUEUEABLE:
-                    current_stream().launch(lambda: func(*args, **kwargs), tensors)
-                    return args[0]
-                current_stream().synchronize()
-        return func(*args, **kwargs)
-
-
-def current_stream(device=None):
-    return getattr(_local, "stream", _default)
-
-
-def set_stream(stream):
-    _local.stream = stream
-
-
-@contextlib.contextmanager
-def on_stream(stream):
-    before = current_stream()
-    set_stream(stream)
-    try:
-        yield
-    finally:
-        set_stream(before)
-
-
-@contextlib.contextmanager
-def capture(graph):
-    synchronize()
-    graph.capture_begin()
-    try:
-        yield
-    finally:
-        graph.capture_end()
+        self.launches = []
 
 
 def is_capturing():
     return bool(capturing) and capturing[1] == threading.get_ident()
 
 
-def synchronize(device=None):
-    for stream in list(streams.values()):
-        stream.synchronize()
-
-
-def future_after(stream, outputs):
-    """A future for CPU tensors cannot order streams when it is waited for, so that is done now."""
-    stream.record_event().wait()
-    future = torch.futures.Future()
-    future.set_result(list(outputs))
-    return future
+def stream_of(handle):
+    return torch.cuda.Stream(stream_id=handle, device_index=native.current_device())
 
 
 def install():
+    vars(torch._C).update(
+        _has_cuda=True,
+        _cudart=types.SimpleNamespace(cudaMemGetInfo=_free_and_total),
+        _cuda_init=_initialize,
+        _cuda_isInBadFork=native.is_bad_fork,
+        _cuda_getArchFlags=lambda: None,
+        _cuda_getDeviceCount=native.device_count,
+        _cuda_getDevice=native.current_device,
+        _cuda_setDevice=_exchange_device,
+        _cuda_exchangeDevice=_exchange_device,
+        _cuda_maybeExchangeDevice=_exchange_device,
+        _CudaStreamBase=Stream,
+        _CudaEventBase=Event,
+        _cuda_getCurrentRawStream=native.current_stream,
+        _cuda_getCurrentStream=lambda device: (native.current_stream(device), device, CUDA),
+        _cuda_getDefaultStream=lambda device: (0, device, CUDA),
+        _cuda_setStream=lambda stream_id, device_index, device_type: native.set_stream(device_index, stream_id),
+        _cuda_synchronize=native.synchronize,
+        _cuda_set_sync_debug_mode=native.set_sync_debug_mode,
+        _cuda_sleep=lambda cycles: native.launch(torch.cuda.current_stream(), lambda: time.sleep(cycles / 2e9), []),
+        _CUDAGraph=Graph,
+        _graph_pool_handle=lambda: (0, 0),
+        _cuda_isCurrentStreamCapturing=is_capturing,
+        _cuda_memoryStats=_memory_stats,
+        _cuda_resetPeakMemoryStats=lambda device: native.device_bytes(device).reset_peak(),
+        _cuda_setMemoryFraction=lambda share, device: native.set_capacity(int(share * PROPERTIES.total_memory)),
+        _cuda_emptyCache=lambda: None,
+        _cuda_hostMemoryStats=lambda: {"allocated_bytes": _current_and_peak(native.pinned_bytes)},
+        _host_emptyCache=native.empty_pinned_cache,
+        _nccl_version=lambda: 2 << 32 | 30 << 16,
+        _nccl_version_suffix=lambda: b"",
+    )
+    native.set_capacity(PROPERTIES.total_memory)
+    _admit_storages(torch.UntypedStorage)
+
+
+def admit_raypar():
+    from raypar import sources
     from raypar.comm.cuda import runtime
 
-    vars(torch.cuda).update(
-        Stream=Stream,
-        Event=Event,
-        CUDAGraph=CUDAGraph,
-        graph=capture,
-        current_stream=current_stream,
-        set_stream=set_stream,
-        stream=on_stream,
-        synchronize=synchronize,
-        _sleep=lambda cycles: current_stream().launch(lambda: time.sleep(cycles / 2e9)),
-        is_current_stream_capturing=is_capturing,
-    )
-    torch._C._cuda_getCurrentRawStream = lambda index: current_stream().cuda_stream
-    runtime.allow_polling_during_capture = lambda: setattr(_local, "relaxed", True)
-    runtime.future_after = future_after
-    for name in ("tolist", "numpy"):  # These read memory without an operation.
-        setattr(torch.Tensor, name, _after_stream(getattr(torch.Tensor, name)))
-    StreamOrder().__enter__()
+    runtime.allow_polling_during_capture = lambda: setattr(_thread, "is_relaxed", True)  # It calls CUDA's driver.
+    # A signal cannot interrupt native code, which this package stands for.
+    sources._prefixes().insert(0, (os.path.dirname(__file__), sources.Origin.COMM))
+    sources.origin_of.cache_clear()
 
 
-def _after_stream(read):
-    def wrapper(tensor, *args, **kwargs):
-        if in_use and type(tensor) is torch.Tensor and _storage(tensor) in in_use:
-            current_stream().synchronize()
-        return read(tensor, *args, **kwargs)
-
-    return wrapper
-
-
-def _raise_sticky():
-    if sticky:
-        raise RuntimeError(f"CUDA error: {sticky[0]}")
+def _initialize():
+    if not native.device_count():
+        raise RuntimeError("No CUDA GPUs are available")
+    native.initialize()
+    torch.cuda.default_generators = tuple(map(native.default_generator, range(native.device_count())))
+    torch.cuda._get_device_properties = lambda device: PROPERTIES
 
 
-def _is_past(place):
-    return place is None or place[0].finished >= place[1]
+def _exchange_device(device):
+    if device >= 0:
+        torch.cuda.init()
+    return native.exchange_device(device)
 
 
-def _tensors(values):
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _tensors(value)
-        elif type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
-            yield value
+def _free_and_total(device):
+    """Other processes on the device are not counted."""
+    return PROPERTIES.total_memory - native.device_bytes(device).now, PROPERTIES.total_memory
 
 
-def _storage(tensor):
-    return torch._C._storage_id(tensor)
+def _memory_stats(device):
+    kinds = "allocated_bytes", "reserved_bytes", "active_bytes"
+    return {kind: {"all": _current_and_peak(native.device_bytes(device))} for kind in kinds}
 
 
-_default = Stream()
+def _current_and_peak(gauge):
+    return {"current": gauge.now, "peak": gauge.peak}
+
+
+def _admit_storages(kind):
+    """torch's own code for these two is compiled only with CUDA."""
+    create, resize = kind.__new__, kind.resize_
+
+    def new(cls, *size, **options):
+        if torch.device(options.get("device") or "cpu").type != "cuda":
+            return create(cls, *size, **options)
+        return torch.empty(size or 0, dtype=torch.uint8, **options).untyped_storage()
+
+    def resize_(storage, size):
+        native.resize_storage(storage, size) if storage.is_cuda else resize(storage, size)
+        return storage
+
+    kind.__new__, kind.resize_ = staticmethod(new), resize_

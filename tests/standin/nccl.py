@@ -12,6 +12,7 @@ import time
 import uuid
 from multiprocessing.connection import Client, Listener
 
+import standin_native as native
 import torch
 
 from tests.standin import cuda
@@ -19,6 +20,7 @@ from tests.standin import cuda
 GARBAGE = b"\xff"  # NaN as a float, -1 as an integer.
 COMBINE = {"sum": torch.add, "avg": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
 made = []  # The size of every communicator that this process has made.
+_changed = threading.Condition()  # Guards all of the model's state.
 _kernels = collections.Counter()  # How many are queued or running, by communicator.
 
 
@@ -28,18 +30,24 @@ class NcclError(RuntimeError):
 
 class _Thread(threading.local):
     def __init__(self):
-        self.depth, self.calls, self.tensors = 0, [], []
+        self.depth, self.calls, self.blocks = 0, [], []
 
 
 _thread = _Thread()
 
 
-def address(tensor):
-    """The next kernel holds the tensor. On a GPU, torch's allocator does as much for work on the same stream."""
-    if not tensor.is_contiguous():
-        raise ValueError("Tensors must be contiguous")
-    _thread.tensors.append(tensor)
-    return tensor.data_ptr()
+def _wait_until(ready):
+    with _changed:
+        _changed.wait_for(ready)
+
+
+def _on_host(address, size):
+    """Where the device's memory really is. The next kernel counts as using it."""
+    if size:
+        block = native.block_at(address)
+        assert block is not None, "NCCL was given an address that is not in the device's memory"
+        _thread.blocks.append(block)
+    return address & ~native.DEVICE_BIT
 
 
 def unique_id():
@@ -54,9 +62,9 @@ def group_start():
 def group_end():
     _thread.depth -= 1
     if not _thread.depth:
-        calls, tensors, _thread.calls, _thread.tensors = _thread.calls, _thread.tensors, [], []
+        calls, blocks, _thread.calls, _thread.blocks = _thread.calls, _thread.blocks, [], []
         for (communicator, stream), own in itertools.groupby(calls, lambda call: call[:2]):
-            communicator._enqueue([call[2:] for call in own], stream, tensors)
+            communicator._enqueue([call[2:] for call in own], stream, blocks)
 
 
 @contextlib.contextmanager
@@ -86,30 +94,30 @@ class Communicator:
 
     def all_reduce(self, source, target, count, dtype, op, stream):
         size = count * dtype.itemsize
-        self._call(stream, "collective", source, size, target, size, lambda parts: _reduce(parts, dtype, op))
+        self._call_collective(stream, source, size, target, size, lambda parts: _reduce(parts, dtype, op))
 
     def reduce(self, source, target, count, dtype, op, root, stream):
         size = count * dtype.itemsize
         kept = size if root == self.rank else 0
-        self._call(stream, "collective", source, size, target, kept, lambda parts: _reduce(parts, dtype, op))
+        self._call_collective(stream, source, size, target, kept, lambda parts: _reduce(parts, dtype, op))
 
     def reduce_scatter(self, source, target, count, dtype, op, stream):
         size = count * dtype.itemsize
         own = slice(self.rank * size, (self.rank + 1) * size)
-        self._call(stream, "collective", source, size * self.size, target, size, lambda p: _reduce(p, dtype, op)[own])
+        self._call_collective(stream, source, size * self.size, target, size, lambda p: _reduce(p, dtype, op)[own])
 
     def broadcast(self, source, target, size, root, stream):
         source = source if root == self.rank else target
-        self._call(stream, "collective", source, size, target, size, lambda parts: parts[root])
+        self._call_collective(stream, source, size, target, size, lambda parts: parts[root])
 
     def all_gather(self, source, target, size, stream):
-        self._call(stream, "collective", source, size, target, size * self.size, b"".join)
+        self._call_collective(stream, source, size, target, size * self.size, b"".join)
 
     def send(self, source, size, peer, stream):
-        self._call(stream, "send", source, size, peer)
+        self._call(stream, "send", _on_host(source, size), size, peer)
 
     def recv(self, target, size, peer, stream):
-        self._call(stream, "recv", target, size, peer)
+        self._call(stream, "recv", _on_host(target, size), size, peer)
 
     def abort(self):
         """Releases this communicator's kernels at once, and then waits:
@@ -117,15 +125,15 @@ class Communicator:
         - for all other NCCL kernels of the process, since it frees memory (src/init.cc, commFree; nccl#1013);
         - for graphs that hold its kernels to be destroyed (src/init.cc, commDestroySync, localPersistentRefs).
         """
-        with cuda.changed:
+        with _changed:
             self.aborted = True
-            cuda.changed.notify_all()
+            _changed.notify_all()
         self.destroy()
 
     def destroy(self):
-        with cuda.changed:
+        with _changed:
             while any(_kernels.values()) or self._is_in_a_graph():
-                cuda.changed.wait(0.05)
+                _changed.wait(0.05)
             _kernels.pop(self, None)
         while self._sockets:
             connection = self._sockets.popitem()[1]
@@ -135,13 +143,16 @@ class Communicator:
     def _is_in_a_graph(self):
         return any(owner is self for graph in list(cuda.graphs) for owner, _ in graph.launches)
 
+    def _call_collective(self, stream, source, size, target, kept, combine):
+        self._call(stream, "collective", _on_host(source, size), size, _on_host(target, kept), kept, combine)
+
     def _call(self, stream, *call):
         if self.aborted:
             raise NcclError("NCCL communicator was aborted")
         with group():
             _thread.calls.append((self, stream, *call))
 
-    def _enqueue(self, calls, stream, tensors):
+    def _enqueue(self, calls, stream, blocks):
         """The first use of each connection blocks the host until the peer's. (src/transport.cc, ncclTransportP2pSetup.)"""
         needed = {"rings" if kind == "collective" else (kind, rest[2]) for kind, *rest in calls} - self._connected
         self._connected |= needed
@@ -149,7 +160,7 @@ class Communicator:
         for kind, peer in needed - {"rings"}:
             greetings.append((peer, f"will {kind}", "will recv" if kind == "send" else "will send"))
         self._greet(greetings)
-        launch = functools.partial(self._launch, calls, tensors)
+        launch = functools.partial(self._launch, calls, blocks)
         if cuda.is_capturing():
             cuda.capturing[0].launches.append((self, launch))
         else:
@@ -160,25 +171,26 @@ class Communicator:
         for peer, said, _ in greetings:
             self._post(peer, said, b"")
         for peer, _, expected in greetings:
-            cuda.wait_until(lambda key=(peer, expected): self._inbox[key] and not self.aborted)
+            _wait_until(lambda key=(peer, expected): self._inbox[key] and not self.aborted)
             self._inbox[peer, expected].popleft()
 
-    def _launch(self, calls, tensors, stream):
+    def _launch(self, calls, blocks, stream):
         def kernel():
             # A communicator's kernels run in order, whatever their streams. (src/enqueue.cc, ncclLaunchPrepare.)
-            cuda.wait_until(lambda: self._ended == turn)
+            _wait_until(lambda: self._ended == turn)
             for kind, *rest in calls:
                 if kind == "collective":
                     self._collective(*rest)
             self._messages([call for call in calls if call[0] != "collective"])
-            with cuda.changed:
+            with _changed:
                 self._ended += 1
                 _kernels[self] -= 1
+                _changed.notify_all()
 
-        with cuda.changed:
+        with _changed:
             turn, self._issued = self._issued, self._issued + 1
             _kernels[self] += 1
-            stream.launch(kernel, tensors)
+            native.launch(stream, kernel, blocks)
 
     def _collective(self, source, size, target, kept, combine):
         """An aborted kernel stops waiting but goes on with its steps, so it also *sends* garbage to its peers.
@@ -188,7 +200,7 @@ class Communicator:
         own = GARBAGE * size if self.aborted else ctypes.string_at(source, size)
         for peer in self._others:
             self._post(peer, "part", own)
-        cuda.wait_until(lambda: self.aborted or all(self._inbox[peer, "part"] for peer in self._others))
+        _wait_until(lambda: self.aborted or all(self._inbox[peer, "part"] for peer in self._others))
         result = b""
         if not self.aborted and size:
             parts = [own if peer == self.rank else self._inbox[peer, "part"][0] for peer in range(self.size)]
@@ -210,8 +222,8 @@ class Communicator:
             return next((call for call in calls if self._inbox[call[3], "room" if call[0] == "send" else "data"]), None)
 
         while calls:
-            cuda.wait_until(lambda: self.aborted or ready())
-            with cuda.changed:
+            _wait_until(lambda: self.aborted or ready())
+            with _changed:
                 aborted = self.aborted
                 call = calls[0] if aborted else ready()
             calls.remove(call)
@@ -237,9 +249,9 @@ class Communicator:
                 self._deliver(peer, *connection.recv())
 
     def _deliver(self, peer, topic, data):
-        with cuda.changed:
+        with _changed:
             self._inbox[peer, topic].append(data)
-            cuda.changed.notify_all()
+            _changed.notify_all()
 
 
 def _connect_all(name, size, rank):

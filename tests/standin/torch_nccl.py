@@ -3,144 +3,139 @@
 import contextlib
 import threading
 import types
-import warnings
+from datetime import timedelta
 
+import standin_native as native
 import torch
-import torch.distributed as dist
 
-from tests.standin import cuda, nccl
-from tests.standin.nccl import address
+from tests.standin import nccl
 
 
-class Work(dist.Work):
-    """`wait` orders the streams, and does not block the host. An aborted kernel ends like any other. (WorkNCCL.)"""
-
-    def __init__(self, stream, outputs=()):
-        super().__init__()
-        self._stream, self._event, self._outputs = stream, stream.record_event(), outputs
-
-    def wait(self, timeout=None):
-        self._event.wait()
-        return True
-
-    def is_completed(self):
-        return self._event.query()
-
-    def get_future(self):
-        return cuda.future_after(self._stream, self._outputs)
+class Options:
+    def __init__(self, is_high_priority_stream=False):
+        self.config = types.SimpleNamespace()
+        self.is_high_priority_stream = is_high_priority_stream
+        self._timeout = timedelta(minutes=10)
 
 
-class ProcessGroupNCCL:
-    supports_coalescing = True
+class Launch:
+    """One operation on its way to a stream."""
 
-    class Options:
-        def __init__(self):
-            self.config, self.is_high_priority_stream = types.SimpleNamespace(), False
+    def __init__(self, communicator, stream, outputs):
+        self.communicator = communicator
+        self.stream = stream
+        self.work = stream, list(outputs)  # What `native/backend.h` makes torch's handle of.
 
-    def __init__(self, store, rank, size, options):
-        self._store, self._rank, self._size = store, rank, size
+    def address(self, tensor):
+        if not tensor.is_cuda or not tensor.is_contiguous():
+            raise ValueError("Tensors must be CUDA and contiguous")
+        if self.stream != torch.cuda.current_stream():
+            tensor.record_stream(self.stream)  # torch keeps what runs on a stream of its own alive.
+        return tensor.data_ptr()
+
+
+class Logic:
+    """`native/backend.h` calls these methods."""
+
+    def __init__(self, store, rank, size, options=None):
+        self.rank, self.size, self.options = rank, size, options or Options()
+        self._store = store
         self._routes = {}  # A communicator and its stream, by ranks.
         self._connecting = threading.Lock()
-        self._eager = self._aborted = False
+        self._is_eager = self._is_aborted = False
         self._batch = None
 
-    def name(self):
-        return "nccl"
-
-    def eager_connect_single_device(self, device):
+    def connect(self):
         self._route()
-        self._eager = True
+        self._is_eager = True
 
-    def allreduce(self, tensors, opts):
-        with self._collective(opts, tensors) as (communicator, stream, result):
-            for each in tensors:
-                communicator.all_reduce(address(each), address(each), each.numel(), *_how(each, opts), stream)
-        return result.work
+    def all_reduce(self, tensors, opts):
+        with self._collective(opts, tensors) as on:
+            for tensor in tensors:
+                at = on.address(tensor)
+                on.communicator.all_reduce(at, at, tensor.numel(), *_how(tensor, opts), on.stream)
+        return on.work
 
-    allreduce_coalesced = allreduce
+    def reduce(self, tensor, opts):
+        with self._collective(opts, [tensor]) as on:
+            at = on.address(tensor)
+            on.communicator.reduce(at, at, tensor.numel(), *_how(tensor, opts), opts.rootRank, on.stream)
+        return on.work
 
-    def reduce(self, tensors, opts):
-        with self._collective(opts, tensors) as (communicator, stream, result):
-            at = address(tensors[0])
-            communicator.reduce(at, at, tensors[0].numel(), *_how(tensors[0], opts), opts.rootRank, stream)
-        return result.work
+    def broadcast(self, tensor, opts):
+        with self._collective(opts, [tensor]) as on:
+            on.communicator.broadcast(on.address(tensor), on.address(tensor), tensor.nbytes, opts.rootRank, on.stream)
+        return on.work
 
-    def broadcast(self, tensors, opts):
-        with self._collective(opts, tensors) as (communicator, stream, result):
-            communicator.broadcast(address(tensors[0]), address(tensors[0]), tensors[0].nbytes, opts.rootRank, stream)
-        return result.work
+    def all_gather(self, outputs, input, opts):
+        with self._collective(opts, outputs) as on:
+            for root, output in enumerate(outputs):
+                on.communicator.broadcast(on.address(input), on.address(output), output.nbytes, root, on.stream)
+        return on.work
 
-    def allgather(self, outputs, inputs, opts):
-        with self._collective(opts, outputs[0]) as (communicator, stream, result):
-            for root, each in enumerate(outputs[0]):
-                communicator.broadcast(address(inputs[0]), address(each), each.nbytes, root, stream)
-        return result.work
-
-    def _allgather_base(self, output, input, opts):
-        return self.allgather_into_tensor_coalesced([output], [input], opts)
-
-    def allgather_into_tensor_coalesced(self, outputs, inputs, opts):
-        with self._collective(opts, outputs) as (communicator, stream, result):
+    def all_gather_into_tensors(self, outputs, inputs, opts):
+        with self._collective(opts, outputs) as on:
             for output, input in zip(outputs, inputs, strict=True):
-                communicator.all_gather(address(input), address(output), input.nbytes, stream)
-        return result.work
+                if output.dtype != input.dtype or output.numel() != self.size * input.numel():
+                    raise ValueError("output tensor size must be equal to world_size times input tensor size")
+                on.communicator.all_gather(on.address(input), on.address(output), input.nbytes, on.stream)
+        return on.work
 
-    def reduce_scatter(self, outputs, inputs, opts):
-        with self._collective(opts, outputs) as (communicator, stream, result):
-            for root, each in enumerate(inputs[0]):
-                communicator.reduce(address(each), address(outputs[0]), each.numel(), *_how(each, opts), root, stream)
-        return result.work
+    def reduce_scatter(self, output, inputs, opts):
+        with self._collective(opts, [output]) as on:
+            for root, input in enumerate(inputs):
+                places = on.address(input), on.address(output)
+                on.communicator.reduce(*places, input.numel(), *_how(input, opts), root, on.stream)
+        return on.work
 
-    def _reduce_scatter_base(self, output, input, opts):
-        return self.reduce_scatter_tensor_coalesced([output], [input], opts)
-
-    def reduce_scatter_tensor_coalesced(self, outputs, inputs, opts):
-        with self._collective(opts, outputs) as (communicator, stream, result):
+    def reduce_scatter_tensors(self, outputs, inputs, opts):
+        with self._collective(opts, outputs) as on:
             for output, input in zip(outputs, inputs, strict=True):
-                communicator.reduce_scatter(address(input), address(output), output.numel(), *_how(input, opts), stream)
-        return result.work
+                places = on.address(input), on.address(output)
+                on.communicator.reduce_scatter(*places, output.numel(), *_how(input, opts), on.stream)
+        return on.work
 
     # These are sends and receives in one group. (torch/csrc/cuda/nccl.cpp.)
 
-    def gather(self, outputs, inputs, opts):
-        return self._exchange(opts, enumerate(outputs[0] if outputs else ()), [(opts.rootRank, inputs[0])])
+    def gather(self, outputs, input, opts):
+        return self._exchange(opts, dict(enumerate(outputs)), {opts.rootRank: input})
 
-    def scatter(self, outputs, inputs, opts):
-        return self._exchange(opts, [(opts.rootRank, outputs[0])], enumerate(inputs[0] if inputs else ()))
+    def scatter(self, output, inputs, opts):
+        return self._exchange(opts, {opts.rootRank: output}, dict(enumerate(inputs)))
 
-    def alltoall(self, outputs, inputs, opts):
-        return self._exchange(opts, enumerate(outputs), enumerate(inputs))
+    def all_to_all(self, outputs, inputs, opts):
+        return self._exchange(opts, dict(enumerate(outputs)), dict(enumerate(inputs)))
 
-    def alltoall_base(self, output, input, rows_in, rows_out, opts):
+    def all_to_all_single(self, output, input, rows_in, rows_out, opts):
         def parts(tensor, rows):
-            return tensor.split(rows) if rows else tensor.tensor_split(self._size)
+            return tensor.split(rows) if rows else tensor.tensor_split(self.size)
 
-        return self.alltoall(parts(output, rows_in), parts(input, rows_out), opts)
+        work = self.all_to_all(parts(output, rows_in), parts(input, rows_out), opts)
+        return work and (work[0], [output])
 
     def barrier(self, opts):
-        """It waits for the stream, and so returns as usual after an abort. (WorkNCCL::wait, isBarrierOp_.)"""
-        self.allreduce([torch.zeros(1)], dist.AllreduceOptions()).wait()
-        cuda.current_stream().synchronize()
+        """Its handle waits for the stream, and so returns as usual after an abort. (WorkNCCL::wait, isBarrierOp_.)"""
+        return self.all_reduce([torch.zeros(1, device="cuda")], torch.distributed.AllreduceOptions())
 
-    def send(self, tensors, peer, tag):
-        return self._message("send", tensors[0], peer)
+    def send(self, tensor, peer):
+        return self._message("send", tensor, peer)
 
-    def recv(self, tensors, peer, tag):
-        return self._message("recv", tensors[0], peer)
+    def recv(self, tensor, peer):
+        return self._message("recv", tensor, peer)
 
-    def _start_coalescing(self, device):
+    def start_coalescing(self):
         self._batch = []
         nccl.group_start()
 
-    def _end_coalescing(self, device):
+    def end_coalescing(self):
         streams, self._batch = self._batch, None
         nccl.group_end()
-        return Work(streams[0] if streams else cuda.current_stream())
+        return streams[0] if streams else torch.cuda.current_stream(), []
 
     def abort(self):
         """One communicator after another, and not while one connects. (abortComms; NCCLUtils.cpp, waitReady.)"""
         with self._connecting:
-            self._aborted = True
+            self._is_aborted = True
         for communicator, _ in list(self._routes.values()):
             communicator.abort()
 
@@ -150,44 +145,46 @@ class ProcessGroupNCCL:
 
     def _route(self, *pair):
         """Communicators are made at their first use. (initNCCLComm.)"""
-        if self._aborted:
-            raise dist.DistBackendError("NCCL communicator was aborted")
+        if self._is_aborted:
+            raise torch.distributed.DistBackendError("NCCL communicator was aborted")
         if pair not in self._routes:
-            ranks, key = pair or range(self._size), ":".join(map(str, pair)) or "0"
-            if self._rank == ranks[0]:
+            ranks, key = pair or range(self.size), ":".join(map(str, pair)) or "0"
+            if self.rank == ranks[0]:
                 self._store.set(key, nccl.unique_id())
             identity = self._store.get(key)
             with self._connecting:
-                self._routes[pair] = nccl.Communicator(len(ranks), identity, ranks.index(self._rank)), cuda.Stream()
+                communicator = nccl.Communicator(len(ranks), identity, ranks.index(self.rank))
+                self._routes[pair] = communicator, torch.cuda.Stream()
         return self._routes[pair]
 
     @contextlib.contextmanager
     def _collective(self, opts, outputs):
-        """A blocking one runs on the current stream, and returns no work. (collective.)"""
-        (communicator, stream), result = self._route(), types.SimpleNamespace(work=None)
+        """A blocking one runs on the current stream, and has no handle. (collective.)"""
+        communicator, stream = self._route()
+        launch = Launch(communicator, stream if opts.asyncOp else torch.cuda.current_stream(), outputs)
         if opts.asyncOp:
-            cuda.current_stream().record_event().wait(stream)
+            stream.wait_stream(torch.cuda.current_stream())
+        else:
+            launch.work = None
         with nccl.group():
-            yield communicator, stream if opts.asyncOp else cuda.current_stream(), result
-        if opts.asyncOp:
-            result.work = Work(stream, outputs)
+            yield launch
 
     def _exchange(self, opts, receives, sends):
-        with self._collective(opts, ()) as (communicator, stream, result):
-            for move, pairs in ((communicator.send, sends), (communicator.recv, receives)):
-                for peer, tensor in pairs:
-                    move(address(tensor), tensor.nbytes, peer, stream)
-        return result.work
+        with self._collective(opts, receives.values()) as on:
+            for move, tensors in ((on.communicator.send, sends), (on.communicator.recv, receives)):
+                for peer, tensor in tensors.items():
+                    move(on.address(tensor), tensor.nbytes, peer, on.stream)
+        return on.work
 
     def _message(self, way, tensor, peer):
         """In a batch it takes the whole group's communicator, and else one for the pair. (pointToPoint.)"""
-        pair = () if self._batch is not None or self._eager else sorted((peer, self._rank))
-        communicator, stream = self._route(*pair)
-        cuda.current_stream().record_event().wait(stream)
-        getattr(communicator, way)(address(tensor), tensor.nbytes, pair.index(peer) if pair else peer, stream)
+        pair = () if self._batch is not None or self._is_eager else sorted((peer, self.rank))
+        on = Launch(*self._route(*pair), [tensor])
+        on.stream.wait_stream(torch.cuda.current_stream())
+        getattr(on.communicator, way)(on.address(tensor), tensor.nbytes, pair.index(peer) if pair else peer, on.stream)
         if self._batch is None:
-            return Work(stream, [tensor])
-        self._batch.append(stream)
+            return on.work
+        self._batch.append(on.stream)
         return None
 
 
@@ -199,9 +196,10 @@ def _how(tensor, opts):
 
 
 def install():
-    from raypar.comm.cuda import torch_nccl
-
-    dist.ProcessGroupNCCL = ProcessGroupNCCL
-    warnings.filterwarnings("ignore", "Attempted to get default timeout for nccl")
-    torch.cuda.nccl.version = lambda: (2, 30, 0)
-    torch_nccl.plain_group = lambda store, backend, kind, devices: backend  # Torch's group takes only a native backend.
+    kind = native.backend_class(Logic)
+    kind.Options = Options
+    kind._group_start, kind._group_end = (staticmethod(lambda: None),) * 2  # torch puts only aborts between them.
+    kind._set_default_timeout = lambda backend, timeout: setattr(backend.options, "_timeout", timeout)
+    c10d = torch._C._distributed_c10d
+    c10d.ProcessGroupNCCL = kind
+    c10d._DEFAULT_PG_NCCL_TIMEOUT = Options()._timeout

@@ -23,7 +23,6 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 import raypar  # noqa: E402
-from tests import standin  # noqa: E402
 from tests.helpers import coordinator_pid  # noqa: E402
 from tests.state.training import STATE, Faults, Unmarked, assert_same_bits, batch_of  # noqa: E402
 
@@ -152,11 +151,9 @@ def main():
     parser.add_argument("--deaths", type=int, help="how many of the faults; by default 3%%")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--layout", default="tp=2,dp=2")
-    parser.add_argument("--stand-in", action="store_true", help="run on the model of NCCL")
     args, history = parser.parse_args(), []
     deaths = args.faults * 3 // 100 if args.deaths is None else args.deaths
-    variables = {"MALLOC_TRIM_THRESHOLD_": "131072", **(standin.environment() if args.stand_in else {})}
-    options = {"runtime_env": {"env_vars": variables}, "device": "cpu", "on_death": "replace"}
+    options = {"runtime_env": {"env_vars": {"MALLOC_TRIM_THRESHOLD_": "131072"}}, "on_death": "replace"}
     with tempfile.TemporaryDirectory() as folder, raypar.launch(args.layout, **options) as world:
         tally, steps = run(world, Faults(folder), args.faults, deaths, args.seed, lambda: history.append(usage(world)))
     print(f"{args.faults} faults in {steps} steps, with the unbroken run's losses and weights: {dict(tally)}")

@@ -31,7 +31,7 @@ from tests.state.training import Trainer, assert_same_bits, losses, unbroken
 def pair(shared):
     shared.ray()
     with raypar.launch(
-        "tp=2", device="cpu", name="healing", on_death="replace", spares=1, collective_timeout=20
+        "tp=2", name="healing", on_death="replace", spares=1, collective_timeout=20
     ) as world:
         yield world
 
@@ -77,7 +77,7 @@ def test_a_dead_rank_costs_one_call(pair, faults):
 @pytest.mark.long
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "tp=2,dp=2"])
 def test_kills_at_every_point(local_ray, faults, layout):
-    with raypar.launch(layout, device="cpu", on_death="replace", spares=1) as world:
+    with raypar.launch(layout, on_death="replace", spares=1) as world:
         last = world.layout.world_size - 1
         train_through(
             world,
@@ -226,7 +226,7 @@ def test_a_survivors_old_groups_neither_pile_up_nor_are_used(local_ray):
         fabrics = sum(type(each) is Fabric for each in gc.get_objects())
         return functional.all_reduce(torch.ones(1)).item(), fabrics
 
-    with raypar.launch("dp=2", device="cpu", on_death="replace") as world:
+    with raypar.launch("dp=2", on_death="replace") as world:
         found = []
         for deaths in (1, 2):
             world.run(work)
@@ -238,7 +238,7 @@ def test_a_survivors_old_groups_neither_pile_up_nor_are_used(local_ray):
 
 @pytest.mark.long
 def test_restart_gives_the_state_back_and_close_leaves_nothing(local_ray):
-    with raypar.launch("dp=3", device="cpu") as world:
+    with raypar.launch("dp=3") as world:
         identity = world._session.options.identity
         counter, plain = world.spawn(Counter), world.spawn(list, "a")
         for count, victim in enumerate((pids(world)[1], coordinator_pid(world)), 1):

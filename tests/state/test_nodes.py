@@ -51,7 +51,7 @@ def free_cpus():
 
 
 def test_two_nodes_die_one_after_the_other_and_a_third_is_drained(cluster, faults):
-    with raypar.launch("tp=2,pp=2", device="cpu", on_death="replace") as world:
+    with raypar.launch("tp=2,pp=2", on_death="replace") as world:
         expected, weights = unbroken(world, faults, 16)
         trainer = world.spawn(Trainer, faults)
         found = losses(trainer, range(4))
@@ -80,7 +80,7 @@ def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults):
     class Seldom(Trainer):
         pass
 
-    with raypar.launch("tp=2,dp=2", device="cpu", on_death="shrink") as world:
+    with raypar.launch("tp=2,dp=2", on_death="shrink") as world:
         trainer = world.spawn(raypar.stateful(every=100)(Seldom), faults, dropout=0.0)
         found = [trainer.step(batch_of(step))[0] for step in range(3)]
         kill_node_of(cluster, world.ranks[0])
@@ -96,7 +96,7 @@ def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults):
 
 
 def test_state_that_cannot_shrink_waits_for_room_and_is_not_lost(cluster):
-    with raypar.launch("dp=3", device="cpu", on_death="shrink") as world:
+    with raypar.launch("dp=3", on_death="shrink") as world:
         counter = world.spawn(Counter)
         counter.add(raypar.per_rank([1, 2, 3]))
         kill_node_of(cluster, world.ranks[0])
@@ -109,7 +109,7 @@ def test_state_that_cannot_shrink_waits_for_room_and_is_not_lost(cluster):
 
 @pytest.mark.parametrize("on_death", ["raise", "replace"])
 def test_a_smaller_world_frees_its_room_and_a_larger_one_must_fit(cluster, faults, on_death):
-    with raypar.launch("dp=3", device="cpu", on_death=on_death) as world:
+    with raypar.launch("dp=3", on_death=on_death) as world:
         trainer = world.spawn(Trainer, faults, dropout=0.0)
         found = [trainer.step(batch_of(0))[0]]
         with pytest.raises(raypar.PlacementError, match="no room for dp=5"):

@@ -19,7 +19,7 @@ from tests.state.training import Trainer, assert_one_processes_weights, batch_of
 @pytest.fixture(scope="module")
 def elastic(shared):
     shared.ray()
-    with raypar.launch("tp=2", device="cpu", on_death="replace") as world:
+    with raypar.launch("tp=2", on_death="replace") as world:
         yield world
 
 
@@ -100,7 +100,7 @@ def test_a_kill_in_a_resize(elastic, faults, point):
 
 @pytest.mark.long
 def test_a_world_that_does_not_heal_can_be_resized_and_restarted(local_ray, faults):
-    with raypar.launch("dp=1", device="cpu") as world:
+    with raypar.launch("dp=1") as world:
         plain = world.spawn(list, "a")
         train_under(world, faults, ["tp=2,dp=2", "dp=2"])
         with pytest.raises(raypar.RankDied, match="not marked"):

@@ -43,7 +43,7 @@ class Terminal:
 @pytest.fixture(scope="module")
 def debugged(shared):
     shared.ray()
-    with raypar.launch("dp=2", device="cpu", name="debugged", collective_timeout=3, on_death="replace") as world:
+    with raypar.launch("dp=2", name="debugged", collective_timeout=3, on_death="replace") as world:
         yield world
 
 

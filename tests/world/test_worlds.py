@@ -17,7 +17,7 @@ from tests.helpers import another_caller, assert_works, python, this_ray
 @pytest.fixture(scope="module")
 def other(shared):
     shared.ray()
-    with raypar.launch("dp=2", device="cpu", name="other", seed=3, resources={"token": 1}) as world:
+    with raypar.launch("dp=2", name="other", seed=3, resources={"token": 1}) as world:
         yield world
 
 
@@ -91,7 +91,7 @@ def test_another_job_attaches_and_shares_published_objects(other):
 def test_a_detached_world_builds_its_objects_again_after_their_job_is_gone(local_ray):
     code = """if True:
         import numpy, raypar
-        world = raypar.launch("dp=1", device="cpu", name="kept", detached=True)
+        world = raypar.launch("dp=1", name="kept", detached=True)
         world.publish("array", world.spawn(numpy.array, numpy.ones(10**6)))
     """
     assert python("-c", code, env=this_ray()).returncode == 0
@@ -122,7 +122,7 @@ def test_an_embedded_ray_needs_no_settings_to_stay_on_loopback():
     code = """if True:
         import concurrent.futures, time, psutil, raypar, torch, torch.distributed as dist
         with concurrent.futures.ThreadPoolExecutor(1) as pool:  # It outlives the thread that launched it, too.
-            world = pool.submit(raypar.launch, "dp=1", device="cpu").result()
+            world = pool.submit(raypar.launch, "dp=1").result()
         time.sleep(1)
         with world:
             world.run(lambda: dist.reduce(torch.ones(1), 0))

@@ -1,4 +1,4 @@
-"""The CPU's own suites, on the stand-in. On a shared GPU they would take too long."""
+"""The CPU's own suites, on the simulated device. On a shared GPU they would take too long."""
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from tests.coordinator.test_recovery import (  # noqa: F401
     test_training_goes_on_after_an_error_in_the_forward_or_backward_pass,
 )
 from tests.faults import FAULTS, ON_NCCL
+from tests.gpu.worlds import ones
 from tests.helpers import assert_works, beyond_the_sample
 from tests.nn.test_context_and_experts import (  # noqa: F401
     test_dispatch_drops_no_token_when_all_choose_one_expert,
@@ -60,7 +61,7 @@ def test_a_short_chaos_run(worlds, collectives, long):
 def test_sends_that_wait_for_each_other_get_a_hint(world):
     def crossed():
         peer = dist.get_rank() ^ 1
-        works = [dist.isend(torch.ones(1), peer), dist.irecv(torch.ones(1), peer)]
+        works = [dist.isend(ones(1), peer), dist.irecv(ones(1), peer)]
         return [work.wait() for work in works]
 
     with pytest.raises(raypar.CollectiveMismatch, match=r"(?s)wait for each other.*one batch_isend_irecv"):
@@ -69,7 +70,7 @@ def test_sends_that_wait_for_each_other_get_a_hint(world):
 
 def test_a_busy_device_is_no_deadlock(world):
     def sound():
-        tp, value = raypar.current().group("tp"), torch.ones(2, 1)
+        tp, value = raypar.current().group("tp"), ones((2, 1))
         dist.barrier(tp), dist.barrier()
         torch.cuda._sleep(6 * 10**9)
         if dist.get_rank() % 2:
