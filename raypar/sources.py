@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import importlib.util
+import inspect
 import os
 import sys
 import sysconfig
@@ -36,6 +37,12 @@ def origin_of(file: str) -> Origin:
         return Origin.PYTHON
     is_installed = file.startswith((os.path.join(sys.prefix, "lib"), os.path.join(sys.base_prefix, "lib")))
     return Origin.LIBRARY if is_installed else Origin.USER
+
+
+def imported_libraries() -> list[str]:
+    """The names of the loaded modules, but for the user's own. Those may read the rank or its device as they load."""
+    files = {name: inspect.getattr_static(module, "__file__", None) for name, module in list(sys.modules.items())}
+    return [name for name, file in files.items() if isinstance(file, str) and origin_of(file) is not Origin.USER]
 
 
 @functools.cache

@@ -4,7 +4,10 @@ Each is tiny and random, with norms and biases perturbed. Without names on the c
 docs/architectures.md. It fails if any is wrong, or if under 90% are right.
 """
 
+import os
+import re
 import resource
+import statistics
 import sys
 import tempfile
 import warnings
@@ -12,13 +15,16 @@ from collections import defaultdict
 
 import torch
 
-from tests import loopback
+from tests import loopback, standin
 
 LAYOUTS = ("tp=2", "tp=3", "pp=2", "dp=2,ep=2")
 # These run at tp=2. A refusal here does not count against the 90%.
 OPTIONS = {"sequence parallel": {"sequence_parallel": True}, "packed": {"is_packed": True}}
+ON_CUDA = "bfloat16 on simulated `cuda`"  # At tp=2 too.
+MOST_ERROR = 1.5  # Times that of one process in bfloat16.
 MEMORY_BYTES = 5 << 30  # For each rank.
 MOST_PARAMETERS = 30_000_000
+RANDOM = re.compile("drop|jitter|noise")  # In the names of the settings that make training random.
 SIZES = {
     "vocab_size": 67,
     "vocab_size_per_layer_input": 67,
@@ -152,7 +158,7 @@ def compare(name, folder, is_packed=False, **options):
 
     def close(actual, expected, msg=None):
         scale = float(torch.as_tensor(expected).abs().max()) if torch.as_tensor(expected).numel() else 0
-        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6 + 1e-4 * scale, msg=msg)
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6 + 1e-4 * scale, msg=msg, check_device=False)
 
     quiet()
     ids = torch.randint(3, SIZES["vocab_size"], (3, 7), generator=torch.Generator().manual_seed(0))
@@ -197,11 +203,59 @@ def generate(model, whole, ids):
             assert abs(row[token] - logprob) + abs(row.max() - logprob) < 1e-3, "generation differs"
 
 
-def outcome(world, name, folder, options):
+def compare_in_bfloat16(name, folder):
+    """On a rank, as users train: in `train()`, with no seed. Both errors are from float32, on the same rounded weights."""
+    import transformers
+
+    import raypar
+    from raypar.nn.core.inventory import inventory
+    from raypar.nn.core.ops import all_objects
+
+    def in_one_process(dtype):
+        whole = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **still)
+        whole = (whole.float() if dtype is torch.float32 else whole).to(me.device).train()
+        output = whole(input_ids=ids.to(me.device), labels=ids.to(me.device), use_cache=False)
+        output.loss.backward()
+        tensors = whole.state_dict(keep_vars=True)
+        return output.logits.detach(), {key: tensor.grad for key, tensor in tensors.items()}
+
+    def sharded(**settings):
+        with warnings.catch_warnings(action="ignore"):
+            model = raypar.nn.from_pretrained(folder, dtype=torch.bfloat16, **settings).train()
+        (pipeline := raypar.nn.pipeline(model)).step({"input_ids": ids})
+        return model, pipeline({"input_ids": ids})
+
+    quiet()
+    me = raypar.current()
+    # With so many tokens, about as many choose other experts in any rounding.
+    ids = torch.randint(3, SIZES["vocab_size"], (16, 32), generator=torch.Generator().manual_seed(0))
+    config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    still = {key: 0.0 for key, value in config.items() if RANDOM.search(key) and isinstance(value, float) and value}
+    try:
+        (exact, exact_grads), (theirs, their_grads) = map(in_one_process, (torch.float32, torch.bfloat16))
+    except Exception as error:
+        return untested(error)
+    model, ours = sharded(**still)
+    squares = torch.zeros(2, device=me.device)
+    for key, held in inventory(model).items():
+        for block in held._replace(tensor=held.tensor.grad).blocks() if exact_grads[key] is not None else ():
+            errors = torch.stack([block.data, their_grads[key][block.place]]) - exact_grads[key][block.place]
+            squares += errors.square().reshape(2, -1).sum(1)
+    ratios = float((ours - exact).norm() / (theirs - exact).norm()), float(squares[0] / squares[1]) ** 0.5
+    assert all(each <= MOST_ERROR for each in ratios), (
+        f"the logits' and the gradients' errors are {ratios} times as large"
+    )
+    if still:
+        first, second = all_objects(sharded()[1].cpu(), me.group("tp"))
+        assert first.equal(second), f"with {', '.join(still)}, the tp ranks' logits differ"
+    return f"right: {max(ratios):.2f}"
+
+
+def outcome(world, check, name, folder, options):
     import raypar
 
     try:
-        return world.submit(compare, name, folder, **options).result(300)[0]
+        return world.submit(check, name, folder, **options).result(300)[0]
     except (raypar.RayparError, TimeoutError) as error:
         if isinstance(error.__cause__, raypar.UsageError):
             return f"refused: {error.__cause__}"
@@ -215,6 +269,7 @@ def write_page(found):
 
     from tests.helpers import ROOT
 
+    ratios = [float(each[-1].split()[1]) for each in found.values() if each[-1].startswith("right")]
     by_outcome = defaultdict(list)
     for name, outcomes in found.items():
         by_outcome[tuple(each.partition(":")[0] for each in outcomes)].append(f"`{name}`")
@@ -227,29 +282,40 @@ def write_page(found):
 plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients, greedy tokens and export must
 be one process's, and `nn.compare` must find no difference.
 *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model
-that runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last two columns are
-at tp=2.
+that runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last three columns
+are at tp=2.
 
-| `model_type` | {" | ".join([*LAYOUTS, *OPTIONS])} |
-| --- |{" --- |" * (len(LAYOUTS) + len(OPTIONS))}
+The last is on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There the errors
+of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16. They are
+{statistics.median(ratios):.2f} times in the median, and {max(ratios):.2f} at most.
+Dropout and noise are off for that. With them on, the tp ranks must agree.
+
+| `model_type` | {" | ".join([*LAYOUTS, *OPTIONS, ON_CUDA])} |
+| --- |{" --- |" * (len(LAYOUTS) + len(OPTIONS) + 1)}
 {chr(10).join(rows)}
 """)
 
 
 def main(chosen):
     loopback.confine()
+    import ray
+
     import raypar
 
     found = defaultdict(list)
     with tempfile.TemporaryDirectory() as root:
         unsaved = {name: save(name, f"{root}/{name}") for name in chosen or names()}
-        for title in (*LAYOUTS, *OPTIONS):
+        for title in (*LAYOUTS, *OPTIONS, ON_CUDA):
             layout = title if title in LAYOUTS else "tp=2"
-            with raypar.launch(layout, device="cpu", collective_timeout=60) as world:
+            device, check = ("cuda", compare_in_bfloat16) if title == ON_CUDA else ("cpu", compare)
+            if title == ON_CUDA:
+                ray.shutdown()
+                os.environ.update(standin.environment())
+            with raypar.launch(layout, device=device, collective_timeout=60) as world:
                 world.run(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
                 for name, why in unsaved.items():
-                    found[name].append(why or outcome(world, name, f"{root}/{name}", OPTIONS.get(title, {})))
-                    if found[name][-1] != "right":
+                    found[name].append(why or outcome(world, check, name, f"{root}/{name}", OPTIONS.get(title, {})))
+                    if not found[name][-1].startswith("right"):
                         print(f"{name}, {title}: {found[name][-1]}", flush=True)
     right = sum(set(each[: len(LAYOUTS)]) == {"right"} for each in found.values())
     wrong = sum(any(each.startswith("WRONG") for each in outcomes) for outcomes in found.values())

@@ -1,5 +1,6 @@
 """The torch.distributed surface. Each check runs on every member of a group, and asserts the exact answer."""
 
+import importlib.util
 from datetime import timedelta
 
 import torch
@@ -374,7 +375,7 @@ def ray_collective(axes):
     on, name = On(raypar.current().group(*axes)), raypar.current().ray_group(*axes)
     assert (collective.get_rank(name), collective.get_collective_group_size(name)) == (on.me, on.size)
     views = [lambda tensor: tensor]
-    if on.device.type == "cuda":
+    if on.device.type == "cuda" and importlib.util.find_spec("cupy"):  # The simulated device has no arrays of CuPy's.
         views.append(__import__("cupy").from_dlpack)
     elif not on.is_nccl:
         views.append(lambda tensor: tensor.numpy())

@@ -8,7 +8,7 @@ from tests.tiers import long, pytest_addoption, pytest_collection_modifyitems  #
 
 loopback.confine()
 # These can be imported only on the simulated device.
-collect_ignore_glob = ["standin/[!t]*", "standin/torch_nccl.py"]
+collect_ignore_glob = ["standin/[!t]*", "standin/torch_nccl.py", "scale/[mpr]*"]
 
 
 class Shared:

@@ -8,6 +8,8 @@ FILE is plain text, or JSON lines with a chat on each, of which the assistant's 
 OUT/checkpoint is where it resumes from. OUT/model is the result, for generate.py or transformers. With --lora, which
 needs PEFT, OUT/adapter has the adapter alone.
 
+On GPUs the weights are bfloat16, and the optimizer updates float32 masters of them.
+
 A rank that dies is replaced, and the run goes on from snapshots in memory. The checkpoint is for a later run.
 """
 
@@ -28,7 +30,7 @@ from torch.nn.utils.rnn import pad_sequence
 import raypar
 from raypar import nn
 
-TOLERANCE = 1e-3
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}  # Of the losses, beside those of one process in float32.
 Batch = dict[str, torch.Tensor]
 Data = torch.Tensor | list[Chat]  # A text's tokens, or chats.
 
@@ -37,9 +39,9 @@ class Trainer:
     """One instance on every rank."""
 
     def __init__(
-        self, name: str, lr: float, microbatches: int | None, checkpoint: Path, task: str, lora: int = 0
+        self, name: str, dtype: str, lr: float, microbatches: int | None, checkpoint: Path, task: str, lora: int = 0
     ) -> None:
-        self.model = nn.from_pretrained(name, dtype=torch.float32).train()
+        self.model = nn.from_pretrained(name, dtype=dtype).train()
         self.pipeline = nn.pipeline(self.model, microbatches=microbatches)
         if lora:
             import peft
@@ -135,7 +137,10 @@ def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
     with raypar.launch(args.layout, **options) as world:
         task = f"{len(tokens):,} tokens with checksum {zlib.crc32(tokens.numpy().tobytes()):08x}"
         kind = Trainer if args.on_death == "raise" else LastingTrainer
-        trainer = world.spawn(kind, args.model, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora)
+        args.dtype = args.dtype or ("float32" if world.ranks[0].device == "cpu" else "bfloat16")
+        trainer = world.spawn(
+            kind, args.model, args.dtype, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora
+        )
         if trainer.saved_task() != task:
             raise raypar.UsageError(
                 f"{args.out} has a run on another text than {args.file}. Choose a new --out. "
@@ -143,7 +148,7 @@ def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
             )
         if (done := trainer.steps_done()) >= args.steps:
             print(f"No step is left: {args.out} has done {done}. Raise --steps to train further.")
-        print(f"Starting after step {done} on {args.layout}, pids {[each.pid for each in world.ranks]}")
+        print(f"Starting after step {done} on {args.layout} in {args.dtype}, pids {[each.pid for each in world.ranks]}")
         if args.lora and not done:
             trainer.export(args.out / "first-adapter")  # For --check, which must start from the same.
         shown = 0
@@ -189,6 +194,7 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layout", default="tp=2,pp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
+    parser.add_argument("--dtype", choices=TOLERANCES, help="by default float32 on CPUs, and bfloat16 on GPUs")
     parser.add_argument("--ranks-per-gpu", type=int, default=1, help="to try a layout on fewer GPUs, slowly")
     parser.add_argument(
         "--on-death",
@@ -230,8 +236,8 @@ def main() -> int:
         return 0
     expected = dict(enumerate(train_in_one_process(data, args), 1))
     difference = max(abs(loss - expected[step]) for step, loss in losses.items())
-    print(f"Largest difference from one process's losses: {difference:.1e} (limit {TOLERANCE:.0e})")
-    return 0 if difference < TOLERANCE else 1
+    print(f"Largest difference from one process's losses: {difference:.1e} (limit {TOLERANCES[args.dtype]:.0e})")
+    return 0 if difference < TOLERANCES[args.dtype] else 1
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ class Writer:
     """One instance on every rank."""
 
     def __init__(self, name: str, dtype: str | None) -> None:
-        self.model = raypar.nn.from_pretrained(name, dtype=dtype)
+        usual = "bfloat16" if raypar.current().device.type == "cuda" else "float32"
+        self.model = raypar.nn.from_pretrained(name, dtype=dtype or usual)
 
     @raypar.one_result
     def write(self, prompt: list[int], **options: Any) -> Iterator[int]:
@@ -33,7 +34,7 @@ def main() -> None:
     parser.add_argument("--layout", default="tp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
     parser.add_argument("--ranks-per-gpu", type=int, default=1, help="to try a layout on fewer GPUs, slowly")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="float32 on CPUs, bfloat16 on GPUs")
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--temperature", type=float, default=0.0)

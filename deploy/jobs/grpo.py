@@ -33,9 +33,10 @@ class Learner:
         transformers.logging.disable_progress_bar()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         adapter = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-        self.model = peft.get_peft_model(nn.from_pretrained(name, dtype=torch.float32), adapter)
+        dtype = torch.bfloat16 if raypar.current().device.type == "cuda" else torch.float32
+        self.model = peft.get_peft_model(nn.from_pretrained(name, dtype=dtype), adapter)  # The adapter is float32.
         self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=3e-4)
-        self.engine = nn.Engine(self.model, cache_bytes=256 << 20)
+        self.engine = nn.Engine(self.model)
 
     @raypar.one_result
     def step(self, sums: list[tuple[int, int]], seed: int) -> tuple[float, str]:
@@ -76,11 +77,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layout", default="dp=2")
+    parser.add_argument("--ranks-per-gpu", type=int, default=1, help="to try a layout on fewer GPUs, slowly")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--out", type=os.path.abspath, help="a folder for the adapter, which all nodes share")
     args = parser.parse_args()
     dice = random.Random(0)
-    with raypar.launch(args.layout, on_death="replace", seed=0) as world:
+    with raypar.launch(args.layout, ranks_per_gpu=args.ranks_per_gpu, on_death="replace", seed=0) as world:
         learner = world.spawn(Learner, args.model)
         print(f"Starting on {args.layout}, pids {[each.pid for each in world.ranks]}", flush=True)
         for step in range(1, args.steps + 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import socket
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from raypar.comm.cpu.p2p import P2P
 from raypar.comm.cuda.connections import Connections
 from raypar.comm.epoch import Epoch, Site
 from raypar.comm.records import ABORT_SECONDS, Record
+from raypar.comm.usage import Interval
 from raypar.ipc import sockets
 
 
@@ -46,6 +48,11 @@ class Fabric:
         """Block the host until the `wanted` NCCL operations have truly ended, or raise `Aborted`."""
         if self.connections.open:
             self.connections.wait(wanted)
+
+    def open_waits(self) -> list[Interval]:
+        """What the program is waiting for now, on the host or on the device."""
+        on_device = (wait for connection in list(self.connections.open) for wait in connection.open_wait())
+        return self.epoch.recorder.open_wait() or list(itertools.islice(on_device, 1))
 
     def close(self) -> None:
         self._endpoint.close()

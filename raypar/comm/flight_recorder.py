@@ -50,13 +50,16 @@ class FlightRecorder:
             self.balance = 0
             self._tallies = {}
 
-    def open(self, record: Record, depth: int = 2) -> None:
-        """The user's line is at least `depth` frames up."""
+    def open(self, record: Record) -> None:
         record.started = time.monotonic()
         record.mark = digest(record.signature)
-        record.file, record.line = _user_line(sys._getframe(depth))
-        # Threads that Python did not start, such as autograd's, work for the main thread.
-        if threading.get_ident() != self._main and not isinstance(threading.current_thread(), threading._DummyThread):
+        if threading.get_ident() == self._main:
+            record.file, record.line = _user_line(sys._getframe(1))
+        elif isinstance(threading.current_thread(), threading._DummyThread):
+            # Threads that Python did not start, such as autograd's, work for the main thread, and may have no other frames.
+            record.file, record.line = _user_line(sys._current_frames()[self._main or 0])
+        else:
+            record.file, record.line = _user_line(sys._getframe(1))
             if threading.current_thread().name == POST_MORTEM_THREAD:  # It could meet the next call's collective.
                 raise UsageError("A post-mortem cannot communicate. `all p x` shows each rank's value.")
             record.side_thread = True

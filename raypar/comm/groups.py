@@ -146,7 +146,6 @@ class Groups:
     def add_link(self, name: str, site: Site, size: int, backend: str, collectives: str) -> None:
         """Join a group of `size` ranks from two worlds, as rank `site.rank`. It replaces any link of this name."""
         assert self.fabric is not None
-        patches.admit_links()
         if name in self.links:
             old, group = self.links.pop(name)
             old.close()
@@ -247,7 +246,6 @@ def make_all_durable(fabric: Fabric) -> None:
     if backend_for(fabric.site.device.type) == "nccl":
         require_private_names("torch with NCCL")
         prepare_process()
-        patches.admit_nccl_groups()
 
 
 def _list_as(group: dist.ProcessGroup, store: dist.Store, backend: str) -> None:

@@ -32,20 +32,14 @@ def replace(name: str, function: Any) -> None:
     setattr(distributed_c10d, name, function)
 
 
-def admit_links() -> None:
-    """`get_rank(group)` goes by this process's global rank, which means nothing in a group that joins two worlds."""
-
-    def get_rank(group: Any = None) -> int:
-        if isinstance(group, DurableGroup):
-            return int(group.rank())
-        return int(original("get_rank")(group))
-
-    replace("get_rank", get_rank)
-
-
 @functools.cache
 def admit_durable_groups() -> None:
     torchs_own = dist.batch_isend_irecv
+    torchs_get_rank = dist.get_rank
+
+    def get_rank(group: Any = None) -> int:
+        # Torch's goes by this process's global rank, which means nothing in a group that joins two worlds.
+        return int(group.rank()) if isinstance(group, DurableGroup) else torchs_get_rank(group)
 
     def batch_isend_irecv(p2p_op_list: list[dist.P2POp]) -> list[dist.Work]:
         # Before 2.14 torch batches only for its own class. Later versions do not end a batch that raises.
@@ -68,7 +62,11 @@ def admit_durable_groups() -> None:
         native._register_work(out, group._allgather_base(out, input.contiguous(), native.AllgatherOptions()))
         return out
 
+    replace("get_rank", get_rank)
     replace("batch_isend_irecv", batch_isend_irecv)
+    when_imported("torch.distributed._symmetric_memory", _refuse_symmetric_memory)
+    # A durable group knows its device, though it does not tell torch, which would then split communicators.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     library = torch.library.Library("_c10d_functional", "IMPL")
     for device in ("CPU", "CUDA"):
         library.impl("all_gather_into_tensor_out", all_gather_into_tensor_out, device)
@@ -76,19 +74,6 @@ def admit_durable_groups() -> None:
     _hide_from_dynamo(DurableGroup, Finished, *Finished.__subclasses__())
     if torch.__version__ < "2.13":
         when_imported("torch._dynamo.variables.distributed", _admit_to_dynamo)
-
-
-@functools.cache
-def admit_nccl_groups() -> None:
-    from torch.distributed import _symmetric_memory
-
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise UsageError("Symmetric memory works only with torch's own groups. Launch with recover=False.")
-
-    # Its C++ reads the group's store, which a subclass in Python cannot set, and would crash.
-    _symmetric_memory.rendezvous = refuse
-    # A durable group knows its device, though it does not tell torch, which would then split communicators.
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
 def clear_mesh_caches() -> None:
@@ -109,6 +94,15 @@ def unbind_default_group() -> None:
     for _, function in inspect.getmembers(module, inspect.isfunction) if module else ():
         if defaults := function.__defaults__:
             function.__defaults__ = tuple(None if isinstance(each, DurableGroup) else each for each in defaults)
+
+
+def _refuse_symmetric_memory(module: ModuleType) -> None:
+    """Its C++ reads the group's store, which a subclass in Python cannot set, and would crash."""
+
+    def rendezvous(*args: object, **kwargs: object) -> NoReturn:
+        raise UsageError("Symmetric memory works only with torch's own groups. Launch with recover=False.")
+
+    vars(module)["rendezvous"] = rendezvous
 
 
 def _hide_from_dynamo(*classes: type) -> None:

@@ -56,7 +56,7 @@ class Router:
         record = Record(
             self.group, self._lane, op, f"{op}({details})", seconds if seconds > 0 else self.timeout, splits
         )
-        epoch.recorder.open(record, depth=3)
+        epoch.recorder.open(record)
         if profiling.is_on():
             issue = functools.partial(backend.collective, operation, record)
             work = profiling.record(self.backend, op, operation.inputs or operation.outputs, issue)

@@ -16,6 +16,12 @@ def share_bounds(rows: int, parts: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(starts))
 
 
+def share_of(rows: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and the length of one of `share_bounds`, without working out the others."""
+    base, extra = divmod(rows, parts)
+    return index * base + min(index, extra), base + (index < extra)
+
+
 def weighted_bounds(weights: Sequence[float], parts: int) -> list[tuple[int, int]]:
     """Contiguous shares whose heaviest is as light as can be. None is empty if there are rows enough.
 

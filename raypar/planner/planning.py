@@ -19,8 +19,9 @@ from raypar.extras import require_extra
 from raypar.layout.advice import divisors
 from raypar.layout.fields import whole_number
 from raypar.layout.model import Layout
+from raypar.nn.inference.cache import USABLE
 from raypar.nn.models.pretrained import floating_type, read_config
-from raypar.planner.sizing import USABLE, Row, Sizer
+from raypar.planner.sizing import Row, Sizer
 from raypar.planner.speed import NODE_DEVICES
 from raypar.planner.workload import Workload
 from raypar.wording import amount_of_bytes, text_table

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from raypar.nn.training.language import Language, objective_for
 from raypar.planner.alone import EchoGroups
+from raypar.planner.attention import GpuAttention
 from raypar.planner.dry_run import TOKENS, DryRun
 from raypar.rank.context import Rank
 
@@ -61,7 +62,9 @@ class Profiler:
         microbatch = objective.place(
             {"input_ids": torch.ones(1, TOKENS * me._geometry.cp, dtype=torch.int64, device="cpu")}
         )
-        with self._watching(groups), objective.prepared(), torch.set_grad_enabled(train), dry:
+        # The engine has an attention of its own, which a fused kernel always takes.
+        attention = GpuAttention() if train else contextlib.nullcontext()
+        with self._watching(groups), objective.prepared(), torch.set_grad_enabled(train), attention, dry:
             dry.peak = dry.live
             result = objective.forward(microbatch, None)
             self._output = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections import defaultdict
@@ -15,6 +16,7 @@ from raypar.errors import UsageError
 from raypar.layout.model import Layout
 from raypar.layout.shares import partition_layers, share_sizes
 from raypar.nn.core.inventory import Held, inventory
+from raypar.nn.inference.cache import USABLE
 from raypar.nn.inference.engine import PROMPT_TOKENS
 from raypar.nn.inference.forward import Forward
 from raypar.nn.inference.pages import PAGE_TOKENS, pages_for
@@ -30,8 +32,6 @@ from raypar.planner.dry_run import TOKENS, DryRun
 from raypar.planner.profiling import Cost, Profile, Profiler
 from raypar.planner.workload import Workload
 from raypar.rank.state import acting_as
-
-USABLE = 0.9  # Of a device's memory. The rest is for CUDA, NCCL and the gaps between tensors.
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,15 @@ class _Holding(NamedTuple):
     tied: int  # The weights that other stages have too.
 
 
+def _with_window_scaled(workload: Workload) -> Workload:
+    """A window that is shorter than the sequence takes a mask, and so another kernel. The dry run is to take them too."""
+    config = copy.deepcopy(workload.config)
+    text = config.get_text_config()
+    if workload.train and TOKENS < (getattr(text, "sliding_window", None) or 0) <= workload.tokens:
+        text.sliding_window = TOKENS // 2
+    return workload._replace(config=config)
+
+
 class Sizer:
     """For all the layouts that have one `tp`. Raises UsageError if the model cannot be sharded so."""
 
@@ -82,7 +91,7 @@ class Sizer:
         self._groups = EchoGroups()
         self._dry = DryRun()
         self._profiles: dict[int, Profile] = {}  # By cp.
-        self._model = model = workload.skeleton(experts_implementation="eager")
+        self._model = model = _with_window_scaled(workload).skeleton(experts_implementation="eager")
         if (outline := outline_of(model)) is None:
             raise UsageError(f"raypar plans for one stack of layers, which a {type(model).__name__} is not.")
         self._outline = outline

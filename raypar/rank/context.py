@@ -43,6 +43,7 @@ class Process:
     seed: int
     groups: Groups
     world_identity: str | None = None  # None without Ray.
+    gpu_share: float = 1.0  # The part of its GPU that is reserved for it.
     checks: dict[Hashable, Check] = field(default_factory=dict)
     own_seed: int = field(default_factory=torch.initial_seed)  # Torch's, before the program has chosen one.
     replay: Event = field(default_factory=Event)  # Set while earlier calls run again.

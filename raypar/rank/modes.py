@@ -6,36 +6,46 @@ from typing import NamedTuple
 
 import torch
 
+Autocast = tuple[bool, torch.dtype, bool, torch.dtype]  # Whether it is on, and its type: for CPUs, and then for GPUs.
+
 
 class Modes(NamedTuple):
     grad: bool
-    autocast: bool
-    autocast_dtype: torch.dtype
+    autocast: Autocast
     default_dtype: torch.dtype
     default_device: torch.device | None
 
 
-def read_modes(device_type: str) -> Modes:
+def read_modes() -> Modes:
     chosen = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return Modes(
         torch.is_grad_enabled(),
-        torch.is_autocast_enabled(device_type),
-        torch.get_autocast_dtype(device_type),
+        read_autocast(),
         torch.get_default_dtype(),
         chosen and chosen.device,
     )
 
 
-def restore_modes(modes: Modes, device_type: str) -> None:
+def restore_modes(modes: Modes) -> None:
     """After a call that did not end, and so may not have left its `with` blocks."""
     torch.set_grad_enabled(modes.grad)
-    torch.set_autocast_enabled(device_type, modes.autocast)
-    torch.set_autocast_dtype(device_type, modes.autocast_dtype)
+    write_autocast(modes.autocast)
     torch.set_default_dtype(modes.default_dtype)
-    if read_modes(device_type).default_device != modes.default_device:
+    if read_modes().default_device != modes.default_device:
         torch.set_default_device(modes.default_device)
-    if not modes.autocast:
+    if True not in modes.autocast:
         # While torch counts an open autocast block, it keeps its copies of weights, however they have changed.
         for _ in range(torch.autocast_increment_nesting()):
             torch.autocast_decrement_nesting()
         torch.clear_autocast_cache()
+
+
+def read_autocast() -> Autocast:
+    is_on, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    return is_on("cpu"), dtype("cpu"), is_on("cuda"), dtype("cuda")
+
+
+def write_autocast(autocast: Autocast) -> None:
+    for device_type, (is_on, dtype) in (("cpu", autocast[:2]), ("cuda", autocast[2:])):
+        torch.set_autocast_enabled(device_type, is_on)
+        torch.set_autocast_dtype(device_type, dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import random
 import sys
 import threading
@@ -13,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from raypar.comm import patches
-from raypar.comm.groups import Groups
 from raypar.errors import UsageError
+from raypar.rank.state import current
 
 
 def bind_device(kind: str, index: int) -> torch.device:
@@ -27,10 +29,12 @@ def bind_device(kind: str, index: int) -> torch.device:
             "Install a CUDA build of torch on every node, or pass device='cpu'."
         )
     device = torch.device("cuda", index)
+    pid = os.getpid()
 
     def on_new_thread(*_: Any) -> None:
         sys.setprofile(None)
-        torch.cuda.set_device(device)
+        if os.getpid() == pid:  # A forked child, such as a DataLoader's worker, may not touch CUDA.
+            torch.cuda.set_device(device)
 
     torch.cuda.set_device(device)
     threading.setprofile(on_new_thread)  # The current device is per thread, and starts as GPU 0.
@@ -48,13 +52,14 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def adopt_default_group(groups: Groups, rank: int, size: int) -> None:
+@functools.cache
+def adopt_default_group() -> None:
     """Let a torchrun script's own `init_process_group` and `destroy_process_group` work in a launched world.
 
-    The first takes over the default group. The second only hides it, since spawned objects may still hold it.
+    The first takes over the default group. The second only hides it, since spawned objects may still hold it. A module
+    that has imported them keeps them while its process moves to another world, so they hold nothing of this one.
     """
     destroy = patches.original("destroy_process_group")
-    own = {"rank": rank, "world_size": size}
 
     def init_process_group(
         backend: Any = None,
@@ -65,6 +70,8 @@ def adopt_default_group(groups: Groups, rank: int, size: int) -> None:
         *_: Any,
         **__: Any,
     ) -> None:
+        groups = current()._process.groups
+        own = {"rank": groups.world.rank(), "world_size": groups.world.size()}
         for name, value in (("rank", rank), ("world_size", world_size)):
             if value not in (-1, own[name]):
                 raise UsageError(f"init_process_group got {name}={value}, but here it is {own[name]}. Leave it out.")
@@ -74,6 +81,7 @@ def adopt_default_group(groups: Groups, rank: int, size: int) -> None:
         groups.set_default_timeout(timeout)
 
     def destroy_process_group(group: Any = None) -> None:
+        groups = current()._process.groups
         if group is None or group in (groups.world, dist.group.WORLD):
             groups.hide()
             groups.set_default_timeout(None)

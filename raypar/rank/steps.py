@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from raypar.rank.modes import Autocast, read_autocast, write_autocast
+
 
 class Steps:
     """Keeps a generator's torch modes to itself.
@@ -15,9 +17,8 @@ class Steps:
     Other calls run between its steps. Without this, a `with torch.no_grad():` around a `yield` would apply to them.
     """
 
-    def __init__(self, iterator: Iterator[Any], device_type: str) -> None:
+    def __init__(self, iterator: Iterator[Any]) -> None:
         self._iterator = iterator
-        self._device_type = device_type
         self._modes = self._read()
 
     def advance(self, end: Any) -> Any:
@@ -40,11 +41,9 @@ class Steps:
                 self._modes = self._read()
         self._write(outer)
 
-    def _read(self) -> tuple[bool, bool, bool, torch.dtype]:
-        autocast = torch.is_autocast_enabled(self._device_type), torch.get_autocast_dtype(self._device_type)
-        return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), *autocast
+    def _read(self) -> tuple[bool, bool, Autocast]:
+        return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), read_autocast()
 
-    def _write(self, modes: tuple[bool, bool, bool, torch.dtype]) -> None:
+    def _write(self, modes: tuple[bool, bool, Autocast]) -> None:
         torch.set_grad_enabled(modes[1])
-        torch.set_autocast_enabled(self._device_type, modes[2])
-        torch.set_autocast_dtype(self._device_type, modes[3])
+        write_autocast(modes[2])

@@ -57,12 +57,15 @@ class Worker:
         return self._here
 
     def prepare(self, options: Options, gpus: Sequence[str], modules: Sequence[str]) -> None:
-        """As a spare, import what the ranks have. `gpus` are theirs on this node."""
+        """As a spare, import the libraries that the ranks have. `gpus` are theirs on this node."""
         if self._capture is None:
             visible = ",".join(dict.fromkeys((*gpus, *self._here.gpu_ids)))
             self._settle_in(options, {**options.env, "CUDA_VISIBLE_DEVICES": visible})
         with without_garbage_collection():
-            for name in ("raypar.worker.control", "raypar.worker.joining", *modules):
+            from raypar.worker.joining import install_patches
+
+            install_patches(options)
+            for name in ("raypar.worker.control", *modules):
                 if name not in sys.modules:
                     with contextlib.suppress(Exception, SystemExit):  # It may work only on a rank.
                         importlib.import_module(name)

@@ -50,7 +50,6 @@ class Debugger:
         self._skip_until = CallId(0, 0)
         sys.breakpointhook = self._breakpoint  # Ray's own would listen on a port.
         os.environ["PYTHONBREAKPOINT"] = "0"  # For child processes that are spawned.
-        _redirect_set_trace()
 
     @property
     def stopped(self) -> bool:
@@ -152,7 +151,7 @@ def _new_pdb() -> RemotePdb:
 
 
 @functools.cache
-def _redirect_set_trace() -> None:
+def redirect_set_trace() -> None:
     """Make `pdb.set_trace()` the same as `breakpoint()`. By itself it would find no terminal, and end the call."""
 
     def set_trace(*args: Any, **kwargs: Any) -> None:

@@ -83,8 +83,7 @@ class Executor:
         self._failure: tuple[CallId, Failure] | None = None
         self.last_failed: CallId | None = None  # On any rank.
         self._began: tuple[CallId, Modes] | None = None  # The latest call, and what it began with.
-        self._device_type = root.device.type
-        self._first_modes = read_modes(self._device_type)
+        self._first_modes = read_modes()
         self._coordinator = coordinator
         self._group = group
         self._transactions: Transactions | None = None  # Until there is a stateful object.
@@ -128,7 +127,7 @@ class Executor:
         self._transactions = None
         self._objects = Objects()
         self._repairs.hook.remove()
-        restore_modes(self._first_modes, self._device_type)
+        restore_modes(self._first_modes)
         state.leave()
         self.groups.close()
 
@@ -140,7 +139,7 @@ class Executor:
         return Position(transactions.changed_in, keys - transactions.lacks(), links | transactions.links_tried)
 
     def open_waits(self) -> list[Interval]:
-        return [wait for each in self.groups.fabrics if not each.stale for wait in each.epoch.recorder.open_wait()]
+        return [wait for each in self.groups.fabrics if not each.stale for wait in each.open_waits()]
 
     def failure_of(self, call: CallId | None) -> Failure | None:
         failure = self._failure
@@ -172,8 +171,8 @@ class Executor:
 
     def _begin(self, call: CallId) -> None:
         if self._began is not None and self._began[0] == self.last_failed:
-            restore_modes(self._began[1], self._device_type)
-        self._began = call, read_modes(self._device_type)
+            restore_modes(self._began[1])
+        self._began = call, read_modes()
         self.groups.restore()
         if self.groups.fabric is None:
             return
@@ -206,7 +205,7 @@ class Executor:
                 steps = self._call(function, task.arguments)
                 if not isinstance(steps, Iterator):
                     raise UsageError(f"stream needs a generator, but this returned a {type(steps).__name__}.")
-                return self._objects.add(key, Steps(steps, self._device_type)).advance(_END_OF_STREAM)
+                return self._objects.add(key, Steps(steps)).advance(_END_OF_STREAM)
             case StepStream(key):
                 return self._objects.get(key).advance(_END_OF_STREAM)
             case Drop(key) if self._transactions is not None and self._transactions.holds(key):

@@ -7,6 +7,7 @@ import socket
 
 import torch
 
+from raypar.comm import patches
 from raypar.comm.cuda.cupy_check import require_cupy
 from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
@@ -17,12 +18,22 @@ from raypar.protocol.startup import Assignment, Location, Setting
 from raypar.rank import setup
 from raypar.rank.context import Process, Rank
 from raypar.rank.settling import guard_optimizers
+from raypar.worker.debugger import redirect_set_trace
+
+
+def install_patches(options: Options) -> None:
+    """Replace other libraries' functions. It must come before any import that could take one of them by its name."""
+    setup.adopt_default_group()
+    redirect_set_trace()
+    if options.recover:
+        patches.admit_durable_groups()
 
 
 def become_rank(
     options: Options, setting: Setting, own: Assignment, here: Location, store_socket: socket.socket | None
 ) -> Rank:
     """Start torch.distributed. The rank that has the `store_socket` serves the rendezvous store."""
+    install_patches(options)
     size = options.layout.world_size
     timeout = options.collective_timeout
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", own.threads)))
@@ -41,8 +52,11 @@ def become_rank(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo listens wherever the host name points.
     groups = Groups(device, timeout, fabric)
     groups.start(store, own.rank, size)
-    setup.adopt_default_group(groups, own.rank, size)
-    process = Process(own.rank, own.neighbours, own.node_rank, device, setting.seed, groups, options.identity)
+    share = options.gpus_per_rank or 1 / options.ranks_per_gpu
+    process = Process(own.rank, own.neighbours, own.node_rank, device, setting.seed, groups, options.identity, share)
     if groups.backend == "nccl":
         guard_optimizers()
+        # By default a GPU's backward pass runs on a thread of autograd's, which no signal can interrupt and no stack or
+        # debugger shows. That thread gains nothing where a process has one GPU.
+        torch.autograd.set_multithreading_enabled(False)
     return Rank(process, options.layout, own.partition)

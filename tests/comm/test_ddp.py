@@ -18,12 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 def two_models():
     torch.manual_seed(0)
     whole = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    whole.to(raypar.current().device)
     return whole, DistributedDataParallel(copy.deepcopy(whole))
 
 
 def step(model, ranks, divisor=1):
     model.zero_grad()
-    (model(torch.tensor([[1.0, rank] for rank in ranks])).sum() / divisor).backward()
+    (model(torch.tensor([[1.0, rank] for rank in ranks], device=raypar.current().device)).sum() / divisor).backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
 
 

@@ -6,7 +6,8 @@ from tests import standin
 from tests.gpu.worlds import GPUS, Worlds
 
 SECONDS = 120
-ORDER = ("failures", "collectives", "state", "models", "jobs", "simulated")  # The most telling first.
+# The most telling first.
+ORDER = ("failures", "collectives", "scripts", "state", "models", "nccl", "plan", "jobs", "simulated")
 collect_ignore = ["test_simulated.py"] if GPUS else []
 
 

@@ -1,6 +1,7 @@
 """torch.distributed's surface, on both bindings, before and after a recovery."""
 
 import gc
+import importlib
 import statistics
 import time
 import weakref
@@ -80,7 +81,7 @@ def test_what_nccl_cannot_do_is_refused_and_the_ranks_go_on(world):
         with pytest.raises(ValueError, match="cannot receive from any source"):
             dist.recv(ones())
         with pytest.raises(raypar.UsageError, match="recover=False"):
-            dist._symmetric_memory.rendezvous(ones(), dist.group.WORLD)
+            importlib.import_module("torch.distributed._symmetric_memory").rendezvous(ones(), dist.group.WORLD)
         with ThreadPoolExecutor(1) as pool:  # Any thread is on the rank's device.
             value = pool.submit(lambda: torch.ones(1, device=raypar.current().device.type)).result()
             pool.submit(dist.all_reduce, value).result()

@@ -39,12 +39,16 @@ class Worlds:
                 self._open[key].check(10)
                 return self._open[key].with_layout(layout)
             self._open.pop(key).close()
+        self._open[key] = self.launch(layout, collectives=collectives, **options)
+        assert self._open[key].run(dist.get_backend) == ["nccl"] * size
+        return self._open[key]
+
+    def launch(self, layout, ranks=None, **options):
+        """A world that the test closes itself. `ranks` are all that it will have, with its spares."""
         if GPUS:
             self.close()
         self._shared.ray()
-        self._open[key] = raypar.launch(layout, collectives=collectives, **{**options_for(size), **options})
-        assert self._open[key].run(dist.get_backend) == ["nccl"] * size
-        return self._open[key]
+        return raypar.launch(layout, **options_for(ranks or raypar.Layout.parse(layout).world_size) | options)
 
     def fresh(self, layout, collectives="torch", **options):
         """On a GPU, processes that no other fault has touched."""

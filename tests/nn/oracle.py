@@ -52,7 +52,14 @@ def tiny(name, seed=0, **changes):
 def pair(name, **changes):
     """A model in one process, on the CPU, and its copy sharded over tp."""
     whole = tiny(name, **changes)
-    return whole, raypar.nn.tensor_parallel(copy.deepcopy(whole)).to(raypar.current().device)
+    return whole, on_device(raypar.nn.tensor_parallel(copy.deepcopy(whole)))
+
+
+def on_device(value):
+    """A module, a tensor or a dict of tensors, on this rank's device."""
+    if isinstance(value, dict):
+        return {name: on_device(each) for name, each in value.items()}
+    return value.to(raypar.current().device)
 
 
 def text(rows=5, length=7, seed=1, classes=False):
@@ -87,7 +94,7 @@ def assert_same(sharded, whole, grads=False, compare=close):
         full, each = (full.grad, each._replace(tensor=each.tensor.grad)) if grads else (full.detach(), each)
         for offsets, data in each.blocks():
             place = tuple(slice(start, start + size) for start, size in zip(offsets, data.shape, strict=True))
-            compare(data, full[place], msg=lambda said, name=name: f"{name}: {said}")
+            compare(data.cpu(), full[place].cpu(), msg=lambda said, name=name: f"{name}: {said}")
 
 
 def assert_same_step(sharded, whole):

@@ -13,7 +13,7 @@ import raypar
 from raypar import nn
 from raypar.nn.models import conversion
 from tests import architectures
-from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, text
+from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, text
 
 
 @pytest.mark.parametrize("name", ["gemma2", "olmo2", "gpt_neox", "granite", "bamba"])
@@ -194,7 +194,7 @@ def test_an_encoder_decoder_trains_over_dp_and_is_not_cut_into_stages(world, nam
 
 def test_a_plan_is_checked_on_its_first_input(world):
     def run(plan, **options):
-        whole, model, ids = Own(), Own(), text()["input_ids"]
+        whole, model, ids = on_device(Own()), on_device(Own()), on_device(text()["input_ids"])
         nn.tensor_parallel(model, {f"blocks.*.{name}": style for name, style in plan.items()}, **options)
         for block in model.blocks:
             block.heads = 2

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import raypar
 from raypar import nn
 from raypar.nn.weights import manifest
-from tests.nn.oracle import assert_same, pair, tiny
+from tests.nn.oracle import assert_same, on_device, pair, tiny
 
 FORMAT_2 = Path(__file__).with_name("checkpoint-2")
 
@@ -40,15 +40,16 @@ class Run:
 
         torch.seed()
         layers = [torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), Counting(), torch.nn.Linear(4, 2)]
-        self.model = nn.tensor_parallel(torch.nn.Sequential(*layers), {})
+        self.model = on_device(nn.tensor_parallel(torch.nn.Sequential(*layers), {}))
         groups = [{"params": list(layers[0].parameters())}, {"params": list(self.model[1:].parameters()), "lr": 0.1}]
         self.optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW) if zero else torch.optim.AdamW(groups)
 
     def train(self):
         for _ in range(2):
-            noise = random.random() + np.random.rand() + torch.rand((), generator=raypar.current().generator("tp"))
+            me = raypar.current()
+            noise = random.random() + np.random.rand() + torch.rand((), generator=me.generator("tp"), device=me.device)
             self.optimizer.zero_grad()
-            self.model(torch.randn(5, 3) + noise).square().sum().backward()
+            self.model(on_device(torch.randn(5, 3)) + noise).square().sum().backward()
             nn.reduce_gradients(self.model, 5)
             self.optimizer.step()
             self.optimizer.param_groups[0]["lr"] *= np.float64(0.5)

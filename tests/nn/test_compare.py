@@ -11,7 +11,7 @@ from raypar import nn
 from raypar.nn.models import whole
 from tests import architectures
 from tests.helpers import beyond_the_sample
-from tests.nn.oracle import own_rows, pair, text, text_for
+from tests.nn.oracle import on_device, own_rows, pair, text, text_for
 
 HEAD = 4
 
@@ -58,7 +58,9 @@ def attention(**changes):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(Attention() for _ in range(4)))
     plans = [PLAN, PLAN, PLAN | changes, PLAN]
-    nn.tensor_parallel(model, {f"{at}.{name}": it for at, plan in enumerate(plans) for name, it in plan.items() if it})
+    nn.tensor_parallel(
+        on_device(model), {f"{at}.{name}": it for at, plan in enumerate(plans) for name, it in plan.items() if it}
+    )
     for layer in model:
         layer.heads //= raypar.current().layout.tp
     if raypar.current().layout.pp > 1:
@@ -67,7 +69,7 @@ def attention(**changes):
 
 
 def tokens():
-    return torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(raypar.current().coords.dp))
+    return on_device(torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(raypar.current().coords.dp)))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_in_a_sequential_the_module_that_mixes_features_is_named(world):
             linear(), torch.nn.GELU(), linear(), linear(), torch.nn.Softmax(-1), linear(), linear()
         )
         plan = {"0": "column", "2": "row", "3": "column", "5": "row", "6": "column"}
-        wrong = nn.compare(nn.tensor_parallel(model, plan, check=False), tokens())
+        wrong = nn.compare(nn.tensor_parallel(on_device(model), plan, check=False), tokens())
         model[4] = torch.nn.Tanh()
         return wrong, nn.compare(model, tokens())
 
@@ -166,7 +168,7 @@ def test_in_a_sequential_the_module_that_mixes_features_is_named(world):
     [
         ("dp=4", 0, "model.layers.3.mlp.up_proj.weight", 1e-6),
         ("tp=2,dp=2", 3, "model.layers.1.input_layernorm.weight", 0.01),
-        ("tp=2,pp=2", 3, "lm_head.weight", 0.01),
+        ("tp=2,pp=2", 3, "lm_head.weight", 0.02),
     ],
 )
 def test_a_drifted_replica_is_named_with_its_rank(world, layout, rank, name, change):

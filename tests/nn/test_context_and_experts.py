@@ -4,13 +4,13 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
-from tests.nn.oracle import assert_same, assert_same_step, close, own_rows
+from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows
 
 
 @pytest.mark.parametrize("length", [7, 2, 0])
 def test_a_sequence_comes_back_as_it_was(world, length):
     def check():
-        whole = torch.arange(2.0 * length).view(2, length).requires_grad_()
+        whole = on_device(torch.arange(2.0 * length).view(2, length)).requires_grad_()
         share = nn.split_sequence(whole)
         back = nn.gather_sequence(share)
         assert torch.equal(back, whole)
@@ -39,12 +39,12 @@ class Attention(torch.nn.Module):
 )
 def test_ulysses_attention_matches_one_process(world, layout, rows, length, heads, pairs, causal):
     def check():
-        whole, sharded, x = Attention(heads, pairs), Attention(heads, pairs), torch.randn(rows, length, 5)
+        whole, sharded, x = Attention(heads, pairs), on_device(Attention(heads, pairs)), torch.randn(rows, length, 5)
         expected = whole(
             x, lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=causal, enable_gqa=True)
         )
         (expected.square().sum() / (rows * length)).backward()
-        own = nn.split_sequence(own_rows(x))
+        own = nn.split_sequence(own_rows(on_device(x)))
         got = sharded(own, lambda *qkv: nn.ulysses_attention(*qkv, causal=causal))
         close(got, nn.split_sequence(own_rows(expected), dim=2))
         got.square().sum().backward()
@@ -59,9 +59,10 @@ def test_a_share_that_runs_nothing_gets_the_others_gradients(world):
     def check():
         whole, sharded, x = Attention(1, 1), Attention(1, 1), torch.randn(2, 5)
         whole.unused, sharded.unused = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        on_device(sharded)
         whole.qkv(x).sum(1).mean().backward()
         if len(own_rows(x)):
-            sharded.qkv(own_rows(x)).sum().backward()
+            sharded.qkv(own_rows(on_device(x))).sum().backward()
         nn.reduce_gradients(sharded, len(own_rows(x)))
         assert_same_step(sharded, whole)
         return sharded.unused.weight.grad
@@ -126,11 +127,14 @@ def test_experts_match_one_process_and_are_saved_whole(world, tmp_path, layout, 
 
 def test_dispatch_drops_no_token_when_all_choose_one_expert(world):
     def check():
-        tokens = torch.full((6, 1), float(raypar.current().rank))
+        def full(value):
+            return on_device(torch.full((6, 1), value))
+
+        tokens = full(float(raypar.current().rank))
         with pytest.raises(raypar.UsageError, match="chose expert 5, but they are numbered 0 to 4"):
-            nn.dispatch(tokens, torch.full((6, 1), 5), 5)
-        sent = nn.dispatch(tokens, torch.full((6, 1), 4), 5)
-        close(nn.combine([rows + 1 for rows in sent.inputs.values()], sent, torch.full((6, 1), 2.0)), 2 * (tokens + 1))
+            nn.dispatch(tokens, full(5), 5)
+        sent = nn.dispatch(tokens, full(4), 5)
+        close(nn.combine([rows + 1 for rows in sent.inputs.values()], sent, full(2.0)), 2 * (tokens + 1))
         return {number: len(rows) for number, rows in sent.inputs.items()}
 
     assert world.with_layout("dp=4,ep=4").run(check) == [{0: 0, 1: 0}, {2: 0}, {3: 0}, {4: 24}]

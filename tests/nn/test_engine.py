@@ -53,8 +53,7 @@ def _crowd(name, **changes):
     prompts = [stem + each for each in prompts_of(1, 9, 3, seed=1)] + prompts_of(1, 30, 7, seed=2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(engine_module.PROMPT_TOKENS, raypar.current().device.type, 11)
-        engine = nn.Engine(sharded)
-        engine._set_pages(7)
+        engine = nn.Engine(sharded, 7 * nn.Engine(sharded)._cache._page_bytes)
     answers = finish(engine, [engine.add(each, max_new_tokens=9, stop_tokens=[]) for each in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         assert (len(answer.tokens), answer.finish_reason) == (9, "length")
@@ -118,6 +117,9 @@ def test_what_is_wrapped_around_the_layers_runs_too(world, change):
     world.run(check)
 
 
+HEADS_OF_8 = {"hidden_size": 72, "num_attention_heads": 9}  # A GPU's fused kernels take multiples of 16 bytes.
+
+
 class _Counting(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -131,7 +133,7 @@ class _Counting(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_step_has_as_many_operations_for_any_batch(world, name):
     def operations(count):
-        engine = nn.Engine(pair(name)[1])
+        engine = nn.Engine(pair(name, **HEADS_OF_8)[1])
         for prompt in prompts_of(*(1 + at % 7 for at in range(count))):
             engine.add(prompt, temperature=1.0, top_p=0.9, frequency_penalty=1.0, stop_tokens=[])
         engine.step()
@@ -183,8 +185,10 @@ def test_sleep_frees_the_cache_and_requests_go_on_after_it(world):
         engine, (prompt, other) = nn.Engine(model, 1 << 20), prompts_of(12, 5)
         kept, dropped = (engine.add(each, max_new_tokens=5, stop_tokens=[]) for each in (prompt, other))
         first = engine.step()[kept]
-        assert 1 << 19 < sum(each.nbytes for each in engine._cache.values()) <= 1 << 20
-        tensor = torch.multiprocessing.reductions.StorageWeakRef(next(iter(engine._cache.values())).untyped_storage())
+        assert 1 << 19 < sum(each.nbytes for each in engine._cache.tensors.values()) <= 1 << 20
+        tensor = torch.multiprocessing.reductions.StorageWeakRef(
+            next(iter(engine._cache.tensors.values())).untyped_storage()
+        )
         engine.sleep()
         assert tensor.expired()
         engine.cancel(dropped)

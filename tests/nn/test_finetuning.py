@@ -12,11 +12,12 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
+from raypar.nn.core import ops
 from raypar.nn.training import buckets
-from raypar.nn.weights import manifest
+from raypar.nn.weights import manifest, storage
 from tests.faults import Injected
 from tests.helpers import eventually
-from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, pair, text, tiny
+from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, pair, text, tiny
 
 
 def logprobs_of(whole, batch):
@@ -68,15 +69,15 @@ def test_grpo_with_extra_keys_shared_tokens_and_checkpointing(world, layout):
 def test_norms_see_only_a_share_of_the_tokens(world, name, length):
     def train():
         whole, batch = tiny(name), text(length=length)
-        model = nn.tensor_parallel(copy.deepcopy(whole), sequence_parallel=True)
+        model = on_device(nn.tensor_parallel(copy.deepcopy(whole), sequence_parallel=True))
         seen = []
         norm = model.transformer.h[2].ln_2 if name == "gpt2" else model.model.layers[2].input_layernorm
         norm.register_forward_pre_hook(lambda _, args: seen.append(args[0].size(1)))
         for each in (model, whole):
-            each(**batch).loss.backward()
+            each(**(batch if each is whole else on_device(batch))).loss.backward()
         assert_same_step(model, whole)
         with pytest.raises(raypar.UsageError, match="share of the hidden states"):
-            model(**batch, output_hidden_states=True)
+            model(**on_device(batch), output_hidden_states=True)
         with pytest.raises(raypar.UsageError, match="intermediate is no block"):
             nn.tensor_parallel(tiny("bert"), sequence_parallel=True)
         return seen
@@ -178,7 +179,8 @@ class Failing:
             self.optimizer.zero_grad()
 
     def failing_step(self, collective, after, takes_part):
-        real, calls = getattr(dist, collective), itertools.count()
+        module = ops if collective == "all_gather_into" else dist
+        real, calls = getattr(module, collective), itertools.count()
 
         def failing(*args, **kwargs):
             if next(calls) == after and dist.get_rank() == dist.get_world_size() - 1:
@@ -189,7 +191,7 @@ class Failing:
             return real(*args, **kwargs)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(dist, collective, failing)
+            patch.setattr(module, collective, failing)
             self.step()
 
     def values(self):
@@ -200,7 +202,7 @@ class Failing:
 def test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, dtype):
     trainer = world.with_layout("dp=4").spawn(Failing, dtype)
     for collective, after, takes_part, value in (
-        ("broadcast", 1, False, -2),
+        ("all_gather_into", 0, False, -2),
         ("all_reduce", 0, False, -2),  # It never comes to the step, so none takes it.
         ("all_reduce", 0, True, -3),  # The others begin the step without it.
         ("all_reduce", 1, False, -4),
@@ -214,18 +216,16 @@ def test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, dtype):
 
 def test_a_shared_optimizers_step_is_finished_even_if_the_first_try_at_that_fails(world):
     def break_twice(trainer):
-        real = dist.broadcast
+        real = ops.all_gather_into
 
-        def failing(*args, group_src, **kwargs):
-            if group_src == 1 and dist.get_rank() == 3:
-                if failures.pop() == "last":
-                    dist.broadcast = real
-                raise Injected("injected")
-            return real(*args, group_src=group_src, **kwargs)
+        def failing(*args):
+            if failures.pop() == "last":
+                ops.all_gather_into = real
+            raise Injected("injected")
 
         failures = ["last", "first"]
         if dist.get_rank() == 3:
-            dist.broadcast = failing
+            ops.all_gather_into = failing
         trainer.step()
 
     trainer = world.with_layout("dp=4").spawn(Failing, torch.float32)
@@ -278,9 +278,8 @@ def test_a_save_in_the_background_has_the_weights_of_its_moment(world, tmp_path)
         (whole, model), gate, stamp = pair("llama"), threading.Event(), manifest.stamp
         nn.save(tmp_path, model, extra=1)
         with pytest.MonkeyPatch.context() as patch:
-            write = torch.distributed.checkpoint.FileSystemWriter.write_data
-            held_back = lambda *args: gate.wait(60) and write(*args)  # noqa: E731
-            patch.setattr(torch.distributed.checkpoint.FileSystemWriter, "write_data", held_back)
+            write = storage.Writing.write
+            patch.setattr(storage.Writing, "write", lambda writing: gate.wait(60) and write(writing))
             saving = nn.save(tmp_path, model, extra=2, wait=False)
             for parameter in model.parameters():
                 parameter.data.zero_()

@@ -32,9 +32,14 @@ def test_every_request_ends_and_sees_only_its_own_tokens(seed):
         if going and dice.random() < 0.02:
             scheduler.remove(going.pop(dice.randrange(len(going))))
         if dice.random() < 0.01:
-            scheduler.reset(going)
+            scheduler.reset(going, pages)
             cache.clear()
+        if dice.random() < 0.02:
+            scheduler.grow(pages := pages + dice.randint(1, 3))
+        in_use, demand = pages - scheduler._pages.free, scheduler.demand()[0]
         segments = scheduler.plan()
+        # A request that turns long is read again, and no longer shares its pages.
+        assert in_use <= demand and (longest_short == 20 or pages - scheduler._pages.free <= demand)
         assert bool(segments) == bool(going) and sum(each.size for each in segments if each.size > 1) <= budget
         microbatches = microbatches_of(segments, count := dice.randint(1, 4))
         assert len(microbatches) <= count

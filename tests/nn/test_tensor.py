@@ -13,7 +13,7 @@ from raypar import nn
 from raypar.nn.core.ops import all_objects
 from raypar.nn.core.shards import Shard, even_groups, spans_for, units_needed
 from tests.nn import oracle
-from tests.nn.oracle import assert_same, assert_same_step, close, pair, text, text_for, tiny
+from tests.nn.oracle import assert_same, assert_same_step, close, on_device, pair, text, text_for, tiny
 
 
 @settings(derandomize=True, deadline=None)
@@ -33,7 +33,7 @@ def test_every_query_meets_its_own_key_and_every_row_has_one_owner(pairs, group,
 
 def _matches_one_process(name):
     (whole, sharded), batch = pair(name), text_for(name)
-    expected, got = whole(**batch), sharded(**batch)
+    expected, got = whole(**batch), sharded(**on_device(batch))
     close(got.logits, expected.logits)
     expected.loss.backward()
     got.loss.backward()
@@ -51,7 +51,9 @@ def test_a_family_matches_one_process(world, name):
 def test_eager_attention_and_transformers_own_generate_work_on_uneven_groups(world):
     def check():
         (whole, sharded), ids = pair("llama", attn_implementation="eager"), text()["input_ids"][:1, :2]
-        return [each.generate(ids, max_new_tokens=6, min_new_tokens=6).tolist() for each in (whole, sharded)]
+        return [
+            each.generate(ids.to(each.device), max_new_tokens=6, min_new_tokens=6).tolist() for each in (whole, sharded)
+        ]
 
     assert all(expected == got for expected, got in world.run(check))
 
@@ -79,12 +81,12 @@ PLAN = {
 def test_an_explicit_plan_and_the_sharded_loss_match_one_process_from_unequal_seeds(world):
     def check():
         torch.manual_seed(dist.get_rank())
-        sharded = nn.tensor_parallel(Block(), PLAN)
+        sharded = on_device(nn.tensor_parallel(Block(), PLAN))
         torch.manual_seed(0)
         whole, ids, targets = Block(), torch.tensor([[0, 10, 5], [9, 3, 3]]), torch.tensor([[10, -100, 0], [4, 6, 8]])
         for reduction in ("none", "sum", "mean"):
             expected = functional.cross_entropy(whole(ids).transpose(1, 2), targets, reduction=reduction)
-            got = nn.vocab_cross_entropy(sharded(ids), targets, reduction=reduction)
+            got = nn.vocab_cross_entropy(sharded(on_device(ids)), on_device(targets), reduction=reduction)
             close(got, expected)
         expected.backward()
         recorder = raypar.current()._process.groups.fabric.epoch.recorder
@@ -92,10 +94,12 @@ def test_an_explicit_plan_and_the_sharded_loss_match_one_process_from_unequal_se
         got.backward()
         in_backward = sum(each.count for each in recorder.traffic().tallies.values()) - before
         assert_same_step(sharded, whole)
+        ids, targets = on_device(ids), on_device(targets)
         close(copy.deepcopy(sharded)(ids), sharded(ids))
         for wrong in (lambda: sharded(ids + 1), lambda: nn.vocab_cross_entropy(sharded(ids), targets.abs())):
             with pytest.raises(IndexError, match="outside the vocabulary of 11"):
                 wrong()
+                torch.optim.SGD(sharded.parameters()).step()  # On a GPU, ids are read only now.
         return in_backward
 
     assert world.with_layout("tp=4").run(check) == [2] * 4  # `up` and `gate` share one all-reduce.
@@ -130,14 +134,14 @@ def test_dropout_is_equal_on_replicated_activations_and_differs_on_sharded_ones(
         model = torch.nn.Sequential(
             torch.nn.Linear(4, 128), torch.nn.Dropout(), torch.nn.Linear(128, 64), torch.nn.Dropout()
         )
-        nn.tensor_parallel(model, {"0": "column", "2": "row"})
+        nn.tensor_parallel(on_device(model), {"0": "column", "2": "row"})
         seen = []
         for index in (1, 3):
             model[index].register_forward_hook(lambda module, args, output: seen.append((output == 0).tolist()))
         torch.manual_seed(0)
         torch.rand(raypar.current().coords.tp)  # The ranks' own generators are out of step.
-        model(torch.ones(4))
-        model(torch.ones(4))
+        model(on_device(torch.ones(4)))
+        model(on_device(torch.ones(4)))
         return seen
 
     first, its_peer, other_replica, _ = world.run(masks)
@@ -149,15 +153,17 @@ def test_activation_checkpointing_draws_the_same_dropout_again(world):
     def check():
         grads = []
         for recompute in (False, True):
-            model = nn.tensor_parallel(tiny("gpt2", resid_pdrop=0.3, attn_pdrop=0.3))
+            model = pair("gpt2", resid_pdrop=0.3, attn_pdrop=0.3, n_embd=40)[1]
             if recompute:
                 model.gradient_checkpointing_enable()
             torch.manual_seed(5)
-            output = model(**text())
+            output = model(**on_device(text()))
             output.loss.backward()
             grads.append([each.grad for each in model.parameters()])
         close(*grads)
-        return all_objects(output.loss.item(), raypar.current().group("tp")), model.eval()(**text()).loss.item()
+        return all_objects(output.loss.item(), raypar.current().group("tp")), model.eval()(
+            **on_device(text())
+        ).loss.item()
 
     assert all(losses[0] == losses[1] != still for losses, still in world.run(check))
 
@@ -169,7 +175,7 @@ def test_fsdp_wraps_a_tensor_parallel_model(world, tmp_path):
         (whole, sharded), batch = pair("llama"), text()
         fully_shard(sharded, mesh=raypar.current().mesh["dp"])
         whole(**batch).loss.backward()
-        sharded(**batch).loss.backward()
+        sharded(**on_device(batch)).loss.backward()
         assert_same_step(sharded, whole)
         nn.save(tmp_path, sharded)
         other = tiny("llama", seed=9)

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import raypar
 from raypar import nn
 from raypar.nn.training import pipelining
-from tests.nn.oracle import assert_same, assert_same_step, close, own_rows, pair, text, tiny
+from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, pair, text, tiny
 
 
 @pytest.mark.parametrize("layout", ["tp=2,dp=2", "dp=2,pp=2"])
@@ -84,9 +84,9 @@ def test_an_optimizer_by_matrix_is_refused_over_tp_even_on_a_copy(world):
 @pytest.mark.parametrize("layout", ["tp=4", "tp=2,pp=2"])
 def test_an_overflow_on_one_rank_makes_all_skip_the_step(world, layout):
     def step():
-        model, scaler = pair("llama")[1], torch.amp.GradScaler("cpu", init_scale=8.0)
+        model, scaler = pair("llama")[1], torch.amp.GradScaler(raypar.current().device.type, init_scale=8.0)
         nn.pipeline(model).step(text())
-        scaler.scale(torch.ones(()))
+        scaler.scale(on_device(torch.ones(())))
         weight = next(each for name, each in model.named_parameters() if "up_proj" in name)
         weight.grad[0, 0] = torch.inf if dist.get_rank() == 3 else 1
         before = weight.clone()
@@ -124,9 +124,10 @@ def test_transformers_own_sampling_draws_the_first_ranks_tokens(world):
         options = {"do_sample": True, "min_new_tokens": 8, "max_new_tokens": 8}
         me = raypar.current()
         torch.manual_seed(me.rank - me.coords.tp)
-        expected = whole.generate(torch.tensor([[3, 5]]), **options)
+        prompt = on_device(torch.tensor([[3, 5]]))
+        expected = on_device(whole).generate(prompt, **options)
         torch.manual_seed(me.rank)
-        assert model.generate(torch.tensor([[3, 5]]), **options).tolist() == expected.tolist()
+        assert model.generate(prompt, **options).tolist() == expected.tolist()
 
     world.run(sample)
 
@@ -282,7 +283,7 @@ def test_lora_with_dropout_and_no_seed_keeps_tp_peers_equal(world):
         model = peft.get_peft_model(model, config).train()
         for _ in range(3):
             model.zero_grad()
-            model(**text()).loss.backward()
+            model(**on_device(text())).loss.backward()
             nn.reduce_gradients(model, 1)
             torch.optim.SGD(model.parameters(), 1.0).step()
         for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}, {"modules_to_save": ["lm_head"]}):

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import raypar
 from raypar import nn
 from raypar.nn.core.inventory import inventory
-from raypar.nn.weights import manifest, transfer
-from tests.nn.oracle import assert_same, close, own_rows, pair, text, text_for, tiny
+from raypar.nn.weights import manifest, rounds
+from tests.nn.oracle import assert_same, close, on_device, own_rows, pair, text, text_for, tiny
 
 FORMAT_1 = Path(__file__).with_name("checkpoint-1")
 
@@ -78,7 +78,7 @@ def test_training_goes_on_under_any_other_layout(world, tmp_path, losses):
 def test_training_goes_on_through_live_changes_of_layout(world, losses):
     def move(old, new):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(transfer, "ROUND_BYTES", 4096)
+            patch.setattr(rounds, "ROUND_BYTES", 4096)
             nn.reshard((old.model, old.optimizer), (new.model, new.optimizer))
 
     found, last = [], None
@@ -233,7 +233,7 @@ def test_loading_changes_the_head_and_the_type_and_explains_bad_files(world, tmp
                 nn.from_pretrained(tmp_path, **options)
         with pytest.raises(raypar.UsageError, match="has no hiden_size"):
             nn.from_pretrained(tmp_path, hiden_size=4)
-        return model(text()["input_ids"]).logits.tolist()
+        return model(on_device(text()["input_ids"])).logits.tolist()
 
     first, *others = world.run(check)
     assert len(first[0]) == 3 and others == [first] * 3

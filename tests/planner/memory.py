@@ -1,4 +1,4 @@
-"""Measuring what a training step allocates, with torch's profiler."""
+"""Measuring what a training step allocates, on a CPU with torch's profiler."""
 
 import json
 import tempfile
@@ -16,6 +16,11 @@ def tokens(rows, length):
 
 def peak_bytes(action):
     """The most that torch has allocated at once, beyond what it had before."""
+    if raypar.current().device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        action()
+        return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         action()
     with tempfile.TemporaryDirectory() as folder:

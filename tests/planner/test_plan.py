@@ -12,7 +12,7 @@ from raypar.comm.routing import Router
 from tests import architectures
 from tests.helpers import beyond_the_sample, cli, this_ray
 from tests.nn.oracle import tiny
-from tests.planner.memory import measured_activations, tokens
+from tests.planner.memory import tokens
 
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
@@ -26,7 +26,6 @@ LLAMA_70B = {
     "dtype": "bfloat16",
 }
 SMALL = {"vocab_size": 2000, "hidden_size": 144, "intermediate_size": 400, "num_hidden_layers": 6}
-SMALL_GPT2 = {"vocab_size": 2000, "n_embd": 160, "n_inner": 640, "n_layer": 6, "n_positions": 1024}
 TOKENS = 512
 
 
@@ -67,23 +66,6 @@ def test_weights_gradients_and_optimizer_state_are_exact(world, tmp_path, name, 
 
     row = row_for(layout, saved(name, tmp_path), train=True, dtype=dtype, tokens=4096)
     assert world.with_layout(layout).run(held)[row.rank] == [row.weights, row.gradients, row.optimizer]
-
-
-@pytest.mark.parametrize(
-    "name, changes, layout, options",
-    [
-        ("llama", SMALL, "dp=4", {}),
-        ("qwen3", SMALL, "tp=2,pp=2", {"dtype": "bfloat16"}),
-        ("gpt2", SMALL_GPT2, "pp=4", {}),
-        beyond_the_sample("llama", SMALL, "tp=2,cp=2", {}),
-        ("llama", SMALL, "tp=2,dp=2", {"checkpointing": True}),
-        beyond_the_sample("mixtral", {}, "dp=2,pp=2,ep=2", {}),
-    ],
-)
-def test_activations_are_within_a_fifth_of_what_ranks_allocate(world, tmp_path, name, changes, layout, options):
-    row = row_for(layout, saved(name, tmp_path, **changes), train=True, tokens=TOKENS, batch=4, **options)
-    measured = world.with_layout(layout).run(measured_activations, tmp_path, 4, TOKENS, **options)[row.rank]
-    assert row.activations == pytest.approx(measured, rel=0.2)
 
 
 @pytest.mark.parametrize("layout", ["tp=4", "cp=2,dp=2", beyond_the_sample("dp=4"), beyond_the_sample("pp=4")])

@@ -46,7 +46,10 @@ def test_generators_agree_along_their_axes_only(world):
     def draw():
         me = raypar.current()
         assert me.generator("tp", "dp") is me.generator("dp", "tp")
-        return [torch.rand(1, generator=me.generator(*axes)).item() for axes in (("tp",), ("dp",), ("tp", "dp"), ())]
+        return [
+            torch.rand(1, generator=me.generator(*axes), device=me.device).item()
+            for axes in (("tp",), ("dp",), ("tp", "dp"), ())
+        ]
 
     tp, dp, both, none = zip(*world.run(draw), strict=True)
     assert tp[0] == tp[1] != tp[2] == tp[3] and dp[0] == dp[2] != dp[1] == dp[3]

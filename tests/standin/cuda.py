@@ -22,6 +22,7 @@ PROPERTIES = types.SimpleNamespace(
 graphs = weakref.WeakSet()
 capturing = []  # The graph that is being captured, if any, and its thread.
 _thread = threading.local()
+_allocator = types.SimpleNamespace()
 
 
 class Stream(torch._C.Stream):
@@ -99,7 +100,7 @@ def install():
         _cuda_getDevice=native.current_device,
         _cuda_setDevice=_exchange_device,
         _cuda_exchangeDevice=_exchange_device,
-        _cuda_maybeExchangeDevice=_exchange_device,
+        _cuda_maybeExchangeDevice=lambda device: _exchange_device(device),  # Dynamo tells the two by identity.
         _CudaStreamBase=Stream,
         _CudaEventBase=Event,
         _cuda_getCurrentRawStream=native.current_stream,
@@ -114,14 +115,17 @@ def install():
         _cuda_isCurrentStreamCapturing=is_capturing,
         _cuda_memoryStats=_memory_stats,
         _cuda_resetPeakMemoryStats=lambda device: native.device_bytes(device).reset_peak(),
-        _cuda_setMemoryFraction=lambda share, device: native.set_capacity(int(share * PROPERTIES.total_memory)),
+        _cuda_setMemoryFraction=_set_fraction,
+        _cuda_getMemoryFraction=lambda device: _allocator.fraction,
+        _cuda_CUDAAllocator_AllocatorState=type("AllocatorState", (), {}),  # The compiler imports these two.
+        _set_cached_tensors_enabled=lambda enabled: None,
         _cuda_emptyCache=lambda: None,
         _cuda_hostMemoryStats=lambda: {"allocated_bytes": _current_and_peak(native.pinned_bytes)},
         _host_emptyCache=native.empty_pinned_cache,
         _nccl_version=lambda: 2 << 32 | 30 << 16,
         _nccl_version_suffix=lambda: b"",
     )
-    native.set_capacity(PROPERTIES.total_memory)
+    _set_fraction(1.0, 0)
     _admit_storages(torch.UntypedStorage)
 
 
@@ -147,6 +151,11 @@ def _exchange_device(device):
     if device >= 0:
         torch.cuda.init()
     return native.exchange_device(device)
+
+
+def _set_fraction(fraction, device):
+    _allocator.fraction = fraction
+    native.set_capacity(int(fraction * PROPERTIES.total_memory))
 
 
 def _free_and_total(device):

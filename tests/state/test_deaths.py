@@ -30,9 +30,7 @@ from tests.state.training import Trainer, assert_same_bits, losses, unbroken
 @pytest.fixture(scope="module")
 def pair(shared):
     shared.ray()
-    with raypar.launch(
-        "tp=2", name="healing", on_death="replace", spares=1, collective_timeout=20
-    ) as world:
+    with raypar.launch("tp=2", name="healing", on_death="replace", spares=1, collective_timeout=20) as world:
         yield world
 
 

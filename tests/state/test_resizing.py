@@ -143,10 +143,10 @@ def test_a_pretrained_model_is_resized_and_its_weights_are_not_read_again(elasti
         def check(self, whole):
             for name, held in inventory(self.reference).items():
                 for offsets, block in held.blocks():
-                    assert block.equal(
+                    assert block.cpu().equal(
                         whole[name][tuple(map(slice, offsets, map(sum, zip(offsets, block.shape, strict=True))))]
                     )
-            assert all(each.equal(whole["model.layers.0.input_layernorm.weight"]) for each in self.first_norm)
+            assert all(each.cpu().equal(whole["model.layers.0.input_layernorm.weight"]) for each in self.first_norm)
             return len(self.reads) - len(inventory(self.reference)) - len(self.first_norm)
 
     def adapted(model):

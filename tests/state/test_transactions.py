@@ -112,9 +112,9 @@ def test_every_kind_of_state_comes_back_and_keeps_its_aliases(world):
         def change(self, fail=False):
             self.parts["norm"](torch.randn(4, 2)).sum().backward()
             self.parts["rows"].set_epoch(self.parts["rows"].epoch + 1)
-            self.tensor += torch.rand(3, generator=self.dice) + torch.rand(
-                3, generator=raypar.current().generator("tp")
-            )
+            me = raypar.current()
+            self.tensor += torch.rand(3, generator=self.dice)
+            self.tensor += torch.rand(3, generator=me.generator("tp"), device=me.device).cpu()
             self.frozen.weight.data.add_(1)  # Torch does not count this write.
             self.values.append((random.random(), np.random.rand(2), {1: torch.ones(2, dtype=torch.bfloat16)}))
             self.later = self.later or torch.optim.Adam(self.parts["norm"].parameters())

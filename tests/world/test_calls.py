@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import raypar
-from tests.helpers import assert_works, eventually
+from tests.helpers import DEVICE, assert_works, eventually
 
 
 def rank():
@@ -61,9 +61,9 @@ def test_run_returns_results_in_rank_order(world):
     def facts():
         me = raypar.current()
         names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-        return me.coords, os.getpid(), str(me.device), [int(os.environ[name]) for name in names], dist.get_rank()
+        return me.coords, os.getpid(), me.device.type, [int(os.environ[name]) for name in names], dist.get_rank()
 
-    assert world.run(facts) == [(r.coords, r.pid, "cpu", [r.rank, r.rank, 4, 4], r.rank) for r in world.ranks]
+    assert world.run(facts) == [(r.coords, r.pid, DEVICE, [r.rank, r.rank, 4, 4], r.rank) for r in world.ranks]
     assert [r.coords for r in world.ranks] == [world.layout.coords(r) for r in range(4)]
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import raypar
 from raypar.comm.usage import HISTORY_SECONDS, TICKS_PER_SECOND, Usage
 from raypar.world.stragglers import PERIODS
+from tests.faults import ones
 from tests.helpers import cli, eventually, this_ray
 from tests.serve.tools import metric
 
@@ -27,12 +28,13 @@ def steps(slow=None, count=15):
     for _ in range(count):
         work(slow)
         for axis in ("tp", "dp"):
-            dist.all_reduce(torch.ones(1), group=raypar.current().group(axis))
+            dist.all_reduce(total := ones(1), group=raypar.current().group(axis))
+        total.item()  # A GPU's host would not wait otherwise.
 
 
 class Layer(torch.nn.Linear):
     def __init__(self, slow):
-        super().__init__(2, 2)
+        super().__init__(2, 2, device=raypar.current().device)
         self.slow = slow
 
     def forward(self, input):
@@ -48,7 +50,9 @@ def stats_of(world, *call):
 
 
 def test_the_slow_rank_is_named_and_not_those_that_wait_for_it(world):
+    kept = world.spawn(ones, 16 << 20)
     stats = stats_of(world, steps, 3)
+    del kept
     assert stats.slow == [3] and 0.1 < stats.ranks[3].excess < 0.3
     # Rank 2 waits for it over tp, and passes the delay on to rank 0 over dp.
     assert stats.ranks[2].waiting["tp"] > 0.2 and stats.ranks[0].waiting["dp"] > 0.2
@@ -90,7 +94,8 @@ def test_a_pipelines_bubble_is_idle_time_and_nobodys_fault(world, layout, slow):
 def test_ddps_waits_count(world):
     def train(model):
         for _ in range(15):
-            model(torch.ones(1, 2)).sum().backward()
+            model(ones((1, 2))).sum().backward()
+            model.module.bias.grad.tolist()
 
     model = world.spawn(lambda: torch.nn.parallel.DistributedDataParallel(Layer(1)))
     assert stats_of(world, train, model).slow == [1]

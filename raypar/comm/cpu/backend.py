@@ -83,7 +83,7 @@ class CpuBackend:
         elif not torch.is_inference_mode_enabled():
             return False
         record = Record(self._group, lane, "all_reduce", known[1], timeout, waited=True)
-        epoch.recorder.open(record, depth=3)
+        epoch.recorder.open(record)
         with self._running:
             known[0](tensor, record)
         epoch.recorder.close(record)

@@ -18,6 +18,7 @@ from raypar.comm.cuda.rendezvous import meet
 from raypar.comm.epoch import Epoch
 from raypar.comm.records import Record
 from raypar.comm.store import EpochStore
+from raypar.comm.usage import Interval
 from raypar.errors import UsageError
 from raypar.ipc.waiting import wait_until
 
@@ -34,6 +35,7 @@ class InFlight:
     end: torch.cuda.Event
     held: list[object] | None = None  # What keeps its tensors alive, if it runs on another stream.
     since: torch.cuda.Event | None = None  # Where the program's stream begins to wait for it.
+    reached_at: float = 0.0  # When the host first saw that the stream had come to `since`.
 
 
 class Connection:
@@ -50,6 +52,7 @@ class Connection:
         self._rank = rank
         self._in_flight: deque[InFlight] = deque()
         self._spare_events: list[torch.cuda.Event] = []
+        self._meeting: Interval | None = None  # While the host waits for the others to come and connect.
         self._polling = threading.Lock()
         self._connecting = threading.Lock()
 
@@ -78,11 +81,20 @@ class Connection:
             if pattern not in self.prepared and self.size > 1:  # Another thread may have come first.
                 for record in records:
                     record.begin_waiting()
-                meet(self._store, pattern or "connect", self.size)
+                self._meet(pattern or "connect", records[0])
             yield
             self.prepared.add(pattern)
             for record in records:
                 record.waited = False
+
+    def _meet(self, name: str, record: Record) -> None:
+        self._meeting = None if record.side_thread else Interval(record.group.label, time.monotonic(), 0.0)
+        try:
+            meet(self._store, name, self.size)
+        finally:
+            if self._meeting is not None:
+                self.epoch.site.usage.add_wait(*self._meeting._replace(end=time.monotonic()))
+            self._meeting = None
 
     def mark(self) -> torch.cuda.Event:
         """An event at the end of the current stream."""
@@ -148,6 +160,23 @@ class Connection:
         milliseconds: float = since.elapsed_time(flight.end)
         self._spare_events.append(since)
         return max(0.0, milliseconds)
+
+    def notice_wait(self) -> None:
+        """For `open_wait`. Unlike that, it asks CUDA."""
+        with self._polling:
+            flight = self._in_flight[0] if self._in_flight else None
+            if flight and flight.since and not flight.reached_at and flight.since.query():
+                flight.reached_at = time.monotonic()
+
+    def open_wait(self) -> list[Interval]:
+        """What the program, or its stream, is waiting for now, if anything."""
+        if meeting := self._meeting:
+            return [meeting._replace(end=time.monotonic())]
+        with self._polling:
+            flight = self._in_flight[0] if self._in_flight else None
+        if flight and flight.reached_at and not flight.records[0].side_thread:
+            return [Interval(flight.records[0].group.label, flight.reached_at, time.monotonic())]
+        return []
 
     def unfinished(self) -> list[Record]:
         with self._polling:

@@ -49,6 +49,7 @@ class Connections:
         for connection in list(self.open):
             with contextlib.suppress(RuntimeError):  # After a sticky CUDA error, nothing is known to have ended.
                 connection.poll()
+                connection.notice_wait()
 
     def wait(self, wanted: Callable[[Record], bool]) -> None:
         """Block the host until the `wanted` operations have truly ended, or raise `Aborted`."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from raypar.nn.comparing.findings import relative_error
 from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import ROUNDING, checksum
+from raypar.nn.core.fingerprints import ROUNDING, checksums
 from raypar.nn.core.inventory import Held
 from raypar.rank.context import Rank
 
@@ -31,7 +31,8 @@ def first_drift(held: Mapping[str, Held], me: Rank, tolerance: float) -> Drift |
         for block in each.blocks()
     }
     holders: defaultdict[tuple[str, tuple[int, ...], torch.Size, torch.dtype], dict[int, object]] = defaultdict(dict)
-    for rank, sums in enumerate(ops.all_objects({place: checksum(data) for place, data in own.items()}, me.group())):
+    own_sums = dict(zip(own, checksums(own.values()), strict=True))
+    for rank, sums in enumerate(ops.all_objects(own_sums, me.group())):
         for place, bits in sums.items():
             holders[place][rank] = bits
     for place, by_rank in holders.items():

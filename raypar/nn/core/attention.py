@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,16 @@ def own_attention(model: Any, function: Callable[..., tuple[Tensor, None]] | Non
         yield
     finally:
         model.config._attn_implementation = before
+
+
+@functools.cache
+def avoid_cudnn_attention() -> None:
+    """cuDNN builds a plan for each new length of sequence, which can take a second, and torch prefers it on recent GPUs.
+
+    It is turned off for the whole process, since a checkpointed layer must get the same kernel in the backward pass.
+    That is done only once, so a program whose lengths never change can turn it on again.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def window_mask(length: int, window: int | None, device: torch.device) -> Tensor | None:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from raypar.comm.records import digest
 from raypar.ipc.tensors import flat_bytes
 
 SAMPLE = 1 << 14  # The most elements that a sketch reads.
@@ -12,10 +17,21 @@ ROUNDING = 1e-2  # Relative. A GPU's kernels need not give equal bits for equal 
 SKETCH_SIZE = 5
 
 
-def checksum(tensor: Tensor) -> tuple[int, ...]:
-    """Of the bits, since a sum of floats depends on the number of threads."""
-    words = flat_bytes(tensor).view({1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32))
-    return tuple(int(part.sum()) for part in words.split(1 << 22))
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """Of their bits, since a sum of floats depends on the number of threads. It waits for a GPU once."""
+
+    def sums(tensor: Tensor) -> Tensor:
+        words = flat_bytes(tensor).view({1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32))
+        return torch.stack([part.sum() for part in words.split(1 << 22)])
+
+    return [digest(str(numbers)) for numbers in read_together([sums(tensor) for tensor in tensors])]
+
+
+def read_together(vectors: Sequence[Tensor]) -> list[list[Any]]:
+    """`tolist()` of each, with one wait for each device."""
+    devices = {vector.device for vector in vectors}
+    numbers = {at: iter(torch.cat([each for each in vectors if each.device == at]).tolist()) for at in devices}
+    return [list(itertools.islice(numbers[vector.device], len(vector))) for vector in vectors]
 
 
 def sketch(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import checksum
+from raypar.nn.core.fingerprints import checksums
 from raypar.nn.core.host import device_group
 from raypar.nn.core.shards import Shard, shards_of
 from raypar.rank.context import Rank
@@ -125,7 +125,7 @@ def make_equal(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> 
     if group.size() == 1 or not tensors:
         return []
     changed = []
-    sums = ops.all_objects([checksum(each) for each in tensors.values()], group)
+    sums = ops.all_objects(checksums(tensors.values()), group)
     for (name, tensor), *each_ranks in zip(tensors.items(), *sums, strict=True):
         if len(set(each_ranks)) > 1:
             moved = tensor.to(me.device)

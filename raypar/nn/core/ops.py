@@ -51,6 +51,11 @@ def all_reduce(tensor: Tensor, group: ProcessGroup) -> None:
         dist.all_reduce(tensor, group=group)
 
 
+def all_gather_into(output: Tensor, tensor: Tensor, group: ProcessGroup) -> None:
+    """Later versions of torch have another name for it, and warn of the first."""
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor, group=group)
+
+
 def enter(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """A replicated tensor goes into sharded work. Forward: nothing. Backward: the sum."""
     return paired(tensor, _same, lambda grad: summed(grad, group))

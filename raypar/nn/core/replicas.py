@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raypar.errors import UsageError
 from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import are_alike, checksum, sketch
+from raypar.nn.core.fingerprints import are_alike, checksums, read_together, sketch
 from raypar.nn.core.inventory import Held, inventory, rank_of
 from raypar.rank.context import Rank
 
+Place = tuple[str, tuple[int, ...], tuple[int, ...]]  # A block's key, offsets and shape.
 
-class _Print(NamedTuple):
-    bits: tuple[int, ...]
-    sketch: list[float]
+
+class Fingerprints(NamedTuple):
+    """Of one rank's blocks: each one's checksum and sketch."""
+
+    by_place: dict[Place, tuple[int, list[float]]]
 
 
 class Agreed(NamedTuple):
@@ -55,25 +59,28 @@ def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Ag
 
 def _compare(held: Mapping[str, Held], me: Rank) -> tuple[dict[str, tuple[int, int]], set[str]]:
     """Two ranks that disagree on each key that any do; and the keys of which this rank is the first to hold a block."""
-    own = {
-        (key, (block.offsets, tuple(block.data.shape))): _Print(checksum(block.data), sketch(block.data).tolist())
-        for key, each in held.items()
-        for block in each.blocks()
-    }
-    first: dict[object, tuple[int, _Print]] = {}
-    first_replica: dict[object, tuple[int, _Print]] = {}
+    own = blocks_by_place(held)
+    prints = zip(checksums(own.values()), read_together([sketch(data) for data in own.values()]), strict=True)
+    everyones = ops.all_objects(Fingerprints(dict(zip(own, prints, strict=True))), me.group())
+    first: dict[Place, int] = {}
+    first_replica: defaultdict[tuple[int, int], dict[Place, int]] = defaultdict(dict)  # By tp and pp.
     differing: dict[str, tuple[int, int]] = {}
-    for rank, prints in enumerate(ops.all_objects(own, me.group())):
+    for rank, theirs in enumerate(everyones):
         coords = me._geometry.coords(rank)
-        for place, theirs in prints.items():
+        replicas = first_replica[coords.tp, coords.pp]
+        for place, (bits, sample) in theirs.by_place.items():
             # Data-parallel replicas get their gradients from one sum, and so agree in every bit. Others only nearly.
-            replica, exact = first_replica.setdefault((place, coords.tp, coords.pp), (rank, theirs))
-            peer, near = first.setdefault(place, (rank, theirs))
-            if exact.bits != theirs.bits:
+            replica, peer = replicas.setdefault(place, rank), first.setdefault(place, rank)
+            peers_bits, peers_sample = everyones[peer].by_place[place]
+            if everyones[replica].by_place[place][0] != bits:
                 differing.setdefault(place[0], (replica, rank))
-            elif near.bits != theirs.bits and not are_alike(near.sketch, theirs.sketch):
+            elif peers_bits != bits and not are_alike(peers_sample, sample):
                 differing.setdefault(place[0], (peer, rank))
-    return differing, {place[0] for place in own if first[place][0] == me.rank}
+    return differing, {place[0] for place in own if first[place] == me.rank}
+
+
+def blocks_by_place(held: Mapping[str, Held]) -> dict[Place, Tensor]:
+    return {(key, offsets, tuple(data.shape)): data for key, each in held.items() for offsets, data in each.blocks()}
 
 
 def _may_differ(key: str, held: Held) -> bool:

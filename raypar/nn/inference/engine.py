@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,17 +17,16 @@ from raypar.errors import UsageError
 from raypar.nn.core import host
 from raypar.nn.core.inventory import is_dtensor, rank_of
 from raypar.nn.core.randomness import draw_seed
-from raypar.nn.inference.attention import Cache
+from raypar.nn.inference.cache import REPLICA, CacheMemory
 from raypar.nn.inference.forward import Forward
-from raypar.nn.inference.pages import PAGE_TOKENS, pages_for
+from raypar.nn.inference.pages import PAGE_TOKENS
 from raypar.nn.inference.sampling import Row, Sampling, choose
-from raypar.nn.inference.scheduling import MOST_RUNNING, Request, Scheduler, Segment, microbatches_of
+from raypar.nn.inference.scheduling import Request, Scheduler, Segment, microbatches_of
 from raypar.nn.models.families import generates
 from raypar.nn.models.lora import without_peft
 
 PROMPT_TOKENS = {"cpu": 256, "cuda": 2048}  # In one step. The other requests' next tokens wait for them.
 UNLIMITED_CONTEXT = 1 << 30
-REPLICA = ("tp", "cp", "pp")
 
 
 @dataclass
@@ -54,8 +52,8 @@ class Engine:
 
     Args:
         model: A causal language model of transformers, sharded or whole, with or without LoRA.
-        cache_bytes: The size of each rank's key-value cache. By default, half of a GPU's free memory, or this rank's
-            share of a quarter of the node's.
+        cache_bytes: The size of each rank's key-value cache. By default it grows as requests need it, until 90% of
+            this rank's part of its GPU is in use, or on a CPU to this rank's share of a quarter of the free memory.
     """
 
     def __init__(self, model: Any, cache_bytes: int | None = None) -> None:
@@ -72,10 +70,13 @@ class Engine:
         self._forward = Forward(model)
         self._requests: dict[int, Request] = {}
         self._numbers = itertools.count()
-        self._cache: Cache | None = None
+        forms = self._forward.forms
+        self._cache = None if forms is None else CacheMemory(forms, cache_bytes, me)
+        self._capacity = self._cache.most_pages * PAGE_TOKENS if self._cache else UNLIMITED_CONTEXT
+        pages = self._cache.pages if self._cache else None
+        self._scheduler = Scheduler(pages, PROMPT_TOKENS[me.device.type], self._forward.rope.longest_short)
         self._has_new_requests = False
-        self._is_stale = False  # The cache does not hold what the scheduler thinks.
-        self._set_pages(self._pages_in(cache_bytes))
+        self._is_stale = True  # The cache does not hold what the scheduler thinks.
 
     def add(
         self,
@@ -139,10 +140,13 @@ class Engine:
         `allowed` limits a request's next token, by id: it is a CPU tensor with a bool for each token of the vocabulary.
         """
         self._agree()
-        self.wake()
         self._is_stale = True  # Until this step has ended.
+        self.wake()
         ended = {number: Answer() for number, each in self._requests.items() if each.reported >= each.most}
         self._finish(ended)
+        if self._cache:
+            self._cache.grow(*self._scheduler.demand())
+            self._scheduler.grow(self._cache.pages)
         segments = self._scheduler.plan()
         wanted = [(each.request, at + 1) for each in segments for at in each.predicting]
         logits = self._logits(segments)
@@ -164,13 +168,14 @@ class Engine:
 
     def sleep(self) -> None:
         """Give the cache's memory back. Unfinished requests stay, and are read again later."""
-        self._cache = None
+        if self._cache:
+            self._cache.release()
         self._is_stale = True
 
     def wake(self) -> None:
-        """Take the cache's memory, as the next `step` otherwise would."""
-        if self._cache is None and (forms := self._forward.forms) is not None:
-            self._cache = {use: each.new_empty(self._capacity, *each.shape[1:]) for use, each in forms.items()}
+        """Take the memory of `cache_bytes`, as the next `step` otherwise would."""
+        if self._cache:
+            self._cache.take(self._cache.pages)
 
     def _checked(self, prompt: Any, name: str) -> list[int]:
         ids = self._ids(prompt, name)
@@ -187,33 +192,6 @@ class Engine:
             raise UsageError(f"{name} has the token {wrong[0]}, which is outside the vocabulary of {self._vocabulary}.")
         return ids
 
-    def _pages_in(self, cache_bytes: int | None) -> int | None:
-        if self._forward.forms is None:
-            return None
-        page_bytes = PAGE_TOKENS * sum(each.shape[1:].numel() * each.itemsize for each in self._forward.forms.values())
-        if cache_bytes is None:
-            pages = min(
-                _spare_bytes(self._me.device, self._me.local_size) // page_bytes,
-                MOST_RUNNING * pages_for(self._context),
-            )
-        else:
-            pages = int(cache_bytes) // page_bytes
-        if (pages := -host.highest([-pages], self._me, *REPLICA)[0]) < 1:
-            raise UsageError(f"The cache has no room for one page, of {page_bytes:,} bytes. Give more cache_bytes.")
-        return pages
-
-    def _set_pages(self, pages: int | None) -> None:
-        self._capacity = UNLIMITED_CONTEXT if pages is None else pages * PAGE_TOKENS
-        prompt_tokens = PROMPT_TOKENS[self._me.device.type]
-        self._scheduler = Scheduler(pages, prompt_tokens, self._forward.rope.longest_short)
-        self._is_stale = True
-
-    def _shrink_to_fit(self) -> None:
-        """Before the first step, if no more requests are to come."""
-        if self._forward.forms is not None:
-            needed = sum(pages_for(each.most) for each in self._requests.values())
-            self._set_pages(max(1, min(needed, self._capacity // PAGE_TOKENS)))
-
     def _agree(self) -> None:
         """All ranks empty the cache if any must, and they check that they will plan the same step."""
         if self._forward.changes.found(thorough=self._has_new_requests):
@@ -221,7 +199,10 @@ class Engine:
             self._forward.refresh()
         summaries = [(len(each.tokens), each.tokens[-1], each.most, each.reported) for each in self._requests.values()]
         state = hash(tuple(summaries)) >> 2
-        is_stale, highest, negated = host.highest([self._is_stale, state, -state], self._me, *REPLICA)
+        pages = self._cache.pages if self._cache else 0
+        is_stale, highest, negated, negated_pages = host.highest(
+            [self._is_stale, state, -state, -pages], self._me, *REPLICA
+        )
         self._has_new_requests = False
         if highest != -negated:
             self._requests.clear()
@@ -231,7 +212,9 @@ class Engine:
                 "same calls of add and cancel. A call that failed may also have stopped them at different points."
             )
         if is_stale:
-            self._scheduler.reset(self._requests.values())
+            if self._cache:
+                self._cache.reset(-negated_pages)  # A failure may have let only some ranks grow it.
+            self._scheduler.reset(self._requests.values(), -negated_pages)
 
     def _logits(self, segments: list[Segment]) -> Tensor | None:
         if self._cache is None:
@@ -241,7 +224,8 @@ class Engine:
         if self._spans_replicas:
             (count,) = host.highest([len(microbatches)], self._me, "dp")
             microbatches += [[]] * (count - len(microbatches))
-        return self._forward.logits(microbatches, self._cache) if microbatches else None
+        cache = self._cache.tensors if self._cache else None
+        return self._forward.logits(microbatches, cache) if microbatches else None
 
     def _choose(
         self, logits: Tensor | None, wanted: list[tuple[Request, int]], allowed: Mapping[int, Tensor]
@@ -301,10 +285,3 @@ def _spans_replicas(model: Any) -> bool:
     has_experts = any(vars(each).get("_raypar_experts") for each in model.modules())
     are_spread = layout.ep > 1 or layout._size("etp") not in (1, layout.tp)
     return (has_experts and are_spread) or any(map(is_dtensor, model.parameters()))
-
-
-def _spare_bytes(device: torch.device, ranks_on_node: int) -> int:
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + unused) // 2
-    return int(psutil.virtual_memory().available) // 4 // ranks_on_node

@@ -162,7 +162,7 @@ def _windows(model: Any) -> dict[int, int]:
 
 @contextlib.contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN builds a plan for each new length of sequence, which here would be for each token."""
+    """The program may have turned it on again for training, but here it would build a plan for each token."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     try:
         torch.backends.cuda.enable_cudnn_sdp(False)

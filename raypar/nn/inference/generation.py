@@ -46,7 +46,6 @@ def generate(
         engine.add(prompt, max_new_tokens=max_new_tokens, seed=digest(f"{seed} {index} {prompt}"), **options)
         for index, prompt in enumerate(checked)
     ]
-    engine._shrink_to_fit()
     return _steps(engine, requests, together or engine._spans_replicas)
 
 
@@ -88,8 +87,6 @@ def rollout(
             engine.add(checked[at // n], seed=digest(f"{given[0][1]} {at // n} {at % n}"), **options): Answer()
             for at in range(*share_bounds(len(checked) * n, me._geometry.dp)[me.coords.dp])
         }
-        if engine is not model:
-            engine._shrink_to_fit()
         while engine.has_requests():
             for request, new in engine.step().items():
                 _extend(answers[request], new)

@@ -35,6 +35,10 @@ class Pages:
     def free(self) -> int:
         return self.count - len(self._users)
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of as many of the first `keys` as are here."""
         found = []

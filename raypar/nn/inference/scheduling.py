@@ -70,13 +70,24 @@ class Scheduler:
         self._pages.release(request.pages)
         (self._running if request.pages else self._waiting).remove(request)
 
-    def reset(self, requests: Collection[Request]) -> None:
+    def reset(self, requests: Collection[Request], pages: int) -> None:
         """Forget what the cache holds, and begin again with these."""
         for each in requests:
             each.pages = []
-        self._pages = Pages(self._pages.count)
+        self._pages = Pages(pages)
         self._waiting = deque(requests)
         self._running = []
+
+    def demand(self) -> tuple[int, int, int]:
+        """In pages: what the next step could use, what its largest request needs, and what holds unused prefixes."""
+        waiting = list(itertools.islice(self._waiting, MOST_RUNNING - len(self._running)))
+        added = sum(pages_for(len(each.tokens)) - len(each.pages) for each in self._running)
+        admitted = sum(pages_for(len(each.tokens)) for each in waiting)
+        largest = max((pages_for(len(each.tokens)) for each in (*self._running, *waiting)), default=0)
+        return self._pages.count - self._pages.free + added + admitted, largest, self._pages.idle
+
+    def grow(self, pages: int) -> None:
+        self._pages.count = pages
 
     def plan(self) -> list[Segment]:
         """A segment may attend to pages that an earlier one in the list fills, so they must run in order or together."""

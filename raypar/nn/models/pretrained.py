@@ -16,6 +16,7 @@ from torch import nn
 from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.extras import require_extra
 from raypar.nn.core import unread
+from raypar.nn.core.attention import avoid_cudnn_attention
 from raypar.nn.core.inventory import inventory, slots_by_tensor
 from raypar.nn.core.randomness import seeded
 from raypar.nn.models.conversion import ConvertedFiles
@@ -112,6 +113,7 @@ def shard_and_allocate(
     model: Any, plan: Plan | None = None, sequence_parallel: bool = False, check: bool = True
 ) -> None:
     """Cut a skeleton down to this rank's part, and give that memory with no values."""
+    avoid_cudnn_attention()
     me = current()
     if me._geometry.tp > 1 or experts_plan(model):
         tensor_parallel(model, plan, sequence_parallel=sequence_parallel, check=check)

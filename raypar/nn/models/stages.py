@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from raypar.errors import RayparError, UsageError, describe_exception
 from raypar.layout.shares import partition_layers
 from raypar.nn.core import guards
-from raypar.nn.core.inventory import rank_of, slots_by_tensor
+from raypar.nn.core.attention import avoid_cudnn_attention
+from raypar.nn.core.inventory import is_dtensor, rank_of, slots_by_tensor
 from raypar.nn.models.lora import admit_peft
 from raypar.nn.models.outline import Outline, outline_of, outside
 from raypar.nn.models.placeholders import NOT_HERE, Elsewhere, End, Ended, Enter, Feed, Skip, Unknown
@@ -22,6 +23,7 @@ class Stages:
     """Made once per model, by `stages_of`."""
 
     def __init__(self, model: nn.Module) -> None:
+        avoid_cudnn_attention()
         me = rank_of(model)
         self.me = me
         self._stage = me.coords.pp
@@ -59,6 +61,9 @@ class Stages:
         for path, stages in homes.items():
             if self._stage not in stages:
                 model.set_submodule(path, Elsewhere(model.get_submodule(path)))
+        # Only a stage need fit on the device, so the program could not have moved the model there.
+        if all(each.is_cpu and not is_dtensor(each) for each in model.parameters()):
+            model.to(me.device)
         vars(model).update(_raypar_stages=self, _raypar_rank=me)
         if self._pp > 1:
             guards.protect(model, "pp")

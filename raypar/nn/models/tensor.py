@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from raypar.errors import UsageError, did_you_mean
+from raypar.nn.core.attention import avoid_cudnn_attention
 from raypar.nn.core.inputs import InputCheck
 from raypar.nn.core.inventory import inventory, make_equal, slots_by_tensor
 from raypar.nn.core.randomness import Dice, has_dropout
@@ -53,6 +54,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
         raise UsageError("This model is sharded already. Call tensor_parallel once, and before pipeline.")
     if is_peft(model) and plan is None:
         raise UsageError("Shard the model first, and then pass it to peft.get_peft_model.")
+    avoid_cudnn_attention()
     is_published = plan is None and family is None
     is_trusted = plan is None and is_transformers_own(model)
     experts = experts_plan(model)

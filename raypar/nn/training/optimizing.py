@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from raypar.errors import UsageError
-from raypar.layout.shares import share_bounds
+from raypar.layout.shares import share_of
 from raypar.nn.core import guards, parts
 from raypar.nn.core.elementwise import is_elementwise
 from raypar.nn.core.host import device_group
 from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
-from raypar.nn.training.buckets import broadcast
+from raypar.nn.training.buckets import all_gather_slices
 from raypar.rank.updates import update_together
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
@@ -50,16 +50,11 @@ class _Slicing(NamedTuple):
 
     group: ProcessGroup | None = None
     dim: int = 0
+    start: int = 0  # Of this rank's slice.
+    length: int = 0
 
-    def of(self, tensor: Tensor, rank: int | None = None) -> Tensor:
-        if self.group is None:
-            return tensor
-        start, stop = self.bounds(tensor, rank)
-        return tensor.narrow(self.dim, start, stop - start)
-
-    def bounds(self, tensor: Tensor, rank: int | None = None) -> tuple[int, int]:
-        assert self.group is not None
-        return share_bounds(tensor.size(self.dim), self.group.size())[self.group.rank() if rank is None else rank]
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor if self.group is None else tensor.narrow(self.dim, self.start, self.length)
 
 
 class SharedOptimizer(torch.optim.Optimizer):
@@ -112,7 +107,7 @@ class SharedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         # A step that is cut short is finished later, when the program may have cleared the gradients.
-        update = partial(self._update_slices, {each: each.grad for each in self._masters})
+        update = partial(self._update_slices, [each.grad for each in self._masters])
         if groups := self._groups():
             # Experts' replicas may differ in tp too, so only the whole stage takes in both kinds of group.
             sharers = groups[0] if len(groups) == 1 else device_group(self._me, "tp", "dp", "cp")
@@ -132,11 +127,15 @@ class SharedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def load_slices(self, state_dict: dict[str, Any]) -> None:
-        self.inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
-        for parameter, master in self._masters.items():
-            saved = self.inner.state[master].pop(MASTER, None)
+        # The inner optimizer would take a parameter that has only its master for one that has stepped.
+        state = {key: dict(slots) for key, slots in state_dict["state"].items()}
+        saved_masters = {key: slots.pop(MASTER) for key, slots in state.items() if MASTER in slots}
+        groups = state_dict["param_groups"]
+        self.inner.load_state_dict({"state": {key: state[key] for key in state if state[key]}, "param_groups": groups})
+        keys = (key for group in groups for key in group["params"])
+        for key, (parameter, master) in zip(keys, self._masters.items(), strict=True):
             if master.dtype != parameter.dtype:
-                master.copy_(self._slicings[parameter].of(parameter) if saved is None else saved)
+                master.copy_(saved_masters.get(key, self._slicings[parameter].of(parameter)))
         self._publish()
 
     def slice_of(self, held: Held) -> Held:
@@ -144,7 +143,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         slicing = self._slicings[held.tensor]
         if slicing.group is None:
             return held
-        offsets = tuple(slicing.bounds(held.tensor)[0] * (dim == slicing.dim) for dim in range(held.tensor.ndim))
+        offsets = tuple(slicing.start * (dim == slicing.dim) for dim in range(held.tensor.ndim))
         return held._replace(tensor=slicing.of(held.tensor.detach()), within=Block(offsets, held.tensor))
 
     def _inner_group(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -160,50 +159,47 @@ class SharedOptimizer(torch.optim.Optimizer):
     def _slicing(self, held: Held) -> _Slicing:
         group = device_group(self._me, *(("edp",) if held.is_expert else ("dp", "cp")))
         shape = held.tensor.shape
-        if not self._shard or group.size() == 1 or not shape:
+        if not self._shard or group.size() == 1 or not shape or 0 in shape:
             return _Slicing()
-        return _Slicing(group, sliced_dim(shape, group.size()))
-
-    def _prepare(self, parameter: Tensor, grad: Tensor | None) -> None:
-        slicing = self._slicings[parameter]
-        master = self._masters[parameter]
-        own = slicing.of(parameter.detach())
-        if master.dtype == own.dtype:
-            master.data = own.contiguous()
-        elif grad is not None:
-            # A weight that something else has set since the last step replaces its master.
-            torch.where(master.to(own.dtype) == own, master, own, out=master)
-        if grad is not None:
-            master.grad = slicing.of(grad).to(master.dtype).contiguous()
+        dim = sliced_dim(shape, group.size())
+        return _Slicing(group, dim, *share_of(shape[dim], group.size(), group.rank()))
 
     def _groups(self) -> list[ProcessGroup]:
         """Those that parameters are sliced over."""
         return list(dict.fromkeys(each.group for each in self._slicings.values() if each.group))
 
     @torch.no_grad()
-    def _update_slices(self, grads: Mapping[Tensor, Tensor | None]) -> None:
+    def _update_slices(self, grads: Sequence[Tensor | None]) -> None:
         for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
             inner.update(_options(outer))
+        stepped = []  # This rank's slices of the weights, each with its master.
         try:
-            for parameter, grad in grads.items():
-                self._prepare(parameter, grad)
+            for (parameter, master), slicing, grad in zip(
+                self._masters.items(), self._slicings.values(), grads, strict=True
+            ):
+                own = slicing.of(parameter)
+                if master.dtype == own.dtype:
+                    master.data = own.contiguous()
+                elif grad is not None:
+                    # A weight that something else has set since the last step replaces its master.
+                    torch.where(master.to(own.dtype) == own, master, own, out=master)
+                if grad is not None:
+                    master.grad = slicing.of(grad).to(master.dtype).contiguous()
+                    stepped.append((own, master))
             self.inner.step()
         finally:
             for master in self._masters.values():
                 master.grad = None
         self._publish()
-        for parameter, master in self._masters.items():
-            own = self._slicings[parameter].of(parameter)
-            if grads[parameter] is not None and own.data_ptr() != master.data_ptr():
+        for own, master in stepped:
+            if own.data_ptr() != master.data_ptr():
                 own.copy_(master)
 
     @torch.no_grad()
     def _send_slices(self) -> None:
         for group in self._groups():
-            shared = [(parameter, each) for parameter, each in self._slicings.items() if each.group is group]
-            for rank in range(group.size()):
-                slices = (slicing.of(parameter, rank) for parameter, slicing in shared)
-                broadcast((each for each in slices if each.numel()), group, rank)
+            shared = {parameter: each.dim for parameter, each in self._slicings.items() if each.group is group}
+            all_gather_slices(shared, group)
 
     def _publish(self) -> None:
         """Show the inner optimizer's settings and state as this one's."""

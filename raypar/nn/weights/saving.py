@@ -23,14 +23,14 @@ from raypar.rank.settling import settle
 from raypar.rank.state import on_leaving
 
 if TYPE_CHECKING:
-    from raypar.nn.weights.storage import Writing
+    from raypar.nn.weights.storage import Writing, Written
 
 _unfinished: list[Saving] = []  # At most one.
 on_leaving(_unfinished.clear)
 
 
 class _Receipt(NamedTuple):
-    results: list[Any]
+    written: Written
     stamps: dict[str, manifest.Stamp]
 
 
@@ -77,16 +77,17 @@ class Saving:
         threads.shutdown(wait=False)
         _unfinished.append(self)
 
-    def _write(self) -> _Receipt:
-        results = self._writing.write()
+    def _write(self) -> bytes:
+        """Returns the receipt pickled, since only one rank has to read them all."""
+        written = self._writing.write()
         for file, data in self._small.items():
             manifest.write_durably(self._save / file, data)
-        files = {each.storage_data.relative_path for each in results} | set(self._small)
-        return _Receipt(results, {file: manifest.stamp(self._save / file) for file in sorted(files)})
+        stamps = {file: manifest.stamp(self._save / file) for file in (written.file, *self._small)}
+        return pickle.dumps(_Receipt(written, stamps))
 
     def _write_alone(self) -> None:
         draft = self._save / f"rank_{self._me.rank}.tmp"
-        draft.write_bytes(pickle.dumps(self._write()))
+        draft.write_bytes(self._write())
         os.replace(draft, draft.with_suffix(".done"))
         self._commit_if_last()
 
@@ -97,12 +98,13 @@ class Saving:
                 (self._save / "committing").touch(exist_ok=False)
             except FileExistsError:
                 return
-            self._commit([pickle.loads(each.read_bytes()) for each in files])
+            self._commit([each.read_bytes() for each in files])
 
-    def _commit(self, receipts: list[_Receipt]) -> None:
+    def _commit(self, pickled: list[bytes]) -> None:
         from raypar.nn.weights.storage import METADATA
 
-        self._writing.finish([each.results for each in receipts])
+        receipts: list[_Receipt] = [pickle.loads(each) for each in pickled]
+        self._writing.finish(each.written for each in receipts)
         stamps = {file: stamp for each in receipts for file, stamp in each.stamps.items()}
         stamps[METADATA] = manifest.stamp(self._save / METADATA)
         manifest.commit(self._folder, self._listed.model_copy(update={"files": stamps}))

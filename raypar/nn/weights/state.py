@@ -131,12 +131,19 @@ class State:
         return None
 
     def expect(self, forms: Mapping[str, Form]) -> None:
-        """Add to `held` new tensors for the optimizer's state, to be filled and then given to it by `adopt`."""
+        """Add to `held` tensors for the optimizer's state, to be filled and then given to it by `adopt`.
+
+        Those that it has already are used again, since a device need not have room for its state twice.
+        """
+        optimizer: Any = self._optimizer
         trained = {name for names in self._groups for name in names}
         for key, form in forms.items():
             if key.startswith(OPTIMIZER) and (name := _name(key)) in trained:
                 held = self._optimized(name)
-                self.held[key] = held._replace(tensor=torch.empty_like(held.tensor, dtype=form.dtype))
+                own = optimizer.state.get(self._model[name].tensor, {}).get(key.rpartition("/")[2])
+                if not (isinstance(own, Tensor) and (own.shape, own.dtype) == (held.tensor.shape, form.dtype)):
+                    own = torch.empty_like(held.tensor, dtype=form.dtype)
+                self.held[key] = held._replace(tensor=own)
 
     def adopt(self, settings: Mapping[str, Any]) -> None:
         if self._optimizer is None:

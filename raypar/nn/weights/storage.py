@@ -1,58 +1,50 @@
 """Blocks of tensors in torch's distributed checkpoint format.
 
-This drives torch's planners, writer and reader itself: `dcp.save` and `dcp.load` would turn a rank's error, and even
-an interrupt, into one BaseException on all ranks.
+`dcp.save` would plan for all ranks on each, and keep a pinned copy of every tensor until the last is written. It and
+`dcp.load` would also turn a rank's error, and even an interrupt, into one BaseException on all ranks. So the files are
+written here, and read with torch's reader alone.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import pickle
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
 
-from raypar.nn.core import ops
 from raypar.nn.core.inventory import Block, Held
+from raypar.nn.weights import manifest
+from raypar.nn.weights.catalog import Catalog
 from raypar.nn.weights.state import Form
 
 METADATA = ".metadata"
+CHUNK_BYTES = 64 << 20  # The most of a tensor that is on the host at once, in writing it and in reading it back.
 
 
-class _Writer(dcp.FileSystemWriter):
-    def storage_meta(self) -> None:
-        """Torch's would be a pickled Path, which ties a checkpoint to some versions of Python."""
+class Written(NamedTuple):
+    """One rank's file."""
 
-
-class _Saving(dcp.DefaultSavePlanner):
-    def __init__(self, held: Mapping[str, Held]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._shapes = {key: torch.Size(each.shape) for key, each in held.items()}
-        self.blocks = _indexed(held, owned=True)
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for index, block in self.blocks.items():
-            whole = self._shapes[index.fqn]
-            described = TensorWriteData(_chunk(block), TensorProperties(block.data.dtype), whole)
-            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=described))
-        return dcp.SavePlan(items)
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.blocks[index].data
+    file: str
+    # Each has its key, its offsets and sizes in the whole tensor, and its first byte and length in the file.
+    chunks: list[tuple[str, tuple[int, ...], tuple[int, ...], int, int]]
 
 
 class _Loading(dcp.DefaultLoadPlanner):
     def __init__(self, held: Mapping[str, Held]) -> None:
         super().__init__()
-        self.blocks = _indexed(held, owned=False)
+        self.blocks = {
+            MetadataIndex(key, block.offsets): block for key, each in held.items() for block in each.blocks()
+        }
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self.blocks[index].data
@@ -62,31 +54,50 @@ class Writing:
     """All ranks of `group` make it together, and replicas share the work. Its methods need no other rank."""
 
     def __init__(self, folder: Path, held: Mapping[str, Held], group: ProcessGroup) -> None:
-        self._writer = _Writer(folder.absolute())
-        self._planner = _Saving(held)
-        self._writer.set_up_storage_writer(group.rank() == 0)
-        own = self._writer.prepare_local_plan(self._planner.create_local_plan())
-        plans, self._metadata = self._planner.create_global_plan(ops.all_objects(own, group))
-        self._plan = self._writer.prepare_global_plan(plans)[group.rank()]
+        catalog = Catalog(held, group, owned=True)
+        self._folder = folder.absolute()
+        self._file = f"__{group.rank()}_0.distcp"
+        self._forms = catalog.forms
+        self._chunks = [
+            (key, chunk)
+            for key, blocks in catalog.own.items()
+            for box, data in blocks.items()
+            if _writer_of(key, catalog.holders[key][box]) == group.rank()
+            for chunk in _chunks_of(Block(tuple(start for start, _ in box), data))
+        ]
 
     def copy_to_host(self) -> None:
         """Keep copies of just the blocks that this rank writes, so that training may go on."""
-        blocks = self._planner.blocks
-        own = (item.index for item in self._plan.items)
-        self._planner.blocks = {
-            each: blocks[each]._replace(data=blocks[each].data.to("cpu", copy=True)) for each in own
-        }
-        self._writer.per_thread_copy_ahead = 0  # Else torch would use a CUDA stream from the writing thread.
+        self._chunks = [(key, chunk._replace(data=_copy_on_host(chunk.data))) for key, chunk in self._chunks]
 
-    def write(self) -> list[WriteResult]:
-        try:
-            return self._writer.write_data(self._plan, self._planner).wait() if self._plan.items else []
-        finally:
-            self._planner.blocks = {}
+    def write(self) -> Written:
+        chunks, self._chunks = self._chunks[::-1], []
+        written = Written(self._file, [])
+        with open(self._folder / self._file, "wb") as stream:
+            while chunks:
+                key, (offsets, data) = chunks.pop()
+                start = stream.tell()
+                is_alone = data.is_cpu and data.is_contiguous() and data.nbytes == data.untyped_storage().nbytes()
+                torch.save(data if is_alone else _copy_on_host(data), stream)  # It writes a view's whole storage.
+                written.chunks.append((key, offsets, tuple(data.shape), start, stream.tell() - start))
+            stream.flush()
+            os.fsync(stream.fileno())
+        return written
 
-    def finish(self, by_rank: list[list[WriteResult]]) -> None:
+    def finish(self, by_rank: Iterable[Written]) -> None:
         """On any one rank, once all have written."""
-        self._writer.finish(self._metadata, by_rank)
+        tensors: dict[str, Any] = {
+            key: dcp.TensorStorageMetadata(TensorProperties(form.dtype), torch.Size(form.shape), [])
+            for key, form in self._forms.items()
+        }
+        places = {}
+        for file, chunks in by_rank:
+            for key, offsets, sizes, start, length in chunks:
+                index = MetadataIndex(key, offsets, len(tensors[key].chunks))
+                tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
+                places[index] = _StorageInfo(file, start, length)
+        metadata = dcp.Metadata(tensors, storage_data=places, version=CURRENT_DCP_VERSION)
+        manifest.write_durably(self._folder / METADATA, pickle.dumps(metadata))
 
 
 class Reader:
@@ -107,8 +118,24 @@ class Reader:
         self._reader.read_data(dcp.LoadPlan(items), planner).wait()
 
 
-def _indexed(held: Mapping[str, Held], owned: bool) -> dict[MetadataIndex, Block]:
-    return {MetadataIndex(key, block.offsets): block for key, each in held.items() for block in each.blocks(owned)}
+def _writer_of(key: str, holders: Sequence[int]) -> int:
+    return holders[zlib.crc32(key.encode()) % len(holders)]
+
+
+def _chunks_of(block: Block) -> Iterator[Block]:
+    """Cut along its first dimensions, into pieces of at most `CHUNK_BYTES`."""
+    offsets, data = block
+    if data.nbytes <= CHUNK_BYTES:
+        yield block
+        return
+    dim = next(dim for dim, size in enumerate(data.shape) if size > 1)
+    rows = max(1, CHUNK_BYTES * data.size(dim) // data.nbytes)
+    for number, piece in enumerate(data.split(rows, dim)):
+        yield from _chunks_of(Block((*offsets[:dim], offsets[dim] + number * rows, *offsets[dim + 1 :]), piece))
+
+
+def _copy_on_host(data: Tensor) -> Tensor:
+    return data.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _chunk(block: Block) -> ChunkStorageMetadata:

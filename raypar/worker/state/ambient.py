@@ -33,7 +33,7 @@ def read(contexts: Contexts, objects: Mapping[str, Attributes]) -> bytes:
         if me._generators and me is not root
     }
     training = {key: bytes(module.training for module in _modules(each)) for key, each in objects.items()}
-    modes = read_modes(root.device.type)
+    modes = read_modes()
     return pickle.dumps(_Ambient(_plain(generators.states(root)), of_views, root.world_size, modes, training))
 
 
@@ -47,7 +47,7 @@ def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, Attributes])
     for layout, states in saved.of_views.items() if saved.size == root.world_size else ():
         for axes, state in states.items():
             contexts[layout].generator(*axes).set_state(_tensor(state))
-    restore_modes(saved.modes, root.device.type)
+    restore_modes(saved.modes)
     for key in saved.training.keys() & objects.keys():
         for module, flag in zip(_modules(objects[key]), saved.training[key], strict=False):
             module.training = bool(flag)

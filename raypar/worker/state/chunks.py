@@ -105,7 +105,7 @@ def _packed(storages: Sequence[torch.UntypedStorage]) -> Iterator[list[torch.Unt
 
 
 def _on_host(storages: Sequence[torch.UntypedStorage]) -> Chunk:
-    """The storages' own memory, or for those on a GPU a pinned copy."""
+    """The storages' own memory, or for those on a GPU a copy."""
     raw = [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in storages]
     if any(each.is_cuda for each in raw):
         raw = _download(raw)
@@ -116,7 +116,8 @@ def _download(raw: Sequence[Tensor]) -> list[Tensor]:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        copies = [each.to("cpu", non_blocking=True) for each in raw]  # Torch pins the target of such a copy.
+        # Torch pins the target of a copy that does not block, and never gives pinned memory back.
+        copies = [each.to("cpu", non_blocking=each.nbytes <= CHUNK_BYTES) for each in raw]
     stream.synchronize()
     return copies
 

@@ -6,6 +6,7 @@ changes, on all replicas.
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from collections import defaultdict
@@ -20,10 +21,10 @@ from raypar.errors import CheckpointError, UsageError
 from raypar.ipc.tensors import bytes_of
 from raypar.layout.geometry import Geometry
 from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import ROUNDING
+from raypar.nn.core.fingerprints import ROUNDING, read_together
 from raypar.nn.core.inventory import Held, without_wrappers
+from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
 from raypar.nn.weights.state import MODEL, OPTIMIZER, Form, State, require_fit
-from raypar.nn.weights.transfer import Box, boxes_of, plan_moves, view_of
 from raypar.rank.context import Rank
 from raypar.worker.state.attributes import Attributes
 from raypar.worker.state.pickling import Reader, Stored, Writer
@@ -133,12 +134,11 @@ class Merged:
     def _fill(self, path: str, wanted: Mapping[str, Held], readers: Sequence[Reader], me: Rank) -> None:
         for key, blocks in boxes_of(wanted, owned=False).items():
             missing = sum(each.numel() for each in blocks.values())
-            holders = self._holders[path, key]
-            for move in plan_moves(key, holders, [*[()] * me.rank, blocks]):
-                pieces = self._descriptions[move.source].shards[path].pieces[key]
-                held = {box: readers[move.source].view(piece.stored) for box, piece in pieces.items()}
-                view_of(blocks, move.box).copy_(view_of(held, move.box))
-                missing -= move.shape.numel()
+            for needed, (box, ranks) in itertools.product(blocks, self._holders[path, key].items()):
+                if (common := overlap(needed, box)) is not None:
+                    source = me.rank if me.rank in ranks else ranks[me.rank % len(ranks)]
+                    stored = readers[source].view(self._descriptions[source].shards[path].pieces[key][box].stored)
+                    missing -= view_of(blocks, common).copy_(view_of({box: stored}, common)).numel()
             if missing:
                 raise CheckpointError(f"{self._refusal} only some ranks had their part of {path}'s {key}.")
 
@@ -178,9 +178,13 @@ def _shards(state: State, writer: Writer) -> Shards:
     buffers = {
         key for key, each in state.held.items() if key.startswith(MODEL) and not isinstance(each.tensor, nn.Parameter)
     }
+    blocks = boxes_of(held, owned=True)
+    samples = iter(
+        read_together([_sample(data) for key in blocks if key not in buffers for data in blocks[key].values()])
+    )
     pieces = {
-        key: {box: Piece(writer.add(data), [] if key in buffers else _sample(data)) for box, data in blocks.items()}
-        for key, blocks in boxes_of(held, owned=True).items()
+        key: {box: Piece(writer.add(data), [] if key in buffers else next(samples)) for box, data in own.items()}
+        for key, own in blocks.items()
     }
     forms = {key: Form(each.shape, each.tensor.dtype) for key, each in held.items()}
     return Shards(forms, pieces, writer.dumps(small, {}))
@@ -199,9 +203,9 @@ def _with_prefix(held: Mapping[str, Held], prefix: str) -> dict[str, Held]:
     return {key: each for key, each in held.items() if key.startswith(prefix)}
 
 
-def _sample(block: Tensor) -> list[float]:
+def _sample(block: Tensor) -> Tensor:
     values = block[tuple(slice(None, None, size // SAMPLES + 1) for size in block.shape)].flatten()
-    return (values.abs() if values.is_complex() else values).double().nan_to_num(0, 0, 0).tolist()
+    return (values.abs() if values.is_complex() else values).double().nan_to_num(0, 0, 0)
 
 
 def _digest(value: Any, names: Mapping[int, Hashable]) -> int:

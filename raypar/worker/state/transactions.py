@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +14,7 @@ from raypar.protocol.refs import Actor
 from raypar.protocol.state import Part, PlansUpkeep, RestorePlan
 from raypar.rank.marks import Stateful, stateful_of
 from raypar.rpc import actors
+from raypar.sources import imported_libraries
 from raypar.worker.contexts import Contexts
 from raypar.worker.objects import Objects
 from raypar.worker.state import ambient, snapshots
@@ -76,7 +76,7 @@ class Transactions:
         return key in self._stateful
 
     def take_snapshot(self) -> Part:
-        modules = list(sys.modules) if self._me.rank == 0 else []
+        modules = imported_libraries() if self._me.rank == 0 else []
         plan = actors.get(
             actors.call(self._coordinator, PlansUpkeep.plan_snapshot, self._group, self._me.rank, modules)
         )

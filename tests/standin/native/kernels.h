@@ -19,26 +19,10 @@ inline bool matches(const std::string& name, const std::regex& pattern) {
   return std::regex_match(name, pattern);
 }
 
-// Held while the host does a kernel's work.
-class Computing {
- public:
-  Computing() : started_(cpu_time()) { CountingAllocator::in_kernel++; }
-
-  ~Computing() {
-    if (--CountingAllocator::in_kernel) return;
-    counters.kernels++;
-    counters.nanoseconds += cpu_time() - started_;
-  }
-
- private:
-  static int64_t cpu_time() {
-    timespec now{};
-    if (least_hollow_bytes != SIZE_MAX) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);  // It is a system call.
-    return now.tv_sec * 1'000'000'000 + now.tv_nsec;
-  }
-
-  at::AutoDispatchBelowADInplaceOrView below_autograd_;
-  int64_t started_;
+// The CPU's kernels call other operations, which the host's autograd and autocast are not to see.
+struct BelowAutograd {
+  at::AutoDispatchBelowADInplaceOrView autograd;
+  c10::impl::ExcludeDispatchKeyGuard autocast{DispatchKey::AutocastCPU};
 };
 
 template <typename Function>
@@ -71,6 +55,9 @@ class Kernel final : public c10::OperatorKernel {
   }
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+    Computing computing;
+    counters.kernels++;
+    BelowAutograd below_autograd;
     const auto& arguments = op.schema().arguments();
     c10::IValue* values = &stack->back() + 1 - arguments.size();
     Operands operands = survey(op, values);
@@ -81,7 +68,6 @@ class Kernel final : public c10::OperatorKernel {
     if (always_waits_ || operands.has_mask || (is_repeat_ && stack->back().isNone())) synchronize(current_stream());
     else if (!is_queued && is_in_use(operands.blocks)) drain(queue_of(current_stream()));
 
-    Computing computing;
     bool is_hollow = has_hollow(operands.blocks);
     std::vector<Aliased> aliased;
     for (size_t at = 0; at < arguments.size(); at++) values[at] = for_the_host(arguments[at], values[at], is_hollow, aliased);
@@ -187,6 +173,9 @@ class Kernel final : public c10::OperatorKernel {
 inline Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta() || target.is_meta(), "Cannot copy out of meta tensor; no data!");
   if (target.is_meta() || !target.numel()) return target;
+  Computing computing;
+  counters.kernels++;
+  BelowAutograd below_autograd;
   c10::Stream stream = current_stream((target.is_cuda() ? target : source).device().index());
   check_device();
   Blocks blocks;
@@ -197,7 +186,6 @@ inline Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   if (crosses && (!non_blocking || (target.is_cpu() && !is_pinned))) synchronize(stream);
   else if (!is_pinned && is_in_use(blocks)) drain(queue_of(stream));
 
-  Computing computing;
   if (has_hollow(blocks)) {
     if (target.nbytes() < least_hollow_bytes && !(block_of(target) && block_of(target)->is_hollow)) host_alias(target).zero_();
   } else if (is_pinned && (crosses ? non_blocking : is_in_use(blocks))) {

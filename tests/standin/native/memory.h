@@ -31,6 +31,27 @@ inline int64_t device_capacity;  // Of each device, for this process.
 // From this size on, memory is hollow: it has addresses and is counted, but holds no values.
 inline size_t least_hollow_bytes = SIZE_MAX;
 
+// Held while the host does what is the device's work. Where memory is hollow, that time is counted.
+class Computing {
+ public:
+  static inline thread_local int depth = 0;
+
+  Computing() : started_(depth++ ? 0 : cpu_time()) {}
+
+  ~Computing() {
+    if (!--depth) counters.nanoseconds += cpu_time() - started_;
+  }
+
+ private:
+  static int64_t cpu_time() {
+    timespec now{};
+    if (least_hollow_bytes != SIZE_MAX) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+  }
+
+  int64_t started_;
+};
+
 struct Block {
   c10::DataPtr memory;
   size_t size;
@@ -88,6 +109,7 @@ inline void launch_on(const Blocks& blocks, c10::Stream stream, std::function<vo
 struct DeviceAllocator final : c10::Allocator {
   // Fresh memory is garbage.
   c10::DataPtr allocate(size_t size) override {
+    Computing computing;
     check_device();
     if (!size) return {nullptr, guard.getDevice()};
     require_room(size);
@@ -124,6 +146,7 @@ struct DeviceAllocator final : c10::Allocator {
 
   // The next tensor may overwrite what another stream still uses, so here one does. (torch's notes on CUDA semantics.)
   static void release(void* start) {
+    Computing computing;
     auto block = device_blocks.remove(start);
     device_bytes[block->stream.device_index()].add(-block->size);
     if (block->users && !block->has_other_streams && !block->is_hollow && !is_bad_fork)
@@ -185,11 +208,10 @@ struct CountingAllocator final : c10::Allocator {
     c10::DataPtr memory;
     size_t size;
   };
-  static inline thread_local int in_kernel = 0;  // What a kernel allocates stands for the device's memory.
 
   c10::DataPtr allocate(size_t size) override {
     auto memory = c10::GetDefaultCPUAllocator()->allocate(size);
-    if (in_kernel || !size) return memory;
+    if (Computing::depth || !size) return memory;  // What a kernel allocates stands for the device's memory.
     host_bytes.add(size);
     void* start = memory.get();
     return {start, new Counted{std::move(memory), size}, &release, c10::kCPU};

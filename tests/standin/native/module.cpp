@@ -93,7 +93,8 @@ void define(py::module_& module) {
   module.def("empty_pinned_cache", &PinnedAllocator::empty_cache);
   module.def("make_hollow_from", [](size_t bytes) {
     least_hollow_bytes = bytes;
-    c10::SetCPUAllocator(new CountingAllocator, UINT8_MAX);
+    static auto* counting = new CountingAllocator;
+    c10::SetCPUAllocator(counting, UINT8_MAX);
   });
 
   py::class_<Gauge>(module, "Gauge")
