@@ -7,8 +7,11 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TORCHES ?= 2.11.0 2.14.1
 VERSION_SUITES := tests/comm/test_torch.py tests/comm/test_ddp.py tests/comm/test_conformance.py tests/coordinator/test_recovery.py tests/comm/test_transports.py \
 	tests/gpu/test_failures.py tests/gpu/test_collectives.py
+# All that someone with GPUs would touch.
+SIMULATED_SUITES := tests/cli tests/comm tests/compat tests/data tests/gpu tests/nn tests/notebook tests/planner tests/rank tests/serve \
+	tests/state tests/worker tests/world tests/test_docs.py
 
-.PHONY: demo compiled test test-unit test-quick test-long test-gpu test-models test-torch test-versions lint bench chaos load docs clean
+.PHONY: demo compiled test test-unit test-quick test-long test-gpu test-simulated test-scale test-models test-torch test-versions lint bench bench-gpu chaos load docs clean
 
 demo: $(READY)  ## Label FILE (by default, sample reviews) with a sharded model.
 	$(BIN)/python deploy/jobs/classify.py $(if $(FILE),"$$FILE") $(ARGS)
@@ -30,8 +33,14 @@ test-long: compiled
 	$(BIN)/python -m pytest --long $(ARGS)
 
 test-gpu: compiled
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU. make test runs these tests on a stand-in.')"
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU. make test runs these tests on a simulated one.')"
 	$(BIN)/python -m pytest tests/gpu -s $(ARGS)
+
+test-simulated: compiled
+	$(BIN)/python -m tests.standin $(BIN)/python -m pytest --long $(or $(ARGS),$(SIMULATED_SUITES))
+
+test-scale: compiled
+	$(BIN)/python -m tests.scale.limits
 
 test-models: compiled
 	$(BIN)/python -m tests.architectures $(ARGS)
@@ -51,6 +60,9 @@ lint: $(READY)
 bench: $(READY)
 	$(PIP) --editable ".[bench]"
 	$(BIN)/python -m tests.bench $(ARGS)
+
+bench-gpu: $(READY)
+	$(BIN)/python -m tests.bench.gpu
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos --faults 1000 $(ARGS)

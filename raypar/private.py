@@ -22,6 +22,7 @@ NAMES = MappingProxyType(
             *(f"{_C10D}_world.{name}" for name in ("group_count", "pg_coalesce_state")),
             *(_C10D + name for name in ("_set_pg_timeout", "_hash_ranks_to_str")),
             "torch:_C._dynamo.eval_frame.set_code_exec_strategy",
+            *(f"torch:_utils._{name}_dense_tensors" for name in ("flatten", "unflatten")),
             "torch:_GLOBAL_DEVICE_CONTEXT",
             "torch.autograd.profiler:_is_profiler_enabled",
             *(f"torch.autograd:{name}" for name in ("_record_function_with_args_enter", "_enable_record_function")),

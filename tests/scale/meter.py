@@ -42,7 +42,7 @@ def with_values():
 
 
 def measure(run):
-    """Returns what `run` does, and its costs. Seconds are the CPU time of Python and of torch's dispatcher.
+    """Returns the costs of `run`. Seconds are the CPU time of Python and of torch's dispatcher.
 
     Host bytes are the most that tensors and the process's own memory have grown by. Pinned and device bytes are the peaks.
     """
@@ -54,11 +54,11 @@ def measure(run):
     events.clear()
     _left_out.clear()
     host_tensors, resident, before = native.host_bytes.now, _reset_resident_peak(), _totals()
-    result = run()
+    run()
     costs = {name: total - before[name] - _left_out[name] for name, total in _totals().items()}
     costs |= {name: costs.get(name, 0) + events[name] for name in ("waits", "collectives", "rounds")}
     host = native.host_bytes.peak - host_tensors + _status("VmHWM") - resident
-    return result, costs | {"host": host, "pinned": gauges[1].peak, "device": gauges[2].peak}
+    return costs | {"host": host, "pinned": gauges[1].peak, "device": gauges[2].peak}
 
 
 def _reset_resident_peak():

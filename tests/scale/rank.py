@@ -30,6 +30,7 @@ from raypar.worker.state.chunks import Chunks
 from tests.scale import meter, models, peers
 
 TOKENS = 4096
+REPEATS = {"optimizing": 7}  # The median counts.
 SAMPLED_RANKS = 64  # In a larger world, only so many ranks' traffic is worked out to find the busiest.
 
 
@@ -132,6 +133,8 @@ class Program:
     def _about_tensors(self, own, rank, listing):
         if rank == 1 and isinstance(own, catalog.Listing):
             assert listing(0, owned=True) == own, "The peers' tensors are not worked out as rank 0's are made."
+        if isinstance(own, dict):  # The optimizer's settings, of which each stage's first rank sends as many.
+            return own if rank in self._me.layout.group_of(0, "pp") else {}
         if isinstance(own, Fingerprints):
             return peers.fingerprints(listing(rank, owned=False), own)
         return listing(rank, owned=True) if isinstance(own, catalog.Listing) else own
@@ -217,7 +220,8 @@ def main(name, layout, other_layout, *phases):
             program = Program(name, *map(raypar.Layout.parse, (layout, other_layout)), Path(folder))
         for phase in phases:
             program.notes = {"phase": phase, "parameters": program.parameters}
-            _, costs = meter.measure(getattr(program, phase)())
+            runs = [meter.measure(getattr(program, phase)()) for _ in range(REPEATS.get(phase, 1))]
+            costs = sorted(runs, key=lambda each: each["seconds"])[len(runs) // 2]
             print(json.dumps(program.notes | costs), flush=True)
 
 

@@ -14,7 +14,6 @@ def test_eight_billion_parameters_stay_within_the_limits():
     assert found[-1]["rounds"] > 100 and found[-1]["device"] > 16 << 30
 
 
-def test_the_optimizer_has_a_few_operations_for_each_tensor_among_256_replicas():
+def test_the_optimizer_of_256_replicas_has_fewer_operations_than_the_model_has_tensors():
     *_, costs = limits.run(limits.WIDE)
-    tensors = 291
-    assert tensors < costs["operations"] < 8 * tensors and costs["collectives"] < tensors / 4
+    assert 0 < costs["collectives"] < costs["operations"] < 291

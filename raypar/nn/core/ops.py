@@ -5,7 +5,7 @@ Along tp every rank computes the same loss, which counts once. Along the other a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -141,6 +141,13 @@ def all_objects(value: Any, group: ProcessGroup) -> list[Any]:
     if len(values) > 1:
         dist.all_gather_object(values, value, group=group)
     return values
+
+
+def merged(values: Mapping[str, Any], group: ProcessGroup) -> dict[str, Any]:
+    """All ranks' entries. Only the first rank that has a key sends its value, so replicas add little to the cost."""
+    earlier = {key for keys in all_objects(list(values), group)[: group.rank()] for key in keys}
+    own = {key: value for key, value in values.items() if key not in earlier}
+    return {key: value for entries in all_objects(own, group) for key, value in entries.items()}
 
 
 def _same(tensor: Tensor) -> Tensor:

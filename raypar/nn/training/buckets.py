@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,17 +17,17 @@ from raypar.layout.shares import share_of
 from raypar.nn.core import ops
 
 BUCKET_BYTES = 16 << 20
-LEAST_SLICE_BYTES = (
-    1 << 20
-)  # A rank's part of a bucket in an all-gather. With less, the latency of each hop would count.
+# In an all-gather, a bucket grows with the ranks. With smaller parts for each, the latency of each hop would count.
+LEAST_SLICE_BYTES = 4 << 20
+MOST_GATHERED_BYTES = 1 << 30
 
 
 def in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
     """Run a collective that works in place on all of `tensors`."""
-    for bucket in _buckets(tensors, BUCKET_BYTES):
-        flat = _joined(bucket)
+    for bucket in buckets_of(tensors, BUCKET_BYTES):
+        flat = flatten(bucket)
         collective(flat)
-        for tensor, part in zip(bucket, _parts(flat, bucket), strict=True):
+        for tensor, part in zip(bucket, unflatten(flat, bucket), strict=True):
             if tensor.data_ptr() != part.data_ptr():
                 tensor.copy_(part)
 
@@ -37,36 +38,41 @@ def all_gather_slices(tensors: Mapping[Tensor, int], group: ProcessGroup) -> Non
     An abort changes no rank's own slices, so it can be run again.
     """
     ranks, me = group.size(), group.rank()
-    for bucket in _buckets(tensors, max(BUCKET_BYTES, ranks * LEAST_SLICE_BYTES)):
+    for bucket in buckets_of(tensors, min(max(BUCKET_BYTES, ranks * LEAST_SLICE_BYTES), MOST_GATHERED_BYTES)):
+        dims = [tensors[tensor] for tensor in bucket]
         own = []
         widths = []  # Of each tensor's longest slice, to which the others are padded.
-        for tensor in bucket:
-            dim = tensors[tensor]
-            own.append(tensor.narrow(dim, *share_of(tensor.size(dim), ranks, me)).reshape(-1))
-            widths.append(-(-tensor.size(dim) // ranks) * (tensor.numel() // tensor.size(dim)))
-            if padding := widths[-1] - own[-1].numel():
-                own.append(tensor.new_zeros(padding))
-        sent = torch.cat(own)
+        for tensor, dim in zip(bucket, dims, strict=True):
+            rows = tensor.shape[dim]
+            start, length = share_of(rows, ranks, me)
+            own.append(tensor.narrow(dim, start, length))
+            widths.append(tensor.numel() // rows * -(-rows // ranks))
+            if length * ranks < rows:
+                own.append(tensor.new_zeros(tensor.numel() // rows))
+        sent = flatten(own)
         gathered = sent.new_empty(ranks, sent.numel())
         ops.all_gather_into(gathered.view(-1), sent, group)
         gathered[me] = sent  # An aborted collective leaves garbage there too.
-        for tensor, slices in zip(bucket, gathered.split_with_sizes(widths, 1), strict=True):
-            _copy_slices(tensor, tensors[tensor], slices)
+        columns = gathered.split_with_sizes(widths, 1)
+        targets, sources = zip(*itertools.chain(*map(_by_rank, bucket, dims, columns)), strict=True)
+        torch._foreach_copy_(targets, sources)
 
 
-def _copy_slices(tensor: Tensor, dim: int, slices: Tensor) -> None:
-    """`slices` has a row for each rank. Equally long ones are copied at once, so no work grows with the ranks."""
-    ranks = slices.size(0)
-    rows, longer = divmod(tensor.size(dim), ranks)
+def _by_rank(tensor: Tensor, dim: int, slices: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Views of `tensor`, each with its match in `slices`, which has a row for each rank.
+
+    One view takes in all slices of one length, so no work grows with the ranks.
+    """
+    ranks = slices.shape[0]
+    rows, longer = divmod(tensor.shape[dim], ranks)
     if longer:
-        edge = longer * (rows + 1)
-        _copy_slices(tensor.narrow(dim, 0, edge), dim, slices[:longer])
-        shorter = tensor.narrow(dim, edge, tensor.size(dim) - edge)
-        _copy_slices(shorter, dim, slices[longer:, : shorter.numel() // (ranks - longer)])
-    elif rows:
-        by_rank = tensor.view(*tensor.shape[:dim], ranks, rows, *tensor.shape[dim + 1 :])
-        by_rank = by_rank.movedim(dim, 0) if dim else by_rank
-        by_rank.copy_(slices.view(by_rank.shape))
+        first, rest = tensor.tensor_split([longer * (rows + 1)], dim)
+        shorter = _by_rank(rest, dim, slices[longer:, : rest.numel() // (ranks - longer)]) if rows else []
+        return _by_rank(first, dim, slices[:longer]) + shorter
+    if dim == 0 and tensor.is_contiguous():
+        return [(tensor.view(ranks, -1), slices)]
+    view = torch.unflatten(tensor, dim, (ranks, rows)).movedim(dim, 0)
+    return [(view, slices.view(view.shape))]
 
 
 class _Sent(NamedTuple):
@@ -83,7 +89,7 @@ class Overlap:
 
     def __init__(self, parameters: Sequence[Tensor], group: ProcessGroup) -> None:
         self._group = group
-        self._buckets = list(_buckets((each for each in reversed(parameters) if each.is_contiguous()), BUCKET_BYTES))
+        self._buckets = list(buckets_of((each for each in reversed(parameters) if each.is_contiguous()), BUCKET_BYTES))
         self._ready: set[Tensor] = set()
         self._sent: list[_Sent] = []
         self._had_gradient: list[bool] = []
@@ -107,7 +113,7 @@ class Overlap:
         sums: list[tuple[Tensor, Tensor]] = []
         for bucket, sent in zip(self._buckets, self._sent, strict=True):
             sent.work.wait()
-            sums += zip(bucket, _parts(sent.flat, bucket), strict=True)
+            sums += zip(bucket, unflatten(sent.flat, bucket), strict=True)
         return dict(each for each, count in zip(sums, users.tolist(), strict=True) if count)
 
     def _on_ready(self, parameter: Tensor) -> None:
@@ -118,22 +124,25 @@ class Overlap:
     def _send_next(self) -> None:
         bucket = self._buckets[len(self._sent)]
         self._had_gradient += [each.grad is not None for each in bucket]
-        flat = _joined([torch.zeros_like(each) if each.grad is None else each.grad for each in bucket])
+        flat = flatten([torch.zeros_like(each) if each.grad is None else each.grad for each in bucket])
         for parameter in bucket:
             parameter.grad = None
         self._sent.append(_Sent(flat, dist.all_reduce(flat, group=self._group, async_op=True)))
 
 
-def _joined(bucket: Sequence[Tensor]) -> Tensor:
-    return bucket[0].contiguous().view(-1) if len(bucket) == 1 else torch.cat([each.reshape(-1) for each in bucket])
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """End to end. Of a single contiguous tensor, that is a view."""
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
 
 
-def _parts(flat: Tensor, bucket: Sequence[Tensor]) -> list[Tensor]:
-    parts = flat.split([each.numel() for each in bucket])
-    return [part.view_as(each) for part, each in zip(parts, bucket, strict=True)]
+def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """The reverse, as views. torch's own loses the shape of an empty tensor."""
+    parts = torch._utils._unflatten_dense_tensors(flat, like)
+    return [part if part.numel() else part.view_as(each) for part, each in zip(parts, like, strict=True)]
 
 
-def _buckets(tensors: Iterable[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
+def buckets_of(tensors: Iterable[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
     filling: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
     sizes: defaultdict[torch.dtype, int] = defaultdict(int)
     for tensor in tensors:

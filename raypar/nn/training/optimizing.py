@@ -17,6 +17,7 @@ from raypar.nn.core.elementwise import is_elementwise
 from raypar.nn.core.host import device_group
 from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
 from raypar.nn.training.buckets import all_gather_slices
+from raypar.nn.training.masters import MasterWeights
 from raypar.rank.updates import update_together
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
@@ -78,7 +79,8 @@ class SharedOptimizer(torch.optim.Optimizer):
         self._shard = shard
         self._master_dtype = master_dtype
         self._slicings: dict[Tensor, _Slicing] = {}
-        self._masters: dict[Tensor, Tensor] = {}  # Of a parameter that is wide enough, a view.
+        self._master_weights = MasterWeights()
+        self._masters: dict[Tensor, Tensor] = {}  # By parameter.
         trained = [each for each in model.parameters() if each.requires_grad]
         # A stage may have nothing to train.
         super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
@@ -146,14 +148,18 @@ class SharedOptimizer(torch.optim.Optimizer):
         offsets = tuple(slicing.start * (dim == slicing.dim) for dim in range(held.tensor.ndim))
         return held._replace(tensor=slicing.of(held.tensor.detach()), within=Block(offsets, held.tensor))
 
+    def _own_weights(self) -> list[Tensor]:
+        return [slicing.of(parameter) for parameter, slicing in self._slicings.items()]
+
+    @torch.no_grad()
     def _inner_group(self, group: dict[str, Any]) -> dict[str, Any]:
         held = {each.tensor: each for each in inventory(self._model).values()}
         for parameter in group["params"]:
             if parameter not in held or is_dtensor(parameter):
                 raise UsageError("nn.optimizer takes the model's own parameters, once it is sharded, and without FSDP.")
             slicing = self._slicings[parameter] = self._slicing(held[parameter])
-            dtype = torch.promote_types(parameter.dtype, self._master_dtype or parameter.dtype)
-            self._masters[parameter] = nn.Parameter(slicing.of(parameter.detach()).to(dtype).contiguous())
+            self._masters[parameter] = self._master_weights.add(slicing.of(parameter.detach()), self._master_dtype)
+        self._master_weights.arrange(self._own_weights())
         return {**_options(group), "params": [self._masters[each] for each in group["params"]]}
 
     def _slicing(self, held: Held) -> _Slicing:
@@ -172,28 +178,16 @@ class SharedOptimizer(torch.optim.Optimizer):
     def _update_slices(self, grads: Sequence[Tensor | None]) -> None:
         for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
             inner.update(_options(outer))
-        stepped = []  # This rank's slices of the weights, each with its master.
+        slicings = self._slicings.values()
+        weights = self._own_weights()
+        grads = [None if grad is None else slicing.of(grad) for grad, slicing in zip(grads, slicings, strict=True)]
         try:
-            for (parameter, master), slicing, grad in zip(
-                self._masters.items(), self._slicings.values(), grads, strict=True
-            ):
-                own = slicing.of(parameter)
-                if master.dtype == own.dtype:
-                    master.data = own.contiguous()
-                elif grad is not None:
-                    # A weight that something else has set since the last step replaces its master.
-                    torch.where(master.to(own.dtype) == own, master, own, out=master)
-                if grad is not None:
-                    master.grad = slicing.of(grad).to(master.dtype).contiguous()
-                    stepped.append((own, master))
+            self._master_weights.prepare(weights, grads)
             self.inner.step()
         finally:
-            for master in self._masters.values():
-                master.grad = None
+            self._master_weights.clear_gradients()
         self._publish()
-        for own, master in stepped:
-            if own.data_ptr() != master.data_ptr():
-                own.copy_(master)
+        self._master_weights.copy_into(weights, grads)
 
     @torch.no_grad()
     def _send_slices(self) -> None:
@@ -207,7 +201,7 @@ class SharedOptimizer(torch.optim.Optimizer):
             outer.update(_options(inner))
         self.state.clear()
         for parameter, master in self._masters.items():
-            copy = {MASTER: master.detach()} if master.dtype != parameter.dtype else {}
+            copy = {MASTER: master.data} if master.dtype != parameter.dtype else {}
             if state := self.inner.state.get(master, {}) | copy:
                 self.state[parameter] = state
 

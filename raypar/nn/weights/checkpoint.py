@@ -26,8 +26,6 @@ class _Told(NamedTuple):
 
     problem: str
     save: str  # Rank 0's is the name of the new save.
-    settings: Mapping[str, Any] = {}
-    extra_states: Mapping[str, Any] = {}
     generators: Mapping[str, int] = {}  # The checksums of their states.
 
 
@@ -56,16 +54,23 @@ def save(
     folder = Path(path)
     finish_earlier(me)
     random_states = generators.states(me)
-    told: list[_Told] = ops.all_objects(_prepare(folder, state, me, extra, random_states), me.group())
+    prepared, settings, extra_states = _prepare(folder, state, me, extra, random_states)
+    told: list[_Told] = ops.all_objects(prepared, me.group())
     if problems := [f"{each.problem} (Found on rank {rank}.)" for rank, each in enumerate(told) if each.problem]:
         raise UsageError(f"Nothing was saved. {problems[0]}")
     agreed = replicas.agree(state.held, me, first_replica)
     own = {
         "generators": random_states,
-        "extra_states": dict(told[me.rank].extra_states),
+        "extra_states": extra_states,
         "buffers": state.buffers(agreed.differing_buffers),
     }
-    small = {own_file(me.rank): own} | ({REST: _rest(told, extra, random_states)} if me.rank == 0 else {})
+    rest = {  # What holds under any layout.
+        "optimizer": ops.merged(settings, me.group()),
+        "extra": extra,
+        "extra_states": ops.merged(extra_states, me.group()),
+        "generators": _common(random_states, told),
+    }
+    small = {own_file(me.rank): own} | ({REST: rest} if me.rank == 0 else {})
     listed = manifest.Manifest(layout=str(me._geometry), save=told[0].save, files={})
     (folder / listed.save).mkdir(parents=True, exist_ok=True)
     writing = storage.Writing(folder / listed.save, agreed.held, me.group())
@@ -113,8 +118,10 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     return rest["extra"]
 
 
-def _prepare(folder: Path, state: State, me: Rank, extra: Any, random_states: Mapping[str, Any]) -> _Told:
-    """A refusal is returned, so that all ranks raise it together."""
+def _prepare(
+    folder: Path, state: State, me: Rank, extra: Any, random_states: Mapping[str, Any]
+) -> tuple[_Told, dict[str, Any], dict[str, Any]]:
+    """Also returns the optimizer's settings and the extra states. A refusal is told, so that all ranks raise it together."""
     try:
         state.require_complete()
         settings = state.describe()
@@ -125,22 +132,14 @@ def _prepare(folder: Path, state: State, me: Rank, extra: Any, random_states: Ma
             plain.require_storable("extra", extra)
             manifest.make_room(folder)
     except UsageError as error:
-        return _Told(str(error), "")
+        return _Told(str(error), ""), {}, {}
     sums = {name: zlib.crc32(plain.dumps(each)) for name, each in random_states.items()}
-    return _Told("", manifest.new_save(), settings, extra_states, sums)
+    return _Told("", manifest.new_save(), sums), settings, extra_states
 
 
-def _rest(told: Sequence[_Told], extra: Any, random_states: Mapping[str, Any]) -> dict[str, Any]:
-    """What holds under any layout. Of the generators, those are the ones that all ranks have in one state."""
-    common = [
-        name for name, own in told[0].generators.items() if all(own == each.generators.get(name) for each in told)
-    ]
-    return {
-        "optimizer": {key: value for each in reversed(told) for key, value in each.settings.items()},
-        "extra": extra,
-        "extra_states": {key: value for each in reversed(told) for key, value in each.extra_states.items()},
-        "generators": {name: random_states[name] for name in common},
-    }
+def _common(random_states: Mapping[str, Any], told: Sequence[_Told]) -> dict[str, Any]:
+    """The generators that all ranks have in one state."""
+    return {name: own for name, own in random_states.items() if len({each.generators.get(name) for each in told}) == 1}
 
 
 def _require_whole(folder: Path, listed: manifest.Manifest, needed: Sequence[str], me: Rank) -> None:

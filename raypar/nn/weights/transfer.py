@@ -38,10 +38,8 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
         if not is_peft(old.module) or old.has_optimizer:
             raise UsageError("merge=True is for a model from peft.get_peft_model, without its optimizer.")
         old.held = {MODEL + name: each for name, each in adapters.merged(old.module).items()}
-    own = (old.describe(), old.extra_states()) if old else ({}, {})
-    told = ops.all_objects(own, group)[::-1]
-    settings = {key: value for each, _ in told for key, value in each.items()}
-    extra_states = {key: value for _, each in told for key, value in each.items()}
+    settings = ops.merged(old.describe() if old else {}, group)
+    extra_states = ops.merged(old.extra_states() if old else {}, group)
     offer = Offer(agree(old.held, rank_of(old.module)).held if old else {}, group)
     answers = ops.all_objects(new and (new.mismatch(offer.forms, settings), list(new.held)), group)
     if not offer.forms or not any(answers):

@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StorageImpl.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
 
 #include <bit>
@@ -204,25 +205,25 @@ inline auto& pinned_allocator = *new PinnedAllocator;
 
 // Counts the bytes of the host's own tensors.
 struct CountingAllocator final : c10::Allocator {
-  struct Counted {
-    c10::DataPtr memory;
-    size_t size;
-  };
+  static constexpr size_t HEADER = 64;  // Before each block, with the bytes that it counts for. It keeps the alignment.
 
   c10::DataPtr allocate(size_t size) override {
-    auto memory = c10::GetDefaultCPUAllocator()->allocate(size);
-    if (Computing::depth || !size) return memory;  // What a kernel allocates stands for the device's memory.
-    host_bytes.add(size);
-    void* start = memory.get();
-    return {start, new Counted{std::move(memory), size}, &release, c10::kCPU};
+    if (!size) return {nullptr, c10::kCPU};
+    auto* header = static_cast<size_t*>(c10::alloc_cpu(HEADER + size));
+    host_bytes.add(*header = Computing::depth ? 0 : size);  // What a kernel allocates stands for the device's memory.
+    void* start = header + HEADER / sizeof *header;
+    return {start, start, &release, c10::kCPU};
   }
 
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
   void copy_data(void* target, const void* source, size_t size) const override { memcpy(target, source, size); }
 
  private:
-  static void release(void* context) {
-    std::unique_ptr<Counted> counted(static_cast<Counted*>(context));
-    host_bytes.add(-counted->size);
+  static void release(void* start) {
+    if (!start) return;
+    auto* header = static_cast<size_t*>(start) - HEADER / sizeof(size_t);
+    host_bytes.add(-*header);
+    c10::free_cpu(header);
   }
 };
 
