@@ -1,16 +1,22 @@
-"""The example jobs and `raypar doctor`, each as its own program."""
+"""The example jobs and the commands, each as its own program and with its own choice of device and type."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import raypar
+from tests import standin
 from tests.gpu.worlds import GPUS, on_gpus_or_long, options_for
-from tests.helpers import ROOT, cli, python, this_ray
+from tests.helpers import ROOT, SCRIPTS, TORCHRUN, cli, eventually, free_port, python, this_ray
 from tests.nn.oracle import tiny
 
 JOBS = ROOT / "deploy" / "jobs"
+WIDE_HEADS = {"hidden_size": 72}  # Of 8 numbers each, which the fused kernels of attention take.
 
 
 @pytest.fixture
@@ -20,12 +26,11 @@ def job(worlds, local_ray):
     def arguments(ranks):
         return ["--ranks-per-gpu", options_for(ranks)["ranks_per_gpu"]], this_ray()
 
-    if GPUS:
-        worlds.close()
+    worlds.close()
     return arguments
 
 
-def save_model(folder, name):
+def save_model(folder, name, **changes):
     import tokenizers
     import transformers
 
@@ -33,31 +38,105 @@ def save_model(folder, name):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.train([str(JOBS / "reviews.txt")], tokenizers.trainers.WordLevelTrainer(special_tokens=["_", "?", "$"]))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", model_max_length=48)
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
-    tiny(name, vocab_size=len(tokenizer)).save_pretrained(folder)
+    tiny(name, vocab_size=len(tokenizer), **changes).save_pretrained(folder)
     return tokenizer
 
 
-@on_gpus_or_long
-def test_finetuning_survives_a_failed_step_and_its_result_generates(job, tmp_path):
+def with_a_kill(job, *args, env):
+    """Its output, once rank 0 has been killed after the third step."""
+    lines = []
+    command = list(map(str, [sys.executable, JOBS / job, *args]))
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            lines.append(line)
+            if line.startswith("step 3 "):
+                os.kill(int(re.search(r"pids \[(\d+)", "".join(lines))[1]), signal.SIGKILL)
+    assert process.returncode == 0, "".join(lines)
+    return "".join(lines)
+
+
+def test_finetuning_in_bfloat16_survives_a_failed_step_and_a_kill_and_its_result_generates(job, tmp_path):
     import transformers
 
-    tokenizer, (options, env) = save_model(tmp_path / "start", "llama"), job(4)
-    options += ["--model", tmp_path / "start", "--out", tmp_path, "--length", 9, "--lr", 0.01, "--check"]
-    done = python(JOBS / "finetune.py", JOBS / "reviews.txt", *options, "--steps", 4, "--fail-step", 3, env=env)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"(?s)tp=2,pp=2.*step 2 .*Rank 3 .*same weights.*step 3 .*step 4 .*Largest", done.stdout)
-    assert len(set(re.findall(r"pids (.*)", done.stdout))) == 1
+    tokenizer, (options, env) = save_model(tmp_path / "start", "llama", **WIDE_HEADS), job(4)
+    options += ["--model", tmp_path / "start", "--out", tmp_path, "--length", 9, "--lr", 0.001, "--check"]
+    said = with_a_kill("finetune.py", JOBS / "reviews.txt", *options, "--steps", 8, "--fail-step", 2, env=env)
+    assert re.search(r"(?s)tp=2,pp=2 in bfloat16.*Rank 3 .*same weights.*replacement: Rank 0 .*step 8 .*Largest", said)
+    assert re.findall(r"step (\d+) loss", said) == list("12345678")
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
-    tokens = model.generate(tokenizer("The film", return_tensors="pt").input_ids, max_new_tokens=8)[0]
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert model.dtype is torch.bfloat16
     options, env = job(2)
     done = python(
         JOBS / "generate.py", "The film", "--model", tmp_path / "model", "--max-new-tokens", 8, *options, env=env
     )
-    assert done.stdout.endswith(tokenizer.backend_tokenizer.decode(tokens[2:].tolist()) + "\n"), (
-        done.stdout + done.stderr
+    assert_greedy(model.float(), tokenizer, "The film", done.stdout.splitlines()[-1])
+
+
+def assert_greedy(model, tokenizer, prompt, whole):
+    """Each new word is the likeliest in float32, or within bfloat16's rounding of it."""
+    ids, start = tokenizer(whole, return_tensors="pt").input_ids, len(tokenizer(prompt).input_ids)
+    logits = model(ids).logits[0, start - 1 : -1]
+    assert len(logits) == 8 and (logits.amax(1) - logits.gather(1, ids[0, start:, None])[:, 0]).max() < 0.1
+
+
+def test_grpo_goes_on_through_a_kill(job, tmp_path):
+    save_model(tmp_path, "llama", **WIDE_HEADS)
+    options, env = job(2)
+    said = with_a_kill("grpo.py", "--model", tmp_path, "--steps", 6, "--out", tmp_path / "adapter", *options, env=env)
+    assert re.findall(r"step (\d+) reward \d", said) == list("123456") and "replacement: Rank 0" in said
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+def test_serving_in_bfloat16(job, tmp_path):
+    httpx = pytest.importorskip("httpx")
+    pytest.importorskip("ray.serve")
+    import transformers
+
+    tokenizer, (_, env), port = save_model(tmp_path, "llama", **WIDE_HEADS), job(1), free_port()
+    (model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)).save_pretrained(
+        tmp_path
     )
+    command = [
+        sys.executable,
+        "-m",
+        "raypar",
+        "serve",
+        tmp_path,
+        "--layout",
+        f"tp={min(GPUS or 2, 2)}",
+        "--port",
+        str(port),
+    ]
+    with (
+        open(log := tmp_path / "log", "w") as file,
+        subprocess.Popen(command, env=env, stdout=file, stderr=file) as server,
+    ):
+        try:
+            eventually(lambda: "Serving " in log.read_text() or server.poll() is not None, 110)
+            request = {"model": str(tmp_path), "prompt": "The film", "max_tokens": 8, "temperature": 0}
+            answer = httpx.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=60).json()
+        finally:
+            server.terminate()
+    assert_greedy(model.float(), tokenizer, "The film", f"The film {answer['choices'][0]['text']}")
+
+
+def test_an_unchanged_ddp_script_with_loader_workers(job):
+    options, env = job(2)
+    runs = [cli("run", "--layout", "dp=2", *options, SCRIPTS / "ddp_job.py", env=env)]
+    if GPUS != 1:
+        runs.append(python(*TORCHRUN, "--nproc-per-node", 2, SCRIPTS / "ddp_job.py", env=env))
+    errors = [float(each) for done in runs for each in re.findall(r"has error (\d\.\d{4})", done.stdout)]
+    assert len(errors) == 2 * len(runs) and max(errors) < 0.2, runs
+    assert errors == pytest.approx([errors[0]] * len(errors), abs=0.002)
+
+
+@pytest.mark.skipif(GPUS, reason="on a GPU it is `make bench-gpu`")
+def test_the_gpu_benchmark_runs(job):
+    done = python("-m", "tests.bench.gpu", cwd=ROOT, env=job(1)[1])
+    assert done.returncode == 0 and len(re.findall(r"(?m)^[\w, ]+: \S", done.stdout)) == 8, done.stdout + done.stderr
 
 
 @on_gpus_or_long
@@ -69,9 +148,11 @@ def test_the_demo(job, tmp_path):
 
 
 @on_gpus_or_long
-def test_doctor_checks_recovery(job):
-    options, env = job(2)
-    done = cli("doctor", "--recovery", *([] if GPUS else options), env=env)
+def test_doctor_checks_recovery(worlds, shared):
+    """It tries every GPU, so it gets a Ray of its own, with only two simulated ones."""
+    worlds.close()
+    shared.stop()
+    done = cli("doctor", "--recovery", env=os.environ | ({} if GPUS else standin.environment(2)))
     print(done.stdout)
     assert done.returncode == 0 and "A failed step kept the weights" in done.stdout, done.stdout + done.stderr
 

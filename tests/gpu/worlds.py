@@ -11,6 +11,7 @@ import raypar
 from tests import standin
 
 GPUS = 0 if standin.is_installed() else torch.cuda.device_count()  # Real ones.
+MOST_KEPT_RANKS = 10  # Each takes half a GiB.
 
 
 def on_gpus_or_long(test):
@@ -45,7 +46,7 @@ class Worlds:
 
     def launch(self, layout, ranks=None, **options):
         """A world that the test closes itself. `ranks` are all that it will have, with its spares."""
-        if GPUS:
+        if GPUS or sum(key[0] for key in self._open) >= MOST_KEPT_RANKS:
             self.close()
         self._shared.ray()
         return raypar.launch(layout, **options_for(ranks or raypar.Layout.parse(layout).world_size) | options)

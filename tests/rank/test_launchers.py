@@ -21,7 +21,8 @@ OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mc
 def start(request, tmp_path):
     """Runs a script on some ranks. Outside `raypar run`, Ray cannot be imported."""
     (tmp_path / "ray.py").write_text("raise ImportError('this must work with no Ray installed')")
-    env = {**os.environ, "PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
 
     def start(launcher, size, script, *args):
         job = [SCRIPTS / script, *args]

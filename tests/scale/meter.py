@@ -8,7 +8,7 @@ import time
 import standin_native as native
 import torch
 
-HOLLOW_BYTES = 64 << 10
+HOLLOW_BYTES = 512 << 10  # The experts that a microbatch's tokens choose take less, and so have values.
 events = collections.Counter()  # What `peers` counts.
 _left_out = collections.Counter()
 _depth = []

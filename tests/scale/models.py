@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 
-FILE_BYTES = 4 << 30
+FILE_BYTES = 1 << 30  # Each read maps a whole file, which counts against any limit on memory.
 _LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 CONFIGS = {
     "Llama-3-8B": transformers.LlamaConfig(

@@ -49,6 +49,7 @@ class Program:
     def loading(self):
         def run():
             self.model = nn.from_pretrained(self._folder).train()
+            self.model.gradient_checkpointing_enable()
             self.pipeline = nn.pipeline(self.model)
             self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=1e-5)
 

@@ -20,7 +20,7 @@ from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve.schema import ServeDeploySchema
 
 import raypar
-from tests.helpers import ROOT, cli, eventually, is_running, this_ray
+from tests.helpers import DEVICE, ROOT, cli, eventually, is_running, this_ray
 from tests.serve.tools import metric, reservations, worlds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +35,7 @@ def client(address, tmp_path_factory):
     log = tmp_path_factory.mktemp("serve") / "log"
     command = [sys.executable, "-m", "raypar", "serve", MODEL, "--layout", "tp=2", "--port", address.rpartition(":")[2]]
     command += ["--max-batch-size", "4", "--max-queued", "4"]
+    command += ["--dtype", "float32"] * (DEVICE == "cuda")  # So that the texts are transformers' to the token.
     with open(log, "w") as file:
         server = subprocess.Popen(command, env={**this_ray(), "RAYPAR_API_KEY": "sesame"}, stdout=file, stderr=file)
     try:

@@ -21,7 +21,7 @@ import os
 from pathlib import Path
 
 HERE = Path(__file__).parent
-GPUS = 32  # Enough for several worlds at once.
+GPUS = 24  # Enough for several worlds at once.
 
 
 def environment(gpus=GPUS):
