@@ -9,6 +9,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 
 
 class Origin(enum.Flag):
@@ -43,6 +44,12 @@ def imported_libraries() -> list[str]:
     """The names of the loaded modules, but for the user's own. Those may read the rank or its device as they load."""
     files = {name: inspect.getattr_static(module, "__file__", None) for name, module in list(sys.modules.items())}
     return [name for name, file in files.items() if isinstance(file, str) and origin_of(file) is not Origin.USER]
+
+
+def callers_stacklevel() -> int:
+    """For `warnings.warn`: the level of the code that called raypar, if that is on this thread."""
+    origins = (origin_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, each in enumerate(origins, 1) if each not in Origin.RAYPAR | Origin.PYTHON), 1)
 
 
 @functools.cache

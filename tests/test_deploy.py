@@ -17,7 +17,6 @@ MANIFESTS = sorted((ROOT / "deploy").glob("*/ray-*.yaml"))
 
 
 @pytest.mark.launches
-@pytest.mark.long
 def test_ray_job_submit_ships_the_package_and_reports_failure(tmp_path):
     # The cluster's Python has the dependencies, and no raypar.
     assert python("-m", "venv", "--without-pip", tmp_path / "env").returncode == 0

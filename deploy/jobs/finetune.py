@@ -30,7 +30,7 @@ from torch.nn.utils.rnn import pad_sequence
 import raypar
 from raypar import nn
 
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}  # Of the losses, beside those of one process in float32.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}  # Of the losses, beside those of one process.
 Batch = dict[str, torch.Tensor]
 Data = torch.Tensor | list[Chat]  # A text's tokens, or chats.
 
@@ -173,18 +173,24 @@ def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
 
 
 def train_in_one_process(data: Data, args: argparse.Namespace) -> Iterator[float]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    """In the ranks' type, since a small update shows in a bfloat16 weight only once several have added up."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).train()
     if args.lora:
         import peft
 
         model = peft.PeftModel.from_pretrained(model, args.out / "first-adapter", is_trainable=True)
-    optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
+    masters = {weight: weight.detach().float() for weight in model.parameters() if weight.requires_grad}
+    optimizer = torch.optim.AdamW(masters.values(), args.lr, fused=True)
     for step in range(1, args.steps + 1):
         loss = model(**batch_of(step, data, args)).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for weight, master in masters.items():
+            master.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
         optimizer.step()
         optimizer.zero_grad()
+        for weight, master in masters.items():
+            weight.detach().copy_(master)
         yield loss.item()
 
 

@@ -209,9 +209,12 @@ class Coordinator:
         supervisor = (await self._running()).supervisor
         group = supervisor.group
         supervisor.hold()
-        alive = {rank for rank in ranks if rank in group.ranks and group.members[rank].alive}
-        prompts = await group.ask(replace(command, with_output=True), 1.0 + group.answer_seconds(), alive)
-        return prompts | {rank: Prompt() for rank in ranks if rank not in alive}, group.take_output()
+
+        def alive() -> set[int]:
+            return {rank for rank in ranks if rank in group.ranks and group.members[rank].alive}
+
+        prompts = await group.ask(replace(command, with_output=True), 1.0 + group.answer_seconds(), alive())
+        return prompts | dict.fromkeys(set(ranks) - alive(), Prompt()), group.take_output()
 
     @request
     async def hold(self) -> None:

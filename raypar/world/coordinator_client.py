@@ -29,6 +29,7 @@ from raypar.protocol.registry import Published, Recipe, Registry
 from raypar.protocol.state import Entry, Part, Receipt
 from raypar.rpc import actors
 from raypar.rpc.actors import call
+from raypar.sources import callers_stacklevel
 from raypar.wording import RESTART
 from raypar.world import discovery
 from raypar.world.display.progress import Tell
@@ -299,4 +300,4 @@ class CoordinatorClient:
 
 def _warn(notices: list[str]) -> None:
     for notice in notices:
-        warnings.warn(notice, PlacementWarning, stacklevel=2)
+        warnings.warn(notice, PlacementWarning, stacklevel=callers_stacklevel())

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import raypar
 from raypar import Layout
 from raypar.cli.main import app
+from tests import standin
 from tests.helpers import ROOT, SCRIPTS, beyond_the_sample, cli, python, this_ray
 
 
@@ -77,8 +78,8 @@ def test_run_exits_with_the_failing_ranks_status(local_ray, ending, status):
     assert "raypar: Rank 1 (dp=1" in done.stderr and (done.stdout + done.stderr).count("total 3") >= 2
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.skipif(standin.is_installed(), reason="the simulated device puts the checkout on the path")
+@pytest.mark.parametrize("source", ["wheel", beyond_the_sample("git")])
 @pytest.mark.launches
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     if source == "wheel":
@@ -131,7 +132,6 @@ def test_the_demo_matches_one_process(local_ray, tmp_path, collectives):
     assert float(done.stderr.split("logits: ")[1].split()[0]) < 1e-4
 
 
-@pytest.mark.long
 def test_bench_measures_calls_and_each_axis(local_ray):
     rows = json.loads(cli("bench", "--layout", "tp=2", "--json", env=this_ray()).stdout)
     assert [row["what"] for row in rows] == ["call"] * 5 + ["all_reduce over tp"] * 4

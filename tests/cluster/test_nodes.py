@@ -137,7 +137,6 @@ def test_what_cannot_start_says_why_and_holds_nothing(cluster, options, error, w
     assert not live_groups()
 
 
-@pytest.mark.long
 def test_two_worlds_share_gpus_in_a_given_group(cluster):
     group = placement_group(raypar.bundles("tp=2"), "STRICT_PACK")
     shared = {"device": "cpu", "gpus_per_rank": 0.5, "cpus_per_rank": 0.5, "placement_group": group}
@@ -153,7 +152,6 @@ def test_two_worlds_share_gpus_in_a_given_group(cluster):
     remove_placement_group(group)
 
 
-@pytest.mark.long
 def test_launch_in_a_task_and_in_a_tune_trial(cluster, tmp_path):
     from ray import tune
 
@@ -184,7 +182,6 @@ def test_doctor(cluster):
     assert (done.returncode, len(errors)) == (1, 2) and all(each["remedy"] for each in errors)
 
 
-@pytest.mark.long
 def test_a_removed_node_is_named_and_restart_finds_another(cluster):
     doomed = cluster.add_node(num_cpus=1, resources={"spare": 1})
     with raypar.launch("dp=1", device="cpu", resources={"spare": 1}) as world:
@@ -217,7 +214,6 @@ def test_rays_memory_monitor_is_named(cluster):
     assert "REASON Ray's memory monitor" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.long
 def test_an_autoscaler_is_waited_for(cluster):
     from ray.core.generated import autoscaler_pb2
 

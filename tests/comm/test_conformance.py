@@ -40,7 +40,6 @@ def test_compiled_collectives_before_and_after_an_error(world):
     assert groups.run("compiled", "aot_eager") == [3, 4, 4, 4]
 
 
-@pytest.mark.long
 def test_torchs_own_groups_pass_the_same_checks_and_need_a_restart_after_an_error(local_ray):
     with raypar.launch("dp=2", recover=False) as world:
         assert world.run(lambda: type(raypar.current().group("dp")) is dist.ProcessGroup) == [True] * 2

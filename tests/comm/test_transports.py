@@ -47,7 +47,6 @@ def test_ray_group_on_torchs_collectives(world):
     assert world.run(conformance.ray_collective, ("tp",)) == [2] * 4
 
 
-@pytest.mark.long
 def test_ray_collective_over_rays_actor_calls(local_ray):
     """The plainest path there is: Gloo under Ray collective, and no sockets for calls."""
     before = ray.util.list_named_actors(all_namespaces=True)

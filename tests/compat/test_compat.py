@@ -214,7 +214,6 @@ def test_world_config(world):
             misfit()
 
 
-@pytest.mark.long
 def test_the_pytest_plugin(local_ray, tmp_path):
     (tmp_path / "test_it.py").write_text("""
 import os, pytest, raypar, torch.distributed as dist

@@ -193,7 +193,6 @@ def test_a_world_ends_with_its_driver(local_ray, mode):
     assert_nothing_is_left("owned", pids)
 
 
-@pytest.mark.long
 def test_a_detached_world_outlives_its_driver_until_it_is_stopped(local_ray):
     with owner("lasting", "detached") as (_, pids):
         pass

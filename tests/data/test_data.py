@@ -137,7 +137,6 @@ def test_tp_peers_with_different_inputs_are_told_what_to_use(world, fault):
             world.run(forward, calls)
 
 
-@pytest.mark.long
 @pytest.mark.launches
 def test_a_ray_dataset_is_shared_among_the_replicas(world):
     done = python(SCRIPTS / "ray_dataset.py", env=this_ray())

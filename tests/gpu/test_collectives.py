@@ -111,7 +111,9 @@ def test_the_cost_beside_plain_nccl(worlds):
         return [statistics.median(each) * 1e6 for each in (*whole, *issuing)]
 
     world = worlds.get("dp=2")
-    print(f"\nAll-reduce on {f'{min(GPUS, 2)} GPU' if GPUS else 'the stand-in, which says nothing about a GPU'}:")
+    print(
+        f"\nAll-reduce on {f'{min(GPUS, 2)} GPU' if GPUS else 'the simulated device, which says nothing about a GPU'}:"
+    )
     for name, size in (("4 KiB", 2**12), ("1 MiB", 2**20), ("64 MiB", 2**26 if GPUS else 2**21)):
         ours, theirs, our_host, their_host = world.run(contest, size)[0]
         print(

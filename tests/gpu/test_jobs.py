@@ -11,7 +11,7 @@ import torch
 
 import raypar
 from tests import standin
-from tests.gpu.worlds import GPUS, on_gpus_or_long, options_for
+from tests.gpu.worlds import GPUS, options_for
 from tests.helpers import ROOT, SCRIPTS, TORCHRUN, cli, eventually, free_port, python, this_ray
 from tests.nn.oracle import tiny
 
@@ -139,7 +139,6 @@ def test_the_gpu_benchmark_runs(job):
     assert done.returncode == 0 and len(re.findall(r"(?m)^[\w, ]+: \S", done.stdout)) == 8, done.stdout + done.stderr
 
 
-@on_gpus_or_long
 def test_the_demo(job, tmp_path):
     save_model(tmp_path, "distilbert")
     options, env = job(2)
@@ -147,7 +146,6 @@ def test_the_demo(job, tmp_path):
     assert done.returncode == 0 and "Largest difference" in done.stderr, done.stdout + done.stderr
 
 
-@on_gpus_or_long
 def test_doctor_checks_recovery(worlds, shared):
     """It tries every GPU, so it gets a Ray of its own, with only two simulated ones."""
     worlds.close()
@@ -157,7 +155,6 @@ def test_doctor_checks_recovery(worlds, shared):
     assert done.returncode == 0 and "A failed step kept the weights" in done.stdout, done.stdout + done.stderr
 
 
-@on_gpus_or_long
 @pytest.mark.parametrize("train", [True, False])
 def test_a_plan_is_measured(job, tmp_path, train):
     tiny("llama").save_pretrained(tmp_path)

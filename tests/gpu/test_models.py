@@ -7,6 +7,7 @@ import torch
 
 import raypar
 from raypar import nn
+from tests import architectures
 from tests.gpu.waits import host_waits
 from tests.gpu.worlds import on_gpus_or_long
 from tests.nn import test_context_and_experts as experts
@@ -14,7 +15,7 @@ from tests.nn import test_engine as engine
 from tests.nn import test_finetuning as finetuning
 from tests.nn import test_generation as generation
 from tests.nn import test_weights as weights
-from tests.nn.oracle import assert_same, own_rows, pair, step_matches_one_process, text, tiny
+from tests.nn.oracle import assert_same, on_device, own_rows, pair, step_matches_one_process, text, tiny
 from tests.nn.test_weights import losses  # noqa: F401
 
 
@@ -36,6 +37,27 @@ def test_experts_match_one_process(world, tmp_path):
 
 def test_an_abort_leaves_no_garbage_in_the_weights_that_a_shared_optimizer_sends(world):
     finetuning.test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, torch.float32)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt_neox"])
+def test_a_sample_of_the_sweep_in_bfloat16(worlds, tmp_path, name):
+    assert architectures.save(name, tmp_path) is None
+    found = worlds.get("tp=2").run(architectures.compare_in_bfloat16, name, tmp_path)
+    assert all(each.startswith("right") for each in found), found
+
+
+def test_a_pipeline_takes_only_its_stage_from_the_host(world):
+    def run():
+        whole, model = tiny("llama"), tiny("llama")
+        before = torch.cuda.memory_allocated()
+        pipeline = nn.pipeline(model)
+        taken = torch.cuda.memory_allocated() - before
+        whole.to(raypar.current().device)
+        share = taken / (torch.cuda.memory_allocated() - before - taken)
+        assert pipeline.step(text()) == pytest.approx(whole(**on_device(text())).loss.item(), rel=1e-4)
+        return share
+
+    assert all(0 < share < 0.5 for share in world.with_layout("pp=4").run(run))
 
 
 def test_compare_finds_only_what_is_wrong(world):
@@ -60,7 +82,6 @@ def test_a_small_cache_and_rollouts(world):
     engine.test_rollouts_have_the_trainers_log_probabilities(world, "tp=2,dp=2")
 
 
-@on_gpus_or_long
 def test_weights_go_through_a_checkpoint_a_live_move_and_an_export(world, tmp_path, losses):  # noqa: F811
     first, second, third = (
         world.with_layout(layout).spawn(weights.Trainer, seed=seed)

@@ -25,7 +25,6 @@ def test_a_failed_step_is_undone(worlds, tmp_path):
     torch.testing.assert_close((found, trainer.weights()), expected, **TOLERANCE)
 
 
-@on_gpus_or_long
 def test_a_killed_rank_and_one_with_a_sticky_error_are_replaced(worlds, tmp_path):
     def assertion(trainer):
         if dist.get_rank() and not (once := tmp_path / "once").exists():

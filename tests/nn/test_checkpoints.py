@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import checkpoint as dcp
 from torch.testing import assert_close
 
 import raypar
 from raypar import nn
-from raypar.nn.weights import manifest
+from raypar.nn.weights import manifest, storage
 from tests.nn.oracle import assert_same, on_device, pair, tiny
 
 FORMAT_2 = Path(__file__).with_name("checkpoint-2")
@@ -102,6 +103,26 @@ def test_buffers_of_any_type_and_view_are_kept(world, tmp_path):
         assert_close(other.state_dict(), holder(dist.get_rank()).state_dict())
 
     world.run(both_ways)
+
+
+def test_tensors_that_are_written_in_pieces_load_under_another_layout_and_in_torch(world, tmp_path):
+    def save():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(storage, "CHUNK_BYTES", 40)  # Less than a row.
+            nn.save(tmp_path, pair("llama")[1])
+
+    def load():
+        nn.load(tmp_path, model := pair("llama", seed=1)[1])
+        assert_same(model, tiny("llama"))
+
+    world.run(save)
+    world.with_layout("tp=4").run(load)
+    expected = {f"model/{name}": each.detach() for name, each in tiny("llama").named_parameters()}
+    found = {key: torch.zeros_like(each) for key, each in expected.items()}
+    reader = dcp.FileSystemReader(tmp_path / manifest.read(tmp_path).save)
+    assert len(reader.read_metadata().storage_data) > 10 * len(expected)
+    dcp.load(found, storage_reader=reader, no_dist=True)
+    assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_format_2_still_opens(world):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import raypar
 from raypar import nn
+from raypar.nn.inference import cache
 from raypar.nn.inference import engine as engine_module
 from raypar.nn.inference.generation import _extend
 from tests import architectures
@@ -175,6 +176,33 @@ def test_any_change_of_the_weights_empties_the_cache(world, tmp_path):
         after(adapted := add_adapter())
         with adapted.disable_adapter():
             after(None)
+
+    world.run(check)
+
+
+@pytest.mark.parametrize("room", [9, 1000])
+def test_the_default_cache_grows_under_running_requests_and_keeps_to_its_room(world, room):
+    def check():
+        whole, model = pair("llama", initializer_range=0.3)
+        page_bytes, engine, sizes = nn.Engine(model)._cache._page_bytes, None, []
+
+        def taken():
+            return sum(each.nbytes for each in engine._cache.tensors.values()) if engine else 0
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cache, "_spare_bytes", lambda me: room * page_bytes - taken())
+            engine, waiting, asked = nn.Engine(model), prompts_of(2, 9, 20, 3, 31, 17), {}
+            while waiting or engine.has_requests():
+                if waiting:
+                    prompt = waiting.pop(0)
+                    asked[engine.add(prompt, max_new_tokens=12, stop_tokens=[])] = prompt, nn.Answer()
+                for request, new in engine.step().items():
+                    _extend(asked[request][1], new)
+                sizes.append(taken() // page_bytes)
+        for prompt, answer in asked.values():
+            assert len(answer.tokens) == 12
+            assert_greedy(whole, prompt, answer)
+        assert sizes[0] == 1 and len(set(sizes)) > 2 and sizes[-1] <= min(room, 48)
 
     world.run(check)
 

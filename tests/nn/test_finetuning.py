@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import math
+import random
 import threading
 import time
 
@@ -12,8 +14,11 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
+from raypar.layout.shares import share_of
 from raypar.nn.core import ops
+from raypar.nn.core.inventory import inventory
 from raypar.nn.training import buckets
+from raypar.nn.training.optimizing import MASTER
 from raypar.nn.weights import manifest, storage
 from tests.faults import Injected
 from tests.helpers import eventually
@@ -160,6 +165,75 @@ def test_a_shared_optimizer_with_masters_resumes_under_any_layout(world, tmp_pat
     assert max(world.with_layout("dp=4").run(train, 0)) <= 0.3
     for turn, layout in enumerate(("tp=2,dp=2", "pp=2,cp=2", "tp=4"), 1):
         world.with_layout(layout).run(train, 3 * turn)
+
+
+def test_float32_weights_become_the_masters_of_a_bfloat16_model(world, tmp_path):
+    def assert_masters(model, optimizer):
+        held = {name: optimizer.slice_of(each) for name, each in inventory(model).items()}
+        for name, parameter in model.named_parameters():
+            for block in held[name]._replace(tensor=optimizer.state[parameter][MASTER]).blocks():
+                assert block.data.cpu().equal(exact[name][block.place]), name
+
+    def go_on():
+        wide = pair("llama")[1]
+        source = wide, nn.optimizer(torch.optim.AdamW, wide)
+        nn.save(tmp_path, *source)
+        loaded, moved = (pair("llama", seed=1)[1].bfloat16() for _ in range(2))
+        nn.load(tmp_path, loaded, first := nn.optimizer(torch.optim.AdamW, loaded))
+        nn.reshard(source, (moved, second := nn.optimizer(torch.optim.AdamW, moved)))
+        assert_masters(loaded, first)
+        assert_masters(moved, second)
+
+    exact = tiny("llama").state_dict()
+    world.run(go_on)
+
+
+def test_a_bfloat16_parameter_that_has_not_stepped_is_rolled_back_saved_and_loaded(world, tmp_path):
+    def run():
+        def step(model, optimizer, *layers):
+            optimizer.zero_grad()
+            for parameter in (each for layer in layers for each in model[layer].parameters()):
+                parameter.grad = parameter.detach().cos()
+            optimizer.step()
+
+        def build():
+            torch.manual_seed(0)
+            model = on_device(torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.Linear(3, 2))).bfloat16()
+            return model, nn.optimizer(torch.optim.AdamW, model, lr=0.1)
+
+        plain, rolled, resumed = build(), build(), build()
+        rolled[1].load_state_dict(copy.deepcopy(rolled[1].state_dict()))
+        for each in (plain, rolled):
+            step(*each, 0)
+        nn.save(tmp_path, *rolled)
+        nn.load(tmp_path, *resumed)
+        for each in (plain, rolled, resumed):
+            step(*each, 0, 1)
+            close(each[0].state_dict(), plain[0].state_dict(), rtol=0, atol=0)
+
+    world.with_layout("dp=4").run(run)
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_slices_of_any_shape_are_gathered(world, ranks):
+    def gather():
+        group, dice, wholes, tensors = dist.new_group(range(ranks)), random.Random(0), [], {}
+        if dist.get_rank() >= ranks:
+            return
+        for _ in range(60):
+            shape = [dice.randint(1, 9) for _ in range(dice.randint(1, 3))]
+            whole = on_device(torch.arange(1, math.prod(shape) + 1).view(shape).to(dice.choice(kinds)))
+            whole = whole.transpose(0, -1) if dice.random() < 0.3 else whole
+            dim, own = dice.randrange(whole.ndim), torch.zeros_like(whole)
+            share = share_of(whole.shape[dim], ranks, group.rank())
+            own.narrow(dim, *share).copy_(whole.narrow(dim, *share))
+            wholes.append(whole)
+            tensors[own] = dim
+        buckets.all_gather_slices(tensors, group)
+        close(list(tensors), wholes, rtol=0, atol=0)
+
+    kinds = torch.float32, torch.bfloat16
+    world.run(gather)
 
 
 class Failing:

@@ -71,7 +71,6 @@ def test_only_the_assistants_turns_of_a_chat_are_learnt(monkeypatch):
         chats.read_chats("file", "\n", tokenizer)
 
 
-@pytest.mark.long
 def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path):
     job = job_in(tmp_path)
     job[1] = tmp_path / "chats.jsonl"

@@ -93,7 +93,6 @@ def test_training_goes_on_through_live_changes_of_layout(world, losses):
         world.run(move, last, world.spawn(Trainer, num_hidden_layers=6))
 
 
-@pytest.mark.long
 @pytest.mark.launches
 def test_weights_cross_to_a_connected_world(world):
     with raypar.launch("tp=3") as other:

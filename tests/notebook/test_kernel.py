@@ -8,7 +8,7 @@ import psutil
 import pytest
 import ray
 
-from tests.helpers import eventually, free_port, is_running, this_ray
+from tests.helpers import DEVICE, eventually, free_port, is_running, this_ray
 from tests.notebook.kernel import Kernel
 
 
@@ -35,7 +35,7 @@ def kernel(folder):
 def test_a_launch_shows_progress_and_the_world(kernel):
     assert "0 of 2 ranks joined" in kernel.launched.text and "Launching pp=2: ready" in kernel.launched.text
     (picture,) = kernel.launched.of_kind("image/svg+xml")
-    assert picture.count(">idle<") == picture.count(">cpu<") == 2 and " MiB<" in picture
+    assert picture.count(">idle<") == picture.count(f">{DEVICE}") == 2 and " MiB<" in picture
 
 
 def test_pdb_opens_in_the_cell_with_the_cells_own_lines(kernel):
@@ -116,7 +116,9 @@ def test_output_is_live_and_an_interrupt_stops_every_rank(kernel):
     kernel.manager.interrupt_kernel()
     kernel.until(lambda: cell.done, 30)
     assert cell.error == "KeyboardInterrupt" and "raypar/" not in cell.text
-    assert kernel.run("%%ranks\ndist.barrier()\nn * weight").lines == ["[ranks 0-1] tensor([7., 7.])"]
+    *warning, last = kernel.run("%%ranks\ndist.barrier()\nn * weight").lines
+    assert last == "[ranks 0-1] tensor([7., 7.])" and "raypar/" not in str(warning)
+    assert "were cut short" in str(warning) if DEVICE == "cuda" else not warning
 
 
 def test_an_error_shows_the_cells_own_lines_and_none_of_raypars(kernel):
@@ -194,7 +196,10 @@ def test_launching_again_where_one_world_fits_and_restarting_the_kernel(kernel, 
     started = [each.pid for each in psutil.Process(kernel.value("__import__('os').getpid()")).children(recursive=True)]
     assert kernel.value("new.ranks[0].pid") in started
     kernel.manager.restart_kernel()
-    eventually(lambda: not any(map(is_running, started)))
+    try:
+        eventually(lambda: not any(map(is_running, started)))
+    except AssertionError:
+        pytest.fail(f"Still running: {[psutil.Process(pid).cmdline() for pid in filter(is_running, started)]}")
     assert "SIGTERM received" not in (folder / "stderr").read_text()
 
 

@@ -145,7 +145,6 @@ def test_a_config_that_makes_no_model_is_refused(tmp_path):
         raypar.plan(tmp_path, devices=8, memory="80GiB")
 
 
-@pytest.mark.long
 @pytest.mark.launches
 def test_the_command_says_when_nothing_fits_or_the_config_is_broken(tmp_path):
     done = cli("plan", saved("llama", tmp_path), "--devices", 2, "--memory", "1MiB", "--train")

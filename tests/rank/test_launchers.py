@@ -118,7 +118,6 @@ def test_one_ranks_crash_ends_the_job(start, launcher, culprit):
     assert done.returncode != 0 and "the true cause" in done.stderr
 
 
-@pytest.mark.long
 @pytest.mark.launches
 def test_durable_groups_need_no_ray():
     done = without_ray(2)

@@ -181,7 +181,6 @@ def test_a_trace_shows_who_waited_for_whom_even_after_an_error(world, tmp_path):
     assert ("all_reduce", 3) in arrows and len(arrows) == sum(each["ph"] == "s" for each in events)
 
 
-@pytest.mark.long
 def test_ray_client_uses_rays_path(local_ray):
     from ray.util.client.server import server
 

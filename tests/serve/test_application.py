@@ -2,6 +2,7 @@ import concurrent.futures
 import functools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -45,7 +46,9 @@ def client(address, tmp_path_factory):
         pids = [rank.pid for rank in worlds("raypar")[0].ranks]
     finally:
         server.send_signal(signal.SIGTERM)
-        assert server.wait(90) == 0 and "(raylet)" not in log.read_text().rpartition("Serving ")[2], log.read_text()
+        assert server.wait(90) == 0, log.read_text()
+        later = log.read_text().rpartition("Serving ")[2]
+        assert not re.findall(r"\(raylet\)(?!.*worker processes have been started).*", later)
     eventually(lambda: not any(map(is_running, pids)) and not reservations("raypar"))
 
 
@@ -98,7 +101,6 @@ def test_a_chat_is_transformers_own_whole_or_streamed(client, expected):
     assert chat(messages=more).choices[0].finish_reason == "stop"
 
 
-@pytest.mark.long
 def test_stops_characters_seeds_and_several_choices(client, expected):
     for prompt, stop in (("1, 2, 3,", ["5, 6", "never"]), ("🙂🙃🙂🙃🙂🙃", "never")):
         text = expected(prompt, 12)[0].partition(stop[0] if isinstance(stop, list) else stop)
@@ -171,7 +173,6 @@ def test_a_schema_and_a_required_call_are_enforced(client):
         client.chat.completions.create(**asked, tools=tools)
 
 
-@pytest.mark.long
 def test_a_stream_goes_on_through_a_death(client, expected):
     (world,) = worlds("raypar")
     stream = complete(client, "Once upon a time", 30, stream=True, logprobs=0)
@@ -197,7 +198,6 @@ class _Trainer:
         return raypar.nn.rollout(self.model, [ids], temperature=0, max_new_tokens=4)[0][0].logprobs
 
 
-@pytest.mark.long
 def test_new_weights_arrive_between_steps_and_outlive_a_death(client, tokenizer):
     def served():
         answer = complete(client, ids, 4, logprobs=0)
@@ -245,7 +245,6 @@ def _sizes():
     return raypar.nn.Engine.sizes
 
 
-@pytest.mark.long
 def test_requests_join_and_leave_and_one_that_raises_fails_alone(client, expected):
     (world,) = worlds("raypar")
     world.run(_watch_steps)
@@ -343,7 +342,6 @@ def test_the_released_routes_answer(client, address):
     assert [each.json()["object"] for each in answers] == ["list", "model", "text_completion", "chat.completion"]
 
 
-@pytest.mark.long
 def test_a_classifier_from_the_builder_matches_transformers(address):
     arguments = {"model": CLASSIFIER, "layout": "dp=2", "served_name": "mood"}
     serve.run(

@@ -153,7 +153,6 @@ def test_a_long_request_is_healthy_and_a_full_queue_answers_503(adder, address):
     assert adder.take.remote("events").result() == [["awake"]] * 2 and adder.pid.remote().result() == pids
 
 
-@pytest.mark.long
 def test_figures_reach_rays_metrics(adder):
     with pytest.raises(raypar.RankError):
         adder.remote(13).result()
@@ -187,8 +186,7 @@ def test_a_lost_rank_fails_requests_in_flight_and_its_replica_is_replaced(adder,
     eventually(lambda: not any(map(is_running, old)) and len(reservations("adder")) == 1)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, beyond_the_sample(signal.SIGSTOP)], ids=["dead", "frozen"])
 def test_a_stateful_deployment_heals_in_place_and_its_requests_wait(address, fault):
     lasting = raypar.stateful("offset")(type("Lasting", (Adder,), {}))
     deployed = raypar.serve.deployment("dp=2", spares=1, health_check_timeout_s=6, graceful_shutdown_wait_loop_s=0.1)(
@@ -210,7 +208,6 @@ def test_a_stateful_deployment_heals_in_place_and_its_requests_wait(address, fau
     eventually(lambda: not worlds("lasting") and not reservations("lasting"))
 
 
-@pytest.mark.long
 def test_scaling_from_and_to_zero_updates_and_a_killed_replica_add_and_free_whole_worlds(address):
     scaling = {"min_replicas": 0, "downscale_delay_s": 3, "metrics_interval_s": 0.2, "look_back_period_s": 0.5}
     chosen = raypar.serve.deployment("tp=1", graceful_shutdown_wait_loop_s=0.1, resources={"token": 3})(Adder)
@@ -251,7 +248,7 @@ def test_mistakes_are_found_before_any_replica_starts(address):
         (lambda: deployment(Adder), raypar.UsageError, "needs a layout"),
         (lambda: deployment("tp=2", device="gpu"), raypar.UsageError, "Did you mean 'cuda'"),
         (lambda: deployment("tp=2")(json.dumps), raypar.UsageError, "takes a plain class"),
-        (lambda: deployment("tp=2", device="cuda")(Adder).bind(0), raypar.PlacementError, "2 GPU"),
+        (lambda: deployment("tp=32", device="cuda")(Adder).bind(0), raypar.PlacementError, "32 GPU"),
         (lambda: Deployed.options(placement_group_bundles=[]), raypar.UsageError, "makes the bundles"),
         (lambda: raypar.serve.batch(Adder.count), raypar.UsageError, "cannot be batched"),
         (lambda: raypar.serve.run(Deployed.bind(0), port=1), raypar.UsageError, "running on this cluster already"),

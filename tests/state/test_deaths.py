@@ -90,9 +90,10 @@ def test_kills_at_every_point(local_ray, faults, layout):
         )
 
 
-@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::raypar.SlowRankWarning")
-@pytest.mark.parametrize(("fault", "words"), [("fork and kill", "forked child"), ("freeze", "no sign of life")])
+@pytest.mark.parametrize(
+    ("fault", "words"), [("fork and kill", "forked child"), beyond_the_sample("freeze", "no sign of life")]
+)
 def test_a_rank_that_does_not_plainly_die(pair, faults, fault, words):
     began = time.monotonic()
     train_through(pair, faults, [("backward", 1, fault)])
@@ -153,7 +154,6 @@ def test_objects_that_are_built_from_one_another_are_restored_together(pair):
     assert pointer.add() == [(110, 2)] * 2 and (first.read(), second.read()) == ([110] * 2, [2] * 2)
 
 
-@pytest.mark.long
 def test_a_link_outlives_a_rank(pair, world):
     def total():
         dist.all_reduce(value := torch.ones(1), group=raypar.current().link("both"))
@@ -234,7 +234,6 @@ def test_a_survivors_old_groups_neither_pile_up_nor_are_used(local_ray):
         assert found[0] == found[1] and found[0][0][0] == 2
 
 
-@pytest.mark.long
 def test_restart_gives_the_state_back_and_close_leaves_nothing(local_ray):
     with raypar.launch("dp=3") as world:
         identity = world._session.options.identity

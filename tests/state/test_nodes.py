@@ -19,7 +19,7 @@ from tests.state.training import (
     unbroken,
 )
 
-pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::raypar.PlacementWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::raypar.PlacementWarning")
 
 
 @pytest.fixture
@@ -95,6 +95,7 @@ def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults):
         assert [each.kind for each in world.events] == ["death", "death", "resize", "resize"]
 
 
+@pytest.mark.long
 def test_state_that_cannot_shrink_waits_for_room_and_is_not_lost(cluster):
     with raypar.launch("dp=3", on_death="shrink") as world:
         counter = world.spawn(Counter)
@@ -108,6 +109,7 @@ def test_state_that_cannot_shrink_waits_for_room_and_is_not_lost(cluster):
 
 
 @pytest.mark.parametrize("on_death", ["raise", "replace"])
+@pytest.mark.long
 def test_a_smaller_world_frees_its_room_and_a_larger_one_must_fit(cluster, faults, on_death):
     with raypar.launch("dp=3", on_death=on_death) as world:
         trainer = world.spawn(Trainer, faults, dropout=0.0)

@@ -175,7 +175,6 @@ def test_a_collective_that_is_typed_at_the_prompt_says_that_it_waits(terminal):
     assert "raised KeyboardInterrupt" in terminal.until(CALLER)
 
 
-@pytest.mark.long
 def test_a_death_ends_the_stop(terminal, debugged):
     stop_both(terminal)
     os.kill(debugged.ranks[1].pid, signal.SIGKILL)
@@ -193,7 +192,6 @@ def test_another_caller_waits_for_the_prompt_but_not_for_a_caller_that_is_gone(t
     assert waiting.result(60) == [0, 0]
 
 
-@pytest.mark.long
 def test_raypar_run_stops_in_a_script(local_ray, tmp_path):
     (tmp_path / "train.py").write_text(
         "import os\nrank = os.environ['RANK']\nif rank == '1':\n    breakpoint()\nprint('end')\n"

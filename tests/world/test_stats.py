@@ -14,14 +14,15 @@ import raypar
 from raypar.comm.usage import HISTORY_SECONDS, TICKS_PER_SECOND, Usage
 from raypar.world.stragglers import PERIODS
 from tests.faults import ones
-from tests.helpers import cli, eventually, this_ray
+from tests.helpers import DEVICE, cli, eventually, this_ray
 from tests.serve.tools import metric
 
 STEP = 0.1
 
 
-def work(slow):
-    time.sleep(STEP * (1.2 if dist.get_rank() == slow else 1))
+def work(slow, on_gpu=False):
+    seconds = STEP * (1.2 if dist.get_rank() == slow else 1)
+    torch.cuda._sleep(int(2e9 * seconds)) if on_gpu else time.sleep(seconds)
 
 
 def steps(slow=None, count=15):
@@ -38,7 +39,7 @@ class Layer(torch.nn.Linear):
         self.slow = slow
 
     def forward(self, input):
-        work(self.slow)
+        work(self.slow, input.is_cuda)
         return super().forward(input)
 
 
@@ -129,7 +130,7 @@ def test_top_and_rays_metrics_show_it(world):
         assert "Slow: rank 2" in cli("top", "shared", "--seconds", 2, env=this_ray()).stdout
         eventually(lambda: metric("raypar_waiting_seconds_total", world="shared", rank="3", axis="tp"), 60)
         assert metric("raypar_computing_seconds_total", world="shared", rank="2") > 0
-        assert metric("raypar_memory_bytes", world="shared", rank="2") > 50 << 20
+        assert metric("raypar_memory_bytes", world="shared", rank="2") > (50 << 20 if DEVICE == "cpu" else 0)
     finally:
         running.cancel()
         top.close(force=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -144,6 +145,20 @@ class State:
                 if not (isinstance(own, Tensor) and (own.shape, own.dtype) == (held.tensor.shape, form.dtype)):
                     own = torch.empty_like(held.tensor, dtype=form.dtype)
                 self.held[key] = held._replace(tensor=own)
+
+    def expect_masters(self, forms: Mapping[str, Form]) -> dict[str, Held]:
+        """Once `held` is filled: the masters to fill from weights of another type that have none, by those weights' keys.
+
+        Without them, a float32 run that goes on in bfloat16 would lose every update that is too small for that type.
+        """
+        optimizer: Any = self._optimizer
+        masters = {}
+        for name in itertools.chain(*self._groups):
+            weight, key = self._model[name].tensor, f"{OPTIMIZER}{name}/{MASTER}"
+            master = optimizer.state.get(weight, {}).get(MASTER)
+            if master is not None and key not in forms and forms[MODEL + name].dtype != weight.dtype:
+                masters[MODEL + name] = self.held[key] = self._optimized(name)._replace(tensor=master)
+        return masters
 
     def adopt(self, settings: Mapping[str, Any]) -> None:
         if self._optimizer is None:

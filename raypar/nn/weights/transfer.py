@@ -48,6 +48,8 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
     if new:
         new.expect(offer.forms)
     offer.deliver(new.held if new else {})
+    if settings:
+        offer.deliver(new.expect_masters(offer.forms) if new else {})
     if new:
         new.adopt(settings)
         new.set_extra_states(extra_states)

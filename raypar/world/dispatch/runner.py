@@ -12,6 +12,7 @@ from typing import NamedTuple
 from raypar.errors import RankError, RayparError, SlowRankWarning, unpickle_exception
 from raypar.protocol.calls import CallId, Output, Reply, Task
 from raypar.protocol.leases import Lease
+from raypar.sources import callers_stacklevel
 from raypar.wording import headline
 from raypar.world.coordinator_client import CoordinatorClient, Tick, no_tick
 from raypar.world.dispatch import call_states
@@ -70,7 +71,7 @@ class CallRunner:
         log.debug("Caller %s holds lease %d of world %r", self.name, lease.id, self._client.options.name)
         self._state = Holding(Channel(lease, self._client.node, self._unreachable), 0, self._state.contended)
         if lease.warning:
-            warnings.warn(lease.warning, RuntimeWarning, stacklevel=2)
+            warnings.warn(lease.warning, RuntimeWarning, stacklevel=callers_stacklevel())
         return lease
 
     def release(self) -> None:
@@ -148,7 +149,7 @@ class CallRunner:
                     output_due = report.output_due
                     _show(report.output, sink)
                     if report.warning:
-                        warnings.warn(report.warning, SlowRankWarning, stacklevel=2)
+                        warnings.warn(report.warning, SlowRankWarning, stacklevel=callers_stacklevel())
                     if report.stopped:
                         debugger = debugger or Console(self._client, len(channel.lease.workers), sink)
                         if not (console.has_terminal() and in_main_thread(debugger.attend)):
