@@ -15,7 +15,14 @@ HUGE_BYTES = 4 << 20
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A strided tensor's values: its own memory if that holds just them, and otherwise a copy on the CPU."""
     require_storage(tensor)
+    wait_for_copy(tensor)
     return memory_of(tensor if tensor.is_cpu and is_plain(tensor) else flat_bytes(tensor.cpu()))
+
+
+def wait_for_copy(tensor: torch.Tensor) -> None:
+    """A GPU may still be filling a pinned tensor, after `to("cpu", non_blocking=True)`."""
+    if torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned():
+        torch.cuda.current_stream().synchronize()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

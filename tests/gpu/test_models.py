@@ -8,6 +8,7 @@ import torch
 import raypar
 from raypar import nn
 from tests import architectures
+from tests.data import test_data as data
 from tests.gpu.waits import host_waits
 from tests.gpu.worlds import on_gpus_or_long
 from tests.nn import test_context_and_experts as experts
@@ -58,6 +59,10 @@ def test_a_pipeline_takes_only_its_stage_from_the_host(world):
         return share
 
     assert all(0 < share < 0.5 for share in world.with_layout("pp=4").run(run))
+
+
+def test_different_inputs_are_found_in_a_later_pass_of_the_same_call(world):
+    data.test_tp_peers_with_different_inputs_are_told_what_to_use(world, "values")
 
 
 def test_compare_finds_only_what_is_wrong(world):

@@ -36,6 +36,62 @@ def test_a_loaders_forked_workers_and_its_pinning_thread_deliver(worlds):
     assert worlds.get("dp=2").run(batches) == [[(True, [0, 1]), (True, [2, 3])]] * 2
 
 
+def copied_late(value):
+    result = ones() * value
+    torch.cuda._sleep(4 * 10**8)
+    return result.to("cpu", non_blocking=True)
+
+
+@raypar.stateful("offloaded", every=1)
+class Offloading:
+    def __init__(self):
+        self.offloaded = None
+
+    def offload(self, value):
+        self.offloaded = copied_late(value)
+        assert value > 0
+
+    def read(self):
+        return self.offloaded.tolist()
+
+
+def test_a_copy_to_the_host_that_does_not_block_has_arrived_before_it_is_sent_or_stored(worlds):
+    world = worlds.get("dp=2")
+    assert [each.tolist() for each in world.run(copied_late, 3)] == [[3] * 4] * 2
+    offloading = world.spawn(Offloading)
+    offloading.offload(5)
+    with pytest.raises(raypar.RankError):
+        offloading.offload(-1)
+    assert offloading.read() == [[5] * 4] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_optimizer_follows_its_model_to_the_gpu(worlds, tmp_path, dtype):
+    def train():
+        def build():
+            torch.manual_seed(0)
+            model = torch.nn.Linear(4, 3, dtype=dtype)
+            optimizer = nn.optimizer(torch.optim.AdamW, model, lr=0.1)
+            return model.to(raypar.current().device), optimizer
+
+        def step(model, optimizer):
+            for parameter in model.parameters():
+                parameter.grad = parameter.detach().cos()
+            optimizer.step()
+
+        first, resumed = build(), build()
+        before = first[0].weight.clone()
+        step(*first)
+        assert (before - first[0].weight).min() > 0.09
+        nn.save(tmp_path, *first)
+        nn.load(tmp_path, *resumed)
+        step(*first)
+        step(*resumed)
+        assert first[0].weight.equal(resumed[0].weight)
+
+    worlds.get("dp=2").run(train)
+
+
 def test_a_backward_pass_shows_in_the_stacks_and_can_be_cancelled(worlds):
     def stuck_hook(grad):
         time.sleep(600)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tests.helpers import ROOT, python, this_ray
+from tests.helpers import DEVICE, ROOT, python, this_ray
 from tests.nn.oracle import tiny
 
 JOBS = ROOT / "deploy" / "jobs"
@@ -100,6 +100,7 @@ def test_finetuning_survives_a_kill_resumes_under_another_layout(local_ray, tmp_
 
 
 @pytest.mark.long
+@pytest.mark.skipif(DEVICE == "cuda", reason="a CPU is slow in bfloat16; tests/gpu runs this job on a tiny model")
 @pytest.mark.timeout(600)
 def test_grpos_reward_rises_through_a_kill(local_ray):
     command, lines = [sys.executable, JOBS / "grpo.py", "--steps", "16"], []

@@ -9,7 +9,7 @@ import torch
 import raypar
 from raypar import nn
 from raypar.nn.core.inventory import inventory
-from tests.helpers import another_caller, assert_works
+from tests.helpers import DEVICE, another_caller, assert_works
 from tests.nn import oracle
 from tests.state.test_deaths import pids
 from tests.state.test_transactions import Counter
@@ -23,7 +23,7 @@ def elastic(shared):
         yield world
 
 
-def train_under(world, faults, layouts, before_each=lambda: None):
+def train_under(world, faults, layouts, before_each=lambda: None, keeps_processes=True):
     """Three steps under each, so that gradients are waiting at every other resize."""
     trainer = world.spawn(Trainer, faults, dropout=0.0)
     found = []
@@ -33,7 +33,8 @@ def train_under(world, faults, layouts, before_each=lambda: None):
         before_each()
         world.resize(layout)
         found += [queued.result()[0], *(trainer.step(batch_of(3 * index + each))[0] for each in (1, 2))]
-        assert world.layout == raypar.Layout.parse(layout) and set(before) & set(pids(world))
+        assert world.layout == raypar.Layout.parse(layout)
+        assert set(before) & set(pids(world)) or not keeps_processes
         assert_works(world)
     expected, weights = in_one_process(len(found))
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
@@ -102,7 +103,7 @@ def test_a_kill_in_a_resize(elastic, faults, point):
 def test_a_world_that_does_not_heal_can_be_resized_and_restarted(local_ray, faults):
     with raypar.launch("dp=1") as world:
         plain = world.spawn(list, "a")
-        train_under(world, faults, ["tp=2,dp=2", "dp=2"])
+        train_under(world, faults, ["tp=2,dp=2", "dp=2"], keeps_processes=DEVICE == "cpu")  # GPUs must be freed.
         with pytest.raises(raypar.RankDied, match="not marked"):
             plain.copy()
         world.restart()

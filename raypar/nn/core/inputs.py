@@ -12,9 +12,11 @@ from raypar.errors import UsageError
 from raypar.nn.core import host, ops
 from raypar.nn.core.fingerprints import are_alike, sketch
 from raypar.rank.context import Rank
+from raypar.rank.settling import settle
 
 FIRST_CALLS = 3
 LONGEST_GAP = 256
+MOST_WAITING = 64  # Comparisons that are left on a GPU, where no step or reply comes to read them.
 
 
 class Counter:
@@ -47,9 +49,9 @@ class InputCheck:
         calls = self._counter.next()
         is_due = calls <= FIRST_CALLS or not calls & (calls - 1) or not calls % LONGEST_GAP
         if is_due and not (self._me._process.groups.backend == "nccl" and torch.cuda.is_current_stream_capturing()):
-            self._compare(input)
+            self._compare(input, calls)
 
-    def _compare(self, input: Tensor) -> None:
+    def _compare(self, input: Tensor, calls: int) -> None:
         me = self._me
         # Shapes go between the hosts, since NCCL would hang on the next collective of different sizes.
         shapes = host.all_sizes(digest(str(input.shape)) >> 2, me, "tp")
@@ -57,7 +59,9 @@ class InputCheck:
             raise _different(me, next(index for index, each in enumerate(shapes) if each != shapes[0]))
         check = _Sketches(ops.gathered(sketch(input)[None], 0, [1] * len(shapes), me.group("tp")), me)
         if me._process.groups.backend == "nccl":
-            me._process.checks.setdefault(self, check)
+            me._process.checks[self, calls] = check
+            if len(me._process.checks) > MOST_WAITING:
+                settle(me._process)
         else:
             check.run()
 

@@ -26,7 +26,7 @@ class MasterWeights:
 
     def __init__(self) -> None:
         self.masters: list[nn.Parameter] = []
-        self._dtypes: list[torch.dtype] = []  # Of the slices, when the buckets were made.
+        self._kinds: list[tuple[torch.dtype, torch.device]] = []  # Of the slices, when the buckets were made.
         self._buckets: list[_Bucket] = []
         self._single: list[int] = []
 
@@ -63,9 +63,11 @@ class MasterWeights:
                 torch._foreach_copy_([weights[index] for index in apart], [self.masters[index] for index in apart])
 
     def arrange(self, weights: Sequence[Tensor]) -> None:
-        """Put the masters in buckets, unless no slice has been added or has changed its type since the last time."""
-        if self._dtypes == [weight.dtype for weight in weights]:
+        """Put the masters in buckets, if a slice has been added or has changed its type or its device."""
+        if self._kinds == (kinds := [(weight.dtype, weight.device) for weight in weights]):
             return
+        for weight, master in zip(weights, self.masters, strict=True):
+            master.data = weight.contiguous() if weight.dtype == master.dtype else master.data.to(weight.device)
         pairs = enumerate(zip(weights, self.masters, strict=True))
         narrow = {weight: index for index, (weight, master) in pairs if weight.dtype != master.dtype and weight.numel()}
         self._single = sorted(set(range(len(weights))).difference(narrow.values()))
@@ -76,4 +78,4 @@ class MasterWeights:
             self._buckets.append(_Bucket(indices, flat := flatten(masters).detach()))
             for master, view in zip(masters, unflatten(flat, masters), strict=True):
                 master.data = view
-        self._dtypes = [weight.dtype for weight in weights]
+        self._kinds = kinds

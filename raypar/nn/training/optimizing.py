@@ -133,6 +133,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         state = {key: dict(slots) for key, slots in state_dict["state"].items()}
         saved_masters = {key: slots.pop(MASTER) for key, slots in state.items() if MASTER in slots}
         groups = state_dict["param_groups"]
+        self._master_weights.arrange(self._own_weights())
         self.inner.load_state_dict({"state": {key: state[key] for key in state if state[key]}, "param_groups": groups})
         keys = (key for group in groups for key in group["params"])
         for key, (parameter, master) in zip(keys, self._masters.items(), strict=True):

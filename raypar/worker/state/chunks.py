@@ -17,7 +17,7 @@ import ray
 import torch
 from torch import Tensor
 
-from raypar.ipc.tensors import memory_of
+from raypar.ipc.tensors import memory_of, wait_for_copy
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.state import Chunk, KeepsChunks
 from raypar.rpc import actors
@@ -109,6 +109,9 @@ def _on_host(storages: Sequence[torch.UntypedStorage]) -> Chunk:
     raw = [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in storages]
     if any(each.is_cuda for each in raw):
         raw = _download(raw)
+    else:
+        for each in raw:
+            wait_for_copy(each)
     return [np.frombuffer(memory_of(each), np.uint8) for each in raw]
 
 
