@@ -129,8 +129,8 @@ def test_format_2_still_opens(world):
     def load():
         run = Run(zero=False)
         extra = nn.load(FORMAT_2, run.model, run.optimizer)
-        assert_close(dict(run.model.named_parameters()), extra["parameters"], rtol=0, atol=0)
-        assert_close(run.model[1].running_mean, extra["means"][dist.get_rank()], rtol=0, atol=0)
+        assert_close(dict(run.model.named_parameters()), extra["parameters"], rtol=0, atol=0, check_device=False)
+        assert_close(run.model[1].running_mean.cpu(), extra["means"][dist.get_rank()], rtol=0, atol=0)
         return run.model[3].calls, extra["step"]
 
     assert world.with_layout("dp=4").run(load) == [(2 * (rank + 1), 2) for rank in range(4)]

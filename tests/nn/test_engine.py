@@ -142,7 +142,7 @@ def test_a_step_has_as_many_operations_for_any_batch(world, name):
             assert len(engine.step()) == count
         return collections.Counter(seen.names)
 
-    few, many = world.with_layout("dp=4").run(lambda: (operations(2), operations(32)))[0]
+    few, many = world.with_layout("dp=4").run(lambda: (operations(7), operations(63)))[0]
     assert few == many and sum(count for name, count in few.items() if "scaled_dot_product" in name) == 5
 
 

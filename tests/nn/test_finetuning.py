@@ -167,7 +167,7 @@ def test_a_shared_optimizer_with_masters_resumes_under_any_layout(world, tmp_pat
         world.with_layout(layout).run(train, 3 * turn)
 
 
-def test_float32_weights_become_the_masters_of_a_bfloat16_model(world, tmp_path):
+def test_float32_weights_become_the_masters_of_a_bfloat16_model_and_back(world, tmp_path):
     def assert_masters(model, optimizer):
         held = {name: optimizer.slice_of(each) for name, each in inventory(model).items()}
         for name, parameter in model.named_parameters():
@@ -175,7 +175,7 @@ def test_float32_weights_become_the_masters_of_a_bfloat16_model(world, tmp_path)
                 assert block.data.cpu().equal(exact[name][block.place]), name
 
     def go_on():
-        wide = pair("llama")[1]
+        whole, wide = pair("llama")
         source = wide, nn.optimizer(torch.optim.AdamW, wide)
         nn.save(tmp_path, *source)
         loaded, moved = (pair("llama", seed=1)[1].bfloat16() for _ in range(2))
@@ -183,6 +183,15 @@ def test_float32_weights_become_the_masters_of_a_bfloat16_model(world, tmp_path)
         nn.reshard(source, (moved, second := nn.optimizer(torch.optim.AdamW, moved)))
         assert_masters(loaded, first)
         assert_masters(moved, second)
+
+        loaded.model.norm.weight.detach().fill_(3)  # Its master is now out of date.
+        whole.model.norm.weight.detach().fill_(3)
+        nn.save(tmp_path, loaded, first)
+        plain, shared = (pair("llama", seed=2)[1] for _ in range(2))
+        nn.load(tmp_path, plain, torch.optim.AdamW(plain.parameters()))
+        nn.reshard((loaded, first), (shared, nn.optimizer(torch.optim.AdamW, shared)))
+        for each in (plain, shared):
+            assert_same(each, whole, compare=lambda *both, msg: close(*both, rtol=0, atol=0, msg=msg))
 
     exact = tiny("llama").state_dict()
     world.run(go_on)

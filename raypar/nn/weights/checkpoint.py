@@ -111,7 +111,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     require_fit(f"The checkpoint {folder}", stored, ops.all_objects((why, state.keys()), me.group()))
     state.expect(reader.forms)
     reader.fill(state.held)
-    reader.fill(state.expect_masters(reader.forms))
+    with state.across_types(reader.forms) as wanted:
+        reader.fill(wanted)
     state.adopt(rest["optimizer"])
     state.set_buffers(own.get("buffers", {}))
     state.set_extra_states(extra_states)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -146,19 +147,28 @@ class State:
                     own = torch.empty_like(held.tensor, dtype=form.dtype)
                 self.held[key] = held._replace(tensor=own)
 
-    def expect_masters(self, forms: Mapping[str, Form]) -> dict[str, Held]:
-        """Once `held` is filled: the masters to fill from weights of another type that have none, by those weights' keys.
+    @contextlib.contextmanager
+    def across_types(self, forms: Mapping[str, Form]) -> Iterator[dict[str, Held]]:
+        """Once `held` is filled: what else to fill, by the source's keys, if its weights have another type than these.
 
-        Without them, a float32 run that goes on in bfloat16 would lose every update that is too small for that type.
+        Its most exact copy of each trained weight goes into the most exact one here. Otherwise a run that goes on in
+        another type would lose every update that is too small for bfloat16.
         """
         optimizer: Any = self._optimizer
-        masters = {}
+        wanted: dict[str, Held] = {}
+        rounded: list[tuple[Tensor, Tensor]] = []
         for name in itertools.chain(*self._groups):
-            weight, key = self._model[name].tensor, f"{OPTIMIZER}{name}/{MASTER}"
-            master = optimizer.state.get(weight, {}).get(MASTER)
-            if master is not None and key not in forms and forms[MODEL + name].dtype != weight.dtype:
-                masters[MODEL + name] = self.held[key] = self._optimized(name)._replace(tensor=master)
-        return masters
+            weight, key, dtype = self._model[name], f"{OPTIMIZER}{name}/{MASTER}", forms[MODEL + name].dtype
+            if dtype == weight.tensor.dtype:
+                continue
+            if key in forms:
+                wanted[key] = weight
+                rounded += [(block.data, block.data.to(dtype)) for block in weight.blocks()]
+            elif (master := optimizer.state.get(weight.tensor, {}).get(MASTER)) is not None:
+                wanted[MODEL + name] = self.held[key] = self._optimized(name)._replace(tensor=master)
+        yield wanted
+        for data, stored in rounded:  # A weight that was set after the source's last step has left its master behind.
+            torch.where(data.to(stored.dtype) == stored, data, stored, out=data)
 
     def adopt(self, settings: Mapping[str, Any]) -> None:
         if self._optimizer is None:

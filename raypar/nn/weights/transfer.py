@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -49,7 +50,8 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
         new.expect(offer.forms)
     offer.deliver(new.held if new else {})
     if settings:
-        offer.deliver(new.expect_masters(offer.forms) if new else {})
+        with contextlib.ExitStack() as stack:
+            offer.deliver(stack.enter_context(new.across_types(offer.forms)) if new else {})
     if new:
         new.adopt(settings)
         new.set_extra_states(extra_states)
