@@ -173,6 +173,9 @@ def test_any_change_of_the_weights_empties_the_cache(world, tmp_path):
         after(nn.reshard(other, model))
         after(train(nn.optimizer(torch.optim.SGD, model, lr=0.5)))
         after(model.load_state_dict(other.state_dict()))
+        with torch.autocast(raypar.current().device.type, torch.bfloat16):
+            alone(engine, [*prompt[:-1], 1])  # The cache has the prompt's start, in that rounding.
+        assert alone(engine, prompt).logprobs == pytest.approx(seen[-1].logprobs, abs=1e-5)
         after(adapted := add_adapter())
         with adapted.disable_adapter():
             after(None)

@@ -319,6 +319,21 @@ def test_a_shared_optimizers_step_is_finished_even_if_the_first_try_at_that_fail
     assert trainer.values() == [{-2}] * 4
 
 
+def test_a_shared_optimizer_refuses_gradients_that_are_not_reduced(world):
+    def train():
+        whole, model = pair("llama")
+        optimizer, batch = nn.optimizer(torch.optim.SGD, model, lr=1.0), on_device(own_rows(text()))
+        model(**batch).loss.backward()
+        for _ in range(2):
+            with pytest.raises(raypar.UsageError, match="reduce_gradients"):
+                optimizer.step()
+        assert_same(model, whole)
+        nn.reduce_gradients(model, 1)
+        optimizer.step()
+
+    world.run(train)
+
+
 def test_a_shared_optimizer_works_with_the_usual_tools(world, tmp_path):
     def train():
         whole, model = pair("llama")

@@ -158,3 +158,12 @@ def test_what_cannot_be_cut_is_explained(world):
             nn.pipeline(_sequential()[:3])
 
     assert world.with_layout("pp=4").run(check) == [None] * 4
+
+
+def test_tp_ranks_that_hold_different_models_are_refused(world):
+    def build():
+        torch.seed()
+        with pytest.raises(raypar.UsageError, match=r"0\.weight differs between ranks 0 and 1.*nn\.tensor_parallel"):
+            nn.pipeline(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+
+    world.run(build)

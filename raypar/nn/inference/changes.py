@@ -7,6 +7,8 @@ import functools
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from raypar.rank.modes import read_autocast
+
 _ADAPTER_SETTINGS = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")  # PEFT's, in each layer.
 
 
@@ -38,6 +40,7 @@ class Changes:
     def _read_values(self) -> list[object]:
         return [
             _optimizer_steps().count,
+            read_autocast(),
             [each.data_ptr() for each in self._parameters],
             [each._version for each in self._counted],
             [repr([each.get(name) for name in _ADAPTER_SETTINGS]) for each in self._adapted],

@@ -7,13 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from raypar.errors import UsageError
 from raypar.layout.shares import share_of
-from raypar.nn.core import guards, parts
+from raypar.nn.core import guards, ops, parts
 from raypar.nn.core.elementwise import is_elementwise
+from raypar.nn.core.fingerprints import SKETCH_SIZE, are_alike, sketch
 from raypar.nn.core.host import device_group
 from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
 from raypar.nn.training.buckets import all_gather_slices
@@ -81,6 +83,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         self._slicings: dict[Tensor, _Slicing] = {}
         self._master_weights = MasterWeights()
         self._masters: dict[Tensor, Tensor] = {}  # By parameter.
+        self._has_seen_reduced_gradients = False
         trained = [each for each in model.parameters() if each.requires_grad]
         # A stage may have nothing to train.
         super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
@@ -111,6 +114,8 @@ class SharedOptimizer(torch.optim.Optimizer):
         # A step that is cut short is finished later, when the program may have cleared the gradients.
         update = partial(self._update_slices, [each.grad for each in self._masters])
         if groups := self._groups():
+            if not self._has_seen_reduced_gradients:
+                self._require_reduced_gradients()
             # Experts' replicas may differ in tp too, so only the whole stage takes in both kinds of group.
             sharers = groups[0] if len(groups) == 1 else device_group(self._me, "tp", "dp", "cp")
             update_together(self._me._process, sharers, update, self._send_slices)
@@ -174,6 +179,22 @@ class SharedOptimizer(torch.optim.Optimizer):
     def _groups(self) -> list[ProcessGroup]:
         """Those that parameters are sliced over."""
         return list(dict.fromkeys(each.group for each in self._slicings.values() if each.group))
+
+    def _require_reduced_gradients(self) -> None:
+        """Otherwise each slice would follow one replica's gradient, and the replicas would stay equal all the same."""
+        for group in self._groups():
+            total = torch.zeros(SKETCH_SIZE, dtype=torch.float64, device=self._me.device)
+            for parameter, slicing in self._slicings.items():
+                if slicing.group is group and parameter.grad is not None:
+                    total += sketch(parameter.grad).to(total.device)
+            sketches = ops.all_objects(total.tolist(), group)
+            for rank, theirs in zip(dist.get_process_group_ranks(group), sketches, strict=True):
+                if not are_alike(sketches[0], theirs):
+                    raise UsageError(
+                        f"Rank {rank} has other gradients than the first replica, so no step was taken. After the "
+                        "backward pass call raypar.nn.reduce_gradients(model, tokens), or use nn.pipeline or DDP."
+                    )
+        self._has_seen_reduced_gradients = True
 
     @torch.no_grad()
     def _update_slices(self, grads: Sequence[Tensor | None]) -> None:

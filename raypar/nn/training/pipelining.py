@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import UsageError
-from raypar.nn.core import ops
+from raypar.nn.core import ops, parts
 from raypar.nn.core.host import device_group
 from raypar.nn.core.inputs import Counter
 from raypar.nn.core.inventory import inventory, make_equal, rank_of
@@ -58,6 +58,10 @@ class Pipeline:
         model = without_peft(model)
         if "_raypar_stages" not in vars(model):
             make_equal(model, rank_of(model), "dp", "cp", "pp")
+            if rank_of(model)._geometry.tp > 1 and not parts.axes_of(model):
+                check_replicas(
+                    model
+                )  # Weights that differ over tp may be shards of the user's, so none is overwritten.
         self._stages = stages_of(model)
         self._loss = loss
         self._me = self._stages.me
