@@ -80,12 +80,13 @@ clean:
 	rm -rf .venv .venvs build dist
 
 # Megatron-Core is only the tests' oracle, and imports on a CPU without its own dependencies.
+# TRL has the chat templates of well-known models, which the tests read.
 # compileall uses all cores, where pip uses one. CI compiles only what it imports.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --no-compile --editable ".[test,lint]"
 	$(if $(CI),,$(BIN)/python -m compileall -qq -j 0 -x '/(tests|testing/_internal)/' .venv/lib || true)
-	$(PIP) --no-deps megatron-core
+	$(PIP) --no-deps megatron-core trl
 	touch $@
 
 .venvs/torch-%/.ready: pyproject.toml constraints.txt

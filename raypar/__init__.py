@@ -27,6 +27,7 @@ __all__ = [
     "CallSkipped",
     "CheckpointError",
     "CollectiveMismatch",
+    "Fields",
     "Layout",
     "LayoutError",
     "PlacementError",
@@ -35,6 +36,7 @@ __all__ = [
     "RankError",
     "RankTimeout",
     "RayparError",
+    "Rows",
     "SerializationError",
     "SlowRankWarning",
     "UsageError",
@@ -56,7 +58,9 @@ __all__ = [
 
 _HOMES = MappingProxyType(
     {
+        "Fields": "rows.columns",
         "Layout": "layout.model",
+        "Rows": "rows.columns",
         "World": "world.world",
         "attach": "world.launch",
         "bundles": "world.bundles",
@@ -89,6 +93,7 @@ if TYPE_CHECKING:
     from raypar.rank.marks import one_result, per_rank, readonly, split, stateful
     from raypar.rank.standalone import init
     from raypar.rank.state import current
+    from raypar.rows.columns import Fields, Rows
     from raypar.world.bundles import bundles
     from raypar.world.connect import connect
     from raypar.world.launch import attach, launch

@@ -20,7 +20,7 @@ NAMES = MappingProxyType(
             *(_C10D + name for name in ("_get_default_group", "_get_default_store", "_get_default_timeout")),
             *(f"{_C10D}_world.{name}" for name in ("_default_pg", "pg_map", "pg_group_ranks", "pg_backend_config")),
             *(f"{_C10D}_world.{name}" for name in ("group_count", "pg_coalesce_state")),
-            *(_C10D + name for name in ("_set_pg_timeout", "_hash_ranks_to_str")),
+            *(_C10D + name for name in ("_set_pg_timeout", "_hash_ranks_to_str", "_get_object_coll_device")),
             "torch:_C._dynamo.eval_frame.set_code_exec_strategy",
             *(f"torch:_utils._{name}_dense_tensors" for name in ("flatten", "unflatten")),
             "torch:_GLOBAL_DEVICE_CONTEXT",

@@ -125,6 +125,8 @@ class Worker:
 
     async def obey(self, command):
         match command:
+            case commands.IsSaving() | commands.FinishSave() | commands.MarkTorn():
+                return None
             case commands.OpenLease(lease):
                 if self.allowed.number == -1:
                     self.recorder = FlightRecorder(self.rank)

@@ -40,8 +40,8 @@ class Classifier:
         return logits
 
 
-def read_lines(path: Path) -> list[str]:
-    cleaned = (" ".join(line.split()) for line in read_text(path).splitlines())
+def read_lines(path: Path, encoding: str) -> list[str]:
+    cleaned = (" ".join(line.split()) for line in read_text(path, encoding).splitlines())
     if not (lines := [line for line in cleaned if line]):
         raise ValueError(f"{path} has no lines to label.")
     return lines
@@ -50,6 +50,7 @@ def read_lines(path: Path) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).with_name("reviews.txt"))
+    parser.add_argument("--encoding", default="utf-8", help="of the file, such as utf-16 or cp1252")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--layout", default="tp=2,dp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
@@ -58,7 +59,7 @@ def main() -> int:
     parser.add_argument("--batch-size", type=int, default=16)
     args = parser.parse_args()
     try:
-        lines = read_lines(args.file)
+        lines = read_lines(args.file, args.encoding)
         layout = raypar.Layout.parse(args.layout)
     except (OSError, ValueError) as error:
         parser.error(str(error))

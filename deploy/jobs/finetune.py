@@ -4,6 +4,7 @@ python deploy/jobs/finetune.py FILE [--layout tp=2,pp=2] [--steps 20] [--lora] [
 
 FILE is plain text, or JSON lines with a chat on each, of which the assistant's turns are learnt:
 {"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good morning."}]}
+It also takes tools, reasoning, ShareGPT's and Alpaca's formats, and a prompt with a completion.
 
 OUT/checkpoint is where it resumes from. OUT/model is the result, for generate.py or transformers. With --lora, which
 needs PEFT, OUT/adapter has the adapter alone.
@@ -15,6 +16,7 @@ A rank that dies is replaced, and the run goes on from snapshots in memory. The 
 
 import argparse
 import importlib.util
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -23,13 +25,14 @@ from typing import Any
 
 import torch
 import transformers
-from chats import IGNORED, Chat, has_chats, read_chats
 from texts import read_text
 from torch.nn.utils.rnn import pad_sequence
 
 import raypar
 from raypar import nn
+from raypar.data import Chat
 
+IGNORED = -100
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}  # Of the losses, beside those of one process.
 Batch = dict[str, torch.Tensor]
 Data = torch.Tensor | list[Chat]  # A text's tokens, or chats.
@@ -105,16 +108,20 @@ def batch_of(step: int, data: Data, args: argparse.Namespace) -> Batch:
 
 
 def read_data(args: argparse.Namespace, tokenizer: Any) -> Data:
-    text = read_text(args.file)
-    if not has_chats(args.file, text):
+    text = read_text(args.file, args.encoding)
+    # JSON in some other form counts, so that it is refused and not learnt as plain text.
+    if args.file.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not re.match(r'\s*(\[\s*)?\{\s*"', text):
         args.length = args.length or 64
         tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
         if len(tokens) < 2 or not text.strip():
             raise ValueError(f"{args.file} has no text to learn from.")
         print(f"Read {len(tokens):,} tokens of plain text.")
         return tokens
-    length = args.length or 1024
-    whole = read_chats(args.file, text, tokenizer)
+    whole = raypar.data.read_chats(args.file, tokenizer, encoding=args.encoding)
+    length = args.length or max(len(chat.ids) for chat in whole)
+    config = transformers.AutoConfig.from_pretrained(args.model).get_text_config()
+    if not args.length and length > (context := getattr(config, "max_position_embeddings", length)):
+        raise ValueError(f"A chat has {length:,} tokens, and the model takes {context:,}. To cut them, pass --length.")
     chats = [Chat(ids[:length], labels[:length]) for ids, labels in whole if set(labels[1:length]) - {IGNORED}]
     if not chats:
         raise ValueError(f"No chat in {args.file} has an answer within its first {length} tokens. Raise --length.")
@@ -122,6 +129,7 @@ def read_data(args: argparse.Namespace, tokenizer: Any) -> Data:
     print(
         f"Read {len(whole):,} chats. {longer:,} are cut at {length} tokens, {len(whole) - len(chats):,} before any answer."
     )
+    print(f"The first, with what is learnt between «these marks»:\n{chats[0].marked(tokenizer)}")
     return chats
 
 
@@ -175,6 +183,7 @@ def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
 def train_in_one_process(data: Data, args: argparse.Namespace) -> Iterator[float]:
     """In the ranks' type, since a small update shows in a bfloat16 weight only once several have added up."""
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).train()
+    model.to("cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu")  # Most CPUs are slow in bfloat16.
     if args.lora:
         import peft
 
@@ -182,7 +191,7 @@ def train_in_one_process(data: Data, args: argparse.Namespace) -> Iterator[float
     masters = {weight: weight.detach().float() for weight in model.parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(masters.values(), args.lr, fused=True)
     for step in range(1, args.steps + 1):
-        loss = model(**batch_of(step, data, args)).loss
+        loss = model(**{name: rows.to(model.device) for name, rows in batch_of(step, data, args).items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for weight, master in masters.items():
@@ -197,6 +206,7 @@ def train_in_one_process(data: Data, args: argparse.Namespace) -> Iterator[float
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
+    parser.add_argument("--encoding", default="utf-8", help="of the file, such as utf-16 or cp1252")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layout", default="tp=2,pp=2")
     parser.add_argument("--device", default="auto", choices=["auto", "cuda", "cpu"])
@@ -214,7 +224,7 @@ def main() -> int:
     parser.add_argument("--save-every", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--microbatches", type=int)
-    parser.add_argument("--length", type=int, help="tokens in a row; by default 64 of a text, and up to 1024 of a chat")
+    parser.add_argument("--length", type=int, help="tokens in a row; by default 64 of a text, and all of a chat")
     parser.add_argument("--lora", action="store_true", help="train only an adapter on each linear layer")
     parser.add_argument("--lora-rank", type=int, default=8)
     parser.add_argument("--lr", type=float, default=1e-4, help="a resumed run keeps its checkpoint's")
@@ -230,6 +240,8 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     try:
         args.layout = raypar.Layout.parse(args.layout)
+        if re.match(r"[A-Za-z][\w+.-]*:/", str(args.out)):
+            raise ValueError("--out is a URL, but it must be a folder that all nodes share.")
         args.out = args.out.absolute()
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         data = read_data(args, tokenizer)

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import signal
+import sys
 import threading
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from raypar.errors import RayparError, UsageError
 from raypar.extras import require_extra
 
 NAME = "raypar"
+STOP_SECONDS = 20.0  # After Ctrl-C, for the requests that are running.
 
 
 def serve(
@@ -23,6 +25,7 @@ def serve(
     host: Annotated[str, typer.Option(help="0.0.0.0 listens on every interface.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="RAYPAR_API_KEY", help="Clients must send it.")] = None,
+    no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Serve beyond loopback even with no key.")] = False,
     replicas: Annotated[int, typer.Option(min=1)] = 1,
     device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
     dtype: Annotated[str, typer.Option(help="auto is float32 on CPUs, and else the model's.")] = "auto",
@@ -39,12 +42,23 @@ def serve(
     """Serve a causal language model with OpenAI's routes, or a classifier at /classify."""
     given = {name: value for name, value in locals().items() if value is not None and name not in ("host", "port")}
     with plain_errors():
+        if api_key:
+            _hide_from_command_line(api_key)
         given["layout"] = read_layout(layout)
         if os.path.isdir(model):
             given |= {"model": os.path.abspath(model), "served_name": served_name or model}
         require_extra("serve")
         require_extra("models")
         _run(_checked(given), host, port)
+
+
+def _hide_from_command_line(key: str) -> None:
+    """Any user of the machine can read that, with `ps`."""
+    import ray
+
+    if any(key in word for word in sys.argv):
+        sys.argv = [word.replace(key, "...") if word.endswith(key) else word for word in sys.argv]
+        ray._raylet.setproctitle(" ".join(sys.argv))
 
 
 def _checked(given: dict[str, Any]) -> Any:
@@ -63,13 +77,15 @@ def _run(arguments: Any, host: str, port: int) -> None:
     from ray import serve as ray_serve
 
     from raypar.cluster.embedded import ensure_ray
-    from raypar.serve import application
-    from raypar.serve.running import start
+    from raypar.serve.building import build
+    from raypar.serve.keys import key_for
+    from raypar.serve.running import deploy_now, start
     from raypar.serve.server import describe_model
 
+    key_for(arguments, host)
     generates = describe_model(arguments.model, arguments.revision)[2]
     ensure_ray()
-    built = application(arguments)
+    built = build(arguments, graceful_shutdown_timeout_s=STOP_SECONDS)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
@@ -80,7 +96,7 @@ def _run(arguments: Any, host: str, port: int) -> None:
         stack.callback(ray_serve.delete, NAME)
         print(f"Loading {arguments.model} on {arguments.layout} ...", flush=True)
         try:
-            ray_serve.run(built, name=NAME)
+            deploy_now(built, name=NAME)
         except RuntimeError as error:
             raise RayparError(str(error)) from None
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}{'/v1' if generates else '/classify'}"

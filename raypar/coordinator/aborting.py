@@ -20,6 +20,7 @@ from raypar.ipc.waiting import wait_until_async
 from raypar.protocol.commands import Abort, Snapshot
 from raypar.wording import name_ranks
 
+WEIGHTS_LOST = "Weights that this call updated can no longer be trusted: load them from a checkpoint."
 STOP_SECONDS = 0.3  # The caller's error does not wait longer for ranks to leave a failed call.
 SILENT_SECONDS = 5.0  # With NCCL, how long the first step waits for a rank that does not answer.
 
@@ -108,4 +109,4 @@ def damage(answers: Mapping[int, Snapshot], untold: Sequence[int]) -> str:
         )
     else:
         return ""
-    return f"{why}. Weights that this call updated can no longer be trusted: load them from a checkpoint."
+    return f"{why}. {WEIGHTS_LOST}"

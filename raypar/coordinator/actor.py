@@ -127,6 +127,12 @@ class Coordinator:
         return await self._close(with_keepers=True)
 
     @request
+    async def finish_saves(self) -> str:
+        """Wait for a checkpoint that is being written in the background. Returns why it is not whole, if it is not."""
+        phase = self._world.phase
+        return await phase.supervisor.group.finish_saves() if isinstance(phase, Running) else ""
+
+    @request
     async def terminate(self) -> None:
         (await self._running()).supervisor.group.tell(Terminate())
 
@@ -410,5 +416,6 @@ class Coordinator:
             await owner
             return
         log.info("The process that started the coordinator of world %r is gone", self._options.name)
+        await self.finish_saves()
         await self._close(with_keepers=is_launcher)  # Else the launcher may yet restart it.
         ray.kill(self._handle)

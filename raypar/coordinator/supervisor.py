@@ -19,7 +19,7 @@ from raypar.coordinator.worker_group import WorkerGroup
 from raypar.errors import Cancelled, RankTimeout, RayparError
 from raypar.ipc.waiting import wait_until_async
 from raypar.protocol.calls import CallId, Upkeep
-from raypar.protocol.commands import Abort, Command, Dump, Heartbeat, Limit, OpenLease, Pause, Ping, Snapshot
+from raypar.protocol.commands import Abort, Command, Dump, Heartbeat, Limit, MarkTorn, OpenLease, Pause, Ping, Snapshot
 from raypar.protocol.leases import Lease, Report
 from raypar.protocol.state import Position
 from raypar.wording import HEALS, RESTART, headline
@@ -47,6 +47,7 @@ class Supervisor:
         # Lease ids begin with the group's, so a call sent before a restart cannot match a later lease.
         self._last_lease = group.id << 32
         self.last_failed: CallId | None = None
+        self._damage: str | None = None  # Of that call, until the ranks have been told what it has torn.
         self._monitor: CallMonitor | None = None
         self._held_at = -math.inf
         self._granting = asyncio.Lock()  # Callers queue here.
@@ -71,6 +72,7 @@ class Supervisor:
             warning = idle.warning and f"The last call was cancelled. {idle.warning}"
             try:
                 positions = await self._ask_all(OpenLease(leased.lease, idle.group_count, self.last_failed))
+                await self._mark_torn(positions.values())
             except RankTimeout as error:
                 raise with_notes(error, [warning]) from None
             upkeep = await upkeep_for(caller, leased.lease, list(positions.values()), self.last_failed)
@@ -133,6 +135,18 @@ class Supervisor:
         """The processes are about to be ended on purpose."""
         self._death_handler.cancel()
         self.state = states.on_loss(self.state, why, outranks=True)
+
+    async def _mark_torn(self, positions: Collection[Position]) -> None:
+        if self._damage is None:
+            return
+        why = ""
+        if aborting.WEIGHTS_LOST in self._damage:
+            why = "NCCL may have left garbage in a failed call that updated them"
+        elif len({position.updates for position in positions}) > 1:
+            why = "only some ranks had updated them when a call failed or was cancelled"
+        if why or self._damage:
+            await self._ask_all(MarkTorn(why, bool(self._damage)))
+        self._damage = None
 
     async def _examine(self, call: CallId, suspect: bool, with_output: bool, report: Report) -> None:
         group = self.group
@@ -237,6 +251,7 @@ class Supervisor:
     def _conclude(self, call: CallId, root_cause: RayparError, damage: str) -> None:
         log.warning("Call %d of lease %d failed: %s", call.number, call.lease, headline(root_cause))
         self.last_failed = call
+        self._damage = damage
         given_up = self.group.given_up
         if given_up:
             rank, why = next(iter(given_up.items()))

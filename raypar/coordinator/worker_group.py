@@ -12,21 +12,25 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from raypar.coordinator.processes import Processes
+from raypar.ipc.waiting import wait_until_async
 from raypar.protocol.calls import Output
 from raypar.protocol.commands import (
     Abort,
     Answer,
     Command,
     Exit,
+    FinishSave,
     GetStack,
     GetVitals,
     Heartbeat,
+    IsSaving,
     Leave,
     Pause,
     Ping,
     Vitals,
 )
 from raypar.protocol.options import Options
+from raypar.wording import name_ranks
 
 A = TypeVar("A")
 PROMPT_SECONDS = 0.25  # A healthy rank of a small world answers within this.
@@ -171,6 +175,23 @@ class WorkerGroup:
         return {
             rank: answers.get(rank) or Vitals("silent" if self.members[rank].alive else "dead") for rank in self.ranks
         }
+
+    async def finish_saves(self) -> str:
+        """Wait for a checkpoint that is being written in the background. Returns why it is not whole, if it is not."""
+        seconds = self.options.collective_timeout
+        saving = list(self.ranks)
+
+        async def have_written() -> bool:
+            answers = await self.ask(IsSaving(), max(1.0, self.answer_seconds()), saving)
+            is_first = len(saving) == len(self.ranks) and not any(answers.values())
+            saving[:] = [] if is_first else [rank for rank in saving if answers.get(rank, self.members[rank].alive)]
+            heard.update(answers)
+            return not saving
+
+        heard: dict[int, bool] = {}
+        if not await wait_until_async(have_written, seconds, longest_pause=0.05):
+            return f"A save in the background had not ended on {name_ranks(saving)} after {seconds:g} s, and is lost."
+        return next(filter(None, (await self.ask(FinishSave(), seconds, heard)).values()), "")
 
     async def let_exit(self) -> None:
         """Have the ranks flush their files and run their exit handlers. One that is frozen or stuck is passed over."""

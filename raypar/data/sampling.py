@@ -16,7 +16,7 @@ from raypar.rank.state import current
 
 
 def sampler(
-    dataset: Sized, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False, pad: bool = True
+    dataset: Sized, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False, pad: bool = False
 ) -> Sampler:
     """Return a `DistributedSampler` over dp, which also has `state_dict`. Call its `set_epoch` before each epoch.
 
@@ -25,7 +25,7 @@ def sampler(
         shuffle: Take the rows in another order in each epoch.
         seed: Of that order. It must be equal on all ranks.
         drop_last: Leave out the last few rows, so that the replicas have equally many.
-        pad: Otherwise repeat the first few, as torch does. With False every row comes once, as evaluation needs.
+        pad: Or repeat the first few to that end, as torch does. By default every row comes once.
     """
     return Sampler(dataset, shuffle, seed, drop_last, pad)
 
@@ -37,6 +37,7 @@ class _Pass:
     start: int = 0  # How many rows of the epoch all replicas together had taken before it.
     may_pad: bool = True
     begun: bool = False
+    has_ended: bool = False
     handed_out: int = 0  # On this replica.
     loader: Mapping[str, Any] | None = None  # The attributes of a DataLoader's iterator, if it reads ahead.
 
@@ -64,6 +65,7 @@ class Sampler(DistributedSampler[int]):
         for place in self._places():
             now.handed_out += 1
             yield place % self._rows if order is None else order[place % self._rows]
+        now.has_ended = True
 
     def __len__(self) -> int:
         return len(self._places())
@@ -75,8 +77,12 @@ class Sampler(DistributedSampler[int]):
         super().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches that the loader has delivered. Take it on rank 0, for `nn.save`'s `extra`."""
+        """The position after the batches that the loader has delivered, for `nn.save`'s `extra`."""
         position = min(self._rows, self._pass.start + self._taken() * self.num_replicas)
+        loader = self._pass.loader
+        if not self.drop_last and (self._pass.has_ended if loader is None else loader["_shutdown"]):
+            is_through = self._taken() == len(self)  # Other replicas may have had one row more.
+            position = self._rows if is_through else position
         padded_for = self.num_replicas if self._pass.may_pad else None
         return {**self._identity(), "epoch": self.epoch, "position": position, "padded_for": padded_for}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -83,25 +82,23 @@ class Batches:
                 found = _filled_up(found, readers)
             elif count < readers.size():
                 return
-            if not found:
-                return
             yield found[0]
 
 
 def _filled_up(found: list[Any], readers: ProcessGroup) -> list[Any]:
-    """A replica that has run out gets a batch like another's, with no rows. If items have no rows, all get nothing."""
+    """A replica that has run out gets a batch like another's, with no rows."""
     try:
         empty = [without_rows(each) for each in found]
     except UsageError:
         empty = []
-    like = [each for theirs in ops.all_objects(empty, readers) for each in theirs]
-    if not like and found:
-        warnings.warn(
-            "Another replica's data has ended, so the rest of this one's is left out: its items have no rows, of which "
-            "the other could be given none. Pass drop_last=True if that is meant.",
-            stacklevel=4,
+    everyones: list[Any] = [None] * readers.size()
+    dist.all_gather_object(everyones, empty, group=readers)
+    if not (like := [each for theirs in everyones for each in theirs]):
+        raise UsageError(
+            "One replica's data has ended before another's, and cannot be filled up with batches of no rows, since its "
+            "items have no rows. Yield batches, or pass drop_last=True to leave the others' last items out."
         )
-    return like and (found or like[:1])
+    return found or like[:1]
 
 
 def _from_first(found: list[Any], peers: ProcessGroup) -> list[Any]:

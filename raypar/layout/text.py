@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import re
@@ -139,10 +140,11 @@ def _yaml(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    """Any Unicode encoding, or Windows' own. For no bytes at all, the decoder would log a warning."""
-    from bs4 import UnicodeDammit
-
-    return UnicodeDammit(data or b" ", user_encodings=[json.detect_encoding(data), "cp1252"]).unicode_markup or ""
+    """Format 1 takes any Unicode encoding, and Windows' own. Its fields are ASCII, so no guess can change one."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
 
 
 def _plain(text: str) -> str:

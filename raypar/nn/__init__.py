@@ -2,6 +2,7 @@
 
 from raypar.layout.shares import partition_layers
 from raypar.nn.comparing.comparison import compare
+from raypar.nn.core.parts import local_state_dict
 from raypar.nn.core.replicas import check_replicas
 from raypar.nn.inference.engine import Answer, Engine
 from raypar.nn.inference.generation import generate, rollout
@@ -37,6 +38,7 @@ __all__ = [
     "gather_sequence",
     "generate",
     "load",
+    "local_state_dict",
     "logprobs",
     "optimizer",
     "partition_layers",

@@ -43,7 +43,8 @@ class Namespace:
         if "matplotlib" in sys.modules:
             sys.modules["matplotlib"].use(BACKEND)
 
-    def run(self, source: str, name: str, ranks: Collection[int]) -> None:
+    def run(self, source: str, name: str, ranks: Collection[int], mark: str) -> None:
+        wire.marks[0] = mark
         self._names["ctx"] = current()
         if current().rank not in ranks:
             return

@@ -14,6 +14,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
 from raypar.errors import LayoutError, RankDied, UsageError, did_you_mean
+from raypar.notebook import wire
 from raypar.notebook.cells import Namespace, compile_cell
 from raypar.notebook.screen import Screen
 from raypar.notebook.selection import select
@@ -70,7 +71,8 @@ class RayparMagics(Magics):
         except SyntaxError as error:
             place = f"line {error.lineno} of this cell: {(error.text or '').strip()}"
             raise MagicError(f"{type(error).__name__}: {error.msg}, in {place}\nNothing ran on the ranks.") from None
-        self._call(Namespace.run, source, name, chosen)
+        mark = wire.new_mark()
+        self._call(Namespace.run, source, name, chosen, mark, mark=mark)
 
     @line_magic
     def rankdebug(self, line: str) -> None:
@@ -151,14 +153,14 @@ class RayparMagics(Magics):
             raise UsageError("Say which world: run `%raypar use world` first, or call world.debug().")
         return worlds.popitem()[1]
 
-    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+    def _call(self, method: Callable[..., Any], *args: Any, mark: str = "") -> Any:
         world = self._world
         identity = world._session.options.identity
         try:
             if identity not in self._namespaces:
                 self._namespaces[identity] = world.spawn(Namespace)
             job = world._call(method, (self._namespaces[identity], *args), {}).waited_for()
-            job.sink = Screen(live=hasattr(self.shell, "kernel"))
+            job.sink = Screen(live=hasattr(self.shell, "kernel"), mark=mark or wire.new_mark())
             return world._session.dispatcher.run(job)
         except RankDied as error:
             self._namespaces.pop(identity, None)

@@ -20,7 +20,8 @@ MOST_PICTURE_BYTES = 32 << 20
 class Screen:
     """Stands in for a call's `Echo`. A rank's text goes in one block until it shows a picture, and then in the next."""
 
-    def __init__(self, live: bool) -> None:
+    def __init__(self, live: bool, mark: str) -> None:
+        self._mark = mark.encode()
         self._live = live  # A terminal cannot change what it has shown, so it gets everything at the end.
         self._section: Counter[int] = Counter()
         self._unread: dict[int, bytes] = {}  # The start of a picture.
@@ -37,9 +38,9 @@ class Screen:
                 continue
             data = self._unread.pop(rank, b"") + data
             at = 0
-            while (start := data.find(wire.MARK, at)) >= 0 and (end := data.find(b"\n", start)) >= 0:
+            while (start := data.find(self._mark, at)) >= 0 and (end := data.find(b"\n", start)) >= 0:
                 self._add_text(rank, 1, data[at:start])
-                self._add_rich(rank, data[start + len(wire.MARK) : end])
+                self._add_rich(rank, data[start + len(self._mark) : end])
                 at = end + 1
             self._add_text(rank, 1, data[at:] if start < 0 else data[at:start])
             if start >= 0:

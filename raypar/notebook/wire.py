@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import json
+import secrets
 from typing import Any
 
-MARK = b"\x1eraypar:"
 SLICES = "application/vnd.raypar.slices+json"
 Bundle = dict[str, Any]  # By MIME type, as Jupyter has it.
 
 
+# The running cell's, on a rank.
+marks = [""]
+
+
+def new_mark() -> str:
+    """What starts such a line in one cell. It is random, so that no text which the cell prints can pass for HTML."""
+    return f"\x1eraypar:{secrets.token_hex(8)}"
+
+
 def pack(bundle: Bundle) -> str:
-    return f"{MARK.decode()}{json.dumps(bundle, default=str)}\n"
+    return f"{marks[0]}{json.dumps(bundle, default=str)}\n"
 
 
 def unpack(data: bytes) -> Bundle:

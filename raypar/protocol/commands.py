@@ -116,6 +116,24 @@ class OpenLease(Command[Position]):
 
 
 @dataclass(frozen=True)
+class MarkTorn(Command[None]):
+    """As the next call begins, mark the weights that the failed one has torn."""
+
+    why: str  # What has torn all its updates, if anything.
+    has_garbage: bool  # Its NCCL operations were cut short.
+
+
+@dataclass(frozen=True)
+class IsSaving(Command[bool]):
+    """Whether a thread is still writing a checkpoint."""
+
+
+@dataclass(frozen=True)
+class FinishSave(Command[str]):
+    """Once no rank is saving. The answer is why the checkpoint is not whole, if it is not."""
+
+
+@dataclass(frozen=True)
 class Pause(Command[Heartbeat]):
     """Start no call until the next `Limit`, `Abort` or `OpenLease`."""
 

@@ -23,6 +23,7 @@ class Position(NamedTuple):
     changed_in: CallId | None = None  # The latest call that may have changed its state.
     keys: frozenset[str] = frozenset()  # Of the objects that it has.
     links: frozenset[str] = frozenset()  # Those that it has joined, or has tried to join again.
+    updates: int = 0  # Of weights, such as optimizers' steps, in the latest call that failed.
 
 
 class Entry(NamedTuple):

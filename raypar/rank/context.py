@@ -45,7 +45,8 @@ class Process:
     world_identity: str | None = None  # None without Ray.
     gpu_share: float = 1.0  # The part of its GPU that is reserved for it.
     checks: dict[Hashable, Check] = field(default_factory=dict)
-    own_seed: int = field(default_factory=torch.initial_seed)  # Torch's, before the program has chosen one.
+    # Torch's seeds that the program has not chosen: this process's first, and those that it took from its tp peers.
+    own_seeds: set[int] = field(default_factory=lambda: {torch.initial_seed()})
     replay: Event = field(default_factory=Event)  # Set while earlier calls run again.
 
     def narrowed(self, size: int, seed: int | None) -> Process:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import hmac
+import errno
+import ipaddress
 import os
 import secrets
 import socket
@@ -42,7 +43,7 @@ class Meeting:
         served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch.size > 1
         listener = None
         if launch.size > 1 and launch.address:
-            self.address = launch.address
+            self.address = launch.address if served else _reachable(*launch.address, launch.one_node)
         elif not launch.one_node:
             raise UsageError(
                 f"{launch.launcher} does not say where rank 0 is. Set MASTER_ADDR to its host on every rank, "
@@ -56,10 +57,7 @@ class Meeting:
         else:
             self.address = self._read_note(timeout)
         if launch.rank == 0 and listener is None and not served:
-            # Shared, as by torch's own env://, in case the program has a store on this port too.
-            store: dist.Store = dist.TCPStore(
-                *self.address, None, True, timedelta(seconds=timeout), wait_for_workers=False, multi_tenant=True
-            )
+            store = _serve_shared_store(*self.address, timeout)
         else:
             store = open_store(*self.address, listener, timeout)
         self.store = dist.PrefixStore(f"raypar/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -111,15 +109,16 @@ class Meeting:
             self._lifelines.append(peer)
             sockets.background(self._watch, peer, 0)
             return
-        # The others come by the same name as to the store, which here may stand for loopback.
-        listener = sockets.listen("127.0.0.1" if self.launch.one_node else "")
-        secret = secrets.token_bytes(16)
-        self.store.set("lifeline", secret + str(listener.getsockname()[1]).encode())  # type: ignore[arg-type]
+        listener = sockets.listen(self.address[0])
+        greeting = secrets.token_bytes(
+            16
+        )  # It only tells this job's ranks from a stray connection, such as a port scan.
+        self.store.set("lifeline", greeting + str(listener.getsockname()[1]).encode())  # type: ignore[arg-type]
 
         def admit(peer: socket.socket) -> None:
             with contextlib.suppress(OSError), peer:
                 hello = sockets.read(peer, _HELLO_BYTES)
-                if hmac.compare_digest(hello[:16], secret):
+                if hello[:16] == greeting:
                     with self._changed:
                         self._lifelines.append(peer)
                     self._watch(peer, int.from_bytes(hello[16:]))
@@ -157,3 +156,40 @@ class Meeting:
                     self._changed.wait_for(lambda: not self._lifelines, LINGER_SECONDS)
         if self._note is not None:
             self._note.unlink(missing_ok=True)
+
+
+def _reachable(host: str, port: int, is_one_node: bool) -> tuple[str, int]:
+    """The one address that rank 0 listens on. On its own node, its name may stand for loopback, as on Debian."""
+    if is_one_node:
+        return "127.0.0.1", port
+    address = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
+    if not ipaddress.ip_address(address).is_loopback or host in (address, "localhost"):
+        return address, port
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    found = [
+        each.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and (name == chosen if chosen else not each.address.startswith("127."))
+    ]
+    if len(found) != 1:
+        raise UsageError(
+            f"On this node {host} stands for loopback, which other nodes cannot reach. Set MASTER_ADDR to the address "
+            f"that they do reach it by{f': one of {found}' if found else ''}."
+        )
+    return found[0], port
+
+
+def _serve_shared_store(host: str, port: int, timeout: float) -> dist.Store:
+    """As torch's own env:// does, but on one address. A store of the program's on that port is the same server."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        descriptor = socket.create_server((host, port), family=family, backlog=4096).detach()
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise UsageError(
+                f"Rank 0 cannot listen on {host}:{port}: {error.strerror}. Set MASTER_ADDR to its own node's address."
+            ) from None
+        descriptor = None
+    wait = timedelta(seconds=timeout)
+    return dist.TCPStore(host, port, None, True, wait, False, multi_tenant=True, master_listen_fd=descriptor)

@@ -55,6 +55,12 @@ def finish_updates(process: Process) -> None:
             _attempt(process, fabric.epoch, update, is_incomplete=True)
 
 
+def unfinished_updates(process: Process) -> int:
+    """How many this rank has not begun, and will take as the next call begins."""
+    fabric = process.groups.fabric
+    return sum(bool(fabric and update.change and fabric.site.store.check([key])) for key, update in _stopped.items())
+
+
 def _attempt(process: Process, epoch: Epoch, update: _Update, is_incomplete: bool) -> None:
     group, change, send = update
     attempts = _attempts.setdefault(epoch, Counter())

@@ -12,7 +12,7 @@ from raypar.rows.columns import Kind, is_array, kind_of
 from raypar.rows.tree import Node, as_fields, node_of
 
 MOST_FIELDS = 16  # A longer list or tuple always holds rows.
-MOST_LIKELY_FIELDS = 4  # A longer tuple of arrays that look alike is taken as rows.
+MOST_LIKELY_FIELDS = 4  # A longer list or tuple of arrays that look alike is taken as rows.
 
 
 class _Column(NamedTuple):
@@ -29,7 +29,7 @@ class Batch:
         self._parts = parts
         self._trees = {name: _parse(name, value) for name, value in arguments.items()}
         if parts > 1:  # With one part, rows and fields come to the same.
-            self._settle_tuples()
+            self._settle_sequences()
         lengths = {each.path: len(each.value) for each in self._columns()}
         if len(set(lengths.values())) > 1:
             told = ", ".join(f"{name} has {length}" for name, length in lengths.items())
@@ -56,21 +56,21 @@ class Batch:
     def _columns(self) -> list[_Column]:
         return [column for tree in self._trees.values() for column in _leaves(tree)]
 
-    def _settle_tuples(self) -> None:
-        """A short tuple of arrays that look alike may be rows or fields. The other columns' length can tell."""
-        doubtful = [each for each in self._columns() if _is_ambiguous(each.value)]
+    def _settle_sequences(self) -> None:
+        """A short list or tuple of arrays that look alike may be rows or fields. The other columns' length can tell."""
+        doubtful = [each for each in self._columns() if is_ambiguous(each.value)]
         paths = {each.path for each in doubtful}
         lengths = {len(each.value) for each in self._columns() if each.path not in paths}
         for each in doubtful:
-            if len(each.value) in lengths:
-                continue
-            if len(each.value[0]) not in lengths:
+            may_be_fields = len(each.value[0]) in lengths
+            if may_be_fields == (len(each.value) in lengths):
                 raise UsageError(
-                    f"{each.path} is a tuple of {len(each.value)} arrays of {len(each.value[0])} rows each, which "
-                    "could be the rows of a batch or its fields. Pass rows in a list. Pass fields in a dict or a named "
-                    'tuple, or as arguments of their own: @raypar.split("inputs", "targets").'
+                    f"{each.path} is a {type(each.value).__name__} of {len(each.value)} arrays of {len(each.value[0])} "
+                    "rows each, which could be the rows of a batch or its fields. Pass raypar.Rows(...) to share the "
+                    "arrays out, or raypar.Fields(...) to cut each of them, as a DataLoader's batch needs."
                 )
-            self._trees = {name: _open(tree, each) for name, tree in self._trees.items()}
+            if may_be_fields:
+                self._trees = {name: _open(tree, each) for name, tree in self._trees.items()}
 
     def _weigh(self, weights: Callable[..., Any]) -> list[float]:
         wanted = f"split's weights must return one number, 0 or more, for each of the {self.rows} rows"
@@ -134,7 +134,7 @@ Tree = Node | _Column | None  # A node's fields are trees here.
 
 
 def _parse(path: str, value: Any) -> Tree:
-    if node := node_of(value) or (as_fields(value) if _is_plainly_fields(value) else None):
+    if node := node_of(value) or (as_fields(value) if is_plainly_fields(value) else None):
         return _with_trees(path, node)
     if kind := kind_of(value):
         return _Column(path, value, kind)
@@ -165,13 +165,13 @@ def _build(tree: Tree, leaf: Callable[[_Column], Any]) -> Any:
 
 
 def _open(tree: Tree, column: _Column) -> Tree:
-    """The same tree, with this column's tuple taken as fields."""
+    """The same tree, with this column taken as fields."""
     if isinstance(tree, Node):
         return tree._replace(fields={key: _open(each, column) for key, each in tree.fields.items()})
     return _with_trees(column.path, as_fields(column.value)) if tree is column else tree
 
 
-def _is_plainly_fields(value: Any) -> bool:
+def is_plainly_fields(value: Any) -> bool:
     """Such as `(inputs, targets)`, or the list that a DataLoader makes of it: equally long, and too unlike for rows."""
     if type(value) not in (list, tuple) or len(value) > MOST_FIELDS or not any(map(is_array, value)):
         return False
@@ -183,9 +183,11 @@ def _is_plainly_fields(value: Any) -> bool:
         return False
 
 
-def _is_ambiguous(value: Any) -> bool:
-    is_short = type(value) is tuple and 0 < len(value) <= MOST_LIKELY_FIELDS
-    return is_short and all(map(is_array, value)) and len(set(map(len, value))) == 1
+def is_ambiguous(value: Any) -> bool:
+    if type(value) not in (list, tuple) or not 0 < len(value) <= MOST_FIELDS or not all(map(is_array, value)):
+        return False
+    is_likely = len(value) <= MOST_LIKELY_FIELDS or len({str(getattr(each, "dtype", "")) for each in value}) > 1
+    return is_likely and len(set(map(len, value))) == 1
 
 
 def _look(value: Any) -> tuple[object, ...]:

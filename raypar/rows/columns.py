@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 
 
 class Rows(list[Any]):
-    """A list that is known to hold rows, whatever they look like."""
+    """A list that `@raypar.split` takes for the rows of a batch, whatever they look like."""
+
+
+class Fields(list[Any]):
+    """A list that `@raypar.split` takes for the fields of a batch, such as `[inputs, targets]`. Each of them is cut."""
 
 
 class Kind(NamedTuple):
@@ -18,6 +22,8 @@ class Kind(NamedTuple):
 
 def kind_of(value: Any) -> Kind | None:
     """How to cut and join `value`, if it has rows."""
+    if isinstance(value, Fields):
+        return None
     if isinstance(value, list | tuple | range) or is_a(value, "datasets", "Column"):
         return Kind(_slice, lambda parts: [row for part in parts for row in part])
     if is_a(value, "pandas", "DataFrame", "Series"):

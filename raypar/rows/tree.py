@@ -8,20 +8,22 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from raypar.rows.columns import is_a, is_array, kind_of
+from raypar.rows.columns import Fields, is_a, is_array, kind_of
 
-Fields = dict[Any, Any]
+ByKey = dict[Any, Any]
 
 
 class Node(NamedTuple):
-    fields: Fields
-    rebuild: Callable[[Fields], Any]  # Makes the same kind of container from other values.
+    fields: ByKey
+    rebuild: Callable[[ByKey], Any]  # Makes the same kind of container from other values.
 
 
 def node_of(value: Any) -> Node | None:
     """None for anything but a container of fields. A plain list or tuple is none, since it may hold rows."""
     if is_array(value):
         return None
+    if isinstance(value, Fields):
+        return as_fields(value)
     if is_a(value, "transformers.tokenization_utils_base", "BatchEncoding"):
         return _encoding(value)
     if isinstance(value, Mapping):
@@ -41,7 +43,7 @@ def as_fields(sequence: list[Any] | tuple[Any, ...]) -> Node:
     return Node(dict(enumerate(sequence)), lambda fields: type(sequence)(list(fields.values())))
 
 
-def _mapping_like(original: Any, fields: Fields) -> Any:
+def _mapping_like(original: Any, fields: ByKey) -> Any:
     """It keeps its class, if that can be built from a dict."""
     if isinstance(original, defaultdict):
         return defaultdict(original.default_factory, fields)
@@ -58,7 +60,7 @@ def _dataclass(original: Any) -> Node:
     arguments = [each.name for each in declared if each.init]
     names = [each.name for each in declared if each.init or kind_of(getattr(original, each.name, None))]
 
-    def rebuild(fields: Fields) -> Any:
+    def rebuild(fields: ByKey) -> Any:
         rebuilt = dataclasses.replace(original, **{name: fields[name] for name in arguments})
         for name, value in fields.items():  # Its `__post_init__` may have changed them a second time.
             object.__setattr__(rebuilt, name, value)
@@ -70,7 +72,7 @@ def _dataclass(original: Any) -> Node:
 def _encoding(original: Any) -> Node:
     """A tokenizer's output also has an object for each row, which `word_ids` and its like read."""
 
-    def rebuild(fields: Fields) -> Any:
+    def rebuild(fields: ByKey) -> Any:
         columns = {key: value for key, value in fields.items() if key != ".encodings"}
         return type(original)(columns, fields[".encodings"])
 

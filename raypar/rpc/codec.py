@@ -14,6 +14,7 @@ from ray import cloudpickle
 from ray.actor import ActorHandle
 
 from raypar.protocol.payloads import AnyPayload, Payload, SharedPayload
+from raypar.rows.columns import is_a
 from raypar.rpc import actors
 
 
@@ -97,6 +98,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 raise TypeError("a DTensor belongs to its ranks; send its .full_tensor() or .to_local()")
             if type(tensor).__name__ == "AsyncCollectiveTensor":
                 return _same, (tensor.wait(),)
+            if is_a(tensor, "raypar.rank.part", "Part"):
+                return type(tensor).of, (tensor.plain(), tensor.axis)
             return NotImplemented  # A Parameter's own reduction comes back here with its data.
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             return NotImplemented if tensor.is_cpu else (_same, (tensor.detach().cpu(),))

@@ -24,8 +24,9 @@ class Arguments(BaseModel):
     revision: Annotated[str | None, Field(description="A branch, tag or commit on the hub.")] = None
     served_name: Annotated[str | None, Field(description="What clients call the model. By default, `model`.")] = None
     api_key: Annotated[
-        SecretStr | None, Field(min_length=1, description="By default, the replicas' RAYPAR_API_KEY, if set.")
+        SecretStr | None, Field(min_length=1, description="By default RAYPAR_API_KEY, here or on the replicas' nodes.")
     ] = None
+    no_api_key: Annotated[bool, Field(description="Serve beyond loopback even with no key.")] = False
     cpus_per_rank: Annotated[float | None, Field(gt=0, description="As for `launch`.")] = None
     spares: Annotated[
         int, Field(ge=0, description="Processes of each replica that wait to take a dead rank's place.")

@@ -5,10 +5,12 @@ No `from __future__ import annotations` here: Serve recognises the builder's pyd
 
 from typing import Any
 
+from pydantic import SecretStr
 from ray import serve
 
 from raypar.serve.arguments import Arguments
 from raypar.serve.deploying import blueprint_for, deploy
+from raypar.serve.keys import key_for
 from raypar.serve.server import Server
 from raypar.serve.updating import DEPLOYMENT
 
@@ -20,13 +22,20 @@ def application(arguments: Arguments) -> serve.Application:
 
     For `serve run` and `serve deploy`, its import path is `raypar.serve:application`.
     """
-    arguments = Arguments.model_validate(arguments)
+    return build(Arguments.model_validate(arguments))
+
+
+def build(arguments: Arguments, **serve_options: Any) -> serve.Application:
+    if key := key_for(arguments, None):  # The replicas' nodes may lack this process's variable.
+        arguments = arguments.model_copy(update={"api_key": SecretStr(key)})
     held = arguments.max_batch_size * arguments.layout.dp + arguments.max_queued
     options: dict[str, Any] = {"device": arguments.device, "cpus_per_rank": arguments.cpus_per_rank}
     options |= {
         "on_death": "replace",
         "spares": arguments.spares,
         "max_ongoing_requests": held + SPARE_REQUESTS,
+        "max_constructor_retry_count": 1,  # A model that cannot be loaded will not load at the next try either.
+        **serve_options,
         **({"num_replicas": arguments.replicas} if arguments.replicas else {}),
     }
     blueprint, rest = blueprint_for(arguments.layout, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,10 +18,14 @@ if TYPE_CHECKING:
     from raypar.nn import Answer
 
 
+MOST_MASK_SECONDS = 0.5
+
+
 class Scored(NamedTuple):
     token: int
     logprob: float | None  # Nothing predicts a prompt's first token.
     top: dict[int, float]
+    offset: int = 0  # Where it starts in the choice's text.
 
 
 class Piece(NamedTuple):
@@ -34,7 +39,15 @@ class Piece(NamedTuple):
 class Prompt(NamedTuple):
     tokens: list[int]
     echo: str | None  # The text that the answer is to start with.
+    offsets: list[int]  # Of the tokens, in that text.
     most: int  # New tokens.
+
+
+class Guide(NamedTuple):
+    """A grammar for the whole answer, or for what follows each `trigger` in it."""
+
+    matcher: llguidance.LLMatcher
+    trigger: str | None = None
 
 
 class Choice:
@@ -46,20 +59,21 @@ class Choice:
         seed: int,
         model: Language,
         reader: Plain,
-        matcher: llguidance.LLMatcher | None,
+        guide: Guide | None,
         send: Callable[[Piece | Exception], None],
     ) -> None:
         self.key = 0
         self.wanted = True
         self.tokens: list[int] = []  # Those that have been generated.
-        self.is_guided = matcher is not None
         self._index = index
         self._request = request
         self._prompt = prompt
         self._seed = seed
         self._model = model
         self._reader = reader
-        self._matcher = matcher
+        self._guide = guide
+        self._matcher = guide.matcher.deep_copy() if guide and not guide.trigger else None
+        self._unguided = ""  # The end of the text since the last trigger's grammar ended.
         self._send = send
         self._has_called = False
         self._to_score = len(prompt.tokens) if prompt.echo is not None and request.top is not None else 0
@@ -68,7 +82,11 @@ class Choice:
         # A special token has no text in an answer, but a stop string or a model's format for calls may need it.
         self._named = {token: text for token, text in model.special.items() if any(text in each for each in stops)}
         decode = model.decoder(model.special if isinstance(reader, Auto) else self._named)
-        self._text = Text(decode, stops, () if isinstance(request, Chat) else prompt.tokens)
+        self._text = Text(decode, stops, () if isinstance(request, Chat) else prompt.tokens, model.byte_tokens)
+
+    @property
+    def is_guided(self) -> bool:
+        return self._matcher is not None
 
     def arguments(self) -> dict[str, Any]:
         """For `nn.Engine.add`, to begin or to go on."""
@@ -85,17 +103,23 @@ class Choice:
         }
 
     def allowed(self) -> bytes:
+        """A bit for each token that may come next. It may be slow, so it is called off the event loop."""
         assert self._matcher is not None
-        return self._matcher.compute_bitmask()
+        began = time.thread_time()
+        bits = self._matcher.compute_bitmask()
+        if self._matcher.is_error() or time.thread_time() - began > MOST_MASK_SECONDS:
+            raise self._unenforced(self._matcher.get_error() or f"it takes over {MOST_MASK_SECONDS:g} s for a token")
+        return bits
 
     def take(self, new: Answer, version: str) -> int:
         """Returns how many tokens have been generated."""
         tops = new.top_logprobs or [{}] * len(new.tokens)
         scored = list(map(Scored, new.tokens, new.logprobs, tops))
         missing = self._to_score and self._to_score - len(self._echoed)
-        self._echoed += scored[:missing]
+        for each in scored[:missing]:
+            self._echoed.append(each._replace(offset=self._prompt.offsets[len(self._echoed)]))
         if made := scored[missing:]:
-            self._add(made[0], version)
+            self._add(made[0]._replace(offset=len(self._prompt.echo or "") + self._text.length), version)
         elif new.finish_reason:
             self._say("", [], "length", version)
         return len(made)
@@ -109,14 +133,29 @@ class Choice:
         is_end = has_ended = new.token in self._model.end_tokens
         if (matcher := self._matcher) is not None:
             if not matcher.consume_token(new.token):
-                told = f"This schema could not be enforced: {matcher.get_error().splitlines()[0][:300]}"
-                return self.fail(Refusal(400, told, "response_format"))
-            has_ended |= matcher.is_stopped()
+                return self.fail(self._unenforced(matcher.get_error()))
+            if matcher.is_stopped():
+                self._matcher = None
+                has_ended |= not (self._guide and self._guide.trigger)
+        elif self._guide and self._guide.trigger:
+            self._look_for(self._guide, new.token)
         is_full = len(self.tokens) >= self._prompt.most
         text = "" if is_end else self._text.add(new.token)
         text += self._text.finish() if has_ended or is_full else ""
         reason = "stop" if has_ended or self._text.stopped else "length" if is_full else None
         self._say(text, [] if is_end and isinstance(self._request, Chat) else [new], reason, version)
+
+    def _look_for(self, guide: Guide, token: int) -> None:
+        text = self._unguided + self._model.decoder(self._model.special)([token])
+        _, found, rest = text.partition(guide.trigger or "")
+        self._unguided = "" if found else text[-len(guide.trigger or "") :]
+        if found:
+            self._matcher = guide.matcher.deep_copy()
+            self._matcher.consume_tokens(self._model.tokens.tokenize_str(rest.strip()))
+
+    def _unenforced(self, why: str) -> Refusal:
+        field = "response_format" if self._request.response_format else "tools"
+        return Refusal(400, f"This schema could not be enforced: {why.splitlines()[0][:300]}", field)
 
     def _say(self, text: str, scored: list[Scored], reason: str | None, version: str) -> None:
         said = self._reader.read(text, reason is not None)

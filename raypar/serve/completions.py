@@ -10,13 +10,13 @@ import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-import llguidance
-
 from raypar.serve import tools
-from raypar.serve.choices import Choice, Piece, Prompt
+from raypar.serve.choices import Choice, Guide, Piece, Prompt
+from raypar.serve.grammars import Form, grammar_of
 from raypar.serve.language import Language
 from raypar.serve.logprobs import Logprobs
 from raypar.serve.schemas import Chat, Completion
+from raypar.serve.text import Text
 from raypar.serve.web import Refusal, error_fields
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is the rest of the context.
@@ -35,7 +35,9 @@ class Answer:
         self._pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
         self._first: list[Piece] = []
         self.error: Exception | None = None
-        given = [model.chat_prompt(request)] if isinstance(request, Chat) else request.prompts
+        grammar = self._grammar()  # First, so that a schema past the limits is refused at once.
+        text, tokens = model.chat_prompt(request) if isinstance(request, Chat) else ("", [])
+        given = [tokens] if isinstance(request, Chat) else request.prompts
         if (count := len(given) * request.n) > room:
             raise Refusal(400, f"This asks for {count:,} choices, and the server holds {room} at a time.", "n")
         if wrong := [each for each in request.sampling()["logit_bias"] if each >= model.vocabulary]:
@@ -43,7 +45,7 @@ class Answer:
         prompts = list(map(self._prompt, given))
         self.prompt_tokens = sum(len(each.tokens) for each in prompts)
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        matcher = self._matcher()
+        guide = grammar and Guide(model.matcher(*grammar[:2]), grammar[2])
         self.choices = [
             Choice(
                 index,
@@ -51,13 +53,13 @@ class Answer:
                 prompts[index // request.n],
                 seed + index,
                 model,
-                self._reader(given[0]),
-                matcher and matcher.deep_copy(),
+                self._reader(text),
+                guide,
                 self._pieces.put_nowait,
             )
             for index in range(count)
         ]
-        self._logprobs = [Logprobs(model) for _ in range(count if request.top is not None and model.tokens else 0)]
+        self._logprobs = Logprobs(model) if request.top is not None and model.tokens else None
         self._calls = [0] * count  # How many each choice has streamed.
 
     def abandon(self) -> None:
@@ -102,7 +104,7 @@ class Answer:
         request = self._request
         model = self._model
         field = "messages" if self._is_chat else "prompt"
-        tokens = model.encode(given, self._is_chat) if isinstance(given, str) else given
+        tokens, offsets = model.encode(given) if isinstance(given, str) else (given, [])
         if not tokens or min(tokens) < 0 or max(tokens) >= model.vocabulary:
             raise Refusal(400, f"A prompt needs at least one token, each from 0 to {model.vocabulary - 1}.", field)
         asked = request.max_completion_tokens or request.max_tokens
@@ -114,28 +116,35 @@ class Answer:
             )
         echo = None
         if isinstance(request, Completion) and request.echo:
-            echo = given if isinstance(given, str) else model.decoder(model.special)(given)
+            echo, offsets = (given, offsets) if isinstance(given, str) else _decoded(given, model)
         elif asked == 0:
             raise Refusal(400, "max_tokens: Input should be greater than 0, unless echo is on.", "max_tokens")
         default = room if self._is_chat else min(room, COMPLETION_TOKENS)
-        return Prompt(tokens, echo, default if asked is None else asked)
+        return Prompt(tokens, echo, offsets, default if asked is None else asked)
 
-    def _matcher(self) -> llguidance.LLMatcher | None:
+    def _grammar(self) -> tuple[str, str, str | None] | None:
+        """With the field that asks for it, and the text after which it holds, if not from the start."""
         request = self._request
-        if isinstance(request, Chat) and (functions := request.required_functions()):
-            return self._model.matcher(list(map(tools.Required.form_of, functions)), "tools")
+        if isinstance(request, Chat) and request.must_call_tools:
+            return grammar_of(list(map(tools.form_of, request.allowed_functions())), "tools"), "tools", None
+        if isinstance(request, Chat) and request.may_call_tools:
+            if request.response_format is not None:
+                told = 'A response_format leaves no way to call a tool. Leave one out, or set tool_choice to "none".'
+                raise Refusal(400, told, "response_format")
+            forms = tools.tagged_forms(request, self._model)
+            return (grammar_of(forms, "tools", may_start_with_space=True), "tools", tools.CALL_TAG) if forms else None
         if request.response_format is None:
             return None
-        if isinstance(request, Chat) and request.may_call_tools:
-            told = 'A response_format leaves no way to call a tool. Leave one out, or set tool_choice to "none".'
-            raise Refusal(400, told, "response_format")
-        return self._model.matcher([("", request.response_format.wanted(), "")], "response_format")
+        return grammar_of([Form("", request.response_format.wanted(), "")], "response_format"), "response_format", None
 
-    def _reader(self, prompt: Any) -> tools.Plain:
+    def _reader(self, prompt: str) -> tools.Plain:
         request = self._request
-        if isinstance(request, Chat) and request.may_call_tools:
-            return tools.Auto(request, prompt, self._model)
-        return tools.Required() if isinstance(request, Chat) and request.required_functions() else tools.Plain()
+        if not isinstance(request, Chat):
+            return tools.Plain()
+        if request.must_call_tools:
+            return tools.Required()
+        is_parsed = request.may_call_tools or (request.response_format is None and tools.has_reasoning(self._model))
+        return tools.Auto(request, prompt, self._model) if is_parsed else tools.Plain()
 
     async def _next(self) -> Piece:
         piece = self._first.pop() if self._first else await self._pieces.get()
@@ -153,9 +162,7 @@ class Answer:
         index, (content, reasoning, calls), scored, reason, _ = piece
         logprobs = None
         if self._logprobs:
-            logprobs = (self._logprobs[index].for_chat if self._is_chat else self._logprobs[index].for_completion)(
-                scored
-            )
+            logprobs = (self._logprobs.for_chat if self._is_chat else self._logprobs.for_completion)(scored)
         if field == "delta":
             calls = [{"index": at, **each} for at, each in enumerate(calls, self._calls[index])]
             self._calls[index] += len(calls)
@@ -175,6 +182,16 @@ class Answer:
         read = self.prompt_tokens
         made = sum(len(each.tokens) for each in self.choices)
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+
+
+def _decoded(tokens: list[int], model: Language) -> tuple[str, list[int]]:
+    """Their text, and where each starts in it."""
+    text = Text(model.decoder(model.special), (), (), model.byte_tokens)
+    offsets, pieces = [], []
+    for token in tokens:
+        offsets.append(text.length)
+        pieces.append(text.add(token))
+    return "".join(pieces) + text.finish(), offsets
 
 
 def _joined(pieces: Sequence[Piece]) -> Piece:

@@ -34,8 +34,16 @@ WORLD_OPTIONS = (
     "on_death",
     "spares",
 )
-# Serve's defaults would starve batches, queue without limit, and take half a minute to replace a replica.
-DEFAULTS = MappingProxyType({"max_ongoing_requests": 64, "max_queued_requests": 256, "health_check_period_s": 1.0})
+# Serve's defaults would starve batches, queue without limit, take half a minute to replace a replica, and cut off the
+# streams of one that it scales down after 20 s.
+DEFAULTS = MappingProxyType(
+    {
+        "max_ongoing_requests": 64,
+        "max_queued_requests": 256,
+        "health_check_period_s": 1.0,
+        "graceful_shutdown_timeout_s": 3600.0,
+    }
+)
 
 
 def deployment(layout: Layout | str, **options: Any) -> Callable[[type], serve.Deployment]:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
+import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from raypar.errors import RayparError
 from raypar.serve.choices import Choice
 from raypar.serve.host import LOST, Host
 from raypar.serve.web import queue_full
 from raypar.serve.worker import Turn
+
+GRAMMAR_THREADS = 4
+MASK_WAIT_SECONDS = 0.02
 
 
 class Engine:
@@ -27,6 +33,9 @@ class Engine:
         self._turn = 0
         self._known: set[Choice] = set()  # To the ranks.
         self._lost: set[Choice] = set()  # They were running when a rank died, and have had no token since.
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)
+        self._allowed: dict[Choice, asyncio.Future[bytes]] = {}  # The mask for each guided choice's next token.
+        self._due = 0.0  # Until when a step waits for those.
         self._worker: asyncio.Task[None] | None = None
 
     def add(self, choices: Sequence[Choice]) -> None:
@@ -60,11 +69,13 @@ class Engine:
 
     async def _step(self, batches: list[list[Choice]]) -> bool:
         """Returns False if a rank has been replaced, so that no step has run."""
+        allowed = await self._masks([choice for each in batches for choice in each])
+        batches = [
+            [each for each in batch if each.wanted and (each in allowed or not each.is_guided)] for batch in batches
+        ]
         number, known = self._turn, self._known
         self._turn, self._known = 0, set()  # Unless this step succeeds.
         running = [choice for each in batches for choice in each]
-        guided = [each for each in running if each.is_guided]
-        allowed = await asyncio.to_thread(lambda: {each: each.allowed() for each in guided}) if guided else {}
         turns = [
             Turn(
                 number,
@@ -82,7 +93,24 @@ class Engine:
                 if made := choice.take(answers[choice.key], version):
                     self._host.meters.tokens["generated"] += made
                     self._lost.discard(choice)
+                    self._allowed.pop(choice, None)
         return True
+
+    async def _masks(self, choices: list[Choice]) -> dict[Choice, bytes]:
+        """Those that are ready soon. A choice whose grammar is slow sits steps out, and holds up no other."""
+        run = functools.partial(asyncio.get_running_loop().run_in_executor, self._grammar_threads)
+        self._allowed = {choice: mask for choice, mask in self._allowed.items() if choice.wanted}
+        for choice in choices:
+            if choice.wanted and choice.is_guided and choice not in self._allowed:
+                self._allowed[choice] = run(choice.allowed)
+                self._allowed[choice].add_done_callback(functools.partial(_fail_with_mask, choice))
+                self._due = time.monotonic() + MASK_WAIT_SECONDS
+        masks = {choice: self._allowed[choice] for choice in choices if choice in self._allowed}
+        if masks:
+            await asyncio.wait(masks.values(), timeout=max(0.0, self._due - time.monotonic()))
+        if masks and len(masks) == len(choices):  # Nothing else can run, unless another request comes.
+            await asyncio.wait(masks.values(), timeout=MASK_WAIT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        return {choice: mask.result() for choice, mask in masks.items() if mask.done() and not mask.exception()}
 
     async def _recover(self, suspects: list[Choice], error: Exception) -> None:
         """Run each alone until its next token. Those that get it join the batch again."""
@@ -98,6 +126,11 @@ class Engine:
             except Exception as own:
                 choice.fail(own)
         self._waiting.extendleft(reversed(suspects))
+
+
+def _fail_with_mask(choice: Choice, mask: asyncio.Future[bytes]) -> None:
+    if not mask.cancelled() and isinstance(error := mask.exception(), Exception):
+        choice.fail(error)
 
 
 class _KillsRanks(RayparError):

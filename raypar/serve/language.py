@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+import inspect
+import itertools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import llguidance
 
 from raypar.serve.schemas import Chat
 from raypar.serve.web import Refusal
-
-# With free whitespace, a model may write nothing else until its limit.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Language:
@@ -25,9 +23,19 @@ class Language:
         self.vocabulary: int = config.get_text_config().vocab_size
         self.end_tokens = {*end_tokens, tokenizer.eos_token_id} - {None}
         self.special = {number: each.content for number, each in tokenizer.added_tokens_decoder.items() if each.special}
+        # SentencePiece spells what it has no piece for in these, and decodes a whole run of them at once.
+        self.byte_tokens = {tokenizer.backend_tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)} - {None}
 
-    def encode(self, text: str, is_chat: bool) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=not is_chat, verbose=False).input_ids)
+    def encode(self, text: str) -> tuple[list[int], list[int]]:
+        """A prompt's tokens, and where each starts in it."""
+        encoded = self.tokenizer(text, verbose=False, return_offsets_mapping=True)
+        ends = [0, *itertools.accumulate((end for _, end in encoded.offset_mapping), max)]
+        # An offset may leave out the space that its token starts with.
+        starts = [
+            min(start, before) if end else before
+            for (start, end), before in zip(encoded.offset_mapping, ends, strict=False)
+        ]
+        return list(encoded.input_ids), starts
 
     def decoder(self, shown: Collection[int]) -> Callable[[list[int]], str]:
         """It leaves out the special tokens, except those that are `shown`."""
@@ -38,32 +46,71 @@ class Language:
 
         return decode
 
-    def chat_prompt(self, request: Chat) -> str:
+    def chat_prompt(self, request: Chat) -> tuple[str, list[int]]:
+        """Its text, and its tokens. A special token's text in a message stays text, so that no user can forge a turn."""
         from jinja2 import TemplateError
 
         if not self.tokenizer.chat_template:
             raise Refusal(400, f"{self.name} has no chat template. Use /v1/completions.", "messages")
-        messages = [each.for_template() for each in request.messages]
-        render = functools.partial(
-            self.tokenizer.apply_chat_template, messages, add_generation_prompt=True, tokenize=False
-        )
+        if len(request.messages) >= self.context:
+            told = f"There are more messages than this model's context of {self.context:,} has tokens."
+            raise Refusal(400, told, "messages", "context_length_exceeded")
+        messages = [each.for_template(self.template_mentions("developer")) for each in request.messages]
+        tools, variables = request.tools_for_template(), self._template_variables(request)
+        self._require_plain_keys([messages, tools, variables])
+        apply = functools.partial(self.tokenizer.apply_chat_template, messages, add_generation_prompt=True, **variables)
         try:
-            text: str = render(tools=request.tools_for_template())
-            if request.may_call_tools and text == render():
+            text: str = apply(tools=tools, tokenize=False)
+            if request.may_call_tools and text == apply(tokenize=False):
                 told = f"The chat template of {self.name} has no place for tools. Only a required call can be made."
                 raise Refusal(400, told, "tools")
-        except (TemplateError, TypeError) as error:
+            quiet = {"verbose": False}
+            return text, apply(tools=tools, sanitize_control_tokens=True, return_dict=False, tokenizer_kwargs=quiet)
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise Refusal(400, f"The model's chat template refuses these messages: {error}", "messages") from None
-        return text
 
-    def matcher(self, alternatives: Sequence[tuple[str, Mapping[str, Any], str]], field: str) -> llguidance.LLMatcher:
-        """For text that is any of these: a fixed start, JSON of a schema, and a fixed end."""
-        rules = [
-            f"form_{at}: {_literal(start)} json_{at} {_literal(end)}\n"
-            f"json_{at}: %json {json.dumps({**schema, 'x-guidance': JSON_STYLE})}"
-            for at, (start, schema, end) in enumerate(alternatives)
+    def template_mentions(self, word: str) -> bool:
+        return word in str(self.tokenizer.chat_template)
+
+    def _template_variables(self, request: Chat) -> dict[str, Any]:
+        variables = dict(request.chat_template_kwargs)
+        reserved = {
+            "messages",
+            "conversations",
+            "self",
+            *inspect.signature(self.tokenizer.apply_chat_template).parameters,
+        }
+        if wrong := variables.keys() & {*reserved, *self.tokenizer.special_tokens_map}:
+            raise Refusal(400, f"chat_template_kwargs cannot set {min(wrong)}.", "chat_template_kwargs")
+        effort = request.reasoning_effort
+        if effort == "none" and self.template_mentions("enable_thinking"):
+            return {"enable_thinking": False} | variables
+        if effort and self.template_mentions("reasoning_effort"):
+            return {"reasoning_effort": effort} | variables
+        if effort not in (None, "none") or (effort and self.template_mentions("<think>")):
+            raise Refusal(400, f"The chat template of {self.name} has no such reasoning_effort.", "reasoning_effort")
+        return variables
+
+    def _require_plain_keys(self, value: Any) -> None:
+        """transformers keeps only values from becoming special tokens, and a template may show a tool's keys too."""
+        for key in value if isinstance(value, dict) else ():
+            if not key.isidentifier() and any(token in key for token in self._control_tokens):
+                raise Refusal(
+                    400, f"The key {key[:100]!r} has the text of one of the model's special tokens.", "messages"
+                )
+        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            self._require_plain_keys(inner)
+
+    @functools.cached_property
+    def _control_tokens(self) -> list[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return [
+            each.content
+            for each in added
+            if each.special or (each.content.strip() and self.template_mentions(each.content))
         ]
-        grammar = "\n".join([f"start: {' | '.join(f'form_{at}' for at in range(len(rules)))}", *rules])
+
+    def matcher(self, grammar: str, field: str) -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(self.tokens, llguidance.LLMatcher.grammar_from_lark(grammar), log_level=0)
         if matcher.is_error():
             raise Refusal(400, f"This schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}", field)
@@ -78,7 +125,3 @@ class Language:
 
     def bytes_of(self, token: int) -> bytes:
         return self.special[token].encode() if token in self.special else self.tokens.decode_bytes([token])
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text) if text else ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,33 +12,25 @@ LOWEST = -9999.0  # JSON has no infinity.
 
 
 class Logprobs:
-    """For one choice."""
-
     def __init__(self, model: Language) -> None:
         self._bytes_of = model.bytes_of
-        self._offset = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def for_chat(self, scored: Sequence[Scored]) -> dict[str, Any]:
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._bytes_of(token))}
 
-        tops = ([entry(*each) for each in top.items()] for _, _, top in scored)
+        tops = ([entry(*each) for each in token.top.items()] for token in scored)
         content = [
             entry(each.token, each.logprob) | {"top_logprobs": top} for each, top in zip(scored, tops, strict=True)
         ]
         return {"content": content, "refusal": None}
 
     def for_completion(self, scored: Sequence[Scored]) -> dict[str, Any]:
-        offsets = []
-        for each in scored:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(self._bytes_of(each.token)))
         return {
             "tokens": [self._name(each.token) for each in scored],
             "token_logprobs": [_finite(each.logprob) for each in scored],
             "top_logprobs": [self._by_name(each) for each in scored],
-            "text_offset": offsets,
+            "text_offset": [each.offset for each in scored],
         }
 
     def _by_name(self, scored: Scored) -> dict[str, float | None] | None:

@@ -10,7 +10,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from raypar.cluster.embedded import ensure_ray
-from raypar.errors import UsageError
+from raypar.errors import RayparError, UsageError
 
 HOST, PORT = "127.0.0.1", 8000
 
@@ -23,7 +23,28 @@ def run(
     If Serve is not running yet, it listens on `host` and `port`, by default 127.0.0.1:8000.
     """
     start(host, port)
-    return serve.run(app, **options)
+    return deploy_now(app, **options)
+
+
+def deploy_now(app: serve.Application, **options: Any) -> DeploymentHandle:
+    """`serve.run`, whose error would only say which deployment has failed."""
+    try:
+        return serve.run(app, **options)
+    except RuntimeError as error:
+        status = serve.status().applications.get(options.get("name", "default"))
+        causes = [each.message for each in status.deployments.values() if each.message] if status else []
+        if not causes:
+            raise
+        raise _NotDeployed(f"{error}\n{causes[0]}") from None
+
+
+def listening_host() -> str | None:
+    host: str | None = _get_global_client().http_config.host
+    return host
+
+
+class _NotDeployed(RayparError, RuntimeError):
+    """Serve's own error is a RuntimeError."""
 
 
 def start(host: str | None, port: int | None, **options: Any) -> bool:

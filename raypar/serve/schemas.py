@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import abc
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from raypar.errors import did_you_mean
@@ -50,6 +50,9 @@ IGNORED = frozenset(
         "prompt_cache_retention",
         "prompt_cache_breakpoint",
         "include_obfuscation",
+        # The openai package adds these to an answer, as other forms of its content and its arguments.
+        "parsed",
+        "parsed_arguments",
     }
 )
 
@@ -172,8 +175,14 @@ class Completion(Generation):
 
 
 class Part(Strict):
-    type: Literal["text"]
+    type: Literal["text", "refusal"]
     text: str
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refusal_as_text(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
+        is_refusal = isinstance(fields, dict) and fields.keys() == {"type", "refusal"}
+        return validate({"type": fields["type"], "text": fields["refusal"]} if is_refusal else fields)
 
 
 class Called(Strict):
@@ -204,30 +213,54 @@ class Message(Strict):
     # A client that puts an answer back into the conversation sends these too.
     annotations: Annotated[list[Any], Field(max_length=0)] = []
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
-        if self.content is None and not self.tool_calls:
+    def for_template(self, knows_developer: bool) -> dict[str, Any]:
+        reasoning = self.reasoning_content or self.reasoning
+        if self.content is None and not (self.tool_calls or self.refusal or reasoning):
             raise Refusal(400, "A message needs content or tool_calls.", "messages")
         text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content or ())
         extras = {
+            "name": self.name,
             "tool_calls": [each.for_template() for each in self.tool_calls],
             "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning_content,
+            **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning),  # Templates differ in its name.
         }
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text} | {name: each for name, each in extras.items() if each}
+        role = "system" if self.role == "developer" and not knows_developer else self.role
+        return {"role": role, "content": text + (self.refusal or "")} | {
+            name: each for name, each in extras.items() if each
+        }
 
 
 class Function(Strict):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: Annotated[bool, Field(exclude=True)] = False  # A required call keeps to its schema either way.
+    strict: bool = False  # A required call keeps to its schema either way.
 
 
 class Tool(Strict):
     type: Literal["function"]
     function: Function
+    _given: dict[str, Any] = PrivateAttr()  # A template may show it as JSON, in the client's order.
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
+        tool = validate(fields)
+        tool._given = fields
+        return tool
+
+
+class Allowed(Strict):
+    mode: Literal["auto", "required"]
+    tools: Annotated[Items[Tool], Field(max_length=128)]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
 
 
 class Chat(Generation):
@@ -235,8 +268,10 @@ class Chat(Generation):
     logprobs: bool = False
     top_logprobs: Top = 0
     tools: Annotated[Items[Tool], Field(max_length=128)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
     @property
     def top(self) -> int | None:
@@ -247,19 +282,31 @@ class Chat(Generation):
     @property
     def may_call_tools(self) -> bool:
         """Whether the model itself decides that."""
-        return bool(self.tools) and self.tool_choice == "auto"
+        return bool(self.tools) and self._mode == "auto"
 
-    def required_functions(self) -> list[Function]:
-        """Those of which the answer must call one, if it must."""
-        if self.tool_choice in ("none", "auto"):
-            return []
-        name = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None
-        if not (found := [each.function for each in self.tools if name in (None, each.function.name)]):
+    @property
+    def must_call_tools(self) -> bool:
+        return self._mode == "required"
+
+    def allowed_functions(self) -> list[Function]:
+        """Those that the answer may call."""
+        named = [self.tool_choice] if isinstance(self.tool_choice, Tool) else self.tools
+        if isinstance(self.tool_choice, AllowedTools):
+            named = self.tool_choice.allowed_tools.tools
+        known = {each.function.name: each.function for each in self.tools}
+        if not named or any(each.function.name not in known for each in named):
             raise Refusal(400, "tool_choice asks for a call, but tools has no such function.", "tool_choice")
-        return found
+        return [known[each.function.name] for each in named]
 
     def tools_for_template(self) -> list[dict[str, Any]] | None:
-        return [each.model_dump(exclude_none=True) for each in self.tools if self.tool_choice != "none"] or None
+        return [each._given for each in self.tools if self._mode != "none"] or None
+
+    @property
+    def _mode(self) -> str:
+        choice = self.tool_choice
+        return (
+            choice if isinstance(choice, str) else "required" if isinstance(choice, Tool) else choice.allowed_tools.mode
+        )
 
 
 class Classification(Strict):

@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 import functools
 import hmac
-import os
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ray import serve
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
@@ -22,13 +22,15 @@ from raypar.serve.batching import Batcher, Limits
 from raypar.serve.completions import Answer
 from raypar.serve.engine import Engine
 from raypar.serve.host import Host
+from raypar.serve.keys import key_for
 from raypar.serve.language import Language
 from raypar.serve.replica import Replica
+from raypar.serve.running import listening_host
 from raypar.serve.schemas import Chat, Classification, Completion
+from raypar.serve.updating import load_newest
 from raypar.serve.web import Refusal, error_response, queue_full, read_body
 from raypar.serve.worker import WORKER, Worker
 
-KEY_VARIABLE = "RAYPAR_API_KEY"
 LARGE_BYTES = 32 << 10
 
 Aside = Callable[..., Awaitable[Any]]  # Calls a function on another thread.
@@ -58,12 +60,13 @@ class Server(Replica):
         self._arguments = arguments
         self._name = arguments.served_name or arguments.model
         self._since = int(time.time())
-        self._key = arguments.api_key.get_secret_value() if arguments.api_key else os.environ.get(KEY_VARIABLE, "")
+        self._key = key_for(arguments, listening_host())
         self._config, self._tokenizer, generates = describe_model(arguments.model, arguments.revision)
         most = arguments.max_context or 2**62
         options = (arguments.model, arguments.dtype, arguments.revision, generates, arguments.cache_bytes)
         self._host = Host(self._blueprint, Worker, options, {})
         self._host.world.publish(WORKER, self._host.handle)
+        load_newest(self._host.world, serve.get_replica_context().app_name)
         self._large_requests = ThreadPoolExecutor(1)
         self._routes: dict[str, Any]
         if generates:

@@ -1,4 +1,4 @@
-"""Finding the calls of tools in an answer's text, as it comes."""
+"""Finding the calls of tools, and the reasoning, in an answer's text, as it comes."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from raypar.serve.grammars import Form
 from raypar.serve.language import Language
 from raypar.serve.schemas import Chat, Function
 from raypar.serve.web import Refusal
 
-# transformers' response template for the commonest format: JSON between two tags.
-TAGGED = {
-    "start_anchor": "<tool_call>",
+CALL_TAG = "<tool_call>"
+# transformers' response template for the commonest formats: reasoning, and a call's JSON, each between two tags.
+TAGGED: dict[str, Any] = {
+    "start_anchor": CALL_TAG,
     "fields": {
         "content": {"content": "text"},
+        "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
         "tool_calls": {
             "open_pattern": r"\s*<tool_call>",
             "close": "</tool_call>",
@@ -46,11 +49,6 @@ class Required(Plain):
     def __init__(self) -> None:
         self._text = ""
 
-    @staticmethod
-    def form_of(function: Function) -> tuple[str, Mapping[str, Any], str]:
-        schema = function.parameters or {"additionalProperties": False}
-        return f'{{"name": {json.dumps(function.name)}, "arguments": ', {"type": "object", **schema}, "}"
-
     def read(self, text: str, is_last: bool) -> Said:
         self._text += text
         try:
@@ -63,16 +61,21 @@ class Auto(Plain):
     """For an answer in the model's own format. From a call that is malformed on, the rest is returned as text."""
 
     def __init__(self, request: Chat, prompt: str, model: Language) -> None:
-        from transformers.cli.serving.utils import get_response_template
         from transformers.utils.chat_parsing import ResponseParser
 
-        template = get_response_template(model.tokenizer, model.config)
-        if template is None and "<tool_call>" not in str(model.tokenizer.chat_template):
+        template = _response_template(model)
+        if request.may_call_tools and template is None and not model.template_mentions(CALL_TAG):
             told = f"How {model.name} writes a call is unknown: its tokenizer has no response_template."
             raise Refusal(400, f"{told} Only a required call can be made.", "tools")
-        prefix = prompt if template else ""
-        self._parser = ResponseParser(template or TAGGED, prefix, tools=request.tools_for_template())
+        if template is None:
+            template = TAGGED
+            prompt = f"{CALL_TAG}<think>" if prompt.rstrip().endswith("<think>") else ""
+        unwanted = {"tool_calls"} if not request.may_call_tools else set()
+        unwanted |= set() if has_reasoning(model) else {"reasoning_content"}
+        fields = {name: field for name, field in template["fields"].items() if name not in unwanted}
+        self._parser = ResponseParser({**template, "fields": fields}, prompt, tools=request.tools_for_template())
         self._unsent = ""
+        self._is_after_reasoning = False
 
     def read(self, text: str, is_last: bool) -> Said:
         if self._parser is None:
@@ -92,7 +95,41 @@ class Auto(Plain):
             self._unsent = self._unsent.partition(each["text"])[2] if each["text"] else self._unsent
         self._unsent = "" if calls else self._unsent
         content = "".join(each["text"] for each in chunks if each["field"] == "content")
-        return Said(content, "".join(each["text"] for each in chunks if each["field"] != "content"), calls)
+        reasoning = "".join(each["text"] for each in chunks if each["field"] != "content")
+        if self._is_after_reasoning or reasoning:  # The blank line between the two belongs to neither.
+            content = content.lstrip()
+            self._is_after_reasoning = not content
+        return Said(content, reasoning, calls)
+
+
+def form_of(function: Function, end: str = "}") -> Form:
+    schema = function.parameters or {"additionalProperties": False}
+    return Form(f'{{"name": {json.dumps(function.name)}, "arguments": ', {"type": "object", **schema}, end)
+
+
+def tagged_forms(request: Chat, model: Language) -> list[Form]:
+    """What may follow `CALL_TAG` where the model decides on calls. It is empty if nothing is to be enforced."""
+    functions = request.allowed_functions()
+    if len(functions) == len(request.tools) and not any(function.strict for function in functions):
+        return []
+    field = (_response_template(model) or TAGGED)["fields"].get("tool_calls", {})
+    if field.get("content") != "json" or CALL_TAG not in field.get("open", field.get("open_pattern", "")):
+        told = f"strict and allowed_tools cannot be enforced in the way that {model.name} writes its calls."
+        raise Refusal(400, f"{told} Leave them out, or require a call.", "tools")
+    any_arguments = {"parameters": {"type": "object"}}
+    return [form_of(each if each.strict else each.model_copy(update=any_arguments), "}\n") for each in functions]
+
+
+def has_reasoning(model: Language) -> bool:
+    fields = (_response_template(model) or TAGGED)["fields"]
+    others = [field for name, field in fields.items() if name not in ("content", "tool_calls")]
+    return any(field.get("open") != "<think>" or model.template_mentions("think>") for field in others)
+
+
+def _response_template(model: Language) -> Any:
+    from transformers.cli.serving.utils import get_response_template
+
+    return get_response_template(model.tokenizer, model.config)
 
 
 def _call(function: Mapping[str, Any]) -> dict[str, Any]:

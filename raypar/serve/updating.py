@@ -1,17 +1,19 @@
-"""Sending a training world's weights to the replicas of the ready-made application."""
+"""Sending a training world's weights to the replicas of the ready-made application, those of later ones too."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 from typing import Any
 
-from raypar.errors import UsageError
+from ray import serve
+
+from raypar.errors import RankDied, UsageError, WorldClosed
 from raypar.ipc.waiting import wait_until
-from raypar.rank.marks import readonly
+from raypar.rpc import actors
 from raypar.serve.host import world_prefix
-from raypar.serve.worker import WORKER, Weights
-from raypar.world.connect import connect
+from raypar.serve.weight_store import Release, WeightStore, newest_of, store_of
+from raypar.serve.weights import Weights, offer, require_fit_of
+from raypar.serve.worker import WORKER
 from raypar.world.discovery import names
 from raypar.world.handle import Handle
 from raypar.world.launch import attach
@@ -19,57 +21,65 @@ from raypar.world.world import World
 
 DEPLOYMENT = "Model"
 WEIGHTS = "weights"  # The name that a replica's `Weights` is published under.
-LINK = "raypar.weights"
 
 
-def update_weights(trainer: Handle, version: str, *, app: str = "raypar", attribute: str = "model") -> None:
+def update_weights(trainer: Handle, version: str, *, app: str | None = None, attribute: str = "model") -> None:
     """Give each replica of the ready-made application a trainer's weights, between two of its steps.
 
-    The replicas take them one after another, each whole or not at all, and no request is dropped.
+    The replicas take them one after another, each whole or not at all, and no request is dropped. One that starts later
+    takes them before its first request.
 
     Args:
         trainer: An object in a world on the same cluster, under any layout.
         version: Responses from these weights have it as their `system_fingerprint`.
-        app: The application's name in Serve. The default is that of `raypar serve`.
+        app: The application's name in Serve. By default that of `raypar serve`, or else the only such application.
         attribute: The trainer's attribute that has the model. A LoRA adapter is added in on the way.
     """
     if not isinstance(trainer, Handle) or not isinstance(version, str):
         raise UsageError('update_weights takes a handle from world.spawn and a version\'s name, such as "step-100".')
-    replicas = [each for each in names() if each.startswith(world_prefix(app, DEPLOYMENT))]
-    if not replicas:
+    app = app or _only_application()
+    if not (replicas := _replicas_of(app)):
         raise UsageError(f"No replica of an application named {app!r} is running. `serve status` lists the names.")
     session = trainer._raypar_object.session
-    source = World(session, session.shape.layout)
-    for name in replicas:
-        weights = _weights_of(replica := attach(name))
-        connect(source, replica, LINK)
-        calls = [source.submit(_send, trainer, attribute), weights.receive.submit(LINK, version)]
+    store = store_of(app)
+    by_rank = World(session, session.shape.layout).run(offer, trainer, attribute, store)
+    forms, chunks = by_rank[0][0], [chunk for _, own in by_rank for chunk in own]
+    first = attach(replicas[0])
+    model = first.run(require_fit_of, _worker_of(first), forms)[0]
+    actors.get(actors.call(store, WeightStore.publish, Release(version, model, forms, chunks)))
+    for name in _replicas_of(app):  # One that is not among these yet will find the release as it starts.
         try:
-            for each in concurrent.futures.as_completed(calls):
-                each.result()
-        finally:
-            for each in calls:  # The other side may be waiting for one that has failed before it used the link.
-                each.cancel()
+            load_newest(attach(name), app)
+        except (UsageError, WorldClosed, RankDied):
+            if name in _replicas_of(app):  # Else Serve has just ended it.
+                raise
 
 
-def _weights_of(replica: World) -> Handle:
-    def published(name: str) -> Handle | None:
-        with contextlib.suppress(UsageError):
-            return replica.get(name)
-        return None
-
-    if (weights := published(WEIGHTS)) is None:
-        seconds = replica._session.options.start_timeout
-        wait_until(lambda: published(WORKER) is not None, seconds, longest_pause=0.5)  # It may still be loading.
-        replica.publish(WEIGHTS, weights := replica.spawn(Weights, replica.get(WORKER)))
-    return weights
+def load_newest(replica: World, app: str) -> None:
+    if (release := newest_of(app, replica._session.options.start_timeout)) is not None:
+        if (weights := _published(replica, WEIGHTS)) is None:
+            replica.publish(WEIGHTS, weights := replica.spawn(Weights, _worker_of(replica)))
+        weights.receive(release)
 
 
-@readonly
-def _send(trainer: Any, attribute: str) -> None:
-    from raypar import nn
-    from raypar.nn.core.inventory import unwrapped
-    from raypar.nn.models.lora import is_peft
+def _only_application() -> str:
+    found = [name for name in serve.status().applications if _replicas_of(name)]
+    if len(found) > 1 and "raypar" not in found:
+        raise UsageError(f"The applications {', '.join(found)} are all running. Say which gets the weights, with app=.")
+    return str(found[0]) if len(found) == 1 else "raypar"
 
-    model = getattr(trainer, attribute)
-    nn.reshard(model, None, link=LINK, merge=is_peft(unwrapped(model)))
+
+def _replicas_of(app: str) -> list[str]:
+    return [name for name in names() if name.startswith(world_prefix(app, DEPLOYMENT))]
+
+
+def _worker_of(replica: World) -> Any:
+    seconds = replica._session.options.start_timeout
+    wait_until(lambda: _published(replica, WORKER) is not None, seconds, longest_pause=0.5)  # It may still be loading.
+    return replica.get(WORKER)
+
+
+def _published(replica: World, name: str) -> Handle | None:
+    with contextlib.suppress(UsageError):
+        return replica.get(name)
+    return None

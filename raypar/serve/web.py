@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import secrets
 from typing import Any
 
 from fastapi.encoders import jsonable_encoder
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from raypar.errors import RankError, RayparError, describe_exception
+from raypar.errors import RankError
 from raypar.serve.host import LOST
 
 MOST_BODY_BYTES = 1 << 20
@@ -42,7 +43,7 @@ async def read_body(request: Request, most: int) -> bytes:
 
 
 def error_fields(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body. The whole of an unexpected error goes to the replica's log."""
+    """The status and the body. Only the log has an unexpected error, which may tell of other clients' data."""
     if isinstance(error, Refusal):
         refusal = error
     elif chosen := _http_exception(error):
@@ -50,11 +51,9 @@ def error_fields(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, LOST):
         refusal = Refusal(503, "This replica has lost a rank, and is being replaced. Try again.", code="replica_lost")
     else:
-        logging.getLogger("ray.serve").error("A request failed.", exc_info=error)
-        told = str(error) if isinstance(error, RayparError) else f"{type(error).__name__}; the server's log has more."
-        if isinstance(error, RankError) and error.__cause__ is not None:
-            told = f"rank {error.rank} raised {describe_exception(error.__cause__)}"
-        refusal = Refusal(500, f"The request failed: {told.splitlines()[0][:500]}")
+        incident = secrets.token_hex(4)
+        logging.getLogger("ray.serve").error("A request failed, as error %s.", incident, exc_info=error)
+        refusal = Refusal(500, f"The request failed. The server's log has the cause, as error {incident}.")
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     return refusal.status, {
         "error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}

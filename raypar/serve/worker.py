@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from raypar.errors import CheckpointError
 from raypar.rank.marks import readonly, split, stateful
 from raypar.rank.state import current
 
@@ -33,12 +34,13 @@ class Version:
 
     def __init__(self) -> None:
         self.name = FIRST_VERSION
+        self.number = 0  # Of its release.
 
-    def state_dict(self) -> dict[str, str]:
-        return {"name": self.name}
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
 
-    def load_state_dict(self, state: dict[str, str]) -> None:
-        self.name = state["name"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 @stateful()
@@ -54,6 +56,11 @@ class Worker:
             dtype = "float32"  # Most CPUs are slow with half precision.
         kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModelForSequenceClassification
         self.model = nn.from_pretrained(name, kind=kind, dtype=None if dtype == "auto" else dtype, revision=revision)
+        if random := vars(self.model)["_raypar_random_weights"]:
+            raise CheckpointError(
+                f"{name} has no weights for {random[0]}, so its answers would be random. Train it first."
+            )
+        self.source = name, revision
         self.version = Version()
         self.runner: Any = nn.Engine(self.model, cache_bytes) if generates else nn.pipeline(self.model)
         self._requests: dict[int, int] = {}  # The engine's ids, by key.
@@ -110,18 +117,3 @@ class Worker:
             return logits.tolist()
         independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
         return (logits.sigmoid() if independent else logits.softmax(1)).tolist()
-
-
-@stateful("model", "version")
-class Weights:
-    """Is spawned at the first update. Until then a worker's constructor can read the weights, and no snapshot has them."""
-
-    def __init__(self, worker: Worker) -> None:
-        self.model = worker.model
-        self.version = worker.version
-
-    def receive(self, link: str, version: str) -> None:
-        from raypar import nn
-
-        nn.reshard(None, self.model, link=link)
-        self.version.name = version

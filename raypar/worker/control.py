@@ -27,13 +27,16 @@ from raypar.protocol.commands import (
     Command,
     Dump,
     Exit,
+    FinishSave,
     GetStack,
     GetTimes,
     GetVitals,
     GivesCommands,
     Heartbeat,
+    IsSaving,
     Leave,
     Limit,
+    MarkTorn,
     OpenLease,
     Pause,
     Ping,
@@ -43,6 +46,7 @@ from raypar.protocol.commands import (
 from raypar.protocol.debugging import DebugCommand
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
+from raypar.rank import background
 from raypar.rpc import actors
 from raypar.worker.executor import Executor
 from raypar.worker.metrics import Metrics
@@ -152,6 +156,12 @@ class Control:
                 position = self._executor.position()
                 self._open(lease, group_count)
                 return position
+            case MarkTorn():
+                self._executor.verdict = command
+            case IsSaving():
+                return not all(save.done() for save in background.saves)
+            case FinishSave():
+                return next(filter(None, [save._problem_alone() for save in background.saves]), "")
             case Abort():
                 return self._abort(command)
             case Terminate():

@@ -36,7 +36,7 @@ from raypar.protocol.calls import (
     TakeSnapshot,
     Task,
 )
-from raypar.protocol.commands import Failure
+from raypar.protocol.commands import Failure, MarkTorn
 from raypar.protocol.refs import Actor
 from raypar.protocol.state import PlansUpkeep, Position
 from raypar.rank import marks, state
@@ -45,7 +45,8 @@ from raypar.rank.modes import Modes, read_modes, restore_modes
 from raypar.rank.repair import Repairs
 from raypar.rank.settling import settle_call
 from raypar.rank.steps import Steps
-from raypar.rank.updates import finish_updates
+from raypar.rank.torn import UpdateWatch
+from raypar.rank.updates import finish_updates, unfinished_updates
 from raypar.rows.batches import recut
 from raypar.rpc import codec
 from raypar.rpc.functions import FunctionLoader
@@ -82,6 +83,9 @@ class Executor:
         self._epoch = self.groups.fabric.epoch if self.groups.fabric else None  # That of the latest call.
         self._failure: tuple[CallId, Failure] | None = None
         self.last_failed: CallId | None = None  # On any rank.
+        self.verdict: MarkTorn | None = None  # On that call, if the coordinator has found it to have torn anything.
+        self._watch = UpdateWatch(self.groups.backend == "nccl")
+        self._has_communicated = False
         self._began: tuple[CallId, Modes] | None = None  # The latest call, and what it began with.
         self._first_modes = read_modes()
         self._coordinator = coordinator
@@ -127,6 +131,7 @@ class Executor:
         self._transactions = None
         self._objects = Objects()
         self._repairs.hook.remove()
+        self._watch.close()
         restore_modes(self._first_modes)
         state.leave()
         self.groups.close()
@@ -134,9 +139,10 @@ class Executor:
     def position(self) -> Position:
         keys = self._objects.keys()
         links = frozenset(self.groups.links)
+        updates = self._watch.updates + unfinished_updates(self._process) if self._has_just_failed() else 0
         if (transactions := self._transactions) is None:
-            return Position(None, keys, links)
-        return Position(transactions.changed_in, keys - transactions.lacks(), links | transactions.links_tried)
+            return Position(None, keys, links, updates)
+        return Position(transactions.changed_in, keys - transactions.lacks(), links | transactions.links_tried, updates)
 
     def open_waits(self) -> list[Interval]:
         return [wait for each in self.groups.fabrics if not each.stale for wait in each.open_waits()]
@@ -150,6 +156,7 @@ class Executor:
             if not isinstance(task.action, Drop):  # A failure itself brings those about, as its caller unwinds.
                 self.debugger.free_frames()
             self._begin(call)
+            self._watch.begin_call(is_transaction=bool(task.access))
             if task.access:
                 self._with_state().begin(call, task)
             value = self._perform(task)
@@ -170,7 +177,9 @@ class Executor:
         return self._reply(value, task.wants_result, change)
 
     def _begin(self, call: CallId) -> None:
-        if self._began is not None and self._began[0] == self.last_failed:
+        verdict, self.verdict = self.verdict or MarkTorn("", False), None
+        has_failed = self._has_just_failed()
+        if has_failed and self._began is not None:
             restore_modes(self._began[1])
         self._began = call, read_modes()
         self.groups.restore()
@@ -181,9 +190,18 @@ class Executor:
         for link, _ in self.groups.links.values():
             link.begin_call()
         if epoch is not self._epoch:
+            self._has_communicated |= bool(self._epoch and self._epoch.recorder.ended)
             self._epoch = epoch
             self._repairs.after_failure()
-        finish_updates(self._process)
+        try:
+            finish_updates(self._process)
+        finally:
+            if has_failed:  # Ranks that have never communicated train models of their own, each at its own pace.
+                self._watch.after_failure(verdict.why if self._has_communicated else "", verdict.has_garbage)
+                self._watch.begin_call(is_transaction=True)
+
+    def _has_just_failed(self) -> bool:
+        return self._began is not None and self._began[0] == self.last_failed
 
     def _perform(self, task: Task) -> Any:
         """Everything under this frame may be interrupted."""

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import ray
@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raypar.cluster import keeping
 from raypar.comm.usage import Times
 from raypar.coordinator.actor import Coordinator
-from raypar.errors import PlacementWarning, RankDied, RayparError, UsageError, WorldClosed
+from raypar.errors import CheckpointError, PlacementWarning, RankDied, RayparError, UsageError, WorldClosed
 from raypar.ipc.waiting import wait_until
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output, Task
@@ -90,6 +90,14 @@ class CoordinatorClient:
         with contextlib.suppress(ray.exceptions.RayError):
             self._show_notices()
         return summary
+
+    @contextlib.contextmanager
+    def after_saves(self) -> Iterator[None]:
+        """For a block that ends ranks. A save in the background is waited for first, and its failure raised last."""
+        problem = self._ask(lambda actor: call(actor, Coordinator.finish_saves))
+        yield
+        if problem:
+            raise CheckpointError(problem)
 
     def acquire(self, caller: str, abandoned: CallId | None, tick: Tick, calls: int = 1) -> Lease:
         return self._ask(lambda actor: call(actor, Coordinator.acquire, caller, abandoned, calls), tick)

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from raypar.coordinator.actor import Coordinator
-from raypar.errors import RayparError, UsageError, did_you_mean
+from raypar.errors import CheckpointError, RayparError, UsageError, did_you_mean
 from raypar.ipc.waiting import wait_until
 from raypar.protocol.calls import Output
 from raypar.protocol.leases import NAMESPACE, Summary
@@ -43,11 +43,16 @@ def find(name: str, seconds: float = 10.0) -> tuple[Actor[Coordinator], Summary]
 
 
 def shut_down(coordinator: Actor[Coordinator]) -> bool:
-    """End a world, and return whether its coordinator answered. If not, the ranks and their room go with it."""
+    """End a world, and return whether its coordinator answered. If not, the ranks and their room go with it.
+
+    It first waits for a save in the background, and raises at the end if that has failed.
+    """
+    problem = ""
     output: Mapping[int, Output] | None = None
     try:
         with contextlib.suppress(ray.exceptions.RayError):
             actors.get(actors.call(coordinator, Coordinator.ping), 3.0)
+            problem = finish_saves(coordinator)
             output = actors.get(actors.call(coordinator, Coordinator.close), CLOSE_SECONDS).get()
     finally:
         ray.kill(coordinator)
@@ -55,7 +60,17 @@ def shut_down(coordinator: Actor[Coordinator]) -> bool:
     for rank, written in sorted((output or {}).items()):
         echo.write(rank, written)
     echo.flush()
+    if problem:
+        raise CheckpointError(problem)
     return output is not None
+
+
+def finish_saves(coordinator: Actor[Coordinator]) -> str:
+    """Returns why a save in the background is not whole, if it is not. The coordinator bounds the wait."""
+    finishing = actors.call(coordinator, Coordinator.finish_saves)
+    while not actors.ready([finishing], 1.0):
+        actors.get(actors.call(coordinator, Coordinator.ping), CLOSE_SECONDS)
+    return actors.get(finishing).get()
 
 
 def free_name(name: str) -> None:

@@ -35,6 +35,7 @@ class Future(concurrent.futures.Future[Any]):
 
     _started = False  # The base class's state stays "pending", since it refuses to cancel anything else.
     _cancelled_at = 0
+    _setback: Any = None  # If it has failed or was skipped. Later calls on its objects are skipped until that is seen.
     _post: Callable[[Errand], object] | None = None  # Hands work to the main thread, while that waits for this call.
 
     def __init__(self) -> None:
@@ -51,8 +52,14 @@ class Future(concurrent.futures.Future[Any]):
         return self._started and not self.done()
 
     def result(self, timeout: float | None = None) -> Any:
-        outcome = super().result(self._attend(timeout))
+        outcome = self._outcome(timeout)
         return outcome.value() if isinstance(outcome, Delivery) else outcome
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if self._setback is not None:
+            self._setback.seen_at = min(self._setback.seen_at, next_moment())
+        return error
 
     def refs(self, timeout: float | None = None) -> list[Any]:
         """Wait for the call, and return a Ray object ref for each answering rank's result, unjoined.
@@ -62,8 +69,12 @@ class Future(concurrent.futures.Future[Any]):
         return self._delivery(timeout).refs()
 
     def _delivery(self, timeout: float | None = None) -> Delivery:
-        delivery: Delivery = super().result(self._attend(timeout))
+        delivery: Delivery = self._outcome(timeout)
         return delivery
+
+    def _outcome(self, timeout: float | None) -> Any:
+        self.exception(self._attend(timeout))
+        return super().result()
 
     def _attend(self, timeout: float | None) -> float | None:
         """In the main thread, wait for the call and run its errands. Returns what is left of `timeout`."""
@@ -88,7 +99,7 @@ class Future(concurrent.futures.Future[Any]):
             await self._ended()
         if self.cancelled():
             raise asyncio.CancelledError
-        outcome = super().result()
+        outcome = self._outcome(None)
         if not isinstance(outcome, Delivery):
             return outcome
         return await asyncio.to_thread(outcome.value) if outcome.is_remote else outcome.value()

@@ -130,13 +130,15 @@ class Session:
     def restart(self) -> None:
         self.require_usable()
         log.info("Restarting world %r", self.options.name)
-        with progress(f"Restarting {self.options.layout}") as tell:
-            if self.client.is_alive():
-                self.learn(self.client.restart(tell))
-            else:
-                ray.kill(self.client.coordinator)
-                self.learn(self.client.start(self._registry, tell))
-        self._rebuild_objects()
+        is_alive = self.client.is_alive()
+        with self.client.after_saves() if is_alive else contextlib.nullcontext():
+            with progress(f"Restarting {self.options.layout}") as tell:
+                if is_alive:
+                    self.learn(self.client.restart(tell))
+                else:
+                    ray.kill(self.client.coordinator)
+                    self.learn(self.client.start(self._registry, tell))
+            self._rebuild_objects()
 
     def close(self) -> None:
         if os.getpid() == self._pid:

@@ -16,6 +16,7 @@ from ray import cloudpickle
 from raypar.comm.usage import HISTORY_SECONDS
 from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
+from raypar.paths import local_path
 from raypar.protocol.calls import Access, SetTracing, Span, Task
 from raypar.protocol.commands import Vitals
 from raypar.protocol.leases import Event
@@ -149,7 +150,7 @@ class World:
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Write the calls and collectives of all ranks, during this block, as one timeline for ui.perfetto.dev."""
-        with open(path, "w") as file:  # First, so that a bad path costs no run.
+        with open(local_path(path), "w") as file:  # First, so that a bad path costs no run.
             self._set_tracing(True)
             try:
                 yield

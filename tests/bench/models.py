@@ -13,7 +13,7 @@ import transformers
 
 import raypar
 from raypar import nn
-from raypar.nn.core.inputs import LONGEST_GAP
+from raypar.nn.core.inputs import require_same_input
 from tests.bench.common import Result, timed
 from tests.helpers import ROOT, TORCHRUN, python
 
@@ -102,13 +102,13 @@ def _peak_mib(sharded):
 
 
 def _steps_with_and_without_the_check():
-    """The mean over one whole gap between checks, added to a step of a small model that is not checked."""
+    """The check by itself, added to a step of a small model that is not checked."""
     layers = torch.nn.Sequential(torch.nn.Linear(512, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 512))
     model, rows = nn.tensor_parallel(layers, {"0": "column", "2": "row"}), torch.ones(256, 512)
-    check, model[0].check_input = model[0].check_input, None
+    model[0].checks_input = False
     steps = [timed(lambda: model(rows).sum().backward()) for _ in range(50)]
-    gaps = [timed(lambda: [check(rows) for _ in range(LONGEST_GAP)]) / LONGEST_GAP for _ in range(51)][1:]
-    return [step + statistics.median(gaps) for step in steps], steps
+    checks = [timed(lambda: require_same_input(rows, raypar.current())) for _ in range(500)]
+    return [step + statistics.median(checks) for step in steps], steps
 
 
 def measure():

@@ -17,12 +17,8 @@ from tests.planner.memory import measured_activations, peak_bytes, tokens
 from tests.planner.test_plan import LLAMA_70B, row_for
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# In these types, a CPU takes a fused kernel for attention just as the planner's GPU does.
-MODELS = (
-    (SMOL, "tp=2", "bfloat16"),
-    ("distilbert/distilgpt2", "pp=2", "float32"),
-    ("openai-community/gpt2", "dp=2", "float32"),
-)
+# In float32, a CPU takes a fused kernel for these models' attention just as the planner's GPU does.
+MODELS = (("distilbert/distilgpt2", "tp=2"), ("distilbert/distilgpt2", "pp=2"), ("openai-community/gpt2", "dp=2"))
 LENGTH = 512
 
 
@@ -44,9 +40,9 @@ def recording():
     return [timed(record) for _ in range(50)], steps
 
 
-def whole_step(name, dtype):
+def whole_step(name):
     def train():
-        model = nn.from_pretrained(name, dtype=dtype)
+        model = nn.from_pretrained(name, dtype="float32")
         rows = 2 // raypar.current().layout.dp
         pipeline, optimizer = nn.pipeline(model, microbatches=rows), nn.optimizer(torch.optim.AdamW, model)
         for _ in range(2):
@@ -72,10 +68,10 @@ def measure():
             [each / 100 for each in steps],
             at_most=1,
         )
-        for name, layout, dtype in MODELS:
-            row = row_for(layout, name, train=True, tokens=LENGTH, dtype=dtype)
+        for name, layout in MODELS:
+            row = row_for(layout, name, train=True, tokens=LENGTH, dtype="float32")
             view, title = world.with_layout(layout), f"{name.partition('/')[2]} at {layout}"
-            measured = view.run(measured_activations, name, 2, LENGTH, dtype=dtype)[row.rank]
+            measured = view.run(measured_activations, name, 2, LENGTH, dtype="float32")[row.rank]
             yield Result(
                 f"planned activations, {title}",
                 [row.activations / 2**20],
@@ -84,5 +80,5 @@ def measure():
                 at_most=1.2,
                 unit="MiB",
             )
-            measured = view.run(whole_step, name, dtype)[row.rank]
+            measured = view.run(whole_step, name)[row.rank]
             yield Result(f"planned total, {title}", [row.total / 2**20], "measured", [measured / 2**20], unit="MiB")

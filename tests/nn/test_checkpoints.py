@@ -215,13 +215,13 @@ def test_what_cannot_be_stored_is_refused_by_its_key_on_every_rank(world, tmp_pa
 
 
 def _save(path, value, full=False):
-    def no_space(file, data):
+    def no_space(writing):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     model = torch.nn.Linear(2, 2, bias=False)
     torch.nn.init.constant_(model.weight, value)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(manifest, "write_durably", no_space) if full and dist.get_rank() == 1 else None
+        patch.setattr(storage.Writing, "write", no_space) if full and dist.get_rank() == 1 else None
         nn.save(path, model)
 
 

@@ -152,7 +152,6 @@ def test_a_module_that_reads_a_childs_weight_is_right_or_refused(world):
             for _ in range(2):
                 close(*(each(rows, src_key_padding_mask=padding)[~padding] for each in (model, whole)))
         reader = nn.tensor_parallel(Reader(), {"up": "column", "down": "row"})
-        reader(torch.ones(2))
         for _ in range(2):
             with pytest.raises(raypar.UsageError, match=r"computes with down\.weight without calling"):
                 reader.eval()(torch.ones(2))

@@ -17,6 +17,7 @@ from raypar.comm.groups import Groups
 from raypar.comm.work import Finished
 from raypar.layout.model import Layout
 from raypar.layout.shares import partition_layers, share_bounds, share_of
+from raypar.nn.core import ops, plain
 from raypar.nn.core.inventory import Block, inventory
 from raypar.nn.core.replicas import Fingerprints
 from raypar.nn.models.outline import outline_of
@@ -186,19 +187,19 @@ def volume(box):
 
 
 class Gathering:
-    """Stands in for `all_gather_object`, which it runs with the objects that `answer(own, rank)` gives for the peers."""
+    """Stands in for `all_objects`, which it runs with the objects that `answer(own, rank)` gives for the peers."""
 
     def __init__(self):
         self.answer = lambda own, rank: own
-        self._gather = dist.all_gather_object
+        self._gather = ops.all_objects
 
-    def __call__(self, objects, own, group):
+    def __call__(self, own, group):
         with meter.paused():
             pickles = [
-                pickle.dumps(self.answer(own, rank) if rank else own) for rank in dist.get_process_group_ranks(group)
+                plain.pack(self.answer(own, rank) if rank else own) for rank in dist.get_process_group_ranks(group)
             ]
             sizes = [torch.tensor([len(each)]) for each in pickles]
             Echo.incoming = [sizes, [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in pickles]]
             del pickles
         with meter.with_values():
-            self._gather(objects, own, group=group)
+            return self._gather(own, group)

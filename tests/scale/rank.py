@@ -11,11 +11,11 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-import torch.distributed as dist
 import transformers
 
 import raypar
 from raypar import nn
+from raypar.nn.core import ops, plain
 from raypar.nn.core.inventory import Block
 from raypar.nn.core.replicas import Fingerprints
 from raypar.nn.weights import catalog, manifest, saving, storage, transfer
@@ -43,7 +43,7 @@ class Program:
         self._me = peers.become_rank(layout)
         self._holdings = peers.Holdings(name, layout)
         self._other_layout = other_layout
-        self._gathering = dist.all_gather_object = peers.Gathering()
+        self._gathering = ops.all_objects = peers.Gathering()
         self.notes = {}
 
     def loading(self):
@@ -166,7 +166,11 @@ class Program:
         receipts = []
         for own, file in zip(written, files, strict=True):
             (folder / own.file).write_bytes(file.getvalue())
-            receipts.append(pickle.dumps(saving._Receipt(own, {own.file: manifest.stamp(folder / own.file)})))
+            receipts.append(
+                plain.pack(
+                    saving._Receipt(own, {own.file: tuple(manifest.stamp(folder / own.file).model_dump().values())})
+                )
+            )
         return receipts
 
     def _whole(self):

@@ -104,7 +104,7 @@ class _Comparer:
         with (
             _as_it_was(self._model),
             same_draws_again(self.me.device),
-            verifying.suspended(self._model),
+            verifying.suspended(),
             torch.inference_mode(False),
             torch.enable_grad(),
             self._watch.watching(self._model),

@@ -1,18 +1,19 @@
-"""A few numbers by which ranks can tell whether their tensors agree, without sending them."""
+"""A few numbers by which ranks can tell whether their tensors agree, without sending them. Every element counts."""
 
 from __future__ import annotations
 
-import itertools
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raypar.comm.records import digest
-from raypar.ipc.tensors import flat_bytes
+from raypar.ipc.tensors import bytes_of, flat_bytes
 
-SAMPLE = 1 << 14  # The most elements that a sketch reads.
+# A tensor is folded into so many columns, which are summed. They are primes, so that swapped rows change the sums.
+CHECKSUM_COLUMNS = 127
+SKETCH_COLUMNS = 4099
 ROUNDING = 1e-2  # Relative. A GPU's kernels need not give equal bits for equal inputs.
 SKETCH_SIZE = 5
 
@@ -20,28 +21,33 @@ SKETCH_SIZE = 5
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """Of their bits, since a sum of floats depends on the number of threads. It waits for a GPU once."""
 
-    def sums(tensor: Tensor) -> Tensor:
-        words = flat_bytes(tensor).view({1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32))
-        return torch.stack([part.sum() for part in words.split(1 << 22)])
+    def folded(tensor: Tensor) -> Tensor:
+        data = flat_bytes(tensor)
+        if len(data) < 8 * CHECKSUM_COLUMNS:
+            return data
+        rest = len(data) % (8 * CHECKSUM_COLUMNS)
+        body, tail = (data.clone() if data.storage_offset() % 8 else data).split([len(data) - rest, rest])
+        return torch.cat([body.view(torch.int64).view(-1, CHECKSUM_COLUMNS).sum(0).view(torch.uint8), tail])
 
-    return [digest(str(numbers)) for numbers in read_together([sums(tensor) for tensor in tensors])]
+    return [zlib.crc32(bytes_of(vector)) for vector in _on_host([folded(tensor) for tensor in tensors])]
 
 
 def read_together(vectors: Sequence[Tensor]) -> list[list[Any]]:
     """`tolist()` of each, with one wait for each device."""
-    devices = {vector.device for vector in vectors}
-    numbers = {at: iter(torch.cat([each for each in vectors if each.device == at]).tolist()) for at in devices}
-    return [list(itertools.islice(numbers[vector.device], len(vector))) for vector in vectors]
+    return [vector.tolist() for vector in _on_host(vectors)]
 
 
 def sketch(tensor: Tensor) -> Tensor:
-    """How much rounding may change the rest, and four weighted sums of a sample. It does not wait for a GPU."""
-    flat = tensor.detach().reshape(-1)
-    sample = flat[:: flat.numel() // SAMPLE + 1]
-    values = (sample.abs() if sample.is_complex() else sample).double().nan_to_num(0, 0, 0)
+    """How much rounding may change the rest, and four weighted sums. It does not wait for a GPU."""
+    flat = (tensor.abs() if tensor.is_complex() else tensor).detach().reshape(-1)
+    is_exact = not flat.is_floating_point()
+    if len(flat) > SKETCH_COLUMNS:
+        body, tail = flat.tensor_split([len(flat) - len(flat) % SKETCH_COLUMNS])
+        wide = torch.int64 if is_exact else torch.float32
+        flat = torch.cat([body.view(-1, SKETCH_COLUMNS).sum(0, dtype=wide), tail.to(wide)])
+    values = flat.double().nan_to_num(0, 0, 0)
     places = torch.arange(len(values) * (SKETCH_SIZE - 1), dtype=torch.float64, device=values.device)
     weights = (places * places % 1009 - 504).view(SKETCH_SIZE - 1, -1) + 0.5  # No pattern, and exact for integers.
-    is_exact = not (tensor.is_floating_point() or tensor.is_complex())
     tolerance = torch.linalg.vector_norm(values) * (0 if is_exact else 300 * ROUNDING)  # 300 is a typical weight.
     return torch.cat([tolerance[None], (weights * values).sum(1)])
 
@@ -49,3 +55,11 @@ def sketch(tensor: Tensor) -> Tensor:
 def are_alike(first: list[float], second: list[float]) -> bool:
     """Whether two sketches may be of one tensor, up to rounding."""
     return all(abs(a - b) <= first[0] + 1e-12 * abs(a) for a, b in zip(first[1:], second[1:], strict=True))
+
+
+def _on_host(vectors: Sequence[Tensor]) -> list[Tensor]:
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for vector in vectors:
+        by_device.setdefault(vector.device, []).append(vector)
+    parts = {at: iter(torch.cat(own).cpu().split(list(map(len, own)))) for at, own in by_device.items()}
+    return [next(parts[vector.device]) for vector in vectors]

@@ -6,7 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from raypar.nn.core import parts
 from raypar.nn.core.elementwise import BY_MODEL, is_wrong_on_shards
 from raypar.nn.core.inventory import rank_of
 from raypar.rank.context import Rank
+from raypar.rank.part import SAVE_REMEDY, without_parts
 
 
 class Tool(NamedTuple):
@@ -35,8 +36,7 @@ _EXPORT = "Call raypar.nn.export(path, model) on every rank."
 _DP_GROUP = 'process_group=raypar.current().group("dp")'
 _DCP = "torch.distributed.checkpoint"
 TOOLS = (
-    Tool("torch's clip_grad_norm_", "torch.nn.utils.clip_grad", "_get_total_norm", _CLIP, "tensors"),
-    Tool("torch's get_total_norm", "torch.nn.utils", "get_total_norm", _CLIP, "tensors"),
+    Tool("torch's clip_grad_norm_ or get_total_norm", "torch.nn.utils.clip_grad", "_get_total_norm", _CLIP, "tensors"),
     Tool(_DCP, f"{_DCP}.state_dict_saver", "_stateful_to_state_dict", "Use raypar.nn.save."),
     Tool(_DCP, f"{_DCP}.state_dict_loader", "_load_state_dict", "Use raypar.nn.load.", "state_dict"),
     Tool("save_pretrained", "transformers.modeling_utils", "PreTrainedModel.save_pretrained", _EXPORT, "self"),
@@ -49,6 +49,7 @@ TOOLS = (
         "self",
     ),
 )
+_SAVERS = ("torch.serialization", "save"), ("safetensors.torch", "save"), ("safetensors.torch", "save_file")
 _stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _scaled: weakref.WeakKeyDictionary[torch.optim.Optimizer, Rank | None] = weakref.WeakKeyDictionary()
 
@@ -72,15 +73,35 @@ def wrap(module: str, function: str, wrapper: Callable[[Any], Any]) -> None:
         *path, name = function.split(".")
         owner = functools.reduce(getattr, path, loaded)
         original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(wrapper(original)))
+        if path:
+            setattr(owner, name, functools.wraps(original)(wrapper(original)))
+        else:
+            _redirect(inspect.unwrap(original), wrapper)
 
     when_imported(module, patch)
+
+
+def _redirect(function: Any, wrapper: Callable[[Any], Any]) -> None:
+    """Change the function itself and not its module, since the program may have imported it by name already."""
+
+    def redirected(*args: Any, _raypar_wrapper: Any, **kwargs: Any) -> Any:
+        return _raypar_wrapper(*args, **kwargs)
+
+    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__signature__ = inspect.signature(function)
+    function.__code__, function.__defaults__ = redirected.__code__, None
+    function.__kwdefaults__ = {"_raypar_wrapper": wrapper(original)}
 
 
 @functools.cache
 def _install() -> None:
     for tool in TOOLS:
         wrap(tool.module, tool.function, functools.partial(_refusing, tool))
+    for module, function in _SAVERS:
+        wrap(module, function, functools.partial(_refusing_to_save, f"{module.partition('.')[0]}.{function}"))
+    wrap("torch.optim.optimizer", "Optimizer.state_dict", _marking_state)
+    wrap("torch.optim.optimizer", "Optimizer.load_state_dict", _unmarking_state)
     wrap("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", _checking_ddp)
     wrap("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.__init__", _checking_fsdp)
     wrap("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer.__init__", _checking_zero)
@@ -102,6 +123,27 @@ def _refusing(tool: Tool, original: Callable[..., Any]) -> Callable[..., Any]:
         return original(*bound.args, **bound.kwargs)
 
     return guarded
+
+
+def _refusing_to_save(title: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Before the file is opened, which would empty an earlier one. Plain tensors pass, as `local_state_dict` needs."""
+    name = next(iter(inspect.signature(original).parameters))
+
+    def save(*args: Any, **kwargs: Any) -> Any:
+        leaves = torch.utils._pytree.tree_leaves(args[0] if args else kwargs.get(name))
+        if suspects := [each for each in leaves if isinstance(each, nn.Module | Tensor) and type(each) is not Tensor]:
+            _require_whole(title, SAVE_REMEDY, suspects)
+        return original(*args, **kwargs)
+
+    return save
+
+
+def _marking_state(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda optimizer: parts.marked_state(optimizer, original(optimizer))
+
+
+def _unmarking_state(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda optimizer, state_dict: original(optimizer, without_parts(state_dict))
 
 
 def _require_whole(title: str, remedy: str, value: Any) -> None:

@@ -14,56 +14,25 @@ from raypar.nn.core.fingerprints import are_alike, sketch
 from raypar.rank.context import Rank
 from raypar.rank.settling import settle
 
-FIRST_CALLS = 3
-LONGEST_GAP = 256
 MOST_WAITING = 64  # Comparisons that are left on a GPU, where no step or reply comes to read them.
 
 
-class Counter:
-    """Counts calls alike on all ranks. It starts again after a failed call, which may have left their counts apart."""
-
-    def __init__(self, me: Rank) -> None:
-        self._me = me
-        self._calls = 0
-        self._epoch: int | None = None
-
-    def next(self) -> int:
-        fabric = self._me._process.groups.fabric
-        if fabric is not None and fabric.epoch.number != self._epoch:
-            self._epoch = fabric.epoch.number
-            self._calls = 0
-        self._calls += 1
-        return self._calls
-
-
-class InputCheck:
-    """Compares a layer's input over tp in its first calls, then at every power of two, and then every 256 calls."""
-
-    def __init__(self, me: Rank) -> None:
-        self._me = me
-        self._counter = Counter(me)
-
-    def __call__(self, input: Tensor) -> None:
-        if torch.compiler.is_compiling():
-            return
-        calls = self._counter.next()
-        is_due = calls <= FIRST_CALLS or not calls & (calls - 1) or not calls % LONGEST_GAP
-        if is_due and not (self._me._process.groups.backend == "nccl" and torch.cuda.is_current_stream_capturing()):
-            self._compare(input, calls)
-
-    def _compare(self, input: Tensor, calls: int) -> None:
-        me = self._me
-        # Shapes go between the hosts, since NCCL would hang on the next collective of different sizes.
-        shapes = host.all_sizes(digest(str(input.shape)) >> 2, me, "tp")
-        if len(set(shapes)) > 1:
-            raise _different(me, next(index for index, each in enumerate(shapes) if each != shapes[0]))
-        check = _Sketches(ops.gathered(sketch(input)[None], 0, [1] * len(shapes), me.group("tp")), me)
-        if me._process.groups.backend == "nccl":
-            me._process.checks[self, calls] = check
-            if len(me._process.checks) > MOST_WAITING:
-                settle(me._process)
-        else:
-            check.run()
+def require_same_input(input: Tensor, me: Rank) -> None:
+    """Call it on all ranks of a tp group. On a GPU it raises at the next optimizer step, or when the call ends."""
+    is_on_gpu = me._process.groups.backend == "nccl"
+    if is_on_gpu and torch.cuda.is_current_stream_capturing():
+        return
+    # Shapes go between the hosts, since NCCL would hang on the next collective of different sizes.
+    shapes = host.all_sizes(digest(str(input.shape)) >> 2, me, "tp")
+    if len(set(shapes)) > 1:
+        raise _different(me, next(index for index, each in enumerate(shapes) if each != shapes[0]))
+    check = _Sketches(ops.gathered(sketch(input)[None], 0, [1] * len(shapes), me.group("tp")), me)
+    if is_on_gpu:
+        me._process.checks[id(check)] = check
+        if len(me._process.checks) > MOST_WAITING:
+            settle(me._process)
+    else:
+        check.run()
 
 
 @dataclass

@@ -109,11 +109,16 @@ def without_wrappers(path: str) -> str:
     return path
 
 
-def make_equal(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> list[str]:
-    """Where the ranks along `axes` hold different weights, give all the first one's, and return their names.
+def make_equal(model: nn.Module, me: Rank, *axes: str) -> None:
+    """Where the ranks along `axes` hold different weights, give all the first one's."""
+    for tensor in unequal(model, me, *axes).values():
+        moved = tensor.to(me.device)
+        dist.broadcast(moved, group=device_group(me, *axes), group_src=0)
+        tensor.copy_(moved)
 
-    Experts are seeded alike.
-    """
+
+def unequal(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> dict[str, Tensor]:
+    """The tensors that differ between the ranks along `axes`. Experts are seeded alike, and are left out."""
     held = {name: each.tensor for name, each in inventory(model).items() if not each.is_expert}
     tensors = {
         name: each.detach()
@@ -123,16 +128,9 @@ def make_equal(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> 
     }
     group = device_group(me, *axes)
     if group.size() == 1 or not tensors:
-        return []
-    changed = []
+        return {}
     sums = ops.all_objects(checksums(tensors.values()), group)
-    for (name, tensor), *each_ranks in zip(tensors.items(), *sums, strict=True):
-        if len(set(each_ranks)) > 1:
-            moved = tensor.to(me.device)
-            dist.broadcast(moved, group=group, group_src=0)
-            tensor.copy_(moved)
-            changed.append(name)
-    return changed
+    return {name: tensors[name] for name, *by_rank in zip(tensors, *sums, strict=True) if len(set(by_rank)) > 1}
 
 
 def rank_of(model: nn.Module) -> Rank:

@@ -12,8 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn import functional
 
+from raypar.ipc.tensors import bytes_of
+from raypar.nn.core import plain
 from raypar.nn.core.shards import Shard
+from raypar.rank.state import current
 
 Move = Callable[[Tensor], Tensor]
 
@@ -137,10 +141,16 @@ def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group
 
 
 def all_objects(value: Any, group: ProcessGroup) -> list[Any]:
-    values = [value] * group.size()
-    if len(values) > 1:
-        dist.all_gather_object(values, value, group=group)
-    return values
+    """Every rank's value, which must be plain data. Whoever can reach a rank could make `all_gather_object` run code."""
+    if group.size() == 1:
+        return [value]
+    device = dist.distributed_c10d._get_object_coll_device(group)
+    own = torch.frombuffer(bytearray(plain.pack(value)), dtype=torch.uint8)
+    sizes = gathered(torch.tensor([len(own)], device=device), 0, [1] * group.size(), group).tolist()
+    current()._process.groups.check()  # After an abort the sizes are garbage.
+    everyones = torch.empty(group.size(), max(sizes), dtype=torch.uint8, device=device)
+    dist.all_gather(list(everyones), functional.pad(own, (0, max(sizes) - len(own))).to(device), group=group)
+    return [plain.unpack(bytes(bytes_of(row[:size]))) for row, size in zip(everyones, sizes, strict=True)]
 
 
 def merged(values: Mapping[str, Any], group: ProcessGroup) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which tensors of this process are only a part of a model. They are plain tensors, and cannot say so themselves."""
+"""Which tensors of this process are only a part of a model. Parameters are plain tensors, and cannot say so themselves."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from raypar.nn.core.shards import shards_of
+from raypar.rank.part import Part, parts_in, without_parts
 
 # By module, the axis along which other ranks hold the rest.
 _modules: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -18,6 +20,26 @@ _optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[str]] = weakre
 
 def register(module: nn.Module, axis: str) -> None:
     _modules[module] = axis
+    if _mark_parts not in module._state_dict_hooks.values():  # A copy has the hooks already.
+        module._register_state_dict_hook(_mark_parts)
+        module.register_load_state_dict_pre_hook(_unmark_parts)
+
+
+def local_state_dict(holder: nn.Module | torch.optim.Optimizer) -> dict[str, Any]:
+    """The `state_dict()` of a model or an optimizer as plain tensors, which `torch.save` takes.
+
+    It has only this rank's part, so save one file for each rank, and load it on the same rank of the same layout.
+    """
+    state: dict[str, Any] = without_parts(holder.state_dict())
+    return state
+
+
+def marked_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's `state_dict()`, with the state of parameters that are parts marked as parts."""
+    if not (axes := set(modules_of(optimizer.param_groups).values())):
+        return state_dict
+    state = tree_map_only(Tensor, lambda slot: _marked(slot, min(axes)) if slot.ndim else slot, state_dict["state"])
+    return {**state_dict, "state": state}
 
 
 def register_state(optimizer: torch.optim.Optimizer, axes: set[str]) -> None:
@@ -28,13 +50,28 @@ def axes_of(value: Any) -> set[str]:
     """The axes over which anything in `value` is cut: a module, a weight, its gradient or state, or a container."""
     given = _memories(value)
     by_state = (axes for each, axes in list(_optimizers.items()) if given & _memories(list(each.state.values())))
-    return set(modules_of(value).values()).union(*by_state)
+    return set(modules_of(value).values()).union(*by_state, (part.axis for part in parts_in(value)))
 
 
 def modules_of(value: Any) -> dict[nn.Module, str]:
     """The modules whose parts are in `value`, each with its axis."""
     given = _memories(value)
     return {module: axis for module, axis in list(_modules.items()) if given & _memories(list(_parts(module, axis)))}
+
+
+def _mark_parts(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    axis = _modules.get(module, "pp")
+    for key in [prefix + name for name in shards_of(module)] if axis == "tp" else list(state):
+        if key.startswith(prefix) and key in state:
+            state[key] = _marked(state[key], axis)
+
+
+def _unmark_parts(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.update({key: value.plain() for key, value in state.items() if isinstance(value, Part)})
+
+
+def _marked(value: Any, axis: str) -> Any:
+    return Part.of(value, axis) if type(value) is Tensor and value.layout is torch.strided else value
 
 
 def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:

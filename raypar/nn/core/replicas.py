@@ -15,6 +15,7 @@ from raypar.nn.core import ops
 from raypar.nn.core.fingerprints import are_alike, checksums, read_together, sketch
 from raypar.nn.core.inventory import Held, inventory, rank_of
 from raypar.rank.context import Rank
+from raypar.rank.torn import require_sound
 
 Place = tuple[str, tuple[int, ...], tuple[int, ...]]  # A block's key, offsets and shape.
 
@@ -33,7 +34,7 @@ class Agreed(NamedTuple):
 def check_replicas(model: nn.Module) -> None:
     """Raise if ranks that should hold equal copies of a parameter do not, and name it and them. Call it on every rank.
 
-    Over dp and cp the copies must agree in every bit, and over tp and pp to about 1%. A pipeline checks every 256 steps.
+    Copies must agree in every bit, but for a GPU's rounding over tp and pp. A pipeline checks every 256 steps.
     """
     parameters = {name: each for name, each in inventory(model).items() if isinstance(each.tensor, nn.Parameter)}
     if differing := _compare(parameters, rank_of(model))[0]:
@@ -45,6 +46,8 @@ def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Ag
 
     Of a model that has only just been built, with no seed, the first replica's weights are as good as any.
     """
+    if not first_replica:
+        require_sound(each.tensor for each in held.values())
     differing, first_here = _compare(held, me)
     buffers = [key for key, each in held.items() if _may_differ(key, each)]
     answers = ops.all_objects((buffers, _is_new_and_unseeded(held, me)), me.group()) if differing else []
@@ -60,7 +63,9 @@ def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Ag
 def _compare(held: Mapping[str, Held], me: Rank) -> tuple[dict[str, tuple[int, int]], set[str]]:
     """Two ranks that disagree on each key that any do; and the keys of which this rank is the first to hold a block."""
     own = blocks_by_place(held)
-    prints = zip(checksums(own.values()), read_together([sketch(data) for data in own.values()]), strict=True)
+    may_round = me.device.type == "cuda"
+    sketches = read_together([sketch(data) for data in own.values()]) if may_round else [[]] * len(own)
+    prints = zip(checksums(own.values()), sketches, strict=True)
     everyones = ops.all_objects(Fingerprints(dict(zip(own, prints, strict=True))), me.group())
     first: dict[Place, int] = {}
     first_replica: defaultdict[tuple[int, int], dict[Place, int]] = defaultdict(dict)  # By tp and pp.
@@ -69,12 +74,12 @@ def _compare(held: Mapping[str, Held], me: Rank) -> tuple[dict[str, tuple[int, i
         coords = me._geometry.coords(rank)
         replicas = first_replica[coords.tp, coords.pp]
         for place, (bits, sample) in theirs.by_place.items():
-            # Data-parallel replicas get their gradients from one sum, and so agree in every bit. Others only nearly.
+            # Data-parallel replicas get their gradients from one sum, and so agree in every bit. So does all on CPUs.
             replica, peer = replicas.setdefault(place, rank), first.setdefault(place, rank)
             peers_bits, peers_sample = everyones[peer].by_place[place]
             if everyones[replica].by_place[place][0] != bits:
                 differing.setdefault(place[0], (replica, rank))
-            elif peers_bits != bits and not are_alike(peers_sample, sample):
+            elif peers_bits != bits and not (may_round and are_alike(peers_sample, sample)):
                 differing.setdefault(place[0], (peer, rank))
     return differing, {place[0] for place in own if first[place] == me.rank}
 
@@ -92,7 +97,7 @@ def _is_new_and_unseeded(held: Mapping[str, Held], me: Rank) -> bool:
     parameters = [each.tensor for each in held.values() if isinstance(each.tensor, nn.Parameter)]
     is_trained = any(key.startswith("optimizer/") for key in held) or any(each.grad is not None for each in parameters)
     is_changed = any(each.is_inference() or each._version > 1 for each in parameters)
-    return torch.initial_seed() == me._process.own_seed and not is_trained and not is_changed
+    return torch.initial_seed() in me._process.own_seeds and not is_trained and not is_changed
 
 
 def _unequal(keys: list[str], first: int, second: int) -> UsageError:

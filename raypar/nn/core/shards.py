@@ -56,12 +56,16 @@ class Shard:
                     yield span, at
                 at += span[1] - span[0]
 
-    def cut(self, whole: nn.Parameter) -> nn.Parameter:
-        own = whole.detach() if self.experts is None else whole.detach()[slice(*self.experts)]
+    def part_of(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's part."""
+        own = whole if self.experts is None else whole[slice(*self.experts)]
         parts = [own.narrow(self.dim, start, stop - start) for start, stop in self.spans[self.index]]
         shape = list(own.shape)
         shape[self.dim] = self.sizes[self.index]
-        return nn.Parameter(own.new_empty(shape) if own.is_meta else torch.cat(parts, self.dim), whole.requires_grad)
+        return own.new_empty(shape) if own.is_meta else torch.cat(parts, self.dim)
+
+    def cut(self, whole: nn.Parameter) -> nn.Parameter:
+        return nn.Parameter(self.part_of(whole.detach()), whole.requires_grad)
 
 
 def shards_of(module: nn.Module) -> dict[str, Shard]:
@@ -80,7 +84,7 @@ def _cut_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_
     for name, shard in shards_of(module).items():
         given = state.get(prefix + name)
         if isinstance(given, Tensor) and given.shape == shard.shape != getattr(module, name).shape:
-            state[prefix + name] = shard.cut(nn.Parameter(given, False))
+            state[prefix + name] = shard.part_of(given.detach())
 
 
 def units_needed(count: int, heads: int, ranks: int) -> list[Sequence[int]]:

@@ -1,61 +1,96 @@
-"""Noticing that a model computes something else than before, without waiting for the device."""
+"""Noticing that a model computes something else than before."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from raypar.nn.core.fingerprints import checksums
+from raypar.nn.core.inventory import is_dtensor
 from raypar.rank.modes import read_autocast
 
 _ADAPTER_SETTINGS = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")  # PEFT's, in each layer.
 
 
 class Changes:
-    """A write through a tensor's `.data` is the one kind that it misses."""
+    """Torch counts most writes to a tensor, but not those through `.data`, numpy or a collective.
+
+    Those show in the weights' checksums, which cost about as much as a step. So they are taken when the engine has been
+    idle, and when anything has asked for a parameter's `.data`. Buffers are small, and are compared at every step.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._structure = self._read_structure()
-        self._values = self._read_values()
+        self._versions = self._read_versions()
+        self._checksums: list[int] = []
+        self._buffers: list[int] = []
+        self.rest()
 
-    def found(self, thorough: bool) -> bool:
-        """Whether there have been any since the last time. Only a `thorough` look finds new modules and hooks."""
-        structure = self._read_structure() if thorough else self._structure
-        values = self._read_values()
-        is_changed = (structure, values) != (self._structure, self._values)
-        self._structure, self._values = structure, values
-        return is_changed
+    def found(self, has_new_requests: bool, was_idle: bool) -> bool:
+        """Whether there have been any since `rest`. Only with new requests does it look for new modules and hooks."""
+        before = self._structure, self._versions, self._buffers, self._checksums
+        self._structure = self._read_structure() if has_new_requests else self._structure
+        self._versions = self._read_versions()
+        self._buffers = self._read_buffers()
+        if was_idle or self._data_reads != _counts().data_reads or self._versions != before[1]:
+            self._checksums = _checksums_of(self._parameters)
+        return before != (self._structure, self._versions, self._buffers, self._checksums)
+
+    def rest(self) -> None:
+        """After a forward pass, in which the model may have read `.data` itself, or changed its own buffers."""
+        self._data_reads = _counts().data_reads
+        self._buffers = self._read_buffers()
 
     def _read_structure(self) -> list[object]:
         self.modules = list(self._model.modules())
         self._adapted = [vars(each) for each in self.modules if "_disable_adapters" in vars(each)]
-        self._parameters = [each for module in self.modules for each in module._parameters.values() if each is not None]
-        self._counted = [each for each in self._parameters if not each.is_inference()]
+        self._with_buffers = [module._buffers for module in self.modules if module._buffers]
+        self._with_parameters = [module._parameters for module in self.modules if module._parameters]
         return [
             (each, *each._forward_hooks, *each._forward_pre_hooks, vars(each).get("forward")) for each in self.modules
         ]
 
-    def _read_values(self) -> list[object]:
+    def _read_versions(self) -> list[object]:
+        self._parameters = [each for table in self._with_parameters for each in table.values() if each is not None]
         return [
-            _optimizer_steps().count,
+            _counts().optimizer_steps,
             read_autocast(),
             [each.data_ptr() for each in self._parameters],
-            [each._version for each in self._counted],
+            [each._version for each in self._parameters if not each.is_inference()],
             [repr([each.get(name) for name in _ADAPTER_SETTINGS]) for each in self._adapted],
         ]
 
+    def _read_buffers(self) -> list[int]:
+        return _checksums_of([each for table in self._with_buffers for each in table.values() if each is not None])
 
-class _Steps:
-    """Counts all optimizers' steps, since fused kernels and collectives write to a tensor and leave its version."""
+
+class _Counts:
+    """Of all optimizers' steps, since fused kernels leave a tensor's version; and of the uses of any parameter's `.data`."""
 
     def __init__(self) -> None:
-        self.count = 0
-        register_optimizer_step_post_hook(self._note)
+        self.optimizer_steps = 0
+        self.data_reads = 0
+        register_optimizer_step_post_hook(self._note_step)
+        data: Any = Tensor.data
 
-    def _note(self, *_: object) -> None:
-        self.count += 1
+        def read(parameter: Tensor) -> Any:
+            self.data_reads += 1
+            return data.__get__(parameter)
+
+        nn.Parameter.data = property(read, data.__set__)  # type: ignore[assignment]
+
+    def _note_step(self, *_: object) -> None:
+        self.optimizer_steps += 1
 
 
-_optimizer_steps = functools.cache(_Steps)
+_counts = functools.cache(_Counts)
+
+
+def _checksums_of(tensors: list[Any]) -> list[int]:
+    """FSDP may have freed a gathered parameter's memory."""
+    local = (each.to_local() if is_dtensor(each) else each for each in tensors if not each.is_sparse)
+    return checksums(each for each in local if each.untyped_storage().nbytes())

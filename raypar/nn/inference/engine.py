@@ -76,6 +76,7 @@ class Engine:
         pages = self._cache.pages if self._cache else None
         self._scheduler = Scheduler(pages, PROMPT_TOKENS[me.device.type], self._forward.rope.longest_short)
         self._has_new_requests = False
+        self._was_idle = True
         self._is_stale = True  # The cache does not hold what the scheduler thinks.
 
     def add(
@@ -129,6 +130,7 @@ class Engine:
         reported = 1 if echo else len(tokens)
         request = Request(next(self._numbers), tokens, max(most, len(tokens)), reported, sampling, stops, top_logprobs)
         request.counts = Counter(tokens[len(given) :])
+        self._was_idle |= not self._requests
         self._requests[request.number] = request
         self._scheduler.add(request)
         self._has_new_requests = True
@@ -154,6 +156,7 @@ class Engine:
         for (request, position), result in zip(wanted, self._choose(logits, wanted, allowed or {}), strict=True):
             _record(request, position, result, answers.setdefault(request.number, Answer()))
         self._finish(answers)
+        self._forward.changes.rest()
         self._is_stale = False
         return ended | answers
 
@@ -194,7 +197,7 @@ class Engine:
 
     def _agree(self) -> None:
         """All ranks empty the cache if any must, and they check that they will plan the same step."""
-        if self._forward.changes.found(thorough=self._has_new_requests):
+        if self._forward.changes.found(self._has_new_requests, self._was_idle and bool(self._requests)):
             self._is_stale = True
             self._forward.refresh()
         summaries = [(len(each.tokens), each.tokens[-1], each.most, each.reported) for each in self._requests.values()]
@@ -204,6 +207,7 @@ class Engine:
             [self._is_stale, state, -state, -pages], self._me, *REPLICA
         )
         self._has_new_requests = False
+        self._was_idle &= not self._requests
         if highest != -negated:
             self._requests.clear()
             self._is_stale = True

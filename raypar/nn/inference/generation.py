@@ -93,7 +93,8 @@ def rollout(
     finally:
         for request in list(engine._requests):
             engine.cancel(request)
-    found = [each for share in ops.all_objects(list(answers.values()), replicas) for each in share]
+    shares = ops.all_objects([vars(each) for each in answers.values()], replicas)
+    found = [Answer(**fields) for share in shares for fields in share]
     return [found[at : at + n] for at in range(0, len(found), n)]
 
 

@@ -97,15 +97,14 @@ def _linear(module: Any) -> Callable[[Tensor], Tensor]:
     weight = module.weight
     bias = module.bias
     product = _product(weight)
-    if isinstance(module, RowLinear) and bias is None:
-        group = module._raypar_rank.group("tp")
-        return lambda x: ops.leave(product(x), group)
-    if (
-        isinstance(module, RowLinear)
-        or getattr(module, "_repeats", None) is not None
-        or getattr(module, "gather", False)
-    ):
+    if getattr(module, "_repeats", None) is not None or getattr(module, "gather", False):
         return module.forward  # type: ignore[no-any-return]
+    if isinstance(module, RowLinear):
+        group, partial_product = module._raypar_rank.group("tp"), product
+
+        def product(x: Tensor) -> Tensor:
+            return ops.leave(partial_product(x), group)
+
     return product if bias is None else lambda x: product(x).add_(bias)
 
 

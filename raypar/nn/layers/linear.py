@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from raypar.errors import UsageError
 from raypar.nn.core import guards, host, ops
-from raypar.nn.core.inputs import InputCheck
-from raypar.nn.core.randomness import Dice
+from raypar.nn.core.inputs import require_same_input
 from raypar.nn.core.shards import Shard, Spans, even_groups, mark, shards_of, spans_for, unit_columns, units_needed
+from raypar.nn.core.tp_rng import TensorParallelRNG, outside_graphs, share_generators
 from raypar.rank.state import acting_as, current
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_is_full_backward_hook")
@@ -43,8 +43,8 @@ class Entrance:
 
 class Sharded(nn.Module):
     weight: nn.Parameter
-    dice: Dice | None = None
-    check_input: InputCheck | None = None  # Only on a model's first layer.
+    rng: TensorParallelRNG | None = None
+    checks_input = False  # Only a model's first layer does.
 
     def __init__(self, whole: nn.Module) -> None:
         super().__init__()
@@ -67,6 +67,10 @@ class Sharded(nn.Module):
         shard = shards_of(self)["weight"]
         spans = ", ".join(f"{start}:{stop}" for start, stop in shard.spans[shard.index])
         return f"{spans} along dim {shard.dim} of {list(shard.shape)}"
+
+    def _check(self, input: Tensor) -> None:
+        if self.checks_input:
+            outside_graphs(require_same_input)(input, self._raypar_rank)
 
     def _take(self, name: str, whole: nn.Parameter | None, dim: int, spans: Spans) -> None:
         if whole is not None:
@@ -123,13 +127,12 @@ class ColumnLinear(Sharded):
         self._repeats = unit_columns(order, unit).to(me.device) if len(order) > order[-1] + 1 else None
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.check_input is not None:
-            self.check_input(input)
+        self._check(input)
         output = self.local(input)
         if self.gather:
             return self.gathered(output)
-        if self.dice is not None and self.training:
-            self.dice.enter_sharded()
+        if self.rng is not None:
+            self.rng.enter_sharded()
         return output
 
     def gathered(self, output: Tensor) -> Tensor:
@@ -139,7 +142,9 @@ class ColumnLinear(Sharded):
     def _alike(self, linear: nn.Module) -> ColumnLinear:
         """Shard another layer that has as many outputs, in the same way."""
         with acting_as(self._raypar_rank):
-            return ColumnLinear(linear, **self._options)
+            alike = ColumnLinear(linear, **self._options)
+        alike.rng = self.rng
+        return alike
 
     def local(self, input: Tensor) -> Tensor:
         """This rank's outputs, even if `gather` is set."""
@@ -177,11 +182,15 @@ class RowLinear(Sharded):
     def _alike(self, linear: nn.Module) -> RowLinear:
         """Shard another layer that has as many inputs, in the same way."""
         with acting_as(self._raypar_rank):
-            return RowLinear(linear, unit=self._unit)
+            alike = RowLinear(linear, unit=self._unit)
+        alike.rng = self.rng
+        return alike
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.dice is not None:
-            self.dice.leave_sharded()
+        if self.rng is not None:
+            self.rng.leave_sharded()
+        else:  # The program has put this layer in by hand.
+            outside_graphs(share_generators)(self._raypar_rank)
         _require_plain_weight(self)
         weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
         if input.size(-1) != weight.size(1):
@@ -195,6 +204,11 @@ class RowLinear(Sharded):
 
 class VocabEmbedding(Sharded):
     """An embedding whose rows are shared over tp. Its output is whole, and the same on every rank."""
+
+    # PEFT reads these.
+    max_norm = None
+    norm_type = 2.0
+    scale_grad_by_freq = sparse = False
 
     def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__(embedding)
@@ -210,8 +224,7 @@ class VocabEmbedding(Sharded):
         self._own = range(*spans[me.coords.tp][0])
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.check_input is not None:
-            self.check_input(input)
+        self._check(input)
         _require_plain_weight(self)
         own = self._own
         padding = self.padding_idx

@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 
 from raypar.nn.core import ops
+from raypar.rank.context import Rank
 from raypar.rank.state import current
 
 
-def with_gradients_summed(module: nn.Module) -> nn.Module:
-    vars(module)["_raypar_rank"] = current()
+def with_gradients_summed(module: nn.Module, me: Rank | None = None) -> nn.Module:
+    vars(module)["_raypar_rank"] = me or current()
     module.register_forward_pre_hook(_sum_gradients)
     return module
 

@@ -41,8 +41,8 @@ class StackedExperts(nn.Module):
         self._raypar_experts = True
         self.num_experts: int = whole.num_experts
         self._up = "gate_up_proj" if whole.has_gate else "up_proj"
-        self._transposed: bool = whole.is_transposed
-        outputs, inputs = (2, 1) if self._transposed else (1, 2)
+        self.is_transposed: bool = whole.is_transposed
+        outputs, inputs = (2, 1) if self.is_transposed else (1, 2)
         size, width = whole.down_proj.size(outputs), whole.down_proj.size(inputs)
         etp = me._geometry._size("etp")
         is_interleaved = whole.has_gate and not whole.is_concatenated
@@ -103,7 +103,7 @@ class StackedExperts(nn.Module):
     def _layers(self, name: str) -> list[tuple[Tensor, Tensor | None]]:
         """Each own expert's weight and bias. Indexing would give each a gradient as large as the whole stack."""
         stack = getattr(self, name)
-        weights = (stack.mT if self._transposed else stack).unbind()
+        weights = (stack.mT if self.is_transposed else stack).unbind()
         if (bias := getattr(self, f"{name}_bias", None)) is None:
             return [(each, None) for each in weights]
         bias = functional.pad(bias, self._around_bias) if name == "down_proj" else bias

@@ -1,14 +1,15 @@
-"""A model's files under the model's own names, through transformers' renamings and converters."""
+"""A model's files under the model's own names, and the way back, through transformers' renamings and converters."""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from raypar.ipc.tensors import as_plain, is_plain
 from raypar.nn.models.tensor_files import TensorFiles, open_file
 
 
@@ -42,6 +43,7 @@ class ConvertedFiles(TensorFiles):
             else:
                 self._renamed[name := name if name in wanted else key] = key
                 self.homes[name] = files.homes[key]
+        self.used = [each for each in mapping if each.was_used()]  # `save_pretrained` undoes these.
 
     def shape(self, key: str) -> tuple[int, ...]:
         slices = self._slices(key)
@@ -69,6 +71,34 @@ class ConvertedFiles(TensorFiles):
         converter.collected_tensors = {key: each[sources] for key, each in converter.collected_tensors.items()}
         made = converter.convert(first, model=self._model, config=self._model.config)
         return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+
+def as_published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Whole tensors under the model's names, as `save_pretrained` writes them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    reverted = revert_weight_conversion(model, tensors)
+    # safetensors takes no two views of one tensor.
+    return {
+        key: each if each._base is None and is_plain(each) else as_plain(each.clone()) for key, each in reverted.items()
+    }
+
+
+def converted_together(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """By key, a name that it shares with the other keys that `as_published` must get along with it."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if (mapping := getattr(model, "_weight_conversions", None)) is None:
+        mapping = get_model_conversion_mapping(model, add_legacy=False)
+    converters = [each.reverse_transform() for each in reversed(mapping) if isinstance(each, loading.WeightConverter)]
+    return {key: loading.apply_converters(key, converters)[0] for key in keys}
+
+
+def kept_name(model: Any, names: Sequence[str]) -> str:
+    """Of a tied weight's names, the one that `save_pretrained` writes."""
+    copies = getattr(model, "all_tied_weights_keys", None) or {}
+    return next((name for name in names if name not in copies), names[0])
 
 
 class _Stack:

@@ -15,8 +15,8 @@ from raypar.errors import UsageError
 from raypar.nn.core.shards import shards_of
 from raypar.nn.layers.linear import Sharded
 
-# These take only a tensor's type and device.
-_HARMLESS = ("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "to", "type_as")
+# These take only a tensor's type and device, or compute nothing.
+_HARMLESS = ("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "to", "type_as", "__deepcopy__")
 
 
 def watch(model: nn.Module) -> None:

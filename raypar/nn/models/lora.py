@@ -1,29 +1,33 @@
 """LoRA on a sharded model, through PEFT itself.
 
-PEFT is shown whole linear layers that take no memory, and makes whole adapters for them. Of an adapter's two matrices,
-the one on the layer's sharded side is then cut in the same way, and the other is replicated.
+PEFT is shown whole layers that take no memory, and makes whole adapters for them. Of a linear layer's two matrices, the
+one on its sharded side is then cut in the same way. An embedding's and the experts' adapters stay whole.
 """
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raypar.errors import UsageError
-from raypar.nn.core import guards, host, parts
+from raypar.nn.core import guards, host, ops, parts
 from raypar.nn.core.inventory import make_equal, rank_of
-from raypar.nn.core.randomness import Dice
 from raypar.nn.core.shards import shards_of
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, Sharded, VocabEmbedding
+from raypar.nn.layers.shared import has_gradients_summed, with_gradients_summed
+from raypar.nn.layers.stacked import StackedExperts
+from raypar.nn.models.placeholders import Elsewhere
 from raypar.rows.columns import is_a
 
 # These read a whole weight, or change what a layer computes.
-_UNSUPPORTED = ("use_dora", "target_parameters", "trainable_token_indices", "layer_replication", "ensure_weight_tying")
+_UNSUPPORTED = ("use_dora", "trainable_token_indices", "layer_replication", "ensure_weight_tying")
 
 
 def is_peft(model: Any) -> bool:
@@ -40,44 +44,77 @@ def without_peft(model: Any) -> Any:
 @functools.cache
 def admit_peft() -> None:
     guards.wrap("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", _on_whole_layers)
-    guards.wrap("peft.tuners.lora.layer", "ParamWrapper.__init__", _refusing_sharded_experts)
-
-
-def _refusing_sharded_experts(original: Callable[..., None]) -> Callable[..., None]:
-    def start(self: Any, base_layer: nn.Module, *args: Any, **kwargs: Any) -> None:
-        if shards_of(base_layer):
-            raise UsageError("LoRA cannot adapt sharded experts. List other target_modules, such as q_proj and v_proj.")
-        original(self, base_layer, *args, **kwargs)
-
-    return start
+    guards.wrap("peft.tuners.tuners_utils", "BaseTuner._unload_and_optionally_merge", _renaming_tied)
+    guards.wrap("peft.tuners.lora.layer", "ParamWrapper.get_delta_factors", _own_factors)
+    guards.wrap("peft.tuners.lora.layer", "ParamWrapper.get_delta_weight", _own_delta)
+    guards.wrap("peft.tuners.lora.layer", "Embedding.get_delta_weight", _own_delta)
 
 
 def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
     def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         if not parts.axes_of(model) & {"tp", "pp", "ep", "etp"}:
             return original(tuner, model, adapter_name, *args, **kwargs)
-        _require_plain_lora(tuner.peft_config[adapter_name], model)
-        me = rank_of(model)
+        config = tuner.peft_config[adapter_name]
+        _require_plain_lora(config, model)
         known = set(model.parameters())
-        layers = {
-            path: each
-            for path, each in model.named_modules()
-            if isinstance(each, ColumnLinear | RowLinear) and ".lora_" not in path
-        }
-        by_stand_in = {_stand_in(each): each for each in layers.values()}
-        for path, stand_in in zip(layers, by_stand_in, strict=True):
-            model.set_submodule(path, stand_in)
-        try:
-            inject = functools.partial(original, tuner, model, adapter_name, *args, **kwargs)
-            _inject_into_stage(inject, tuner.peft_config[adapter_name], model)
-        finally:
-            _put_back(model, by_stand_in)
-        make_equal(nn.ParameterList(each for each in model.parameters() if each not in known), me, "tp", "cp", "dp")
+        with _as_whole(model), _without_other_stages(tuner, model):
+            _inject_into_stage(functools.partial(original, tuner, model, adapter_name, *args, **kwargs), config, model)
+        added = nn.ParameterList(each for each in model.parameters() if each not in known)
+        make_equal(added, rank_of(model), "tp", "cp", "dp")
         for layer in list(model.modules()):
-            if isinstance(getattr(layer, "base_layer", None), Sharded) and adapter_name in layer.lora_A:  # type: ignore[operator]
+            if "base_layer" in layer._modules and adapter_name in getattr(layer, "lora_A", ()):
                 _shard_adapter(layer, adapter_name)
+        _rename_tied(model)
 
     return inject_adapter
+
+
+@contextlib.contextmanager
+def _as_whole(model: nn.Module) -> Iterator[None]:
+    """In this block sharded layers look whole."""
+    layers = {
+        _stand_in(layer): (path, layer)
+        for path, layer in model.named_modules()
+        if isinstance(layer, Sharded | StackedExperts) and ".lora_" not in path
+    }
+    try:
+        for stand_in, (path, _) in layers.items():
+            model.set_submodule(path, stand_in)
+        yield
+    finally:
+        for path, stand_in in [each for each in model.named_modules() if each[1] in layers]:
+            model.set_submodule(path, layer := layers[stand_in][1])
+            for name, parameter in layer.named_parameters():
+                parameter.requires_grad_(stand_in.get_parameter(name).requires_grad)
+
+
+@contextlib.contextmanager
+def _without_other_stages(tuner: Any, model: nn.Module) -> Iterator[None]:
+    """In this block PEFT takes no placeholder for a target."""
+    absent = {path for path, module in model.named_modules() if isinstance(module, Elsewhere)}
+    is_target = tuner._check_target_module_exists
+    tuner._check_target_module_exists = lambda config, path: path not in absent and is_target(config, path)
+    try:
+        yield
+    finally:
+        del tuner._check_target_module_exists
+
+
+def _stand_in(layer: Any) -> nn.Module:
+    made: nn.Module
+    with torch.device("meta"):
+        if isinstance(layer, StackedExperts):
+            made = copy.deepcopy(layer._weightless)
+        elif isinstance(layer, VocabEmbedding):
+            made = nn.Embedding(layer.num_embeddings, layer.embedding_dim)
+        else:
+            kind: Any = sys.modules["transformers.pytorch_utils"].Conv1D if layer._transposed else nn.Linear
+            made = kind(*reversed(shards_of(layer)["weight"].shape))
+    for name, own in layer._parameters.items():
+        if shard := shards_of(layer).get(name):
+            own = nn.Parameter(own.new_zeros(()).expand(shard.shape), own.requires_grad)
+        made.register_parameter(name, own)
+    return made
 
 
 def _inject_into_stage(inject: Callable[[], None], config: Any, model: nn.Module) -> None:
@@ -90,11 +127,12 @@ def _inject_into_stage(inject: Callable[[], None], config: Any, model: nn.Module
     except tuners.NoMatchingPeftModuleError:
         if not any(host.all_sizes(0, rank_of(model), "pp")):
             raise
-        targets, config.target_modules = config.target_modules, tuners.DUMMY_TARGET_MODULES
+        targets = config.target_modules, config.target_parameters
         try:
+            config.target_modules, config.target_parameters = tuners.DUMMY_TARGET_MODULES, None
             inject()  # This freezes the stage's weights.
         finally:
-            config.target_modules = targets
+            config.target_modules, config.target_parameters = targets
     else:
         host.all_sizes(1, rank_of(model), "pp")
 
@@ -109,41 +147,74 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
         raise UsageError(f"LoRA on a sharded model cannot have {wrong[0]}. Leave it out, or use a layout of dp alone.")
     stages = vars(model).get("_raypar_stages")
     tied = {name for first in stages.tied for name in stages.names[first]} if stages else set()
-    targets = sys.modules["peft.tuners.tuners_utils"].check_target_module_exists
     for path, module in model.named_modules():
         is_copied = any(path.endswith(each) for each in config.modules_to_save or ())
         if is_copied and (parts.axes_of(module) & {"tp"} or f"{path}.weight" in tied):
             raise UsageError(f"{path} is sharded, so it cannot be in modules_to_save. Put it in target_modules.")
-        if isinstance(module, VocabEmbedding) and config.target_modules and targets(config, path):
-            raise UsageError(f"LoRA cannot adapt {path}, a sharded embedding. Leave it out of target_modules.")
-        if f"{path}.weight" in tied and config.target_modules and targets(config, path):
-            raise UsageError(f"{path} is tied to a weight of another pipeline stage. Leave it out of target_modules.")
-
-
-def _stand_in(layer: ColumnLinear | RowLinear) -> nn.Module:
-    whole: Any = sys.modules["transformers.pytorch_utils"].Conv1D if layer._transposed else nn.Linear
-    shape = shards_of(layer)["weight"].shape
-    with torch.device("meta"):
-        made: nn.Module = whole(*reversed(shape))
-    made.weight = nn.Parameter(layer.weight.new_zeros(()).expand(shape), layer.weight.requires_grad)
-    made.register_parameter("bias", layer.bias)
-    return made
-
-
-def _put_back(model: nn.Module, by_stand_in: dict[nn.Module, ColumnLinear | RowLinear]) -> None:
-    for path, module in list(model.named_modules()):
-        if (layer := by_stand_in.get(module)) is not None:
-            layer.weight.requires_grad_(bool(module.weight.requires_grad))
-            model.set_submodule(path, layer)
+        is_target = any(f".{path}.weight".endswith(f".{each}") for each in config.target_parameters or ())
+        if is_target and isinstance(module, Sharded):
+            raise UsageError(f"{path} is a sharded layer. Put it in target_modules, and not in target_parameters.")
 
 
 def _shard_adapter(layer: Any, name: str) -> None:
     base = layer.base_layer
+    if has_gradients_summed(base):
+        with_gradients_summed(layer.lora_A[name], rank_of(base))
+        with_gradients_summed(layer.lora_B[name], rank_of(base))
+    if not isinstance(base, Sharded):
+        return
     if name in layer.lora_variant:
         raise UsageError(f"Only plain LoRA runs on a sharded model, not {type(layer.lora_variant[name]).__name__}.")
     if isinstance(base, RowLinear):
         layer.lora_A[name] = base._alike(layer.lora_A[name])
-    else:
+    elif isinstance(base, ColumnLinear):
         layer.lora_B[name] = base._alike(layer.lora_B[name])
-        if isinstance(layer.lora_dropout[name], nn.Dropout):  # Its input is replicated, so its mask must be.
-            Dice(base._raypar_rank).govern(layer.lora_dropout[name])
+    if base.rng is not None:
+        layer.lora_dropout[name].register_forward_pre_hook(functools.partial(_before_dropout, base))
+
+
+def _before_dropout(base: Any, *_: object) -> None:
+    """The base layer has just run, but the dropout is on that layer's input."""
+    if base.rng is not None:
+        base.rng.enter_sharded() if isinstance(base, RowLinear) else base.rng.leave_sharded()
+
+
+def _own_factors(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For stacked experts: the factors of this rank's part of the adapter's change to their weights."""
+
+    def get_delta_factors(wrapper: Any, adapter_name: str) -> Any:
+        left, right, scaling = original(wrapper, adapter_name)
+        if shard := shards_of(base := wrapper.get_base_layer()).get(wrapper.parameter_name):
+            left, right = (ops.enter(each, rank_of(base).group("tp")) for each in (left, right))
+            left = shard.part_of(left) if shard.dim == 1 else left[slice(*shard.experts)]  # type: ignore[misc]
+            right = shard.part_of(right) if shard.dim == 2 else right[slice(*shard.experts)]  # type: ignore[misc]
+        return left, right, scaling
+
+    return get_delta_factors
+
+
+def _own_delta(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def get_delta_weight(wrapper: Any, *args: Any, **kwargs: Any) -> Tensor:
+        delta = original(wrapper, *args, **kwargs)
+        shard = shards_of(base := wrapper.get_base_layer()).get(getattr(wrapper, "parameter_name", "weight"))
+        return shard.part_of(ops.enter(delta, rank_of(base).group("tp"))) if shard else delta
+
+    return get_delta_weight
+
+
+def _renaming_tied(original: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+    def unload(*args: Any, **kwargs: Any) -> nn.Module:
+        _rename_tied(model := original(*args, **kwargs))
+        return model
+
+    return unload
+
+
+def _rename_tied(model: nn.Module) -> None:
+    """An adapter moves a layer's weight to `base_layer`. All the stages that hold that weight must call it so."""
+    stages = vars(model).get("_raypar_stages")
+    if stages is None or not stages.names:
+        return
+    here = {name.replace(".base_layer.", "."): name for name, _ in model.named_parameters(remove_duplicate=False)}
+    own = {name: here[plain] for name in stages.names if (plain := name.replace(".base_layer.", ".")) in here}
+    stages.rename(ops.merged(own, host.host_group(stages.me, "pp")))

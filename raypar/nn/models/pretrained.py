@@ -25,6 +25,7 @@ from raypar.nn.models.published import experts_plan
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.models.tensor_files import TensorFiles
+from raypar.nn.models.unused import require_all_used
 from raypar.rank.state import current
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
@@ -70,9 +71,11 @@ def from_pretrained(
     wanted = _dtype(dtype or old_dtype, config, files)
     model = skeleton_of(config, kind, wanted, settings.get("trust_remote_code"))
     files = ConvertedFiles(files, copy.deepcopy(model))
+    model._weight_conversions = files.used
     _untie_unequal(model, name, files)
     keys = {each: _key(held.names, files.homes, base_prefix(model)) for each, held in inventory(model).items()}
-    _start_new_head(model, name, [each for each, key in keys.items() if key is None])
+    require_all_used(model, name, _unused(model, files), is_changed=bool(settings))
+    _start_new_head(model, name, [each for each, key in keys.items() if key is None], is_chosen=kind is not None)
     shard_and_allocate(model, plan, sequence_parallel, check)
     tensors = inventory(model).items()
     for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
@@ -107,6 +110,13 @@ def skeleton_of(
         )
     _keep_in_float32(model, dtype)
     return model
+
+
+def skeleton_like(model: Any) -> Any:
+    """The whole of a model that may be sharded or cut into stages, with no memory."""
+    kind = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
+    with torch.device("meta"):
+        return kind(copy.deepcopy(model.config))
 
 
 def shard_and_allocate(
@@ -207,10 +217,19 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
                 tensor.data = tensor.data.to(wide)
 
 
-def _start_new_head(model: Any, name: str, missing: list[str]) -> None:
+def _unused(model: Any, files: TensorFiles) -> list[str]:
+    names = (name for held in inventory(model).values() for name in held.names)
+    used = {_key((name,), files.homes, base_prefix(model)) for name in names}
+    return [key for key in files.homes if key not in used]
+
+
+def _start_new_head(model: Any, name: str, missing: list[str], is_chosen: bool) -> None:
+    """A head starts at random only if the caller has chosen a kind of model for training, other than the saved one."""
     prefix = base_prefix(model)
-    if lost := [each for each in missing if each.startswith(prefix) and ".pooler." not in f".{each}"]:
+    is_new = is_chosen and type(model).__name__ not in (model.config.architectures or ()) and not model.can_generate()
+    if lost := [each for each in missing if (each.startswith(prefix) or not is_new) and ".pooler." not in f".{each}"]:
         raise CheckpointError(f"The files of {name} lack {len(lost)} of the model's weights, such as {lost[0]}.")
+    vars(model)["_raypar_random_weights"] = missing
     if missing:
         warnings.warn(f"{name} has no weights for {', '.join(missing)}. They are random: train them.", stacklevel=3)
     with seeded(current()._process.seed, torch.device("cpu")), torch.no_grad():

@@ -22,7 +22,7 @@ from raypar.rank.state import current
 _NORM = "replicated_with_grad_allreduce"
 _PROJECTIONS = {"q_proj", "k_proj", "v_proj"}
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
-_GATHERED = partial(ColumnLinear, gather=True)
+GATHERED = partial(ColumnLinear, gather=True)
 
 
 def published_plan(model: Any, tp: int) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _mlp(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | No
 
 def _gathered(block: nn.Module, planned: Mapping[str, str], tp: int) -> dict[str, Any]:
     layers = {name: block.get_submodule(name) for name in planned}
-    return {name: _GATHERED for name, each in layers.items() if _is_linear(each) and len(each.weight) >= tp}  # type: ignore[arg-type]
+    return {name: GATHERED for name, each in layers.items() if is_linear(each) and len(each.weight) >= tp}  # type: ignore[arg-type]
 
 
 def _vocabulary(model: Any, paths: Mapping[nn.Module, str]) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def _vocabulary(model: Any, paths: Mapping[nn.Module, str]) -> dict[str, Any]:
     words, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_plain = type(words).forward is nn.Embedding.forward
     plan = {paths[words]: "vocab"} if is_plain else {}
-    if _is_linear(head) and (is_plain or head.weight is not getattr(words, "weight", None)):
+    if is_linear(head) and (is_plain or head.weight is not getattr(words, "weight", None)):
         plan[paths[head]] = "vocab"
     return plan
 
@@ -133,8 +133,8 @@ def _with_style(planned: Mapping[str, str], style: str) -> set[str]:
 
 def _is_all_planned(block: nn.Module, linears: set[str], norms: set[str]) -> bool:
     owners = {name.partition(".")[0] for name, _ in (*block.named_parameters(), *block.named_buffers())}
-    return owners <= linears | norms and all(_is_linear(block.get_submodule(each)) for each in linears)
+    return owners <= linears | norms and all(is_linear(block.get_submodule(each)) for each in linears)
 
 
-def _is_linear(module: Any) -> bool:
+def is_linear(module: Any) -> bool:
     return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.layout.shares import partition_layers, share_sizes
 from raypar.nn.core import host, ops
+from raypar.nn.core.tp_rng import TensorParallelRNG
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.layers.shared import with_gradients_summed
 from raypar.nn.models.families import is_transformers
@@ -27,14 +28,14 @@ _MIXERS = {"self_attn", "attn", "attention", "linear_attn", "mamba", "mixer", "c
 _BLOCKS = _MIXERS | {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp"}
 
 
-def share_tokens(model: Any, me: Rank) -> None:
+def share_tokens(model: Any, me: Rank, rng: TensorParallelRNG) -> None:
     outline = outline_of(model) if is_transformers(model) else None
     if outline is None:
         raise _refused(model, "it is no stack of transformers' layers")
     layers = list(model.get_submodule(outline.layers))
     for layer in layers:
         _require_closed_blocks(model, layer)
-    split, gather = partial(_split, me), partial(_gather, me)
+    split, gather = partial(_split, me, rng), partial(_gather, me, rng)
     for layer in layers:
         for child in layer.children():
             if _is_by_token(child):
@@ -70,11 +71,13 @@ def _is_by_token(module: nn.Module) -> bool:
     return name.endswith(("RMSNorm", "LayerNorm", "LayerNorm1P")) or isinstance(module, nn.Dropout | nn.Identity)
 
 
-def _split(me: Rank, hidden: Tensor) -> Tensor:
+def _split(me: Rank, rng: TensorParallelRNG, hidden: Tensor) -> Tensor:
+    rng.enter_sharded()
     return ops.split(_checked(hidden), 1, share_sizes(hidden.size(1), me._geometry.tp), me.group("tp"))
 
 
-def _gather(me: Rank, hidden: Tensor) -> Tensor:
+def _gather(me: Rank, rng: TensorParallelRNG, hidden: Tensor) -> Tensor:
+    rng.leave_sharded()
     return ops.gather(_checked(hidden), 1, host.all_sizes(hidden.size(1), me, "tp"), me.group("tp"))
 
 

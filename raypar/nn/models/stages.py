@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -66,7 +66,8 @@ class Stages:
             model.to(me.device)
         vars(model).update(_raypar_stages=self, _raypar_rank=me)
         if self._pp > 1:
-            guards.protect(model, "pp")
+            for holder in {model, model.get_submodule(outline.layers)}:
+                guards.protect(holder, "pp")
             admit_peft()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,6 +79,14 @@ class Stages:
     def layers(self) -> list[nn.Module]:
         """All of the model's, with placeholders for those of other stages."""
         return list(self._layers.values())
+
+    def rename(self, new: Mapping[str, str]) -> None:
+        """Tied tensors have been given these names."""
+        self.names = {
+            new.get(key, key): tuple(new.get(name, name) for name in names) for key, names in self.names.items()
+        }
+        self.tied = {new.get(name, name): stages for name, stages in self.tied.items()}
+        self.like = {new.get(name, name): like for name, like in self.like.items()}
 
     def counts_here(self, name: str) -> bool:
         return name not in self.tied or self.tied[name][0] == self._stage

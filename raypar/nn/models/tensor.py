@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import itertools
 import math
 import warnings
 from collections import defaultdict
@@ -14,18 +13,17 @@ from torch import nn
 
 from raypar.errors import UsageError, did_you_mean
 from raypar.nn.core.attention import avoid_cudnn_attention
-from raypar.nn.core.inputs import InputCheck
 from raypar.nn.core.inventory import inventory, make_equal, slots_by_tensor
-from raypar.nn.core.randomness import Dice, has_dropout
 from raypar.nn.core.shards import mark, shards_of
+from raypar.nn.core.tp_rng import TensorParallelRNG, share_generators
 from raypar.nn.layers.linear import ColumnLinear, Entrance, RowLinear, Sharded, VocabEmbedding
 from raypar.nn.layers.shared import with_gradients_summed
 from raypar.nn.models import direct_reads, verifying
 from raypar.nn.models.families import Plan, Style, family_of, is_transformers, plan_for
 from raypar.nn.models.lora import admit_peft, is_peft
-from raypar.nn.models.published import experts_plan, fit_heads, is_transformers_own, published_plan
-from raypar.nn.models.sampling import share_generators_in_generate
+from raypar.nn.models.published import GATHERED, experts_plan, fit_heads, is_transformers_own, published_plan
 from raypar.nn.models.sequence import share_tokens
+from raypar.nn.models.suggestions import how_to_plan
 from raypar.nn.models.whole import remember_counts
 from raypar.rank.state import current
 
@@ -39,6 +37,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     Most of transformers' models need no plan. A plan maps module paths, with `*` for any one name, to:
 
     - "column" or "row", for linear layers in pairs;
+    - "gather", for a linear layer by itself, whose output is then gathered;
     - "vocab", for an embedding or an output head;
     - "shared", for a module that stays whole but works on sharded activations, such as a norm over each head;
     - a function from the whole module to the sharded, such as `functools.partial(ColumnLinear, unit=64)`.
@@ -64,6 +63,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     make_equal(model, me, "tp", "cp", "dp")
     styles = (styles if me._geometry.tp > 1 else {}) | _matches(model, experts)
     if not styles:
+        share_generators(me)
         return model
     slots = slots_by_tensor(model)
     # Build all before changing any, so that a refused plan leaves the model whole.
@@ -80,7 +80,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
         for each in columns:
             each.entrance = entrance
     if first := next((each for each in model.modules() if isinstance(each, ColumnLinear | VocabEmbedding)), None):
-        first.check_input = InputCheck(me)
+        first.checks_input = me._geometry.tp > 1
     base: Any = getattr(model, "base_model", model)
     if family is not None:
         for layer in base.get_submodule(family.layers):
@@ -88,26 +88,27 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     if is_published:
         fit_heads(model)
         _warn_of_whole_blocks(model)
-    if has_dropout(model):
-        dice = Dice(me)
+    if me._geometry.tp > 1:
+        layers = [layer for layer in model.modules() if isinstance(layer, Sharded)]
+        rows = (layer for layer in layers if isinstance(layer, RowLinear))
+        is_uneven = sequence_parallel or any(len(set(shards_of(layer)["weight"].sizes)) > 1 for layer in rows)
+        rng = TensorParallelRNG(model, me, is_uneven)
         for outer in {model, base}:
-            dice.govern(outer)
-        for layer in model.modules():
-            if isinstance(layer, Sharded):
-                layer.dice = dice
+            rng.wrap(outer)
+        for layer in layers:
+            layer.rng = rng
+        if sequence_parallel:
+            share_tokens(model, me, rng)
     if family is None:
         direct_reads.watch(model)
-    share_generators_in_generate()
     admit_peft()
-    if sequence_parallel and me._geometry.tp > 1:
-        share_tokens(model, me)
     return model
 
 
 def _published(model: nn.Module, tp: int) -> Plan:
     plan = published_plan(model, tp) if is_transformers(model) else {}
     if not plan and (tp > 1 or not is_transformers(model)):
-        raise UsageError(_how_to_plan(model))
+        raise UsageError(how_to_plan(model, tp))
     return plan
 
 
@@ -131,7 +132,7 @@ def _vocab(module: nn.Module) -> nn.Module:
 
 
 _STYLES: Any = MappingProxyType(
-    {"column": ColumnLinear, "row": RowLinear, "vocab": _vocab, "shared": with_gradients_summed}
+    {"column": ColumnLinear, "row": RowLinear, "gather": GATHERED, "vocab": _vocab, "shared": with_gradients_summed}
 )
 
 
@@ -169,34 +170,12 @@ def _tie(slots: dict[Any, list[tuple[str, nn.Module, str]]], built: dict[int, nn
                 by_shard[shards_of(now).get(name)].append((path, getattr(now, name)))
         if len(by_shard) > 1:
             paths = " and ".join(each[0][0] for each in by_shard.values())
-            raise UsageError(f"{paths} are one tied weight, but the plan shards them differently. Give both 'vocab'.")
+            raise UsageError(
+                f"{paths} are one tied weight, but the plan shards them differently. Leave both out of it."
+            )
         for shard, holders in by_shard.items():
             changes += [(built.get(id(module), module), name, shard, holders[0][1]) for _, module, name in places]
     for module, name, shard, parameter in changes:
         if shard is not None:
             mark(module, name, shard)
             setattr(module, name, parameter)
-
-
-def _how_to_plan(model: nn.Module) -> str:
-    layers = {path: each for path, each in model.named_modules() if isinstance(each, nn.Linear)}
-    general = {
-        ".".join("*" if word.isdigit() else word for word in path.split(".")): each for path, each in layers.items()
-    }
-    shown = general if len(general) > 1 else layers
-    pairs = list(itertools.pairwise(shown))
-    plain = ((a, b) for a, b in pairs if shown[a].in_features != shown[a].out_features == shown[b].in_features)
-    first, second = next(plain, ("blocks.*.up", "blocks.*.down"))
-    fused = [
-        f"{a!r} looks like {count} projections in one: give it partial(ColumnLinear, parts={count}), with the unit. "
-        for a, b in pairs
-        for count in (2, 3)
-        if shown[a].out_features == count * shown[b].in_features
-    ]
-    return (
-        f"raypar has no plan for a {type(model).__name__}; nor has transformers. Pass one that pairs "
-        f"each column layer with the row layer that it feeds, in this form:\n"
-        f"    tensor_parallel(model, {{{first!r}: 'column', {second!r}: 'row'}})\n"
-        f"For attention, keep heads whole: functools.partial(raypar.nn.ColumnLinear, unit=head_size), and RowLinear "
-        f"likewise. {''.join(fused[:3])}Its linear layers: {', '.join(list(shown)[:20]) or 'none'}."
-    )

@@ -1,7 +1,8 @@
-"""Checking a user's plan on the first input that each block gets, against the same block with whole layers.
+"""Checking a user's plan against the same block with whole layers, before any row layer's result is used.
 
-A block is the smallest module that has a column layer and a row layer. Two copies of it run, without dropout: one as it
-is, and one whose layers gather their weights, one at a time. The row layers' inputs must agree.
+A block is the smallest module that has a column layer, a row layer and a forward pass. Two copies of it run, without
+dropout: one as it is, and one whose layers gather their weights, one at a time. The row layers' inputs must agree.
+Then a third copy runs with its random draws, and must give the same output on all ranks.
 """
 
 from __future__ import annotations
@@ -9,128 +10,208 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raypar.errors import RayparError, UsageError
-from raypar.nn.core import host
-from raypar.nn.core.inputs import InputCheck
+from raypar.errors import UsageError, describe_exception
+from raypar.nn.core import host, ops
+from raypar.nn.core.fingerprints import are_alike, sketch
+from raypar.nn.core.inputs import require_same_input
 from raypar.nn.core.randomness import same_draws_again
 from raypar.nn.core.shards import shards_of
+from raypar.nn.core.tp_rng import outside_graphs
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.layers.shared import has_gradients_summed
 from raypar.nn.models.whole import gathered, make_whole, silence
 from raypar.rank.context import Rank
+from raypar.rank.settling import settle
 
 _ESCAPE = "If the model's own code sees to this, pass check=False."
+_GATHER = "The style 'gather' on each of this block's layers is exact whatever it computes."
+_suspensions: list[None] = []
 
 
 def on_first_input(model: nn.Module, me: Rank) -> None:
-    blocks = set()
+    blocks: dict[str, None] = {}
     for path, layer in model.named_modules():
         if isinstance(layer, ColumnLinear) and not layer.gather:
             names = path.split(".")
             outer = (".".join(names[:depth]) for depth in reversed(range(len(names))))
-            blocks.add(next((each for each in outer if _has_rows(model.get_submodule(each))), None))
-    for path in blocks:
-        if path is not None:
-            block = model.get_submodule(path)
-            block.register_forward_pre_hook(_Check(path, me), with_kwargs=True)
+            if (block := next((each for each in outer if _is_block(model.get_submodule(each))), None)) is not None:
+                blocks[block] = None
+    claimed: set[nn.Module] = set()
+    for path in sorted(blocks, key=len, reverse=True):  # A row layer belongs to the innermost block around it.
+        module = model.get_submodule(path)
+        rows = {name: each for name, each in module.named_modules() if isinstance(each, RowLinear)}
+        rows = {name: row for name, row in rows.items() if row not in claimed}
+        claimed.update(rows.values())
+        check = _Check(path, module, list(rows), me)
+        module.forward = functools.update_wrapper(functools.partial(check.around, module.forward), module.forward)
+        for name, row in rows.items():
+            row.register_forward_pre_hook(functools.partial(check.before_row, name))
 
 
 @contextlib.contextmanager
-def suspended(model: nn.Module) -> Iterator[None]:
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
-    due = [each for each in hooks if isinstance(each, _Check) and each._is_due]
+def suspended() -> Iterator[None]:
+    _suspensions.append(None)
     try:
-        for each in due:
-            each._is_due = False
         yield
     finally:
-        for each in due:
-            each._is_due = True
+        _suspensions.pop()
 
 
-def _has_rows(module: nn.Module) -> bool:
-    return any(isinstance(each, RowLinear) for each in module.modules())
+def _is_block(module: nn.Module) -> bool:
+    has_forward = type(module).forward is not nn.Module.forward
+    return has_forward and any(isinstance(each, RowLinear) for each in module.modules())
 
 
 class _Check:
-    def __init__(self, path: str, me: Rank) -> None:
+    """A block is checked at its first input in training, and in evaluation; and again if another row layer then runs."""
+
+    def __init__(self, path: str, block: nn.Module, rows: list[str], me: Rank) -> None:
         self._path = path
+        self._block = block
         self._me = me
-        self._is_due = True
+        self._rows = rows
+        self._due = {True: set(rows), False: set(rows)}  # By `training`: the row layers that have yet to pass.
+        self._has_run = {True: False, False: False}
+        self._arguments: tuple[Any, Any] | None = None  # Of the block's running pass.
+        self._tried: set[str] = set()  # The modules that have been compared on those.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Check:
-        return copy.copy(self)
+    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _suspensions or not self._due[self._block.training]:
+            return forward(*args, **kwargs)
+        self._arguments = args, kwargs
+        self._tried = set()
+        try:
+            if not self._has_run[self._block.training]:  # Before the pass has changed a cache among its arguments.
+                outside_graphs(self._run)()
+            return forward(*args, **kwargs)
+        finally:
+            self._arguments = None
 
-    def __call__(self, block: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or not self._is_due:
+    def before_row(self, name: str, row: nn.Module, args: Any) -> None:
+        if _suspensions or name not in self._due[self._block.training]:
             return
-        for tensor in _tensors_in(args, kwargs)[:1]:
-            InputCheck(self._me)(tensor)  # Different inputs would pass for a wrong plan.
-        with torch.no_grad(), same_draws_again(self._me.device):
-            whole = self._inputs(block, args, kwargs, is_whole=True)
-            own = self._inputs(block, args, kwargs, is_whole=False)
-        names = [name for name, _ in block.named_modules()]
-        wrong = next((name for name in own if name in whole and _is_wrong(block, name, own[name], whole[name])), None)
-        if found := max(host.all_sizes(0 if wrong is None else 1 + names.index(wrong), self._me, "tp")):
-            raise self._error(block, names[found - 1])
-        self._is_due = False
+        if self._arguments is not None and name not in self._tried:
+            outside_graphs(self._run)()
+        if name not in self._tried and all(name in due for due in self._due.values()):
+            raise self._unchecked(f"{self._name(name)} runs, but not in that module's forward pass in eval()")
 
-    def _inputs(self, block: nn.Module, args: Any, kwargs: Any, is_whole: bool) -> dict[str, Tensor]:
-        """What each module of a copy first gets. Code that cannot be copied, or run whole, is checked as far as it ran."""
+    def _run(self) -> None:
+        assert self._arguments is not None
+        for tensor in _tensors_in(self._arguments)[:1]:
+            require_same_input(tensor, self._me)  # Different inputs would pass for a wrong plan.
+            settle(self._me._process)
+        with torch.no_grad(), same_draws_again(self._me.device), suspended():
+            whole, own = (self._trial(is_whole, with_draws=False)[0] for is_whole in (True, False))
+            self._compare(own, whole)
+            self._require_equal_draws()
+        self._tried = set(whole)
+        # An input of no rows, zeros or NaN shows nothing, so the next one is tried too.
+        shown = {name for name, given in whole.items() if given.any() and given.isfinite().all()}
+        self._due[self._block.training] -= shown
+        self._has_run[self._block.training] = shown.issuperset(whole.keys() & self._rows)
+
+    def _compare(self, own: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
+        names = [name for name, _ in self._block.named_modules()]
+        wrong = [name for name in own if _is_wrong(self._block, name, own[name], whole.get(name))]
+        rows = [name for name in wrong if isinstance(self._block.get_submodule(name), RowLinear)]
+        firsts = [1 + names.index(found[0]) if found else 0 for found in (rows, wrong)]
+        row, other = host.highest(firsts, self._me, "tp")
+        if row:
+            raise UsageError(
+                f"The plan is wrong: {self._name(names[row - 1])} gets other values than in the whole model. A column "
+                "layer that fuses projections needs ColumnLinear's parts, attention needs its unit, and nothing between "
+                f"the two layers may mix features. {_GATHER} {_ESCAPE}"
+            )
+        if other:
+            raise UsageError(
+                f"The plan is wrong: {self._name(names[other - 1])} works on this rank's features alone, so its gradient "
+                f"would be partial. Give it the style 'shared'. {_ESCAPE}"
+            )
+
+    def _require_equal_draws(self) -> None:
+        """A block may draw on replicated activations after its first column layer. Then all its draws must be shared."""
+        if self._has_equal_draws():
+            return
+        for layer in self._block.modules():
+            if isinstance(layer, ColumnLinear):
+                layer.rng = None
+        if not self._has_equal_draws():
+            raise UsageError(
+                f"The plan is wrong: {self._name('')} gives other values on each tp rank. Between a column layer and its "
+                f"row layer, it may draw random numbers for activations that all ranks share. {_GATHER} {_ESCAPE}"
+            )
+
+    def _has_equal_draws(self) -> bool:
+        with same_draws_again(self._me.device):
+            inputs, output = self._trial(is_whole=False, with_draws=True)
+        columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
+        # A block may also end in a column layer, and return this rank's features.
+        ends_in_row = isinstance(self._block.get_submodule(next(reversed(inputs), "")), RowLinear)
+        shared = [sketch(each).tolist() for each in columns + _tensors_in(output)[:ends_in_row]]
+        first, *others = ops.all_objects(shared, host.host_group(self._me, "tp"))
+        return all(len(first) == len(theirs) and all(map(are_alike, first, theirs)) for theirs in others)
+
+    def _trial(self, is_whole: bool, with_draws: bool) -> tuple[dict[str, Tensor], Any]:
+        """Run a copy. Returns what each of its modules with parameters first gets, and its output."""
         found: dict[str, Tensor] = {}
 
-        def record(name: str, module: nn.Module, given: Any) -> None:
-            if given and isinstance(given[0], Tensor):
-                found.setdefault(name, given[0])
+        def record(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+            for given in _tensors_in(args, kwargs)[:1]:
+                found.setdefault(name, given.clone())
 
-        with _unless_raypars_error():
-            kept: dict[int, Tensor] = {id(each): each for each in block.parameters()}
-            kept |= {id(each): each.detach().clone() for each in _tensors_in(args, kwargs)}
-            block, args, kwargs = copy.deepcopy((block, args, kwargs), kept)
+        try:
+            block, (args, kwargs) = _copy(self._block, self._arguments)
             if is_whole:
                 make_whole(block, gathered)
-            for name, module in block.eval().named_modules():
+            for name, module in (block if with_draws else block.eval()).named_modules():
                 silence(module)
                 if isinstance(module, RowLinear) or next(module.parameters(recurse=False), None) is not None:
-                    module.register_forward_pre_hook(functools.partial(record, name))
-            block.forward(*args, **kwargs)
-        return found
+                    module.register_forward_pre_hook(functools.partial(record, name), with_kwargs=True)
+            return found, block.forward(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._me._process.groups.check()
+            if isinstance(error, UsageError):
+                raise
+            how = "with whole layers" if is_whole else "with this rank's"
+            raise self._unchecked(f"{how}, a copy gave {describe_exception(error)}") from error
 
-    def _error(self, block: nn.Module, name: str) -> UsageError:
-        path = f"{self._path}.{name}".strip(".")
-        if not isinstance(block.get_submodule(name), RowLinear):
-            return UsageError(
-                f"The plan is wrong: {path} works on this rank's features alone, so its gradient would be partial. "
-                f"Give it the style 'shared'. {_ESCAPE}"
-            )
-        return UsageError(
-            f"The plan is wrong: {path} gets other values than in the whole model. A column layer that fuses projections "
-            "needs parts=, as in functools.partial(raypar.nn.ColumnLinear, parts=3, unit=head_size). Attention needs "
-            f"unit=, and nothing between the two layers may mix features. {_ESCAPE}"
-        )
+    def _unchecked(self, why: str) -> UsageError:
+        return UsageError(f"The plan for {self._name('')} cannot be checked: {why}. {_GATHER} {_ESCAPE}")
+
+    def _name(self, name: str) -> str:
+        return f"{self._path}.{name}".strip(".") or "the model"
+
+
+def _copy(block: nn.Module, arguments: Any) -> Any:
+    """It shares the parameters, and any attribute that cannot be copied, such as a lock or an open file."""
+    modules = list(block.modules())
+    kept: dict[int, Any] = {id(each): each for each in block.parameters()}
+    attributes = [value for module in modules for name, value in vars(module).items() if name != "_modules"]
+    kept |= {id(each): each.detach().clone() for each in _tensors_in(arguments, attributes) if id(each) not in kept}
+    for value in attributes:
+        try:
+            copy.deepcopy(value, kept | {id(module): module for module in modules})
+        except Exception:
+            kept[id(value)] = value
+    return copy.deepcopy((block, arguments), kept)
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:
     return [each for each in torch.utils._pytree.tree_leaves(values) if isinstance(each, Tensor)]
 
 
-@contextlib.contextmanager
-def _unless_raypars_error() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, RayparError | torch.OutOfMemoryError) and not isinstance(error, UsageError):
-            raise
-
-
-def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor) -> bool:
+def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor | None) -> bool:
     module = block.get_submodule(name)
+    if whole is None:
+        return isinstance(module, RowLinear)
     if isinstance(module, RowLinear):
         shard = shards_of(module)["weight"]
         expected = whole[..., slice(*shard.spans[shard.index][0])].float()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,9 +52,9 @@ def gathered(layer: Any, name: str) -> Any:
 
 def silence(module: nn.Module) -> None:
     """A copy runs no hooks, which would see calls that the user never made, and does not compare its input over tp."""
-    module._forward_pre_hooks.clear()
-    module._forward_hooks.clear()
-    vars(module).pop("check_input", None)
+    module._forward_pre_hooks = OrderedDict()
+    module._forward_hooks = OrderedDict()
+    vars(module).pop("checks_input", None)
 
 
 def _plain_forward(layer: Any, weight: Callable[[Any, str], Any]) -> Callable[..., Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raypar.errors import UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.host import device_group
-from raypar.nn.core.inventory import Held, inventory, is_dtensor, make_equal, rank_of, unwrapped
+from raypar.nn.core.inventory import Held, inventory, is_dtensor, rank_of, unequal, unwrapped
 from raypar.nn.models.lora import without_peft
 from raypar.nn.training.buckets import in_buckets
 from raypar.rank.context import Rank
@@ -82,11 +81,10 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
 
 def _require_equal_start(model: nn.Module, me: Rank) -> None:
     """For a model that has been through neither `tensor_parallel` nor `pipeline`."""
-    if changed := make_equal(model, me, "dp", "cp", buffers=False):
-        warnings.warn(
-            f"The replicas began with different weights, such as {changed[0]}, so this one step's gradients are not one "
-            "process's. All now have the first replica's. Pass seed= to launch, or the model to nn.tensor_parallel.",
-            stacklevel=3,
+    if different := unequal(model, me, "dp", "cp", buffers=False):
+        raise UsageError(
+            f"The replicas have different weights, such as {next(iter(different))}, so their gradients are not one "
+            "process's. Before the first step call nn.tensor_parallel(model, {}), or pass seed= to launch."
         )
     vars(model)["_raypar_compared"] = True
 

@@ -19,7 +19,7 @@ from raypar.nn.layers.loss import token_losses
 from raypar.nn.models.families import family_of, is_causal, is_transformers
 from raypar.nn.models.published import keeps_documents_apart, logits_are_elementwise
 from raypar.nn.training.microbatches import Microbatch, map_tensors
-from raypar.nn.training.objectives import IGNORED, EncoderDecoder, Plain, Transformer, cross_entropy
+from raypar.nn.training.objectives import IGNORED, EncoderDecoder, Plain, Transformer, cross_entropy, first_output
 from raypar.rank.context import Rank
 
 
@@ -59,23 +59,35 @@ class Language(Transformer):
         return super().place(batch)._replace(on_host=on_host)
 
     def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
+        arguments = self._unmasked_if_packed(microbatch)
+        # `make test-models` has compared the losses of the models whose logits may stay sharded.
+        if not logits_are_elementwise(self.model) and _has_plain_labels(microbatch.on_host):
+            arguments |= self._labels_to_check(microbatch)
         with self._ungathered():
-            return self.model(**self._unmasked_if_packed(microbatch), use_cache=False, **self._without_routers)
+            return self.model(**arguments, use_cache=False, **self._without_routers)
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
         if (head := self._sharded_head) is None:
-            return result[0]
-        return head.gathered(result[0])
+            return first_output(result)
+        return head.gathered(first_output(result))
 
     def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
         if getattr(self.model.config, "z_loss_coefficient", 0):
             raise UsageError("The default loss has no z-loss. Pass loss=, or load with z_loss_coefficient=0.")
         losses, _ = self._losses(result, microbatch)
-        return losses.sum(), len(losses)
+        return self._compared((losses.sum(), len(losses)), result, microbatch)
 
     def logprobs(self, result: Any, microbatch: Microbatch) -> Tensor:
+        if "shift_labels" in microbatch.on_host and microbatch.on_host["shift_labels"][:, -1].ne(IGNORED).any():
+            raise UsageError(
+                "Log-probabilities have no place for a target after a row's end. End shift_labels in -100."
+            )
         losses, places = self._losses(result, microbatch)
-        own = losses.new_zeros(result[0].shape[:2].numel()).index_copy(0, places, -losses).view(result[0].shape[:2])
+        own = (
+            losses.new_zeros(first_output(result).shape[:2].numel())
+            .index_copy(0, places, -losses)
+            .view(first_output(result).shape[:2])
+        )
         whole = gather_shares(own, 1, self.me) if self.me._geometry.cp > 1 else own
         # Each position has scored the token after it.
         return functional.pad(whole[:, : microbatch.on_host["input_ids"].size(1) - 1], (1, 0))
@@ -87,7 +99,7 @@ class Language(Transformer):
         targets = targets[places].long()
         host.require_ids(targets, self._vocabulary)
         places, targets = host.upload(torch.stack([places, targets]), self.me.device)
-        logits = self._logits(result[0].flatten(0, 1).index_select(0, places))
+        logits = self._logits(first_output(result).flatten(0, 1).index_select(0, places))
         if self._sharded_head is None:
             return cross_entropy(logits, targets), places
         return token_losses(logits, targets, IGNORED, self.me), places
@@ -154,7 +166,7 @@ class KnownLanguage(Language):
         return self.model.base_model(**arguments, use_cache=False)
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
-        logits = self.model.lm_head(result[0])
+        logits = self.model.lm_head(first_output(result))
         if self.me._geometry.cp == 1:
             return logits
         return gather_shares(logits, 1, self.me)[:, : microbatch.on_host["input_ids"].size(1)]
@@ -197,13 +209,20 @@ def _first_tokens(batch: Any) -> Tensor:
         if mask.shape != real.shape:  # The caller's own mask says what attends to what.
             return ~real
         real = mask != 0
-    first: Tensor = (batch["position_ids"] == 0) & real & (real.cumsum(1) > 1)
+    positions = batch["position_ids"]
+    starts_again = functional.pad((positions.diff() < 0) & real[:, :-1], (1, 0))
+    first: Tensor = ((positions == 0) | starts_again) & real & (real.cumsum(1) > 1)
     return first
 
 
+def _has_plain_labels(batch: Any) -> bool:
+    return "shift_labels" not in batch and not _first_tokens(batch).any()
+
+
 def _next_tokens(batch: Any) -> Tensor:
-    """Each position's target."""
-    labels = batch.get("labels")
+    """Each position's target. `shift_labels` are those already, and take the place of `labels`, as in transformers."""
+    name = "shift_labels" if "shift_labels" in batch else "labels"
+    labels: Tensor | None = batch.get(name)
     if labels is None:
         labels = batch["input_ids"]
         if (positions := batch.get("position_ids")) is not None and positions.shape == labels.shape:
@@ -212,6 +231,9 @@ def _next_tokens(batch: Any) -> Tensor:
         labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
     if labels.shape != batch["input_ids"].shape:
         raise UsageError(
-            f"labels must have input_ids' shape, {list(batch['input_ids'].shape)}, not {list(labels.shape)}."
+            f"{name} must have input_ids' shape, {list(batch['input_ids'].shape)}, not {list(labels.shape)}."
         )
+    if name == "shift_labels":
+        return labels
+    labels = labels.masked_fill(_first_tokens(batch), IGNORED)  # No document predicts the next one.
     return functional.pad(labels[:, 1:], (0, 1), value=IGNORED)

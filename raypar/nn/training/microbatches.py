@@ -10,12 +10,26 @@ from torch import Tensor
 
 from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
+from raypar.rows.batches import is_ambiguous, is_plainly_fields
+from raypar.rows.columns import Fields
 
 
 class Microbatch(NamedTuple):
     on_device: Any
     on_host: Any = None  # For a language model: the same, for decisions that would else wait for the device.
     is_filler: bool = False  # It counts for nothing, and runs so that this rank's experts serve other replicas.
+
+
+def unambiguous(batch: Any) -> Any:
+    """A DataLoader makes a list of a batch's fields, which would pass for microbatches that have no targets."""
+    if isinstance(batch, Fields) or (isinstance(batch, list) and is_plainly_fields(batch)):
+        return tuple(batch)
+    if isinstance(batch, list) and len(batch) > 1 and is_ambiguous(batch):
+        raise UsageError(
+            f"This list of {len(batch)} tensors could be a batch's fields, or microbatches. Pass tuple(batch) for fields, "
+            "as a DataLoader's batch needs, or raypar.Rows(batch) for microbatches."
+        )
+    return batch
 
 
 def cut(batch: Any, count: int) -> list[Any]:
@@ -36,6 +50,7 @@ def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def rows_of(batch: Any) -> int:
     values = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else [batch]
     if not all(isinstance(each, Tensor) and each.ndim for each in values) or len({len(each) for each in values}) != 1:
-        found = [list(each.shape) if isinstance(each, Tensor) else type(each).__name__ for each in values]
+        forms = [list(each.shape) if isinstance(each, Tensor) else type(each).__name__ for each in values]
+        found = dict(zip(batch, forms, strict=True)) if isinstance(batch, Mapping) else forms
         raise UsageError(f"A batch is a tensor, or a tuple or dict of tensors with equal numbers of rows, not {found}.")
     return len(next(iter(values)))

@@ -18,10 +18,17 @@ from raypar.rank.context import Rank
 
 Loss = Callable[[Any, Any], tuple[Tensor, int | Tensor]]
 IGNORED = -100
+# transformers would use these, but they describe a whole batch, and so cannot be cut into microbatches.
+_REFUSED = (
+    *("num_items_in_batch", "ignore_index", "logits_to_keep", "cache_position", "is_causal"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
 
 
 class Plain:
     """A module of the user's. A microbatch is its input, or a tuple of the input and the targets."""
+
+    uses_default_loss = False
 
     def __init__(self, model: Any, me: Rank) -> None:
         self.model = model
@@ -70,7 +77,9 @@ class Transformer(Plain):
     def __init__(self, model: Any, me: Rank) -> None:
         super().__init__(model, me)
         # The batch's other keys are for the loss. `seq_idx` numbers packed documents for state-space layers.
-        self._taken = {*inspect.signature(model.forward).parameters, "position_ids", "seq_idx"} - {"labels"}
+        taken = (inspect.signature(each.forward).parameters for each in (model, model.base_model))
+        self._taken = {"position_ids", "seq_idx"}.union(*taken) - {"labels", "shift_labels"}
+        self._checked: set[frozenset[str]] = set()  # The sets of keys on which its own loss has been the default one.
 
     def place_all(self, batches: list[Any]) -> list[Microbatch]:
         """transformers cannot run on no rows. Replicas that hold each other's experts must run equally often."""
@@ -84,10 +93,39 @@ class Transformer(Plain):
         return placed
 
     def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
-        return self.model(**self._arguments(microbatch.on_device))
+        return self.model(**self._arguments(microbatch.on_device) | self._labels_to_check(microbatch))
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
-        return result[0]
+        return first_output(result)
+
+    def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
+        if "shift_labels" in microbatch.on_device:
+            raise UsageError(
+                f"shift_labels is for causal language models, not a {type(self.model).__name__}. Pass loss=."
+            )
+        return self._compared(super().loss(result, microbatch), result, microbatch)
+
+    def _labels_to_check(self, microbatch: Microbatch) -> dict[str, Tensor]:
+        """With these the model works out its own loss, until that has been compared with the default one."""
+        batch = microbatch.on_device
+        is_due = self.uses_default_loss and "labels" in batch and frozenset(batch) not in self._checked
+        return {"labels": batch["labels"].long()} if is_due and not batch["labels"].is_floating_point() else {}
+
+    def _compared(
+        self, loss: tuple[Tensor, int | Tensor], result: Any, microbatch: Microbatch
+    ) -> tuple[Tensor, int | Tensor]:
+        theirs = result.get("loss") if isinstance(result, Mapping) else None
+        if theirs is not None and (keys := frozenset(microbatch.on_device)) not in self._checked and loss[1]:
+            ours = loss[0].detach() / loss[1]
+            tolerance = 1e-4 if first_output(result).itemsize > 2 and theirs.itemsize > 2 else 2e-2
+            if (theirs.detach() - ours).abs() > tolerance * ours.abs() + 1e-6:
+                raise UsageError(
+                    f"On a batch with {', '.join(sorted(keys))}, a {type(self.model).__name__}'s own loss is "
+                    f"{theirs.item():.4f}, but the default cross-entropy is {ours.item():.4f}. Pass loss=, a function of "
+                    "(output, microbatch) that returns (sum, count)."
+                )
+            self._checked.add(keys)
+        return loss
 
     def _targets(self, batch: Any) -> Tensor | None:
         return batch.get("labels")  # type: ignore[no-any-return]
@@ -95,6 +133,11 @@ class Transformer(Plain):
     def _arguments(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise UsageError("This model's batch is a dict with input_ids, and perhaps attention_mask and labels.")
+        if refused := [name for name in _REFUSED if name in batch]:
+            raise UsageError(
+                f"A batch cannot have {refused[0]}. Leave it out: raypar counts the tokens itself, reads packed documents "
+                "from position_ids, and ignores labels of -100."
+            )
         return {name: value for name, value in batch.items() if name in self._taken}
 
 
@@ -107,6 +150,11 @@ class EncoderDecoder(Transformer):
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
         return result.logits
+
+
+def first_output(result: Any) -> Any:
+    """transformers puts its loss before the logits."""
+    return result[int(isinstance(result, Mapping) and "loss" in result)]
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

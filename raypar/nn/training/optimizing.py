@@ -20,9 +20,12 @@ from raypar.nn.core.host import device_group
 from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
 from raypar.nn.training.buckets import all_gather_slices
 from raypar.nn.training.masters import MasterWeights
+from raypar.rank import torn
+from raypar.rank.part import without_parts
 from raypar.rank.updates import update_together
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
+_STEP = "a step of nn.optimizer"
 SHARE = "raypar_share"  # The key of a `state_dict()` that says whose it is.
 
 
@@ -84,6 +87,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         self._master_weights = MasterWeights()
         self._masters: dict[Tensor, Tensor] = {}  # By parameter.
         self._has_seen_reduced_gradients = False
+        self._is_torn = False
         trained = [each for each in model.parameters() if each.requires_grad]
         # A stage may have nothing to train.
         super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
@@ -98,6 +102,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         if is_sliced:
             guards.protect_state(self, "dp")
         self.inner = cls(groups, **options)
+        vars(self)["_raypar_counts_itself"] = vars(self.inner)["_raypar_counts_itself"] = True
         self.defaults = self.inner.defaults
         self._publish()
 
@@ -125,7 +130,7 @@ class SharedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank of the same layout loads. `nn.save` stores the whole."""
-        return {**super().state_dict(), SHARE: self._whose()}
+        return {**without_parts(super().state_dict()), SHARE: self._whose()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (whose := state_dict.get(SHARE, "an ordinary optimizer")) != self._whose():
@@ -203,19 +208,25 @@ class SharedOptimizer(torch.optim.Optimizer):
         slicings = self._slicings.values()
         weights = self._own_weights()
         grads = [None if grad is None else slicing.of(grad) for grad, slicing in zip(grads, slicings, strict=True)]
-        try:
-            self._master_weights.prepare(weights, grads)
-            self.inner.step()
-        finally:
-            self._master_weights.clear_gradients()
-        self._publish()
-        self._master_weights.copy_into(weights, grads)
+        self._is_torn = True  # Until this rank's slices have had the whole step.
+        with torn.updating(self._masters, _STEP):
+            try:
+                self._master_weights.prepare(weights, grads)
+                self.inner.step()
+            finally:
+                self._master_weights.clear_gradients()
+            self._publish()
+            self._master_weights.copy_into(weights, grads)
+        self._is_torn = False
 
     @torch.no_grad()
     def _send_slices(self) -> None:
         for group in self._groups():
             shared = {parameter: each.dim for parameter, each in self._slicings.items() if each.group is group}
             all_gather_slices(shared, group)
+        if self._is_torn:  # The others' slices have just been written, which would count as a repair.
+            torn.mark(self._masters, f"{_STEP} was cut short")
+            self._is_torn = False
 
     def _publish(self) -> None:
         """Show the inner optimizer's settings and state as this one's."""

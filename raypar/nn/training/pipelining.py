@@ -15,19 +15,20 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.nn.core import ops, parts
 from raypar.nn.core.host import device_group
-from raypar.nn.core.inputs import Counter
 from raypar.nn.core.inventory import inventory, make_equal, rank_of
 from raypar.nn.core.randomness import same_draws_again
 from raypar.nn.core.replicas import check_replicas
+from raypar.nn.core.tp_rng import share_generators
 from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
 from raypar.nn.training.balancing import Balance, is_balanced
 from raypar.nn.training.buckets import Overlap
 from raypar.nn.training.gradients import reduce_gradients
 from raypar.nn.training.language import Language, objective_for
-from raypar.nn.training.microbatches import Microbatch, cut
+from raypar.nn.training.microbatches import Microbatch, cut, unambiguous
 from raypar.nn.training.objectives import Loss
 from raypar.nn.training.passes import Passes
+from raypar.rank.context import Rank
 
 STEPS_PER_CHECK = 256
 
@@ -67,7 +68,7 @@ class Pipeline:
         self._me = self._stages.me
         self._objective = objective_for(model, self._me)
         self._output = Language.required(self._objective).logprobs if logprobs else self._objective.output
-        self._steps = Counter(self._me)
+        self._steps = _Counter(self._me)
         self._count = microbatches or self._me._geometry.pp
 
     def step(self, batch: Any) -> float:
@@ -75,7 +76,9 @@ class Pipeline:
 
         Under `torch.no_grad()` it only returns that loss. If it fails, `.grad` is left as it was.
         """
-        microbatches = self._objective.place_all(cut(batch, self._count))
+        microbatches = self._objective.place_all(cut(unambiguous(batch), self._count))
+        self._objective.uses_default_loss = self._loss is None
+        share_generators(self._me)
         balance = Balance(self._objective.model, self._me) if is_balanced(self._objective.model) else None
         auxiliary: Tensor | int = 0
         if balance or not torch.is_grad_enabled():
@@ -100,6 +103,7 @@ class Pipeline:
         For a list of microbatches, it is a list.
         """
         outputs: list[Any] = []
+        self._objective.uses_default_loss = False
         microbatches = self._objective.place_all(cut(batch, self._count))
         passes = Passes(self._stages, self._objective, microbatches, lambda *it: outputs.append(self._output(*it)))
         passes.run(passes.plan)
@@ -160,3 +164,20 @@ class Pipeline:
         passes.finish()
         ops.all_reduce(totals, self._me.group("pp"))
         return totals
+
+
+class _Counter:
+    """Counts calls alike on all ranks. It starts again after a failed call, which may have left their counts apart."""
+
+    def __init__(self, me: Rank) -> None:
+        self._me = me
+        self._calls = 0
+        self._epoch: int | None = None
+
+    def next(self) -> int:
+        fabric = self._me._process.groups.fabric
+        if fabric is not None and fabric.epoch.number != self._epoch:
+            self._epoch = fabric.epoch.number
+            self._calls = 0
+        self._calls += 1
+        return self._calls

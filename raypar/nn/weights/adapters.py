@@ -4,68 +4,95 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
 from raypar.nn.core import ops, parts
-from raypar.nn.core.inventory import Held, inventory, rank_of
+from raypar.nn.core.host import host_group
+from raypar.nn.core.inventory import Held, inventory, rank_of, slots_by_tensor
+from raypar.nn.models.conversion import kept_name
 from raypar.nn.models.tensor_files import TensorFiles
+from raypar.rank import torn
 
 WEIGHTS = "adapter_model.safetensors"
+_EMBEDDING = re.compile(r"\.(embed_tokens|lm_head)\.base_layer\.")
 
 
-def own(model: Any) -> dict[str, Held]:
-    """This rank's part of the active adapter."""
+def own(model: Any, with_embeddings: bool = True) -> dict[str, Held]:
+    """This rank's part of the active adapter. As PEFT does, it adds the weights of embeddings that have an adapter."""
     import peft
 
-    held = {id(each.tensor): each for each in inventory(model).values()}
+    held = _by_key(model)
+    is_cut = bool(parts.axes_of(model))
     state = model.state_dict(keep_vars=True)
-    named = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=False)
-    return {key: held[id(tensor)] for key, tensor in named.items()}
+    how = "auto" if with_embeddings and not is_cut else False
+    named = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=how)
+    by_tensor = {id(each.tensor): each for each in held.values()}
+    found = {key: by_tensor[id(tensor)] for key, tensor in named.items()}
+    if with_embeddings and is_cut:  # PEFT knows neither sharded layers, nor those of other stages.
+        found |= {key: each for key, each in held.items() if _EMBEDDING.search(key)}
+    return found
 
 
 @torch.no_grad()
 def merged(model: Any) -> dict[str, Held]:
     """This rank's part of the base model, with the adapter added to copies of its weights."""
     base = model.get_base_model()
-    name = model.active_adapter
     config = model.active_peft_config
-    if config.peft_type != "LORA" or config.use_dora or config.lora_bias or config.target_parameters:
+    if config.peft_type != "LORA" or config.use_dora or config.lora_bias:
         raise UsageError("merge=True takes only plain LoRA. Export the adapter, and merge it with PEFT in one process.")
     found = {}
     for key, held in inventory(base).items():
         if ".lora_" in key or ".original_module." in key:
             continue
-        path, is_adapted, leaf = key.rpartition(".base_layer.")
-        layer = base.get_submodule(path)
-        if is_adapted and leaf == "weight" and name in layer.r and name not in layer.merged_adapters:
-            if len(held.names) > 1:
-                raise UsageError(
-                    f"{path} is tied to another layer, which merging would change too. Export the adapter."
-                )
-            held = held._replace(tensor=(held.tensor + layer.get_delta_weight(name)).to(held.tensor.dtype))
-        elif any(".base_layer." in each for each in held.names[1:]):
-            raise UsageError(f"{key} is tied to a layer with an adapter, so they cannot be merged. Export the adapter.")
-        found[re.sub(rf"\.(base_layer|modules_to_save\.{re.escape(name)})\.", ".", key)] = held
+        if len(held.names) > 1 and any(".base_layer." in name for name in held.names):
+            raise UsageError(f"{key} is a tied weight with an adapter, so they cannot be merged. Export the adapter.")
+        for delta in _deltas(base, key):
+            held = held._replace(tensor=nn.Parameter((held.tensor + delta).to(held.tensor.dtype), False))
+        key = kept_name(base, held.names).replace(".base_layer", "")
+        found[key.replace(f".modules_to_save.{model.active_adapter}.", ".")] = held
     return found
 
 
-def describe(folder: Path, model: Any, keys: Iterable[str]) -> None:
+def config_of(model: Any) -> Any:
+    """The active adapter's, to be saved. Call it on every rank."""
     config = copy.deepcopy(model.active_peft_config)
     config.inference_mode = True
-    if "pp" in parts.axes_of(model):  # PEFT has worked out its targets from this stage's layers alone.
-        adapted = (key.removeprefix("base_model.model.") for key in keys if ".lora_" in key)
-        config.target_modules = {key.partition(".lora_")[0] for key in adapted}
-    config.save_pretrained(str(folder))
+    if "pp" not in parts.axes_of(model):
+        return config
+    # PEFT may have worked its targets out from this stage's layers alone.
+    layers = model.get_base_model().named_modules()
+    adapted = [
+        path
+        for path, each in layers
+        if model.active_adapter in getattr(each, "r", ()) and not hasattr(each, "parameter_name")
+    ]
+    fields = (
+        config.target_modules,
+        adapted,
+        list(config.target_parameters or ()),
+        config.rank_pattern,
+        config.alpha_pattern,
+    )
+    targets, paths, parameters, ranks, alphas = zip(
+        *ops.all_objects(fields, host_group(rank_of(model), "pp")), strict=True
+    )
+    if any(each != config.target_modules for each in targets):
+        config.target_modules = set().union(*paths)
+    config.target_parameters = sorted(set().union(*parameters)) or None
+    config.rank_pattern, config.alpha_pattern = dict(ChainMap(*ranks)), dict(ChainMap(*alphas))
+    return config
 
 
 def load(folder: Path, model: Any) -> None:
     files = TensorFiles([str(folder / WEIGHTS)])
-    held = own(model)
+    held = own(model, with_embeddings=False) | {key: each for key, each in _by_key(model).items() if key in files.homes}
     shapes = {key: each.shape for key, each in held.items()}
     wanted = {key: shape for each in ops.all_objects(shapes, rank_of(model).group()) for key, shape in each.items()}
     stored = {key: files.shape(key) for key in files.homes}
@@ -74,5 +101,22 @@ def load(folder: Path, model: Any) -> None:
             f"The adapter in {folder} does not fit this model's, at {wrong[0]}. Nothing has been changed. "
             "Make the model with peft.get_peft_model(model, peft.LoraConfig.from_pretrained(folder))."
         )
-    for key, each in held.items():
-        files.read(key, each)
+    with torn.updating([each.tensor for each in held.values()], "nn.load"):
+        for key, each in held.items():
+            files.read(key, each)
+
+
+def _by_key(model: Any) -> dict[str, Held]:
+    """By this stage's keys in a `state_dict()`, so a tied weight may have several."""
+    held = {each.tensor: each for each in inventory(model).values()}
+    return {path: held[tensor] for tensor, places in slots_by_tensor(model).items() for path, _, _ in places}
+
+
+def _deltas(model: nn.Module, key: str) -> Iterator[Tensor]:
+    """What the adapters around a tensor add to it. Those of experts are one inside another."""
+    path, _, leaf = key.rpartition(".")
+    while path.endswith(".base_layer"):
+        layer: Any = model.get_submodule(path := path.removesuffix(".base_layer"))
+        if leaf in (getattr(layer, "parameter_name", "weight"), "in_proj_weight"):
+            names = (name for name in layer.active_adapters if name in layer.r and name not in layer.merged_adapters)
+            yield from map(layer.get_delta_weight, names)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,12 +14,18 @@ import torch
 from torch import nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core import ops, replicas
+from raypar.layout.model import Layout
+from raypar.nn.core import generators, ops, plain, replicas
+from raypar.nn.core.digests import digest_of
 from raypar.nn.core.inventory import rank_of
-from raypar.nn.weights import exporting, generators, manifest, plain
+from raypar.nn.weights import exporting, manifest
+from raypar.nn.weights.extra import owner_for, owners_of
+from raypar.nn.weights.finite import require_finite
 from raypar.nn.weights.manifest import REST, own_file
 from raypar.nn.weights.saving import Saving, finish_earlier
 from raypar.nn.weights.state import MODEL, State, require_fit
+from raypar.paths import local_path
+from raypar.rank import torn
 from raypar.rank.context import Rank
 
 
@@ -27,6 +35,7 @@ class _Told(NamedTuple):
     problem: str
     save: str  # Rank 0's is the name of the new save.
     generators: Mapping[str, int] = {}  # The checksums of their states.
+    extra: int | None = None  # Its digest, unless it is None.
 
 
 def save(
@@ -40,59 +49,74 @@ def save(
 ) -> Saving | None:
     """Write a checkpoint into the folder `path`, which all nodes must share. Call it on every rank.
 
-    A checkpoint that is there stays whole until the new one is, and is then removed. `extra` is rank 0's plain data,
-    such as the step and a scheduler's `state_dict()`, which `load` returns. Weights that differ between replicas are an
-    error, unless `first_replica` says to store the first one's.
+    A checkpoint that is there stays whole until the new one is, and is then removed; weights that are not finite never
+    replace it. `extra` is plain data, such as the step and a scheduler's `state_dict()`, which `load` returns. Weights
+    that differ between replicas are an error, unless `first_replica` says to store the first one's.
 
     With `wait=False` it returns once the tensors are copied, and a thread writes them. Calling `result()` on what it
-    returns, on every rank, waits for that and raises what failed. So does the next `save` or `load`.
+    returns, on every rank, waits for that and raises what failed. So do the next `save` or `load`, and closing
+    the world.
     """
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
     me = rank_of(model)
-    folder = Path(path)
+    folder = local_path(path)
     finish_earlier(me)
     random_states = generators.states(me)
     prepared, settings, extra_states = _prepare(folder, state, me, extra, random_states)
     told: list[_Told] = ops.all_objects(prepared, me.group())
     if problems := [f"{each.problem} (Found on rank {rank}.)" for rank, each in enumerate(told) if each.problem]:
         raise UsageError(f"Nothing was saved. {problems[0]}")
+    require_finite(state.held, f"the checkpoint in {folder}" if (folder / manifest.NAME).exists() else None, me)
+    owners = owners_of([each.extra for each in told])
     agreed = replicas.agree(state.held, me, first_replica)
     own = {
         "generators": random_states,
         "extra_states": extra_states,
         "buffers": state.buffers(agreed.differing_buffers),
+        "extra": extra if me.rank in owners and me.rank else None,
     }
     rest = {  # What holds under any layout.
         "optimizer": ops.merged(settings, me.group()),
         "extra": extra,
+        "extra_owners": owners,
         "extra_states": ops.merged(extra_states, me.group()),
         "generators": _common(random_states, told),
     }
     small = {own_file(me.rank): own} | ({REST: rest} if me.rank == 0 else {})
     listed = manifest.Manifest(layout=str(me._geometry), save=told[0].save, files={})
-    (folder / listed.save).mkdir(parents=True, exist_ok=True)
-    writing = storage.Writing(folder / listed.save, agreed.held, me.group())
-    saving = Saving(folder, listed, writing, {file: plain.dumps(value) for file, value in small.items()}, me)
-    if wait:
-        saving._run()
-        return None
-    saving._start()
-    return saving
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(manifest.writing(folder / listed.save))
+        writing = storage.Writing(folder / listed.save, agreed.held, me.group())
+        saving = Saving(folder, listed, writing, {file: plain.dumps(value) for file, value in small.items()}, me)
+        if wait:
+            saving._run()
+            return None
+        saving._start(lock)
+        return saving
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    extra_from: int | None = None,
+) -> Any:
     """Read a checkpoint that was saved under any layout, and return its `extra`. Call it on every rank.
 
     It also restores the random generators, and reads the weights that `export` wrote. One that is damaged, partial or
     of another model is a `CheckpointError`, before anything is changed.
+
+    Where `extra` differed between ranks, each gets its own, so the axes along which it differed must keep their sizes.
+    With `extra_from`, all get that rank's.
     """
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
     me = rank_of(model)
-    folder = Path(path)
+    folder = local_path(path)
     finish_earlier(me)
     if not (folder / manifest.NAME).exists() and exporting.is_export(folder):
         return exporting.load(folder, model, state)
@@ -101,8 +125,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     has_own = listed.version > 1 and listed.layout == str(me._geometry)
     _require_whole(folder, listed, [REST, storage.METADATA, *([own_file(me.rank)] if has_own else ())], me)
     reader = storage.Reader(save)
-    rest = plain.load(save / REST)
-    own = plain.load(save / own_file(me.rank)) if has_own else {}
+    rest = _read(save / REST)
+    own = _read(save / own_file(me.rank)) if has_own else {}
+    owners = rest.get("extra_owners")
+    owner = owners and owner_for(me, owners, Layout.parse(listed.layout), extra_from)
+    extra = _read(save / own_file(owner))["extra"] if owner else rest["extra"]
     extra_states = {**rest.get("extra_states", {}), **own.get("extra_states", {})}
     why = state.mismatch(reader.forms, rest["optimizer"])
     if listed.version > 1:  # Format 1 has no extra states.
@@ -110,14 +137,22 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     stored = [*reader.forms, *(MODEL + name for name in rest.get("extra_states", ()))]
     require_fit(f"The checkpoint {folder}", stored, ops.all_objects((why, state.keys()), me.group()))
     state.expect(reader.forms)
-    reader.fill(state.held)
-    with state.across_types(reader.forms) as wanted:
-        reader.fill(wanted)
-    state.adopt(rest["optimizer"])
+    with torn.updating(model.parameters(), "nn.load"):
+        reader.fill(state.held)
+        with state.across_types(reader.forms) as wanted:
+            reader.fill(wanted)
+        state.adopt(rest["optimizer"])
     state.set_buffers(own.get("buffers", {}))
     state.set_extra_states(extra_states)
     generators.restore(me, own.get("generators") or rest.get("generators", {}))
-    return rest["extra"]
+    return extra
+
+
+def _read(file: Path) -> Any:
+    try:
+        return plain.load(file)
+    except pickle.UnpicklingError:
+        raise CheckpointError(f"{file} holds more than plain data, which might run code. It was not loaded.") from None
 
 
 def _prepare(
@@ -130,13 +165,13 @@ def _prepare(
         extra_states = state.extra_states()
         plain.require_storable("The optimizer", settings)
         plain.require_storable("The model's state_dict()", extra_states)
+        plain.require_storable("extra", extra)
         if me.rank == 0:
-            plain.require_storable("extra", extra)
             manifest.make_room(folder)
     except UsageError as error:
         return _Told(str(error), ""), {}, {}
     sums = {name: zlib.crc32(plain.dumps(each)) for name, each in random_states.items()}
-    return _Told("", manifest.new_save(), sums), settings, extra_states
+    return _Told("", manifest.new_save(), sums, None if extra is None else digest_of(extra)), settings, extra_states
 
 
 def _common(random_states: Mapping[str, Any], told: Sequence[_Told]) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import copy
 import json
 import os
-import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,19 +13,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from raypar.errors import CheckpointError, UsageError
+from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.extras import require_extra
 from raypar.nn.core import ops
 from raypar.nn.core.inventory import Held, rank_of, unwrapped
 from raypar.nn.core.replicas import agree
+from raypar.nn.models.conversion import ConvertedFiles, as_published, converted_together, kept_name
 from raypar.nn.models.families import is_transformers
 from raypar.nn.models.lora import is_peft, without_peft
+from raypar.nn.models.pretrained import skeleton_like
 from raypar.nn.models.tensor_files import INDEX, WEIGHTS, TensorFiles
-from raypar.nn.weights import adapters
+from raypar.nn.weights import adapters, publishing
+from raypar.nn.weights.finite import require_finite
 from raypar.nn.weights.state import MODEL, Form, State, require_fit
 from raypar.nn.weights.transfer import Offer
-
-_OURS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+from raypar.paths import local_path
+from raypar.rank import torn
 
 
 def export(
@@ -38,39 +39,47 @@ def export(
     Rank 0 writes, and holds one file's tensors at a time. Save the tokenizer there yourself. A module of your own is
     written as its `state_dict()`, with a tied weight under each of its names. Of a PEFT model it writes the
     adapter, as PEFT would; or with `merge` the whole model, with the adapter added in.
+
+    An export that is there is replaced whole or not at all, and never by weights that are not finite.
     """
     require_extra("models", "safetensors")
     from safetensors.torch import save_file
 
     me = rank_of(model)
-    folder = Path(path)
+    folder = local_path(path)
     model = unwrapped(model)
     is_adapter = is_peft(model) and not merge
     if merge and not is_peft(model):
         raise UsageError(f"merge=True is for a model from peft.get_peft_model, not a {type(model).__name__}.")
     if getattr(model, "_hf_peft_config_loaded", False):
         raise UsageError("export needs adapters from peft.get_peft_model, not from add_adapter. nn.save takes either.")
+    base = without_peft(model)
+    is_published = is_transformers(base) and not is_adapter
     entries = adapters.own(model) if is_adapter else adapters.merged(model) if merge else _entries(model)
+    require_finite(entries, f"the export in {folder}" if is_export(folder) else None, me)
     offer = Offer(agree(entries, me).held, me.group())
-    files = {adapters.WEIGHTS: offer.forms} if is_adapter else _files(offer.forms, max_file_bytes)
+    ignored = set((is_published and base._keys_to_ignore_on_save) or ())
+    forms = {key: form for key, form in offer.forms.items() if key not in ignored}
+    files = (
+        {adapters.WEIGHTS: forms}
+        if is_adapter
+        else _files(forms, max_file_bytes, converted_together(base, forms) if is_published else {})
+    )
+    config: Any = adapters.config_of(model) if is_adapter else None
     if me.rank == 0:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as draft:
-            for file, forms in files.items():
-                tensors = {key: torch.empty(form.shape, dtype=form.dtype, device="cpu") for key, form in forms.items()}
+        with publishing.drafting(folder) as draft:
+            homes: dict[str, str] = {}
+            for file, own in files.items():
+                tensors = {key: torch.empty(form.shape, dtype=form.dtype, device="cpu") for key, form in own.items()}
                 offer.deliver({key: Held(each) for key, each in tensors.items()})
-                save_file(tensors, Path(draft, file), {"format": "pt"})
+                tensors = as_published(base, tensors) if is_published else tensors
+                save_file(tensors, draft / file, {"format": "pt"})
+                homes |= dict.fromkeys(tensors, file)
                 del tensors
             if is_adapter:
-                adapters.describe(Path(draft), model, offer.forms)
+                config.save_pretrained(str(draft))
             else:
-                _describe(Path(draft), without_peft(model), files, offer.forms)
-            earlier = {each.name for each in folder.iterdir() if _OURS.fullmatch(each.name) and not is_adapter}
-            stale = earlier - set(os.listdir(draft))
-            for each in sorted(os.listdir(draft)):
-                os.replace(Path(draft, each), folder / each)
-            for each in stale:
-                (folder / each).unlink()
+                _describe(draft, base, homes, forms)
     else:
         for _ in files:
             offer.deliver({})
@@ -88,14 +97,23 @@ def load(folder: Path, model: nn.Module, state: State) -> None:
         raise CheckpointError(f"{folder} has exported weights, and no optimizer state. Leave the optimizer out.")
     if is_peft(state.module) and (folder / adapters.WEIGHTS).is_file():
         return adapters.load(folder, state.module)
-    files = TensorFiles(str(each) for each in sorted(folder.glob("*.safetensors")) if _OURS.fullmatch(each.name))
+    try:
+        files = TensorFiles(map(str, publishing.weight_files(folder)))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{folder / INDEX} is damaged: {describe_exception(error)}. Export it again.") from None
+    if is_transformers(state.module):
+        files = ConvertedFiles(files, skeleton_like(state.module))
     held = {name: each for each in state.held.values() for name in each.names if name in files.homes}
     forms = {MODEL + name: Form(files.shape(name), torch.float32) for name in files.homes}  # Any type is converted.
-    why = state.mismatch(forms, {}) or state.extra_mismatch(files.homes)
+    stored_as = {MODEL + each.names[0]: name for name, each in reversed(held.items())}  # A tied one has several names.
+    why = state.mismatch(
+        forms | {key: forms[MODEL + name] for key, name in stored_as.items()}, {}
+    ) or state.extra_mismatch(files.homes)
     keys = [*state.keys(), *(MODEL + name for name in held)]
     require_fit(f"The export in {folder}", forms, ops.all_objects((why, keys), rank_of(model).group()))
-    for key, each in state.held.items():
-        files.read(key.removeprefix(MODEL), each)
+    with torn.updating(model.parameters(), "nn.load"):
+        for key, each in state.held.items():
+            files.read(stored_as.get(key, key.removeprefix(MODEL)), each)
     state.set_extra_states({key: files.whole(key) for key in files.homes if key.endswith("_extra_state")})
 
 
@@ -103,8 +121,11 @@ def _entries(model: nn.Module) -> dict[str, Held]:
     """transformers ties weights again as it loads them. `load_state_dict` wants every name."""
     state = State(model)
     state.require_complete()
-    count = 1 if is_transformers(state.module) else None
-    entries = {name: each for each in state.held.values() for name in each.names[:count]}
+    entries = {
+        name: each
+        for each in state.held.values()
+        for name in ([kept_name(state.module, each.names)] if is_transformers(state.module) else each.names)
+    }
     for key, value in state.extra_states().items():
         if not isinstance(value, torch.Tensor):
             raise UsageError(
@@ -115,29 +136,37 @@ def _entries(model: nn.Module) -> dict[str, Held]:
     return entries
 
 
-def _files(forms: Mapping[str, Form], most: int) -> dict[str, dict[str, Form]]:
+def _files(forms: Mapping[str, Form], most: int, groups: Mapping[str, str]) -> dict[str, dict[str, Form]]:
+    """Keys that have one value in `groups` go into one file."""
+    together: dict[str, dict[str, Form]] = {}
+    for key, form in forms.items():
+        together.setdefault(groups.get(key, key), {})[key] = form
     parts: list[dict[str, Form]] = [{}]
     size = 0
-    for key, form in forms.items():
-        if parts[-1] and size + _bytes(form) > most:
-            parts = [*parts, {}]
+    for group in together.values():
+        needed = sum(map(_bytes, group.values()))
+        if parts[-1] and size + needed > most:
+            parts.append({})
             size = 0
-        parts[-1][key] = form
-        size = size + _bytes(form)
+        parts[-1] |= group
+        size += needed
     if len(parts) == 1:
         return {WEIGHTS: parts[0]}
     return {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
 
 
-def _describe(folder: Path, model: Any, files: Mapping[str, Mapping[str, Form]], forms: Mapping[str, Form]) -> None:
-    if len(files) > 1:
-        homes = {key: file for file, keys in files.items() for key in keys}
+def _describe(folder: Path, model: Any, homes: Mapping[str, str], forms: Mapping[str, Form]) -> None:
+    if len(set(homes.values())) > 1:
         index = {"metadata": {"total_size": sum(map(_bytes, forms.values()))}, "weight_map": homes}
         (folder / INDEX).write_text(json.dumps(index, indent=1))
     if is_transformers(model):
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         config.dtype = next(form.dtype for form in forms.values() if form.dtype.is_floating_point)
+        if model.is_remote_code():
+            from transformers.dynamic_module_utils import custom_object_save
+
+            custom_object_save(model, folder, config=config)
         config.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)

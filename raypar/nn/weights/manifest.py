@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import re
 import uuid
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
 from raypar.errors import CheckpointError, UsageError
+from raypar.nn.weights.folders import locked, sync, write_durably
 
 FORMAT = "raypar checkpoint"
 VERSION = 2
 NAME = "checkpoint.json"
 REST = "rest.pt"
+_LOCK = "lock"
 MOST_BYTES = 64 << 20
 _SAVE = r"^save-[0-9a-f]{32}$"
 # The files of a save's folder.
-_WRITTEN = r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|rest\.pt|rank_\d+\.(pt|done|tmp)|committing|checkpoint\.json"
+_WRITTEN = r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|rest\.pt|rank_\d+\.(pt|done|tmp)|committing|lock|checkpoint\.json"
 REMEDY = "Restore it from a copy, or use an earlier checkpoint."
 
 
@@ -51,16 +55,31 @@ def make_room(folder: Path) -> None:
     """Before a save: remove what failed ones have left, which may be filling the disk."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file, but a checkpoint is a folder. Choose another path.")
-    if not (folder / NAME).exists():
-        _remove_saves(folder, keep=None)
-        return
+    _remove_saves(folder)
     try:
-        _remove_saves(folder, keep=read(folder).save)
+        if (folder / NAME).exists():
+            read(folder)
     except CheckpointError:
         if not _is_ours(folder):  # Else it is damaged, and its saves stay until the new one is whole.
             raise UsageError(
                 f"{folder / NAME} is not raypar's, and would be overwritten. Choose another folder."
             ) from None
+
+
+@contextlib.contextmanager
+def writing(save: Path) -> Iterator[None]:
+    """Make a save's folder. While any rank is in this block, no other save to the same checkpoint removes it."""
+    with contextlib.ExitStack() as stack:
+        for is_last in (False, False, True):  # Another save may remove it between these steps, while it is empty.
+            try:
+                save.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(save / _LOCK, fcntl.LOCK_SH))
+                (save / _LOCK).stat()
+                break
+            except FileNotFoundError:
+                if is_last:
+                    raise
+        yield
 
 
 def stamp(file: Path) -> Stamp:
@@ -86,10 +105,10 @@ def commit(folder: Path, manifest: Manifest) -> None:
         )
     draft = folder / manifest.save / NAME
     write_durably(draft, manifest.model_dump_json(indent=1).encode())
-    _sync(draft.parent)
+    sync(draft.parent)
     os.replace(draft, folder / NAME)
-    _sync(folder)
-    _remove_saves(folder, keep=manifest.save)
+    sync(folder)
+    _remove_saves(folder)
 
 
 def read(folder: Path) -> Manifest:
@@ -125,13 +144,6 @@ def read(folder: Path) -> Manifest:
         raise CheckpointError(f"{file} is damaged: {error}. {REMEDY}") from None
 
 
-def write_durably(file: Path, data: bytes) -> None:
-    with open(file, "wb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
 def _is_ours(folder: Path) -> bool:
     """Whether its `checkpoint.json`, which cannot be read as one, was written by `save`."""
     if not (folder / NAME).is_file():
@@ -141,20 +153,18 @@ def _is_ours(folder: Path) -> bool:
     return FORMAT.encode() in start or (not start.strip(b"\0 \n{") and any(folder.glob("save-*")))
 
 
-def _remove_saves(folder: Path, keep: str | None) -> None:
-    """A file that somebody else has put in one of them stays."""
+def _remove_saves(folder: Path) -> None:
+    """All but the one that is committed, and those still being written. A file that somebody else has put in one stays."""
     for save in folder.glob("save-*"):
-        if re.match(_SAVE, save.name) and save.name != keep and not save.is_symlink():
-            with contextlib.suppress(OSError):
+        if not re.match(_SAVE, save.name) or save.is_symlink():
+            continue
+        with (
+            contextlib.suppress(OSError, CheckpointError),
+            locked(save / _LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free,
+        ):
+            # It is read only now, since this save may have been committed just before its writers let go.
+            if is_free and not ((folder / NAME).exists() and read(folder).save == save.name):
                 for file in save.iterdir():
                     if re.fullmatch(_WRITTEN, file.name):
                         file.unlink()
                 save.rmdir()
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -6,32 +6,33 @@ finds them all there commits the save.
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
-import pickle
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch.distributed as dist
 
 from raypar.errors import CheckpointError, describe_exception
-from raypar.nn.core import ops
+from raypar.nn.core import ops, plain
 from raypar.nn.weights import manifest
+from raypar.nn.weights.folders import write_durably
+from raypar.rank import background
 from raypar.rank.context import Rank
 from raypar.rank.settling import settle
-from raypar.rank.state import on_leaving
 
 if TYPE_CHECKING:
     from raypar.nn.weights.storage import Writing, Written
 
-_unfinished: list[Saving] = []  # At most one.
-on_leaving(_unfinished.clear)
+log = logging.getLogger(__name__)
 
 
 class _Receipt(NamedTuple):
     written: Written
-    stamps: dict[str, manifest.Stamp]
+    stamps: dict[str, tuple[int, int]]  # By file: its size and its CRC-32.
 
 
 class Saving:
@@ -55,7 +56,7 @@ class Saving:
 
     def result(self) -> None:
         """Wait until the checkpoint is whole, or raise `CheckpointError`. Call it on every rank."""
-        if self in _unfinished:
+        if self in background.saves:
             finish_earlier(self._me)
         elif self._problem:
             raise CheckpointError(self._problem)
@@ -69,27 +70,33 @@ class Saving:
             self._commit(receipts)
         dist.barrier(self._me.group())
 
-    def _start(self) -> None:
+    def _start(self, lock: contextlib.ExitStack) -> None:
+        """The thread takes the `lock` over."""
         self._writing.copy_to_host()
         settle(self._me._process)  # After an abort, the copies might be garbage.
         threads = ThreadPoolExecutor(1, "raypar-save")
-        self._thread = threads.submit(self._write_alone)
+        self._thread = threads.submit(self._write_alone, lock.pop_all())
         threads.shutdown(wait=False)
-        _unfinished.append(self)
+        background.saves.append(self)
 
     def _write(self) -> bytes:
-        """Returns the receipt pickled, since only one rank has to read them all."""
+        """Returns the receipt packed, since only one rank has to read them all."""
         written = self._writing.write()
         for file, data in self._small.items():
-            manifest.write_durably(self._save / file, data)
+            write_durably(self._save / file, data)
         stamps = {file: manifest.stamp(self._save / file) for file in (written.file, *self._small)}
-        return pickle.dumps(_Receipt(written, stamps))
+        return plain.pack(_Receipt(written, {file: (each.size, each.crc32) for file, each in stamps.items()}))
 
-    def _write_alone(self) -> None:
+    def _write_alone(self, lock: contextlib.ExitStack) -> None:
         draft = self._save / f"rank_{self._me.rank}.tmp"
-        draft.write_bytes(self._write())
-        os.replace(draft, draft.with_suffix(".done"))
-        self._commit_if_last()
+        try:
+            with lock:
+                draft.write_bytes(self._write())
+                os.replace(draft, draft.with_suffix(".done"))
+                self._commit_if_last()
+        except Exception as error:  # Under torchrun, the program may end without asking.
+            log.error("The save to %s failed on rank %d: %s", self._folder, self._me.rank, describe_exception(error))
+            raise
 
     def _commit_if_last(self) -> None:
         files = [self._save / f"rank_{rank}.done" for rank in range(self._me.world_size)]
@@ -100,12 +107,16 @@ class Saving:
                 return
             self._commit([each.read_bytes() for each in files])
 
-    def _commit(self, pickled: list[bytes]) -> None:
+    def _commit(self, packed: list[bytes]) -> None:
         from raypar.nn.weights.storage import METADATA
 
-        receipts: list[_Receipt] = [pickle.loads(each) for each in pickled]
+        receipts: list[_Receipt] = [plain.unpack(each) for each in packed]
         self._writing.finish(each.written for each in receipts)
-        stamps = {file: stamp for each in receipts for file, stamp in each.stamps.items()}
+        stamps = {
+            file: manifest.Stamp(size=size, crc32=crc32)
+            for each in receipts
+            for file, (size, crc32) in each.stamps.items()
+        }
         stamps[METADATA] = manifest.stamp(self._save / METADATA)
         manifest.commit(self._folder, self._listed.model_copy(update={"files": stamps}))
 
@@ -117,8 +128,14 @@ class Saving:
         error = self._thread.exception()
         return None if error is None else f"{describe_exception(error)} (on rank {self._me.rank})"
 
+    def _problem_alone(self) -> str | None:
+        why = self._failure() or (self._uncommitted() if self._me.rank == 0 else None)
+        return why and _failed(str(self._folder), why)
+
     def _uncommitted(self) -> str | None:
         """Once all threads have ended. A network file system may have shown none of them all the receipts."""
+        if not self._save.exists() and (self._folder / manifest.NAME).exists():  # Another save has replaced it.
+            return None
         try:
             self._commit_if_last()
         except (OSError, CheckpointError) as error:
@@ -128,18 +145,22 @@ class Saving:
 
 def finish_earlier(me: Rank) -> None:
     """Wait for a save that is still being written, and raise on all ranks if it failed."""
-    saving = _unfinished[0] if _unfinished else None
+    saving = cast(Saving, background.saves[0]) if background.saves else None
     # After a failed call, only some ranks may have one.
     told = ops.all_objects(saving and (str(saving._folder), saving._failure()), me.group())
-    _unfinished.clear()
+    background.saves.clear()
     if not (started := [each for each in told if each]):
         return
     problems = [why for _, why in started if why]
     if not problems:
         is_first = saving is not None and me.rank == told.index(started[0])
         problems = list(filter(None, ops.all_objects(is_first and saving and saving._uncommitted(), me.group())))
-    problem = problems and f"The save to {started[0][0]} failed: {problems[0]}. The checkpoint before it is unchanged."
+    problem = problems and _failed(started[0][0], problems[0])
     if saving is not None:
         saving._problem = problem or None
     if problem:
         raise CheckpointError(problem)
+
+
+def _failed(folder: str, why: str) -> str:
+    return f"The save to {folder} failed: {why}. The checkpoint before it is unchanged."

@@ -19,12 +19,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import (
+    _MEM_FORMAT_ENCODING,
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from raypar.errors import CheckpointError, describe_exception
+from raypar.nn.core import plain
 from raypar.nn.core.inventory import Block, Held
-from raypar.nn.weights import manifest
 from raypar.nn.weights.catalog import Catalog
+from raypar.nn.weights.folders import write_durably
 from raypar.nn.weights.state import Form
 
 METADATA = ".metadata"
@@ -58,13 +65,7 @@ class Writing:
         self._folder = folder.absolute()
         self._file = f"__{group.rank()}_0.distcp"
         self._forms = catalog.forms
-        self._chunks = [
-            (key, chunk)
-            for key, blocks in catalog.own.items()
-            for box, data in blocks.items()
-            if _writer_of(key, catalog.holders[key][box]) == group.rank()
-            for chunk in _chunks_of(Block(tuple(start for start, _ in box), data))
-        ]
+        self._chunks = own_chunks(catalog, group.rank())
 
     def copy_to_host(self) -> None:
         """Keep copies of just the blocks that this rank writes, so that training may go on."""
@@ -97,13 +98,13 @@ class Writing:
                 tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
                 places[index] = _StorageInfo(file, start, length)
         metadata = dcp.Metadata(tensors, storage_data=places, version=CURRENT_DCP_VERSION)
-        manifest.write_durably(self._folder / METADATA, pickle.dumps(metadata))
+        write_durably(self._folder / METADATA, pickle.dumps(metadata))
 
 
 class Reader:
     def __init__(self, folder: Path) -> None:
         self._reader = dcp.FileSystemReader(folder)
-        metadata: Any = self._reader.read_metadata()
+        metadata = _read_metadata(folder / METADATA)
         self._reader.set_up_storage_reader(metadata, False)
         self._stored = metadata.state_dict_metadata
         self.forms = {key: Form(tuple(each.size), each.properties.dtype) for key, each in self._stored.items()}
@@ -116,6 +117,32 @@ class Reader:
             for item in create_read_items_for_chunk_list(index.fqn, self._stored[index.fqn], [_chunk(block)])
         ]
         self._reader.read_data(dcp.LoadPlan(items), planner).wait()
+
+
+def own_chunks(catalog: Catalog, rank: int) -> list[tuple[str, Block]]:
+    """By key, the pieces that `rank` is to store, of those that it holds."""
+    return [
+        (key, chunk)
+        for key, blocks in catalog.own.items()
+        for box, data in blocks.items()
+        if _writer_of(key, catalog.holders[key][box]) == rank
+        for chunk in _chunks_of(Block(tuple(start for start, _ in box), data))
+    ]
+
+
+def _read_metadata(file: Path) -> Any:
+    """Torch's reader would unpickle whatever the file names, and so run a stranger's code."""
+    classes = (
+        *(dcp.Metadata, dcp.TensorStorageMetadata, ChunkStorageMetadata, MetadataIndex, TensorProperties),
+        *(_StorageInfo, _MEM_FORMAT_ENCODING, torch.serialization._get_layout),
+    )
+    try:
+        metadata = plain.unpack(file.read_bytes(), {f"{each.__module__}.{each.__name__}": each for each in classes})
+        if outside := [each.relative_path for each in metadata.storage_data.values() if "/" in each.relative_path]:
+            raise ValueError(f"it names a file in another folder, {outside[0]}")
+    except Exception as error:
+        raise CheckpointError(f"{file} is not one that nn.save wrote: {describe_exception(error)}.") from None
+    return metadata
 
 
 def _writer_of(key: str, holders: Sequence[int]) -> int:

@@ -19,6 +19,7 @@ from raypar.nn.weights import adapters
 from raypar.nn.weights.catalog import Catalog, moves_of, view_of
 from raypar.nn.weights.rounds import Transfer, exchange
 from raypar.nn.weights.state import MODEL, State, require_fit
+from raypar.rank import torn
 from raypar.rank.state import current
 
 Side = nn.Module | tuple[nn.Module, torch.optim.Optimizer] | None
@@ -48,13 +49,14 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
     require_fit("The source", offer.forms, filter(None, answers))
     if new:
         new.expect(offer.forms)
-    offer.deliver(new.held if new else {})
-    if settings:
-        with contextlib.ExitStack() as stack:
-            offer.deliver(stack.enter_context(new.across_types(offer.forms)) if new else {})
-    if new:
-        new.adopt(settings)
-        new.set_extra_states(extra_states)
+    with torn.updating(new.module.parameters() if new else (), "nn.reshard"):
+        offer.deliver(new.held if new else {})
+        if settings:
+            with contextlib.ExitStack() as stack:
+                offer.deliver(stack.enter_context(new.across_types(offer.forms)) if new else {})
+        if new:
+            new.adopt(settings)
+            new.set_extra_states(extra_states)
 
 
 class Offer:

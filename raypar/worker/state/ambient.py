@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from raypar.nn.weights import generators
+from raypar.nn.core import generators
 from raypar.rank.context import Rank
 from raypar.rank.modes import Modes, read_modes, restore_modes
 from raypar.worker.contexts import Contexts

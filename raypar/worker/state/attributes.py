@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from raypar.errors import UsageError, did_you_mean
 from raypar.rank.marks import Stateful
+from raypar.rank.part import without_parts
 from raypar.rows.columns import is_a
 from raypar.rpc.functions import ATOMS
 from raypar.worker.state.pickling import Borrowed, local_part
@@ -123,7 +124,7 @@ class Attributes:
         return 2 * sum(local_part(each).nbytes for updater in unstepped for each in _parameters_of(updater))
 
     def _read_module(self, path: str) -> tuple[dict[str, Any], dict[str, tuple[Tensor | None, bool]]]:
-        state = self.modules[path].state_dict()
+        state = without_parts(self.modules[path].state_dict())
         named = self.parameters[path]
         weights = {each.untyped_storage() for each in map(local_part, named.values())}
         for name, each in state.items():
@@ -173,7 +174,7 @@ def _read(live: Any) -> Any:
         return live.get_state()
     if _is_zero(live):
         return live.optim.state_dict(), [{**group, "params": None} for group in live.param_groups]
-    return live.state_dict()
+    return without_parts(live.state_dict())
 
 
 def _write(live: Any, saved: Any) -> None:

@@ -13,6 +13,7 @@ from ray import cloudpickle
 from torch import Tensor
 
 from raypar.ipc import tensors
+from raypar.rank.part import Part
 from raypar.rows.columns import is_a
 
 
@@ -94,6 +95,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if id(obj) in self._names:
             return _resolve, ("reference", self._names[id(obj)])
         tensor: Any = obj.tensor if type(obj) is Borrowed else obj
+        if isinstance(tensor, Part):
+            return Part.of, (tensor.plain() if tensor is obj else Borrowed(tensor.plain()), tensor.axis)
         if is_a(tensor, "torch.distributed.tensor", "DTensor"):
             local = tensor._local_tensor if tensor is obj else Borrowed(tensor._local_tensor)
             return _dtensor, (local, tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())

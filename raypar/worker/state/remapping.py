@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.ipc.tensors import bytes_of
 from raypar.layout.geometry import Geometry
 from raypar.nn.core import ops
+from raypar.nn.core.digests import digest_of
 from raypar.nn.core.fingerprints import ROUNDING, read_together
 from raypar.nn.core.inventory import Held, without_wrappers
 from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
@@ -59,7 +58,7 @@ class Description(NamedTuple):
 def describe(attributes: Attributes, rest: Mapping[str, Any], writer: Writer) -> Description:
     """A problem is raised only once the description is used."""
     names = {id(each): name for name, each in attributes.references().items()}
-    digests = {path: _digest(value, names) for path, value in rest.items()}
+    digests = {path: digest_of(value, names) for path, value in rest.items()}
     try:
         shards = {path: _shards(state, writer) for path, state in _states(attributes)}
     except UsageError as error:
@@ -206,22 +205,3 @@ def _with_prefix(held: Mapping[str, Held], prefix: str) -> dict[str, Held]:
 def _sample(block: Tensor) -> Tensor:
     values = block[tuple(slice(None, None, size // SAMPLES + 1) for size in block.shape)].flatten()
     return (values.abs() if values.is_complex() else values).double().nan_to_num(0, 0, 0)
-
-
-def _digest(value: Any, names: Mapping[int, Hashable]) -> int:
-    """Equal values have equal digests in any process, which their pickles do not."""
-    if id(value) in names:
-        data: Any = repr(names[id(value)]).encode()
-    elif isinstance(value, Tensor):
-        data = bytes_of(getattr(value, "_local_tensor", value).to_dense())
-    elif isinstance(value, Mapping | set | frozenset):
-        data = repr(sorted(_digest(each, names) for each in (value.items() if isinstance(value, Mapping) else value)))
-    elif isinstance(value, list | tuple):
-        data = repr([_digest(each, names) for each in value])
-    elif isinstance(value, str | bytes | int | float | type) or callable(value) or value is None:
-        data = getattr(value, "__qualname__", None) or repr(value if not callable(value) else type(value))
-    else:
-        reduced = value.__reduce_ex__(4)
-        parts = [reduced] if isinstance(reduced, str) else reduced[1:]
-        return _digest([list(each) if isinstance(each, Iterator) else each for each in parts], names)
-    return zlib.crc32(data.encode() if isinstance(data, str) else data)

@@ -59,7 +59,7 @@ class Dispatcher:
             raise UsageError("A world cannot be called from a signal handler or finalizer while it is calling.")
         if threading.get_ident() == self._thread.ident:  # A future's callback is making this call.
             self._run_queued()
-        elif self._queue or self._calling.locked():
+        elif self._queue or self._calling.locked() or self._skips:
             return self._run_through_queue(job)
         with self._turn:
             return self._perform(job, no_tick)
@@ -112,7 +112,7 @@ class Dispatcher:
             raise
 
     def _run_queued(self) -> None:
-        while self._queue:
+        while (idle_at := next_moment()) and self._queue:
             with self._turn:
                 queued = self._queue.popleft()
                 with contextlib.suppress(InvalidStateError):  # It has been cancelled meanwhile.
@@ -121,7 +121,7 @@ class Dispatcher:
                     setback = Setback(queued.job.name, CancelledError(), queued.future._cancelled_at)
                     self._skips.add(queued.author, queued.job.objects, setback)
                     queued.future.set_running_or_notify_cancel()
-        self._skips.clear()
+        self._skips.forget_seen(idle_at)
 
     def _resolve(self, queued: _Queued) -> None:
         job = queued.job
@@ -132,6 +132,7 @@ class Dispatcher:
                 raise CancelledError
 
         if reason := self._skips.reason_to_skip(queued.author, job.objects, queued.submitted):
+            future._setback = reason
             future.set_exception(_skipped(job, reason))
             return
         try:
@@ -141,7 +142,8 @@ class Dispatcher:
             value = queued.context.run(self._perform, job, raise_if_cancelled)
         except BaseException as error:
             if not future.cancelled():
-                self._skips.add(queued.author, job.objects, Setback(job.name, error, next_moment()))
+                future._setback = Setback(job.name, error)
+                self._skips.add(queued.author, job.objects, future._setback)
             future.set_exception(error)
         else:
             future.set_result(value)
@@ -155,7 +157,9 @@ def _wait_for_argument(job: Job, future: Future, tick: Tick) -> None:
         return future.done() or bool(concurrent.futures.wait([future], TICK_SECONDS).done)
 
     wait_until(has_ended, math.inf, longest_pause=0)
-    if error := CancelledError() if future.cancelled() else future.exception():
+    if (
+        error := CancelledError() if future.cancelled() else concurrent.futures.Future.exception(future)
+    ):  # Not as if the program had asked.
         what = "was cancelled" if future.cancelled() else "failed"
         raise CallSkipped(f"{job.name} did not run, because the call whose future is its argument {what}.") from error
 

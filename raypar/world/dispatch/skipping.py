@@ -1,45 +1,50 @@
-"""Which queued calls must not run, because an earlier one failed or was cancelled."""
+"""Which calls must not run, because an earlier one failed or was cancelled."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Setback(NamedTuple):
+@dataclass(eq=False)
+class Setback:
     """A call that failed or was cancelled."""
 
     name: str
     error: BaseException
-    moment: int  # When that happened, in the order in which calls are submitted.
+    seen_at: float = math.inf  # When the program learnt of it, in the order in which calls are submitted.
 
 
 class Skips:
-    """A call is skipped if its author submitted it before a setback of an earlier call on one of its objects.
+    """A call is skipped if its author submitted it before learning of a setback of an earlier call on one of its objects.
 
     A skipped call passes the setback on to its other objects. Calls must be brought here in the order of submission.
     """
 
     def __init__(self) -> None:
-        self._setbacks: dict[tuple[Hashable, str], Setback] = {}  # By author and object.
+        self._setbacks: dict[tuple[Hashable, str], list[Setback]] = {}  # By author and object.
+
+    def __bool__(self) -> bool:
+        return bool(self._setbacks)
 
     def add(self, author: Hashable, objects: Collection[str], setback: Setback) -> None:
         for key in objects:
-            known = self._setbacks.get((author, key))
-            if known is None or known.moment < setback.moment:
-                self._setbacks[author, key] = setback
+            if setback not in (known := self._setbacks.setdefault((author, key), [])):
+                known.append(setback)
 
     def reason_to_skip(self, author: Hashable, objects: Collection[str], submitted: int) -> Setback | None:
-        known = (self._setbacks.get((author, key)) for key in objects)
-        reason = max((each for each in known if each and submitted < each.moment), key=_moment, default=None)
+        known = (setback for key in objects for setback in self._setbacks.get((author, key), ()))
+        reason = max((each for each in known if submitted < each.seen_at), key=_seen_at, default=None)
         if reason is not None:
             self.add(author, objects, reason)
         return reason
 
-    def clear(self) -> None:
-        """With no call queued, every later one is submitted after all setbacks so far."""
-        self._setbacks.clear()
+    def forget_seen(self, before: int) -> None:
+        """Once no call that was submitted `before` that moment is queued."""
+        unseen = {key: [each for each in known if each.seen_at > before] for key, known in self._setbacks.items()}
+        self._setbacks = {key: known for key, known in unseen.items() if known}
 
 
-def _moment(setback: Setback) -> int:
-    return setback.moment
+def _seen_at(setback: Setback) -> float:
+    return setback.seen_at

@@ -77,6 +77,10 @@ class Transactions:
                 return finished.replies
 
     def resize(self, layout: Geometry) -> None:
+        with self._client.after_saves():
+            self._resize(layout)
+
+    def _resize(self, layout: Geometry) -> None:
         self._upkeep_deaths = 0
         for _ in range(MOST_UPKEEP_DEATHS):
             try:

@@ -1,0 +1,92 @@
+"""Putting an export's files in the place of an earlier one's, in a folder that may hold other files too.
+
+Readers take `model.safetensors` if it is there, and else the files that the index names. So one rename switches them from
+the old weights to the new: that of the single file, or of an index that names the new files where they were written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import filecmp
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from raypar.errors import UsageError
+from raypar.nn.models.tensor_files import INDEX, WEIGHTS
+from raypar.nn.weights.folders import locked, sync, write_durably
+
+_DRAFT = ".export-"
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_CONFIGS = "config.json", "adapter_config.json"
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write into. If the block ends well, its files become those of `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
+        if not is_free:
+            raise UsageError(f"Another export is writing to {folder}. Wait for it, or choose another folder.")
+        _remove_drafts(folder)
+        try:
+            yield (draft := Path(tempfile.mkdtemp(prefix=_DRAFT, dir=folder)))
+            draft.chmod(folder.stat().st_mode)
+            _publish(draft, folder)
+        finally:
+            _remove_drafts(folder)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    names = sorted(os.listdir(draft), key=lambda name: name in _CONFIGS)
+    for name in names:
+        sync(draft / name)
+    for name in set(names).intersection(_CONFIGS):
+        # Until the new config is there, readers refuse the folder. With the old one they might misread the new weights.
+        if (folder / name).exists() and not filecmp.cmp(draft / name, folder / name, shallow=False):
+            (folder / name).unlink()
+    if INDEX in names:
+        _switch_to_shards(draft, folder)
+    for name in names:
+        if not _SHARD.fullmatch(name):
+            os.replace(draft / name, folder / name)
+    sync(folder)
+    if WEIGHTS in names or INDEX in names:
+        for name in set(os.listdir(folder)).difference(names):
+            if name == INDEX or _SHARD.fullmatch(name):
+                (folder / name).unlink()
+
+
+def _switch_to_shards(draft: Path, folder: Path) -> None:
+    index = json.loads((draft / INDEX).read_bytes())
+    shards = set(index["weight_map"].values())
+    index["weight_map"] = {key: f"{draft.name}/{name}" for key, name in index["weight_map"].items()}
+    write_durably(draft / "index", json.dumps(index).encode())
+    os.replace(draft / "index", folder / INDEX)
+    (folder / WEIGHTS).unlink(missing_ok=True)
+    sync(folder)
+    for name in shards:
+        (folder / name).unlink(missing_ok=True)
+        try:
+            os.link(draft / name, folder / name)
+        except OSError:  # Mounted buckets have no hard links.
+            sync(Path(shutil.copy(draft / name, folder / name)))
+
+
+def _remove_drafts(folder: Path) -> None:
+    """Those of exports that were cut short, but for one that the index still names."""
+    index = (folder / INDEX).read_bytes() if (folder / INDEX).is_file() else b""
+    for draft in folder.glob(f"{_DRAFT}*"):
+        if draft.name.encode() not in index:
+            shutil.rmtree(draft, ignore_errors=True)

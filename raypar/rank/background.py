@@ -1,0 +1,18 @@
+"""The checkpoint that a thread of this rank may still be writing. A world waits for it before it ends its ranks."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from raypar.rank.state import on_leaving
+
+
+class Save(Protocol):
+    def done(self) -> bool: ...
+
+    def _problem_alone(self) -> str | None:
+        """Why it has failed, if it has, once all ranks are `done`. It needs no other rank."""
+
+
+saves: list[Save] = []  # At most one: that whose outcome no call has asked for yet.
+on_leaving(saves.clear)

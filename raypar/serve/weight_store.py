@@ -1,0 +1,80 @@
+"""An application's newest weights, kept in Ray's object store for the replicas that have yet to start."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+
+from raypar.errors import RayparError
+from raypar.protocol.refs import Actor, Ref
+from raypar.rpc import actors
+
+NAMESPACE = "raypar-weights"
+WATCH_SECONDS = 0.5
+
+
+class Chunk(NamedTuple):
+    key: str
+    box: tuple[tuple[int, int], ...]  # A start and a stop in each dimension of the whole tensor.
+    data: Ref[Any]
+
+
+class Release(NamedTuple):
+    version: str
+    model: tuple[str, str | None]  # The name and the revision of the model that these weights replace.
+    forms: dict[str, tuple[tuple[int, ...], str]]  # By key: the whole tensor's shape and type.
+    chunks: list[Chunk]
+    number: int = 0  # Later ones have higher numbers.
+
+
+class WeightStore:
+    """One detached actor for each application that has had an update. It ends when the application is deleted."""
+
+    def __init__(self, app: str) -> None:
+        self._newest: Release | None = None
+        self._is_lost = ray.get_runtime_context().was_current_actor_reconstructed
+        threading.Thread(target=_end_with, args=(app, ray.get_runtime_context().current_actor), daemon=True).start()
+
+    def keep(self, data: Any) -> list[Ref[Any]]:
+        """An object lasts only as long as the process that put it, so this one puts it again."""
+        return [actors.put(data)]
+
+    def publish(self, release: Release) -> None:
+        self._newest = release._replace(number=time.time_ns())
+
+    def newest(self) -> Release | None:
+        if self._newest is None and self._is_lost:
+            raise RayparError(
+                "The newest weights were lost with the process that kept them. Call update_weights again."
+            )
+        return self._newest
+
+
+def store_of(app: str) -> Actor[WeightStore]:
+    factory: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(WeightStore)
+    store: Actor[WeightStore] = factory.options(
+        name=app, namespace=NAMESPACE, lifetime="detached", get_if_exists=True
+    ).remote(app)
+    return store
+
+
+def newest_of(app: str, seconds: float) -> Release | None:
+    try:
+        store = ray.get_actor(app, NAMESPACE)
+    except ValueError:  # There has been no update.
+        return None
+    return actors.get(actors.call(store, WeightStore.newest), seconds)
+
+
+def _end_with(app: str, store: Any) -> None:
+    while True:
+        with contextlib.suppress(ray.exceptions.RayError):  # Serve's controller may be restarting.
+            status = serve.status().applications.get(app)
+            if status is None or status.status == "DELETING":
+                return ray.kill(store)  # type: ignore[no-any-return]
+        time.sleep(WATCH_SECONDS)
