@@ -12,6 +12,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 
@@ -184,10 +185,23 @@ def compare(name, folder, is_packed=False, **options):
         assert found.module is None and not found.unchecked, f"nn.compare says: {found}"
         generate(model, whole, ids)
     raypar.nn.export(f"{folder}/export", model)
+    assert_same_files(f"{folder}/export", folder)
     torch.testing.assert_close(
         transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/export").state_dict(), whole.state_dict()
     )
     return "right"
+
+
+def assert_same_files(*folders):
+    """Both have the same tensors under the same names, however those are shared out over files."""
+    from safetensors.torch import load_file
+
+    ours, theirs = (
+        {name: tensor for file in Path(each).glob("*.safetensors") for name, tensor in load_file(file).items()}
+        for each in folders
+    )
+    assert theirs
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def generate(model, whole, ids):
@@ -279,8 +293,8 @@ def write_page(found):
     (ROOT / "docs" / "architectures.md").write_text(f"""# Architectures
 
 `make test-models` writes this page. It takes each causal language model that transformers {transformers.__version__} has a tp
-plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients, greedy tokens and export must
-be one process's, and `nn.compare` must find no difference.
+plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients and greedy tokens must be one
+process's, its export must have the names and tensors of `save_pretrained`, and `nn.compare` must find no difference.
 *Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model
 that runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last three columns
 are at tp=2.

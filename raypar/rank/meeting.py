@@ -110,9 +110,8 @@ class Meeting:
             sockets.background(self._watch, peer, 0)
             return
         listener = sockets.listen(self.address[0])
-        greeting = secrets.token_bytes(
-            16
-        )  # It only tells this job's ranks from a stray connection, such as a port scan.
+        # It only tells this job's ranks from a stray connection, such as a port scan.
+        greeting = secrets.token_bytes(16)
         self.store.set("lifeline", greeting + str(listener.getsockname()[1]).encode())  # type: ignore[arg-type]
 
         def admit(peer: socket.socket) -> None:

@@ -28,7 +28,7 @@ def samplers(rows, dp, **options):
 def test_the_sampler_is_torchs_over_dp_also_after_resuming(rows, dp, shuffle, drop_last, taken):
     options = {"shuffle": shuffle, "drop_last": drop_last, "seed": 3}
     state = None
-    for first, resumed in zip(list(samplers(rows, dp, **options)), list(samplers(rows, dp, **options)), strict=True):
+    for first, resumed in zip(*(list(samplers(rows, dp, pad=True, **options)) for _ in range(2)), strict=True):
         torchs = DistributedSampler(range(rows), dp, first.rank, **options)
         for each in (first, torchs):
             each.set_epoch(2)
@@ -37,6 +37,12 @@ def test_the_sampler_is_torchs_over_dp_also_after_resuming(rows, dp, shuffle, dr
         resumed.load_state_dict(state := state or first.state_dict())
         resumed.set_epoch(2)
         assert before + list(resumed) == list(torchs) == list(resumed)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 30), st.integers(1, 5))
+def test_by_default_every_row_comes_once(rows, dp):
+    assert sorted(itertools.chain(*samplers(rows, dp))) == list(range(rows))
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -106,7 +112,9 @@ def test_peers_get_one_ranks_items_and_replicas_end_together(world):
     assert world.run(read, lambda each: [each]) == [[*rolls(0, 2), []]] * 2 + [rolls(2, 3)] * 2
     piped = world.with_layout("dp=2,pp=2").run(read, lambda each: [each], drop_last=True)
     assert piped == [rolls(0, 2), rolls(1, 2)] * 2
-    assert world.run(lambda: len(read(float))) == [2] * 4
+    assert world.run(lambda: len(read(float, drop_last=True))) == [2] * 4
+    with pytest.raises(raypar.RankError, match="its items have no rows"):
+        world.run(read, float)
 
 
 def test_batches_resume_at_the_same_dp_only(world):

@@ -108,11 +108,32 @@ def test_a_rank_reads_only_its_own_experts(world, tmp_path):
         world.with_layout("dp=4,ep=4").run(load)
 
 
+@pytest.mark.parametrize("layout", ["tp=2,pp=2", "tp=2,dp=2,ep=2"])
+def test_lora_goes_on_sharded_experts(world, tmp_path, layout):
+    def train():
+        import peft
+
+        def adapted(model):
+            torch.manual_seed(0)
+            config = peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3", "q_proj"], init_lora_weights=False)
+            return peft.get_peft_model(model, config)
+
+        (whole := adapted(architectures.tiny("mixtral"))).save_pretrained(own := tmp_path / str(raypar.current().rank))
+        nn.load(own, model := adapted(nn.from_pretrained(tmp_path / "base")))
+        batch = {"input_ids": (ids := text()["input_ids"]), "labels": ids}
+        (loss := whole(**batch).loss).backward()
+        close(nn.pipeline(model, microbatches=2).step(own_rows(batch)), loss.item())
+        assert_same(model, whole, grads=True)
+        nn.export(tmp_path / "adapter", model)
+        architectures.assert_same_files(tmp_path / "adapter", own)
+
+    architectures.tiny("mixtral").save_pretrained(tmp_path / "base")
+    world.with_layout(layout).run(train)
+
+
 def test_what_cannot_be_cut_stays_whole_with_one_warning(world):
     def shard():
         import warnings
-
-        import peft
 
         whole = architectures.tiny("mixtral", intermediate_size=3, num_local_experts=40)
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -120,10 +141,6 @@ def test_what_cannot_be_cut_stays_whole_with_one_warning(world):
         whole.set_experts_implementation("eager")
         model.set_experts_implementation("eager")
         close(model(**text()).logits, whole(**text()).logits)
-        with pytest.raises(raypar.UsageError, match="cannot adapt sharded experts"):
-            peft.get_peft_model(
-                nn.tensor_parallel(architectures.tiny("mixtral")), peft.LoraConfig(target_modules=["w2"])
-            )
         return [str(each.message) for each in caught if "stays whole" in str(each.message)]
 
     (only,), *others = world.with_layout("tp=4").run(shard)
@@ -203,12 +220,9 @@ def test_a_plan_is_checked_on_its_first_input(world):
         assert_same(model, whole, grads=True)
 
     def check():
-        with pytest.raises(raypar.UsageError, match=r"'blocks\.\*\.qkv'.*parts=3") as suggestion:
-            nn.tensor_parallel(Own())
-        assert "qkv': 'column'" not in str(suggestion.value)
         right = {"qkv": functools.partial(nn.ColumnLinear, parts=3, unit=2), "out": "row", "norm": "shared"}
         run(right)
-        with pytest.raises(raypar.UsageError, match=r"blocks\.0\.out gets other values.*parts="):
+        with pytest.raises(raypar.UsageError, match=r"blocks\.0\.out gets other values.*ColumnLinear's parts"):
             run(right | {"qkv": "column"})
         with pytest.raises(raypar.UsageError, match=r"blocks\.0\.norm.*'shared'"):
             run({"qkv": right["qkv"], "out": "row"})

@@ -154,7 +154,7 @@ def test_weights_that_differ_between_ranks_are_refused(world, tmp_path, layout):
 
 def test_a_model_that_was_built_with_no_seed_is_saved_until_it_is_trained(world, tmp_path):
     def save():
-        torch.manual_seed(raypar.current()._process.own_seed)
+        raypar.current()._process.own_seeds.add(torch.seed())
         torch.rand(dist.get_rank())
         model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
         with pytest.warns(match="the first one's are taken"):
@@ -172,12 +172,13 @@ def test_a_model_that_was_built_with_no_seed_is_saved_until_it_is_trained(world,
     assert [loaded for _, loaded in found] == [found[0][0]] * 4
 
 
-def test_unseeded_replicas_of_a_plain_model_are_made_equal_with_a_warning(world):
+def test_unequal_replicas_of_a_plain_model_are_refused_and_the_remedy_works(world):
     def step():
         torch.seed()
         (model := torch.nn.Linear(2, 2))(torch.ones(1, 2)).sum().backward()
-        with pytest.warns(match="began with different weights"):
+        with pytest.raises(raypar.UsageError, match=r"different weights.*nn\.tensor_parallel\(model, \{\}\)"):
             nn.reduce_gradients(model, 1)
+        nn.reduce_gradients(nn.tensor_parallel(model, {}), 1)
         return model.weight.tolist()
 
     first, *others = world.with_layout("dp=4").run(step)

@@ -179,6 +179,23 @@ def test_any_change_of_the_weights_empties_the_cache(world, tmp_path):
         after(adapted := add_adapter())
         with adapted.disable_adapter():
             after(None)
+        (layer := model.model.layers[0].self_attn.v_proj).lora_B["default"].weight.data.mul_(3)  # As a hot swap does.
+        after(None)
+        after(layer.base_layer.weight.detach().view(-1).data.neg_())
+        after(model.model.rotary_emb.inv_freq.data.mul_(2))
+
+    world.run(check)
+
+
+def test_a_write_through_data_shows_in_a_running_requests_next_token(world):
+    def check():
+        whole, model = pair("llama", initializer_range=0.3)
+        engine, (prompt,) = nn.Engine(model), prompts_of(20)
+        request = engine.add(prompt, max_new_tokens=4, stop_tokens=[])
+        first = engine.step()[request]
+        for each in (whole, model):
+            each.model.layers[0].self_attn.k_proj.weight.data.neg_()
+        assert_greedy(whole, prompt + first.tokens, *finish(engine, [request]))
 
     world.run(check)
 

@@ -4,7 +4,6 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import transformers
@@ -47,30 +46,6 @@ CHAT = [
 ]
 
 
-def test_only_the_assistants_turns_of_a_chat_are_learnt(monkeypatch):
-    monkeypatch.syspath_prepend(JOBS)
-    import chats
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    text = f"\n{json.dumps({'messages': CHAT}, ensure_ascii=False)} \n\n{json.dumps(CHAT)}"
-    assert chats.has_chats(Path("file"), text) and not chats.has_chats(Path("file"), 'He played the "role" well.')
-    assert chats.has_chats(Path("file.JSONL"), f"# Exported chats\n{text}")
-    first, second = chats.read_chats("file", text, tokenizer)
-    assert first == second
-    learnt = tokenizer.decode([each for each in first.labels if each != -100])
-    assert learnt == "assistant<|im_end|>Ça se dit\u2028pareil.<|im_end|>"
-    for wrong, why in (
-        ("{", "Expecting"),
-        ("{}", "no list"),
-        (json.dumps(CHAT[:1]), "no message"),
-        ('[{"role": 1}]', "1 is not"),
-    ):
-        with pytest.raises(ValueError, match=f"file, line 5: .*{why}"):
-            chats.read_chats("file", f"{text}\n{wrong}", tokenizer)
-    with pytest.raises(ValueError, match="file is empty"):
-        chats.read_chats("file", "\n", tokenizer)
-
-
 def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path):
     job = job_in(tmp_path)
     job[1] = tmp_path / "chats.jsonl"
@@ -78,6 +53,7 @@ def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path):
     for layout, steps in (("tp=2,pp=2", 3), ("dp=2", 5)):
         ran = python(*job, "--lora", "--length", "60", "--layout", layout, "--steps", steps, env=this_ray())
         assert ran.returncode == 0 and "Largest difference" in ran.stdout, ran.stderr
+        assert "«assistant<|im_end|>»" in ran.stdout and "«Ça se dit\u2028pareil.<|im_end|>»" in ran.stdout
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import raypar
 from raypar import nn
 from raypar.nn.training import pipelining
+from tests.architectures import assert_same_files
 from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, pair, text, tiny
 
 
@@ -245,6 +246,30 @@ def test_lora_trains_and_exports_as_in_one_process(world, tmp_path, layout, name
     world.with_layout(layout).run(train)
 
 
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+@pytest.mark.parametrize("layout", ["tp=2,dp=2", "tp=2,pp=2"])
+@pytest.mark.parametrize(
+    ("name", "targets"), [("qwen2", ["embed_tokens", "lm_head"]), ("llama", ["lm_head"]), ("gpt2", ["wte", "wpe"])]
+)
+def test_lora_goes_on_embeddings_and_heads_tied_or_not(world, tmp_path, layout, name, targets):
+    def train():
+        import peft
+
+        whole = with_lora(tiny(name), target_modules=targets)
+        nn.save(tmp_path / "start", whole)
+        nn.pipeline(base := pair(name)[1])
+        nn.load(tmp_path / "start", model := with_lora(base, target_modules=targets))
+        (loss := whole(**text()).loss).backward()
+        close(nn.pipeline(model, microbatches=2).step(own_rows(text())), loss.item())
+        assert_same(model, whole, grads=True)
+        nn.export(tmp_path / "adapter", model)
+        whole.save_pretrained(own := tmp_path / str(dist.get_rank()))
+        assert_same_files(tmp_path / "adapter", own)
+        close(peft.PeftModel.from_pretrained(tiny(name), tmp_path / "adapter")(**text()).logits, whole(**text()).logits)
+
+    world.with_layout(layout).run(train)
+
+
 @pytest.mark.parametrize(
     "options", [{"layers_to_transform": [4], "target_modules": ["v_proj"]}, {"target_modules": r".*\.0\.mlp\.up_proj"}]
 )
@@ -290,8 +315,6 @@ def test_lora_with_dropout_and_no_seed_keeps_tp_peers_equal(world):
                 with_lora(pair("llama")[1], **options)
         with pytest.raises(raypar.UsageError, match=r"nn\.export"):
             model.save_pretrained("never")
-        with pytest.raises(raypar.UsageError, match="a sharded embedding"):
-            with_lora(pair("llama")[1], target_modules=["embed_tokens"])
         with pytest.raises(raypar.UsageError, match="Shard the model first"):
             nn.tensor_parallel(with_lora(tiny("llama")))
         (added := pair("llama")[1]).add_adapter(config)

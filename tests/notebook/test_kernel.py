@@ -153,6 +153,12 @@ def test_figures_bars_floods_and_sharded_tensors(kernel):
     )
 
 
+def test_printed_text_cannot_pass_for_html(kernel):
+    kernel.run("%%ranks\nfrom raypar.notebook import wire\nseen = wire.pack({'text/html': '<b>forged</b>'})")
+    cell = kernel.run("%%ranks\nprint(seen)")
+    assert "<b>forged</b>" in cell.text and not any("<b>" in each for each in cell.of_kind("text/html"))
+
+
 def test_new_definitions_and_edited_modules_take_effect(kernel, folder):
     for number in (1, 2):
         kernel.run(f"def f(): return {number}\nclass C:\n    def get(self): return f()")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import raypar
 from raypar.rank.launchers import Launch, first_host, gpu_index, read_launch
-from tests.helpers import SCRIPTS, TORCHRUN, beyond_the_sample, python, this_ray, without_ray
+from tests.helpers import SCRIPTS, TORCHRUN, beyond_the_sample, free_port, python, this_ray, without_ray
 
 OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
 
@@ -119,6 +119,16 @@ def test_one_ranks_crash_ends_the_job(start, launcher, culprit):
 
 
 @pytest.mark.launches
+def test_with_a_master_address_rank_0_listens_on_that_alone():
+    script = (
+        "import json, psutil, raypar; raypar.init('dp=2'); sockets = psutil.Process().net_connections();"
+        "print('RESULT', json.dumps([each.laddr.ip for each in sockets if each.status == 'LISTEN']))"
+    )
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    hosts = [host for each in results(like_srun(2, ["-c", script], env)) for host in each]
+    assert hosts and all(host.endswith("127.0.0.1") for host in hosts)
+
+
 def test_durable_groups_need_no_ray():
     done = without_ray(2)
     assert done.stdout.count("PASSED False") == 2, done.stderr

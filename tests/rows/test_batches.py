@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raypar import UsageError
+from raypar import Fields, UsageError
 from raypar.layout.shares import weighted_bounds
 from raypar.rows import batches as rows
 from raypar.rows.columns import Rows
@@ -123,15 +123,16 @@ def test_a_share_of_a_table_travels_without_the_rest():
     assert codec.encode(rows.Batch({"table": table}, 10).cut(0, 10**4)).size < table.nbytes / 5
 
 
-def test_a_tuple_is_rows_unless_it_is_plainly_fields():
+def test_a_list_or_tuple_is_plainly_rows_or_fields_or_is_refused():
     x, y = torch.ones(6, 3), torch.arange(6)
     assert shares(("a", "b", "c")) == [("a", "b"), ("c",)] and shares(([1, 2], [3, 4])) == [([1, 2],), ([3, 4],)]
-    for as_rows in ((y, y[:4]), x.unbind(), [y, y], Rows([x, y])):
+    for as_rows in ((y, y[:4]), x.unbind(), Rows([y, y]), Rows([x, y])):
         assert [len(each) for each in shares(as_rows)] == [len(as_rows) // 2] * 2
-    for as_fields in ((x, y), [x, y], (y, y * 1.0)):
+    for as_fields in ((x, y), [x, y], (y, y * 1.0), Fields([y, y])):
         assert [[len(field) for field in each] for each in shares(as_fields)] == [[3, 3]] * 2
-    with pytest.raises(UsageError, match="tuple of 2 arrays of 6 rows each, which could be"):
-        shares((y, y))
+    for ambiguous in ((y, y), [y, y]):
+        with pytest.raises(UsageError, match="of 2 arrays of 6 rows each, which could be"):
+            shares(ambiguous)
     assert len(shares((y, y), 1)[0]) == 2
     assert [len(each[0]) for each in shares((y, y), six=y)] == [3, 3]
     assert [len(each[0]) for each in shares((y, y), two=[0, 1])] == [6, 6]

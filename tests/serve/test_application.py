@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import functools
 import json
 import os
@@ -72,6 +73,14 @@ def expected(whole, tokenizer):
         return tokenizer.decode(made, skip_special_tokens=True), ids.size(1), len(made)
 
     return text
+
+
+def replica():
+    children = psutil.Process().children(True)
+    (found,) = (
+        each for each in children if "ServeReplica:raypar" in " ".join(each.as_dict(["cmdline"])["cmdline"] or ())
+    )
+    return found
 
 
 def complete(client, prompt, count=8, **options):
@@ -198,10 +207,14 @@ class _Trainer:
         return raypar.nn.rollout(self.model, [ids], temperature=0, max_new_tokens=4)[0][0].logprobs
 
 
-def test_new_weights_arrive_between_steps_and_outlive_a_death(client, tokenizer):
+def test_new_weights_arrive_between_steps_and_outlive_a_ranks_and_a_replicas_death(client, tokenizer):
     def served():
         answer = complete(client, ids, 4, logprobs=0)
         return answer.system_fingerprint, pytest.approx(answer.choices[0].logprobs.token_logprobs, abs=1e-4)
+
+    def once_it_serves():
+        with contextlib.suppress(openai.APIError):
+            return served()
 
     ids = tokenizer("It was a dark and stormy night, and the rain fell in torrents, except").input_ids
     with raypar.launch("pp=2") as world:
@@ -219,6 +232,8 @@ def test_new_weights_arrive_between_steps_and_outlive_a_death(client, tokenizer)
         assert served() == ("adapted", adapted)
         os.kill(worlds("raypar")[0].ranks[1].pid, signal.SIGKILL)
         assert served() == ("adapted", adapted)
+        replica().kill()
+        assert eventually(once_it_serves, 200) == ("adapted", adapted)
         with pytest.raises(raypar.RankError, match="no attribute 'modle'"):
             raypar.serve.update_weights(trainer, "wrong", attribute="modle")
         assert served() == ("adapted", adapted)
@@ -301,6 +316,7 @@ def test_a_full_queue_answers_503_and_clients_that_go_leave_the_batch(client):
         ({"best_of": 2}, 400, "'best_of' is not supported"),
         ({"logit_bias": {"49152": 1}}, 400, "no token 49152"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 3}}}}, 400, "be enforced"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [0] * 10**5}}}}, 400, "limit"),
         ({"n": 9}, 400, "holds 8 at a time"),
     ],
     ids=lambda each: str(each)[:20],
@@ -315,12 +331,7 @@ def test_errors_have_openais_shape(client, address, body, status, words):
 
 
 def test_the_replica_listens_on_loopback_only(client):
-    (replica,) = (
-        each
-        for each in psutil.Process().children(True)
-        if "ServeReplica:raypar" in " ".join(each.as_dict(["cmdline"])["cmdline"] or ())
-    )
-    hosts = {each.laddr.ip for each in replica.net_connections() if each.status == psutil.CONN_LISTEN}
+    hosts = {each.laddr.ip for each in replica().net_connections() if each.status == psutil.CONN_LISTEN}
     assert hosts and all(host.endswith("127.0.0.1") for host in hosts)
 
 

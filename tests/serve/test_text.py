@@ -1,11 +1,14 @@
 import itertools
 
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raypar.serve.text import Text
 
 LETTERS = "ab é🙂"
+PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b"]
+BYTE_FALLBACK = transformers.LlamaTokenizer(vocab={piece: at for at, piece in enumerate(PIECES)}, merges=[])
 
 
 @settings(derandomize=True, deadline=None, max_examples=500)
@@ -23,3 +26,14 @@ def test_pieces_join_to_the_text_before_the_first_stop_however_tokens_cut_it(who
 def test_half_a_character_at_the_end_is_shown_as_a_whole_decode_would():
     text = Text(lambda ids: bytes(ids).decode(errors="replace"), [])
     assert [text.add(97), text.add(0xF0), text.finish()] == ["a", "", "\ufffd"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(prompt=st.text(LETTERS, min_size=1, max_size=4), answer=st.text(LETTERS + "\n", max_size=8))
+def test_with_byte_fallback_the_text_is_the_tokenizers_own(prompt, answer):
+    def decode(ids):
+        return BYTE_FALLBACK.backend_tokenizer.decode(ids)
+
+    before, whole = (BYTE_FALLBACK(each).input_ids for each in (f"a{prompt}", f"a{prompt}{answer}"))
+    text = Text(decode, [], before, range(3, 259))
+    assert "".join([*map(text.add, whole[len(before) :]), text.finish()]) == answer

@@ -79,6 +79,22 @@ def test_a_resize_that_cannot_work_changes_nothing(elastic, faults):
     assert (pids(elastic), counter.read(), plain.copy()) == (before, [1, 2], [["a"]] * 2)
 
 
+@raypar.stateful("rule")
+class Ruled:
+    def __init__(self):
+        self.rule = abs
+
+    def choose(self, factor):
+        self.rule = lambda value: factor * value
+
+
+def test_functions_that_differ_between_ranks_are_not_taken_for_equal(elastic):
+    (ruled := elastic.spawn(Ruled)).choose(raypar.per_rank([1, 2]))
+    with pytest.raises(raypar.UsageError, match="rule differs between ranks 0 and 1"):
+        elastic.resize("dp=2")
+    assert elastic.run(lambda it: it.rule(3), ruled) == [3, 6]
+
+
 def test_a_constructor_that_fails_under_the_new_layout_brings_the_old_one_back(elastic):
     class Particular(Counter):
         def __init__(self):

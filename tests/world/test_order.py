@@ -36,6 +36,18 @@ def test_a_skip_passes_along_a_chain_of_objects(world, tmp_path):
     assert (other.result(30), scheduler.copy()) == ([None] * 4, [[]] * 4)
 
 
+def test_a_call_is_skipped_until_its_author_has_seen_the_failure(world):
+    model = world.spawn(list)
+    backward = world.submit(lambda model: 1 / 0, model)
+    eventually(backward.done)
+    step = model.append.submit("unaware")
+    eventually(step.done)
+    with pytest.raises(raypar.RankError, match="ZeroDivisionError"):
+        backward.result()
+    assert type(step.exception()) is raypar.CallSkipped
+    assert (model.append("aware"), model.copy()) == ([None] * 4, [["aware"]] * 4)
+
+
 @pytest.mark.parametrize("started", [False, True])
 def test_a_cancel_skips_what_was_queued_before_it_and_not_what_comes_after(world, tmp_path, started):
     model = world.spawn(list)

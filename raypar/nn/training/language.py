@@ -83,11 +83,8 @@ class Language(Transformer):
                 "Log-probabilities have no place for a target after a row's end. End shift_labels in -100."
             )
         losses, places = self._losses(result, microbatch)
-        own = (
-            losses.new_zeros(first_output(result).shape[:2].numel())
-            .index_copy(0, places, -losses)
-            .view(first_output(result).shape[:2])
-        )
+        shape = first_output(result).shape[:2]
+        own = losses.new_zeros(shape.numel()).index_copy(0, places, -losses).view(shape)
         whole = gather_shares(own, 1, self.me) if self.me._geometry.cp > 1 else own
         # Each position has scored the token after it.
         return functional.pad(whole[:, : microbatch.on_host["input_ids"].size(1) - 1], (1, 0))

@@ -157,9 +157,8 @@ def _wait_for_argument(job: Job, future: Future, tick: Tick) -> None:
         return future.done() or bool(concurrent.futures.wait([future], TICK_SECONDS).done)
 
     wait_until(has_ended, math.inf, longest_pause=0)
-    if (
-        error := CancelledError() if future.cancelled() else concurrent.futures.Future.exception(future)
-    ):  # Not as if the program had asked.
+    # The base class's method does not count as the program having seen the error.
+    if error := CancelledError() if future.cancelled() else concurrent.futures.Future.exception(future):
         what = "was cancelled" if future.cancelled() else "failed"
         raise CallSkipped(f"{job.name} did not run, because the call whose future is its argument {what}.") from error
 
