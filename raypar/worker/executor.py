@@ -153,7 +153,8 @@ class Executor:
 
     def _attempt(self, call: CallId, task: Task) -> Reply:
         try:
-            if not isinstance(task.action, Drop):  # A failure itself brings those about, as its caller unwinds.
+            # A failure itself brings drops about, as its caller unwinds, and a drop may bring a snapshot about.
+            if not isinstance(task.action, Drop | TakeSnapshot):
                 self.debugger.free_frames()
             self._begin(call)
             self._watch.begin_call(is_transaction=bool(task.access))

@@ -50,7 +50,7 @@ def test_ray_group_on_torchs_collectives(world):
 def test_ray_collective_over_rays_actor_calls(local_ray):
     """The plainest path there is: Gloo under Ray collective, and no sockets for calls."""
     before = ray.util.list_named_actors(all_namespaces=True)
-    with raypar.launch("tp=2,dp=2", collectives="ray", channel="ray") as world:
+    with raypar.launch("tp=2,dp=2", collectives="ray", channel="ray", device="cpu") as world:
         groups = world.spawn(Groups)
         for half in range(2):
             assert [groups.run(name) for name in CHECKS] == [[3, 4, 4, 4]] * len(CHECKS)

@@ -141,7 +141,7 @@ def test_training_goes_on_after_an_error_in_the_forward_or_backward_pass(world, 
 @pytest.mark.parametrize("style", ["ddp", "fsdp"])
 def test_an_unrelated_error_between_forward_and_backward_changes_nothing(world, style):
     def forward(trainer):
-        trainer.loss = trainer.model(torch.full((1, 6), float(raypar.current().coords.dp))).sum()
+        trainer.loss = trainer.model(torch.full((1, 6), float(raypar.current().coords.dp), device=trainer.device)).sum()
 
     trainer, oracle = world.spawn(Trainer, style), Trainer()
     world.run(forward, trainer)

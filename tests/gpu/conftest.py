@@ -24,6 +24,7 @@ def worlds(shared):
     with pytest.MonkeyPatch.context() as patch:
         shared.stop()
         patch.setattr(shared, "with_gpus", True)
+        patch.setenv("USE_HUB_KERNELS", "0")  # transformers would download them.
         for name, value in {}.items() if GPUS or standin.is_installed() else standin.environment().items():
             patch.setenv(name, value)
         worlds = Worlds(shared)

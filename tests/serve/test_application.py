@@ -273,9 +273,9 @@ def test_requests_join_and_leave_and_one_that_raises_fails_alone(client, expecte
         assert [each.text for each in short.result().choices] == [
             expected(p, 4)[0] for p in ("The capital of France is", "def")
         ]
-        with pytest.raises(openai.InternalServerError, match="rank 1 raised ValueError: poison") as caught:
+        with pytest.raises(openai.InternalServerError, match="log has the cause") as caught:
             bad.result()
-    assert "Traceback" not in caught.value.response.text
+    assert "poison" not in caught.value.response.text
     assert first + "".join(each.choices[0].text for each in long) == expected("Once upon a time", 40)[0]
     sizes = world.run(_sizes)[0]
     assert max(sizes) >= 3 and sizes[0] == sizes[-2] == 1

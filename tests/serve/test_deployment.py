@@ -104,10 +104,7 @@ def test_a_request_that_raises_fails_alone(adder, address):
     assert (chosen.status_code, chosen.json()["detail"], chosen.headers["x-why"]) == (404, {"missing": 1}, "gone")
     assert [int(each.result()["total"]) for each in responses[::2]] == [4, 6]
     answer = httpx.post(f"{address}/adder", json=13)
-    assert (answer.status_code, answer.json()["error"]["message"]) == (
-        500,
-        "The request failed: rank 1 raised ValueError: unlucky",
-    )
+    assert answer.status_code == 500 and "log has the cause" in answer.text and "unlucky" not in answer.text
     assert adder.pid.remote().result() == pids
 
 

@@ -32,6 +32,7 @@ def environment(gpus=GPUS):
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "STANDIN_LIBRARY": str(build.library()),
+        "USE_HUB_KERNELS": "0",  # transformers would fetch kernels for a real GPU.
         "STANDIN_GPUS": str(gpus),
         "RAY_OVERRIDE_RESOURCES": json.dumps({"GPU": gpus}),
     }

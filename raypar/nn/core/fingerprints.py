@@ -20,16 +20,17 @@ SKETCH_SIZE = 5
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """Of their bits, since a sum of floats depends on the number of threads. It waits for a GPU once."""
-
-    def folded(tensor: Tensor) -> Tensor:
-        data = flat_bytes(tensor)
-        if len(data) < 8 * CHECKSUM_COLUMNS:
-            return data
-        rest = len(data) % (8 * CHECKSUM_COLUMNS)
-        body, tail = (data.clone() if data.storage_offset() % 8 else data).split([len(data) - rest, rest])
-        return torch.cat([body.view(torch.int64).view(-1, CHECKSUM_COLUMNS).sum(0).view(torch.uint8), tail])
-
     return [zlib.crc32(bytes_of(vector)) for vector in _on_host([folded(tensor) for tensor in tensors])]
+
+
+def folded(tensor: Tensor) -> Tensor:
+    """At most 2 KiB on the tensor's device, which depend on all its bits."""
+    data = flat_bytes(tensor)
+    if len(data) < 8 * CHECKSUM_COLUMNS:
+        return data
+    rest = len(data) % (8 * CHECKSUM_COLUMNS)
+    body, tail = (data.clone() if data.storage_offset() % 8 else data).split([len(data) - rest, rest])
+    return torch.cat([body.view(torch.int64).view(-1, CHECKSUM_COLUMNS).sum(0).view(torch.uint8), tail])
 
 
 def read_together(vectors: Sequence[Tensor]) -> list[list[Any]]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from raypar.nn.core.fingerprints import checksums
+from raypar.nn.core.fingerprints import checksums, folded
 from raypar.nn.core.inventory import is_dtensor
 from raypar.rank.modes import read_autocast
 
@@ -27,18 +28,18 @@ class Changes:
         self._structure = self._read_structure()
         self._versions = self._read_versions()
         self._checksums: list[int] = []
-        self._buffers: list[int] = []
         self.rest()
 
     def found(self, has_new_requests: bool, was_idle: bool) -> bool:
         """Whether there have been any since `rest`. Only with new requests does it look for new modules and hooks."""
-        before = self._structure, self._versions, self._buffers, self._checksums
+        before = self._structure, self._versions, self._checksums
         self._structure = self._read_structure() if has_new_requests else self._structure
         self._versions = self._read_versions()
-        self._buffers = self._read_buffers()
         if was_idle or self._data_reads != _counts().data_reads or self._versions != before[1]:
-            self._checksums = _checksums_of(self._parameters)
-        return before != (self._structure, self._versions, self._buffers, self._checksums)
+            self._checksums = checksums(_with_values(self._parameters))
+        buffers = self._read_buffers()
+        is_same = len(buffers) == len(self._buffers) and all(map(torch.equal, buffers, self._buffers))
+        return not is_same or before != (self._structure, self._versions, self._checksums)
 
     def rest(self) -> None:
         """After a forward pass, in which the model may have read `.data` itself, or changed its own buffers."""
@@ -64,8 +65,11 @@ class Changes:
             [repr([each.get(name) for name in _ADAPTER_SETTINGS]) for each in self._adapted],
         ]
 
-    def _read_buffers(self) -> list[int]:
-        return _checksums_of([each for table in self._with_buffers for each in table.values() if each is not None])
+    def _read_buffers(self) -> list[Tensor]:
+        """Folded into one tensor on the host and one on the device, which is not waited for."""
+        buffers = _with_values([each for table in self._with_buffers for each in table.values() if each is not None])
+        by_place = ([folded(each) for each in buffers if each.is_cpu is is_cpu] for is_cpu in (True, False))
+        return [torch.cat(vectors) for vectors in by_place if vectors]
 
 
 class _Counts:
@@ -90,7 +94,7 @@ class _Counts:
 _counts = functools.cache(_Counts)
 
 
-def _checksums_of(tensors: list[Any]) -> list[int]:
+def _with_values(tensors: list[Any]) -> list[Tensor]:
     """FSDP may have freed a gathered parameter's memory."""
     local = (each.to_local() if is_dtensor(each) else each for each in tensors if not each.is_sparse)
-    return checksums(each for each in local if each.untyped_storage().nbytes())
+    return [each for each in local if each.untyped_storage().nbytes()]
