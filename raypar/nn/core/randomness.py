@@ -4,8 +4,29 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_NOISES = "rand", "rand_like", "randn", "randn_like", "uniform_", "normal", "normal_", "exponential_"
+
+
+class ConstantDraws(TorchDispatchMode):
+    """In this block all noise is `level`, and dropout keeps everything. So a shard draws what its whole would."""
+
+    def __init__(self, level: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._level = level
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name == "native_dropout":
+            return func(args[0], 0.0, False)
+        result = func(*args, **(kwargs or {}))
+        if name in _NOISES or name in ("bernoulli", "bernoulli_"):
+            result.fill_(self._level if name in _NOISES else 1)
+        return result
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

@@ -18,7 +18,7 @@ _READS = frozenset(("weight", "bias", "in_features", "out_features", "num_embedd
 
 def how_to_plan(model: nn.Module, tp: int) -> str:
     return (
-        f"raypar has no plan for a {type(model).__name__}; nor has transformers. This one is exact, and saves the memory:\n"
+        f"raypar has no plan for a {type(model).__name__}; nor has transformers. This one is exact:\n"
         f"    tensor_parallel(model, {gathering_plan(model, tp)})\n"
         "It gathers each layer's output. Layers in pairs of 'column' and 'row' send less: see the manual's page on models."
     )
@@ -50,7 +50,10 @@ def _may_be_read(path: str, modules: dict[str, nn.Module]) -> bool:
     words = path.split(".")
     name = next((word for word in reversed(words) if not word.isdigit()), None)
     for depth in range(len(words)):
-        for title, method in inspect.getmembers_static(type(modules[".".join(words[:depth])]), inspect.isfunction):
+        kind = type(modules[".".join(words[:depth])])
+        if kind in (nn.TransformerEncoderLayer, nn.TransformerEncoder):  # `direct_reads` has these call their children.
+            continue
+        for title, method in inspect.getmembers_static(kind, inspect.isfunction):
             names = set(_names_in(inspect.unwrap(method).__code__))
             if "init" not in title and name in names and names & _READS:
                 return True

@@ -1,7 +1,7 @@
 """Checking a user's plan against the same block with whole layers, before any row layer's result is used.
 
 A block is the smallest module that has a column layer, a row layer and a forward pass. Two copies of it run, without
-dropout: one as it is, and one whose layers gather their weights, one at a time. The row layers' inputs must agree.
+randomness: one as it is, and one whose layers gather their weights, one at a time. The row layers' inputs must agree.
 Then a third copy runs with its random draws, and must give the same output on all ranks.
 """
 
@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import UsageError, describe_exception
-from raypar.nn.core import host, ops
+from raypar.nn.core import generators, host, ops
 from raypar.nn.core.fingerprints import are_alike, sketch
 from raypar.nn.core.inputs import require_same_input
-from raypar.nn.core.randomness import same_draws_again
+from raypar.nn.core.randomness import ConstantDraws
 from raypar.nn.core.shards import shards_of
 from raypar.nn.core.tp_rng import outside_graphs
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
@@ -80,6 +80,7 @@ class _Check:
         self._has_run = {True: False, False: False}
         self._arguments: tuple[Any, Any] | None = None  # Of the block's running pass.
         self._tried: set[str] = set()  # The modules that have been compared on those.
+        self._level = 0.99  # Of the draws in a comparison. It alternates, since a mask of the block's may keep nothing.
 
     def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _suspensions or not self._due[self._block.training]:
@@ -106,8 +107,10 @@ class _Check:
         for tensor in _tensors_in(self._arguments)[:1]:
             require_same_input(tensor, self._me)  # Different inputs would pass for a wrong plan.
             settle(self._me._process)
-        with torch.no_grad(), same_draws_again(self._me.device), suspended():
-            whole, own = (self._trial(is_whole, with_draws=False)[0] for is_whole in (True, False))
+        self._level = 1 - self._level
+        with torch.no_grad(), suspended():
+            with ConstantDraws(self._level):
+                whole, own = (self._trial(is_whole, with_draws=False)[0] for is_whole in (True, False))
             self._compare(own, whole)
             self._require_equal_draws()
         self._tried = set(whole)
@@ -148,8 +151,7 @@ class _Check:
             )
 
     def _has_equal_draws(self) -> bool:
-        with same_draws_again(self._me.device):
-            inputs, output = self._trial(is_whole=False, with_draws=True)
+        inputs, output = self._trial(is_whole=False, with_draws=True)
         columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
         # A block may also end in a column layer, and return this rank's features.
         ends_in_row = isinstance(self._block.get_submodule(next(reversed(inputs), "")), RowLinear)
@@ -165,6 +167,7 @@ class _Check:
             for given in _tensors_in(args, kwargs)[:1]:
                 found.setdefault(name, given.clone())
 
+        states = generators.states(self._me)
         try:
             block, (args, kwargs) = _copy(self._block, self._arguments)
             if is_whole:
@@ -182,6 +185,8 @@ class _Check:
                 raise
             how = "with whole layers" if is_whole else "with this rank's"
             raise self._unchecked(f"{how}, a copy gave {describe_exception(error)}") from error
+        finally:
+            generators.restore(self._me, states)
 
     def _unchecked(self, why: str) -> UsageError:
         return UsageError(f"The plan for {self._name('')} cannot be checked: {why}. {_GATHER} {_ESCAPE}")
