@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import io
+import signal
 import sys
 import threading
 
 import ray
 
+_PR_SET_PDEATHSIG = 1
+
 terminating = threading.Event()  # Set when `raypar run` has passed SIGTERM on to this rank.
+
+
+def end_with_raylet() -> None:
+    """When a whole Ray is killed, as by a notebook's restart, its actors would otherwise keep their GPUs for a minute."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def run_exit_handlers(seconds: float | None) -> None:

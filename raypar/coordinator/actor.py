@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import ray
 
-from raypar.cluster import keeping, placement
+from raypar.cluster import exiting, keeping, placement
 from raypar.cluster.logs import log_to_file
 from raypar.comm.usage import Times
 from raypar.coordinator import commits, states
@@ -65,6 +65,7 @@ class Coordinator:
     """
 
     def __init__(self, options: Options, registry: Registry) -> None:
+        exiting.end_with_raylet()
         self._options = options
         self._registry = registry
         self._since = time.time()

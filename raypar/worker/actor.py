@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
+from raypar.cluster.exiting import end_with_raylet
 from raypar.cluster.logs import log_path
 from raypar.cluster.planning import rank_environment
 from raypar.importing import without_garbage_collection
@@ -42,6 +43,7 @@ class Worker:
 
     def locate(self, world_name: str) -> Location:
         """Say where Ray has put this process. Its rank, and so its environment, depends on where the others are."""
+        end_with_raylet()
         context = ray.get_runtime_context()
         self._store_socket: socket.socket | None = None
         self._capture: Capture | None = None
