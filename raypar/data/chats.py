@@ -7,6 +7,7 @@ import inspect
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -100,6 +101,8 @@ class _Template:
             self._messages = [
                 each | {"role": "system"} if each["role"] == "developer" else each for each in self._messages
             ]
+        if re.search(r"\+ *\w+(\.function\.arguments|\['function'\]\['arguments'\]) *\+", self._source):
+            self._messages = list(map(_with_arguments_as_text, self._messages))
         reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
         named = {name for each in self._messages for name in each} - _KNOWN_FIELDS | self._variables.keys() - {"tools"}
         if unknown := sorted(name for name in named if name not in self._source or name in reserved):
@@ -108,8 +111,6 @@ class _Template:
     def turn(self, at: int) -> tuple[str, str]:
         """What the model reads before the message `at`, and what it then writes, up to its end token."""
         before, message = self._messages[:at], self._messages[at]
-        if not before:
-            raise ValueError("it starts with the assistant's message, which then has no prompt")
         prompt, turn = self._split(before, message)
         for name, text in _parts_of(message):
             if text not in turn and self._split(before, _without(message, name))[1] == turn:
@@ -125,7 +126,11 @@ class _Template:
     def require_shown(self, prompt: str, at: int) -> None:
         """Raise if the `prompt` for the message `at` lacks the tools, or a message that is not the assistant's."""
         before = self._messages[:at]
-        if "tools" in self._variables and self._render(before, True, tools=None) == self._render(before, True):
+        if (
+            before
+            and "tools" in self._variables
+            and self._render(before, True, tools=None) == self._render(before, True)
+        ):
             raise ValueError("it has tools, for which this model's chat template has no place")
         for number, message in enumerate(before):
             if message["role"] != "assistant" and message["content"].strip() not in prompt:
@@ -136,6 +141,13 @@ class _Template:
                     )
 
     def _split(self, before: list[Message], message: Message) -> tuple[str, str]:
+        if not before:  # A greeting. No template takes an empty chat.
+            asked = [{"role": "user", "content": _END}]
+            header = self._render(asked, True).removeprefix(self._render(asked, False))
+            start, found, turn = self._render([message], False).partition(header or _END)
+            if not found:
+                raise ValueError("it starts with the assistant's message, which then has no prompt")
+            return start + found, turn
         prompt, whole = self._render(before, True), self._render([*before, message], False)
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
@@ -151,9 +163,10 @@ class _Template:
     def _end_of(self, at: int, turn: str) -> str:
         """Some templates end a turn only by starting the next, and the model stops at that one's first token."""
         following = {"role": "tool" if "tool_calls" in self._messages[at] else "user", "content": _END}
-        between = (
-            self._render([*self._messages[: at + 1], following], False).partition(_END)[0].rpartition(turn[-16:])[2]
-        )
+        text = self._render([*self._messages[: at + 1], following], False).partition(_END)[0]
+        # Its reasoning may have been dropped there.
+        tail = next((turn[-size:] for size in range(16, 0, -1) if turn[-size:] in text), _END)
+        between = text.rpartition(tail)[2]
         ends = [token for token in self._control_tokens if between.lstrip().startswith(token)]
         return between[: between.index(ends[0])] + max(ends, key=len) if ends else ""
 
@@ -170,6 +183,16 @@ def _parts_of(message: Message) -> Iterator[tuple[str, str]]:
     yield from ((name, str(message[name]).strip()) for name in ("content", REASONING[0]) if message.get(name))
     for call in message.get("tool_calls", ()):
         yield "tool_calls", json.dumps(call["function"], ensure_ascii=False)
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    """For a template that joins them to other text, as DeepSeek's does."""
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _without(message: Message, name: str) -> Message:

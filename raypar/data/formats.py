@@ -46,6 +46,8 @@ def read_record(record: Any) -> Conversation | Continuation:
     record = {name: value for name, value in record.items() if value is not None}
     if refused := [name for name in _REFUSED if record.get(name, []) != []]:
         raise ValueError(f"it has {refused[0]}, which fine-tuning on text cannot honour")
+    instruction = record.get("system") or record.get("system_prompt")
+    thought = {name: record[name] for name in REASONING if record.get(name)}
     if record.get("weight", 1) != 1:
         raise ValueError("it has a weight of its own. Only a message may have one, of 0 or 1")
     given, first_learnt = record.get("messages", record.get("conversations")), 0
@@ -53,13 +55,14 @@ def read_record(record: Any) -> Conversation | Continuation:
         given = _alpaca(record)
     elif given is None and record.keys() >= {"prompt", "completion"}:
         prompt, completion = record["prompt"], record["completion"]
-        if isinstance(prompt, str) and isinstance(completion, str):
+        if isinstance(prompt, str) and isinstance(completion, str) and not instruction and not thought:
             return Continuation(prompt, completion)
         prompt = _as_messages(prompt, "user")
         given, first_learnt = prompt + _as_messages(completion, "assistant"), len(prompt)
     if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
         raise ValueError(f"it has no list of messages. A record has {_FORMS}")
-    system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
+    given = [*given[:-1], *(thought | last for last in given[-1:])]
+    system = [{"role": "system", "content": instruction}] if instruction else []
     messages, weights = zip(*map(_message, system + given), strict=True) if given else ((), ())
     learnt = [
         at for at, each in enumerate(messages) if each["role"] == "assistant" and at >= len(system) + first_learnt
@@ -70,10 +73,10 @@ def read_record(record: Any) -> Conversation | Continuation:
 
 
 def _alpaca(record: dict[str, Any]) -> list[Any]:
-    if not isinstance(answer := record.get("output", record.get("response")), str):
+    if not isinstance(answer := record.get("output", record.get("response")), str | int | float):
         raise ValueError("it has an instruction, but no output")
     question = "\n\n".join(str(record[name]) for name in ("instruction", "input", "context") if record.get(name))
-    pairs = [*record.get("history", ()), (question, answer)]
+    pairs = [*record.get("history", ()), (question, answer if isinstance(answer, str) else json.dumps(answer))]
     return [
         {"role": role, "content": text}
         for pair in pairs

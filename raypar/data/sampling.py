@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
@@ -93,6 +94,15 @@ class Sampler(DistributedSampler[int]):
                 raise CheckpointError(f"The saved sampler had {name}={state[name]}, but this one has {name}={value}.")
         self.epoch = state["epoch"]
         self._pass = _Pass(state["position"], state["padded_for"] == self.num_replicas or not state["position"])
+
+    def _progress(self) -> tuple[int, int] | None:
+        """The epoch and the position, for the ranks that get this one's batches."""
+        with contextlib.suppress(UsageError):
+            return self.epoch, self.state_dict()["position"]
+        return None
+
+    def _follow(self, epoch: int, position: int) -> None:
+        self.epoch, self._pass = epoch, _Pass(position, self._pass.may_pad, begun=True)
 
     def _identity(self) -> dict[str, Any]:
         return {"rows": self._rows, "shuffle": self.shuffle, "seed": self.seed}

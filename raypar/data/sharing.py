@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from raypar.data.sampling import Sampler
 from raypar.errors import CheckpointError, UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.host import host_group
@@ -51,7 +52,7 @@ class Batches:
         self._steps = self._steps if self._resuming else 0
         self._resuming = False
         items = self._in_step(host_group(me, "dp")) if peers.rank() == 0 else iter(())
-        while found := _from_first(list(itertools.islice(items, 1)), peers):
+        while found := self._from_first(list(itertools.islice(items, 1)), peers):
             self._steps += 1
             yield found[0]
         self._steps = 0
@@ -69,6 +70,18 @@ class Batches:
             )
         self._steps = state["steps"]
         self._resuming = True
+
+    def _from_first(self, found: list[Any], peers: ProcessGroup) -> list[Any]:
+        """The peers' samplers follow the reader's, so that a checkpoint has one position for the replica."""
+        if peers.size() == 1:
+            return found
+        holders = getattr(self._source, "batch_sampler", None), self._source
+        sampler = next((it for each in holders if isinstance(it := getattr(each, "sampler", None), Sampler)), None)
+        shared: list[Any] = [found, None if sampler is None else sampler._progress()]
+        dist.broadcast_object_list(shared, group=peers, group_src=0)
+        if peers.rank() and sampler is not None and shared[1]:
+            sampler._follow(*shared[1])
+        return list(shared[0])
 
     def _in_step(self, readers: ProcessGroup) -> Iterator[Any]:
         """The source's items, as many on every replica."""
@@ -99,10 +112,3 @@ def _filled_up(found: list[Any], readers: ProcessGroup) -> list[Any]:
             "items have no rows. Yield batches, or pass drop_last=True to leave the others' last items out."
         )
     return found or like[:1]
-
-
-def _from_first(found: list[Any], peers: ProcessGroup) -> list[Any]:
-    shared = [found]
-    if peers.size() > 1:
-        dist.broadcast_object_list(shared, group=peers, group_src=0)
-    return shared[0]

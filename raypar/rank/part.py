@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -18,25 +19,32 @@ SAVE_REMEDY = (
 
 
 class Part(Tensor):
-    """It computes as a plain tensor does, but cannot be pickled. Its copies, of any type or device, are parts too."""
+    """It computes as a plain tensor does, but cannot be pickled or become an array. Its copies are parts too."""
 
     axis: str  # Along which other ranks hold the rest.
+    elements: int  # Of the part itself. A stack of several has a multiple.
 
     @classmethod
-    def of(cls, tensor: Tensor, axis: str) -> Self:
+    def of(cls, tensor: Tensor, axis: str, elements: int = 0) -> Self:
         part = tensor.as_subclass(cls)
-        part.axis = axis
+        part.axis, part.elements = axis, elements or tensor.numel()
         return part
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A caller that has been sent a part has none of the guards of the ranks.
+        is_for_file = func is Tensor.data_ptr and sys._getframe(1).f_globals["__name__"].startswith("safetensors")
+        if is_for_file or func in (Tensor.numpy, Tensor.__array__):
+            args[0].__reduce_ex__(0)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             given = pytree.tree_leaves((args, kwargs))
             part = next((each for each in given if isinstance(each, Part)), None)
             is_new = type(result) is Tensor and not any(result is each for each in given)
-            is_copy = is_new and part is not None and result.numel() == part.numel() and result.layout is torch.strided
-            return cls.of(result, part.axis) if is_copy and part is not None else result
+            if not is_new or part is None or result.layout is not torch.strided:
+                return result
+            is_copy = result.numel() % max(1, part.elements) == 0 and result.numel() >= part.elements
+            return cls.of(result, part.axis, part.elements) if is_copy else result
 
     def plain(self) -> Tensor:
         return self.as_subclass(Tensor)

@@ -184,7 +184,10 @@ def is_plainly_fields(value: Any) -> bool:
 
 
 def is_ambiguous(value: Any) -> bool:
-    if type(value) not in (list, tuple) or not 0 < len(value) <= MOST_FIELDS or not all(map(is_array, value)):
+    if type(value) not in (list, tuple) or not 0 < len(value) <= MOST_FIELDS:
+        return False
+    # A DataLoader makes a tuple of a field's strings.
+    if not all(is_array(each) or (type(each) is tuple and set(map(type, each)) == {str}) for each in value):
         return False
     is_likely = len(value) <= MOST_LIKELY_FIELDS or len({str(getattr(each, "dtype", "")) for each in value}) > 1
     return is_likely and len(set(map(len, value))) == 1

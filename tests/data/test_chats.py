@@ -46,7 +46,7 @@ def tokenizer_of(name):
     made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     made.decoder = tokenizers.decoders.ByteLevel()
     made.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", template))))
-    first, last, _ = MODELS[name]
+    first, last, _ = MODELS.get(name, (None, "<|endoftext|>", ""))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=made, chat_template=template, bos_token=first, eos_token=last
     )
@@ -112,6 +112,15 @@ def test_reasoning_is_learnt_in_every_turn_though_the_template_drops_earlier_one
 )
 def test_every_format_gives_the_same_example(marked, record):
     assert marked("llama3", record) == marked("llama3", {"messages": said("Hi", "Hello")})
+
+
+def test_fields_beside_the_messages_a_greeting_and_unusual_templates(marked):
+    (text,) = marked("qwen3", {"instruction": "a", "output": 4, "reasoning_content": "WELL", "system_prompt": "BRIEF"})
+    assert "BRIEF" in text and learnt([text]) == ["<think>\nWELL\n</think>\n\n4<|im_end|>"]
+    assert "BRIEF" in marked("llama3", {"prompt": "a", "completion": "b", "system": "BRIEF"})[0]
+    assert learnt(marked("llama3", said("", "Hi", "a", "Hello")[1:])) == ["Hi<|eot_id|>", "Hello<|eot_id|>"]
+    assert learnt(marked("glm4moe", said("a", "<think>R</think>b")))[0].endswith("b<|user|>")
+    assert '{"a": 17}' in learnt(marked("deepseekv3", [*said("a"), {"role": "assistant", "tool_calls": [CALL]}]))[0]
 
 
 def test_weights_plain_completions_and_special_tokens_in_a_users_text(marked, tmp_path):

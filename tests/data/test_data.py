@@ -117,6 +117,15 @@ def test_peers_get_one_ranks_items_and_replicas_end_together(world):
         world.run(read, float)
 
 
+def test_a_readers_peers_have_its_samplers_position(world):
+    def positions():
+        sampler = data.sampler(range(12))
+        found = [sampler.state_dict()["position"] for _ in data.batches(DataLoader(range(12), 2, sampler=sampler))]
+        return [*found, sampler.state_dict()["position"]]
+
+    assert world.run(positions) == [[4, 8, 12, 12]] * 4
+
+
 def test_batches_resume_at_the_same_dp_only(world):
     def resume(state=None):
         items = data.batches(range(5))

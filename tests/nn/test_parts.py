@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -34,20 +35,32 @@ def test_a_part_is_refused_however_it_is_copied_and_saved_and_the_file_stays(wor
             dict(model.named_parameters()),
             model.model.state_dict(),
             optimizer.state_dict(),
+            optimizer,
+            {name: torch.stack([each, each]).mean(0) for name, each in state.items()},
+            {name: each.detach() for name, each in model.named_parameters()},
+            *[{name: each.data.cpu().half() for name, each in model.named_parameters()}] * ("tp" in layout),
         ]
         for value in copies:
             for save in (torch.save, save_imported_early):
                 with pytest.raises(raypar.UsageError, match=r"part.*nn\.local_state_dict"):
                     save(value, file)
-        for save in (lambda: pickle.dumps(state), lambda: save_file(copies[2], file)):
+        for save in (
+            lambda: pickle.dumps(state),
+            lambda: save_file(copies[2], file),
+            lambda: np.savez(io.BytesIO(), **copies[2]),
+        ):
             with pytest.raises(raypar.UsageError, match="part"):
                 save()
         with pytest.raises(raypar.UsageError, match=r"nn\.clip_grad_norm"):
             clip_grad_norm_(model.parameters(), 1.0)
         assert file.read_bytes() == b"good"
         torch.save(tiny("qwen2").state_dict(), file)
+        return state
 
-    world.with_layout(layout).run(run)
+    returned = world.with_layout(layout).run(run)[0]
+    for save in (torch.save, save_file):
+        with pytest.raises(raypar.UsageError, match="part"):
+            save(returned, tmp_path / "in the caller")
 
 
 @pytest.mark.parametrize("layout", ["tp=2,dp=2", "dp=2,pp=2"])

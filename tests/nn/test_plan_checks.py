@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import raypar
 from raypar import nn
@@ -72,6 +73,41 @@ def test_an_input_of_zeros_does_not_pass_for_a_check(world):
         model(on_device(torch.zeros(2, 4)))
         with pytest.raises(raypar.UsageError, match="The plan is wrong"):
             model(on_device(torch.ones(2, 4)))
+
+    world.run(run)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.up, self.down, self.by = torch.nn.Linear(4, 8), torch.nn.Linear(8, 4), by
+        self.beta, self.after = torch.nn.Parameter(torch.ones(())), torch.nn.LayerNorm(4)
+
+    def forward(self, x):
+        factor = {"beta": self.beta, "the input": x.mean(-1, keepdim=True), "nothing": 1}[self.by]
+        return self.after(self.down(self.up(x).tanh() * factor)) * self.beta
+
+
+@pytest.mark.parametrize("by", ["beta", "the input"])
+def test_what_is_whole_and_would_get_a_partial_gradient_is_found(world, by):
+    def run():
+        x = on_device(torch.arange(8.0).view(2, 4))
+        right, wrong = (nn.tensor_parallel(on_device(Scaled(each)), PAIR) for each in ("nothing", by))
+        checkpoint(right, x, use_reentrant=False).sum().backward()
+        with torch.no_grad():
+            wrong(x)
+        with pytest.raises(raypar.UsageError, match=f"{by}.* is whole, .* gradient would be partial"):
+            wrong(x)
+
+    world.run(run)
+
+
+def test_weights_that_are_initialised_after_sharding_are_not_trained_as_twins(world):
+    def run():
+        model = nn.tensor_parallel(on_device(Gated(1)), PAIR)
+        torch.nn.init.normal_(model.up.weight)
+        with pytest.raises(raypar.UsageError, match="before it is sharded"):
+            nn.optimizer(torch.optim.SGD, model).step()
 
     world.run(run)
 

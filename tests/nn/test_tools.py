@@ -270,6 +270,18 @@ def test_lora_goes_on_embeddings_and_heads_tied_or_not(world, tmp_path, layout, 
     world.with_layout(layout).run(train)
 
 
+def test_a_hot_swap_takes_this_ranks_parts(world, tmp_path):
+    def swap():
+        from peft.utils.hotswap import hotswap_adapter
+
+        (whole := with_lora(tiny("qwen2"), r=2)).save_pretrained(folder := tmp_path / str(dist.get_rank()))
+        nn.pipeline(base := pair("qwen2")[1])
+        hotswap_adapter(model := with_lora(base), str(folder), "default", torch_device="cpu")
+        close(nn.pipeline(model).step(text()), whole(**text()).loss.item())
+
+    world.with_layout("tp=2,pp=2").run(swap)
+
+
 @pytest.mark.parametrize(
     "options", [{"layers_to_transform": [4], "target_modules": ["v_proj"]}, {"target_modules": r".*\.0\.mlp\.up_proj"}]
 )

@@ -130,7 +130,7 @@ def test_a_list_or_tuple_is_plainly_rows_or_fields_or_is_refused():
         assert [len(each) for each in shares(as_rows)] == [len(as_rows) // 2] * 2
     for as_fields in ((x, y), [x, y], (y, y * 1.0), Fields([y, y])):
         assert [[len(field) for field in each] for each in shares(as_fields)] == [[3, 3]] * 2
-    for ambiguous in ((y, y), [y, y]):
+    for ambiguous in ((y, y), [y, y], [tuple("abcdef")] * 2):
         with pytest.raises(UsageError, match="of 2 arrays of 6 rows each, which could be"):
             shares(ambiguous)
     assert len(shares((y, y), 1)[0]) == 2

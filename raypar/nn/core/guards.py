@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
@@ -50,6 +51,7 @@ TOOLS = (
     ),
 )
 _SAVERS = ("torch.serialization", "save"), ("safetensors.torch", "save"), ("safetensors.torch", "save_file")
+_OWN_WRITERS = "raypar.nn.core", "raypar.nn.weights", "safetensors", "torch"  # The last two call these from within.
 _stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _scaled: weakref.WeakKeyDictionary[torch.optim.Optimizer, Rank | None] = weakref.WeakKeyDictionary()
 
@@ -126,13 +128,15 @@ def _refusing(tool: Tool, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refusing_to_save(title: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """Before the file is opened, which would empty an earlier one. Plain tensors pass, as `local_state_dict` needs."""
+    """Before the file is opened, which would empty an earlier one."""
     name = next(iter(inspect.signature(original).parameters))
 
     def save(*args: Any, **kwargs: Any) -> Any:
         leaves = torch.utils._pytree.tree_leaves(args[0] if args else kwargs.get(name))
-        if suspects := [each for each in leaves if isinstance(each, nn.Module | Tensor) and type(each) is not Tensor]:
-            _require_whole(title, SAVE_REMEDY, suspects)
+        if sys._getframe(2).f_globals.get("__package__", "") not in _OWN_WRITERS:
+            plain = [each for each in leaves if type(each) is Tensor]
+            others = [each for each in leaves if type(each) is not Tensor]
+            _require_whole(title, SAVE_REMEDY, [*others, *parts.originals_of(plain)])
         return original(*args, **kwargs)
 
     return save
@@ -231,5 +235,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
                 f"{name} is not elementwise, so its step on a part of a model is not one process's. "
                 "Use an optimizer such as AdamW or SGD, or a layout of dp alone."
             )
+        if "tp" in cut.values() and "_raypar_is_inner" not in vars(optimizer):
+            parts.require_distinct(cut, rank_of(next(iter(cut))))
         parts.register_state(optimizer, set(cut.values()))
     _stepped.add(optimizer)

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from raypar.errors import UsageError
+from raypar.nn.core import ops
+from raypar.nn.core.fingerprints import read_together
+from raypar.nn.core.host import host_group
 from raypar.nn.core.shards import shards_of
+from raypar.rank.context import Rank
 from raypar.rank.part import Part, parts_in, without_parts
 
 # By module, the axis along which other ranks hold the rest.
 _modules: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 _optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[str]] = weakref.WeakKeyDictionary()
+_taken_on_purpose: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+SAMPLED = 16  # Elements, by which a copy of a shard is known.
 
 
 def register(module: nn.Module, axis: str) -> None:
@@ -30,8 +38,51 @@ def local_state_dict(holder: nn.Module | torch.optim.Optimizer) -> dict[str, Any
 
     It has only this rank's part, so save one file for each rank, and load it on the same rank of the same layout.
     """
+    _taken_on_purpose.update(modules_of(getattr(holder, "param_groups", holder)))
     state: dict[str, Any] = without_parts(holder.state_dict())
     return state
+
+
+def originals_of(tensors: list[Tensor]) -> list[Tensor]:
+    """The parameters that are parts, and that these plain tensors are views or copies of, as `.detach().cpu()` makes.
+
+    A stage's tensors are whole, so only its views count. So do none of a module whose `local_state_dict` has been taken.
+    """
+    views = _memories(tensors)
+    by_shape = defaultdict(list)
+    taken = _memories([list(_parts(module, _modules[module])) for module in _taken_on_purpose])
+    for tensor in tensors:
+        if tensor.layout is torch.strided and _memory(tensor) not in taken and not tensor.is_meta:
+            by_shape[tensor.shape].append(tensor)
+    return [
+        part
+        for module, axis in list(_modules.items())
+        if module not in _taken_on_purpose
+        for part in _parts(module, axis)
+        if _memory(part) in views or (axis == "tp" and any(_start_alike(part, each) for each in by_shape[part.shape]))
+    ]
+
+
+def require_distinct(modules: Iterable[nn.Module], me: Rank) -> None:
+    """Raise if tp ranks have drawn the same values for different shards of a weight. Call it on all of them."""
+    weights = [(shard, getattr(module, name)) for module in modules for name, shard in shards_of(module).items()]
+    plain = [(shard, each) for shard, each in weights if type(each) is nn.Parameter and each.ndim == 2]
+    starts = read_together([each.detach().reshape(-1)[:SAMPLED].double() for _, each in plain])
+    own = {tuple(start): shard.spans[shard.index] for (shard, _), start in zip(plain, starts, strict=True)}
+    own = {start: spans for start, spans in own.items() if len(set(start)) > max(3, len(start) // 2)}
+    first, *others = ops.all_objects(own, host_group(me, "tp"))
+    if any(first.get(start, spans) != spans for theirs in others for start, spans in theirs.items()):
+        raise UsageError(
+            "The tp ranks hold the same values in different shards of a weight, so the model is narrower than it seems. "
+            "Initialise its weights before it is sharded, and not after."
+        )
+
+
+def _start_alike(part: Tensor, other: Tensor) -> bool:
+    if type(part) not in (Tensor, nn.Parameter) or part.is_meta:
+        return False
+    first, second = (each.detach().reshape(-1)[:SAMPLED].to("cpu", other.dtype) for each in (part, other))
+    return len(first.unique()) > 3 and first.equal(second)
 
 
 def marked_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -91,6 +142,8 @@ def _tensors(value: Any) -> Iterator[Tensor]:
     for leaf in torch.utils._pytree.tree_leaves(value):
         if isinstance(leaf, nn.Module):
             yield from leaf.parameters()
+        elif isinstance(leaf, torch.optim.Optimizer):
+            yield from _tensors(leaf.param_groups)
         elif isinstance(leaf, Tensor):
             yield leaf
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from raypar.errors import UsageError
+from raypar.rank.part import Part
 
 _SCALAR: Any = np.float64(0).__reduce__()[0]
 _ARRAY: Any = np.empty(0).__reduce__()[0]
@@ -53,6 +54,8 @@ def unpack(data: bytes, classes: Mapping[str, Any] | None = None) -> Any:
 def require_storable(name: str, value: Any) -> None:
     if _is_storable(value):
         return
+    if isinstance(value, Part):
+        raise UsageError(f"{name} is one rank's part of a model. Give it a checkpoint of its own, as a module.")
     if isinstance(value, Mapping | list | tuple):
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             require_storable(f"A key of {name}", key)

@@ -45,6 +45,7 @@ def without_peft(model: Any) -> Any:
 def admit_peft() -> None:
     guards.wrap("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", _on_whole_layers)
     guards.wrap("peft.tuners.tuners_utils", "BaseTuner._unload_and_optionally_merge", _renaming_tied)
+    guards.wrap("peft.utils.hotswap", "hotswap_adapter_from_state_dict", _swapping_own_parts)
     guards.wrap("peft.tuners.lora.layer", "ParamWrapper.get_delta_factors", _own_factors)
     guards.wrap("peft.tuners.lora.layer", "ParamWrapper.get_delta_weight", _own_delta)
     guards.wrap("peft.tuners.lora.layer", "Embedding.get_delta_weight", _own_delta)
@@ -150,7 +151,9 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
     for path, module in model.named_modules():
         is_copied = any(path.endswith(each) for each in config.modules_to_save or ())
         if is_copied and (parts.axes_of(module) & {"tp"} or f"{path}.weight" in tied):
-            raise UsageError(f"{path} is sharded, so it cannot be in modules_to_save. Put it in target_modules.")
+            raise UsageError(
+                f"{path} is sharded or tied, so it cannot be in modules_to_save. Put it in target_modules."
+            )
         is_target = any(f".{path}.weight".endswith(f".{each}") for each in config.target_parameters or ())
         if is_target and isinstance(module, Sharded):
             raise UsageError(f"{path} is a sharded layer. Put it in target_modules, and not in target_parameters.")
@@ -200,6 +203,24 @@ def _own_delta(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return shard.part_of(ops.enter(delta, rank_of(base).group("tp"))) if shard else delta
 
     return get_delta_weight
+
+
+def _swapping_own_parts(original: Callable[..., None]) -> Callable[..., None]:
+    def hotswap(model: nn.Module, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
+        modules = dict(model.named_modules())
+        absent = tuple(f"{path}." for path, module in modules.items() if isinstance(module, Elsewhere))
+        own = {}
+        for key, whole in state_dict.items():
+            path, _, name = key.rpartition(".")
+            if shard := path in modules and shards_of(modules[path]).get(name):
+                if whole.shape[1 - shard.dim] > shard.shape[1 - shard.dim]:
+                    raise UsageError(f"{key} is of a higher LoRA rank than the adapter's. Use load_adapter.")
+                whole = shard.part_of(whole)
+            if not key.startswith(absent):
+                own[key] = whole
+        original(model, own, *args, **kwargs)
+
+    return hotswap
 
 
 def _renaming_tied(original: Callable[..., nn.Module]) -> Callable[..., nn.Module]:

@@ -2,7 +2,8 @@
 
 A block is the smallest module that has a column layer, a row layer and a forward pass. Two copies of it run, without
 randomness: one as it is, and one whose layers gather their weights, one at a time. The row layers' inputs must agree.
-Then a third copy runs with its random draws, and must give the same output on all ranks.
+Then a third copy runs with its random draws, and must give the same output on all ranks, and the same gradients of
+what is whole.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,33 +71,38 @@ def _is_block(module: nn.Module) -> bool:
 
 
 class _Check:
-    """A block is checked at its first input in training, and in evaluation; and again if another row layer then runs."""
+    """A block is checked at its first input in each mode, and again if another row layer then runs."""
 
     def __init__(self, path: str, block: nn.Module, rows: list[str], me: Rank) -> None:
         self._path = path
         self._block = block
         self._me = me
         self._rows = rows
-        self._due = {True: set(rows), False: set(rows)}  # By `training`: the row layers that have yet to pass.
-        self._has_run = {True: False, False: False}
+        modes = list(itertools.product((True, False), repeat=2))
+        self._due = {mode: set(rows) for mode in modes}  # The row layers that have yet to pass.
+        self._has_run = dict.fromkeys(modes, False)
         self._arguments: tuple[Any, Any] | None = None  # Of the block's running pass.
         self._tried: set[str] = set()  # The modules that have been compared on those.
         self._level = 0.99  # Of the draws in a comparison. It alternates, since a mask of the block's may keep nothing.
 
+    @property
+    def _mode(self) -> tuple[bool, ...]:
+        return self._block.training, torch.is_grad_enabled()
+
     def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _suspensions or not self._due[self._block.training]:
+        if _suspensions or not self._due[self._mode]:
             return forward(*args, **kwargs)
         self._arguments = args, kwargs
         self._tried = set()
         try:
-            if not self._has_run[self._block.training]:  # Before the pass has changed a cache among its arguments.
+            if not self._has_run[self._mode]:  # Before the pass has changed a cache among its arguments.
                 outside_graphs(self._run)()
             return forward(*args, **kwargs)
         finally:
             self._arguments = None
 
     def before_row(self, name: str, row: nn.Module, args: Any) -> None:
-        if _suspensions or name not in self._due[self._block.training]:
+        if _suspensions or name not in self._due[self._mode]:
             return
         if self._arguments is not None and name not in self._tried:
             outside_graphs(self._run)()
@@ -113,11 +120,13 @@ class _Check:
                 whole, own = (self._trial(is_whole, with_draws=False)[0] for is_whole in (True, False))
             self._compare(own, whole)
             self._require_equal_draws()
+        if torch.is_grad_enabled():
+            self._require_whole_gradients()
         self._tried = set(whole)
         # An input of no rows, zeros or NaN shows nothing, so the next one is tried too.
         shown = {name for name, given in whole.items() if given.any() and given.isfinite().all()}
-        self._due[self._block.training] -= shown
-        self._has_run[self._block.training] = shown.issuperset(whole.keys() & self._rows)
+        self._due[self._mode] -= shown
+        self._has_run[self._mode] = shown.issuperset(whole.keys() & self._rows)
 
     def _compare(self, own: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
         names = [name for name, _ in self._block.named_modules()]
@@ -153,13 +162,42 @@ class _Check:
     def _has_equal_draws(self) -> bool:
         inputs, output = self._trial(is_whole=False, with_draws=True)
         columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
-        # A block may also end in a column layer, and return this rank's features.
-        ends_in_row = isinstance(self._block.get_submodule(next(reversed(inputs), "")), RowLinear)
-        shared = [sketch(each).tolist() for each in columns + _tensors_in(output)[:ends_in_row]]
+        shared = [sketch(each).tolist() for each in columns + _tensors_in(output)[: self._ends_in_row(inputs)]]
         first, *others = ops.all_objects(shared, host.host_group(self._me, "tp"))
         return all(len(first) == len(theirs) and all(map(are_alike, first, theirs)) for theirs in others)
 
-    def _trial(self, is_whole: bool, with_draws: bool) -> tuple[dict[str, Tensor], Any]:
+    def _require_whole_gradients(self) -> None:
+        """What is whole, but meets sharded activations other than through a column layer, gets a partial gradient."""
+        # Activation checkpointing must not count what the copy saves.
+        with suspended(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            arguments = _copy(nn.Module(), self._arguments)[1]
+            given = [each.requires_grad_() for each in _tensors_in(arguments)[:1] if each.is_floating_point()]
+            inputs, output = self._trial(False, True, arguments)
+            outputs = [each for each in _tensors_in(output)[: self._ends_in_row(inputs)] if each.requires_grad]
+            whole = dict(zip([f"the input of {self._name('')}"], given, strict=False))
+            whole = {self._name(name): each for name, each in _whole_parameters(self._block)} | whole
+            if not outputs or not whole:
+                return
+            total = (outputs[0] * torch.ones_like(outputs[0]).cumsum(-1).cos()).sum()
+            gradients = torch.autograd.grad(total, list(whole.values()), allow_unused=True, materialize_grads=True)
+        sketches = [sketch(each.to_dense()).tolist() for each in gradients]
+        first, *others = ops.all_objects(sketches, host.host_group(self._me, "tp"))
+        least = 1e-3 * max(
+            each[0] for each in first
+        )  # A gradient that is zero but for rounding differs by all its size.
+        for name, (tolerance, *sums), *theirs in zip(whole, first, *others, strict=True):
+            if not all(are_alike([max(tolerance, least), *sums], each) for each in theirs):
+                raise UsageError(
+                    f"The plan is wrong: {name} is whole, but works on this rank's features alone, so its gradient would "
+                    f"be partial. A parameter may go into a module with the style 'shared'. {_GATHER} {_ESCAPE}"
+                )
+
+    def _ends_in_row(self, inputs: dict[str, Tensor]) -> bool:
+        """A block may also end in a column layer, and return this rank's features."""
+        last = next((each for name in reversed(inputs) if shards_of(each := self._block.get_submodule(name))), None)
+        return isinstance(last, RowLinear)
+
+    def _trial(self, is_whole: bool, with_draws: bool, arguments: Any = None) -> tuple[dict[str, Tensor], Any]:
         """Run a copy. Returns what each of its modules with parameters first gets, and its output."""
         found: dict[str, Tensor] = {}
 
@@ -170,6 +208,8 @@ class _Check:
         states = generators.states(self._me)
         try:
             block, (args, kwargs) = _copy(self._block, self._arguments)
+            if arguments is not None:  # The pass may change its input in place, which a leaf does not allow.
+                args, kwargs = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, arguments)
             if is_whole:
                 make_whole(block, gathered)
             for name, module in (block if with_draws else block.eval()).named_modules():
@@ -207,6 +247,14 @@ def _copy(block: nn.Module, arguments: Any) -> Any:
         except Exception:
             kept[id(value)] = value
     return copy.deepcopy((block, arguments), kept)
+
+
+def _whole_parameters(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Those that are trained, and whose gradients nothing sums over tp."""
+    if not shards_of(block) and not has_gradients_summed(block):
+        yield from ((prefix + name, each) for name, each in block.named_parameters(recurse=False) if each.requires_grad)
+        for name, child in block.named_children():
+            yield from _whole_parameters(child, f"{prefix}{name}.")
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:

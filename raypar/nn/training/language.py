@@ -182,6 +182,8 @@ class KnownLanguage(Language):
         positions = arguments.setdefault("position_ids", torch.arange(ids.size(1), device=ids.device)[None])
         length = max(ids.size(1), self.me._geometry.cp)
         allowed = None
+        if seen is not None and seen.ndim != 2:
+            raise UsageError("Over cp, attention_mask has one number for each token. Pack documents by position_ids.")
         if seen is not None:
             allowed = None if on_host["attention_mask"].all() else self._padded(seen, 0).bool()[:, None, None, :]
         elif "position_ids" in on_host and (on_host["position_ids"].diff() != 1).any():

@@ -103,6 +103,7 @@ class SharedOptimizer(torch.optim.Optimizer):
             guards.protect_state(self, "dp")
         self.inner = cls(groups, **options)
         vars(self)["_raypar_counts_itself"] = vars(self.inner)["_raypar_counts_itself"] = True
+        vars(self.inner)["_raypar_is_inner"] = True
         self.defaults = self.inner.defaults
         self._publish()
 
