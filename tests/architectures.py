@@ -70,6 +70,8 @@ SIZES = {
     "linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
+    "linear_head_dim": 8,
+    "linear_num_heads": 6,
 }
 # Where those sizes do not make a model that runs. None leaves a setting at its default.
 CHANGES = {
