@@ -19,6 +19,7 @@ from raypar.errors import (
     RayparError,
     SerializationError,
     SlowRankWarning,
+    StateLost,
     UsageError,
     WorldClosed,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "Rows",
     "SerializationError",
     "SlowRankWarning",
+    "StateLost",
     "UsageError",
     "World",
     "WorldClosed",

@@ -115,6 +115,12 @@ class RankDied(RayparError):
     reason: str
 
 
+class StateLost(RankDied):
+    """A stateful object could not be brought back. `call` says at which point, and `reason` why. The world goes on."""
+
+    call: str
+
+
 class SlowRankWarning(UserWarning):
     """Ranks have been waiting for a peer for a while. The call goes on."""
 

@@ -97,7 +97,7 @@ class Coordinator:
         return await self._of_group(group).commits.plan_snapshot(rank)
 
     async def plan_restore(self, group: int, rank: int) -> RestorePlan:
-        return self._of_group(group).commits.plan_restore(rank)
+        return await self._of_group(group).commits.plan_restore(rank)
 
     # What callers call.
 
@@ -179,13 +179,23 @@ class Coordinator:
         return await (await self._running()).commits.verdict(caller, call)
 
     @request
-    async def commit_upkeep(self, call: CallId, parts: Sequence[Part] | None) -> Receipt:
-        """`parts` are a snapshot's. With None, the call was a restore."""
+    async def commit_upkeep(self, call: CallId, results: Sequence[Any]) -> Receipt:
+        """`results` are by rank: a snapshot's parts, or whether a restore was exact."""
         running = await self._running()
-        receipt = await (
-            running.commits.commit_restore(call) if parts is None else running.commits.commit_snapshot(call, parts)
-        )
+        if isinstance(results[0], Part):
+            receipt = await running.commits.commit_snapshot(call, results)
+        else:
+            receipt = await running.commits.commit_restore(call, all(results))
         return receipt if self._world.phase is running else Receipt(Verdict.REFUSED)
+
+    @request
+    async def restore_failed(self, rank: int, why: str, is_unmappable: bool) -> bool:
+        """Returns whether the caller is to try again. The state may then be under a smaller layout, or lack an object."""
+        running = await self._running()
+        snapshot = self._world.record.ledger.snapshot
+        if snapshot is None or snapshot.layout == self._world.record.layout:
+            return running.commits.restore_failed(rank, why)
+        return not is_unmappable and self._moves.shrink_further(why)
 
     @request
     async def output(self, ranks: Collection[int]) -> dict[int, Output]:

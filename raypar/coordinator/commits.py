@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -70,9 +71,22 @@ class Commits:
         self._homes: asyncio.Task[dict[str, Homes]] | None = None
         self._positions: Sequence[Position] = ()
         self._sources: list[Source] = []
+        self._loggable: Entry | None = None  # The pending call with its tasks, if the log could hold it.
+        self._copying: asyncio.Task[None] | None = None  # A snapshot that is on its way to the second nodes.
+        self._failures = 0  # Of restores, since the last that has worked or has cost an object.
+        self._culprit: tuple[int, str] | None = None  # The rank on which the last has failed for good, and why.
+        self._is_inexact = False  # The log's digests are not those of the state as it was restored.
 
     def close(self) -> None:
         self._group = None
+        self._stop_copying()
+
+    def restore_failed(self, rank: int, why: str) -> bool:
+        """Returns whether to try again. After a second failure, that is without the object at which it came."""
+        self._failures += 1
+        self._culprit = (rank, why) if self._failures == 2 else None
+        self._failures %= 3
+        return self._failures > 0
 
     def want_snapshot(self, target: Geometry, then: Callable[[], None]) -> None:
         """Call `then` as soon as a snapshot shows that the state can be mapped to `target`, before any other call."""
@@ -98,10 +112,12 @@ class Commits:
                 self.target = None
             self._positions = positions
             self._fence = max(self._fence, lease)
+            await self._give_up()
             if await is_settled() and not self._missing() and not self._missing_links():
                 self.is_restored = True
                 return self._snapshot_if_owed()
             self._pending = None
+            self._stop_copying()
             await self._find_sources()
             return Restore()
 
@@ -112,14 +128,11 @@ class Commits:
             if self._is_too_late(entry.call):
                 return Receipt(Verdict.REFUSED)
             can_log = self._ledger.can_log(entry) and not self._keepers.has_lost_one
-            if not can_log or self._ledger.is_snapshot_due(entry):
-                self._pending = entry._replace(tasks=(), portable=None)
+            may_wait = can_log and self._ledger.may_count_before_its_snapshot(entry)
+            if not can_log or (self._ledger.is_snapshot_due(entry) and not (may_wait and self._copying)):
+                self._pending, self._loggable = entry._replace(tasks=(), portable=None), entry if may_wait else None
                 return Receipt(Verdict.PENDING, self._snapshot_if_owed())
-            tasks, portable = await by_value(entry.tasks, entry.portable)
-            entry = entry._replace(tasks=tasks, portable=portable)
-            self._ledger.add(entry)
-            self._committed = entry.call
-            await self._keepers.back_up(self._record, entry)
+            await self._log(entry)
             return Receipt(Verdict.ACCEPTED, self._snapshot_if_owed())
 
     async def verdict(self, caller: str, call: CallId) -> Receipt:
@@ -127,12 +140,13 @@ class Commits:
             verdict = self._verdict(caller, call)
             return Receipt(verdict, self._snapshot_if_owed() if verdict is Verdict.PENDING else None)
 
-    async def commit_restore(self, call: CallId) -> Receipt:
+    async def commit_restore(self, call: CallId, is_exact: bool) -> Receipt:
         async with self._lock:
             if self._is_too_late(call):
                 return Receipt(Verdict.REFUSED)
             self._committed = call
             self._ledger.restores += 1
+            self._failures, self._is_inexact = 0, not is_exact
             self.is_restored = True
             log.info("The stateful objects are restored, with %d calls replayed", len(self._ledger.log))
             return Receipt(Verdict.ACCEPTED, self._snapshot_if_owed())
@@ -146,18 +160,29 @@ class Commits:
             for key, recipe in recipes.items():
                 tasks, portable = await by_value(recipe.tasks, recipe.portable)
                 recipes[key] = replace(recipe, tasks=tasks, portable=portable)
-            if (pending := self._pending) is not None:
+            snapshot = Snapshot(self._layout, parts, recipes)
+            homes = await self._homes if self._homes else {}
+            pending, loggable = self._pending, self._loggable
+            is_urgent = self.target is not None or self._is_poor() or not any(each.second for each in homes.values())
+            if pending is not None and loggable is not None and loggable.call == pending.call and not is_urgent:
+                await self._log(loggable)
+                self._ledger.begin_interval()
+                self._pending = self._loggable = self._homes = None
+                self._committed = call
+                self._copying = asyncio.create_task(self._adopt_once_copied(snapshot, homes, call))
+                return Receipt(Verdict.ACCEPTED)
+            self._keepers.has_lost_one = False
+            snapshot = snapshot._replace(parts=await self._keepers.copied(parts, homes))
+            if not self._is_held(snapshot) or self._is_too_late(call):
+                self._keepers.has_lost_one = True
+                return Receipt(Verdict.REFUSED)
+            if pending is not None:
                 self._ledger.accept(pending)
                 self._record.registry.recipes.update({key: recipes[key] for key in self._spawned()})
-            self._ledger.start_from(Snapshot(self._layout, parts, recipes))
-            self._pending = self._homes = None
-            self._committed = call
-            self._keepers.has_lost_one = any(node not in self._keepers.by_node for each in parts for node in each.nodes)
-            await self._keepers.back_up(self._record)
-            await self._keepers.keep_only(self._chunks())
-            if not self._record.links:  # Any keeper may be serving their store.
-                self._keepers.end_all_but({node for each in parts for node in each.nodes})
-            log.debug("A snapshot of %d bytes took %.3f s", sum(each.size for each in parts), parts[0].seconds)
+            self._ledger.start_from(snapshot)
+            self._pending = self._loggable = self._homes = None
+            self._committed, self._is_inexact = call, False
+            await self._free_the_earlier(snapshot)
             if self.target is not None and all(each.target == self.target for each in parts):
                 if refusal := next((each.refusal for each in parts if each.refusal), None):
                     log.warning("%s", refusal)
@@ -176,10 +201,11 @@ class Commits:
         homes = (await asyncio.shield(self._homes))[self._infos[rank].node_id]
         recipes = self._record.registry.recipes | self._spawned()
         keys = [key for key, each in recipes.items() if each.stateful and key not in self._record.gone]
-        keepers: Mapping[str, Any] = homes.keepers
-        return SnapshotPlan(keys, keepers, homes.room, self._elastic or self.target is not None, self.target)
+        keeper: Any = homes.keeper
+        portable = self._elastic or self.target is not None
+        return SnapshotPlan(keys, self._infos[rank].node_id, keeper, homes.room, portable, self.target)
 
-    def plan_restore(self, rank: int) -> RestorePlan:
+    async def plan_restore(self, rank: int) -> RestorePlan:
         record = self._record
         links = {name: record.links[name][rank] for name in self._missing_links()}
         if (snapshot := self._ledger.snapshot) is None:
@@ -188,23 +214,74 @@ class Commits:
         objects = {
             key: each.task_for(rank, record.layout) if key in to_build else None
             for key, each in snapshot.recipes.items()
+            if key not in self._ledger.lost
         }
-        sources = {rank: self._sources[rank]} if snapshot.layout == record.layout else dict(enumerate(self._sources))
+        ranks = (
+            record.layout.group_of(rank, "dp", "cp") if snapshot.layout == record.layout else range(len(self._sources))
+        )
         living = {key for key, each in record.registry.recipes.items() if not each.dropped} - record.gone.keys()
         drop = to_build - snapshot.keys - living
         arguments = {each for key in to_build for each in snapshot.recipes[key].needs}
         steps = self._ledger.steps(rank, record.layout)
-        return RestorePlan(links, objects, arguments, snapshot.layout, sources, steps, drop)
+        home: Any = await self._keepers.on(self._infos[rank].node_id)
+        sources = {each: self._sources[each] for each in ranks}
+        return RestorePlan(links, objects, arguments, snapshot.layout, sources, steps, drop, home)
+
+    async def _log(self, entry: Entry) -> None:
+        tasks, portable = await by_value(entry.tasks, entry.portable)
+        entry = entry._replace(tasks=tasks, portable=portable)
+        self._ledger.add(entry)
+        self._committed = entry.call
+        await self._keepers.back_up(self._record, entry)
+
+    async def _adopt_once_copied(self, snapshot: Snapshot, homes: Mapping[str, Homes], taken_in: CallId) -> None:
+        """Calls go on meanwhile, on the earlier snapshot and its log."""
+        snapshot = snapshot._replace(parts=await self._keepers.copied(snapshot.parts, homes))
+        async with self._lock:
+            self._copying = None
+            if self._is_held(snapshot) and self._ledger.snapshot is not None and not self._keepers.has_lost_one:
+                self._ledger.catch_up(snapshot, taken_in)
+                await self._free_the_earlier(snapshot)
+
+    def _stop_copying(self) -> None:
+        if self._copying is not None:
+            self._copying.cancel()
+            self._copying = None
+            self._ledger.seconds = math.inf  # So that the next call brings another snapshot.
+
+    def _is_held(self, snapshot: Snapshot) -> bool:
+        return all(any(node in self._keepers.by_node for node in part.nodes) for part in snapshot.parts)
+
+    async def _free_the_earlier(self, snapshot: Snapshot) -> None:
+        nodes = {node for part in snapshot.parts for node in part.nodes}
+        self._keepers.has_lost_one |= not nodes <= self._keepers.by_node.keys()
+        await self._keepers.back_up(self._record)
+        await self._keepers.keep_only(self._chunks())
+        if not self._record.links:  # Any keeper may be serving their store.
+            self._keepers.end_all_but(nodes)
+        size = sum(sum(part.chunks.values()) for part in snapshot.parts)
+        log.debug("A snapshot of %d bytes took %.3f s", size, snapshot.parts[0].seconds)
+
+    async def _give_up(self) -> None:
+        (rank, why), self._culprit = self._culprit or (None, ""), None
+        if rank is not None and (stuck := self._positions[rank].stuck) and self._record.give_up(stuck, why):
+            self._failures = 0
+            await self._keepers.back_up(self._record)
+
+    def _is_poor(self) -> bool:
+        """Whether the snapshot must be replaced before another call counts."""
+        snapshot = self._ledger.snapshot
+        is_outdated = self._keepers.has_lost_one or self._is_inexact or bool(self._ledger.lost)
+        return snapshot is not None and (snapshot.layout != self._record.layout or is_outdated)
 
     def _is_too_late(self, call: CallId) -> bool:
         """Groups' ids wrap around, so only the leases of one group are in order."""
         return call.lease >> 32 != self._group or call.lease < self._fence
 
     def _snapshot_if_owed(self) -> Upkeep | None:
-        snapshot = self._ledger.snapshot
-        is_poor = snapshot is not None and (snapshot.layout != self._record.layout or self._keepers.has_lost_one)
-        if self._pending is None and self.target is None and not is_poor:
+        if self._pending is None and self.target is None and not self._is_poor():
             return None
+        self._stop_copying()
         self._homes = None
         return TakeSnapshot()
 
@@ -224,7 +301,9 @@ class Commits:
         return any(key not in each.keys for each in self._positions)
 
     def _missing(self) -> list[str]:
-        return list(filter(self._is_missing, self._ledger.snapshot.keys if self._ledger.snapshot else ()))
+        return list(
+            filter(self._is_missing, self._ledger.snapshot.keys - self._ledger.lost if self._ledger.snapshot else ())
+        )
 
     def _missing_links(self) -> list[str]:
         links = [name for name, tasks in self._record.links.items() if tasks[0].layout == str(self._record.layout)]
@@ -241,7 +320,7 @@ class Commits:
         held = await self._keepers.keep_only(self._chunks())
         self._sources = []
         for rank, part in enumerate(snapshot.parts):
-            nodes = [node for node in part.nodes if part.chunks <= held.get(node, set())]
+            nodes = [node for node in part.nodes if part.chunks.keys() <= held.get(node, set())]
             self._keepers.has_lost_one |= len(nodes) < len(part.nodes)
             if not nodes and any(node in self._keepers.by_node and node not in held for node in part.nodes):
                 raise RayparError(
@@ -254,7 +333,7 @@ class Commits:
                 return
             near = self._infos[rank].node_id if rank < len(self._infos) else None
             keeper: Any = self._keepers.by_node[near if near in nodes else nodes[0]]
-            self._sources.append(Source(part.contents, keeper))
+            self._sources.append(Source(part.contents, part.chunks[part.contents], keeper))
 
 
 async def by_value(tasks: Sequence[Task], portable: Task | None) -> tuple[list[Task], Task | None]:

@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 
+from raypar.cluster.exiting import end_with_raylet
 from raypar.coordinator.record import Owner, WorldRecord
 from raypar.ipc import sockets
-from raypar.protocol.refs import Ref
-from raypar.protocol.state import Chunk, Entry
+from raypar.protocol.refs import Actor, Ref
+from raypar.protocol.state import Entry
 from raypar.rpc import actors
 
+PIECE_BYTES = 16 << 20  # Chunks go to another node in such pieces.
 ORPHAN_SECONDS = 3600.0  # After its coordinator's death, a keeper waits this long for another.
-
-
-class _Kept(NamedTuple):
-    view: Chunk
-    own: Ref[Chunk] | None  # If this actor owns the object.
 
 
 class Keeper:
     def __init__(self) -> None:
-        self._chunks: dict[str, _Kept] = {}
+        end_with_raylet()
+        self._chunks: dict[str, int] = {}  # The descriptors of their memory.
+        self._whole: set[str] = set()
+        self._spare: list[int] = []  # Memory that has been used is several times as quick to fill.
+        self._copying: dict[str, asyncio.Task[None]] = {}
         self._record: WorldRecord | None = None
         self._owner: Owner | None = None
         self._watch: asyncio.Task[None] | None = None
@@ -41,23 +43,43 @@ class Keeper:
     async def forever(self) -> None:
         await asyncio.Event().wait()
 
-    async def keep(self, chunks: Mapping[str, Ref[Chunk]]) -> None:
-        """A view of an object keeps its memory on this node, even after the rank that owns it has died."""
-        for name in chunks.keys() - self._chunks.keys():
-            self._chunks[name] = _Kept(await chunks[name], None)
+    async def allocate(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        """Returns where to write each of these chunks that it does not have."""
+        new = [name for name in sizes if name not in self._whole]
+        for name in sorted(new, key=lambda name: -sizes[name]):
+            self._drop(name)
+            self._chunks[name] = self._memory_for(sizes[name])
+        return {name: self._path_of(name) for name in new}
 
-    async def lend(self, names: Collection[str]) -> dict[str, Ref[Chunk]]:
-        """An object cannot be fetched once its owner has died, so this actor takes a copy of its own in its place."""
-        refs = {}
-        for name in names:
-            refs[name] = ref = self._chunks[name].own or actors.put(self._chunks[name].view)
-            self._chunks[name] = _Kept(await ref, ref)
-        return refs
+    async def seal(self, names: Collection[str]) -> None:
+        """These have been written."""
+        self._whole.update(names)
+
+    async def fetch(self, name: str, size: int, source: Actor[Any]) -> str:
+        """Returns where to read a chunk, once it has been copied from `source` if it was not here."""
+        if name not in self._whole:
+            if name not in self._copying:
+                self._copying[name] = asyncio.create_task(self._copy(name, size, source))
+            await asyncio.shield(self._copying[name])
+        return self._path_of(name)
+
+    async def fetch_all(self, sizes: Mapping[str, int], source: Actor[Any]) -> None:
+        for name, size in sizes.items():
+            await self.fetch(name, size, source)
+
+    async def read(self, name: str, start: int) -> bytes:
+        return await asyncio.to_thread(os.pread, self._chunks[name], PIECE_BYTES, start)
 
     async def keep_only(self, names: Collection[str]) -> set[str]:
-        """Returns those of them that it has."""
-        self._chunks = {name: chunk for name, chunk in self._chunks.items() if name in names}
-        return set(self._chunks)
+        """Returns those of them that it has. The memory of the others is kept for the next snapshot, if one may come."""
+        if self._whole.difference(names) or not names:
+            while self._spare:
+                os.close(self._spare.pop())
+        for name in self._chunks.keys() - set(names):
+            if names and name in self._whole:
+                self._spare.append(self._chunks.pop(name))
+            self._drop(name)
+        return set(self._whole)
 
     async def back_up(self, record: WorldRecord | None) -> None:
         self._record = record
@@ -79,6 +101,38 @@ class Keeper:
             listener = sockets.listen(host)
             self._store = open_store(host, listener.getsockname()[1], listener, timeout)
         return self._store.host, self._store.port
+
+    def _memory_for(self, size: int) -> int:
+        fitting = [each for each in self._spare if size / 2 <= os.fstat(each).st_size <= 2 * size]
+        if fitting:
+            self._spare.remove(descriptor := min(fitting, key=lambda each: abs(os.fstat(each).st_size - size)))
+        else:
+            descriptor = os.memfd_create("raypar-snapshot")
+        os.ftruncate(descriptor, size)
+        return descriptor
+
+    def _path_of(self, name: str) -> str:
+        """Only this user's processes can open it."""
+        return f"/proc/{os.getpid()}/fd/{self._chunks[name]}"
+
+    def _drop(self, name: str) -> None:
+        self._whole.discard(name)
+        if name in self._copying:
+            self._copying.pop(name).cancel()
+        if name in self._chunks:
+            os.close(self._chunks.pop(name))
+
+    async def _copy(self, name: str, size: int, source: Actor[Keeper]) -> None:
+        if name not in self._chunks:
+            self._chunks[name] = self._memory_for(size)
+        try:
+            for start in range(0, size, PIECE_BYTES):
+                piece = await actors.call(source, Keeper.read, name, start)
+                os.pwrite(self._chunks[name], piece, start)
+            self._whole.add(name)
+        finally:
+            if self._copying.get(name) is asyncio.current_task():
+                del self._copying[name]
 
     async def _end_after(self, never: Ref[None]) -> None:
         with contextlib.suppress(ray.exceptions.RayError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -19,11 +20,12 @@ from raypar.coordinator.record import Owner, WorldRecord
 from raypar.errors import RayparError, describe_exception
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
-from raypar.protocol.state import Entry
+from raypar.protocol.state import Entry, Part
 from raypar.rpc import actors
 
 T = TypeVar("T")
 ANSWER_SECONDS = 20.0
+MEMORY_SHARE = 0.8  # Of what Ray counts as a node's memory, snapshots may take so much.
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,10 @@ log = logging.getLogger(__name__)
 class Homes(NamedTuple):
     """Where the parts of one node's ranks go."""
 
-    keepers: dict[str, Actor[Keeper]]  # By node.
+    keeper: Actor[Keeper]  # That node's.
     room: int  # Bytes, for each rank.
+    second: str | None  # The node that is to have a copy.
+    second_room: float  # Bytes there, for each rank.
 
 
 class Keepers:
@@ -67,19 +71,46 @@ class Keepers:
         return record
 
     async def homes(self, of_ranks: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, Homes]:
-        """By the node of the ranks, which `of_ranks` lists: that node, and one other if the world has another."""
+        """By the node of the ranks, which `of_ranks` lists. Each has a copy on the next.
+
+        With only one, the copy is on the coordinator's node if that is another, and only while it fits there.
+        """
         ranks = Counter(of_ranks)
         ring = [each for each in ranks if each in nodes]
         ring += [self._here] if len(ring) < 2 and self._here not in ring else []
         after = dict(zip(ring, [*ring[1:], ring[0]], strict=True))
-        chosen = {node: list(dict.fromkeys([node, after[node]])) if node in after else ring[:2] for node in ranks}
-        parts = Counter(home for node in of_ranks for home in chosen[node])
-        keepers = dict(zip(parts, await asyncio.gather(*map(self.on, parts)), strict=True))
-        room = {node: nodes[node].total.get("object_store_memory", 0) // parts[node] for node in parts if node in nodes}
-        return {
-            node: Homes({home: keepers[home] for home in homes}, int(min(room[home] for home in homes if home in room)))
-            for node, homes in chosen.items()
+        second = {node: after.get(node, ring[0]) for node in ranks}
+        parts = ranks + Counter(second[node] for node in of_ranks if second[node] != node)
+        room = {
+            node: MEMORY_SHARE * nodes[node].total.get("memory", 0) / count if node in nodes else math.inf
+            for node, count in parts.items()
         }
+        keepers = dict(zip(parts, await asyncio.gather(*map(self.on, parts)), strict=True))
+        return {
+            node: Homes(
+                keepers[node],
+                int(min(2**62, room[node], room[other] if other in ranks else math.inf)),
+                None if other == node else other,
+                room[other],
+            )
+            for node, other in second.items()
+        }
+
+    async def copied(self, parts: Sequence[Part], homes: Mapping[str, Homes]) -> list[Part]:
+        """Have each part copied to its second node. Returns them with the nodes that have them now."""
+
+        async def copy(part: Part) -> Part:
+            first, _, second, room = homes[part.nodes[0]]
+            if second is None or 2 * sum(part.chunks.values()) > room:
+                return part
+            try:
+                await actors.call(await self.on(second), Keeper.fetch_all, part.chunks, first)
+            except (RayparError, ray.exceptions.RayError):
+                self.has_lost_one = True
+                return part
+            return part._replace(nodes=(*part.nodes, second))
+
+        return await asyncio.gather(*map(copy, parts))
 
     async def on(self, node: str) -> Actor[Keeper]:
         if node not in self.by_node:

@@ -19,7 +19,8 @@ from raypar.protocol.state import Entry, Part, Step
 MOST_ENTRIES = 10_000
 MOST_BYTES = 256 << 20
 MOST_CALLERS = 1024
-SNAPSHOT_SHARE = 0.02  # Of the time that calls take.
+MOST_PUT_OFF = 64  # Calls, for which a snapshot waits for a backward pass.
+SNAPSHOT_SHARE = 0.015  # Of the time that calls take.
 LEAST_SNAPSHOT_SECONDS = 0.01  # The calls that it takes, beside the ranks' own work.
 
 
@@ -44,6 +45,7 @@ class Ledger:
     seconds: float = 0.0  # That those calls took, apart from the ones on objects with `every`.
     total_seconds: float = 0.0  # Of all calls ever.
     restores: int = 0
+    lost: set[str] = field(default_factory=set)  # The snapshot's objects that could not be restored.
 
     def can_log(self, entry: Entry) -> bool:
         """If not, only a snapshot can hold what the call did."""
@@ -54,13 +56,22 @@ class Ledger:
         is_whole = entry.stream is None or entry.stream in self.streams or _is(entry, StartStream)
         return bool(entry.tasks) and is_whole
 
+    def is_full(self, entry: Entry) -> bool:
+        return len(self.log) >= MOST_ENTRIES or self.size + entry.size > MOST_BYTES
+
+    def may_count_before_its_snapshot(self, entry: Entry) -> bool:
+        """Whether the log can hold this call, for which a snapshot is due, until that is on a second node."""
+        return self.can_log(entry) and not self.is_full(entry) and entry.stream is None and not _is(entry, Drop)
+
     def is_snapshot_due(self, entry: Entry) -> bool:
         """A generator cannot be copied, so while a stream is open only the log's bounds bring a snapshot about."""
         assert self.snapshot is not None
-        if len(self.log) >= MOST_ENTRIES or self.size + entry.size > MOST_BYTES:
+        if self.is_full(entry):
             return True
         is_open = entry.stream is not None and not _is(entry, Drop)
         if is_open or self.streams - {entry.stream}:
+            return False
+        if entry.awaits_backward and sum(each.awaits_backward for each in self.log[-MOST_PUT_OFF:]) < MOST_PUT_OFF:
             return False
         written = entry.objects if entry.access is Access.WRITE else frozenset()
         if entry.stream is None and _is(entry, Drop):
@@ -103,22 +114,37 @@ class Ledger:
         self.snapshot = snapshot if snapshot and snapshot.keys else None
         self.log = []
         self.streams = set()
-        self.calls = Counter()
+        self.lost = set()
         self.size = 0
+        self.begin_interval()
+
+    def begin_interval(self) -> None:
+        self.calls = Counter()
         self.seconds = 0.0
 
+    def catch_up(self, snapshot: Snapshot, taken_in: CallId) -> None:
+        """Go on from a snapshot that calls have followed while it was being copied."""
+        self.snapshot = snapshot
+        self.log = [each for each in self.log if each.call.lease >> 32 == taken_in.lease >> 32 and each.call > taken_in]
+        self.size = sum(each.size for each in self.log)
+
     def steps(self, rank: int, layout: Geometry) -> list[Step]:
-        """Under another layout only dp differs, and generators that were a replica's own are left out."""
+        """Under another layout nothing is compared, and only the replicas that stay as they were get their generators."""
         assert self.snapshot is not None
         old = self.snapshot.layout
         at = layout.coords(rank)
-        same = rank if layout == old else None
-        if same is None and self.log and at.dp < old.dp:
+        own = same = rank if layout == old else -1
+        if self.log and at.dp < old.dp and (old.tp, old.cp, old.pp) == (layout.tp, layout.cp, layout.pp):
             same = old.ranks(tp=at.tp, cp=at.cp, dp=at.dp, pp=at.pp)[0]
         return [
             Step(
-                task_for(each.tasks, each.portable, rank, layout, old) if each.tasks else None,
-                b"" if same is None else each.ambient.get(same, b""),
+                task_for(each.tasks, each.portable, rank, layout, old)
+                if each.tasks and not each.objects & self.lost
+                else None,
+                each.objects,
+                each.ambient_before.get(own, b""),
+                each.ambient.get(same, b""),
+                each.digests.get(own, b""),
             )
             for each in self.log
         ]

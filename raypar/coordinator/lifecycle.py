@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raypar.cluster import placement, planning
-from raypar.coordinator import aborting, ledger
+from raypar.coordinator import aborting, ledger, shrinking
 from raypar.coordinator.commits import Commits
 from raypar.coordinator.history import History
 from raypar.coordinator.keepers import Keepers
@@ -26,7 +26,7 @@ from raypar.coordinator.processes import Processes
 from raypar.coordinator.record import WorldRecord
 from raypar.coordinator.supervisor import Supervisor
 from raypar.coordinator.worker_group import WorkerGroup
-from raypar.errors import LayoutError, PlacementError, RankDied, RayparError, WorldClosed
+from raypar.errors import PlacementError, RankDied, RayparError, WorldClosed
 from raypar.ipc.waiting import wait_until_async
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Output
@@ -147,10 +147,8 @@ class Lifecycle:
         snapshot = self.record.ledger.snapshot
         if self._options.on_death != "shrink" or (snapshot and ledger.obstacle(snapshot.recipes.values())):
             return [layout]
-        return [
-            layout,
-            *filter(None, (_with_dp(layout, dp) for dp in range(layout.dp - 1, self._options.min_dp - 1, -1))),
-        ]
+        smaller = shrinking.smaller_layouts(layout, self._options.min_dp, snapshot)
+        return [each for each in (layout, *smaller) if each not in self.record.unfit]
 
     async def back_up(self) -> None:
         if self._options.heals or self.keepers.by_node:
@@ -286,7 +284,7 @@ class Lifecycle:
         self._note_deaths()
         if self._options.heals:
             self.record.lose_unmarked(error)
-            layouts = self.layouts_down_from(self.record.layout)
+            layouts = self.layouts_down_from(self.record.layout) or [self.record.layout]
             self._begin(Status.HEALING, error, lambda: self._regroup(layouts, "a rank was lost"))
 
     async def _dissolve(self, keep: bool) -> dict[int, Process]:
@@ -315,16 +313,6 @@ class Lifecycle:
 
 def _numbered(layout: Geometry, processes: Sequence[Process]) -> list[Process]:
     return [processes[index] for index in planning.number_ranks(layout, [each.location for each in processes])]
-
-
-def _with_dp(layout: Geometry, dp: int) -> Geometry | None:
-    """None if the experts cannot be spread over so few replicas."""
-    from raypar.layout.model import Layout
-
-    try:
-        return Layout(**{**layout._changed(), "dp": dp})._plain()
-    except LayoutError:
-        return None
 
 
 def _restarted() -> RankDied:

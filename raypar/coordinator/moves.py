@@ -65,6 +65,23 @@ class Moves:
             self._way_back = None
             self._world.move(layout, f"the stateful objects could not be restored under {self._record.layout}")
 
+    def shrink_further(self, why: str) -> bool:
+        """The objects could not be built under the layout that the world has shrunk to. Returns whether there is another."""
+        layout, snapshot = self._record.layout, self._record.ledger.snapshot
+        if (
+            self._way_back is not None
+            or snapshot is None
+            or (layout.tp, layout.pp) == (snapshot.layout.tp, snapshot.layout.pp)
+        ):
+            return False
+        self._record.unfit.add(layout)
+        smaller = [
+            each for each in self._world.layouts_down_from(self._record.wanted) if each.world_size <= layout.world_size
+        ]
+        if smaller:
+            self._world.move(smaller[0], f"the stateful objects could not be built under {layout}: {why}")
+        return bool(smaller)
+
     async def _watch(self) -> None:
         seen: Running | None = None
         since = 0.0
@@ -95,7 +112,9 @@ class Moves:
                 world.keepers.has_lost_one = True
                 world.move(new, "Ray is draining a node")
         elif is_quiet and world.phase is running:
-            larger = [each for each in world.layouts_down_from(self._record.wanted) if each.dp > layout.dp]
+            larger = [
+                each for each in world.layouts_down_from(self._record.wanted) if each.world_size > layout.world_size
+            ]
             larger = [each for each in larger if each not in running.commits.refusals]
             if not self._obstacle() and (new := await self._first_with_room(larger, layout.world_size)):
                 await self._move(running, new, self._record.wanted, "there is room again")
@@ -119,6 +138,7 @@ class Moves:
     async def _move(self, running: Running, layout: Geometry, wanted: Geometry, reason: str) -> None:
         def begin() -> None:
             self._way_back = self._record.layout
+            self._record.unfit &= self._record.unfit if wanted == self._record.wanted else set()
             self._record.wanted = wanted
             self._world.move(layout, reason)
 

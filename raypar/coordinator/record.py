@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from raypar.coordinator.ledger import Ledger
-from raypar.errors import RankDied, RayparError
+from raypar.errors import RankDied, RayparError, StateLost
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Task
 from raypar.protocol.leases import Event
 from raypar.protocol.refs import Ref
 from raypar.protocol.registry import Registry
+from raypar.protocol.state import Stuck
 from raypar.wording import headline
 
 MOST_EVENTS = 1000
@@ -44,6 +45,7 @@ class WorldRecord:
     ledger: Ledger = field(default_factory=Ledger)
     links: dict[str, Sequence[Task]] = field(default_factory=dict)  # By name: the call that joins each.
     gone: dict[str, RayparError] = field(default_factory=dict)  # By key: why an object can no longer be called.
+    unfit: set[Geometry] = field(default_factory=set)  # Smaller layouts under which the objects could not be built.
     events: list[Event] = field(default_factory=list)
 
     def note(self, kind: Literal["death", "replacement", "resize", "restart"], ranks: Sequence[int], text: str) -> None:
@@ -58,14 +60,23 @@ class WorldRecord:
             self.ledger.start_from(None)  # So that an object that cannot be restored can still be dropped.
 
     def lose_state(self, why: str) -> None:
-        log.error("The stateful objects are lost: %s", why)
         for key, recipe in self.registry.recipes.items():
-            if recipe.stateful and key not in self.gone:
-                message = (
-                    f"Nothing is left to restore {recipe.name} from: {why}. Spawn it again, and load a checkpoint."
-                )
-                self.gone[key] = RankDied(message, node="", reason=why)
+            if recipe.stateful:
+                self._lose(key, f"Nothing is left to restore {recipe.name} from: {why}.", why, "")
         self.ledger.start_from(None)
+
+    def give_up(self, stuck: Stuck, why: str) -> bool:
+        """These objects cannot be restored, nor those that were built from them. Returns whether any is new."""
+        recipes = self.ledger.snapshot.recipes if self.ledger.snapshot else {}
+        lost = stuck.objects & recipes.keys() - self.ledger.lost
+        for key, recipe in recipes.items():
+            if key in lost or recipe.needs & lost:
+                lost |= {key}
+                self._lose(
+                    key, f"{recipe.name} could not be restored. In {stuck.where}: {why.rstrip('.')}.", why, stuck.where
+                )
+        self.ledger.lost |= lost
+        return bool(lost)
 
     def lose_unmarked(self, why: RayparError) -> None:
         for key, recipe in self.registry.recipes.items():
@@ -80,5 +91,11 @@ class WorldRecord:
         """A restart builds again the unmarked objects that fit the layout, and none of the links."""
         self.links.clear()
         for key, recipe in self.registry.recipes.items():
-            if not recipe.stateful and (recipe.portable or recipe.world_layout == self.layout):
+            is_lost = isinstance(self.gone.get(key), StateLost)
+            if not recipe.stateful and not is_lost and (recipe.portable or recipe.world_layout == self.layout):
                 self.gone.pop(key, None)
+
+    def _lose(self, key: str, message: str, why: str, where: str) -> None:
+        log.error("%s", message)
+        advice = "Spawn it again, and load a checkpoint."
+        self.gone.setdefault(key, StateLost(f"{message} {advice}", node="", reason=why, call=where))

@@ -101,6 +101,21 @@ class Sampler(DistributedSampler[int]):
             return self.epoch, self.state_dict()["position"]
         return None
 
+    def _place(self) -> tuple[Any, ...]:
+        """All of its state, for a stateful object's snapshot."""
+        now, (_, position) = self._pass, self._progress() or (0, self._pass.start)
+        taken = now.handed_out if self._progress() is None else self._taken()
+        return self.epoch, self.num_replicas, now.start, now.may_pad, now.begun, taken, position
+
+    def _set_place(self, place: tuple[Any, ...]) -> None:
+        if self._pass is not None and self._place() == place:
+            return
+        self.epoch, replicas, start, may_pad, begun, taken, position = place
+        if replicas == self.num_replicas:
+            self._pass = _Pass(start, may_pad, begun, begun and position == self._rows, taken)
+        else:
+            self._pass = _Pass(position, not position, begun)
+
     def _follow(self, epoch: int, position: int) -> None:
         self.epoch, self._pass = epoch, _Pass(position, self._pass.may_pad, begun=True)
 

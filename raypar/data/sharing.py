@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -47,15 +48,7 @@ class Batches:
         self._resuming = False
 
     def __iter__(self) -> Iterator[Any]:
-        me = self._me
-        peers = host_group(me, "tp", "cp", "pp")
-        self._steps = self._steps if self._resuming else 0
-        self._resuming = False
-        items = self._in_step(host_group(me, "dp")) if peers.rank() == 0 else iter(())
-        while found := self._from_first(list(itertools.islice(items, 1)), peers):
-            self._steps += 1
-            yield found[0]
-        self._steps = 0
+        return _Pass(self)
 
     def state_dict(self) -> dict[str, Any]:
         """How far this iteration has come. With a sampler save its state instead, which also holds at another dp."""
@@ -71,31 +64,66 @@ class Batches:
         self._steps = state["steps"]
         self._resuming = True
 
+    def _sampler(self) -> Sampler | None:
+        holders = getattr(self._source, "batch_sampler", None), self._source
+        return next((it for each in holders if isinstance(it := getattr(each, "sampler", None), Sampler)), None)
+
+
+class _Pass:
+    """One iteration. It is no generator, so that a stateful object may hold it."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+        self._replicas: int | None = None  # From its first item on.
+        self._has_ended = False
+        self._reading: Iterator[Any] | None = None  # On the replica's first rank.
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        batches, me = self._batches, self._batches._me
+        if self._has_ended:
+            raise StopIteration
+        if self._replicas is None:
+            batches._steps = batches._steps if batches._resuming else 0
+            batches._resuming, self._replicas = False, me._geometry.dp
+        if self._replicas != me._geometry.dp and batches._sampler() is None:
+            raise UsageError(
+                "This pass began at another dp, and means nothing now. Begin anew, or use raypar.data.sampler."
+            )
+        peers = host_group(me, "tp", "cp", "pp")
+        found = self._from_first(self._read(host_group(me, "dp")) if peers.rank() == 0 else [], peers)
+        self._has_ended = not found
+        batches._steps = batches._steps + 1 if found else 0
+        if not found:
+            raise StopIteration
+        return found[0]
+
+    def _read(self, readers: ProcessGroup) -> list[Any]:
+        """The source's next item, unless all replicas are to end."""
+        batches = self._batches
+        if self._reading is None:
+            source = batches._source
+            self._reading = iter(source.iter_batches() if is_a(source, "ray.data", "DataIterator") else source)
+            collections.deque(itertools.islice(self._reading, batches._steps), 0)
+        found = list(itertools.islice(self._reading, 1))
+        count = torch.tensor(len(found), device="cpu")
+        ops.all_reduce(count, readers)
+        if 0 < count < readers.size() and not batches._drop_last:
+            return _filled_up(found, readers)
+        return found if count == readers.size() else []
+
     def _from_first(self, found: list[Any], peers: ProcessGroup) -> list[Any]:
         """The peers' samplers follow the reader's, so that a checkpoint has one position for the replica."""
         if peers.size() == 1:
             return found
-        holders = getattr(self._source, "batch_sampler", None), self._source
-        sampler = next((it for each in holders if isinstance(it := getattr(each, "sampler", None), Sampler)), None)
+        sampler = self._batches._sampler()
         shared: list[Any] = [found, None if sampler is None else sampler._progress()]
         dist.broadcast_object_list(shared, group=peers, group_src=0)
         if peers.rank() and sampler is not None and shared[1]:
             sampler._follow(*shared[1])
         return list(shared[0])
-
-    def _in_step(self, readers: ProcessGroup) -> Iterator[Any]:
-        """The source's items, as many on every replica."""
-        source = self._source.iter_batches() if is_a(self._source, "ray.data", "DataIterator") else self._source
-        items = itertools.islice(source, self._steps, None)
-        while True:
-            found = list(itertools.islice(items, 1))
-            count = torch.tensor(len(found), device="cpu")
-            ops.all_reduce(count, readers)
-            if 0 < count < readers.size() and not self._drop_last:
-                found = _filled_up(found, readers)
-            elif count < readers.size():
-                return
-            yield found[0]
 
 
 def _filled_up(found: list[Any], readers: ProcessGroup) -> list[Any]:

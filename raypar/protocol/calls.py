@@ -69,7 +69,7 @@ class TakeSnapshot:
 
 @dataclass(frozen=True)
 class Restore:
-    """Bring the stateful objects back to what the last committed call left. The coordinator has the plan."""
+    """Bring the stateful objects back to what the last committed call left, and reply whether that is so in every bit."""
 
 
 Upkeep = TakeSnapshot | Restore  # The holder of a lease makes such a call before any other, when it is told to.
@@ -126,6 +126,10 @@ class Change(NamedTuple):
     ambient: bytes = b""  # The generators and modes, if a call that is not to be replayed has changed them.
     used_link: bool = False
     spawned: Stateful | None = None
+    digests: bytes = b""  # Of the state that it has left, for a replay to reach.
+    ambient_before: bytes = b""  # As it began, if its replay is not to depend on that of the call before.
+    is_replayable: bool = True  # Otherwise a snapshot must follow, as after a load.
+    awaits_backward: bool = False  # The state holds a graph of autograd's, which no snapshot could.
 
 
 class Reply(NamedTuple):

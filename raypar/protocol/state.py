@@ -11,10 +11,15 @@ from typing import Any, NamedTuple, Protocol
 
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Access, CallId, Task, Upkeep
-from raypar.protocol.refs import Actor, Ref
+from raypar.protocol.refs import Actor
 from raypar.protocol.registry import Recipe
 
-Chunk = list[Any]  # Arrays of bytes.
+
+class Stuck(NamedTuple):
+    """Where a restore has failed."""
+
+    objects: frozenset[str]
+    where: str
 
 
 class Position(NamedTuple):
@@ -24,6 +29,7 @@ class Position(NamedTuple):
     keys: frozenset[str] = frozenset()  # Of the objects that it has.
     links: frozenset[str] = frozenset()  # Those that it has joined, or has tried to join again.
     updates: int = 0  # Of weights, such as optimizers' steps, in the latest call that failed.
+    stuck: Stuck | None = None
 
 
 class Entry(NamedTuple):
@@ -40,6 +46,9 @@ class Entry(NamedTuple):
     seconds: float = 0.0
     size: int = 0  # Bytes.
     spawned: tuple[str, Recipe] | None = None
+    digests: Mapping[int, bytes] = {}  # By rank, as the next two are. See `Change`.
+    ambient_before: Mapping[int, bytes] = {}
+    awaits_backward: bool = False
 
 
 class Verdict(enum.Enum):
@@ -59,27 +68,30 @@ class Part(NamedTuple):
     """One rank's part of a snapshot."""
 
     contents: str  # The id of the chunk that says what is in the others.
-    chunks: frozenset[str]  # The ids of all.
+    chunks: Mapping[str, int]  # The sizes of all, by their ids.
     nodes: tuple[str, ...]  # Each of these nodes' keepers has them all.
     keys: frozenset[str]  # Of its objects.
-    size: int  # Bytes.
     seconds: float  # That the next may be expected to take.
+    footprint: float  # The share of its GPU that the rank needs.
     target: Geometry | None  # As in the plan.
     refusal: str | None = None  # Why the state cannot be mapped to that.
 
 
 class KeepsChunks(Protocol):
-    """A keeper, as workers see it."""
+    """A keeper, as the workers on its node see it. It gives them paths at which to open its chunks."""
 
-    async def keep(self, chunks: Mapping[str, Ref[Chunk]]) -> None: ...
+    async def allocate(self, sizes: Mapping[str, int]) -> dict[str, str]: ...
 
-    async def lend(self, names: Collection[str]) -> dict[str, Ref[Chunk]]: ...
+    async def seal(self, names: Collection[str]) -> None: ...
+
+    async def fetch(self, name: str, size: int, source: Actor[Any]) -> str: ...
 
 
 class SnapshotPlan(NamedTuple):
     keys: Collection[str]
-    keepers: Mapping[str, Actor[KeepsChunks]]  # By node.
-    room: int  # This rank's share of the object stores there, in bytes.
+    node: str
+    keeper: Actor[KeepsChunks]  # That node's.
+    room: int  # This rank's share of the memory there, in bytes.
     portable: bool  # Describe the state without reference to the layout, too.
     target: Geometry | None  # Find out whether it can be mapped to this layout.
 
@@ -88,6 +100,7 @@ class Source(NamedTuple):
     """Where to read a `Part`."""
 
     contents: str
+    size: int  # Of that chunk.
     keeper: Actor[KeepsChunks]
 
 
@@ -95,7 +108,10 @@ class Step(NamedTuple):
     """One rank's part of an `Entry`."""
 
     task: Task | None
+    objects: frozenset[str]
+    ambient_before: bytes
     ambient: bytes
+    digests: bytes
 
 
 class RestorePlan(NamedTuple):
@@ -103,9 +119,10 @@ class RestorePlan(NamedTuple):
     objects: Mapping[str, Task | None]  # In the order of spawning, each with its constructor's task if that is to run.
     arguments: Collection[str]  # The objects that those constructors take.
     layout: Geometry  # The snapshot's.
-    sources: Mapping[int, Source]  # By rank there: this rank's own, or all if the layout has changed.
+    sources: Mapping[int, Source]  # By rank there: those of this rank's replicas, or all if the layout has changed.
     steps: Sequence[Step]
     drop: Collection[str]  # The objects that are built only as arguments of others.
+    home: Actor[KeepsChunks] | None = None  # The keeper on this rank's node.
 
 
 class PlansUpkeep(Protocol):

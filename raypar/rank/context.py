@@ -32,6 +32,15 @@ class Check(Protocol):
     def run(self) -> None: ...
 
 
+@dataclass
+class Journal:
+    """What raypar's own functions have read in the running call. Files change, so a replay must not read them again."""
+
+    has_read: bool = False
+    extras: list[bytes] | None = None  # In a stateful object's constructor: what each `nn.load` has returned, pickled.
+    known: list[bytes] | None = None  # The same from its first run, if a snapshot is about to overwrite what it loads.
+
+
 @dataclass(frozen=True)
 class Process:
     """What all the layouts of one process share."""
@@ -48,6 +57,7 @@ class Process:
     # Torch's seeds that the program has not chosen: this process's first, and those that it took from its tp peers.
     own_seeds: set[int] = field(default_factory=lambda: {torch.initial_seed()})
     replay: Event = field(default_factory=Event)  # Set while earlier calls run again.
+    journal: Journal = field(default_factory=Journal)
 
     def narrowed(self, size: int, seed: int | None) -> Process:
         """The same process in a world of only the first `size` ranks."""

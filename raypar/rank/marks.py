@@ -34,8 +34,9 @@ UNMARKED = Mark()
 
 
 class Stateful(NamedTuple):
-    attributes: tuple[str, ...]
+    attributes: tuple[str, ...] | None  # With None all are state, and with an empty list none is.
     every: int | None
+    rebuilt: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,25 +93,44 @@ def split(*names: Any, join: str = "cat", empty: str = "call", weights: Callable
     return decorate
 
 
-def stateful(*attributes: str, every: int | None = None) -> Callable[[C], C]:
-    """Mark a class: these attributes are its state, which outlives a rank, and each call on it is a transaction.
+@overload
+def stateful(kind: C, /) -> C: ...
+@overload
+def stateful(*attributes: str, every: int | None = ..., rebuilt: Iterable[str] = ...) -> Callable[[C], C]: ...
+def stateful(*attributes: Any, every: int | None = None, rebuilt: Iterable[str] = ()) -> Any:
+    """Mark a class: all that its object holds outlives a rank, and each call on it is a transaction.
 
-    The constructor must be safe to run again. With no attributes, it rebuilds everything, as for inference. A snapshot
-    is taken after `every` calls that may change the state; by default, as often as its measured cost allows.
+    The constructor must be safe to run again. `@raypar.stateful()`, with nothing in the brackets, says that it rebuilds
+    everything, as for inference.
+
+    Args:
+        attributes: If any are named, the others are kept only as far as they can be stored.
+        every: Take a snapshot after so many calls that may change the state. By default, as often as its cost allows.
+        rebuilt: Attributes that are no state, such as an open file or a large dataset. A failed call leaves them as they
+            are, and after a death the constructor makes them again.
     """
-    if not all(isinstance(each, str) and each.isidentifier() for each in attributes):
-        raise UsageError('stateful takes the names of attributes: @raypar.stateful("model", "optimizer"), or ().')
+    if len(attributes) == 1 and not isinstance(attributes[0], str):
+        return _mark_stateful(Stateful(None, None), attributes[0])
+    rebuilt = (rebuilt,) if isinstance(rebuilt, str) else tuple(rebuilt)
+    if not all(isinstance(each, str) and each.isidentifier() for each in (*attributes, *rebuilt)):
+        raise UsageError('stateful takes the names of attributes, as in @raypar.stateful(rebuilt=["writer"]).')
+    if both := set(attributes) & set(rebuilt):
+        raise UsageError(f"{min(both)} cannot be both state and rebuilt.")
     if every is not None and (type(every) is not int or every < 1):
         raise UsageError(f"every must be a whole number above 0, not {every!r}.")
+    return functools.partial(_mark_stateful, Stateful(attributes, every, rebuilt))
 
-    def decorate(kind: C) -> C:
-        if not inspect.isclass(kind):
-            raise UsageError(f"stateful marks a class, not {name_of(kind)}.")
-        inherited = mark.attributes if (mark := stateful_of(kind)) else ()
-        setattr(kind, _STATEFUL, Stateful(tuple(dict.fromkeys((*inherited, *attributes))), every))
-        return kind
 
-    return decorate
+def _mark_stateful(mark: Stateful, kind: C) -> C:
+    if not inspect.isclass(kind):
+        raise UsageError(f"stateful marks a class, not {name_of(kind)}.")
+    inherited = stateful_of(kind) or Stateful((), None)
+    is_whole = mark.attributes is None or inherited.attributes is None
+    listed = tuple(dict.fromkeys((*(inherited.attributes or ()), *(mark.attributes or ()))))
+    is_whole |= not listed and bool(mark.every or mark.rebuilt)
+    rebuilt = tuple(dict.fromkeys((*inherited.rebuilt, *mark.rebuilt)))
+    setattr(kind, _STATEFUL, Stateful(None if is_whole else listed, mark.every, rebuilt))
+    return kind
 
 
 def readonly(fn: F) -> F:

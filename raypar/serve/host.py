@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ray
 from ray import serve
 
-from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError, WorldClosed
+from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError, StateLost, WorldClosed
 from raypar.layout.model import Layout
 from raypar.serve.loopback import keep_on_loopback
 from raypar.serve.meters import Meters
@@ -120,7 +120,9 @@ class Host:
         return vars(self.handle).get(name) or self.handle.__getattr__(name)  # `getattr` would miss "__call__".
 
     def _noted(self, error: RayparError) -> RayparError:
-        if isinstance(error, WorldClosed if self._heals else LOST):  # If healing fails, the next check finds out.
+        if isinstance(
+            error, (WorldClosed, StateLost) if self._heals else LOST
+        ):  # If healing fails, the next check finds out.
             return self._lose(error)
         self.meters.recoveries += isinstance(error, RankError | CollectiveMismatch | RankTimeout)
         return error

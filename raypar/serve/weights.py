@@ -57,7 +57,7 @@ def require_fit_of(worker: Worker, forms: Forms) -> tuple[str, str | None]:
     return worker.source
 
 
-@stateful("model", "version", every=1)
+@stateful(every=1)
 class Weights:
     """Is spawned at the first update. Until then a worker's constructor can read the weights, and no snapshot has them."""
 

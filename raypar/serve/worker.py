@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raypar.errors import CheckpointError
@@ -29,18 +30,12 @@ class Stepped(NamedTuple):
     version: str
 
 
+@dataclass
 class Version:
-    """Of the weights. It has a `state_dict`, so that it is restored in place along with them."""
+    """Of the weights."""
 
-    def __init__(self) -> None:
-        self.name = FIRST_VERSION
-        self.number = 0  # Of its release.
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    name: str = FIRST_VERSION
+    number: int = 0  # Of its release.
 
 
 @stateful()

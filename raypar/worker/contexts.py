@@ -12,6 +12,9 @@ class Contexts(dict[str, Rank]):
     def __init__(self, root: Rank) -> None:
         super().__init__({str(root._geometry): root})
         self.root = root
+        self.apart: dict[
+            str, list[str]
+        ] = {}  # By generator: the axes along which it has differed under earlier layouts.
 
     def __missing__(self, layout: str) -> Rank:
         context = self[layout] = Rank(self.root._process, Layout.parse(layout))

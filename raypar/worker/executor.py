@@ -142,7 +142,10 @@ class Executor:
         updates = self._watch.updates + unfinished_updates(self._process) if self._has_just_failed() else 0
         if (transactions := self._transactions) is None:
             return Position(None, keys, links, updates)
-        return Position(transactions.changed_in, keys - transactions.lacks(), links | transactions.links_tried, updates)
+        changed_in = transactions.changed_in(self.last_failed)
+        return Position(
+            changed_in, keys - transactions.lacks(), links | transactions.links_tried, updates, transactions.stuck
+        )
 
     def open_waits(self) -> list[Interval]:
         return [wait for each in self.groups.fabrics if not each.stale for wait in each.open_waits()]
@@ -158,8 +161,8 @@ class Executor:
                 self.debugger.free_frames()
             self._begin(call)
             self._watch.begin_call(is_transaction=bool(task.access))
-            if task.access:
-                self._with_state().begin(call, task)
+            if task.access or self._transactions is not None:
+                self._with_state().begin(call, task, self.last_failed)
             value = self._perform(task)
             if self.groups.backend == "nccl":
                 settle_call(self._process)
@@ -260,6 +263,8 @@ class Executor:
         elif function is not None:
             target = self._functions.load(function)
         assert target is not None
+        if marks.stateful_of(target):
+            self._with_state().before_constructor()
         value = target(*args, **kwargs)
         return asyncio.run(value) if isinstance(value, CoroutineType) else value
 

@@ -26,7 +26,7 @@ from raypar.protocol.leases import NAMESPACE, Lease, Report, Result, Summary
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.registry import Published, Recipe, Registry
-from raypar.protocol.state import Entry, Part, Receipt
+from raypar.protocol.state import Entry, Receipt
 from raypar.rpc import actors
 from raypar.rpc.actors import call
 from raypar.sources import callers_stacklevel
@@ -114,8 +114,11 @@ class CoordinatorClient:
     def verdict(self, caller: str, call_id: CallId) -> Receipt:
         return self._ask(lambda actor: call(actor, Coordinator.verdict, caller, call_id))
 
-    def commit_upkeep(self, call_id: CallId, parts: Sequence[Part] | None) -> Receipt:
-        return self._ask(lambda actor: call(actor, Coordinator.commit_upkeep, call_id, parts))
+    def commit_upkeep(self, call_id: CallId, results: Sequence[Any]) -> Receipt:
+        return self._ask(lambda actor: call(actor, Coordinator.commit_upkeep, call_id, results))
+
+    def restore_failed(self, rank: int, why: str, is_unmappable: bool) -> bool:
+        return self._ask(lambda actor: call(actor, Coordinator.restore_failed, rank, why, is_unmappable))
 
     def link_store(self) -> tuple[str, int]:
         return self._ask(lambda actor: call(actor, Coordinator.link_store))

@@ -12,6 +12,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import transformers
+from raypar.worker.state.attributes import Attributes
 
 import raypar
 from raypar import nn
@@ -25,7 +26,6 @@ from raypar.rank.context import Rank
 from raypar.rank.marks import Stateful
 from raypar.rpc import actors
 from raypar.worker.state import snapshots
-from raypar.worker.state.attributes import Attributes
 from raypar.worker.state.chunks import Chunks
 from tests.scale import meter, models, peers
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -31,6 +32,23 @@ def folded(tensor: Tensor) -> Tensor:
     rest = len(data) % (8 * CHECKSUM_COLUMNS)
     body, tail = (data.clone() if data.storage_offset() % 8 else data).split([len(data) - rest, rest])
     return torch.cat([body.view(torch.int64).view(-1, CHECKSUM_COLUMNS).sum(0).view(torch.uint8), tail])
+
+
+def strongly_folded(tensor: Tensor) -> Tensor:
+    """As `folded`, but it also shows a value that has moved by whole rows of the fold. It reads the tensor twice."""
+    data = flat_bytes(tensor)
+    body = (data.clone() if data.storage_offset() % 8 else data)[: len(data) - len(data) % (8 * CHECKSUM_COLUMNS)]
+    if not len(body):
+        return data
+    rows = body.view(torch.int64).view(-1, CHECKSUM_COLUMNS).sum(1)
+    weighted = (rows * torch.arange(1, 2 * len(rows), 2, device=rows.device)).sum(0, keepdim=True)
+    return torch.cat([folded(data), weighted.view(torch.uint8)])
+
+
+def strong_checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """For taking one tensor in the place of another. It waits for a GPU once."""
+    vectors = _on_host([strongly_folded(tensor) for tensor in tensors])
+    return [int.from_bytes(hashlib.blake2b(bytes_of(each), digest_size=16).digest()) for each in vectors]
 
 
 def read_together(vectors: Sequence[Tensor]) -> list[list[Any]]:

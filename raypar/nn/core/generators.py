@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from raypar.comm.records import digest
+from raypar.coords import Coords
+from raypar.layout.geometry import Geometry
+from raypar.layout.grid import DENSE_AXES
+from raypar.nn.core import ops
+from raypar.nn.core.digests import digest_of
 from raypar.nn.core.randomness import default_generators
 from raypar.rank.context import Rank
+
+Axes = dict[str, list[str]]  # By the name of a generator.
 
 
 def states(me: Rank) -> dict[str, Any]:
@@ -35,3 +43,57 @@ def restore(me: Rank, saved: Mapping[str, Any]) -> None:
                 defaults[kind].set_state(state)
             case ["raypar", kind, axes] if kind == me.device.type:
                 me.generator(*filter(None, axes.split("-"))).set_state(state)
+
+
+def differing_axes(by_rank: Sequence[Mapping[str, Any]], layout: Geometry) -> Axes:
+    """By generator, given something of its state on each rank that can be compared."""
+    groups = {axis: layout.groups(axis) for axis in DENSE_AXES if layout._size(axis) > 1}
+    return {
+        name: [
+            axis
+            for axis in groups
+            if any(len({by_rank[rank].get(name) for rank in group}) > 1 for group in groups[axis])
+        ]
+        for name in by_rank[0]
+    }
+
+
+def carry(me: Rank, saved: Mapping[str, Any], old: Geometry, source: Coords, apart: Axes) -> None:
+    """Go on from the states that the rank at `source` had under an `old` layout. Call it on every rank.
+
+    Ranks that should draw differently get different seeds, made from those states. They should along the axes in `apart`,
+    and along one that the old layout did not have, if they do now.
+    """
+    own = {name: digest_of(state) for name, state in states(me).items()}
+    now = differing_axes(ops.all_objects(own, me.group()), me._geometry)
+    restore(me, saved)
+    for name, state in saved.items():
+        axes = [*apart.get(name, ()), *(axis for axis in now.get(name, ()) if old._size(axis) == 1)]
+        place: Any = [
+            (axis, at)
+            for axis in DENSE_AXES
+            if axis in axes and (at := getattr(me.coords, axis)) != getattr(source, axis)
+        ]
+        if name.startswith("raypar/"):
+            along = tuple(filter(None, name.split("/")[2].split("-")))
+            first = (me._geometry.group_of(me.rank, *along) if along else None) or [me.rank]
+            place = [
+                (axis, at)
+                for axis, at in zip(DENSE_AXES, me._geometry.coords(first[0]), strict=False)
+                if at != getattr(source, axis) and axis not in along
+            ]
+        if place:
+            _seed(me, name, digest(f"{digest_of(state)} {place}") >> 2)
+
+
+def _seed(me: Rank, name: str, seed: int) -> None:
+    match name.split("/"):
+        case ["python"]:
+            random.seed(seed)
+        case ["numpy"]:
+            np.random.seed(seed % 2**32)
+        case ["torch", kind]:
+            for generator in (each for each in default_generators(me.device) if each.device.type == kind):
+                generator.manual_seed(seed)
+        case ["raypar", kind, axes] if kind == me.device.type:
+            me.generator(*filter(None, axes.split("-"))).manual_seed(seed)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from raypar.nn.core import writes
 from raypar.nn.core.fingerprints import checksums, folded
 from raypar.nn.core.inventory import is_dtensor
 from raypar.rank.modes import read_autocast
@@ -35,7 +34,7 @@ class Changes:
         before = self._structure, self._versions, self._checksums
         self._structure = self._read_structure() if has_new_requests else self._structure
         self._versions = self._read_versions()
-        if was_idle or self._data_reads != _counts().data_reads or self._versions != before[1]:
+        if was_idle or self._data_reads != writes.counts().data_reads or self._versions != before[1]:
             self._checksums = checksums(_with_values(self._parameters))
         buffers = self._read_buffers()
         is_same = len(buffers) == len(self._buffers) and all(map(torch.equal, buffers, self._buffers))
@@ -43,7 +42,7 @@ class Changes:
 
     def rest(self) -> None:
         """After a forward pass, in which the model may have read `.data` itself, or changed its own buffers."""
-        self._data_reads = _counts().data_reads
+        self._data_reads = writes.counts().data_reads
         self._buffers = self._read_buffers()
 
     def _read_structure(self) -> list[object]:
@@ -58,7 +57,7 @@ class Changes:
     def _read_versions(self) -> list[object]:
         self._parameters = [each for table in self._with_parameters for each in table.values() if each is not None]
         return [
-            _counts().optimizer_steps,
+            writes.counts().optimizer_steps,
             read_autocast(),
             [each.data_ptr() for each in self._parameters],
             [each._version for each in self._parameters if not each.is_inference()],
@@ -70,28 +69,6 @@ class Changes:
         buffers = _with_values([each for table in self._with_buffers for each in table.values() if each is not None])
         by_place = ([folded(each) for each in buffers if each.is_cpu is is_cpu] for is_cpu in (True, False))
         return [torch.cat(vectors) for vectors in by_place if vectors]
-
-
-class _Counts:
-    """Of all optimizers' steps, since fused kernels leave a tensor's version; and of the uses of any parameter's `.data`."""
-
-    def __init__(self) -> None:
-        self.optimizer_steps = 0
-        self.data_reads = 0
-        register_optimizer_step_post_hook(self._note_step)
-        data: Any = Tensor.data
-
-        def read(parameter: Tensor) -> Any:
-            self.data_reads += 1
-            return data.__get__(parameter)
-
-        nn.Parameter.data = property(read, data.__set__)  # type: ignore[assignment]
-
-    def _note_step(self, *_: object) -> None:
-        self.optimizer_steps += 1
-
-
-_counts = functools.cache(_Counts)
 
 
 def _with_values(tensors: list[Any]) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -57,6 +56,7 @@ class Engine:
     """
 
     def __init__(self, model: Any, cache_bytes: int | None = None) -> None:
+        self._arguments = model, cache_bytes
         model = without_peft(model)
         if not generates(model):
             raise UsageError(f"Generation needs a causal language model of transformers, not a {type(model).__name__}.")
@@ -69,7 +69,7 @@ class Engine:
         self._chooser = me._geometry.ranks(tp=0, cp=0, dp=me.coords.dp, pp=me._geometry.pp - 1)[0]
         self._forward = Forward(model)
         self._requests: dict[int, Request] = {}
-        self._numbers = itertools.count()
+        self._next_id = 0
         forms = self._forward.forms
         self._cache = None if forms is None else CacheMemory(forms, cache_bytes, me)
         self._capacity = self._cache.most_pages * PAGE_TOKENS if self._cache else UNLIMITED_CONTEXT
@@ -128,7 +128,8 @@ class Engine:
         sampling = Sampling(temperature, top_p, top_k, seed or 0, presence_penalty, frequency_penalty, bias)
         stops = self._end_tokens if stop_tokens is None else set(self._ids(stop_tokens, "stop_tokens", check=False))
         reported = 1 if echo else len(tokens)
-        request = Request(next(self._numbers), tokens, max(most, len(tokens)), reported, sampling, stops, top_logprobs)
+        self._next_id += 1
+        request = Request(self._next_id - 1, tokens, max(most, len(tokens)), reported, sampling, stops, top_logprobs)
         request.counts = Counter(tokens[len(given) :])
         self._was_idle |= not self._requests
         self._requests[request.number] = request

@@ -77,6 +77,7 @@ def from_pretrained(
     require_all_used(model, name, _unused(model, files), is_changed=bool(settings))
     _start_new_head(model, name, [each for each, key in keys.items() if key is None], is_chosen=kind is not None)
     shard_and_allocate(model, plan, sequence_parallel, check)
+    me._process.journal.has_read = True
     tensors = inventory(model).items()
     for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
         if (key := keys[each]) is not None:

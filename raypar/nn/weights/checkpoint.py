@@ -22,7 +22,7 @@ from raypar.nn.weights import exporting, manifest
 from raypar.nn.weights.extra import owner_for, owners_of
 from raypar.nn.weights.finite import require_finite
 from raypar.nn.weights.manifest import REST, own_file
-from raypar.nn.weights.saving import Saving, finish_earlier
+from raypar.nn.weights.saving import EarlierSaving, Saving, finish_earlier
 from raypar.nn.weights.state import MODEL, State, require_fit
 from raypar.paths import local_path
 from raypar.rank import torn
@@ -55,13 +55,15 @@ def save(
 
     With `wait=False` it returns once the tensors are copied, and a thread writes them. Calling `result()` on what it
     returns, on every rank, waits for that and raises what failed. So do the next `save` or `load`, and closing
-    the world.
+    the world. In the replay of a stateful object's call it does nothing.
     """
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
     me = rank_of(model)
     folder = local_path(path)
+    if me.replaying:
+        return None if wait else EarlierSaving(folder.absolute(), "")
     finish_earlier(me)
     random_states = generators.states(me)
     prepared, settings, extra_states = _prepare(folder, state, me, extra, random_states)
@@ -112,16 +114,33 @@ def load(
     Where `extra` differed between ranks, each gets its own, so the axes along which it differed must keep their sizes.
     With `extra_from`, all get that rank's.
     """
+    journal = rank_of(model)._process.journal
+    journal.has_read = True
+    if journal.known:
+        extra = pickle.loads(journal.known.pop(0))
+    else:
+        extra = _load(local_path(path), model, optimizer, extra_from, only_extra=journal.known is not None)
+    if journal.extras is not None:
+        journal.extras.append(pickle.dumps(extra))
+    return extra
+
+
+def _load(
+    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra_from: int | None, only_extra: bool
+) -> Any:
+    """`only_extra` is for a constructor that runs again, and finds a checkpoint that was not there at first."""
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
     me = rank_of(model)
-    folder = local_path(path)
-    finish_earlier(me)
+    if not me.replaying:
+        finish_earlier(me)
     if not (folder / manifest.NAME).exists() and exporting.is_export(folder):
-        return exporting.load(folder, model, state)
+        return None if only_extra else exporting.load(folder, model, state)
     listed = manifest.read(folder)
     save = folder / listed.save
+    if only_extra:
+        return _read(save / REST)["extra"]
     has_own = listed.version > 1 and listed.layout == str(me._geometry)
     _require_whole(folder, listed, [REST, storage.METADATA, *([own_file(me.rank)] if has_own else ())], me)
     reader = storage.Reader(save)
@@ -144,7 +163,10 @@ def load(
         state.adopt(rest["optimizer"])
     state.set_buffers(own.get("buffers", {}))
     state.set_extra_states(extra_states)
-    generators.restore(me, own.get("generators") or rest.get("generators", {}))
+    if own.get("generators"):
+        generators.restore(me, own["generators"])
+    elif common := rest.get("generators"):
+        generators.carry(me, common, saved := Layout.parse(listed.layout), saved.coords(0), {})
     return extra
 
 

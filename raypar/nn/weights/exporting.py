@@ -47,6 +47,8 @@ def export(
 
     me = rank_of(model)
     folder = local_path(path)
+    if me.replaying:  # A later export may have replaced this one.
+        return
     model = unwrapped(model)
     is_adapter = is_peft(model) and not merge
     if merge and not is_peft(model):

@@ -82,6 +82,12 @@ def writing(save: Path) -> Iterator[None]:
         yield
 
 
+def is_being_written(save: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), locked(save / _LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
+        return not is_free
+    return False
+
+
 def stamp(file: Path) -> Stamp:
     crc = 0
     with open(file, "rb") as stream:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -17,17 +18,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import torch.distributed as dist
 
 from raypar.errors import CheckpointError, describe_exception
+from raypar.ipc.waiting import wait_until
 from raypar.nn.core import ops, plain
 from raypar.nn.weights import manifest
 from raypar.nn.weights.folders import write_durably
 from raypar.rank import background
 from raypar.rank.context import Rank
 from raypar.rank.settling import settle
+from raypar.rank.state import current
 
 if TYPE_CHECKING:
     from raypar.nn.weights.storage import Writing, Written
 
+WRITING_SECONDS = 3600.0  # For the threads of the ranks that have outlived another.
+
 log = logging.getLogger(__name__)
+_settled: deque[str] = deque(maxlen=64)  # The names of the latest saves whose outcomes have been told.
 
 
 class _Receipt(NamedTuple):
@@ -56,6 +62,8 @@ class Saving:
 
     def result(self) -> None:
         """Wait until the checkpoint is whole, or raise `CheckpointError`. Call it on every rank."""
+        if self._me.replaying:
+            return
         if self in background.saves:
             finish_earlier(self._me)
         elif self._problem:
@@ -143,11 +151,50 @@ class Saving:
         return None if (self._save / "committing").exists() else "not all ranks wrote their parts, or share its folder"
 
 
+class EarlierSaving(Saving):
+    """A save that was begun before a restore. A thread of a rank that has stayed may still be writing it."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._save, self._me = folder, folder / name, current()
+        self._thread, self._problem = None, None
+
+    def result(self) -> None:
+        if not self._me.replaying:
+            finish_earlier(self._me)
+
+    def _failure(self) -> str | None:
+        seconds = WRITING_SECONDS
+        return (
+            None
+            if wait_until(lambda: not manifest.is_being_written(self._save), seconds)
+            else f"it took over {seconds:g} s"
+        )
+
+    def _uncommitted(self) -> str | None:
+        """Another save may have replaced it, and removed its folder."""
+        has_manifest = (self._folder / manifest.NAME).exists()
+        is_whole = has_manifest and (not self._save.exists() or manifest.read(self._folder).save == self._save.name)
+        return None if is_whole else "a rank was lost while it was being written"
+
+
+def unsettled() -> tuple[Path, str] | None:
+    """The folder and the name of the save whose outcome no call has asked for yet."""
+    saving = cast(Saving, background.saves[0]) if background.saves else None
+    return None if saving is None else (saving._folder, saving._save.name)
+
+
+def recall(save: tuple[Path, str] | None) -> None:
+    """After a restore. If a death has cut that save short, the next call that waits for it is to say so."""
+    if save is not None and not background.saves and save[1] not in _settled:
+        background.saves.append(EarlierSaving(*save))
+
+
 def finish_earlier(me: Rank) -> None:
     """Wait for a save that is still being written, and raise on all ranks if it failed."""
     saving = cast(Saving, background.saves[0]) if background.saves else None
     # After a failed call, only some ranks may have one.
     told = ops.all_objects(saving and (str(saving._folder), saving._failure()), me.group())
+    _settled.extend([saving._save.name] if saving else [])
     background.saves.clear()
     if not (started := [each for each in told if each]):
         return

@@ -36,8 +36,8 @@ class State:
         self._entries = {without_wrappers(key): each for key, each in self.module.state_dict(keep_vars=True).items()}
         self._model = inventory(model)
         self.held = {MODEL + name: each for name, each in self._model.items()}
-        self._outer = optimizer
-        self._optimizer = _holder_of_state(optimizer)
+        self.optimizer = optimizer
+        self._optimizer = holder_of_state(optimizer)
         self._names = {each.tensor: name for name, each in self._model.items()}
         self._groups = self._names_in(self._optimizer)
 
@@ -92,12 +92,13 @@ class State:
             for block, values in zip(self.held[key].blocks(), blocks, strict=True):
                 block.data.copy_(values)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, on_cpu: bool = True) -> dict[str, Any]:
         """Add the optimizer's tensors to `held`, and return each parameter's settings."""
+        moved = _on_cpu if on_cpu else lambda value: value
         settings: dict[str, Any] = {}
         optimizer: Any = self._optimizer
-        for names, group in zip(self._groups, self._outer.param_groups if self._outer else (), strict=True):
-            options = {key: _on_cpu(value) for key, value in group.items() if key not in ("params", "param_names")}
+        for names, group in zip(self._groups, self.optimizer.param_groups if self.optimizer else (), strict=True):
+            options = {key: moved(value) for key, value in group.items() if key not in ("params", "param_names")}
             for name in names:
                 held = self._optimized(name)
                 plain = {}
@@ -110,7 +111,7 @@ class State:
                             "another layout. Use an optimizer such as AdamW or SGD, or leave it out."
                         )
                     else:
-                        plain[slot] = _on_cpu(value)
+                        plain[slot] = moved(value)
                 settings[name] = {"kind": _kind(optimizer), "options": options, "state": plain}
         return settings
 
@@ -126,7 +127,7 @@ class State:
         for names in self._groups:
             known = [name for name in names if name in settings]
             for name in known:
-                if settings[name]["kind"] not in (_kind(self._optimizer), _kind(self._outer)):
+                if settings[name]["kind"] not in (_kind(self._optimizer), _kind(self.optimizer)):
                     return f"its optimizer is {settings[name]['kind']}, not {_kind(self._optimizer)}"
                 if repr(settings[name]["options"]) != repr(settings[known[0]]["options"]):
                     return f"its optimizer has other settings for {name} than for {known[0]}, which are one group here"
@@ -173,26 +174,45 @@ class State:
     def adopt(self, settings: Mapping[str, Any]) -> None:
         if self._optimizer is None:
             return
-        state = {name: dict(settings[name]["state"]) for names in self._groups for name in names if name in settings}
         shared = self._optimizer if isinstance(self._optimizer, SharedOptimizer) else None
-        for key, held in self.held.items():
-            slot = key.rpartition("/")[2]
-            if key.startswith(OPTIMIZER) and (shared or slot != MASTER):
-                state[_name(key)][slot] = held.tensor
-        assert self._outer is not None
+        assert self.optimizer is not None
         options: list[dict[str, Any]] = [
             next((settings[name]["options"] for name in names if name in settings), {})
-            for names in self._names_in(self._outer)
+            for names in self._names_in(self.optimizer)
         ]
         groups = [
             {**group, **saved, "params": names}
             for names, saved, group in zip(self._groups, options, self._optimizer.param_groups, strict=True)
         ]
         load = shared.load_slices if shared else self._optimizer.load_state_dict
-        load({"state": {k: v for k, v in state.items() if v}, "param_groups": groups})
-        if self._outer is not self._optimizer:
-            for group, saved in zip(self._outer.param_groups, options, strict=True):
+        load({"state": self._slots(settings), "param_groups": groups})
+        if self.optimizer is not self._optimizer:
+            for group, saved in zip(self.optimizer.param_groups, options, strict=True):
                 group.update(saved)
+
+    def put(self, settings: Mapping[str, Any]) -> None:
+        """As `adopt`, but past `load_state_dict`, which would cast the state and replace the groups."""
+        assert self.optimizer is not None and self._optimizer is not None
+        for names, group in zip(self._names_in(self.optimizer), self.optimizer.param_groups, strict=True):
+            for key, value in next((settings[name]["options"] for name in names if name in settings), {}).items():
+                if isinstance(own := group.get(key), Tensor) and isinstance(value, Tensor):
+                    own.copy_(value)
+                elif isinstance(own, Tensor) or isinstance(value, Tensor) or own != value:
+                    group[key] = value
+        if isinstance(self._optimizer, SharedOptimizer):
+            return self.adopt(settings)
+        self._optimizer.state.clear()
+        for name, slots in self._slots(settings).items():
+            self._optimizer.state[self._model[name].tensor] = slots
+
+    def _slots(self, settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """The state of each parameter that has any, by its name."""
+        state = {name: dict(settings[name]["state"]) for names in self._groups for name in names if name in settings}
+        for key, held in self.held.items():
+            slot = key.rpartition("/")[2]
+            if key.startswith(OPTIMIZER) and (isinstance(self._optimizer, SharedOptimizer) or slot != MASTER):
+                state[_name(key)][slot] = held.tensor
+        return {name: slots for name, slots in state.items() if slots}
 
     def _optimized(self, name: str) -> Held:
         """The part of a parameter that this rank's optimizer has the state of."""
@@ -226,7 +246,7 @@ def require_fit(what: str, stored: Iterable[str], answers: Iterable[tuple[str | 
         raise CheckpointError(f"{what} does not fit this model, which has no {first}. Nothing has been changed.")
 
 
-def _holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
+def holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
     """A ZeroRedundancyOptimizer has the settings, and an optimizer inside it has the state of this rank's share."""
     if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return cast(torch.optim.Optimizer | None, optimizer)

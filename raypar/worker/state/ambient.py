@@ -1,30 +1,38 @@
-"""What any call may change in passing, and a replay needs too: generators, torch's modes, and `train()` or `eval()`."""
+"""What any call may change in passing, and a replay needs too.
+
+That is the random generators, torch's modes, `train()` or `eval()`, and a save that is being written in the background.
+"""
 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from raypar.layout.geometry import Geometry
 from raypar.nn.core import generators
+from raypar.nn.weights import saving
 from raypar.rank.context import Rank
 from raypar.rank.modes import Modes, read_modes, restore_modes
 from raypar.worker.contexts import Contexts
-from raypar.worker.state.attributes import Attributes
+from raypar.worker.state.objects import StatefulObject
 
 
 class _Ambient(NamedTuple):
-    generators: dict[str, bytes]
+    generators: bytes
     of_views: dict[str, dict[tuple[str, ...], bytes]]  # By layout and axes: those of `Rank.generator`.
     size: int  # Of the world.
     modes: Modes
     training: dict[str, bytes]  # By object: a flag for each module.
+    save: tuple[Path, str] | None
+    apart: generators.Axes  # Along which the generators have differed under earlier layouts.
 
 
-def read(contexts: Contexts, objects: Mapping[str, Attributes]) -> bytes:
+def read(contexts: Contexts, objects: Mapping[str, StatefulObject]) -> bytes:
     """Equal states give equal bytes."""
     root = contexts.root
     of_views = {
@@ -33,43 +41,68 @@ def read(contexts: Contexts, objects: Mapping[str, Attributes]) -> bytes:
         if me._generators and me is not root
     }
     training = {key: bytes(module.training for module in _modules(each)) for key, each in objects.items()}
-    modes = read_modes()
-    return pickle.dumps(_Ambient(_plain(generators.states(root)), of_views, root.world_size, modes, training))
+    ambient = _Ambient(
+        read_generators(root), of_views, root.world_size, read_modes(), training, saving.unsettled(), contexts.apart
+    )
+    return pickle.dumps(ambient)
 
 
-def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, Attributes]) -> None:
+def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, StatefulObject]) -> None:
     saved: _Ambient = pickle.loads(ambient)
     root = contexts.root
     for me in contexts.values():
         for axes, each in me._generators.items():  # It may have been made since.
             each.manual_seed(me._seed(axes))
-    _restore_generators(root, saved.generators)
+    write_generators(saved.generators, root)
     for layout, states in saved.of_views.items() if saved.size == root.world_size else ():
         for axes, state in states.items():
             contexts[layout].generator(*axes).set_state(_tensor(state))
+    contexts.apart = contexts.apart or saved.apart
     restore_modes(saved.modes)
+    saving.recall(saved.save)
     for key in saved.training.keys() & objects.keys():
         for module, flag in zip(_modules(objects[key]), saved.training[key], strict=False):
             module.training = bool(flag)
 
 
-def write_common(ambients: Sequence[bytes], me: Rank) -> None:
-    """Under another layout, as with a checkpoint, only the generators that all ranks had in one state hold."""
-    first, *others = (pickle.loads(each).generators for each in ambients)
-    _restore_generators(me, {name: own for name, own in first.items() if all(own == each.get(name) for each in others)})
+def carry(ambients: list[bytes], source: int, old: Geometry, contexts: Contexts) -> None:
+    """Under another layout, from all the `old` ranks'. Call it on every rank."""
+    saved: list[_Ambient] = [pickle.loads(each) for each in ambients]
+    contexts.apart = carry_generators(
+        [each.generators for each in saved], source, old, contexts.root, saved[source].apart
+    )
+    restore_modes(saved[source].modes)
+    saving.recall(saved[source].save)
 
 
-def _restore_generators(me: Rank, saved: Mapping[str, Any]) -> None:
-    states = {
-        name: pickle.loads(each) if name in ("python", "numpy") else _tensor(each) for name, each in saved.items()
-    }
-    generators.restore(me, states)
+def read_generators(me: Rank) -> bytes:
+    states = generators.states(me)
+    return pickle.dumps(
+        {
+            name: each.numpy().tobytes() if isinstance(each, torch.Tensor) else pickle.dumps(each)
+            for name, each in states.items()
+        }
+    )
 
 
-def _plain(states: Mapping[str, Any]) -> dict[str, bytes]:
+def write_generators(saved: bytes, me: Rank) -> None:
+    generators.restore(me, _states_in(saved))
+
+
+def carry_generators(
+    saved: list[bytes], source: int, old: Geometry, me: Rank, apart: generators.Axes
+) -> generators.Axes:
+    """Returns the axes along which each is known to differ, including those in `apart`."""
+    found = generators.differing_axes([pickle.loads(each) for each in saved], old)
+    apart = {name: sorted({*found.get(name, ()), *apart.get(name, ())}) for name in sorted({*found, *apart})}
+    generators.carry(me, _states_in(saved[source]), old, old.coords(source), apart)
+    return apart
+
+
+def _states_in(saved: bytes) -> dict[str, Any]:
     return {
-        name: each.numpy().tobytes() if isinstance(each, torch.Tensor) else pickle.dumps(each)
-        for name, each in states.items()
+        name: pickle.loads(each) if name in ("python", "numpy") else _tensor(each)
+        for name, each in pickle.loads(saved).items()
     }
 
 
@@ -77,5 +110,5 @@ def _tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _modules(attributes: Attributes) -> Iterator[nn.Module]:
-    return (each for model in attributes.modules.values() for each in model.modules())
+def _modules(stateful: StatefulObject) -> Iterator[nn.Module]:
+    return (each for model in stateful.roots for each in model.modules())

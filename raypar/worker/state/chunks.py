@@ -1,39 +1,46 @@
-"""Moving a snapshot's bytes between a rank and the keepers, through Ray's object store.
+"""Moving a snapshot's bytes between a rank and the keeper on its node.
 
-The rank copies each chunk into the store once. A keeper on its node then shares that memory, and one on another node
-holds a copy.
+A chunk is shared memory that the keeper owns, so it outlives the rank, and Ray's object store does not limit it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import uuid
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import ray
 import torch
 from torch import Tensor
 
+from raypar.ipc import segments
 from raypar.ipc.tensors import memory_of, wait_for_copy
-from raypar.protocol.refs import Actor, Ref
-from raypar.protocol.state import Chunk, KeepsChunks
+from raypar.protocol.refs import Actor
+from raypar.protocol.state import KeepsChunks
 from raypar.rpc import actors
 
-CHUNK_BYTES = 64 << 20  # Unless one storage is larger.
-STRIDE_BYTES = 1 << 20  # Chunks are compared in such steps, and most differ in the first.
+CHUNK_BYTES = 1 << 30  # Unless one storage is larger.
+STAGE_BYTES = 64 << 20  # Of pinned memory, through which a GPU's tensors go.
+ALIGNMENT = 64
 
-Place = tuple[str, int]  # A chunk's id, and a position in it.
+Storage = torch.UntypedStorage
+
+
+class Place(NamedTuple):
+    chunk: str
+    chunk_size: int
+    start: int
+    size: int
 
 
 class Chunks:
-    """Those of the latest snapshot that this process took or read. It outlives the process's place in a world."""
+    """It outlives the process's place in a world."""
 
     def __init__(self) -> None:
-        self._refs: dict[str, Ref[Chunk]] = {}
-        self._requested: Ref[dict[str, Ref[Chunk]]] | None = None
+        self._names: dict[tuple[Any, ...], str] = {}  # Of the latest snapshot's chunks, by their storages' checksums.
 
     @classmethod
     @functools.cache
@@ -41,57 +48,61 @@ class Chunks:
         return cls()
 
     def store(
-        self, groups: Sequence[Sequence[torch.UntypedStorage]], keepers: Sequence[Actor[KeepsChunks]]
-    ) -> dict[torch.UntypedStorage, Place]:
-        """No chunk mixes `groups`. One that has not changed is not stored again."""
-        earlier: dict[tuple[int, ...], list[tuple[str, Chunk]]] = {}
-        for name, ref in self._refs.items():
-            with contextlib.suppress(ray.exceptions.RayError):  # Its keeper may have died.
-                chunk = actors.get(ref)
-                earlier.setdefault(tuple(map(len, chunk)), []).append((name, chunk))
-        refs, self._refs = self._refs, {}
-        places: dict[torch.UntypedStorage, Place] = {}
+        self, groups: Sequence[Sequence[Storage]], checksums: Mapping[Storage, int], keeper: Actor[KeepsChunks]
+    ) -> dict[Storage, Place]:
+        """No chunk mixes `groups`. One whose `checksums` the keeper has already is not even read."""
+        earlier, self._names = self._names, {}
+        places: dict[Storage, Place] = {}
+        chunks: dict[str, list[Storage]] = {}
         for storages in (each for group in groups for each in _packed(group)):
-            chunk = _on_host(storages)
-            alike = earlier.get(tuple(map(len, chunk)), ())
-            name = next((name for name, old in alike if all(map(_are_equal, old, chunk))), uuid.uuid4().hex)
-            self._refs[name] = refs.get(name) or actors.put(chunk)
-            places |= {storage: (name, position) for position, storage in enumerate(storages)}
-        _send(self._refs, keepers)
+            name = uuid.uuid4().hex
+            if all(each in checksums for each in storages):
+                contents = tuple((each.nbytes(), checksums[each]) for each in storages)
+                name = self._names[contents] = earlier.pop(contents, name)
+            *starts, size = np.cumsum([0, *(-(-each.nbytes() // ALIGNMENT) * ALIGNMENT for each in storages)]).tolist()
+            chunks[name] = storages
+            places |= {
+                each: Place(name, size or 1, at, each.nbytes()) for each, at in zip(storages, starts, strict=True)
+            }
+        write({name: {each: places[each] for each in storages} for name, storages in chunks.items()}, keeper)
         return places
 
-    def store_index(self, index: bytes, keepers: Sequence[Actor[KeepsChunks]]) -> str:
-        name = uuid.uuid4().hex
-        self._refs[name] = actors.put([np.frombuffer(index, np.uint8)])
-        _send({name: self._refs[name]}, keepers)
-        return name
 
-    def request(self, names: Collection[str], keeper: Actor[KeepsChunks]) -> None:
-        """Does not wait. All other chunks are let go."""
-        self._refs = {name: ref for name, ref in self._refs.items() if name in names}
-        missing = [name for name in names if name not in self._refs]
-        self._requested = actors.call(keeper, KeepsChunks.lend, missing) if missing else None
-
-    def read(self, name: str, keeper: Actor[KeepsChunks]) -> Chunk:
-        requested, self._requested = self._requested, None
-        try:
-            if requested is not None:
-                self._refs |= actors.get(requested)
-            if name not in self._refs:
-                self._refs |= actors.get(actors.call(keeper, KeepsChunks.lend, [name]))
-            return actors.get(self._refs[name])
-        except ray.exceptions.RayError:
-            self._refs.clear()  # They may all be from a keeper that has died.
-            raise
+def write(chunks: Mapping[str, Mapping[Storage, Place]], keeper: Actor[KeepsChunks]) -> None:
+    sizes = {name: next(iter(places.values())).chunk_size for name, places in chunks.items()}
+    paths = actors.get(actors.call(keeper, KeepsChunks.allocate, sizes))
+    for name, path in paths.items():
+        with _opened(path, os.O_WRONLY, keeper) as descriptor:
+            _copy_out(chunks[name], descriptor)
+    actors.get(actors.call(keeper, KeepsChunks.seal, list(paths)))
 
 
-def _send(refs: dict[str, Ref[Chunk]], keepers: Sequence[Actor[KeepsChunks]]) -> None:
-    for sent in [actors.call(each, KeepsChunks.keep, refs) for each in keepers]:
-        actors.get(sent)
+def read(name: str, size: int, home: Actor[KeepsChunks], source: Actor[KeepsChunks]) -> Any:
+    """A read-only array of a chunk's bytes. `home` is this node's keeper, which fetches it if it must."""
+    path = actors.get(actors.call(home, KeepsChunks.fetch, name, size, source))
+    with _opened(path, os.O_RDONLY, home) as descriptor:
+        return np.frombuffer(segments.attach(descriptor, size, writable=False).toreadonly(), np.uint8)
 
 
-def _packed(storages: Sequence[torch.UntypedStorage]) -> Iterator[list[torch.UntypedStorage]]:
-    chunk: list[torch.UntypedStorage] = []
+def bytes_in(storage: Storage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+@contextlib.contextmanager
+def _opened(path: str, flags: int, keeper: Actor[KeepsChunks]) -> Iterator[int]:
+    try:
+        descriptor = os.open(path, flags)
+    except OSError:
+        actors.get(actors.call(keeper, KeepsChunks.seal, []))  # If it has died, that is the error to raise.
+        raise
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _packed(storages: Sequence[Storage]) -> Iterator[list[Storage]]:
+    chunk: list[Storage] = []
     size = 0
     for storage in storages:
         if chunk and size + storage.nbytes() > CHUNK_BYTES:
@@ -104,28 +115,38 @@ def _packed(storages: Sequence[torch.UntypedStorage]) -> Iterator[list[torch.Unt
         yield chunk
 
 
-def _on_host(storages: Sequence[torch.UntypedStorage]) -> Chunk:
-    """The storages' own memory, or for those on a GPU a copy."""
-    raw = [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in storages]
-    if any(each.is_cuda for each in raw):
-        raw = _download(raw)
-    else:
-        for each in raw:
-            wait_for_copy(each)
-    return [np.frombuffer(memory_of(each), np.uint8) for each in raw]
+def _copy_out(places: Mapping[Storage, Place], descriptor: int) -> None:
+    """The device is waited for once for each `STAGE_BYTES`."""
+    staged: list[tuple[Tensor, int]] = []
+    stage, used = None, 0
+
+    def flush() -> None:
+        if staged:
+            torch.cuda.current_stream().synchronize()
+        while staged:
+            _put(descriptor, *staged.pop())
+
+    for storage, place in places.items():
+        for number, piece in enumerate(bytes_in(storage).split(STAGE_BYTES) if place.size else ()):
+            start = place.start + number * STAGE_BYTES
+            if piece.is_cpu:
+                wait_for_copy(piece)
+                _put(descriptor, piece, start)
+                continue
+            if stage is None:
+                stage = torch.empty(
+                    min(STAGE_BYTES, place.chunk_size), dtype=torch.uint8, device="cpu", pin_memory=True
+                )
+            if used + len(piece) > len(stage):
+                flush()
+                used = 0
+            staged.append((stage[used : used + len(piece)].copy_(piece, non_blocking=True), start))
+            used += len(piece)
+    flush()
 
 
-def _download(raw: Sequence[Tensor]) -> list[Tensor]:
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        # Torch pins the target of a copy that does not block, and never gives pinned memory back.
-        copies = [each.to("cpu", non_blocking=each.nbytes <= CHUNK_BYTES) for each in raw]
-    stream.synchronize()
-    return copies
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    """By their bytes, since torch does not count every write: not one through `.data`, nor a collective's."""
-    steps = (slice(start, start + STRIDE_BYTES) for start in range(0, len(first), STRIDE_BYTES))
-    return all(np.array_equal(first[each], second[each]) for each in steps)
+def _put(descriptor: int, data: Tensor, start: int) -> None:
+    memory = memory_of(data)
+    while memory:
+        written = os.pwrite(descriptor, memory, start)
+        memory, start = memory[written:], start + written

@@ -1,20 +1,34 @@
-"""Pickling state with its tensors' memory apart, so that all that is copied only once, in large pieces."""
+"""Pickling state. Tensors' memory is kept apart, so that it is copied once, and what outlives a restore goes by name."""
 
 from __future__ import annotations
 
+import functools
+import importlib
 import io
 import pickle
+import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+import weakref
+from collections.abc import Callable, Container, Hashable, Mapping
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from ray import cloudpickle
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
 
+from raypar.data import loaders
+from raypar.errors import UsageError
 from raypar.ipc import tensors
+from raypar.nn.inference.engine import Answer, Engine
+from raypar.nn.weights.saving import EarlierSaving, Saving
 from raypar.rank.part import Part
+from raypar.rank.state import current
 from raypar.rows.columns import is_a
+from raypar.rpc.functions import ATOMS
+from raypar.worker.state import kinds
 
 
 class Stored(NamedTuple):
@@ -28,15 +42,42 @@ class Stored(NamedTuple):
     on_device: bool
 
 
-class Borrowed:
-    """A tensor that will only be copied from. It comes back as a read-only view of the snapshot, on the CPU."""
+class Scope(NamedTuple):
+    """What a pickle refers to, and does not hold. Objects are known by their ids."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    names: Mapping[int, Hashable]
+    tensors: Mapping[torch.UntypedStorage, Tensor] = {}  # Those with names, by their storages.
+    objects: Mapping[int, Any] = {}  # All that the state holds, in case a dict is keyed by their ids.
+    cut_anew: Container[int] = ()  # Parameters and optimizers whose tensors are stored as shards.
 
 
 def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is a view of a storage, and no more."""
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_ordinary and not (tensor.is_meta or tensor.is_quantized)
+
+
+def has_ordinary_gradient(tensor: Tensor) -> bool:
+    """Whether it has one, in its own form."""
+    grad = tensor.grad if tensor.is_leaf else None
+    forms = [
+        (each.dtype, each.layout, getattr(each, "placements", None)) for each in (tensor, grad) if each is not None
+    ]
+    return len(forms) == 2 and forms[0] == forms[1]
+
+
+def is_importable(value: Any) -> bool:
+    """Whether it is a function that its module has under its name."""
+    if not isinstance(value, FunctionType):
+        return False
+    found = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
 
 
 class Writer:
@@ -45,13 +86,9 @@ class Writer:
     def __init__(self) -> None:
         self.storages: dict[torch.UntypedStorage, int] = {}  # Torch has one such object for each storage.
 
-    def dumps(self, value: Any, references: Mapping[Hashable, Any]) -> bytes:
-        file = io.BytesIO()
-        _Pickler(file, self, references).dump(value)
-        return file.getvalue()
-
     def add(self, tensor: Tensor) -> Stored:
-        tensor = tensor.detach().resolve_conj().resolve_neg()
+        with torch._C.DisableTorchFunction():
+            tensor = tensor.detach().resolve_conj().resolve_neg()
         index = self.storages.setdefault(tensor.untyped_storage(), len(self.storages))
         offset = int(tensor.storage_offset())
         return Stored(index, tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), not tensor.is_cpu)
@@ -64,18 +101,15 @@ class Reader:
         self._device = device
         self._copies: dict[int, Tensor] = {}
 
-    def loads(self, data: bytes, references: Mapping[Hashable, Any]) -> Any:
-        return _Unpickler(data, self, references).load()
-
     def view(self, stored: Stored) -> Tensor:
-        return _as_stored(self._raw(stored.storage), stored)
+        return _view(self._raw(stored.storage), *stored[1:5])
 
     def copy(self, stored: Stored) -> Tensor:
         if stored.storage not in self._copies:
             raw = self._raw(stored.storage)
             copy = raw.to(self._device) if stored.on_device else tensors.empty(raw.shape, raw.dtype).copy_(raw)
             self._copies[stored.storage] = copy
-        return _as_stored(self._copies[stored.storage], stored)
+        return _view(self._copies[stored.storage], *stored[1:5])
 
     def _raw(self, storage: int) -> Tensor:
         with warnings.catch_warnings():
@@ -83,48 +117,193 @@ class Reader:
             return torch.from_numpy(self._bytes_of(storage))
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, writer: Writer, references: Mapping[Hashable, Any]) -> None:
-        super().__init__(file, 5)
+class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Several values may be dumped in turn, and then share what they have in common."""
+
+    def __init__(self, writer: Writer, scope: Scope) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, 5)
+        self.reached: dict[int, Any] = {}  # The objects that it has referred to by name.
+        self.depends_on: set[str] = set()  # "groups" if it holds one, and "shards" if anything else of `raypar.nn`'s.
         self._writer = writer
-        self._names = {id(each): name for name, each in references.items()}
+        self._scope = scope
+        self._templates: set[FunctionType] = set()
+
+    def stored(self) -> Stored:
+        """The pickle itself goes with the tensors, since it may hold a dataset."""
+        return self._writer.add(torch.frombuffer(self._file.getbuffer(), dtype=torch.uint8))
+
+    def persistent_id(self, obj: Any) -> Any:
+        if type(obj) in ATOMS:
+            return _IdOf(self._scope.objects[obj]) if type(obj) is int and obj in self._scope.objects else None
+        if (name := self._scope.names.get(id(obj))) is None:
+            return None
+        self.reached[id(obj)] = obj
+        if isinstance(obj, ProcessGroup):
+            self.depends_on.add("groups")
+        return name, type(obj) if type(obj) in _MAY_BE_MADE_EMPTY else None
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is _resolve:
-            return NotImplemented
-        if id(obj) in self._names:
-            return _resolve, ("reference", self._names[id(obj)])
-        tensor: Any = obj.tensor if type(obj) is Borrowed else obj
+        if isinstance(obj, type) or obj is _call_reader:
+            return super().reducer_override(obj)
+        if type(obj).__module__.startswith("raypar.nn.") and not isinstance(obj, Saving | Engine | Answer):
+            self.depends_on.add("shards")
+        if isinstance(obj, nn.parallel.DistributedDataParallel) or hasattr(type(obj), "_get_fsdp_state"):
+            raise UsageError("DDP and FSDP cannot be stored. Apply them in the constructor")
+        match obj:
+            case kinds.Values():
+                return self._tensor(obj.tensor, "view")
+            case Tensor():
+                return self._tensor(obj, "copy")
+            case Optimizer() if kinds.kind_of(obj) is kinds.OPTIMIZER:
+                # Its own pickle leaves out its hooks, and what a scheduler has added.
+                attributes = vars(obj) | (
+                    {"state": _without_items(obj.state)} if id(obj) in self._scope.cut_anew else {}
+                )
+                return object.__new__, (type(obj),), attributes, None, None, kinds.OBJECT.write
+            case FunctionType() if obj.__closure__ and obj not in self._templates and not is_importable(obj):
+                return self._closure(obj)
+            case CellType():
+                return _cell, (), kinds.CELL.read(obj), None, None, kinds.CELL.write
+            case weakref.ref():
+                return (weakref.ref, (target,)) if (target := obj()) is not None else (_dead_reference, ())
+            case Saving():
+                return EarlierSaving, (obj._folder, obj._save.name)
+            case Engine():
+                return self._started_later(obj, _start_engine, kinds.ENGINE.read(obj))
+        if kinds.kind_of(obj) is kinds.LOADER_ITERATOR:
+            return self._started_later(obj, loaders.resume, loaders.start_of(obj))
+        if kinds.kind_of(obj) is kinds.SAMPLER:
+            return object.__new__, (type(obj),), (vars(obj) | {"_pass": None}, obj._place()), None, None, _start_sampler
+        if kinds.has_state_dict(type(obj)) and type(obj).__module__.startswith("torch.amp"):  # It refuses in mid-step.
+            return object.__new__, (type(obj),), vars(obj), None, None, kinds.OBJECT.write
+        return super().reducer_override(obj)
+
+    def _tensor(self, tensor: Any, how: str) -> Any:
+        wrap = kinds.Values if how == "view" else lambda each: each
         if isinstance(tensor, Part):
-            return Part.of, (tensor.plain() if tensor is obj else Borrowed(tensor.plain()), tensor.axis)
+            return Part.of, (wrap(tensor.plain()), tensor.axis)
+        contents = kinds.TENSOR.read(tensor) | {kinds.VALUES: None}
+        rest = (contents, None, None, kinds.TENSOR.write) if how == "copy" else ()
         if is_a(tensor, "torch.distributed.tensor", "DTensor"):
-            local = tensor._local_tensor if tensor is obj else Borrowed(tensor._local_tensor)
-            return _dtensor, (local, tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
-        if type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized):
-            how = "view" if tensor is not obj else "leaf" if tensor.requires_grad and tensor.is_leaf else "copy"
-            return _resolve, (how, self._writer.add(tensor))
-        return super().reducer_override(obj) if tensor is obj else (_resolve, ("value", tensor))
+            self.depends_on.add("groups")
+            local = wrap(tensor._local_tensor.detach())
+            return _dtensor, (local, tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()), *rest
+        if not is_plain(tensor):
+            return NotImplemented if how == "copy" else (_same, (tensor.detach(),))
+        stored = self._writer.add(tensor)
+        base = self._scope.tensors.get(tensor.untyped_storage()) if how == "copy" else None
+        data = _Call(_call_reader, how, stored) if base is None else _Call(_view, base, *stored[1:5])
+        return _as_class, (type(tensor) if how == "copy" else Tensor, data), *rest
+
+    def _closure(self, function: Any) -> Any:
+        """cloudpickle would copy its cells, which others may share, and the globals of a module."""
+        self._templates.add(
+            template := FunctionType(
+                function.__code__, function.__globals__, closure=tuple(CellType(None) for _ in function.__closure__)
+            )
+        )
+        name = function.__globals__.get("__name__", "__main__")
+        is_imported = name != "__main__" and getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
+        rest = {key: getattr(function, key) for key in ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__")}
+        arguments = function.__code__, name if is_imported else template, function.__closure__
+        return _function, arguments, rest, None, None, _set_attributes
+
+    def _started_later(self, obj: Any, start: Callable[[Any, Any], None], state: Any) -> Any:
+        """It can be built only once what it is made of has been restored."""
+        return object.__new__, (type(obj),), (start, state), None, None, _start_later
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, reader: Reader, references: Mapping[Hashable, Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._resolve = lambda how, what: _resolve(reader, references, how, what)
+class Unpickler(pickle.Unpickler):
+    def __init__(self, stored: Stored, reader: Reader, resolve: Callable[[Any, type | None], Any]) -> None:
+        """`resolve` is given a name, and the class of which an empty object would do in its place."""
+        super().__init__(io.BytesIO(tensors.memory_of(reader.view(stored))))
+        self.starts: list[Callable[[], None]] = []  # To be called once all else is restored.
+        self._resolve = resolve
+        self._bound: dict[str, Any] = {
+            _call_reader.__name__: lambda how, stored: getattr(reader, how)(stored),
+            _start_later.__name__: lambda obj, state, starts=self.starts: starts.append(
+                functools.partial(state[0], obj, state[1])
+            ),
+        }
+
+    def persistent_load(self, pid: Any) -> Any:
+        return id(pid.value) if isinstance(pid, _IdOf) else self._resolve(*pid)
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._resolve if (module, name) == (__name__, "_resolve") else super().find_class(module, name)
+        return (module == __name__ and self._bound.get(name)) or super().find_class(module, name)
 
 
-def _resolve(reader: Reader, references: Mapping[Hashable, Any], how: str, what: Any) -> Any:
-    """The pickle has only the last two arguments. `_Unpickler` adds the others."""
-    match how:
-        case "reference":
-            return references[what]
-        case "view":
-            return reader.view(what)
-        case "copy" | "leaf":
-            return reader.copy(what).requires_grad_(how == "leaf")
-    return what
+def empty(cls: type) -> Any:
+    """For an object that the constructor has not made this time."""
+    return _as_class(cls, torch.empty(0)) if issubclass(cls, Tensor) else cls()
+
+
+_MAY_BE_MADE_EMPTY = dict, list, set, Tensor, nn.Parameter
+
+
+class _IdOf(NamedTuple):
+    value: Any
+
+
+class _Call:
+    """It is unpickled as the result of this call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+def _call_reader(how: str, stored: Stored) -> Tensor:
+    raise NotImplementedError("An `Unpickler` puts its own in this one's place.")
+
+
+def _start_later(obj: Any, state: Any) -> None:
+    raise NotImplementedError("An `Unpickler` puts its own in this one's place.")
+
+
+def _start_engine(engine: Engine, contents: kinds.Contents) -> None:
+    Engine.__init__(engine, *contents["<made of>"])
+    assert kinds.ENGINE.write is not None
+    kinds.ENGINE.write(engine, contents)
+
+
+def _start_sampler(sampler: Any, state: Any) -> None:
+    vars(sampler).update(state[0], num_replicas=current()._geometry.dp, rank=current().coords.dp)
+    sampler._set_place(state[1])
+
+
+def _without_items(table: Any) -> Any:
+    return type(table)(table.default_factory) if hasattr(table, "default_factory") else {}
+
+
+def _function(code: Any, home: str | FunctionType, cells: tuple[CellType, ...]) -> FunctionType:
+    return FunctionType(
+        code, vars(importlib.import_module(home)) if isinstance(home, str) else home.__globals__, closure=cells
+    )
+
+
+def _set_attributes(obj: Any, attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(obj, name, value)
+
+
+def _cell() -> CellType:
+    return CellType()
+
+
+def _dead_reference() -> Any:
+    return weakref.ref(set[None]())
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _as_class(cls: type, data: Tensor) -> Tensor:
+    return nn.Parameter(data, False) if cls is nn.Parameter else data
 
 
 def _dtensor(local: Tensor, mesh: Any, placements: Any, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
@@ -133,6 +312,7 @@ def _dtensor(local: Tensor, mesh: Any, placements: Any, shape: torch.Size, strid
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
 
 
-def _as_stored(raw: Tensor, stored: Stored) -> Tensor:
-    empty = torch.empty(0, dtype=stored.dtype, device=raw.device)
-    return empty.set_(raw.untyped_storage(), stored.offset, stored.shape, stored.stride)
+def _view(base: Tensor, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=base.device).set_(
+        local_part(base).untyped_storage(), offset, shape, stride
+    )

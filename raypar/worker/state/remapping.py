@@ -1,207 +1,247 @@
-"""Reading a snapshot under another layout, by `nn`'s description of the shards.
+"""Carrying all but the shards of a stateful object to another layout.
 
-Modules, their gradients and their optimizers are cut anew. Other state must be equal on all ranks, or, if only dp
-changes, on all replicas.
+What no call has changed is left as the constructor makes it there, since it may follow from the layout. What calls have
+changed is carried over, and must be equal on the old ranks that differ only along the axes that change.
 """
 
 from __future__ import annotations
 
 import itertools
+import marshal
 import math
+import pickle
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from raypar.errors import CheckpointError, UsageError
+from raypar.comm.records import digest
+from raypar.errors import UsageError
 from raypar.layout.geometry import Geometry
-from raypar.nn.core import ops
-from raypar.nn.core.digests import digest_of
-from raypar.nn.core.fingerprints import ROUNDING, read_together
-from raypar.nn.core.inventory import Held, without_wrappers
-from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
-from raypar.nn.weights.state import MODEL, OPTIMIZER, Form, State, require_fit
-from raypar.rank.context import Rank
-from raypar.worker.state.attributes import Attributes
-from raypar.worker.state.pickling import Reader, Stored, Writer
+from raypar.layout.grid import DENSE_AXES
+from raypar.worker.state import kinds
+from raypar.worker.state.digests import Reading
+from raypar.worker.state.objects import Entry, StatefulObject, stored_contents
+from raypar.worker.state.pickling import Pickler, Reader, Scope, Stored, Unpickler, Writer
+from raypar.worker.state.survey import OWN, Survey, attribute_of
 
-GRADIENT = "gradient/"
-SAMPLES = 4  # Along each dimension of a block.
-
-
-class Piece(NamedTuple):
-    stored: Stored
-    sample: list[float]  # For comparing copies. Empty if they may differ.
+Slot = tuple[Any, Hashable]  # A thing's name, or None for the stateful object itself; and a key of its contents.
+# Ranks may differ in these. Only one rank of a replica reads its data.
+_UNCOMPARED = kinds.UNDIGESTED | {kinds.DRAWS, "_reading"}
+_REMOVED = "<removed>"
 
 
-class Shards(NamedTuple):
-    """One rank's part of a module or an optimizer."""
-
-    forms: dict[str, Form]
-    pieces: dict[str, dict[Box, Piece]]
-    small: bytes  # Pickled dicts, by name: of an optimizer's settings, or a module's extra states and flags.
+class Changed(NamedTuple):
+    attribute: str
+    is_inner: bool  # It is in a model, whose modules differ between stages.
+    plain: bytes | None  # Its value, if it is inner and plain data.
 
 
 class Description(NamedTuple):
-    """One rank's part of an object. Its dicts are by path."""
+    """One rank's part of an object."""
 
-    name: str
-    shards: dict[str, Shards]
-    digests: dict[str, int]  # Of the rest.
-    shapes: dict[str, torch.Size]  # Of the tensors outside modules, as the constructor made them.
-    problem: str
-
-
-def describe(attributes: Attributes, rest: Mapping[str, Any], writer: Writer) -> Description:
-    """A problem is raised only once the description is used."""
-    names = {id(each): name for name, each in attributes.references().items()}
-    digests = {path: digest_of(value, names) for path, value in rest.items()}
-    try:
-        shards = {path: _shards(state, writer) for path, state in _states(attributes)}
-    except UsageError as error:
-        return Description(attributes.name, {}, digests, attributes.shapes, str(error))
-    return Description(attributes.name, shards, digests, attributes.shapes, "")
+    title: str
+    strict: tuple[str, ...] | None  # As in its mark.
+    changed: dict[Slot, Changed]
+    digests: dict[Slot, int]  # Of the slots that ranks must agree on, if any has changed them.
+    seeds: dict[Slot, int]  # For each random generator, the digest of its state as the constructor left it.
+    depends_on: dict[str, set[str]]  # By attribute, in the order of `values`. See `Pickler.depends_on`.
+    values: Stored  # For each attribute, a pickle of the changed slots that are not `plain`.
 
 
-def counterpart(rank: int, layout: Geometry, old: Geometry) -> int | None:
-    """If the layouts differ only in dp: the old rank in the same place of the same replica, or else of another."""
-    if replace(old._plain(), dp=layout.dp) != layout._plain():
-        return None
-    at = layout.coords(rank)
-    return old.ranks(tp=at.tp, cp=at.cp, pp=at.pp, dp=at.dp % old.dp)[0]
+class Baseline:
+    """The digest of each slot of one object as its constructor left it, and the slots that have differed since."""
+
+    def __init__(self, stateful: StatefulObject, scope: Scope, has_loaded: bool) -> None:
+        """If the constructor `has_loaded` a checkpoint, it does not do so again, and its tensors are to be carried."""
+        entries = [
+            Entry(each, kind := stateful.kind_of(each), stored_contents(each, kind, scope))
+            for each in stateful.named.values()
+        ]
+        self.digests = {
+            slot: _digest(value, scope, kinds.UNDIGESTED) for slot, value in _slots(stateful, entries).items()
+        }
+        self.changed: set[Slot] = {(None, name) for name in stateful.mark.attributes or ()}
+        if has_loaded:
+            self.changed |= {slot for slot in self.digests if slot[1] == kinds.VALUES and "." not in slot[0][1]}
 
 
-class Merged:
-    """All ranks' descriptions of one object. Making it raises unless they can be mapped to the `new` layout."""
+def describe(
+    stateful: StatefulObject, baseline: Baseline, survey: Survey, scope: Scope, entries: list[Entry], writer: Writer
+) -> Description:
+    slots = _slots(stateful, entries)
+    present = {None, *(stateful.names.get(id(each.value)) for each in entries)}
+    slots |= {
+        slot: _REMOVED for slot in (*baseline.digests, *baseline.changed) if slot not in slots and slot[0] in present
+    }
+    changed, digests = {}, {}
+    values: defaultdict[str, dict[Slot, Any]] = defaultdict(dict)
+    for slot, value in slots.items():
+        name, key = slot
+        node = survey.nodes.get(id(stateful.named.get(name)))
+        attribute = attribute_of(key) if name is None else node.section.attribute if node else name[1].partition(".")[0]
+        if attribute in stateful.loose or (node and node.parent and _is_list_of_groups(node.parent, scope)):
+            continue
+        is_inner = bool(
+            node and (node.section.part != OWN or node.role or node.kind is kinds.MODULE or node.kind.is_inner)
+        )
+        if baseline.digests.get(slot) != _digest(value, scope, kinds.UNDIGESTED):
+            baseline.changed.add(slot)
+        if slot in baseline.changed:
+            changed[slot] = Changed(
+                attribute, is_inner, pickle.dumps(value) if is_inner and _is_plain(value, key, scope) else None
+            )
+            values[attribute] |= {} if changed[slot].plain else {slot: value}
+        if key not in _UNCOMPARED and (not is_inner or (slot in changed and not changed[slot].plain)):
+            digests[slot] = _digest(value, scope, _UNCOMPARED)
+    pickler, depends_on = Pickler(writer, scope), {}
+    for attribute, own in values.items():
+        pickler.depends_on = depends_on[attribute] = set[str]()
+        pickler.dump(own)
+    pickler.dump(None)
+    seeds = {slot: each for slot, each in baseline.digests.items() if slot[1] == kinds.DRAWS}
+    return Description(stateful.title, stateful.mark.attributes, changed, digests, seeds, depends_on, pickler.stored())
+
+
+def changing_axes(old: Geometry, new: Geometry) -> list[str]:
+    return [axis for axis in DENSE_AXES if old._size(axis) != new._size(axis) or (axis == "pp" and old.vpp != new.vpp)]
+
+
+def source_of(rank: int, old: Geometry, new: Geometry) -> int:
+    """The old rank in the same place, along the axes that stay. A replica that stays is its own source."""
+    at, changing = new.coords(rank), changing_axes(old, new)
+    place = {axis: 0 if axis in changing else getattr(at, axis) for axis in DENSE_AXES} | {"dp": at.dp % old.dp}
+    return old.ranks(**place)[0]
+
+
+class Remapping:
+    """All ranks' descriptions of one object. Making it raises unless they can be carried to the `new` layout."""
 
     def __init__(self, descriptions: Sequence[Description], old: Geometry, new: Geometry) -> None:
-        self._descriptions = descriptions
-        self._old = old
-        self._what = f"The state of {descriptions[0].name}"
-        self._refusal = f"{self._what} cannot be mapped from {old} to {new}:"
-        if problem := next(filter(None, (each.problem for each in descriptions)), None):
-            raise UsageError(f"{self._refusal} {problem}")
-        only_dp = counterpart(0, new, old) is not None
-        for rank, each in enumerate(descriptions):
-            first = old.group_of(rank, "dp")[0] if only_dp else 0
-            for path in each.digests.keys() | descriptions[first].digests.keys():
-                if each.digests.get(path) != descriptions[first].digests.get(path):
-                    raise UsageError(
-                        f"{self._refusal} {path.lstrip('.')} differs between ranks {first} and {rank}. Keep it equal on "
-                        "all ranks, or make it a parameter or buffer of a module that raypar.nn has sharded."
+        self._descriptions, self._old, self._new = descriptions, old, new
+        self._axes = changing_axes(old, new)
+        self._only_dp = self._axes in ([], ["dp"]) and (old.ep, old._size("etp")) == (new.ep, new._size("etp"))
+        self._dropped: set[str | Slot] = set()  # Attributes and slots that are no strict state, and cannot be carried.
+        for first, *others in old.groups(*self._axes) if self._axes else ():
+            for rank in others:
+                self._compare(first, rank)
+        for each in descriptions:
+            for attribute, needs in each.depends_on.items():
+                if "groups" in needs or (needs and not self._only_dp):
+                    self._refuse(
+                        attribute, f"a call has made a part of {attribute} for this layout. Do that in the constructor."
                     )
-        self._forms: defaultdict[str, dict[str, Form]] = defaultdict(dict)  # By path.
-        self._holders: defaultdict[tuple[str, str], dict[Box, list[int]]] = defaultdict(dict)  # By path and key.
-        for rank, each in enumerate(descriptions):
-            for path, shards in each.shards.items():
-                self._forms[path] |= shards.forms
-                for key, pieces in shards.pieces.items():
-                    for box in pieces:
-                        self._holders[path, key].setdefault(box, []).append(rank)
-                        self._require_alike(path, key, box, self._holders[path, key][box][0], rank)
 
-    def load(self, attributes: Attributes, readers: Sequence[Reader], me: Rank, source: int) -> None:
-        """Fill the modules and optimizers. `source` is the old rank that the rest of the state is to come from."""
-        if attributes.shapes != self._descriptions[source].shapes:
-            raise UsageError(f"{self._refusal} it has a tensor outside any module whose shape depends on the layout.")
-        for path, state in _states(attributes):
-            forms = self._forms[path]
-            small: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-            for each, reader in reversed(list(zip(self._descriptions, readers, strict=True))):
-                for kind, values in reader.loads(each.shards[path].small, {}).items() if path in each.shards else ():
-                    small[kind] |= values
-            if state.has_optimizer:
-                state.expect(forms)
-                self._fill(path, _with_prefix(state.held, OPTIMIZER), readers, me)
-                state.adopt(small["settings"])
-                continue
-            require_fit(self._what, forms, ops.all_objects((state.mismatch(forms, {}), state.keys()), me.group()))
-            for key, held in state.held.items():
-                held.tensor.requires_grad_(small["trained"][key])
-                if _gradient_key(key) in forms:
-                    held.tensor.grad = torch.empty_like(held.tensor)
-            self._fill(path, state.held | _gradients(state), readers, me)
-            state.set_extra_states(small["extra"])
-            for name, module in state.module.named_modules():
-                if (flag := small["training"].get(without_wrappers(name))) is not None and flag != module.training:
-                    module.train(flag)
-
-    @torch.no_grad()
-    def _fill(self, path: str, wanted: Mapping[str, Held], readers: Sequence[Reader], me: Rank) -> None:
-        for key, blocks in boxes_of(wanted, owned=False).items():
-            missing = sum(each.numel() for each in blocks.values())
-            for needed, (box, ranks) in itertools.product(blocks, self._holders[path, key].items()):
-                if (common := overlap(needed, box)) is not None:
-                    source = me.rank if me.rank in ranks else ranks[me.rank % len(ranks)]
-                    stored = readers[source].view(self._descriptions[source].shards[path].pieces[key][box].stored)
-                    missing -= view_of(blocks, common).copy_(view_of({box: stored}, common)).numel()
-            if missing:
-                raise CheckpointError(f"{self._refusal} only some ranks had their part of {path}'s {key}.")
-
-    def _require_alike(self, path: str, key: str, box: Box, first: int, second: int) -> None:
-        """Replicas agree in every bit, and other copies up to rounding."""
-        ours, theirs = (self._descriptions[each].shards[path].pieces[key][box].sample for each in (first, second))
-        tolerance = 0 if second in self._old.group_of(first, "dp") else ROUNDING * math.hypot(*ours)
-        if math.dist(ours, theirs) > tolerance:
-            remedy = "Reduce the gradients first." if key.startswith(GRADIENT) else "Shard the model with raypar.nn."
-            raise UsageError(f"{self._refusal} {path}'s {key} differs between ranks {first} and {second}. {remedy}")
-
-
-def _states(attributes: Attributes) -> Iterator[tuple[str, State]]:
-    """The modules come first."""
-    for path, module in attributes.modules.items():
-        yield path, State(module)
-    for path, optimizer in attributes.optimizers.items():
-        trained = {each for group in optimizer.param_groups for each in group["params"]}
-        owners = [
-            each for name, each in attributes.modules.items() if trained & {*attributes.parameters[name].values()}
-        ]
-        yield path, State(owners[0] if len(owners) == 1 else nn.ModuleList(owners), optimizer)
-
-
-def _shards(state: State, writer: Writer) -> Shards:
-    state.require_complete()
-    if state.has_optimizer:
-        small: dict[str, Any] = {"settings": state.describe()}
-        held = _with_prefix(state.held, OPTIMIZER)
-    else:
-        small = {
-            "extra": state.extra_states(),
-            "trained": {key: each.tensor.requires_grad for key, each in state.held.items()},
-            "training": {without_wrappers(name): each.training for name, each in state.module.named_modules()},
+    def entries(self, stateful: StatefulObject, baseline: Baseline, reader: Reader) -> tuple[list[Entry], Unpickler]:
+        """What to write into the object, which has just been built. `reader` is that of this rank's source."""
+        source = self._descriptions[source_of(stateful.me.rank, self._old, self._new)]
+        values = {
+            slot: pickle.loads(each.plain)
+            for description in (*reversed(self._descriptions), source)
+            for slot, each in description.changed.items()
+            if each.plain and each.attribute not in self._dropped
         }
-        held = state.held | _gradients(state)
-    buffers = {
-        key for key, each in state.held.items() if key.startswith(MODEL) and not isinstance(each.tensor, nn.Parameter)
-    }
-    blocks = boxes_of(held, owned=True)
-    samples = iter(
-        read_together([_sample(data) for key in blocks if key not in buffers for data in blocks[key].values()])
-    )
-    pieces = {
-        key: {box: Piece(writer.add(data), [] if key in buffers else next(samples)) for box, data in own.items()}
-        for key, own in blocks.items()
-    }
-    forms = {key: Form(each.shape, each.tensor.dtype) for key, each in held.items()}
-    return Shards(forms, pieces, writer.dumps(small, {}))
+        attribute = ""
+        unpickler = Unpickler(
+            source.values, reader, lambda *it: None if attribute in self._dropped else stateful.find(*it)
+        )
+        for attribute in source.depends_on:
+            starts, own = len(unpickler.starts), unpickler.load()
+            if attribute in self._dropped:
+                del unpickler.starts[starts:]
+            else:
+                values |= {slot: value for slot, value in own.items() if slot not in self._dropped}
+        baseline.changed |= values.keys()
+        by_name: defaultdict[Any, dict[Hashable, Any]] = defaultdict(dict, {None: {}})
+        for (name, key), value in values.items():
+            by_name[name][key] = value
+        entries = []
+        for name, own in reversed(by_name.items()):
+            if name is None or name in stateful.named:  # A stage has only some of the modules.
+                entries.append(self._entry(stateful, baseline, name, own))
+        return entries, unpickler
+
+    def _entry(self, stateful: StatefulObject, baseline: Baseline, name: Any, own: dict[Hashable, Any]) -> Entry:
+        value = stateful.instance if name is None else stateful.named[name]
+        kind = stateful.root_kind if name is None else stateful.kind_of(value)
+        contents = {
+            key: each
+            for key, each in (kind.read(value) | own).items()
+            if not (isinstance(each, str) and each == _REMOVED)
+        }
+        if isinstance(saved := own.get(kinds.VALUES), Tensor) and saved.shape != contents["<shape>"]:
+            raise UsageError(f"{name[1]} is outside any module, and its shape depends on the layout.")
+        if kind is kinds.RANDOM and (seed := self._own_seed(stateful.me.rank, (name, kinds.DRAWS), baseline, contents)):
+            kinds.reseed(value, seed)
+            return Entry(value, kind, kind.read(value))
+        return Entry(value, kind, contents)
+
+    def _own_seed(self, rank: int, slot: Slot, baseline: Baseline, contents: Any) -> int | None:
+        """If the constructor has seeded a generator differently from the source's, it must not draw what that will."""
+        source = source_of(rank, self._old, self._new)
+        is_same_place = tuple(self._old.coords(source))[:4] == tuple(self._new.coords(rank))[:4]
+        if is_same_place or baseline.digests[slot] == self._descriptions[source].seeds.get(slot):
+            return None
+        return digest(f"{baseline.digests[slot]} {contents}") >> 2
+
+    def _compare(self, first: int, second: int) -> None:
+        ours, theirs = self._descriptions[first], self._descriptions[second]
+        for slot, each in (ours.changed | theirs.changed).items():
+            if ours.digests.get(slot) == theirs.digests.get(slot):
+                continue
+            is_structure = isinstance(slot[1], tuple)
+            if self._only_dp and not is_structure and (each.is_inner or not self._is_strict(each.attribute)):
+                continue
+            if each.is_inner and not is_structure and ours.strict is not None:
+                self._dropped.add(slot)
+                continue
+            key = attribute_of(slot[1])
+            path = key if slot[0] is None else slot[0][1] if key.startswith("<") else f"{slot[0][1]}.{key}"
+            self._refuse(
+                each.attribute,
+                f"{path} differs between ranks {first} and {second}. Keep it equal on all ranks, or make it a parameter "
+                "or buffer of a module that raypar.nn has sharded, or name it in stateful(rebuilt=[...]).",
+            )
+
+    def _is_strict(self, attribute: str) -> bool:
+        return (strict := self._descriptions[0].strict) is None or attribute in strict
+
+    def _refuse(self, attribute: str, why: str) -> None:
+        if self._is_strict(attribute):
+            raise UsageError(why)
+        self._dropped.add(attribute)
 
 
-def _gradients(state: State) -> dict[str, Held]:
-    with_grad = ((key, each) for key, each in state.held.items() if each.tensor.grad is not None)
-    return {_gradient_key(key): each._replace(tensor=each.tensor.grad.to_dense()) for key, each in with_grad}  # type: ignore[union-attr]
+def _slots(stateful: StatefulObject, entries: Sequence[Entry]) -> dict[Slot, Any]:
+    named = ((stateful.names.get(id(each.value)), each) for each in entries if each.kind.write is not None)
+    parts = itertools.chain([(None, stateful.contents())], ((name, each.contents) for name, each in named if name))
+    return {(name, key): value for name, contents in parts for key, value in contents.items()}
 
 
-def _gradient_key(key: str) -> str:
-    return GRADIENT + key.removeprefix(MODEL)
+def _is_list_of_groups(node: Any, scope: Scope) -> bool:
+    """An optimizer's settings go with its shards, by the parameters' names."""
+    return bool(node.key == "param_groups" and node.parent and id(node.parent.value) in scope.cut_anew)
 
 
-def _with_prefix(held: Mapping[str, Held], prefix: str) -> dict[str, Held]:
-    return {key: each for key, each in held.items() if key.startswith(prefix)}
+def _is_plain(value: Any, key: Hashable, scope: Scope) -> bool:
+    try:
+        return (
+            id(value) not in scope.names and key not in (kinds.DRAWS, kinds.HOOK_IDS) and bool(marshal.dumps(value, 2))
+        )
+    except ValueError:
+        return False
 
 
-def _sample(block: Tensor) -> Tensor:
-    values = block[tuple(slice(None, None, size // SAMPLES + 1) for size in block.shape)].flatten()
-    return (values.abs() if values.is_complex() else values).double().nan_to_num(0, 0, 0)
+def _digest(value: Any, scope: Scope, skipped: Container[Hashable]) -> int:
+    """Things with names count by those alone."""
+    if isinstance(value, kinds.Values):
+        value = value.tensor.detach()
+    try:
+        plain: Any = scope.names.get(id(value), value)
+        return zlib.crc32(marshal.dumps(plain, 2))
+    except ValueError:
+        survey = Survey([{"": value}], scope.names, most_items=math.inf, skipped=skipped)
+        digests = Reading(survey, with_values=True, most_bytes=math.inf).digests
+        return zlib.crc32(repr([each[:2] for each in digests.values()]).encode())

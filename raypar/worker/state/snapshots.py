@@ -2,137 +2,247 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import pickle
 import time
-from collections.abc import Iterable, Mapping
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from raypar.errors import UsageError, describe_exception
+from raypar.errors import UsageError
 from raypar.layout.geometry import Geometry
-from raypar.nn.core import ops
-from raypar.protocol.state import Chunk, Part, RestorePlan, SnapshotPlan, Source
+from raypar.nn.core import host, ops
+from raypar.nn.core.fingerprints import strong_checksums
+from raypar.nn.weights.state import State
+from raypar.protocol.state import Part, RestorePlan, SnapshotPlan
 from raypar.rank.context import Rank
+from raypar.rank.state import acting_as
 from raypar.wording import amount_of_bytes
-from raypar.worker.state import remapping
-from raypar.worker.state.attributes import Attributes
-from raypar.worker.state.chunks import Chunks, Place
-from raypar.worker.state.pickling import Reader, Writer, local_part
+from raypar.worker.state import chunks, kinds, remapping, shards
+from raypar.worker.state.chunks import Place, Storage
+from raypar.worker.state.digests import Digest, Key
+from raypar.worker.state.objects import StatefulObject
+from raypar.worker.state.pickling import Pickler, Reader, Stored, Unpickler, Writer, local_part
+from raypar.worker.state.remapping import Baseline, Description, Remapping
+
+LEAST_SHARED_BYTES = 4 << 10  # Replicas each keep a smaller storage.
+LEAST_COMPARED_BYTES = 1 << 20  # A smaller one outside the models is stored again, whether it has changed or not.
 
 
-class _Saved(NamedTuple):
+class Birth(NamedTuple):
+    """What a constructor depended on, beside its arguments."""
+
+    generators: bytes  # As it began.
+    extras: list[bytes] | None  # What each of its loads returned. None if it must read them again.
+
+
+@dataclass
+class Kept:
+    """A stateful object, with what is needed to build it again."""
+
+    stateful: StatefulObject
+    birth: Birth
+    baseline: Baseline
+
+
+class Saved(NamedTuple):
     """One object."""
 
-    sharded: bytes
-    rest: bytes
-    description: remapping.Description | None
+    graph: Stored
+    shards: dict[str, shards.Shards]
+    description: Description | None
+    birth: Birth
+    loose: set[str]
+    digests: dict[Key, Digest]
 
 
-class _Index(NamedTuple):
-    objects: dict[str, _Saved]
+class Index(NamedTuple):
+    objects: dict[str, Saved]
     ambient: bytes
-    places: list[Place]  # By storage.
+    places: list[Place | int]  # By storage. A number is the rank of the replica that has it, under the same number.
 
 
-def take(objects: Mapping[str, Attributes], ambient: bytes, plan: SnapshotPlan, chunks: Chunks, me: Rank) -> Part:
+def take(objects: Mapping[str, Kept], ambient: bytes, plan: SnapshotPlan, me: Rank) -> Part:
     began = time.monotonic()
     writer = Writer()
-    saved = {key: _save(each, writer, plan.portable) for key, each in objects.items()}
-    refusal = None if plan.target is None else _refusal(saved.values(), plan.target, me)
-    frozen = {local_part(tensor).untyped_storage() for each in objects.values() for tensor in each.frozen()}
-    groups = [[each for each in writer.storages if (each in frozen) is is_frozen] for is_frozen in (True, False)]
-    fixed, changing = (sum(each.nbytes() for each in group) for group in groups)
-    growth = sum(each.growth() for each in objects.values())
-    _require_room(fixed, changing + growth, plan.room)
-    keepers = list(plan.keepers.values())
-    places = chunks.store(groups, keepers)
-    index = pickle.dumps(_Index(saved, ambient, [places[each] for each in writer.storages]))
-    name = chunks.store_index(index, keepers)
-    names = frozenset([name, *(chunk for chunk, _ in places.values())])
-    size = fixed + changing + len(index)
-    seconds = (time.monotonic() - began) * (size + growth) / size
-    return Part(name, names, tuple(plan.keepers), frozenset(objects), size, seconds, plan.target, refusal)
+    surveys = {key: each.stateful.survey() for key, each in objects.items()}
+    states = {key: shards.states_in(survey) for key, survey in surveys.items()}
+    stored = {
+        key: {path: shards.store(each, writer, plan.portable) for path, each in states[key].items()} for key in objects
+    }
+    of_models = list(writer.storages)
+    saved, reached = {}, set[int]()
+    for key, kept in objects.items():
+        stateful = kept.stateful
+        scope = stateful.scope(surveys[key], shards.covered_by(states[key]))
+        (pickler := Pickler(writer, scope)).dump(pickle.dumps(kept.baseline))
+        entries = stateful.store(pickler, scope)
+        description = (
+            remapping.describe(stateful, kept.baseline, surveys[key], scope, entries, writer) if plan.portable else None
+        )
+        stateful.reading = stateful.read(surveys[key])
+        birth = kept.birth._replace(extras=None) if stateful.rebuilds_a_model() else kept.birth
+        saved[key] = Saved(pickler.stored(), stored[key], description, birth, stateful.loose, stateful.reading.digests)
+        reached |= pickler.reached.keys()
+    refusal = None if plan.target is None else _refusal(saved, plan.target, me)
+    every_state = [state for each in states.values() for state in each.values()]
+    places, size, growth = _store_storages(list(writer.storages), len(of_models), every_state, plan, me)
+    index = torch.frombuffer(bytearray(pickle.dumps(Index(saved, ambient, places))), dtype=torch.uint8)
+    place = Place(uuid.uuid4().hex, len(index), 0, len(index))
+    chunks.write({place.chunk: {index.untyped_storage(): place}}, plan.keeper)
+    for kept in objects.values():
+        kept.stateful.forget_all_but(reached)
+    sizes = {each.chunk: each.chunk_size for each in (place, *places) if isinstance(each, Place)}
+    seconds = (time.monotonic() - began) * (size + growth + 1) / (size + 1)
+    return Part(
+        place.chunk, sizes, (plan.node,), frozenset(objects), seconds, _footprint(objects, me), plan.target, refusal
+    )
 
 
 class Restoring:
     """A snapshot, as one rank reads it: its own part, or under another layout what it needs of all parts."""
 
-    def __init__(self, plan: RestorePlan, chunks: Chunks, me: Rank) -> None:
-        counterpart = remapping.counterpart(me.rank, me._geometry, plan.layout)
-        self.parts = {rank: _Opened(each, chunks, me.device) for rank, each in plan.sources.items()}
-        self.has_own_part = counterpart is not None and me.coords.dp < plan.layout.dp
-        self._source = counterpart or 0
-        self.own = self.parts[self._source]
-        self._me = me
-        self._old = None if plan.layout == me._geometry._plain() else plan.layout
-        if self._old is None:
-            self.own.request_all()
+    def __init__(self, plan: RestorePlan, me: Rank) -> None:
+        self._plan, self._me = plan, me
+        self.old = None if plan.layout == me._geometry._plain() else plan.layout
+        self.source = me.rank if self.old is None else remapping.source_of(me.rank, self.old, me._geometry)
+        self.ranks = [me.rank] if self.old is None else range(self.old.world_size)
+        self._indexes: dict[int, Index] = {}
+        self._chunks: dict[str, Any] = {}
 
-    def load_sharded(self, key: str, attributes: Attributes) -> None:
-        attributes.make_room()
-        if self._old is None:
-            attributes.write_sharded(self.own.reader().loads(self.own.objects[key].sharded, attributes.references()))
-            return
-        descriptions: list[Any] = [each.objects[key].description for each in self.parts.values()]
-        merged = remapping.Merged(descriptions, self._old, self._me._geometry)
-        merged.load(attributes, [each.reader() for each in self.parts.values()], self._me, self._source)
+    def index(self, rank: int) -> Index:
+        if rank not in self._indexes:
+            source = self._plan.sources[rank]
+            self._indexes[rank] = pickle.loads(self._chunk(rank, source.contents, source.size))
+        return self._indexes[rank]
 
-    def load_rest(self, key: str, attributes: Attributes) -> None:
-        attributes.write_rest(self.own.reader().loads(self.own.objects[key].rest, attributes.references()))
+    def load(self, key: str, kept: Kept) -> None:
+        stateful = kept.stateful
+        parts = {rank: self.index(rank).objects[key] for rank in self.ranks}
+        readers = {rank: Reader(functools.partial(self._bytes_of, rank), self._me.device) for rank in self.ranks}
+        stateful.loose |= parts[self.source].loose
+        with acting_as(stateful.me), _naming_layouts(stateful.title, self.old, self._me._geometry):
+            blocks = shards.Blocks(stateful.title, {rank: each.shards for rank, each in parts.items()}, self.old)
+            if self.old is None:
+                unpickler = Unpickler(parts[self.source].graph, readers[self.source], stateful.find)
+                kept.baseline = pickle.loads(unpickler.load())
+                entries = stateful.load(unpickler)
+            else:
+                descriptions: list[Any] = [each.description for each in parts.values()]
+                mapping = Remapping(descriptions, self.old, self._me._geometry)
+                entries, unpickler = mapping.entries(stateful, kept.baseline, readers[self.source])
+            stateful.write(entries)
+            for path, state in shards.states_in(stateful.survey(checked=False)).items():
+                blocks.fill(path, state, readers, self._me)
+            stateful.finish(entries)
+            for start in unpickler.starts:
+                start()
 
+    def _bytes_of(self, rank: int, storage: int) -> Any:
+        place = self.index(rank).places[storage]
+        if isinstance(place, int):
+            return self._bytes_of(place, storage)
+        return self._chunk(rank, place.chunk, place.chunk_size)[place.start : place.start + place.size]
 
-class _Opened:
-    """One rank's part. Its chunks are fetched as they are needed."""
-
-    def __init__(self, source: Source, chunks: Chunks, device: torch.device) -> None:
-        index: _Index = pickle.loads(chunks.read(source.contents, source.keeper)[0])
-        self.objects, self.ambient, self._places = index
-        self._source = source
-        self._chunks = chunks
-        self._device = device
-        self._read: dict[str, Chunk] = {}
-
-    def reader(self) -> Reader:
-        return Reader(self._bytes_of, self._device)
-
-    def request_all(self) -> None:
-        self._chunks.request({self._source.contents, *(name for name, _ in self._places)}, self._source.keeper)
-
-    def _bytes_of(self, storage: int) -> object:
-        name, position = self._places[storage]
-        if name not in self._read:
-            self._read[name] = self._chunks.read(name, self._source.keeper)
-        return self._read[name][position]
-
-
-def _save(attributes: Attributes, writer: Writer, portable: bool) -> _Saved:
-    references = attributes.references()
-    sharded = writer.dumps(attributes.read_sharded(), references)
-    rest = attributes.read_rest()
-    try:
-        pickled = writer.dumps(rest, references)
-    except Exception:
-        for path, value in rest.items():
-            try:
-                Writer().dumps(value, references)
-            except Exception as error:
-                raise UsageError(
-                    f"{attributes.name}.{path.lstrip('.')} is marked as state, but cannot be pickled: "
-                    f"{describe_exception(error)}. Make it in the constructor, and give it state_dict and load_state_dict."
-                ) from None
-        raise
-    return _Saved(sharded, pickled, remapping.describe(attributes, rest, writer) if portable else None)
+    def _chunk(self, rank: int, name: str, size: int) -> Any:
+        if name not in self._chunks:
+            assert self._plan.home is not None
+            self._chunks[name] = chunks.read(name, size, self._plan.home, self._plan.sources[rank].keeper)
+        return self._chunks[name]
 
 
-def _refusal(objects: Iterable[_Saved], target: Geometry, me: Rank) -> str | None:
+def _store_storages(
+    storages: Sequence[Storage], of_models: int, states: Sequence[State], plan: SnapshotPlan, me: Rank
+) -> tuple[list[Place | int], int, int]:
+    """The first so many are `of_models`. Also returns this rank's bytes, and those that the first step will add."""
+    parameters = (each for state in states for each in state.module.parameters())
+    frozen = {local_part(each).untyped_storage() for each in parameters if not each.requires_grad}
+    has_replicas = me._geometry.dp * me._geometry.cp > 1
+    checksums = _checksums([each for each in storages[:of_models] if has_replicas or each in frozen])
+    owners = _owners(storages[:of_models], checksums, me) if has_replicas else {}
+    own = [each for each in storages if owners.get(each, me.rank) == me.rank]
+    fixed, changing = (
+        sum(each.nbytes() for each in own if (each in frozen) is is_frozen) for is_frozen in (True, False)
+    )
+    growth = sum(_growth(state.optimizer) for state in states if state.has_optimizer)
+    _require_room(fixed, changing + growth, plan.room)
+    large = dict.fromkeys(each for each in storages[of_models:] if each.nbytes() >= LEAST_COMPARED_BYTES)
+    checksums |= _checksums(list(large))
+    groups: dict[Any, list[Storage]] = {}
+    for each in own:
+        groups.setdefault(each if each in large else (each in frozen, each in owners), []).append(each)
+    places = chunks.Chunks.of_this_process().store(list(groups.values()), checksums, plan.keeper)
+    return [places.get(each) or owners[each] for each in storages], fixed + changing, growth
+
+
+def _checksums(storages: Sequence[Storage]) -> dict[Storage, int]:
+    return dict(zip(storages, strong_checksums(map(chunks.bytes_in, storages)), strict=True))
+
+
+def _owners(storages: Sequence[Storage], checksums: Mapping[Storage, int], me: Rank) -> dict[Storage, int]:
+    """Those that all replicas have alike, each with the rank that is to keep it."""
+    count = -host.highest([-len(storages)], me, "dp", "cp")[0]
+    own = [hash((each.nbytes(), checksums[each])) >> 2 for each in storages[:count]]
+    highest = host.highest([0, *own, *(-each for each in own)], me, "dp", "cp")[1:]
+    shared = [
+        each
+        for at, each in enumerate(storages[:count])
+        if highest[at] == -highest[count + at] and each.nbytes() >= LEAST_SHARED_BYTES
+    ]
+    replicas = me._geometry.group_of(me.rank, "dp", "cp")
+    total, done, owners = sum(each.nbytes() for each in shared), 0, {}
+    for each in shared:
+        owners[each] = replicas[(done + each.nbytes() // 2) * len(replicas) // total]
+        done += each.nbytes()
+    return owners
+
+
+def _growth(optimizer: Any) -> int:
+    """The bytes that its first step will add, in Adam's two averages."""
+    updater = getattr(optimizer, "inner", optimizer)
+    is_due = "betas" in updater.defaults and not kinds.slots_of(updater)
+    return (
+        2 * sum(local_part(each).nbytes for group in updater.param_groups for each in group["params"]) if is_due else 0
+    )
+
+
+def _footprint(objects: Mapping[str, Kept], me: Rank) -> float:
+    """The share of its GPU that this rank needs. An engine's cache takes what there is, and so does not count."""
+    if me.device.type != "cuda":
+        return 0.0
+    is_trained = any(each.stateful.mark.attributes != () for each in objects.values())
+    used = torch.cuda.max_memory_allocated() if is_trained else torch.cuda.memory_allocated()
+    return used / (torch.cuda.mem_get_info()[1] * me._process.gpu_share)
+
+
+def _refusal(objects: Mapping[str, Saved], target: Geometry, me: Rank) -> str | None:
     """It is not raised, since the caller that takes the snapshot may not be the one that wants the new layout."""
     try:
-        for each in objects:
-            remapping.Merged(ops.all_objects(each.description, me.group()), me._geometry, target)
+        for each in objects.values():
+            assert each.description is not None
+            descriptions, parts = zip(*ops.all_objects((each.description, each.shards), me.group()), strict=True)
+            with _naming_layouts(each.description.title, me._geometry, target):
+                Remapping(descriptions, me._geometry, target)
+                shards.Blocks(each.description.title, dict(enumerate(parts)), me._geometry)
     except UsageError as error:
         return str(error)
     return None
+
+
+@contextlib.contextmanager
+def _naming_layouts(title: str, old: Geometry | None, new: Geometry) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        if old is None:
+            raise
+        raise UsageError(
+            f"The state of {title} cannot be mapped from {old} to {new}: {error}", is_unmappable=True
+        ) from None
 
 
 def _require_room(fixed: int, changing: int, room: int) -> None:
@@ -140,6 +250,7 @@ def _require_room(fixed: int, changing: int, room: int) -> None:
     if (needed := fixed + 2 * changing) > room:
         raise UsageError(
             f"Snapshots cannot fit in memory. This rank needs {amount_of_bytes(needed)}: {amount_of_bytes(fixed)} that "
-            f"is frozen, and twice {amount_of_bytes(changing)} that training changes. Its share of Ray's object store "
-            f"is {amount_of_bytes(room)}. Start Ray with a larger object_store_memory, or spread the ranks over more nodes."
+            f"is frozen, and twice {amount_of_bytes(changing)} that calls change. Its share of its node's memory is "
+            f"{amount_of_bytes(room)}. Spread the ranks over more nodes, or name what the constructor can make anew in "
+            "stateful(rebuilt=[...])."
         )

@@ -4,91 +4,140 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Hashable
-from typing import Any
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from raypar.errors import UsageError
-from raypar.nn.core import unread
-from raypar.protocol.calls import Access, CallId, Change, Drop, Spawn, StartStream, StepStream, Task
+from raypar.data import loaders
+from raypar.errors import CheckpointError, UsageError
+from raypar.nn.core import unread, writes
+from raypar.nn.weights import saving
+from raypar.protocol.calls import Access, CallId, Change, Drop, Restore, Spawn, StartStream, StepStream, Task
 from raypar.protocol.refs import Actor
-from raypar.protocol.state import Part, PlansUpkeep, RestorePlan
+from raypar.protocol.state import Part, PlansUpkeep, RestorePlan, Step, Stuck
 from raypar.rank.marks import Stateful, stateful_of
 from raypar.rpc import actors
 from raypar.sources import imported_libraries
 from raypar.worker.contexts import Contexts
 from raypar.worker.objects import Objects
-from raypar.worker.state import ambient, snapshots
-from raypar.worker.state.attributes import Attributes
-from raypar.worker.state.chunks import Chunks
+from raypar.worker.state import ambient, shards, snapshots
+from raypar.worker.state.digests import is_rounding
+from raypar.worker.state.objects import StatefulObject, Surroundings
+from raypar.worker.state.remapping import Baseline
+from raypar.worker.state.snapshots import Birth, Kept, Restoring
+
+
+class _Before(NamedTuple):
+    """How things stood as the latest call began."""
+
+    changed_in: CallId | None
+    ambient: bytes
+    save: Any
+    writes: writes.Counts
 
 
 class Transactions:
     def __init__(self, objects: Objects, contexts: Contexts, coordinator: Actor[PlansUpkeep], group: int) -> None:
-        self.changed_in: CallId | None = None
         self.links_tried: set[str] = set()
+        self.stuck: Stuck | None = None  # Where the latest restore is, or has failed.
         self._objects = objects
         self._contexts = contexts
         self._me = contexts.root
-        self._chunks = Chunks.of_this_process()
+        self._journal = self._me._process.journal
         self._coordinator = coordinator
         self._group = group
-        self._stateful: dict[str, Attributes] = {}
+        self._surroundings = Surroundings(contexts)
+        self._stateful = self._surroundings.objects
+        self._kept: dict[str, Kept] = {}
         self._streams: set[str] = set()  # The open ones that use stateful objects.
+        self._changed_in: CallId | None = None
         self._ambient = b""  # As the last call that succeeded here left it.
-        self._fingerprints: dict[str, dict[str, Hashable]] = {}  # As a read-only call began.
+        self._before = _Before(None, b"", None, writes.counts())
+        self._harmless: CallId | None = None  # The latest call, if it has changed nothing but the ambient.
+        self._written: set[str] = set()  # The objects that the latest call which may write has changed.
+        self._written_in: CallId | None = None
+        self._birth = b""  # The generators, as the latest constructor began.
+        self._has_rounded = False  # In the running restore.
+        loaders.watch()
 
-    def begin(self, call: CallId, task: Task) -> None:
+    def changed_in(self, last_failed: CallId | None) -> CallId | None:
+        """The latest call that may have changed the state in a way that only a restore can undo."""
+        return self._before.changed_in if self._harmless and self._harmless == last_failed else self._changed_in
+
+    def begin(self, call: CallId, task: Task, last_failed: CallId | None) -> None:
+        if self._harmless and self._harmless == last_failed:
+            self._changed_in, self._ambient = self._before.changed_in, self._before.ambient
+            if self._stateful and self._ambient:
+                ambient.write(self._ambient, self._contexts, self._stateful)
+        self._harmless = None
+        self._before = _Before(self._changed_in, self._ambient, saving.unsettled(), writes.counts())
+        self._journal.has_read, self._journal.extras = False, None
         if task.access is Access.WRITE:
-            self.changed_in = call
-        elif task.access is Access.READ:
-            self._fingerprints = {key: each.fingerprint() for key, each in self._stateful.items()}
+            self._changed_in = call
         self._note_stream(task)
+
+    def before_constructor(self) -> None:
+        self._birth = ambient.read_generators(self._me)
+        self._journal.extras = []
 
     def end(self, call: CallId, task: Task) -> Change | None:
         """After a call that has succeeded on this rank. Raises if that has done what cannot be undone or repeated."""
         spawned = self._adopt(task.action.key) if isinstance(task.action, Spawn) else None
-        if not self._stateful and not task.access:
+        if isinstance(task.action, Restore) or (not self._stateful and not task.access):
             return None
-        if task.access is Access.WRITE:
-            self._require_same_structure()
-        elif task.access is Access.READ and (path := self._changed_by_reading(call)):
+        change = self._after_write() if task.access is Access.WRITE else Change()
+        if task.access is Access.READ and (path := self._changed_by_reading(call)):
             raise UsageError(f"{task.name} is marked readonly, but changed {path}. That is undone. Remove the mark.")
-        before, self._ambient = self._ambient, ambient.read(self._contexts, self._stateful)
-        changed = self._ambient if task.access is not Access.WRITE and self._ambient != before else b""
+        if not spawned and (task.access is not Access.WRITE or self._is_unchanged()):
+            self._harmless = call
+        self._ambient = ambient.read(self._contexts, self._stateful)
+        # A replay draws the same numbers, but does not save again.
+        is_replayed = task.access is Access.WRITE and saving.unsettled() == self._before.save
+        changed = self._ambient if not is_replayed and self._ambient != self._before.ambient else b""
         is_in_stream = task.access and isinstance(task.action, StartStream | StepStream | Drop)
         if not (task.access is Access.WRITE or spawned or changed or is_in_stream):
             return None
-        self.changed_in = call
-        return Change(changed, self._me._process.groups.used_link, spawned)
+        self._changed_in = call
+        return change._replace(ambient=changed, used_link=self._me._process.groups.used_link, spawned=spawned)
 
     def fail(self, call: CallId, task: Task) -> None:
-        """What a call that is no transaction has drawn from the generators is put back, to spare a restore."""
+        """A call that has changed nothing, or only drawn from the generators, is spared a restore."""
+        if isinstance(task.action, Restore) or self._harmless == call:
+            return
+        if isinstance(task.action, Spawn):
+            self._stateful.pop(task.action.key, None)
+            self._kept.pop(task.action.key, None)
         try:
-            if task.access is Access.READ:
-                self._changed_by_reading(call)
-            if self._stateful and self._ambient and self.changed_in != call:
-                ambient.write(self._ambient, self._contexts, self._stateful)
+            if task.access is Access.WRITE and self._written_in != call:
+                self._after_write()
+            is_unchanged = self._is_unchanged() if task.access is Access.WRITE else self._changed_in != call
+            if is_unchanged and not (task.access is Access.READ and self._changed_by_reading(call)):
+                self._harmless = call
         except Exception:  # Such as a CUDA error. The call's own is the one to report.
-            self.changed_in = call
+            self._changed_in = call
 
     def holds(self, key: str) -> bool:
         """Such an object is let go only by a snapshot without it, since a replay may need it until then."""
         return key in self._stateful
+
+    def lacks(self) -> set[str]:
+        """The objects that are here, but must be built again before they can be restored."""
+        return {key for key, each in self._stateful.items() if each.must_be_rebuilt or key not in self._kept}
 
     def take_snapshot(self) -> Part:
         modules = imported_libraries() if self._me.rank == 0 else []
         plan = actors.get(
             actors.call(self._coordinator, PlansUpkeep.plan_snapshot, self._group, self._me.rank, modules)
         )
-        kept = {key: self._stateful[key] for key in plan.keys}
-        self._ambient = ambient.read(self._contexts, kept)
-        part = snapshots.take(kept, self._ambient, plan, self._chunks, self._me)
-        self._release(self._stateful.keys() - kept.keys())
-        return part
+        self._release(self._stateful.keys() - set(plan.keys))
+        self._ambient = ambient.read(self._contexts, self._stateful)
+        return snapshots.take({key: self._kept[key] for key in plan.keys}, self._ambient, plan, self._me)
 
-    def restore(self, perform: Callable[[Task], None]) -> None:
+    def restore(self, perform: Callable[[Task], None]) -> bool:
+        """Returns whether the state has come back in every bit."""
         plan = actors.get(actors.call(self._coordinator, PlansUpkeep.plan_restore, self._group, self._me.rank))
         self._me._process.replay.set()
+        self._has_rounded, self.stuck = False, None
         try:
             while self._streams:
                 self._objects.drop(self._streams.pop(), collect=False)
@@ -99,53 +148,139 @@ class Transactions:
                     perform(task)
             if plan.objects:
                 self._load(plan, perform)
-            for step in plan.steps:
-                if step.task is not None:
-                    self._note_stream(step.task)
-                    perform(step.task)
-                if step.ambient:
-                    ambient.write(step.ambient, self._contexts, self._stateful)
+            for number, step in enumerate(plan.steps, 1):
+                self._replay(step, f"call {number} of {len(plan.steps)} since the last snapshot", perform)
+            self._release(self._stateful.keys() & plan.drop)
             for key in plan.drop:
                 self._objects.drop(key, collect=False)
+            for each in self._stateful.values():
+                each.replayed({})
         finally:
             self._me._process.replay.clear()
+        self.stuck = None
         self._ambient = ambient.read(self._contexts, self._stateful)
+        return not self._has_rounded
 
-    def lacks(self) -> set[str]:
-        """The objects that are here, but must be built again before they can be restored."""
-        return {key for key, each in self._stateful.items() if each.restructured()} if self.changed_in else set()
+    def _after_write(self) -> Change:
+        earlier, self._written = self._written, set(self._stateful)  # Until each has been read.
+        self._written_in = self._changed_in
+        found = {key: each.after_write() for key, each in self._stateful.items()}
+        self._written = {key for key, (_, has_changed) in found.items() if has_changed}
+        readings = [each.reading for each in self._stateful.values()]
+        return Change(
+            digests=pickle.dumps({key: digests for key, (digests, _) in found.items()}),
+            # If the objects of the call before are lost, that is not replayed, and so draws nothing.
+            ambient_before=self._before.ambient if len(found) > 1 and self._written != earlier else b"",
+            is_replayable=not self._journal.has_read
+            and not any(each.has_lost_weights for each in self._stateful.values()),
+            awaits_backward=any(each.awaits_backward for each in readings),
+        )
+
+    def _is_unchanged(self) -> bool:
+        now, before = writes.counts(), self._before.writes
+        readings = [each.reading for each in self._stateful.values()]
+        may_be_missed = now.data_reads != before.data_reads and any(each.samples_weights for each in readings)
+        is_seen = all(each.is_whole for each in readings) and not may_be_missed
+        return is_seen and not self._written and now.optimizer_steps == before.optimizer_steps
+
+    def _changed_by_reading(self, call: CallId) -> str | None:
+        earlier, self._changed_in = self._changed_in, call  # Until all are known to be unchanged.
+        for each in self._stateful.values():
+            if attribute := each.after_read():
+                return f"{each.title}.{attribute}"
+        self._changed_in = earlier
+        return None
 
     def _load(self, plan: RestorePlan, perform: Callable[[Task], Any]) -> None:
-        snapshot = snapshots.Restoring(plan, self._chunks, self._me)
+        snapshot = Restoring(plan, self._me)
+        saved = snapshot.index(snapshot.source).objects
         for key, task in plan.objects.items():
+            self.stuck = Stuck(frozenset([key]), "its constructor")
             if task is not None:
-                self._build(key, task, perform)
-            if key in plan.arguments and key in self._stateful:  # A later constructor may read its weights.
-                snapshot.load_sharded(key, self._stateful[key])
-        for key, each in self._stateful.items():
-            snapshot.load_sharded(key, each)
-            snapshot.load_rest(key, each)
-        if snapshot.has_own_part:
-            ambient.write(snapshot.own.ambient, self._contexts, self._stateful)
+                self._build(key, task, snapshot if key in saved else None, perform)
+            if key in plan.arguments and key in saved:  # A later constructor may read it.
+                with contextlib.suppress(CheckpointError):  # It may point to an object that is yet to be built.
+                    snapshot.load(key, self._kept[key])
+                self._stateful[key].must_be_rebuilt = False
+        for key in (key for key in plan.objects if key in saved):
+            self.stuck = Stuck(frozenset([key]), "its snapshot")
+            snapshot.load(key, self._kept[key])
+        for key in (key for key in plan.objects if key in saved):
+            self.stuck = Stuck(frozenset([key]), "its snapshot")
+            if (differing := self._stateful[key].replayed(saved[key].digests)) and snapshot.old is None:
+                raise CheckpointError(
+                    f"{self._stateful[key].title}.{min(differing)[0]} has not come back as it was stored."
+                )
+        self.stuck = None
+        if snapshot.old is None:
+            ambient.write(snapshot.index(snapshot.source).ambient, self._contexts, self._stateful)
         else:
-            ambient.write_common([each.ambient for each in snapshot.parts.values()], self._me)
+            ambient.carry(
+                [snapshot.index(rank).ambient for rank in snapshot.ranks], snapshot.source, snapshot.old, self._contexts
+            )
 
-    def _build(self, key: str, task: Task, perform: Callable[[Task], Any]) -> None:
-        with unread.deferring() as weights:
-            perform(task)
+    def _build(self, key: str, task: Task, snapshot: Restoring | None, perform: Callable[[Task], Any]) -> None:
+        """The constructor draws the same numbers as at first, and reads no weights that are about to be overwritten."""
+        saved = None if snapshot is None else snapshot.index(snapshot.source).objects[key]
+        birth = None if saved is None else saved.birth
+        if snapshot and birth and birth.generators:
+            if snapshot.old is None:
+                ambient.write_generators(birth.generators, self._me)
+            else:
+                everyones = [snapshot.index(rank).objects[key].birth.generators for rank in snapshot.ranks]
+                ambient.carry_generators(everyones, snapshot.source, snapshot.old, self._me, {})
+        self._journal.known = None if not birth or birth.extras is None else list(birth.extras)
+        try:
+            with unread.deferring() as weights:
+                perform(task)
+        finally:
+            self._journal.known = None
         self._adopt(key)
-        named = self._stateful[key].parameters.values() if key in self._stateful else ()
-        weights.read_all_but(each for parameters in named for each in parameters.values())
+        overwritten = []
+        if saved is not None:
+            (stateful := self._stateful[key]).loose |= saved.loose
+            states = shards.states_in(stateful.survey()).values()
+            overwritten = [each for state in states for each in state.module.parameters()]
+        weights.read_all_but(overwritten)
+
+    def _replay(self, step: Step, which: str, perform: Callable[[Task], None]) -> None:
+        where = f"the replay of {step.task.name}, {which}" if step.task else which
+        self.stuck = Stuck(step.objects, where)
+        steps = writes.counts().optimizer_steps
+        if step.ambient_before:
+            ambient.write(step.ambient_before, self._contexts, {})
+        if step.task is not None:
+            self._note_stream(step.task)
+            perform(step.task)
+        steps = writes.counts().optimizer_steps - steps
+        committed = pickle.loads(step.digests) if step.digests else {}
+        for key in committed.keys() & self._stateful.keys():
+            self.stuck = Stuck(frozenset([key]), where)
+            differing = self._stateful[key].replayed(committed[key])
+            tensors = [(old, new) for old, new in differing.values() if old and new and old.values != new.values]
+            self._has_rounded |= bool(tensors) and all(is_rounding(old, new, steps) for old, new in tensors)
+            if differing and not self._has_rounded:
+                raise CheckpointError(
+                    f"{self._stateful[key].title}.{min(differing)[0]} has come out differently. The call depends on "
+                    "something that has changed since, such as a file. Pass that as an argument, or use stateful(every=1)."
+                )
+        if step.ambient:
+            ambient.write(step.ambient, self._contexts, self._stateful)
 
     def _adopt(self, key: str) -> Stateful | None:
         instance = self._objects.get(key)
         if mark := stateful_of(type(instance)):
-            self._stateful[key] = Attributes(instance, mark, self._stateful)
+            stateful = StatefulObject(key, instance, mark, self._surroundings)
+            survey, extras = stateful.survey(), self._journal.extras
+            scope = stateful.scope(survey, shards.covered_by(shards.states_in(survey)))
+            self._kept[key] = Kept(stateful, Birth(self._birth, extras), Baseline(stateful, scope, bool(extras)))
+        self._birth, self._journal.extras = b"", None
         return mark
 
     def _release(self, keys: set[str]) -> None:
         for key in keys:
             del self._stateful[key]
+            self._kept.pop(key, None)
             self._objects.drop(key, collect=False)
         if keys:
             gc.collect()
@@ -155,21 +290,3 @@ class Transactions:
             self._streams.add(task.action.key)
         elif isinstance(task.action, Drop):
             self._streams.discard(task.action.key)
-
-    def _require_same_structure(self) -> None:
-        for each in self._stateful.values():
-            if path := each.restructured():
-                raise UsageError(
-                    f"This call has changed which parameters {each.name}.{path} has, or their shapes or types, so a "
-                    "snapshot would not fit what the constructor builds. That is undone. Do it in the constructor."
-                )
-
-    def _changed_by_reading(self, call: CallId) -> str | None:
-        fingerprints, self._fingerprints = self._fingerprints, {}
-        for key, before in fingerprints.items():
-            attributes = self._stateful[key]
-            for path, now in attributes.fingerprint().items():
-                if now != before[path]:
-                    self.changed_in = call
-                    return f"{attributes.name}.{path}"
-        return None

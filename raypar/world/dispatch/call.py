@@ -92,7 +92,7 @@ class Call:
             holds_state = bool(self._kinds & _MAY_CHANGE)
             if not mark:
                 return self._result(replies), Kind.HOLDER if holds_state else Kind.PLAIN, None
-            return self._result(replies), Kind.STATEFUL if mark.attributes or holds_state else Kind.REBUILT, mark
+            return self._result(replies), Kind.STATEFUL if mark.attributes != () or holds_state else Kind.REBUILT, mark
 
         return self._job(Spawn(self._function, key), describe)
 
@@ -107,6 +107,7 @@ class Call:
     def _job(self, action: Action, result_of: Callable[[list[Reply]], Any], store_result: bool = False) -> Job:
         arguments = self._arguments
         job = Job(self.name, _Tasks(self, action, store_result, arguments), result_of, self._objects)
+        job.release = self._release_arguments
         job.repeatable = self._repeatable
         job.replayable = self._replayable
         if arguments is not None:
@@ -164,7 +165,6 @@ class Call:
         return range(self._shape.size)
 
     def _result(self, replies: Sequence[Reply]) -> Any:
-        self._release_arguments()
         return self._combiner()([self._decode(rank, replies[rank]) for rank in self._answering()])
 
     def _combiner(self) -> Callable[[list[Any]], Any]:
@@ -174,14 +174,14 @@ class Call:
 
     def _delivery(self, replies: Sequence[Reply]) -> Delivery:
         """Large values stay in the object store until they are asked for."""
-        self._release_arguments()
         answers = [replies[rank] for rank in self._answering()]
         outcomes = {each.outcome for each in answers}
 
         def refs() -> list[Any]:
             return [each.result if each.outcome is Outcome.STORED else _stored(each) for each in answers]
 
-        if Outcome.STORED in outcomes and Outcome.UNSENDABLE not in outcomes:
+        may_not_join = self.access is Access.WRITE and self._combiner() is batches.join  # It would then not count.
+        if Outcome.STORED in outcomes and Outcome.UNSENDABLE not in outcomes and not may_not_join:
             return Delivery(functools.cache(lambda: self._result(replies)), refs, True, self._combiner())
         value = self._result(replies)
         return Delivery(lambda: value, refs, False, self._combiner())

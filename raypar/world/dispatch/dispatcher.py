@@ -96,7 +96,7 @@ class Dispatcher:
                 _wait_for_argument(job, future, tick)
             if job.refs:
                 wait_until(has_arguments, math.inf, longest_pause=0)  # Ray fails a ref whose task or owner dies.
-            return job.result_of(self._transactions.run(job, tick))
+            return self._transactions.run(job, tick)
 
     def _enqueue(self, job: Job, future: Future) -> None:
         self._queue.append(_Queued(job, future, _author(), next_moment(), contextvars.copy_context()))

@@ -45,6 +45,7 @@ class Job:
     refs: Sequence[Ref[Any]] = ()  # Arguments that must be ready first.
     futures: Sequence[Future] = ()  # Those among its arguments. They must have succeeded first.
     sink: Sink | None = None  # For its output, in place of this process's own.
+    release: Callable[[], None] = lambda: None  # Lets its arguments go, once it counts.
     repeatable: bool = False  # All that it works on outlives a rank, so after a death it can run again.
     replayable: bool = False  # Its arguments last too, so the log can hold it.
     size: int = 0  # Of its arguments, in bytes.

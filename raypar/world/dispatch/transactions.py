@@ -7,13 +7,14 @@ import dataclasses
 import logging
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import ray
 
-from raypar.errors import RankDied, RankError, RayparError, UsageError
+from raypar.errors import CollectiveMismatch, RankDied, RankError, RayparError, UsageError
 from raypar.layout.geometry import Geometry
 from raypar.layout.model import Layout
-from raypar.protocol.calls import Access, Drop, Outcome, Reply, Restore, Spawn, Task, Upkeep
+from raypar.protocol.calls import Access, Drop, Restore, Spawn, Task, Upkeep
 from raypar.protocol.leases import Lease
 from raypar.protocol.registry import Recipe
 from raypar.protocol.startup import RankInfo
@@ -53,7 +54,8 @@ class Transactions:
             self.shape = _shape_of(layout)
             self._client.options = dataclasses.replace(self._client.options, layout=layout, min_dp=1)
 
-    def run(self, job: Job, tick: Tick = no_tick) -> list[Reply]:
+    def run(self, job: Job, tick: Tick = no_tick) -> Any:
+        """Returns the call's result. That is made before a change counts, since joining it may raise."""
         deaths = self._upkeep_deaths = 0
         while True:
             tasks = self._tasks_of(job, tick)
@@ -70,11 +72,11 @@ class Transactions:
                 continue
             if finished is None:
                 continue
-            if not any(each.change for each in finished.replies):
-                self._uncommitted = False
-                return finished.replies
-            if self._commit(job, tasks, finished, tick):
-                return finished.replies
+            has_changed = self._uncommitted = any(each.change for each in finished.replies)
+            result = job.result_of(finished.replies)
+            if not has_changed or self._commit(job, tasks, finished, tick):
+                job.release()
+                return result
 
     def resize(self, layout: Geometry) -> None:
         with self._client.after_saves():
@@ -130,12 +132,20 @@ class Transactions:
                 return lease
             try:
                 self._keep_up(self._upkeep, tick)
-            except (RankDied, RankError) as error:
-                self._upkeep_deaths += 1
-                lost_keeper = isinstance(error.__cause__, ray.exceptions.RayError)
-                can_go_on = self._client.options.heals if isinstance(error, RankDied) else lost_keeper
-                if not can_go_on or self._upkeep_deaths >= MOST_UPKEEP_DEATHS:
+            except (RankDied, RankError, CollectiveMismatch) as error:
+                if not self._may_try_again(error):
                     raise
+
+    def _may_try_again(self, error: RayparError) -> bool:
+        if isinstance(error, RankDied) or isinstance(error.__cause__, ray.exceptions.RayError):  # Or a keeper has died.
+            self._upkeep_deaths += 1
+            can_go_on = self._client.options.heals or not isinstance(error, RankDied)
+            return can_go_on and self._upkeep_deaths < MOST_UPKEEP_DEATHS
+        if not isinstance(self._upkeep, Restore):
+            return False
+        rank = error.rank if isinstance(error, RankError) else min(vars(error)["ranks"], default=0)
+        why = str(error.__cause__) if isinstance(error.__cause__, RayparError) else headline(error)
+        return self._client.restore_failed(rank, why, getattr(error.__cause__, "is_unmappable", False))
 
     def _keep_up(self, upkeep: Upkeep, tick: Tick) -> None:
         restores = isinstance(upkeep, Restore)
@@ -151,15 +161,12 @@ class Transactions:
                 error.add_note("This happened as the stateful objects were restored. The next call will try again.")
             raise
         if finished is not None:
-            parts = None if restores else [result_in(each) for each in finished.replies]
-            self._note(self._client.commit_upkeep(finished.call, parts))
+            self._note(self._client.commit_upkeep(finished.call, [result_in(each) for each in finished.replies]))
             log.info("The %s took %.2f s", name, time.monotonic() - finished.sent_at)
 
     def _commit(self, job: Job, tasks: Sequence[Task], finished: Finished, tick: Tick) -> bool:
         """Returns False if the call has been undone, and is to run again."""
         entry = self._entry(job, tasks, finished)
-        if any(each.outcome is Outcome.UNSENDABLE for each in finished.replies):
-            return True  # It is about to raise, and so must not count.
         tick()
         verdict = self._note(self._client.commit(entry))
         while verdict is Verdict.PENDING:
@@ -193,12 +200,22 @@ class Transactions:
                 spawned=mark and (first.action.key, dataclasses.replace(self.recipe(job), stateful=mark))
             )
         is_needed = first.access is Access.WRITE or (first.access and job.stream)
-        if not (is_needed and job.replayable) or any(each.used_link for each in changes.values()):
+        if not (is_needed and job.replayable) or any(
+            each.used_link or not each.is_replayable for each in changes.values()
+        ):
             return entry
         portable = job.tasks.portable() if self._client.options.on_death == "shrink" else None
         if portable is None and self._client.options.on_death == "shrink":
             return entry
-        return entry._replace(tasks=tasks, portable=portable, size=job.size + sum(map(len, ambient.values())))
+        return entry._replace(
+            tasks=tasks,
+            portable=portable,
+            size=job.size
+            + sum(len(each.ambient) + len(each.digests) + len(each.ambient_before) for each in changes.values()),
+            digests={rank: each.digests for rank, each in changes.items()},
+            ambient_before={rank: each.ambient_before for rank, each in changes.items() if each.ambient_before},
+            awaits_backward=any(each.awaits_backward for each in changes.values()),
+        )
 
     def recipe(self, job: Job) -> Recipe:
         """For a job that has spawned an object."""

@@ -1,0 +1,162 @@
+"""A few numbers for each attribute, which show whether a call has changed it, and whether a replay has reached it."""
+
+from __future__ import annotations
+
+import itertools
+import marshal
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raypar.nn.core.fingerprints import are_alike, read_together, sketch, strongly_folded
+from raypar.rank.part import Part
+from raypar.worker.state.survey import Survey
+
+WHOLE_BYTES = 64 << 20  # A model's tensors are read whole up to this size in all, and so are the others.
+WINDOW = 4096  # Otherwise so many elements of each are.
+MOST_NODES = 16
+SLACK = 10  # A replayed step that rounds differently may be off by so many times `fingerprints.ROUNDING`.
+
+Key = tuple[str, str]  # A section's attribute and part.
+
+
+class Digest(NamedTuple):
+    """Of one section."""
+
+    plain: int  # Of all but the tensors' values.
+    values: int | None  # None if it has no tensors, or they were not read.
+    sketches: dict[str, list[float]]  # By role. Empty if a replay must be exact.
+    floats: dict[int, float]  # Those that the call has changed, by their number in the section.
+
+
+class Reading:
+    """An object's state at one moment. It keeps nothing of that alive."""
+
+    def __init__(
+        self, survey: Survey, with_values: bool, may_round: bool = False, most_bytes: float = WHOLE_BYTES
+    ) -> None:
+        sections = survey.sections
+        self.is_whole = survey.is_whole  # Whether any change would show, given the next.
+        self.samples_weights = False  # Then a write to a part of one shows only if torch has counted it.
+        self.marks = {key: hash(tuple(each.marks)) for key, each in sections.items()}
+        self.floats = {key: [value for _, _, value in each.floats] for key, each in sections.items()}
+        tensors = [pair for each in sections.values() for pair in each.tensors]
+        self.weights = {id(each) for role, each in tensors if role == "weights"}
+        self.awaits_backward = any(_awaits_backward(each) for role, each in tensors if not role and each.grad_fn)
+        values, sketches = self._read_tensors(survey, may_round, most_bytes) if with_values else ({}, {})
+        self.digests = {
+            key: Digest(zlib.crc32(marshal.dumps(each.tokens, 2)), values.get(key), sketches.get(key, {}), {})
+            for key, each in sections.items()
+        }
+
+    def since(self, earlier: Reading) -> dict[Key, Digest]:
+        """With the floats that differ from the `earlier` one's."""
+        found = {}
+        for key, digest in self.digests.items():
+            before = dict(enumerate(earlier.floats.get(key, ())))
+            changed = {at: value for at, value in enumerate(self.floats[key]) if before.get(at) != value}
+            found[key] = digest._replace(floats=changed)
+        return found
+
+    def adopt(self, key: Key, later: Reading) -> None:
+        """Take a section from a `later` reading, which may have read no values."""
+        if key in later.digests:
+            self.digests[key], self.marks[key], self.floats[key] = (
+                later.digests[key],
+                later.marks[key],
+                later.floats[key],
+            )
+        else:
+            del self.digests[key]
+
+    def changes(self, earlier: Reading) -> Iterator[Key]:
+        """The sections that differ. Values count only where both have read them."""
+        for key in {**earlier.digests, **self.digests}:
+            old, new = earlier.digests.get(key), self.digests.get(key)
+            if (
+                not old
+                or not new
+                or old.plain != new.plain
+                or earlier.marks[key] != self.marks[key]
+                or (new.values is not None and old.values != new.values)
+            ):
+                yield key
+
+    def _read_tensors(
+        self, survey: Survey, may_round: bool, most_bytes: float
+    ) -> tuple[dict[Key, int], dict[Key, Any]]:
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            found = [
+                (key, role, local)
+                for key, section in survey.sections.items()
+                for role, tensor in section.tensors
+                if (local := self._plain(tensor)) is not None
+            ]
+            self.samples_weights = sum(each.nbytes for _, role, each in found if role) > most_bytes
+            samples_others = sum(each.nbytes for _, role, each in found if not role) > most_bytes
+            self.is_whole &= not samples_others
+            groups: defaultdict[tuple[Key, str, Any, bool], list[Tensor]] = defaultdict(list)
+            for key, role, each in found:
+                is_sampled = (self.samples_weights if role else samples_others) and each.numel() > WINDOW
+                groups[key, role, each.dtype, each.is_cpu].append(_window(each) if is_sampled else each)
+            folds, drawn = [], []
+            for tensors in groups.values():
+                folds.append(strongly_folded(flat := torch._utils._flatten_dense_tensors(tensors)))
+                drawn += [sketch(flat if flat.is_complex() else flat.float())] if may_round else []
+            values: dict[Key, int] = {}
+            for (key, *_), fold in zip(groups, read_together(folds), strict=True):
+                values[key] = zlib.crc32(bytes(fold), values.get(key, 0))
+            sketches: defaultdict[Key, dict[str, list[float]]] = defaultdict(dict)
+            for (key, role, dtype, is_cpu), numbers in zip(groups, read_together(drawn), strict=False):
+                sketches[key][f"{role} {dtype} {is_cpu}"] = numbers
+            return values, sketches
+
+    def _plain(self, tensor: Tensor) -> Tensor | None:
+        local: Tensor = getattr(tensor, "_local_tensor", tensor)
+        if type(local) not in (Tensor, nn.Parameter, Part) or local.is_quantized:
+            self.is_whole = False
+            return None
+        return None if local.is_meta else local if local.layout is torch.strided else local.to_dense()
+
+
+def put_floats(survey: Survey, committed: Mapping[Key, Digest | None]) -> bool:
+    """Give Python's floats the values that the call first left, since they may be a clock's. Says if any differed."""
+    has_differed = False
+    for key, digest in committed.items():
+        slots = survey.sections[key].floats if key in survey.sections else []
+        for at, value in digest.floats.items() if digest else ():
+            if at < len(slots) and slots[at][2] != value:
+                slots[at][0][slots[at][1]] = value
+                has_differed = True
+    return has_differed
+
+
+def is_rounding(first: Digest, second: Digest, steps: int) -> bool:
+    """Whether a call with so many of an optimizer's steps may have given either, by rounding alone."""
+    if not first.sketches or first.sketches.keys() != second.sketches.keys():
+        return False
+    slack = SLACK * max(1, steps)
+    return all(are_alike([own[0] * slack, *own[1:]], second.sketches[role]) for role, own in first.sketches.items())
+
+
+def _awaits_backward(tensor: Tensor) -> bool:
+    """Whether the nearest tensor that its graph has saved is still there. A backward pass frees those."""
+    nodes = [tensor.grad_fn]
+    for node in itertools.islice(nodes, MOST_NODES):
+        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+            try:
+                if getattr(getattr(node, name), "data", None) is not None:
+                    return True
+            except RuntimeError:
+                return False
+        nodes += [each for each, _ in node.next_functions if each]  # type: ignore[union-attr]
+    return False
+
+
+def _window(tensor: Tensor) -> Tensor:
+    flat = (tensor if tensor.is_contiguous() or tensor.ndim == 1 else tensor[len(tensor) // 2]).reshape(-1)
+    return flat[max(0, len(flat) - WINDOW) // 2 :][:WINDOW]

@@ -1,0 +1,459 @@
+"""How each kind of Python object shows what it holds, and takes that back.
+
+An object's *contents* are a dict of slots, one level deep. Slots that are no attribute have names in angle brackets.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import copyreg
+import enum
+import functools
+import inspect
+import pathlib
+import random
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import BuiltinFunctionType, CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
+from torch.utils.hooks import RemovableHandle
+
+from raypar.data import loaders
+from raypar.data.sampling import Sampler
+from raypar.nn.inference.engine import Engine
+from raypar.nn.training.pipelining import Pipeline
+from raypar.nn.weights.saving import Saving
+from raypar.nn.weights.state import holder_of_state
+from raypar.rank.state import current
+from raypar.rows.columns import is_a
+from raypar.sources import Origin, origin_of
+
+Contents = dict[Hashable, Any]
+
+ITEMS, VALUES, GRAD, STATE, STATE_DICT = "<items>", "<values>", "<grad>", "<state>", "<state_dict>"
+HOOKS, HOOK_IDS, TRAINING, DRAWS, NUMBER = "<hooks>", "<hook ids>", "<training>", "<draws>", "<number>"
+REQUESTS = "<requests>"
+# These are stored, but say nothing of whether two states are the same.
+UNDIGESTED = frozenset((HOOK_IDS, TRAINING, NUMBER, REQUESTS))
+TABLES = "_modules", "_parameters", "_buffers"
+HOOK_TABLES = tuple(name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict))
+
+_MODULES_OWN = frozenset((*TABLES, *HOOK_TABLES, "training", "_non_persistent_buffers_set", "_is_full_backward_hook"))
+# What libraries note on a module for this process alone.
+_NOTES = "__composable", "_dynamo", "_raypar_compared", "_raypar_is_usual_balance"
+# Objects of these packages are made once, and calls do not change them.
+_CONSTANT = (
+    *("datasets.", "logging.", "pyarrow.", "ray.", "raypar.", "re.", "sentencepiece.", "tiktoken.", "tokenizers."),
+    *("torch._dynamo.", "torch._C._distributed_c10d.", "torch.distributed."),
+)
+# Those of these are made of attributes alone, as a user's are.
+_OPEN = (
+    *("argparse.", "types.", "raypar.data.", "raypar.nn.inference.engine.", "raypar.serve.worker."),
+    *("torch.amp.", "torch.cpu.amp.", "torch.cuda.amp.", "torch.optim.", "torch.utils.data."),
+)
+_SYMBOLS = enum.Enum, pathlib.PurePath, range, slice, np.dtype, torch.device, torch.dtype, torch.layout, torch.Size
+_NAMED = type, ModuleType, BuiltinFunctionType
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    name: str
+    read: Callable[[Any], Contents]
+    write: Callable[[Any, Contents], None] | None = None  # None if the object itself never changes.
+    has_identity: bool = True  # If the constructor has made it, a restore keeps it, and does not make a copy.
+    is_inner: bool = False  # What it holds is a library's affair. See `survey.Section`.
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+def kind_of(value: Any) -> Kind:
+    kind = _kind_of_class(type(value))  # type: ignore[arg-type]
+    if kind is ARRAY and value.dtype.hasobject:
+        return REDUCED
+    if kind is ARRAY and not value.flags.writeable:
+        return LEAF
+    return OBJECT if kind is OPTIMIZER and "state" not in vars(value) else kind  # That one wraps an optimizer.
+
+
+def is_open(cls: type) -> bool:
+    """Whether its objects are sure to be no more than their attributes. A library's may stand for a file or a thread."""
+    return f"{cls.__module__}.".startswith(_OPEN) or _origin_of(cls) is Origin.USER
+
+
+def has_state_dict(cls: type) -> bool:
+    return hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
+
+
+def hidden_state_of(value: Any) -> object:
+    """Something that changes with the part of this object that cannot be stored. For most that is None."""
+    if isinstance(value, GeneratorType):
+        return inspect.getgeneratorstate(value)
+    if isinstance(value, nn.Module):
+        return type(value)  # FSDP, parametrizations and lazy modules change it.
+    if isinstance(value, Optimizer):
+        return len(value.param_groups) if _shares_out(value) else None
+    if isinstance(value, Tensor):
+        hooks = *(value._backward_hooks or {}).values(), *(value._post_accumulate_grad_hooks or {}).values()
+        return sum(not _is_raypars(hook) for hook in hooks) or None
+    return len(value.get_added_tokens_decoder()) if is_a(value, "tokenizers", "Tokenizer") else None
+
+
+def slots_of(optimizer: Optimizer) -> Any:
+    """Its `state`, by parameter."""
+    return (holder_of_state(optimizer) or optimizer).state
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of_class(cls: type) -> Kind:
+    if issubclass(cls, (*_SYMBOLS, *_NAMED, Saving)):
+        return SYMBOL
+    if issubclass(cls, random.SystemRandom | np.memmap | GeneratorType | weakref.ref):
+        return LEAF
+    if kind := next((kind for base, kind in _BY_BASE if issubclass(cls, base)), None):
+        return kind
+    if f"{cls.__module__}.".startswith(_CONSTANT) and not is_open(cls):
+        return LEAF
+    if has_state_dict(cls):
+        is_torchs = getattr(cls.state_dict, "__module__", "").startswith(("torch.", "raypar."))  # type: ignore[attr-defined]
+        return BY_STATE_DICT if not is_open(cls) else OBJECT if is_torchs else OBJECT_AND_STATE_DICT
+    is_python = all(base.__flags__ & (1 << 9) for base in cls.__mro__[:-1]) and cls.__new__ is object.__new__
+    pickles_itself = any(
+        getattr(cls, name) is not getattr(object, name) for name in ("__reduce__", "__reduce_ex__", "__getstate__")
+    )
+    return OBJECT if (is_python and not pickles_itself) or cls.__name__ == "SimpleNamespace" else REDUCED
+
+
+def _origin_of(cls: type) -> Origin:
+    """A class of the caller's script has no file here."""
+    top = cls.__module__.partition(".")[0]
+    file = getattr(sys.modules.get(top), "__file__", None)
+    return (
+        Origin.PYTHON
+        if top in sys.stdlib_module_names
+        else origin_of(file)
+        if file and top != "__main__"
+        else Origin.USER
+    )
+
+
+def _read_object(value: Any) -> Contents:
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+
+
+def _write_object(value: Any, contents: Contents) -> None:
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    for name in slots:
+        if name in contents:
+            object.__setattr__(value, name, contents[name])
+        elif hasattr(value, name):
+            object.__delattr__(value, name)
+    if hasattr(value, "__dict__"):
+        _refill(vars(value), {key: each for key, each in contents.items() if key not in (*slots, ITEMS, STATE_DICT)})
+
+
+def _read_with_state_dict(value: Any) -> Contents:
+    """That of an object which holds a model would only have the model's again."""
+    contents = _read_object(value)
+    holds_model = any(isinstance(each, nn.Module | Optimizer) for each in contents.values())
+    return contents if holds_model else contents | {STATE_DICT: value.state_dict()}
+
+
+def _read_container(value: Any) -> Contents:
+    items = dict(value) if isinstance(value, dict) else set(value) if isinstance(value, set) else list(value)
+    return {ITEMS: items} | ({} if getattr(value, "__dict__", value) is value else vars(value))
+
+
+def _write_container(value: Any, contents: Contents) -> None:
+    if getattr(value, "__dict__", value) is not value:
+        _write_object(value, contents)
+    if isinstance(value, dict):
+        _refill(value, contents[ITEMS])
+    elif isinstance(value, set):
+        value.clear()
+        value.update(contents[ITEMS])
+    else:
+        value.clear() if isinstance(value, deque) else value.__delitem__(slice(None))
+        value.extend(contents[ITEMS])
+
+
+def _refill(table: dict[Any, Any], items: dict[Any, Any]) -> None:
+    table.clear()
+    for key, value in items.items():
+        table[key] = value
+
+
+def _read_module(module: nn.Module) -> Contents:
+    """DDP's own attributes describe its buckets in this process."""
+    own = vars(module)
+    contents: Contents = {TRAINING: module.training}
+    for table in TABLES:
+        for name, value in own[table].items():
+            contents[table, name] = value
+    if not isinstance(module, DistributedDataParallel):
+        for name, value in own.items():
+            if name not in _MODULES_OWN and not name.startswith(_NOTES):
+                contents[name] = value
+    if module._non_persistent_buffers_set:
+        contents["<not persistent>"] = tuple(sorted(module._non_persistent_buffers_set))
+    if any(map(own.get, HOOK_TABLES)):
+        hooks = {
+            (table, key): hook for table in HOOK_TABLES for key, hook in own[table].items() if not _is_local(hook)
+        }
+        if hooks:
+            contents |= {HOOK_IDS: (*hooks, module._is_full_backward_hook), HOOKS: tuple(hooks.values())}
+    return contents
+
+
+def _write_module(module: nn.Module, contents: Contents) -> None:
+    own = vars(module)
+    if not own:
+        nn.Module.__init__(module)
+    *ids, own["_is_full_backward_hook"] = contents.get(HOOK_IDS, [None])
+    tables: dict[str, list[tuple[Any, Any]]] = {table: [] for table in (*TABLES, *HOOK_TABLES)}
+    for key, value in (contents | dict(zip(ids, contents.get(HOOKS, ()), strict=True))).items():
+        if isinstance(key, tuple):
+            tables[key[0]].append((key[1], value))
+    for table, items in tables.items():
+        for at, item in enumerate(own[table].items() if table in HOOK_TABLES else ()):
+            if _is_local(item[1]):
+                items.insert(at, item)
+        _refill(own[table], dict(items))
+    RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for _, key in ids)])
+    own.update(training=contents[TRAINING], _non_persistent_buffers_set=set(contents.get("<not persistent>", ())))
+    if not isinstance(module, DistributedDataParallel):
+        kept = {name: value for name, value in own.items() if name in _MODULES_OWN or name.startswith(_NOTES)}
+        _refill(own, kept | {key: value for key, value in contents.items() if isinstance(key, str) and key[0] != "<"})
+
+
+def _is_local(hook: Any) -> bool:
+    """Whether a hook belongs to this process. FSDP adds some at its first pass, and raypar one after a failure."""
+    return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(("raypar.rank.repair", "torch.distributed."))
+
+
+def _is_raypars(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("raypar.")
+
+
+def _read_tensor(tensor: Tensor) -> Contents:
+    is_leaf = tensor.is_leaf
+    contents: Contents = {
+        "<shape>": tuple(tensor.shape),
+        "<dtype>": str(tensor.dtype),
+        "<device>": tensor.device.type,
+        "<requires_grad>": is_leaf and tensor.requires_grad,
+        GRAD: tensor.grad if is_leaf else None,
+        VALUES: Values(tensor),
+    }
+    if hasattr(tensor, "device_mesh"):
+        return contents | {"<mesh>": tensor.device_mesh}
+    return contents | {name: value for name, value in vars(tensor).items() if name[0] != "_"}
+
+
+def _write_tensor(tensor: Tensor, contents: Contents) -> None:
+    form = [contents[key] for key in ("<shape>", "<dtype>", "<device>")]
+    if tensor.is_leaf:
+        tensor.grad = None
+    if form != [tuple(tensor.shape), str(tensor.dtype), tensor.device.type]:
+        device = current().device if form[2] == "cuda" else form[2]
+        tensor.requires_grad = False
+        tensor.data = torch.empty(form[0], dtype=getattr(torch, form[1].removeprefix("torch.")), device=device)
+    if tensor.is_leaf and tensor.requires_grad != contents["<requires_grad>"]:
+        tensor.requires_grad = contents["<requires_grad>"]
+    saved = contents.get(VALUES)
+    # One that has not changed may be a file's, which is mapped for reading only.
+    if isinstance(saved, Tensor) and not tensor.is_meta and not _has_values(tensor, saved):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.detach().copy_(saved)
+    if contents[GRAD] is not None:
+        tensor.grad = contents[GRAD]
+    vars(tensor).update({key: value for key, value in contents.items() if isinstance(key, str) and key[0] != "<"})
+
+
+def _has_values(tensor: Tensor, saved: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and (not tensor.is_floating_point() or 0 in tensor.stride()) and tensor.equal(saved)
+
+
+class Values:
+    """A tensor's elements. They come back as a read-only view of the snapshot, on the CPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def _shares_out(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "_slicings") or holder_of_state(optimizer) is not optimizer
+
+
+def _read_optimizer(optimizer: Optimizer) -> Contents:
+    """The attributes of one that shares its state out follow from the layout."""
+    own: dict[Any, Any] = {"param_groups": optimizer.param_groups} if _shares_out(optimizer) else dict(vars(optimizer))
+    own.pop("state", None)
+    return own | {"<model>": getattr(optimizer, "_model", None), STATE: dict(slots_of(optimizer))}
+
+
+def _write_optimizer(optimizer: Optimizer, contents: Contents) -> None:
+    kept = vars(optimizer) if _shares_out(optimizer) else {"state": optimizer.state}
+    _refill(vars(optimizer), kept | {key: value for key, value in contents.items() if str(key)[0] != "<"})
+    if STATE in contents:
+        _refill(slots_of(optimizer), contents[STATE])
+
+
+def _read_draws(generator: Any) -> Contents:
+    if isinstance(generator, np.random.Generator):
+        return {DRAWS: generator.bit_generator.state}
+    if isinstance(generator, torch.Generator):
+        return {DRAWS: generator.get_state().numpy().tobytes()}
+    return {DRAWS: generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)}
+
+
+def _write_draws(generator: Any, contents: Contents) -> None:
+    state = contents[DRAWS]
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    else:
+        generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
+
+
+def _read_function(function: Any) -> Contents:
+    """Only a user's closure is looked into, also where a library's decorator has wrapped it."""
+    code = function.__code__
+    contents: Contents = {"<code>": (code.co_name, code.co_firstlineno), "<wrapped>": vars(function).get("__wrapped__")}
+    if origin_of(code.co_filename) is Origin.USER:
+        contents |= zip(code.co_freevars, function.__closure__ or (), strict=True)
+        contents |= {"<defaults>": (function.__defaults__, function.__kwdefaults__)}
+    return contents
+
+
+def _read_partial(call: Any) -> Contents:
+    return {} if _is_raypars(call.func) else {"func": call.func, "args": call.args, "keywords": call.keywords}
+
+
+def _write_partial(call: Any, contents: Contents) -> None:
+    if contents:
+        call.__setstate__((contents["func"], contents["args"], contents["keywords"], vars(call)))
+
+
+def _read_cell(cell: CellType) -> Contents:
+    with contextlib.suppress(ValueError):  # It is empty.
+        return {"cell_contents": cell.cell_contents}
+    return {}
+
+
+def _write_cell(cell: CellType, contents: Contents) -> None:
+    for value in contents.values():
+        cell.cell_contents = value
+
+
+def _read_reduced(value: Any) -> Contents:
+    """The parts that pickle would take. One that has none is found when it is pickled."""
+    try:
+        parts = value.__reduce_ex__(4)
+    except Exception:
+        return {}
+    items = (list(each or ()) for each in parts[3:5])
+    return {"<name>": parts} if isinstance(parts, str) else {"<parts>": (*parts[1:3], *items)}
+
+
+def _read_engine(engine: Engine) -> Contents:
+    """Its cache is left out, and unfinished requests are read again."""
+    if not vars(engine):  # It is yet to be started.
+        return {}
+    tokens = [tuple(each.tokens) for each in engine._requests.values()]
+    return {
+        "<made of>": engine._arguments,
+        "<tokens>": tokens,
+        REQUESTS: dict(engine._requests),
+        NUMBER: engine._next_id,
+    }
+
+
+def _write_engine(engine: Engine, contents: Contents) -> None:
+    engine._requests, engine._next_id = contents[REQUESTS], contents[NUMBER]
+    engine._is_stale = engine._has_new_requests = True
+
+
+def _read_symbol(value: Any) -> Contents:
+    return {"<name>": getattr(value, "__name__", "") if isinstance(value, (*_NAMED, Saving)) else repr(value)}
+
+
+LEAF = Kind("LEAF", lambda value: {})  # It stays as the constructor has made it.
+SYMBOL = Kind("SYMBOL", _read_symbol, has_identity=False)
+REDUCED = Kind("REDUCED", _read_reduced, has_identity=False)
+TUPLE = Kind("TUPLE", lambda value: {}, has_identity=False)
+CONTAINER = Kind("CONTAINER", _read_container, _write_container)
+OBJECT = Kind("OBJECT", _read_object, _write_object)
+INNER_OBJECT = Kind("INNER_OBJECT", _read_object, _write_object, is_inner=True)
+OBJECT_AND_STATE_DICT = Kind("OBJECT_AND_STATE_DICT", _read_with_state_dict, _write_object)
+BY_STATE_DICT = Kind("BY_STATE_DICT", lambda it: {STATE_DICT: it.state_dict()}, lambda it, contents: None)
+MODULE = Kind("MODULE", _read_module, _write_module)
+OPTIMIZER = Kind("OPTIMIZER", _read_optimizer, _write_optimizer)
+TENSOR = Kind("TENSOR", _read_tensor, _write_tensor)
+ARRAY = Kind("ARRAY", lambda it: {VALUES: it.view()}, lambda it, contents: np.copyto(it, contents[VALUES]))
+RANDOM = Kind("RANDOM", _read_draws, _write_draws)
+FUNCTION = Kind("FUNCTION", _read_function)
+METHOD = Kind("METHOD", lambda it: {"__self__": it.__self__, "__func__": it.__func__}, has_identity=False)
+PARTIAL = Kind("PARTIAL", _read_partial, _write_partial)
+CELL = Kind("CELL", _read_cell, _write_cell)
+HANDLE = Kind("HANDLE", lambda it: {NUMBER: it.id}, lambda it, contents: setattr(it, "id", contents[NUMBER]))
+PIPELINE = Kind("PIPELINE", lambda it: {"model": it.model, "_loss": it._loss})
+ENGINE = Kind("ENGINE", _read_engine, _write_engine, is_inner=True)
+SAMPLER = Kind(
+    "SAMPLER",
+    lambda it: {"<place>": it._place()},
+    lambda it, contents: it._set_place(contents["<place>"]),
+    is_inner=True,
+)
+LOADER_ITERATOR = Kind("LOADER_ITERATOR", lambda it: loaders.describe(it), has_identity=False)
+
+_BY_BASE: tuple[tuple[Any, Kind], ...] = (
+    (Tensor, TENSOR),
+    (nn.Module, MODULE),
+    (Optimizer, OPTIMIZER),
+    (dict | list | set | deque | bytearray | array.array, CONTAINER),
+    (tuple | frozenset, TUPLE),
+    (np.ndarray, ARRAY),
+    ((torch.Generator, random.Random, np.random.Generator, np.random.RandomState), RANDOM),
+    (FunctionType, FUNCTION),
+    (MethodType, METHOD),
+    (functools.partial, PARTIAL),
+    (CellType, CELL),
+    (RemovableHandle, HANDLE),
+    (Pipeline, PIPELINE),
+    (Engine, ENGINE),
+    (Sampler, SAMPLER),
+    (_SingleProcessDataLoaderIter | _MultiProcessingDataLoaderIter, LOADER_ITERATOR),
+)
+
+MAY_HIDE_STATE = GeneratorType, nn.Module, Optimizer, Tensor
+MAY_NOT_PICKLE = LEAF, REDUCED, MODULE, OPTIMIZER, FUNCTION, BY_STATE_DICT, LOADER_ITERATOR
+
+
+def is_loader(value: Any) -> bool:
+    """A pass over it in a readonly call changes its sampler, and nothing that a later pass depends on."""
+    return isinstance(value, DataLoader)

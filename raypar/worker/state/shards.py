@@ -1,0 +1,199 @@
+"""A stateful object's modules and optimizers, in the form that checkpoints have too: blocks of the whole tensors.
+
+A restore fills them from whichever blocks it is given. Those are the rank's own, or under another layout all ranks'.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raypar.errors import CheckpointError, UsageError
+from raypar.layout.geometry import Geometry
+from raypar.nn.core import ops
+from raypar.nn.core.fingerprints import ROUNDING, read_together
+from raypar.nn.core.inventory import Held
+from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
+from raypar.nn.weights.state import MODEL, OPTIMIZER, Form, State, require_fit
+from raypar.rank.context import Rank
+from raypar.worker.state import kinds
+from raypar.worker.state.pickling import (
+    Pickler,
+    Reader,
+    Scope,
+    Stored,
+    Unpickler,
+    Writer,
+    has_ordinary_gradient,
+    is_plain,
+    local_part,
+)
+from raypar.worker.state.survey import Survey
+
+GRADIENT = "gradient/"
+SAMPLES = 4  # Along each dimension of a block.
+
+
+class Piece(NamedTuple):
+    stored: Stored
+    is_owned: bool  # The pieces of any two ranks that are so are either the same or apart.
+    sample: list[float]  # For comparing copies. Empty if they may differ, or will not be compared.
+
+
+class Shards(NamedTuple):
+    """One rank's part of a module or an optimizer."""
+
+    forms: dict[str, Form]
+    pieces: dict[str, dict[Box, Piece]]
+    small: Stored  # A pickled dict by name: of an optimizer's settings, or of a module's extra states.
+
+
+def states_in(survey: Survey) -> dict[str, State]:
+    """By path, with the modules first. One that `State` cannot describe is left out, and is stored as any other object."""
+    modules = {
+        path: module
+        for path, module in survey.roots().items()
+        if all(is_plain(local_part(each)) for each in (*module.parameters(), *module.buffers()))
+    }
+    found = {path: State(module) for path, module in modules.items()}
+    for node in survey.nodes.values():
+        if node.kind is kinds.OPTIMIZER and not node.is_temporary:
+            trained = {each for group in node.value.param_groups for each in group["params"]}
+            owners = [each for each in modules.values() if not trained.isdisjoint(each.parameters())]
+            held = {each for owner in owners for each in owner.parameters()}
+            if held >= trained and _is_by_parameter(kinds.slots_of(node.value), trained):
+                found[node.path] = State(owners[0] if len(owners) == 1 else nn.ModuleList(owners), node.value)
+    return found
+
+
+def covered_by(states: Mapping[str, State]) -> set[int]:
+    """The ids of the tensors and optimizers whose values these store."""
+    tensors = {id(each.tensor) for state in states.values() if not state.has_optimizer for each in state.held.values()}
+    return tensors | {id(state.optimizer) for state in states.values() if state.has_optimizer}
+
+
+def store(state: State, writer: Writer, with_samples: bool) -> Shards:
+    small = state.describe(on_cpu=False) if state.has_optimizer else state.extra_states()
+    held = _with_prefix(state.held, OPTIMIZER) if state.has_optimizer else state.held | _gradients(state)
+    blocks, owned = boxes_of(held, owned=False), boxes_of(held, owned=True)
+    is_buffer = {key: key.startswith(MODEL) and not isinstance(each.tensor, nn.Parameter) for key, each in held.items()}
+    places = [(key, box) for key in owned if with_samples and not is_buffer[key] for box in owned[key]]
+    samples = dict(zip(places, read_together([_sample(owned[key][box]) for key, box in places]), strict=True))
+    pieces = {
+        key: {box: Piece(writer.add(data), box in owned[key], samples.get((key, box), [])) for box, data in own.items()}
+        for key, own in blocks.items()
+    }
+    (pickler := Pickler(writer, Scope({}))).dump(small)
+    return Shards({key: Form(each.shape, each.tensor.dtype) for key, each in held.items()}, pieces, pickler.stored())
+
+
+class Blocks:
+    """Where the blocks of one object's modules and optimizers are, among the parts of a snapshot."""
+
+    def __init__(self, title: str, parts: Mapping[int, Mapping[str, Shards]], old: Geometry | None) -> None:
+        """`parts` is by rank and path. With an `old` layout it has all ranks', and this raises if their copies differ."""
+        self._title, self._parts, self._old = title, parts, old
+        self._forms: defaultdict[str, dict[str, Form]] = defaultdict(dict)  # By path.
+        self._holders: defaultdict[tuple[str, str], dict[Box, list[int]]] = defaultdict(dict)  # By path and key.
+        for rank, part in parts.items():
+            for path, shards in part.items():
+                self._forms[path] |= shards.forms
+                for key, pieces in shards.pieces.items():
+                    for box in (box for box, piece in pieces.items() if piece.is_owned or old is None):
+                        self._holders[path, key].setdefault(box, []).append(rank)
+                        self._require_alike(path, key, box, self._holders[path, key][box][0], rank)
+
+    def fill(self, path: str, state: State, readers: Mapping[int, Reader], me: Rank) -> None:
+        if path not in self._forms:
+            raise CheckpointError(f"The snapshot of {self._title} has no {path}.")
+        forms = self._forms[path]
+        small: dict[str, Any] = {}
+        for rank in sorted(self._parts, key=lambda rank: (rank == me.rank, -rank)):
+            if path in self._parts[rank]:
+                small |= Unpickler(self._parts[rank][path].small, readers[rank], lambda name, cls: None).load()
+        if state.has_optimizer:
+            state.expect(forms)
+            self._copy(path, _with_prefix(state.held, OPTIMIZER), readers, me)
+            return state.put(small)
+        if self._old is not None:
+            require_fit(
+                f"The state of {self._title}",
+                forms,
+                ops.all_objects((state.mismatch(forms, {}), state.keys()), me.group()),
+            )
+        for key, held in state.held.items():
+            if _gradient_key(key) in forms:
+                held.tensor.grad = None  # So that the device never holds it twice.
+                held.tensor.grad = torch.empty_like(held.tensor)
+        self._copy(
+            path, state.held | {key: each for key, each in _gradients(state).items() if key in forms}, readers, me
+        )
+        state.set_extra_states(small)
+
+    @torch.no_grad()
+    def _copy(self, path: str, wanted: Mapping[str, Held], readers: Mapping[int, Reader], me: Rank) -> None:
+        for key, blocks in boxes_of(wanted, owned=False).items():
+            missing = sum(each.numel() for each in blocks.values())
+            for needed, (box, ranks) in itertools.product(blocks, self._holders[path, key].items()):
+                if (common := overlap(needed, box)) is not None:
+                    source = me.rank if me.rank in ranks else ranks[me.rank % len(ranks)]
+                    stored = readers[source].view(self._parts[source][path].pieces[key][box].stored)
+                    with torch.inference_mode(blocks[needed].is_inference()):
+                        missing -= view_of(blocks, common).copy_(view_of({box: stored}, common)).numel()
+            if missing:
+                raise CheckpointError(
+                    f"In the snapshot of {self._title}, only some ranks had their part of {path}'s {key}."
+                )
+
+    def _require_alike(self, path: str, key: str, box: Box, first: int, second: int) -> None:
+        """Replicas agree in every bit, and other copies up to rounding."""
+        if first == second or self._old is None:
+            return
+        ours, theirs = (self._parts[each][path].pieces[key][box].sample for each in (first, second))
+        tolerance = 0 if second in self._old.group_of(first, "dp") else ROUNDING * math.hypot(*ours)
+        if math.dist(ours, theirs) > tolerance:
+            remedy = "Reduce the gradients first." if key.startswith(GRADIENT) else "Shard the model with raypar.nn."
+            raise UsageError(f"{path}'s {key} differs between ranks {first} and {second}. {remedy}")
+
+
+def _is_by_parameter(state: Mapping[Any, Any], trained: set[Tensor]) -> bool:
+    """Whether an optimizer's state is as AdamW's is: for each parameter a dict, whose large tensors lie beside it."""
+    return all(
+        isinstance(parameter, Tensor)
+        and parameter in trained
+        and type(slots) is dict
+        and all(
+            isinstance(name, str)
+            and (
+                not isinstance(each, Tensor)
+                or not each.ndim
+                or (is_plain(local_part(each)) and each.device == parameter.device)
+            )
+            for name, each in slots.items()
+        )
+        for parameter, slots in state.items()
+    )
+
+
+def _gradients(state: State) -> dict[str, Held]:
+    with_grad = ((key, each) for key, each in state.held.items() if has_ordinary_gradient(each.tensor))
+    return {_gradient_key(key): each._replace(tensor=each.tensor.grad) for key, each in with_grad}  # type: ignore[arg-type]
+
+
+def _gradient_key(key: str) -> str:
+    return GRADIENT + key.removeprefix(MODEL)
+
+
+def _with_prefix(held: Mapping[str, Held], prefix: str) -> dict[str, Held]:
+    return {key: each for key, each in held.items() if key.startswith(prefix)}
+
+
+def _sample(block: Tensor) -> Tensor:
+    values = block[tuple(slice(None, None, size // SAMPLES + 1) for size in block.shape)].flatten()
+    return (values.abs() if values.is_complex() else values).double().nan_to_num(0, 0, 0)
