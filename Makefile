@@ -67,6 +67,8 @@ bench-gpu: $(READY)
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos --faults 1000 $(ARGS)
 	$(BIN)/python -m tests.state.chaos --faults 10000 $(ARGS)
+	$(BIN)/python -m tests.state.programs --programs 2000 $(ARGS)
+	$(BIN)/python -m tests.standin $(BIN)/python -m tests.state.programs --programs 2000 $(ARGS)
 
 load: $(READY)
 	$(BIN)/python -m tests.load $(ARGS)

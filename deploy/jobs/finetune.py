@@ -38,8 +38,9 @@ Batch = dict[str, torch.Tensor]
 Data = torch.Tensor | list[Chat]  # A text's tokens, or chats.
 
 
+@raypar.stateful
 class Trainer:
-    """One instance on every rank."""
+    """One instance on every rank. A step happens on all ranks or on none, and runs again if a rank dies in it."""
 
     def __init__(
         self, name: str, dtype: str, lr: float, microbatches: int | None, checkpoint: Path, task: str, lora: int = 0
@@ -55,8 +56,7 @@ class Trainer:
         self.checkpoint = checkpoint
         self.task = task
         self.done = 0
-        # In a replay, a snapshot is about to bring later weights than the checkpoint's.
-        if (checkpoint / "checkpoint.json").exists() and not raypar.current().replaying:
+        if (checkpoint / "checkpoint.json").exists():
             extra = nn.load(checkpoint, self.model, self.optimizer)
             self.done = extra["done"]
             self.task = extra.get("task", task)  # A checkpoint that does not say is taken to be of this one.
@@ -89,11 +89,6 @@ class Trainer:
     @raypar.readonly
     def export(self, folder: Path, merge: bool = False) -> None:
         nn.export(folder, self.model, merge=merge)
-
-
-@raypar.stateful("model", "optimizer", "done", "task")
-class LastingTrainer(Trainer):
-    """A step happens on all ranks or on none, and runs again if a rank dies in it."""
 
 
 def batch_of(step: int, data: Data, args: argparse.Namespace) -> Batch:
@@ -144,10 +139,9 @@ def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
     }
     with raypar.launch(args.layout, **options) as world:
         task = f"{len(tokens):,} tokens with checksum {zlib.crc32(tokens.numpy().tobytes()):08x}"
-        kind = Trainer if args.on_death == "raise" else LastingTrainer
         args.dtype = args.dtype or ("float32" if world.ranks[0].device == "cpu" else "bfloat16")
         trainer = world.spawn(
-            kind, args.model, args.dtype, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora
+            Trainer, args.model, args.dtype, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora
         )
         if trainer.saved_task() != task:
             raise raypar.UsageError(
@@ -216,7 +210,7 @@ def main() -> int:
         "--on-death",
         default="replace",
         choices=["replace", "shrink", "raise"],
-        help="raise takes no snapshots, and so needs less memory",
+        help="shrink goes on with fewer ranks, if there is no room for another",
     )
     parser.add_argument("--spares", type=int, default=0, help="processes that stand by to replace a rank")
     parser.add_argument("--out", type=Path, default=Path("finetuned"), help="a folder that all nodes share")

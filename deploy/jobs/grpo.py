@@ -27,7 +27,7 @@ def reward(text: str, has_ended: bool, total: int) -> float:
     return (has_ended + (re.findall(r"\d+", text)[-1:] == [str(total)])) / 2
 
 
-@raypar.stateful("model", "optimizer", every=2)
+@raypar.stateful
 class Learner:
     def __init__(self, name: str) -> None:
         transformers.logging.disable_progress_bar()

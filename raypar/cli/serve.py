@@ -36,6 +36,7 @@ def serve(
     max_queued: Annotated[int | None, typer.Option(help="Sequences that may wait in a replica; 128.")] = None,
     max_context: Annotated[int | None, typer.Option(help="Tokens in a sequence, if fewer than the model's.")] = None,
     max_body_bytes: Annotated[int | None, typer.Option(help="The largest request; 1 MiB.")] = None,
+    on_death: Annotated[str, typer.Option(help="replace; or shrink, to go on with fewer ranks.")] = "replace",
     spares: Annotated[int | None, typer.Option(help="Processes that wait to take a dead rank's place; 0.")] = None,
     cache_bytes: Annotated[int | None, typer.Option(help="The size of each rank's key-value cache.")] = None,
 ) -> None:

@@ -186,7 +186,9 @@ def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str]
 def _in_given_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
     group = options.placement_group
     layout = options.layout
-    if placement_group_table(group).get("state") == "REMOVED" or not group.wait(options.start_timeout):
+    stage = placement_group_table(group).get("state")
+    has_lost_node = stage == "RESCHEDULING"  # Its other bundles can still be used.
+    if stage == "REMOVED" or not (has_lost_node or group.wait(options.start_timeout)):
         return Shortage("The given placement_group is not ready: it was removed, or the cluster cannot hold it.", True)
     specs = group.bundle_specs
     homes = placement_group_table(group)["bundles_to_node_id"]

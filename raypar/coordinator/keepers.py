@@ -20,12 +20,11 @@ from raypar.coordinator.record import Owner, WorldRecord
 from raypar.errors import RayparError, describe_exception
 from raypar.protocol.options import Options
 from raypar.protocol.refs import Actor, Ref
-from raypar.protocol.state import Entry, Part
+from raypar.protocol.state import MEMORY_SHARE, Entry, Part
 from raypar.rpc import actors
 
 T = TypeVar("T")
 ANSWER_SECONDS = 20.0
-MEMORY_SHARE = 0.8  # Of what Ray counts as a node's memory, snapshots may take so much.
 
 log = logging.getLogger(__name__)
 

@@ -62,6 +62,9 @@ class Plan:
         more = [f"... and {len(self.rows) - most_rows} more"] * (len(self.rows) > most_rows)
         legend = f"In {name}, on the fullest rank. Its total must fit in {USABLE:.0%} of the memory."
         legend += " Snapshots lie in the host's." * train
+        if not all(each.snapshots_fit for each in self.rows[:most_rows] if each.fits):
+            host = amount_of_bytes(self._workload.host_memory)
+            legend += f"\nWhere they do not fit on nodes with {host}, a stateful trainer is refused. Use more nodes."
         return "\n".join([self._title, table, *more, legend, self._advice()])
 
     def _advice(self) -> str:
@@ -76,6 +79,7 @@ def plan(
     *,
     devices: int,
     memory: int | str,
+    host_memory: int | str = "1TB",
     tokens: int = 2048,
     batch: int | None = None,
     train: bool = False,
@@ -89,6 +93,7 @@ def plan(
         model: A name on the Hugging Face hub, a folder, or a `config.json`. Only the config is read.
         devices: The number of ranks.
         memory: That of each, in bytes or as "80GiB".
+        host_memory: That of a node, which has up to 8 of the devices. A stateful trainer's snapshots lie there.
         tokens: The length of a sequence.
         batch: The sequences in a training step, or that are generated at once. By default, one for each device.
         train: Plan for `nn.pipeline` and `nn.optimizer` with AdamW, with one sequence in a microbatch. Otherwise
@@ -109,7 +114,7 @@ def plan(
     with _explained(f"Cannot read the config of {name}"):
         config = read_config(name, {}, {})
     kind = floating_type(config.dtype or torch.float32 if dtype in (None, "auto") else dtype)
-    workload = Workload(config, kind, tokens, batch, memory, train, checkpointing)
+    workload = Workload(config, kind, tokens, batch, memory, _bytes(host_memory), train, checkpointing)
     with (
         _explained(f"Cannot build the model of {name}'s config, and run it on token ids"),
         warnings.catch_warnings(action="ignore"),
@@ -126,7 +131,13 @@ def plan(
         raise UsageError(
             f"No layout of {devices} ranks suits this model and a batch of {batch}. Use fewer, or a larger batch."
         )
-    rows.sort(key=lambda each: (not each.fits, each._guessed_seconds if each.fits else each.total))
+    rows.sort(
+        key=lambda each: (
+            not each.fits,
+            each.fits and not each.snapshots_fit,
+            each._guessed_seconds if each.fits else each.total,
+        )
+    )
     pick = rows[0].layout if rows[0].fits else None
     if measure is not False:
         from raypar.planner.measuring import measured
@@ -183,7 +194,7 @@ def _bytes(memory: int | str) -> int:
     with contextlib.suppress(pydantic.ValidationError):
         if (size := int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(memory))) >= LEAST_MEMORY:
             return size
-    raise UsageError(f"Give each device's memory with its unit, as in '80GiB', not {memory!r}.")
+    raise UsageError(f"Give the memory with its unit, as in '80GiB', not {memory!r}.")
 
 
 def _title(name: str, parameters: int, devices: int, workload: Workload) -> str:
@@ -198,4 +209,6 @@ def _title(name: str, parameters: int, devices: int, workload: Workload) -> str:
 def _verdict(row: Row) -> str:
     if row.seconds is not None:
         return f"{row.seconds:.3g} s"
-    return row.problem or ("fits" if row.fits else "too large")
+    return row.problem or (
+        "too large" if not row.fits else "fits" if row.snapshots_fit else "fits, but not its snapshots"
+    )

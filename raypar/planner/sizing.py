@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ray._private.ray_constants import DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES, DEFAULT_OBJECT_STORE_MEMORY_PROPORTION
 from torch import nn
 
 from raypar.errors import UsageError
@@ -31,6 +32,7 @@ from raypar.planner.alone import EchoGroups, all_reduce_factor
 from raypar.planner.dry_run import TOKENS, DryRun
 from raypar.planner.profiling import Cost, Profile, Profiler
 from raypar.planner.workload import Workload
+from raypar.protocol.state import MEMORY_SHARE
 from raypar.rank.state import acting_as
 
 
@@ -39,7 +41,7 @@ class Row:
     """One layout in a `Plan`, by its fullest `rank`. Sizes are in bytes.
 
     `total` is `weights`, `gradients`, `optimizer`, `activations` and `cache` together, and it `fits` in 90% of the memory.
-    `snapshots` lie in the host's memory. `sent` is the most that any rank sends in a step, which in generation makes one
+    `snapshots` lie in the host's memory, and `snapshots_fit` if all of a node's do. `sent` is the most that any rank sends in a step, which in generation makes one
     token for each sequence. Once it is measured, it has `seconds` for a step, or a `problem`.
     """
 
@@ -53,6 +55,7 @@ class Row:
     snapshots: int
     sent: int
     fits: bool
+    snapshots_fit: bool
     _guessed_seconds: float
     seconds: float | None = None
     problem: str = ""
@@ -71,6 +74,19 @@ class _Holding(NamedTuple):
     experts: int  # Of the weights.
     copied: int  # The key-value heads that tp ranks share. Their gradients are summed in each backward pass.
     tied: int  # The weights that other stages have too.
+
+
+def _snapshots(layout: Layout, holding: _Holding) -> int:
+    """Two at a time, and with several nodes as many of another rank's. Replicas keep the weights that they share once."""
+    dense = (holding.weights - holding.experts) // (layout.dp * layout.cp)
+    own = dense + holding.experts // (1 if layout.ep > 1 else layout.dp * layout.cp) + holding.optimizer
+    return 2 * own * (2 if layout.world_size > speed.NODE_DEVICES else 1)
+
+
+def _room_in(host_memory: int) -> float:
+    """Ray does not count its object store as a node's memory."""
+    store = min(host_memory * DEFAULT_OBJECT_STORE_MEMORY_PROPORTION, DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES)
+    return float(MEMORY_SHARE * (host_memory - store))
 
 
 def _with_window_scaled(workload: Workload) -> Workload:
@@ -148,6 +164,7 @@ class Sizer:
             seconds = speed.decoding_seconds(layout, len(layers), holding.weights + cache, sent)
         trained = holding.weights * workload.train
         optimizer = holding.optimizer * workload.train
+        snapshots = _snapshots(layout, holding) * workload.train
         total = holding.weights + trained + optimizer + activations + cache
         return Row(
             layout=layout,
@@ -157,9 +174,10 @@ class Sizer:
             optimizer=optimizer,
             activations=round(activations),
             cache=cache,
-            snapshots=2 * (trained + optimizer),
+            snapshots=snapshots,
             sent=round(sum(sent.values())),
             fits=total <= USABLE * workload.memory,
+            snapshots_fit=snapshots * min(layout.world_size, speed.NODE_DEVICES) <= _room_in(workload.host_memory),
             _guessed_seconds=seconds,
         )
 

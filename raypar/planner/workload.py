@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     tokens: int  # In a sequence.
     batch: int  # Sequences in a step, over all replicas.
     memory: int  # Bytes on each device.
+    host_memory: int  # Bytes on each node.
     train: bool
     checkpointing: bool
 

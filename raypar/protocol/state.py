@@ -14,6 +14,8 @@ from raypar.protocol.calls import Access, CallId, Task, Upkeep
 from raypar.protocol.refs import Actor
 from raypar.protocol.registry import Recipe
 
+MEMORY_SHARE = 0.8  # Of what Ray counts as a node's memory, snapshots may take so much.
+
 
 class Stuck(NamedTuple):
     """Where a restore has failed."""

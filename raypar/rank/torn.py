@@ -123,7 +123,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _counts_itself(optimizer: Optimizer) -> bool:
-    """`nn.optimizer` uses `updating`, since it may finish a step in the next call."""
+    """`nn.optimizer` uses `updating`, since its step goes on after that of the optimizer inside it."""
     return "_raypar_counts_itself" in vars(optimizer)
 
 

@@ -28,6 +28,7 @@ class Arguments(BaseModel):
     ] = None
     no_api_key: Annotated[bool, Field(description="Serve beyond loopback even with no key.")] = False
     cpus_per_rank: Annotated[float | None, Field(gt=0, description="As for `launch`.")] = None
+    on_death: Annotated[Literal["replace", "shrink"], Field(description="As for `launch`.")] = "replace"
     spares: Annotated[
         int, Field(ge=0, description="Processes of each replica that wait to take a dead rank's place.")
     ] = 0

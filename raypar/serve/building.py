@@ -31,7 +31,7 @@ def build(arguments: Arguments, **serve_options: Any) -> serve.Application:
     held = arguments.max_batch_size * arguments.layout.dp + arguments.max_queued
     options: dict[str, Any] = {"device": arguments.device, "cpus_per_rank": arguments.cpus_per_rank}
     options |= {
-        "on_death": "replace",
+        "on_death": arguments.on_death,
         "spares": arguments.spares,
         "max_ongoing_requests": held + SPARE_REQUESTS,
         "max_constructor_retry_count": 1,  # A model that cannot be loaded will not load at the next try either.

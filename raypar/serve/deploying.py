@@ -33,6 +33,7 @@ WORLD_OPTIONS = (
     "env",
     "on_death",
     "spares",
+    "min_dp",
 )
 # Serve's defaults would starve batches, queue without limit, take half a minute to replace a replica, and cut off the
 # streams of one that it scales down after 20 s.
@@ -51,7 +52,7 @@ def deployment(layout: Layout | str, **options: Any) -> Callable[[type], serve.D
 
     Takes the options of `serve.deployment`, and these of `launch`: `device`, `collectives`, `channel`,
     `collective_timeout`, `cpus_per_rank`, `gpus_per_rank`, `ranks_per_gpu`, `resources`, `accelerator_type`,
-    `start_timeout`, `seed`, `env`, `on_death`, `spares`. For a stateful class, `on_death` is "replace" by default.
+    `start_timeout`, `seed`, `env`, `on_death`, `spares`, `min_dp`. For a stateful class, `on_death` is "replace" by default.
     """
     if inspect.isclass(layout):
         raise UsageError('deployment needs a layout: write @raypar.serve.deployment("tp=2").')

@@ -50,6 +50,7 @@ class Engine:
     async def _work(self) -> None:
         while self._waiting or any(self._running):  # The last step has no requests, and frees their pages.
             self._running = [[choice for choice in each if choice.wanted] for each in self._running]
+            self._follow_layout()
             self._admit()
             running = [choice for each in self._running for choice in each]
             self._lost.intersection_update(running)
@@ -61,6 +62,12 @@ class Engine:
             except Exception as error:
                 self._running = [[] for _ in self._running]
                 await self._recover(running, error)
+
+    def _follow_layout(self) -> None:
+        """If dp has changed, the ranks have lost all requests, and so those are shared out anew."""
+        if len(self._running) != (replicas := self._host.world.layout.dp):
+            self._waiting.extendleft(reversed([choice for each in self._running for choice in each]))
+            self._running = [[] for _ in range(replicas)]
 
     def _admit(self) -> None:
         while self._waiting and len(batch := min(self._running, key=len)) < self._batch_size:
@@ -79,6 +86,7 @@ class Engine:
         turns = [
             Turn(
                 number,
+                len(batches),
                 [each.key for each in batch],
                 {each.key: each.arguments() for each in batch if each not in known},
                 {each.key: allowed[each] for each in batch if each in allowed},
@@ -121,6 +129,7 @@ class Engine:
                     raise error
                 made = len(choice.tokens)
                 while choice.wanted and len(choice.tokens) == made:
+                    self._follow_layout()
                     if not await self._step([[choice], *self._running[1:]]):
                         raise _KillsRanks()
             except Exception as own:

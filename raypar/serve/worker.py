@@ -20,6 +20,7 @@ class Turn(NamedTuple):
     """One dp replica's next step."""
 
     number: int  # The ranks begin anew at 0, and all requests must then join.
+    replicas: int  # The dp that it was made for.
     keys: list[int]  # Of all requests that are to go on.
     joining: dict[int, dict[str, Any]]  # The arguments for `Engine.add`.
     allowed: dict[int, bytes]  # A bit for each token that may come next.
@@ -73,7 +74,9 @@ class Worker:
         import numpy as np
         import torch
 
-        ((number, keys, joining, allowed),) = turns
+        if not turns or turns[0].replicas != current().layout.dp:  # The world has shrunk or grown.
+            return None
+        ((number, _, keys, joining, allowed),) = turns
         if number not in (0, self._next_turn):
             return None
         self._next_turn = number + 1

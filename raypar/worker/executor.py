@@ -46,7 +46,6 @@ from raypar.rank.repair import Repairs
 from raypar.rank.settling import settle_call
 from raypar.rank.steps import Steps
 from raypar.rank.torn import UpdateWatch
-from raypar.rank.updates import finish_updates, unfinished_updates
 from raypar.rows.batches import recut
 from raypar.rpc import codec
 from raypar.rpc.functions import FunctionLoader
@@ -139,7 +138,7 @@ class Executor:
     def position(self) -> Position:
         keys = self._objects.keys()
         links = frozenset(self.groups.links)
-        updates = self._watch.updates + unfinished_updates(self._process) if self._has_just_failed() else 0
+        updates = self._watch.updates if self._has_just_failed() else 0
         if (transactions := self._transactions) is None:
             return Position(None, keys, links, updates)
         changed_in = transactions.changed_in(self.last_failed)
@@ -197,12 +196,9 @@ class Executor:
             self._has_communicated |= bool(self._epoch and self._epoch.recorder.ended)
             self._epoch = epoch
             self._repairs.after_failure()
-        try:
-            finish_updates(self._process)
-        finally:
-            if has_failed:  # Ranks that have never communicated train models of their own, each at its own pace.
-                self._watch.after_failure(verdict.why if self._has_communicated else "", verdict.has_garbage)
-                self._watch.begin_call(is_transaction=True)
+        if has_failed:  # Ranks that have never communicated train models of their own, each at its own pace.
+            self._watch.after_failure(verdict.why if self._has_communicated else "", verdict.has_garbage)
+            self._watch.begin_call(is_transaction=True)
 
     def _has_just_failed(self) -> bool:
         return self._began is not None and self._began[0] == self.last_failed

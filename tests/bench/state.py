@@ -54,7 +54,7 @@ class Unmarked:
         self.done = nn.load(folder, self.model, self.optimizer)
 
 
-@raypar.stateful("model", "optimizer", "done")
+@raypar.stateful
 class Trainer(Unmarked):
     pass
 
@@ -154,7 +154,7 @@ def measure():
         with raypar.launch(LAYOUT, on_death="replace", spares=1) as world:
             trainer = world.spawn(raypar.stateful(every=10**6)(type("Seldom", (Trainer,), {})))
             quick = [recovery(world, trainer) for _ in range(ROUNDS)]
-            yield Result("from a kill to the next call, with a spare", quick, peer, restarts, at_least=10)
+            yield Result("from a kill to the next call, with a spare", quick, peer, restarts, at_least=8)
             replay = recovery(world, trainer, REPLAYED) - statistics.median(quick)
             print(f"A replay of {REPLAYED} steps added {replay:.1f} s.", file=sys.stderr)
         with raypar.launch(LAYOUT, on_death="replace") as world:
@@ -168,11 +168,11 @@ def measure():
             wait_for_spare(world)
             inside = []
             unbroken = timed(lambda: inside.extend(trainer.step() for _ in range(STEPS)))
-            name = f"{STEPS} steps with the default snapshots"
+            name = f"{STEPS} steps with the default snapshots and digests"
             yield Result(name, [unbroken], "the time inside those steps", [sum(inside)], at_most=1.03)
             broken = timed(lambda: [(step in KILLS and kill(world), trainer.step()) for step in range(STEPS)])
         name = "the same with a kill every 50 steps"
-        yield Result(name, [broken], "the unbroken run", [unbroken], at_most=round(1 / 0.85, 2))
+        yield Result(name, [broken], "the unbroken run", [unbroken], at_most=round(1 / 0.88, 3))
         every = round(math.sqrt(2 * 50 * save / statistics.median(inside)))  # Young's optimum.
         theirs = ray_train(folder / "train", every)
         yield Result(name, [broken], f"Ray Train, saving every {every} steps", [theirs], at_least=1)

@@ -282,41 +282,18 @@ class Failing:
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, dtype):
+def test_a_shared_optimizers_step_is_not_begun_without_a_replica_and_is_torn_if_cut_short(world, dtype):
     trainer = world.with_layout("dp=4").spawn(Failing, dtype)
-    for collective, after, takes_part, value in (
-        ("all_gather_into", 0, False, -2),
-        ("all_reduce", 0, False, -2),  # It never comes to the step, so none takes it.
-        ("all_reduce", 0, True, -3),  # The others begin the step without it.
-        ("all_reduce", 1, False, -4),
-    ):
-        with pytest.raises(raypar.RankError, match="injected"):
-            trainer.failing_step(collective, after, takes_part)
-        assert trainer.values() == [{value}] * 4
+    with pytest.raises(raypar.RankError, match="injected"):
+        trainer.failing_step("all_reduce", 0, takes_part=False)
     trainer.step()
-    assert trainer.values() == [{-5}] * 4
-
-
-def test_a_shared_optimizers_step_is_finished_even_if_the_first_try_at_that_fails(world):
-    def break_twice(trainer):
-        real = ops.all_gather_into
-
-        def failing(*args):
-            if failures.pop() == "last":
-                ops.all_gather_into = real
-            raise Injected("injected")
-
-        failures = ["last", "first"]
-        if dist.get_rank() == 3:
-            ops.all_gather_into = failing
-        trainer.step()
-
-    trainer = world.with_layout("dp=4").spawn(Failing, torch.float32)
-    with pytest.raises(raypar.RankError, match="injected"):
-        world.run(break_twice, trainer)
-    with pytest.raises(raypar.RankError, match="injected"):
-        trainer.values()
     assert trainer.values() == [{-2}] * 4
+    for collective, takes_part in (("all_gather_into", False), ("all_reduce", True)):
+        trainer = world.with_layout("dp=4").spawn(Failing, dtype)
+        with pytest.raises(raypar.RankError, match="injected"):
+            trainer.failing_step(collective, 0, takes_part)
+        with pytest.raises(raypar.RankError, match="These weights are torn"):
+            trainer.step()
 
 
 def test_a_shared_optimizer_refuses_gradients_that_are_not_reduced(world):

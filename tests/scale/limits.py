@@ -13,7 +13,7 @@ from raypar.wording import amount_of_bytes
 from tests import standin
 from tests.helpers import ROOT
 
-ALL = "loading", "step", "optimizing", "snapshot", "save", "resume", "export", "reshard"
+ALL = "loading", "step", "optimizing", "digests", "snapshot", "save", "resume", "export", "reshard"
 COUNTS = "operations", "collectives", "rounds", "waits"
 SIZES = "host", "pinned", "device"
 GROWTH = 1.2  # Ten times the ranks or the parameters may cost twelve times as much.
@@ -63,6 +63,8 @@ def excesses(case, costs):
         limits["host"] = 4 * CHUNK_BYTES + case.ranks * LISTED_BYTES
     if phase in ("export", "reshard"):
         limits["rounds"] = 2 * -(-costs["busiest"] // ROUND_BYTES)
+    if phase == "snapshot":
+        limits["kept"] = costs["room"]
     for name, limit in limits.items():
         if costs[name] > limit:
             yield f"{case}, {phase}: {name} is {costs[name]:,}, and may be {limit:,}."
@@ -88,6 +90,8 @@ def main():
             cells = [f"{costs['seconds']:.3f} s", *(f"{costs[name]:,}" for name in COUNTS)]
             cells += [amount_of_bytes(costs[name]) for name in SIZES]
             print(f"| {case} | {costs['phase']} | {' | '.join(cells)} |", flush=True)
+    for case, costs in ((case, each["snapshot"]) for case, each in found.items() if "snapshot" in each):
+        print(f"{case}: a rank's snapshots take {amount_of_bytes(costs['kept'])} of {amount_of_bytes(costs['room'])}.")
     if (seconds := found[WIDE]["optimizing"]["seconds"]) > OPTIMIZER_SECONDS:
         faults.append(f"{WIDE}: the optimizer's Python takes {seconds * 1e3:.0f} ms.")
     for smaller, larger in ((SPREAD, LARGE), (LARGE, LARGEST)):

@@ -1,5 +1,7 @@
 """`python -m tests.scale.rank MODEL LAYOUT OTHER_LAYOUT PHASE...`: be rank 0, and print each phase's costs as JSON."""
 
+import asyncio
+import contextlib
 import functools
 import io
 import json
@@ -12,12 +14,13 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import transformers
-from raypar.worker.state.attributes import Attributes
 
 import raypar
 from raypar import nn
+from raypar.cluster.planning import Node
+from raypar.coordinator.keepers import Keepers
 from raypar.nn.core import ops, plain
-from raypar.nn.core.inventory import Block
+from raypar.nn.core.inventory import Block, inventory
 from raypar.nn.core.replicas import Fingerprints
 from raypar.nn.weights import catalog, manifest, saving, storage, transfer
 from raypar.protocol.state import SnapshotPlan
@@ -25,12 +28,16 @@ from raypar.rank import state
 from raypar.rank.context import Rank
 from raypar.rank.marks import Stateful
 from raypar.rpc import actors
-from raypar.worker.state import snapshots
-from raypar.worker.state.chunks import Chunks
+from raypar.worker.contexts import Contexts
+from raypar.worker.state import chunks, shards, snapshots
+from raypar.worker.state.objects import StatefulObject, Surroundings
+from raypar.worker.state.remapping import Baseline
 from tests.scale import meter, models, peers
 
 TOKENS = 4096
 REPEATS = {"optimizing": 7}  # The median counts.
+NODE_RANKS = 8
+NODE_MEMORY, HEAD_MEMORY = 800 * 10**9, 11 * 10**9  # What Ray counts of 1 TB and of 16 GB, beside its object store.
 SAMPLED_RANKS = 64  # In a larger world, only so many ranks' traffic is worked out to find the busiest.
 
 
@@ -68,14 +75,33 @@ class Program:
     def optimizing(self):
         return self.optimizer.step
 
-    def snapshot(self):
+    def digests(self):
+        """What follows each call on a stateful object."""
         self.optimizer.zero_grad()
-        actors.put = lambda chunk: None  # Ray's copy into its store, which takes no Python.
-        trainer = types.SimpleNamespace(model=self.model, optimizer=self.optimizer)
-        objects = {"trainer": Attributes(trainer, Stateful(("model", "optimizer"), None), {})}
-        return lambda: snapshots.take(
-            objects, b"", SnapshotPlan(["trainer"], {}, 1 << 60, True, None), Chunks(), self._me
-        )
+        trainer = types.SimpleNamespace(model=self.model, pipeline=self.pipeline, optimizer=self.optimizer)
+        self._stateful = StatefulObject("trainer", trainer, Stateful(None, None), Surroundings(Contexts(self._me)))
+        return self._stateful.after_write
+
+    def snapshot(self):
+        """It raises if it cannot fit. The keeper's memory is left out, since writing to that takes no Python."""
+        actors.call = lambda keeper, method, names: dict.fromkeys(names)
+        actors.get = lambda answer: answer
+        chunks._opened = lambda *args: contextlib.nullcontext()
+        chunks._put = lambda *args: None
+        # A peer's tensors would all look like this rank's, but only its dense weights are.
+        dense = {each.tensor.untyped_storage() for each in inventory(self.model).values() if not each.is_expert}
+        owners = snapshots._owners
+        snapshots._owners = lambda storages, *rest: owners([each for each in storages if each in dense], *rest)
+        survey = self._stateful.survey()
+        scope = self._stateful.scope(survey, shards.covered_by(shards.states_in(survey)))
+        kept = snapshots.Kept(self._stateful, snapshots.Birth(b"", None), Baseline(self._stateful, scope, False))
+        plan = SnapshotPlan(["trainer"], "node 0", None, _room(self._me.world_size), False, None)
+
+        def run():
+            part = snapshots.take({"trainer": kept}, b"", plan, self._me)
+            self.notes |= {"kept": 2 * sum(part.chunks.values()), "room": plan.room}
+
+        return run
 
     def save(self):
         listing = functools.partial(self._holdings.listing, with_optimizer=True)
@@ -187,6 +213,19 @@ class Program:
 
     def _note_busiest(self, size):
         self.notes["busiest"] = size
+
+
+def _room(ranks):
+    """A rank's, on nodes of 8 GPUs and 1 TB beside a small head."""
+
+    async def no_keeper(node):
+        pass
+
+    of_ranks = [f"node {rank // NODE_RANKS}" for rank in range(ranks)]
+    sizes = {"head": HEAD_MEMORY, **dict.fromkeys(of_ranks, NODE_MEMORY)}
+    nodes = {name: Node(name, name, {"memory": size}, {}, False) for name, size in sizes.items()}
+    keepers = types.SimpleNamespace(_here="head", on=no_keeper)
+    return asyncio.run(Keepers.homes(keepers, of_ranks, nodes))[of_ranks[0]].room
 
 
 def _traffic(rank, offered, wanted):

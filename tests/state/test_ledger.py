@@ -22,7 +22,7 @@ LAYOUT = raypar.Layout(dp=2)._plain()
 
 
 def snapshot(every=None, seconds=1.0):
-    part = Part("", frozenset(), (), frozenset("a"), 0, seconds - ledger.LEAST_SNAPSHOT_SECONDS, None)
+    part = Part("", {}, (), frozenset("a"), seconds - ledger.LEAST_SNAPSHOT_SECONDS, 0.0, None)
     return ledger.Snapshot(
         LAYOUT, [part] * 2, {"a": Recipe("A", (), frozenset(), LAYOUT, stateful=Stateful(("x",), every))}
     )
@@ -55,7 +55,7 @@ def test_a_replay_has_every_write_and_open_stream_and_each_starts_from_its_own_g
             del streams[key]
             needed = {each: stream for each, stream in needed.items() if stream != key}
         replayed, now = [], b""
-        for task, left in book.steps(1, LAYOUT):
+        for task, _, _, left, _ in book.steps(1, LAYOUT):
             if task:
                 assert now == began_with[int(task.name)]
                 replayed.append(int(task.name))
@@ -74,7 +74,7 @@ def calls_until_due(book, seconds=1.0, size=0):
 
 def test_when_a_snapshot_is_due():
     assert calls_until_due(ledger.Ledger(snapshot(every=70))) == 70
-    assert calls_until_due(ledger.Ledger(snapshot(seconds=0.499))) == 25  # It then takes 2% of the time.
+    assert calls_until_due(ledger.Ledger(snapshot(seconds=0.499))) == 34  # It then takes 1.5% of the time.
     assert (
         calls_until_due(ledger.Ledger(snapshot(), total_seconds=5000, restores=100)) == 11
     )  # Young's interval is 10 s.
@@ -109,6 +109,6 @@ def test_a_call_of_an_earlier_group_is_refused_even_if_that_groups_id_is_higher(
     async def verdicts():
         record = WorldRecord(LAYOUT, LAYOUT, Registry())
         commits = Commits(record, None, asyncio.Lock(), 5, [], elastic=False)
-        return [(await commits.commit_restore(CallId(group << 32, 1))).verdict for group in (4, 2**30 - 1, 5)]
+        return [(await commits.commit_restore(CallId(group << 32, 1), True)).verdict for group in (4, 2**30 - 1, 5)]
 
     assert asyncio.run(verdicts()) == [Verdict.REFUSED, Verdict.REFUSED, Verdict.ACCEPTED]

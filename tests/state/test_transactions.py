@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tempfile
 import threading
 import time
 import weakref
@@ -20,7 +21,7 @@ from tests.state import chaos
 from tests.state.training import Trainer, assert_same_bits, batch_of, losses, unbroken
 
 
-@raypar.stateful("count", every=1000)
+@raypar.stateful(every=1000, rebuilt=["runs"])
 class Counter:
     def __init__(self):
         self.count = 0
@@ -67,10 +68,7 @@ def test_training_goes_on_bit_for_bit_after_an_error_at_any_point(world, faults,
             with pytest.raises(raypar.RankError, match="Injected"):
                 trainer.step(batch_of(step))
         if step == 4:
-            faults.arm("replay", 1, "raise")
-            with pytest.raises(raypar.RankError, match="Injected") as caught:
-                trainer.step(batch_of(step))
-            assert "as the stateful objects were restored" in caught.value.__notes__[0]
+            faults.arm("replay", 1, "raise")  # A restore that fails once is tried again.
         found += losses(trainer, [step])
     assert_same_bits((found, trainer.weights()), (expected, weights))
 
@@ -228,20 +226,19 @@ def test_a_readonly_call_that_changes_state_is_refused_and_undone(world, faults,
 
 
 def test_state_that_cannot_be_kept_is_refused(world, faults):
-    def marked(*names):
-        return raypar.stateful(*names)(
-            type("Marked", (), {"__init__": lambda self: vars(self).update(lock=threading.Lock())})
-        )
+    class Logged:
+        def __init__(self):
+            self.file = tempfile.TemporaryFile()  # noqa: SIM115
 
-    with pytest.raises(raypar.RankError, match=r"sets no such attribute\. Did you mean 'lock'"):
-        world.spawn(marked("lokc"))
-    with pytest.raises(raypar.UsageError, match=r"Marked\.lock is marked as state, but cannot be pickled"):
-        world.spawn(marked("lock"))
-    trainer = world.spawn(Trainer, faults)
+    with pytest.raises(raypar.RankError, match=r"sets no such attribute\. Did you mean 'file'"):
+        world.spawn(raypar.stateful("fiel")(type("Marked", (Logged,), {})))
+    with pytest.raises(raypar.RankError, match=r"Marked\.file could not come back.*rebuilt=\['file'\]"):
+        world.spawn(raypar.stateful(type("Marked", (Logged,), {})))
+    world.spawn(raypar.stateful(rebuilt=["file"])(type("Marked", (Logged,), {})))
     expected = unbroken(world, faults, 2)[0]
     trainer = world.spawn(Trainer, faults)
-    with pytest.raises(raypar.RankError, match=r"changed which parameters Trainer\.model has"):
-        world.run(lambda it: it.model.append(torch.nn.Linear(1, 1)), trainer)
+    with pytest.raises(raypar.RankError, match=r"Trainer\.steps could not come back.* generator"):
+        world.run(lambda it: setattr(it, "steps", (each for each in range(9))), trainer)
     assert losses(trainer, range(2)) == expected
 
 
@@ -251,7 +248,7 @@ def test_spawn_says_so_if_snapshots_cannot_fit(world):
         def __init__(self):
             self.large = torch.empty(1 << 32, dtype=torch.uint8)  # It is never touched, and so takes no memory.
 
-    with pytest.raises(raypar.UsageError, match=r"cannot fit in memory. This rank needs 8.0 GiB.* object store is \d"):
+    with pytest.raises(raypar.UsageError, match=r"cannot fit in memory. This rank needs 8.0 GiB.* node's memory is \d"):
         world.spawn(Large)
 
 
@@ -273,7 +270,7 @@ def test_frozen_weights_are_stored_once_and_a_dropped_object_is_freed(world):
     adapted = world.spawn(Adapted)
     first = chunks()
     adapted.step()
-    assert (len(first), len(first & chunks())) == (3, 1)  # The frozen layer, the other, and the index.
+    assert (len(first), len(first.keys() & chunks())) == (3, 1)  # The frozen layer, the other, and the index.
     del adapted
     assert world.run(lambda: vars(raypar.current()).pop("watched")()) == [None] * 4 and not chunks()
 
@@ -285,7 +282,7 @@ def ask(world, question):
 
 
 @pytest.mark.parametrize(
-    "bad", [lambda: raypar.stateful(Counter), lambda: raypar.stateful(every=0), lambda: raypar.stateful("a")(len)]
+    "bad", [lambda: raypar.stateful(len), lambda: raypar.stateful(every=0), lambda: raypar.stateful("a")(len)]
 )
 def test_a_wrong_mark_is_refused(bad):
     with pytest.raises(raypar.UsageError):

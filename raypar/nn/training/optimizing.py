@@ -22,7 +22,7 @@ from raypar.nn.training.buckets import all_gather_slices
 from raypar.nn.training.masters import MasterWeights
 from raypar.rank import torn
 from raypar.rank.part import without_parts
-from raypar.rank.updates import update_together
+from raypar.rank.settling import settle
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
 _STEP = "a step of nn.optimizer"
@@ -87,7 +87,6 @@ class SharedOptimizer(torch.optim.Optimizer):
         self._master_weights = MasterWeights()
         self._masters: dict[Tensor, Tensor] = {}  # By parameter.
         self._has_seen_reduced_gradients = False
-        self._is_torn = False
         trained = [each for each in model.parameters() if each.requires_grad]
         # A stage may have nothing to train.
         super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
@@ -117,16 +116,14 @@ class SharedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        # A step that is cut short is finished later, when the program may have cleared the gradients.
-        update = partial(self._update_slices, [each.grad for each in self._masters])
         if groups := self._groups():
             if not self._has_seen_reduced_gradients:
                 self._require_reduced_gradients()
             # Experts' replicas may differ in tp too, so only the whole stage takes in both kinds of group.
-            sharers = groups[0] if len(groups) == 1 else device_group(self._me, "tp", "dp", "cp")
-            update_together(self._me._process, sharers, update, self._send_slices)
-        else:
-            update()
+            self._meet(groups[0] if len(groups) == 1 else device_group(self._me, "tp", "dp", "cp"))
+        with torn.updating(self._masters, _STEP):
+            self._update_slices()
+            self._send_slices()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -202,32 +199,31 @@ class SharedOptimizer(torch.optim.Optimizer):
                     )
         self._has_seen_reduced_gradients = True
 
+    def _meet(self, group: ProcessGroup) -> None:
+        """So that a rank which fails before the step tears nothing. Unlike a barrier, a CUDA graph may hold this."""
+        dist.all_reduce(torch.zeros(1, device=self._me.device), group=group)
+        settle(self._me._process)
+
     @torch.no_grad()
-    def _update_slices(self, grads: Sequence[Tensor | None]) -> None:
+    def _update_slices(self) -> None:
         for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
             inner.update(_options(outer))
-        slicings = self._slicings.values()
         weights = self._own_weights()
-        grads = [None if grad is None else slicing.of(grad) for grad, slicing in zip(grads, slicings, strict=True)]
-        self._is_torn = True  # Until this rank's slices have had the whole step.
-        with torn.updating(self._masters, _STEP):
-            try:
-                self._master_weights.prepare(weights, grads)
-                self.inner.step()
-            finally:
-                self._master_weights.clear_gradients()
-            self._publish()
-            self._master_weights.copy_into(weights, grads)
-        self._is_torn = False
+        grads = [None if each.grad is None else slicing.of(each.grad) for each, slicing in self._slicings.items()]
+        try:
+            self._master_weights.prepare(weights, grads)
+            self.inner.step()
+        finally:
+            self._master_weights.clear_gradients()
+        self._publish()
+        self._master_weights.copy_into(weights, grads)
 
     @torch.no_grad()
     def _send_slices(self) -> None:
         for group in self._groups():
             shared = {parameter: each.dim for parameter, each in self._slicings.items() if each.group is group}
             all_gather_slices(shared, group)
-        if self._is_torn:  # The others' slices have just been written, which would count as a repair.
-            torn.mark(self._masters, f"{_STEP} was cut short")
-            self._is_torn = False
+            settle(self._me._process)  # An abort after this step has ended must find no garbage in the weights.
 
     def _publish(self) -> None:
         """Show the inner optimizer's settings and state as this one's."""

@@ -53,6 +53,7 @@ HOOK_TABLES = tuple(name for name, value in vars(nn.Module()).items() if "hook" 
 _MODULES_OWN = frozenset((*TABLES, *HOOK_TABLES, "training", "_non_persistent_buffers_set", "_is_full_backward_hook"))
 # What libraries note on a module for this process alone.
 _NOTES = "__composable", "_dynamo", "_raypar_compared", "_raypar_is_usual_balance"
+_LOCAL_HOOKS = "raypar.rank.repair", "torch.distributed."
 # Objects of these packages are made once, and calls do not change them.
 _CONSTANT = (
     *("datasets.", "logging.", "pyarrow.", "ray.", "raypar.", "re.", "sentencepiece.", "tiktoken.", "tokenizers."),
@@ -219,9 +220,8 @@ def _read_module(module: nn.Module) -> Contents:
     if module._non_persistent_buffers_set:
         contents["<not persistent>"] = tuple(sorted(module._non_persistent_buffers_set))
     if any(map(own.get, HOOK_TABLES)):
-        hooks = {
-            (table, key): hook for table in HOOK_TABLES for key, hook in own[table].items() if not _is_local(hook)
-        }
+        local = _local_hooks(module)
+        hooks = {(table, key): hook for table in HOOK_TABLES for key, hook in own[table].items() if key not in local}
         if hooks:
             contents |= {HOOK_IDS: (*hooks, module._is_full_backward_hook), HOOKS: tuple(hooks.values())}
     return contents
@@ -236,9 +236,10 @@ def _write_module(module: nn.Module, contents: Contents) -> None:
     for key, value in (contents | dict(zip(ids, contents.get(HOOKS, ()), strict=True))).items():
         if isinstance(key, tuple):
             tables[key[0]].append((key[1], value))
+    local = _local_hooks(module)
     for table, items in tables.items():
         for at, item in enumerate(own[table].items() if table in HOOK_TABLES else ()):
-            if _is_local(item[1]):
+            if item[0] in local:
                 items.insert(at, item)
         _refill(own[table], dict(items))
     RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for _, key in ids)])
@@ -248,9 +249,14 @@ def _write_module(module: nn.Module, contents: Contents) -> None:
         _refill(own, kept | {key: value for key, value in contents.items() if isinstance(key, str) and key[0] != "<"})
 
 
-def _is_local(hook: Any) -> bool:
-    """Whether a hook belongs to this process. FSDP adds some at its first pass, and raypar one after a failure."""
-    return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(("raypar.rank.repair", "torch.distributed."))
+def _local_hooks(module: nn.Module) -> set[int]:
+    """The ids of those that belong to this process. FSDP adds some at its first pass, and raypar one after a failure."""
+    return {
+        key
+        for table in HOOK_TABLES
+        for key, hook in vars(module)[table].items()
+        if str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_LOCAL_HOOKS)
+    }
 
 
 def _is_raypars(hook: Any) -> bool:

@@ -263,12 +263,15 @@ class StatefulObject:
     def forget_all_but(self, reached: set[int]) -> None:
         """What the object has let go must not be kept alive by its name."""
         paths = {self.names[identity][1] for identity in self.names.keys() & reached}
+        count = len(self.names)
         for identity in self.names.keys() - reached:
             _, path, title = self.names[identity]
             if path not in self.mark.rebuilt and not (title == "hooks" and path.rpartition(".")[0] in paths):
                 del self.named[self.names.pop(identity)]
                 self._kinds.pop(identity, None)
                 self._hidden.pop(identity, None)
+        if len(self.names) != count:  # A reading has the identities of all that has a name.
+            self.reading = self.read(self.survey())
 
     def rebuilds_a_model(self) -> bool:
         """Whether it has one that no snapshot holds."""
@@ -388,8 +391,10 @@ def stored_contents(value: Any, kind: Kind, scope: Scope) -> Contents:
 
 def _is_needed(culprit: Node, survey: Survey) -> bool:
     """Whether leaving its attribute out would lose weights, or a position in the data."""
-    roles = (role for key, each in survey.sections.items() if key[0] == culprit.section.attribute for role, _ in each.tensors)
-    return isinstance(culprit.value, Iterator) and not isinstance(culprit.value, io.IOBase) or "weights" in roles
+    roles = (
+        role for key, each in survey.sections.items() if key[0] == culprit.section.attribute for role, _ in each.tensors
+    )
+    return (isinstance(culprit.value, Iterator) and not isinstance(culprit.value, io.IOBase)) or "weights" in roles
 
 
 def _why_hidden(value: Any) -> str:
