@@ -41,8 +41,9 @@ class Row:
     """One layout in a `Plan`, by its fullest `rank`. Sizes are in bytes.
 
     `total` is `weights`, `gradients`, `optimizer`, `activations` and `cache` together, and it `fits` in 90% of the memory.
-    `snapshots` lie in the host's memory, and `snapshots_fit` if all of a node's do. `sent` is the most that any rank sends in a step, which in generation makes one
-    token for each sequence. Once it is measured, it has `seconds` for a step, or a `problem`.
+    `snapshots` lie in the host's memory, and `snapshots_fit` if all of a node's do. `sent` is the most that any rank sends
+    in a step, which in generation makes one token for each sequence. Once it is measured, it has `seconds` for a step, or a
+    `problem`.
     """
 
     layout: Layout

@@ -132,6 +132,12 @@ def mark(parameters: Iterable[Tensor], why: str) -> None:
     _refuse()
 
 
+def unmark(tensors: Iterable[Tensor]) -> None:
+    """They have been written whole, perhaps in a way that their versions do not show."""
+    for tensor in tensors:
+        _torn.pop(tensor, None)
+
+
 def _refuse() -> None:
     if not _refusals:
         _refusals.append(nn.modules.module.register_module_forward_pre_hook(torch._disable_dynamo(_refuse_forward)))

@@ -7,7 +7,7 @@ from ray.cluster_utils import Cluster
 from ray.core.generated import autoscaler_pb2
 
 import raypar
-from tests.helpers import eventually, is_running
+from tests.helpers import beyond_the_sample, eventually, is_running
 from tests.state.test_transactions import Counter
 from tests.state.training import (
     Trainer,
@@ -36,8 +36,8 @@ def cluster(shared):
         cluster.shutdown()
 
 
-def grow(cluster):
-    cluster.add_node(num_cpus=2, object_store_memory=200 << 20)
+def grow(cluster, cpus=2):
+    cluster.add_node(num_cpus=cpus, object_store_memory=200 << 20)
 
 
 def kill_node_of(cluster, rank):
@@ -76,18 +76,23 @@ def test_two_nodes_die_one_after_the_other_and_a_third_is_drained(cluster, fault
         assert_same_bits((found, trainer.weights()), (expected, weights))
 
 
-def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults):
+@pytest.mark.parametrize(
+    ("whole", "left"), [("tp=2,dp=2", "tp=2"), ("tp=4", "tp=3"), beyond_the_sample("pp=3", "pp=2")]
+)
+def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults, whole, left):
     class Seldom(Trainer):
         pass
 
-    with raypar.launch("tp=2,dp=2", on_death="shrink") as world:
+    with raypar.launch(whole, on_death="shrink") as world:
         trainer = world.spawn(raypar.stateful(every=100)(Seldom), faults, dropout=0.0)
         found = [trainer.step(batch_of(step))[0] for step in range(3)]
+        if left == "tp=3":
+            grow(cluster, 1)
         kill_node_of(cluster, world.ranks[0])
         found += [trainer.step(batch_of(step))[0] for step in range(3, 6)]
-        assert world.layout == raypar.Layout(tp=2)
+        assert world.layout == raypar.Layout.parse(left)
         grow(cluster)
-        eventually(lambda: world.run(int) and world.layout.dp == 2, 120)
+        eventually(lambda: world.run(int) and world.layout == raypar.Layout.parse(whole), 120)
         found += [trainer.step(batch_of(step))[0] for step in range(6, 9)]
         expected, weights = in_one_process(9)
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)

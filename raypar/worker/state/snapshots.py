@@ -19,6 +19,7 @@ from raypar.nn.core import host, ops
 from raypar.nn.core.fingerprints import strong_checksums
 from raypar.nn.weights.state import State
 from raypar.protocol.state import Part, RestorePlan, SnapshotPlan
+from raypar.rank import torn
 from raypar.rank.context import Rank
 from raypar.rank.state import acting_as
 from raypar.wording import amount_of_bytes
@@ -138,6 +139,7 @@ class Restoring:
             stateful.write(entries)
             for path, state in shards.states_in(stateful.survey(checked=False)).items():
                 blocks.fill(path, state, readers, self._me)
+                torn.unmark(state.module.parameters())
             stateful.finish(entries)
             for start in unpickler.starts:
                 start()
