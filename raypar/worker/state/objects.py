@@ -399,7 +399,7 @@ def _is_needed(culprit: Node, survey: Survey) -> bool:
 
 def _why_hidden(value: Any) -> str:
     if isinstance(value, GeneratorType):
-        return "it is a generator, whose position cannot be stored. An iterator of a DataLoader's or of a list's can"
+        return pickling.WHY_NO_GENERATOR
     if isinstance(value, Tensor):
         return "a call has changed its hooks. Register them in the constructor"
     return f"a call has changed this {type(value).__name__} in a way that cannot be stored. Do that in the constructor"

@@ -10,7 +10,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Container, Hashable, Mapping
-from types import CellType, FunctionType
+from types import CellType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,10 @@ from raypar.rank.state import current
 from raypar.rows.columns import is_a
 from raypar.rpc.functions import ATOMS
 from raypar.worker.state import kinds
+
+WHY_NO_GENERATOR = (
+    "it is a generator, whose position cannot be stored. An iterator of a DataLoader's or of a list's can"
+)
 
 
 class Stored(NamedTuple):
@@ -163,6 +167,8 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 return object.__new__, (type(obj),), attributes, None, None, kinds.OBJECT.write
             case FunctionType() if obj.__closure__ and obj not in self._templates and not is_importable(obj):
                 return self._closure(obj)
+            case GeneratorType():
+                raise UsageError(WHY_NO_GENERATOR)
             case CellType():
                 return _cell, (), kinds.CELL.read(obj), None, None, kinds.CELL.write
             case weakref.ref():
