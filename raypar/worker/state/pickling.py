@@ -164,7 +164,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 attributes = vars(obj) | (
                     {"state": _without_items(obj.state)} if id(obj) in self._scope.cut_anew else {}
                 )
-                return object.__new__, (type(obj),), attributes, None, None, kinds.OBJECT.write
+                return _empty_optimizer, (type(obj),), attributes, None, None, kinds.OBJECT.write
             case FunctionType() if obj.__closure__ and obj not in self._templates and not is_importable(obj):
                 return self._closure(obj)
             case GeneratorType():
@@ -279,6 +279,13 @@ def _start_engine(engine: Engine, contents: kinds.Contents) -> None:
 def _start_sampler(sampler: Any, state: Any) -> None:
     vars(sampler).update(state[0], num_replicas=current()._geometry.dp, rank=current().coords.dp)
     sampler._set_place(state[1])
+
+
+def _empty_optimizer(cls: type[Optimizer]) -> Optimizer:
+    """A class's `step` runs no hooks until this process has made one of its objects."""
+    optimizer = object.__new__(cls)
+    optimizer._patch_step_function()
+    return optimizer
 
 
 def _without_items(table: Any) -> Any:
