@@ -128,7 +128,8 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         super().__init__(self._file, 5)
         self.reached: dict[int, Any] = {}  # The objects that it has referred to by name.
-        self.depends_on: set[str] = set()  # "groups" if it holds one, and "shards" if anything else of `raypar.nn`'s.
+        # It has "groups" or "optimizer" if the pickle holds one, and "shards" if anything else of `raypar.nn`'s.
+        self.depends_on: set[str] = set()
         self._writer = writer
         self._scope = scope
         self._templates: set[FunctionType] = set()
@@ -160,6 +161,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             case Tensor():
                 return self._tensor(obj, "copy")
             case Optimizer() if kinds.kind_of(obj) is kinds.OPTIMIZER:
+                self.depends_on.add("optimizer")
                 # Its own pickle leaves out its hooks, and what a scheduler has added.
                 attributes = vars(obj) | (
                     {"state": _without_items(obj.state)} if id(obj) in self._scope.cut_anew else {}

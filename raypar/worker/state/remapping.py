@@ -129,7 +129,7 @@ class Remapping:
                 self._compare(first, rank)
         for each in descriptions:
             for attribute, needs in each.depends_on.items():
-                if "groups" in needs or (needs and not self._only_dp):
+                if "groups" in needs or ("shards" in needs and not self._only_dp):
                     self._refuse(
                         attribute, f"a call has made a part of {attribute} for this layout. Do that in the constructor."
                     )
@@ -144,9 +144,15 @@ class Remapping:
             if each.plain and each.attribute not in self._dropped
         }
         attribute = ""
-        unpickler = Unpickler(
-            source.values, reader, lambda *it: None if attribute in self._dropped else stateful.find(*it)
-        )
+
+        def resolve(name: Any, cls: type | None) -> Any:
+            """A dropped attribute is read only to get past it, and must not touch a tensor that has another size now."""
+            if attribute not in self._dropped:
+                return stateful.find(name, cls)
+            found = stateful.named.get(name)
+            return Tensor() if found is None or isinstance(found, Tensor) else found
+
+        unpickler = Unpickler(source.values, reader, resolve)
         for attribute in source.depends_on:
             starts, own = len(unpickler.starts), unpickler.load()
             if attribute in self._dropped:
@@ -201,15 +207,16 @@ class Remapping:
             path = key if slot[0] is None else slot[0][1] if key.startswith("<") else f"{slot[0][1]}.{key}"
             self._refuse(
                 each.attribute,
-                f"{path} differs between ranks {first} and {second}. Keep it equal on all ranks, or make it a parameter "
-                "or buffer of a module that raypar.nn has sharded, or name it in stateful(rebuilt=[...]).",
+                f"{path} differs between ranks {first} and {second}. Keep it equal on all ranks, or name it in "
+                "stateful(rebuilt=[...]). Shards are cut anew only in modules and optimizers that the constructor has made.",
             )
 
     def _is_strict(self, attribute: str) -> bool:
         return (strict := self._descriptions[0].strict) is None or attribute in strict
 
     def _refuse(self, attribute: str, why: str) -> None:
-        if self._is_strict(attribute):
+        is_trained = any("optimizer" in each.depends_on.get(attribute, ()) for each in self._descriptions)
+        if self._is_strict(attribute) or is_trained:
             raise UsageError(why)
         self._dropped.add(attribute)
 
