@@ -17,7 +17,7 @@ from raypar.rank.part import Part
 from raypar.worker.state.survey import Survey
 
 WHOLE_BYTES = 64 << 20  # A model's tensors are read whole up to this size in all, and so are the others.
-WINDOW = 4096  # Otherwise so many elements of each are.
+WINDOW = 1024  # Otherwise so many elements of each are.
 MOST_NODES = 16
 SLACK = 10  # A replayed step that rounds differently may be off by so many times `fingerprints.ROUNDING`.
 
@@ -158,5 +158,7 @@ def _awaits_backward(tensor: Tensor) -> bool:
 
 
 def _window(tensor: Tensor) -> Tensor:
-    flat = (tensor if tensor.is_contiguous() or tensor.ndim == 1 else tensor[len(tensor) // 2]).reshape(-1)
+    if tensor.is_contiguous():
+        return tensor.as_strided((WINDOW,), (1,), tensor.storage_offset() + (tensor.numel() - WINDOW) // 2)
+    flat = (tensor if tensor.ndim == 1 else tensor[len(tensor) // 2]).reshape(-1)
     return flat[max(0, len(flat) - WINDOW) // 2 :][:WINDOW]

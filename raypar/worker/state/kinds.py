@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -214,16 +215,14 @@ def _read_module(module: nn.Module) -> Contents:
         for name, value in own[table].items():
             contents[table, name] = value
     if not isinstance(module, DistributedDataParallel):
-        for name, value in own.items():
-            if name not in _MODULES_OWN and not name.startswith(_NOTES):
-                contents[name] = value
+        contents |= {
+            name: each for name, each in own.items() if name not in _MODULES_OWN and not name.startswith(_NOTES)
+        }
     if module._non_persistent_buffers_set:
         contents["<not persistent>"] = tuple(sorted(module._non_persistent_buffers_set))
-    if any(map(own.get, HOOK_TABLES)):
-        local = _local_hooks(module)
-        hooks = {(table, key): hook for table in HOOK_TABLES for key, hook in own[table].items() if key not in local}
-        if hooks:
-            contents |= {HOOK_IDS: (*hooks, module._is_full_backward_hook), HOOKS: tuple(hooks.values())}
+    used = filter(own.get, HOOK_TABLES)
+    if hooks := {(table, key): hook for table in used for key, hook in own[table].items() if not _is_local(hook)}:
+        contents |= {HOOK_IDS: (*hooks, module._is_full_backward_hook), HOOKS: tuple(hooks.values())}
     return contents
 
 
@@ -236,10 +235,9 @@ def _write_module(module: nn.Module, contents: Contents) -> None:
     for key, value in (contents | dict(zip(ids, contents.get(HOOKS, ()), strict=True))).items():
         if isinstance(key, tuple):
             tables[key[0]].append((key[1], value))
-    local = _local_hooks(module)
     for table, items in tables.items():
         for at, item in enumerate(own[table].items() if table in HOOK_TABLES else ()):
-            if item[0] in local:
+            if _is_local(item[1]):
                 items.insert(at, item)
         _refill(own[table], dict(items))
     RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for _, key in ids)])
@@ -249,14 +247,9 @@ def _write_module(module: nn.Module, contents: Contents) -> None:
         _refill(own, kept | {key: value for key, value in contents.items() if isinstance(key, str) and key[0] != "<"})
 
 
-def _local_hooks(module: nn.Module) -> set[int]:
-    """The ids of those that belong to this process. FSDP adds some at its first pass, and raypar one after a failure."""
-    return {
-        key
-        for table in HOOK_TABLES
-        for key, hook in vars(module)[table].items()
-        if str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_LOCAL_HOOKS)
-    }
+def _is_local(hook: Any) -> bool:
+    """Whether it belongs to this process. FSDP adds some at its first pass, and raypar one after a failure."""
+    return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_LOCAL_HOOKS)
 
 
 def _is_raypars(hook: Any) -> bool:
@@ -426,6 +419,7 @@ FUNCTION = Kind("FUNCTION", _read_function)
 METHOD = Kind("METHOD", lambda it: {"__self__": it.__self__, "__func__": it.__func__}, has_identity=False)
 PARTIAL = Kind("PARTIAL", _read_partial, _write_partial)
 CELL = Kind("CELL", _read_cell, _write_cell)
+WRAPPED_HOOK = Kind("WRAPPED_HOOK", lambda it: {"hook": it.hook}, has_identity=False)
 HANDLE = Kind("HANDLE", lambda it: {NUMBER: it.id}, lambda it, contents: setattr(it, "id", contents[NUMBER]))
 PIPELINE = Kind("PIPELINE", lambda it: {"model": it.model, "_loss": it._loss})
 ENGINE = Kind("ENGINE", _read_engine, _write_engine, is_inner=True)
@@ -449,6 +443,7 @@ _BY_BASE: tuple[tuple[Any, Kind], ...] = (
     (MethodType, METHOD),
     (functools.partial, PARTIAL),
     (CellType, CELL),
+    (_WrappedHook, WRAPPED_HOOK),
     (RemovableHandle, HANDLE),
     (Pipeline, PIPELINE),
     (Engine, ENGINE),

@@ -10,7 +10,6 @@ from __future__ import annotations
 import inspect
 import io
 import pickle
-import sys
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import GeneratorType
@@ -77,7 +76,7 @@ class Surroundings:
 
 class StatefulObject:
     def __init__(self, key: str, instance: Any, mark: Stateful, surroundings: Surroundings) -> None:
-        """`instance` has just been built."""
+        """`instance` has just been built. Call `reread` next."""
         self.key, self.instance, self.mark = key, instance, mark
         self.title = type(instance).__name__
         self.me = current()
@@ -90,10 +89,12 @@ class StatefulObject:
         self._surroundings = surroundings
         self.root_kind = kinds.MODULE if isinstance(instance, nn.Module) else kinds.OBJECT
         self._kinds: dict[int, Kind] = {}  # Where the class does not tell.
+        self._with_fsdp: list[Any] = []
         self._hidden: dict[int, object] = {}
         self._tried: set[int] = set()
         self._scribbled: set[Key] = set()  # By readonly calls, since the last snapshot.
         self._is_new = True
+        self.reading: Reading
         for name in (*(mark.attributes or ()), *mark.rebuilt):
             if not hasattr(instance, name):
                 raise UsageError(
@@ -105,10 +106,12 @@ class StatefulObject:
             if kinds.kind_of(value := getattr(instance, name)).has_identity:
                 self._kinds[id(value)] = kinds.LEAF
                 self.give_name(value, (key, name, type(value).__name__))
-        survey = self.survey()
-        self._name_all(survey)
+        self._name_all(self.survey())
         self._is_new = False
-        self.reading = self.read(self.survey())
+
+    def reread(self) -> Survey:
+        self.reading = self.read(survey := self.survey())
+        return survey
 
     def is_strict(self, attribute: str) -> bool:
         """Whether the mark says that it is state. Where that has a list, the others are kept as far as they can be."""
@@ -268,10 +271,11 @@ class StatefulObject:
             _, path, title = self.names[identity]
             if path not in self.mark.rebuilt and not (title == "hooks" and path.rpartition(".")[0] in paths):
                 del self.named[self.names.pop(identity)]
+                self._with_fsdp = [each for each in self._with_fsdp if id(each) != identity]
                 self._kinds.pop(identity, None)
                 self._hidden.pop(identity, None)
         if len(self.names) != count:  # A reading has the identities of all that has a name.
-            self.reading = self.read(self.survey())
+            self.reread()
 
     def rebuilds_a_model(self) -> bool:
         """Whether it has one that no snapshot holds."""
@@ -284,19 +288,21 @@ class StatefulObject:
         return self.mark.attributes == () or any(isinstance(each, nn.Module | Tensor) for each in held)
 
     def _survey(self) -> Survey:
-        for root in self.roots:  # After a forward pass, FSDP leaves the outermost module's weights gathered.
-            for module in root.modules() if "torch.distributed.fsdp" in sys.modules else ():
-                if hasattr(type(module), "_get_fsdp_state"):
-                    module.reshard()  # type: ignore[operator]
+        # After a forward pass, FSDP leaves the outermost module's weights gathered.
+        for module in self._with_fsdp:
+            module.reshard()
         contents = {key: each for key, each in self.contents().items() if key not in kinds.UNDIGESTED}
         strict = {key: each for key, each in contents.items() if self.is_strict(attribute_of(key))}
         rounds = strict, {key: each for key, each in contents.items() if key not in strict}
         holder = getattr(self.instance, "__dict__", {})
         survey = Survey(rounds, self._surroundings.names(), self.names, self.kind_of, holder=holder)
-        roots = list(survey.roots().values())
-        is_first = self._is_new and roots != self.roots
-        self.roots = roots
-        return self._survey() if is_first else survey
+        self.roots = list(survey.roots().values())
+        if self._is_new and not self._with_fsdp:
+            self._with_fsdp = [
+                node.value for node in survey.nodes.values() if hasattr(type(node.value), "_get_fsdp_state")
+            ]
+            return self._survey() if self._with_fsdp else survey
+        return survey
 
     def read(self, survey: Survey, with_values: bool = True) -> Reading:
         # What an engine's cache holds changes the shapes of its products, and so how they round.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import marshal
 import zlib
@@ -23,6 +24,8 @@ BYTES_PER_ITEM = 64  # Plain data is read in bulk, and then so many bytes count 
 LONG = 256  # Of a longer container that is read in bulk, or not at all, only so many last items are looked at.
 LONG_TEXT = 1 << 20
 LEAST_ADDRESS = 1 << 32  # A key that is larger may be an `id()`.
+
+_SMALL = frozenset((int, bool, type(None)))
 
 OWN, INNER, BUFFERS = "", "inner", "buffers"
 
@@ -89,6 +92,15 @@ class Survey:
         self._modules: deque[Node] = deque()
         self._others: deque[Node] = deque()
         self._tensors: deque[Node] = deque()
+        was_enabled = gc.isenabled()
+        gc.disable()  # Its many nodes are no garbage, and would bring about full collections.
+        try:
+            self._walk_all(rounds, holder)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    def _walk_all(self, rounds: Iterable[Contents], holder: Container[Hashable]) -> None:
         for attributes in rounds:
             for key, value in attributes.items():
                 section = self._section(attribute_of(key), OWN)
@@ -129,6 +141,8 @@ class Survey:
         if identity in self._stops:
             section.tokens.append(self._stops[identity])
             return
+        if identity in self.nodes:
+            return
         kind = self._kind_of(value)
         is_temporary = parent is not None and (
             parent.is_temporary or key == kinds.STATE_DICT or parent.kind is kinds.REDUCED
@@ -138,12 +152,11 @@ class Survey:
             section.tokens.append(kind.read(value))
         elif kind is kinds.TUPLE:  # Whether two are one object is an accident.
             self._items(node, value)
-        elif identity not in self.nodes:
-            if kind is kinds.TENSOR and not role:
-                self._tensors.append(node)
-            else:
-                self.nodes[identity] = node
-                (self._modules if kind is kinds.MODULE or kind is kinds.TENSOR else self._others).append(node)
+        elif kind is kinds.TENSOR and not role:
+            self._tensors.append(node)
+        else:
+            self.nodes[identity] = node
+            (self._modules if kind is kinds.MODULE or kind is kinds.TENSOR else self._others).append(node)
 
     def _walk(self) -> None:
         while queue := self._modules or self._others:
@@ -179,7 +192,9 @@ class Survey:
         attributes = vars(module)
         for key, value in node.kind.read(module).items():
             if type(key) is not tuple:
-                if key not in self._skipped:
+                if type(value) in _SMALL and key not in self._skipped:
+                    inner.tokens += key, value
+                elif key not in self._skipped:
                     inner.tokens.append(key)
                     self._add(value, node, key, inner, holder=attributes)
             elif key[0] != "_buffers":
@@ -227,6 +242,10 @@ class Survey:
                 self.is_whole &= all(id(each) in self._named for each in container)
                 section.marks += sorted(map(id, container))
             return
+        if size <= LONG and _SMALL.issuperset(map(type, container.values() if is_dict else container)):
+            if not is_dict or all(type(key) is str for key in container):
+                section.tokens += container.items() if is_dict else container
+                return
         items: Any = container.items() if is_dict else enumerate(container)
         is_free = size <= 4 or node.key == "params"
         is_read = size > LONG and not is_free and self._read_in_bulk(section, container, size)

@@ -153,8 +153,8 @@ class Transactions:
             self._release(self._stateful.keys() & plan.drop)
             for key in plan.drop:
                 self._objects.drop(key, collect=False)
-            for each in self._stateful.values():
-                each.replayed({})
+            for each in self._stateful.values() if plan.steps or plan.drop else ():
+                each.reread()
         finally:
             self._me._process.replay.clear()
         self.stuck = None
@@ -239,8 +239,9 @@ class Transactions:
         overwritten = []
         if saved is not None:
             (stateful := self._stateful[key]).loose |= saved.loose
-            states = shards.states_in(stateful.survey()).values()
-            overwritten = [each for state in states for each in state.module.parameters()]
+            if saved.loose:
+                stateful.reread()
+            overwritten = [each for root in stateful.roots for each in root.parameters()]
         weights.read_all_but(overwritten)
 
     def _replay(self, step: Step, which: str, perform: Callable[[Task], None]) -> None:
@@ -271,7 +272,7 @@ class Transactions:
         instance = self._objects.get(key)
         if mark := stateful_of(type(instance)):
             stateful = StatefulObject(key, instance, mark, self._surroundings)
-            survey, extras = stateful.survey(), self._journal.extras
+            survey, extras = stateful.reread(), self._journal.extras
             scope = stateful.scope(survey, shards.covered_by(shards.states_in(survey)))
             self._kept[key] = Kept(stateful, Birth(self._birth, extras), Baseline(stateful, scope, bool(extras)))
         self._birth, self._journal.extras = b"", None
