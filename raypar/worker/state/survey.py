@@ -242,10 +242,10 @@ class Survey:
                 self.is_whole &= all(id(each) in self._named for each in container)
                 section.marks += sorted(map(id, container))
             return
-        if size <= LONG and _SMALL.issuperset(map(type, container.values() if is_dict else container)):
-            if not is_dict or all(type(key) is str for key in container):
-                section.tokens += container.items() if is_dict else container
-                return
+        is_simple = size <= LONG and _SMALL.issuperset(map(type, container.values() if is_dict else container))
+        if is_simple and (not is_dict or all(type(key) is str for key in container)):
+            section.tokens += container.items() if is_dict else container
+            return
         items: Any = container.items() if is_dict else enumerate(container)
         is_free = size <= 4 or node.key == "params"
         is_read = size > LONG and not is_free and self._read_in_bulk(section, container, size)
