@@ -119,6 +119,9 @@ def test_a_70b_config_needs_no_weights_and_no_ray(tmp_path):
     assert plan.layout == plan.rows[0].layout and plan.rows[0].total < 72 << 30
     assert str(plan).endswith(f'raypar.launch("{plan.layout}")') and "70.6B" in str(plan)
     assert raypar.plan(tmp_path, devices=8, memory=80 << 30).layout == raypar.Layout(tp=8)
+    # Four nodes would keep four times 14 bytes of each parameter, and eight have room.
+    assert not plan.rows[0].snapshots_fit and "fits, but not its snapshots" in str(plan)
+    assert raypar.plan(tmp_path, devices=64, memory="80 GiB", train=True, checkpointing=True).rows[0].snapshots_fit
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ class Program:
         self.optimizer.zero_grad()
         trainer = types.SimpleNamespace(model=self.model, pipeline=self.pipeline, optimizer=self.optimizer)
         self._stateful = StatefulObject("trainer", trainer, Stateful(None, None), Surroundings(Contexts(self._me)))
+        self._stateful.reread()
         return self._stateful.after_write
 
     def snapshot(self):

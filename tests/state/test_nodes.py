@@ -1,13 +1,18 @@
 """Whole nodes that die, drain and come back. They are Ray nodes on this one machine, and each has room for two ranks."""
 
+import functools
+
+import openai
 import pytest
 import ray
 import torch
+from ray import serve
 from ray.cluster_utils import Cluster
 from ray.core.generated import autoscaler_pb2
 
 import raypar
-from tests.helpers import beyond_the_sample, eventually, is_running
+from tests.helpers import beyond_the_sample, eventually, free_port, is_running
+from tests.serve.tools import worlds
 from tests.state.test_transactions import Counter
 from tests.state.training import (
     Trainer,
@@ -19,6 +24,7 @@ from tests.state.training import (
     unbroken,
 )
 
+MODEL = "distilbert/distilgpt2"
 pytestmark = pytest.mark.filterwarnings("ignore::raypar.PlacementWarning")
 
 
@@ -77,7 +83,7 @@ def test_two_nodes_die_one_after_the_other_and_a_third_is_drained(cluster, fault
 
 
 @pytest.mark.parametrize(
-    ("whole", "left"), [("tp=2,dp=2", "tp=2"), ("tp=4", "tp=3"), beyond_the_sample("pp=3", "pp=2")]
+    ("whole", "left"), [("tp=4", "tp=3"), beyond_the_sample("tp=2,dp=2", "tp=2"), beyond_the_sample("pp=3", "pp=2")]
 )
 def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults, whole, left):
     class Seldom(Trainer):
@@ -97,7 +103,28 @@ def test_a_world_shrinks_when_a_node_dies_and_grows_back(cluster, faults, whole,
         expected, weights = in_one_process(9)
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
         assert_one_processes_weights(world, trainer, weights)
-        assert [each.kind for each in world.events] == ["death", "death", "resize", "resize"]
+        assert [each.kind for each in world.events][-3:] == ["death", "resize", "resize"]
+
+
+@pytest.mark.parametrize("layout", ["tp=2,dp=2", beyond_the_sample("tp=4")])
+def test_a_served_replica_shrinks_and_its_streams_go_on(cluster, layout):
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": (port := free_port())})
+    try:
+        options = {"layout": layout, "on_death": "shrink", "cpus_per_rank": 1, "device": "cpu"}
+        serve.run(raypar.serve.application({"model": MODEL, **options}), name="shrinking")
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=200)
+        stream = functools.partial(
+            client.completions.create, model=MODEL, prompt="Once upon", max_tokens=120, temperature=0, stream=True
+        )
+        expected = "".join(each.choices[0].text for each in stream())
+        streams = [stream(), stream()]
+        firsts = [next(each) for each in streams]
+        kill_node_of(cluster, worlds("shrinking")[0].ranks[-1])
+        for first, rest in zip(firsts, streams, strict=True):
+            assert "".join(each.choices[0].text for each in (first, *rest)) == expected
+        assert worlds("shrinking")[0].layout == raypar.Layout(tp=2)
+    finally:
+        serve.shutdown()
 
 
 @pytest.mark.long

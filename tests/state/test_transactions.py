@@ -275,6 +275,20 @@ def test_frozen_weights_are_stored_once_and_a_dropped_object_is_freed(world):
     assert world.run(lambda: vars(raypar.current()).pop("watched")()) == [None] * 4 and not chunks()
 
 
+def test_what_replicas_share_is_kept_once(world):
+    @raypar.stateful
+    class Replicated:
+        def __init__(self, seed):
+            torch.manual_seed(seed)
+            self.model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(8)))
+
+    for seeds, copies in (([0] * 4, 1), (range(4), 4)):
+        held = world.with_layout("dp=4").spawn(Replicated, raypar.per_rank(seeds))
+        parts = ask(world, lambda it: it._world.record.ledger.snapshot.parts)
+        assert sum(sum(each.chunks.values()) for each in parts) == pytest.approx(copies * (8 << 20), rel=0.1)
+        del held
+
+
 def ask(world, question):
     import ray
 
