@@ -22,7 +22,7 @@ from raypar.coordinator.keepers import Keepers
 from raypar.nn.core import ops, plain
 from raypar.nn.core.inventory import Block, inventory
 from raypar.nn.core.replicas import Fingerprints
-from raypar.nn.weights import catalog, manifest, saving, storage, transfer
+from raypar.nn.weights import catalog, exporting, manifest, saving, storage, transfer
 from raypar.protocol.state import SnapshotPlan
 from raypar.rank import state
 from raypar.rank.context import Rank
@@ -120,6 +120,7 @@ class Program:
 
     def export(self):
         safetensors.torch.save_file = lambda tensors, path, metadata: path.touch()
+        exporting.as_published = lambda model, tensors: tensors  # transformers would really copy each expert.
         offers = iter([True])
         is_offer = False
 

@@ -282,8 +282,8 @@ def test_what_replicas_share_is_kept_once(world):
             torch.manual_seed(seed)
             self.model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(8)))
 
-    for seeds, copies in (([0] * 4, 1), (range(4), 4)):
-        held = world.with_layout("dp=4").spawn(Replicated, raypar.per_rank(seeds))
+    for seeds, copies in (([0] * 4, 2), (range(4), 4)):  # It is not sharded, so each tp rank has a copy.
+        held = world.spawn(Replicated, raypar.per_rank(seeds))
         parts = ask(world, lambda it: it._world.record.ledger.snapshot.parts)
         assert sum(sum(each.chunks.values()) for each in parts) == pytest.approx(copies * (8 << 20), rel=0.1)
         del held

@@ -30,7 +30,7 @@ class Digest(NamedTuple):
     plain: int  # Of all but the tensors' values.
     values: int | None  # None if it has no tensors, or they were not read.
     sketches: dict[str, list[float]]  # By role. Empty if a replay must be exact.
-    floats: dict[int, float]  # Those that the call has changed, by their number in the section.
+    floats: dict[int, Any]  # Those that the call has changed, by their number in the section.
 
 
 class Reading:
@@ -124,7 +124,7 @@ class Reading:
 
 
 def put_floats(survey: Survey, committed: Mapping[Key, Digest | None]) -> bool:
-    """Give Python's floats the values that the call first left, since they may be a clock's. Says if any differed."""
+    """Give floats and dates the values that the call first left, since they may be a clock's. Says if any differed."""
     has_differed = False
     for key, digest in committed.items():
         slots = survey.sections[key].floats if key in survey.sections else []

@@ -108,14 +108,25 @@ def hidden_state_of(value: Any) -> object:
     if isinstance(value, Optimizer):
         return len(value.param_groups) if _shares_out(value) else None
     if isinstance(value, Tensor):
-        hooks = *(value._backward_hooks or {}).values(), *(value._post_accumulate_grad_hooks or {}).values()
-        return sum(not _is_raypars(hook) for hook in hooks) or None
+        return [key for table in hook_tables_of(value) for key, hook in table.items() if not _is_raypars(hook)] or None
     return len(value.get_added_tokens_decoder()) if is_a(value, "tokenizers", "Tokenizer") else None
 
 
 def slots_of(optimizer: Optimizer) -> Any:
     """Its `state`, by parameter."""
     return (holder_of_state(optimizer) or optimizer).state
+
+
+def hook_tables_of(tensor: Tensor) -> list[dict[int, Any]]:
+    return [each for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if each]
+
+
+def drop_stray_slots(optimizer: Optimizer) -> None:
+    """Those of parameters that are no longer in its groups."""
+    holder = holder_of_state(optimizer) or optimizer
+    trained = {each for group in holder.param_groups for each in group["params"]}
+    for parameter in [each for each in holder.state if isinstance(each, Tensor) and each not in trained]:
+        del holder.state[parameter]
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -413,7 +424,7 @@ BY_STATE_DICT = Kind("BY_STATE_DICT", lambda it: {STATE_DICT: it.state_dict()}, 
 MODULE = Kind("MODULE", _read_module, _write_module)
 OPTIMIZER = Kind("OPTIMIZER", _read_optimizer, _write_optimizer)
 TENSOR = Kind("TENSOR", _read_tensor, _write_tensor)
-ARRAY = Kind("ARRAY", lambda it: {VALUES: it.view()}, lambda it, contents: np.copyto(it, contents[VALUES]))
+ARRAY = Kind("ARRAY", lambda it: {VALUES: it.copy()}, lambda it, contents: np.copyto(it, contents[VALUES]))
 RANDOM = Kind("RANDOM", _read_draws, _write_draws)
 FUNCTION = Kind("FUNCTION", _read_function)
 METHOD = Kind("METHOD", lambda it: {"__self__": it.__self__, "__func__": it.__func__}, has_identity=False)

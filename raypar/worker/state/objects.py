@@ -158,9 +158,10 @@ class StatefulObject:
                 self.loose.add(node.section.attribute)
             else:
                 self.must_be_rebuilt |= id(node.value) in self._hidden
+                remedy = f" If the constructor can make it anew, say so: @raypar.stateful(rebuilt=[{node.section.attribute!r}])."
                 raise UsageError(
-                    f"{self.title}.{node.path} could not come back after a failure: {why.rstrip('.')}. If the constructor "
-                    f"can make it anew, say so: @raypar.stateful(rebuilt=[{node.section.attribute!r}])."
+                    f"{self.title}.{node.path} could not come back after a failure: {why.rstrip('.')}."
+                    + remedy * (not _is_needed(node, survey))
                 )
 
     def after_write(self) -> tuple[dict[Key, Digest | None], bool]:
@@ -256,6 +257,9 @@ class StatefulObject:
                     self._kinds[id(value)] = kind
             for value, _, contents in due:
                 value.load_state_dict(contents[kinds.STATE_DICT])
+        for value, kind, contents in entries:
+            if kind is kinds.OPTIMIZER and kinds.STATE not in contents:
+                kinds.drop_stray_slots(value)
 
     def finish(self, entries: list[Entry]) -> None:
         for value, kind, contents in entries:
@@ -312,7 +316,11 @@ class StatefulObject:
         return Reading(survey, with_values, may_round)
 
     def _name_all(self, survey: Survey) -> None:
+        tensors = (node.value for node in survey.nodes.values() if node.kind is kinds.TENSOR)
+        fixed_hooks = {id(table) for each in tensors for table in kinds.hook_tables_of(each)}
         for identity, node in survey.nodes.items():
+            if node.kind is kinds.HANDLE and id(node.value.hooks_dict_ref()) in fixed_hooks:
+                node = node._replace(kind=kinds.LEAF)  # It keeps the number that the constructor's hook has now.
             if node.kind.has_identity and not node.is_temporary and not pickling.is_importable(node.value):
                 self.give_name(node.value, (self.key, node.path, type(node.value).__name__))
                 if node.kind is not kinds.kind_of(node.value):
@@ -407,5 +415,5 @@ def _why_hidden(value: Any) -> str:
     if isinstance(value, GeneratorType):
         return pickling.WHY_NO_GENERATOR
     if isinstance(value, Tensor):
-        return "a call has changed its hooks. Register them in the constructor"
+        return "a call has added or removed one of its hooks. Register it in the constructor, and let it read a flag"
     return f"a call has changed this {type(value).__name__} in a way that cannot be stored. Do that in the constructor"

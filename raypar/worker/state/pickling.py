@@ -28,7 +28,7 @@ from raypar.rank.part import Part
 from raypar.rank.state import current
 from raypar.rows.columns import is_a
 from raypar.rpc.functions import ATOMS
-from raypar.worker.state import kinds
+from raypar.worker.state import kinds, views
 
 WHY_NO_GENERATOR = (
     "it is a generator, whose position cannot be stored. An iterator of a DataLoader's or of a list's can"
@@ -179,6 +179,8 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 return EarlierSaving, (obj._folder, obj._save.name)
             case Engine():
                 return self._started_later(obj, _start_engine, kinds.ENGINE.read(obj))
+        if views.is_ordinary(obj):
+            return self._anchors.reduced(obj)
         if kinds.kind_of(obj) is kinds.LOADER_ITERATOR:
             return self._started_later(obj, loaders.resume, loaders.start_of(obj))
         if kinds.kind_of(obj) is kinds.SAMPLER:
@@ -200,9 +202,21 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if not is_plain(tensor):
             return NotImplemented if how == "copy" else (_same, (tensor.detach(),))
         stored = self._writer.add(tensor)
-        base = self._scope.tensors.get(tensor.untyped_storage()) if how == "copy" else None
+        base = self._base_of(tensor.untyped_storage()) if how == "copy" else None
         data = _Call(_call_reader, how, stored) if base is None else _Call(_view, base, *stored[1:5])
         return _as_class, (type(tensor) if how == "copy" else Tensor, data), *rest
+
+    def _base_of(self, storage: torch.UntypedStorage) -> Any:
+        """The tensor with a name, or the part of a numpy array, whose memory this is."""
+        if storage in self._scope.tensors or storage.resizable():
+            return self._scope.tensors.get(storage)
+        start, size = storage.data_ptr(), storage.nbytes()
+        anchor = self._anchors.around(start, start + size)
+        return None if anchor is None else _Call(views.tensor_in, anchor, start - anchor.ctypes.data, size)
+
+    @functools.cached_property
+    def _anchors(self) -> views.Anchors:
+        return views.Anchors(self._scope.objects.values(), self._scope.names)
 
     def _closure(self, function: Any) -> Any:
         """cloudpickle would copy its cells, which others may share, and the globals of a module."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import gc
 import itertools
 import marshal
@@ -25,6 +26,7 @@ LONG = 256  # Of a longer container that is read in bulk, or not at all, only so
 LONG_TEXT = 1 << 20
 LEAST_ADDRESS = 1 << 32  # A key that is larger may be an `id()`.
 
+_MEASURES = frozenset((np.float64, np.float32, datetime.datetime, datetime.timedelta))  # They count as floats.
 _SMALL = frozenset((int, bool, type(None)))
 
 OWN, INNER, BUFFERS = "", "inner", "buffers"
@@ -43,9 +45,7 @@ class Section:
     tokens: list[Any] = field(default_factory=list)  # Plain values, which are equal in any process if the state is.
     marks: list[int] = field(default_factory=list)  # Identities and versions, which hold only in this process.
     tensors: list[tuple[str, Tensor]] = field(default_factory=list)  # Each after its `Node.role`.
-    floats: list[tuple[Any, Any, float]] = field(
-        default_factory=list
-    )  # Each after the dict or list and the key it is at.
+    floats: list[tuple[Any, Any, Any]] = field(default_factory=list)  # Each after its dict or list, and its key.
 
 
 class Node(NamedTuple):
@@ -134,6 +134,9 @@ class Survey:
                 value = len(value), value[:LONG_TEXT]
             section.tokens.append(value)
             return
+        if cls in _MEASURES and holder is not None:
+            section.floats.append((holder, key, value))
+            return section.tokens.append(str(value))
         section.tokens.append(cls.__name__)
         identity = id(value)
         if identity in self._named:
