@@ -66,14 +66,9 @@ class Timed(Trained):
         return super().step()
 
 
-class WithBar(Trained):
+class WithBar:
     def __init__(self):
-        super().__init__()
-        self.bar = tqdm.tqdm(total=9, file=io.StringIO())
-
-    def step(self):
-        self.bar.update()
-        return super().step(), self.bar.n
+        self.bar = tqdm.tqdm(total=9, file=io.StringIO())  # It can be pickled, and not read back.
 
 
 class Hooked(Trained):
@@ -103,3 +98,5 @@ def test_ordinary_objects_come_back(local_ray):
         for _ in range(2):
             with pytest.raises(raypar.RankError, match="removed one of its hooks"):
                 world.run(lambda it: it.handle.remove(), held[Hooked])
+        with pytest.raises(raypar.RankError, match=r"bar could not come back.*rebuilt=\['bar'\]"):
+            world.spawn(raypar.stateful(type("Marked", (WithBar,), {})))

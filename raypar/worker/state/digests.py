@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from raypar.nn.core.fingerprints import are_alike, read_together, sketch, strongly_folded
 from raypar.rank.part import Part
-from raypar.worker.state.survey import Survey
+from raypar.worker.state.survey import LEAST_ADDRESS, Survey
 
 WHOLE_BYTES = 64 << 20  # A model's tensors are read whole up to this size in all, and so are the others.
 WINDOW = 1024  # Otherwise so many elements of each are.
@@ -42,15 +42,16 @@ class Reading:
         sections = survey.sections
         self.is_whole = survey.is_whole  # Whether any change would show, given the next.
         self.samples_weights = False  # Then a write to a part of one shows only if torch has counted it.
-        self.marks = {key: hash(tuple(each.marks)) for key, each in sections.items()}
+        tokens = {key: _without_addresses(each.tokens) for key, each in sections.items()}
+        self.marks = {key: hash((*each.marks, *tokens[key][1])) for key, each in sections.items()}
         self.floats = {key: [value for _, _, value in each.floats] for key, each in sections.items()}
         tensors = [pair for each in sections.values() for pair in each.tensors]
         self.weights = {id(each) for role, each in tensors if role == "weights"}
         self.awaits_backward = any(_awaits_backward(each) for role, each in tensors if not role and each.grad_fn)
         values, sketches = self._read_tensors(survey, may_round, most_bytes) if with_values else ({}, {})
         self.digests = {
-            key: Digest(zlib.crc32(marshal.dumps(each.tokens, 2)), values.get(key), sketches.get(key, {}), {})
-            for key, each in sections.items()
+            key: Digest(zlib.crc32(marshal.dumps(plain, 2)), values.get(key), sketches.get(key, {}), {})
+            for key, (plain, _) in tokens.items()
         }
 
     def since(self, earlier: Reading) -> dict[Key, Digest]:
@@ -141,6 +142,14 @@ def is_rounding(first: Digest, second: Digest, steps: int) -> bool:
         return False
     slack = SLACK * max(1, steps)
     return all(are_alike([own[0] * slack, *own[1:]], second.sketches[role]) for role, own in first.sketches.items())
+
+
+def _without_addresses(tokens: list[Any]) -> tuple[list[Any], list[int]]:
+    """And those apart. An `id()` that an object has noted is another in each process."""
+    addresses = [each for each in tokens if type(each) is int and each > LEAST_ADDRESS]
+    return [
+        each for each in tokens if type(each) is not int or each <= LEAST_ADDRESS
+    ] if addresses else tokens, addresses
 
 
 def _awaits_backward(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import GeneratorType
 from typing import Any, NamedTuple
 
+from ray import cloudpickle
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -158,7 +159,8 @@ class StatefulObject:
                 self.loose.add(node.section.attribute)
             else:
                 self.must_be_rebuilt |= id(node.value) in self._hidden
-                remedy = f" If the constructor can make it anew, say so: @raypar.stateful(rebuilt=[{node.section.attribute!r}])."
+                mark = f"@raypar.stateful(rebuilt=[{node.section.attribute!r}])"
+                remedy = f" If the constructor can make it anew, say so: {mark}."
                 raise UsageError(
                     f"{self.title}.{node.path} could not come back after a failure: {why.rstrip('.')}."
                     + remedy * (not _is_needed(node, survey))
@@ -375,7 +377,10 @@ class StatefulObject:
         elif survey is not None:
             scope = self.scope(survey)
         try:
-            Pickler(Writer(), scope).dump(values)
+            (pickler := Pickler(writer := Writer(), scope)).dump(values)
+            # Some objects of libraries can be pickled, and not read back.
+            if self._is_new and kinds.kind_of(values[0]) is kinds.REDUCED and not (writer.storages or pickler.reached):
+                pickle.loads(cloudpickle.dumps(values))
         except Exception as error:
             return (
                 str(error) if isinstance(error, UsageError) else f"it cannot be pickled ({describe_exception(error)})"

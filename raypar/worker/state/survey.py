@@ -24,7 +24,7 @@ MOST_ITEMS = 30_000  # In containers outside modules and optimizers.
 BYTES_PER_ITEM = 64  # Plain data is read in bulk, and then so many bytes count as an item.
 LONG = 256  # Of a longer container that is read in bulk, or not at all, only so many last items are looked at.
 LONG_TEXT = 1 << 20
-LEAST_ADDRESS = 1 << 32  # A key that is larger may be an `id()`.
+LEAST_ADDRESS = 1 << 44  # An integer that is larger may be an `id()`.
 
 _MEASURES = frozenset((np.float64, np.float32, datetime.datetime, datetime.timedelta))  # They count as floats.
 _SMALL = frozenset((int, bool, type(None)))
@@ -247,7 +247,7 @@ class Survey:
             return
         is_simple = size <= LONG and _SMALL.issuperset(map(type, container.values() if is_dict else container))
         if is_simple and (not is_dict or all(type(key) is str for key in container)):
-            section.tokens += container.items() if is_dict else container
+            section.tokens += (*container, *container.values()) if is_dict else container
             return
         items: Any = container.items() if is_dict else enumerate(container)
         is_free = size <= 4 or node.key == "params"
