@@ -199,8 +199,11 @@ class Lifecycle:
         before = self.record.layout
         began = time.monotonic()
         earlier = list(self.group.processes.members) if self.group else []
+        kept: dict[int, Process] = {}
         for attempts_left in reversed(range(MOST_ATTEMPTS)):
-            kept = await self._dissolve(keep=self._options.recover)
+            # If a new process has died as it started, there is no group yet, and the others are still waiting.
+            waiting = {rank: each for rank, each in kept.items() if self.group is None and self.pool.has(each)}
+            kept = waiting | await self._dissolve(keep=self._options.recover)
             try:
                 members = await self._place(kept, layouts)
                 await self._start_group(members)

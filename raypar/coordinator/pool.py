@@ -84,6 +84,9 @@ class Pool:
             self._living += started
             self.spares += started
 
+    def has(self, process: Process) -> bool:
+        return process in self._living
+
     def take(self, count: int) -> list[Process]:
         taken, self.spares = self.spares[:count], self.spares[count:]
         return taken

@@ -13,7 +13,7 @@ from ray.core.generated import autoscaler_pb2
 import raypar
 from tests.helpers import beyond_the_sample, eventually, free_port, is_running
 from tests.serve.tools import worlds
-from tests.state.test_transactions import Counter
+from tests.state.test_transactions import Counter, ask
 from tests.state.training import (
     Trainer,
     assert_one_processes_weights,
@@ -114,12 +114,14 @@ def test_a_served_replica_shrinks_and_its_streams_go_on(cluster, layout):
         serve.run(raypar.serve.application({"model": MODEL, **options}), name="shrinking")
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=200)
         stream = functools.partial(
-            client.completions.create, model=MODEL, prompt="Once upon", max_tokens=120, temperature=0, stream=True
+            client.completions.create, model=MODEL, prompt="Once upon", max_tokens=80, temperature=0, stream=True
         )
         expected = "".join(each.choices[0].text for each in stream())
         streams = [stream(), stream()]
         firsts = [next(each) for each in streams]
-        kill_node_of(cluster, worlds("shrinking")[0].ranks[-1])
+        (world,) = worlds("shrinking")
+        replicas_node = ask(world, lambda _: ray.get_runtime_context().get_node_id())
+        kill_node_of(cluster, next(each for each in world.ranks if each.node_id != replicas_node))
         for first, rest in zip(firsts, streams, strict=True):
             assert "".join(each.choices[0].text for each in (first, *rest)) == expected
         assert worlds("shrinking")[0].layout == raypar.Layout(tp=2)
