@@ -257,7 +257,13 @@ class World:
     def caller(self):
         """A function that runs a program as one caller would."""
         real = Transactions(Client(self), self.supervisor.group.processes.infos)
-        return lambda program, **options: real.run(Job("step", Alike(Task("step", "", program))), **options)
+
+        def call(program, **options):
+            job = Job("step", Alike(Task("step", "", program)))
+            job.result_of = list
+            return real.run(job, **options)
+
+        return call
 
 
 @contextlib.contextmanager

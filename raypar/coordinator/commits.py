@@ -270,9 +270,10 @@ class Commits:
 
     def _is_poor(self) -> bool:
         """Whether the snapshot must be replaced before another call counts."""
-        snapshot = self._ledger.snapshot
+        if (snapshot := self._ledger.snapshot) is None:
+            return False
         is_outdated = self._keepers.has_lost_one or self._is_inexact or bool(self._ledger.lost)
-        return snapshot is not None and (snapshot.layout != self._record.layout or is_outdated)
+        return is_outdated or snapshot.layout != self._record.layout
 
     def _is_too_late(self, call: CallId) -> bool:
         """Groups' ids wrap around, so only the leases of one group are in order."""

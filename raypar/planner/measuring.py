@@ -20,6 +20,7 @@ import torch.distributed as dist
 from raypar import nn
 from raypar.comm.records import digest
 from raypar.errors import RankDied, RankError, RankTimeout
+from raypar.nn.core.inventory import inventory
 from raypar.nn.models.pretrained import shard_and_allocate
 from raypar.planner.sizing import Row
 from raypar.planner.workload import Workload
@@ -59,8 +60,10 @@ def _time_steps(workload: Workload, cache_bytes: int) -> float:
     model = workload.skeleton()
     with _at_most(workload.memory, device):
         shard_and_allocate(model)
-        for name, parameter in model.to(device).named_parameters():  # Equal names get equal values on all ranks.
-            parameter.detach().normal_(0, 0.02, generator=torch.Generator(device).manual_seed(digest(name) >> 1))
+        for name, held in inventory(model.to(device)).items():
+            for offsets, block in held.blocks() if isinstance(held.tensor, torch.nn.Parameter) else ():
+                seed = digest(f"{name} {offsets}") >> 1  # Ranks that hold the same block draw the same values.
+                block.detach().normal_(0, 0.02, generator=torch.Generator(device).manual_seed(seed))
         return _time_training(model, workload) if workload.train else _time_decoding(model, workload, cache_bytes)
 
 

@@ -37,7 +37,9 @@ def test_experts_match_one_process(world, tmp_path):
 
 
 def test_an_abort_leaves_no_garbage_in_the_weights_that_a_shared_optimizer_sends(world):
-    finetuning.test_all_replicas_take_a_shared_optimizers_step_or_none_does(world, torch.float32)
+    finetuning.test_a_shared_optimizers_step_is_not_begun_without_a_replica_and_is_torn_if_cut_short(
+        world, torch.float32
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt_neox"])

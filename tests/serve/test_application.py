@@ -207,7 +207,7 @@ class _Trainer:
         return raypar.nn.rollout(self.model, [ids], temperature=0, max_new_tokens=4)[0][0].logprobs
 
 
-def test_new_weights_arrive_between_steps_and_outlive_a_ranks_and_a_replicas_death(client, tokenizer):
+def test_new_weights_arrive_between_steps_and_outlive_a_ranks_and_a_replicas_death(client, tokenizer, long):
     def served():
         answer = complete(client, ids, 4, logprobs=0)
         return answer.system_fingerprint, pytest.approx(answer.choices[0].logprobs.token_logprobs, abs=1e-4)
@@ -232,8 +232,9 @@ def test_new_weights_arrive_between_steps_and_outlive_a_ranks_and_a_replicas_dea
         assert served() == ("adapted", adapted)
         os.kill(worlds("raypar")[0].ranks[1].pid, signal.SIGKILL)
         assert served() == ("adapted", adapted)
-        replica().kill()
-        assert eventually(once_it_serves, 200) == ("adapted", adapted)
+        if long:
+            replica().kill()
+            assert eventually(once_it_serves, 200) == ("adapted", adapted)
         with pytest.raises(raypar.RankError, match="no attribute 'modle'"):
             raypar.serve.update_weights(trainer, "wrong", attribute="modle")
         assert served() == ("adapted", adapted)

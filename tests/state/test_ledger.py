@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -109,7 +108,7 @@ def test_shares_that_are_cut_anew_are_those_of_the_whole(seed):
 def test_a_call_of_an_earlier_group_is_refused_even_if_that_groups_id_is_higher():
     async def verdicts():
         record = WorldRecord(LAYOUT, LAYOUT, Registry())
-        commits = Commits(record, SimpleNamespace(has_lost_one=False), asyncio.Lock(), 5, [], elastic=False)
+        commits = Commits(record, None, asyncio.Lock(), 5, [], elastic=False)
         return [(await commits.commit_restore(CallId(group << 32, 1), True)).verdict for group in (4, 2**30 - 1, 5)]
 
     assert asyncio.run(verdicts()) == [Verdict.REFUSED, Verdict.REFUSED, Verdict.ACCEPTED]

@@ -95,7 +95,7 @@ def test_a_failed_call_that_changed_nothing_costs_no_restore(world):
 
 
 def test_generated_trainers_equal_their_unbroken_runs(local_ray, long):
-    for layout, others, seeds in (("dp=2", ["dp=1", "tp=2"], range(8)), ("tp=2", ["dp=2"], range(8, 14))):
+    for layout, others in (("dp=2", ["dp=1", "tp=2"]), ("tp=2", ["dp=2"]))[: 1 + long]:
         with raypar.launch(layout, on_death="replace") as world:
-            tally = programs.run(world, range(seeds.start, 60) if long else seeds, 0.15, others)
+            tally = programs.run(world, range(60 if long else 8), 0.15, others)
         assert tally["refused"] < tally.total() / 2

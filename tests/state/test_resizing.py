@@ -96,14 +96,14 @@ def test_an_unlisted_attribute_is_built_again_unless_that_would_lose_an_optimize
             self.model = raypar.nn.tensor_parallel(torch.nn.Sequential(torch.nn.Linear(2, 4)), {"0": "gather"})
             self.row = self.optimizer = None
 
-    elastic.resize("tp=2")
     late = elastic.spawn(Late)
     elastic.run(lambda it: setattr(it, "row", it.model[0].weight.data[0]), late)
     elastic.resize("dp=2")
     assert elastic.run(lambda it: (it.row, it.model[0].weight.shape), late) == [(None, (4, 2))] * 2
+    elastic.resize("tp=2")
     elastic.run(lambda it: setattr(it, "optimizer", raypar.nn.optimizer(torch.optim.AdamW, it.model)), late)
     with pytest.raises(raypar.UsageError, match=r"cannot be mapped.*optimizer"):
-        elastic.resize("tp=2")
+        elastic.resize("dp=2")
 
 
 def test_functions_that_differ_between_ranks_are_not_taken_for_equal(elastic):

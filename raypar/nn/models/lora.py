@@ -53,15 +53,20 @@ def admit_peft() -> None:
 
 def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
     def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        if not parts.axes_of(model) & {"tp", "pp", "ep", "etp"}:
-            return original(tuner, model, adapter_name, *args, **kwargs)
-        config = tuner.peft_config[adapter_name]
-        _require_plain_lora(config, model)
+        inject = functools.partial(original, tuner, model, adapter_name, *args, **kwargs)
         known = set(model.parameters())
+
+        def start_alike() -> None:
+            added = nn.ParameterList(each for each in model.parameters() if each not in known)
+            make_equal(added, rank_of(model), "tp", "cp", "dp")
+
+        if not parts.axes_of(model) & {"tp", "pp", "ep", "etp"}:
+            inject()
+            return start_alike() if "_raypar_stages" in vars(model) else None
+        _require_plain_lora(config := tuner.peft_config[adapter_name], model)
         with _as_whole(model), _without_other_stages(tuner, model):
-            _inject_into_stage(functools.partial(original, tuner, model, adapter_name, *args, **kwargs), config, model)
-        added = nn.ParameterList(each for each in model.parameters() if each not in known)
-        make_equal(added, rank_of(model), "tp", "cp", "dp")
+            _inject_into_stage(inject, config, model)
+        start_alike()
         for layer in list(model.modules()):
             if "base_layer" in layer._modules and adapter_name in getattr(layer, "lora_A", ()):
                 _shard_adapter(layer, adapter_name)

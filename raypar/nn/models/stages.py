@@ -68,7 +68,7 @@ class Stages:
         if self._pp > 1:
             for holder in {model, model.get_submodule(outline.layers)}:
                 guards.protect(holder, "pp")
-            admit_peft()
+        admit_peft()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

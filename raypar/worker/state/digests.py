@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from raypar.ipc.tensors import wait_for_copy
 from raypar.nn.core.fingerprints import are_alike, read_together, sketch, strongly_folded
 from raypar.rank.part import Part
 from raypar.worker.state.survey import LEAST_ADDRESS, Survey
@@ -121,6 +122,7 @@ class Reading:
         if type(local) not in (Tensor, nn.Parameter, Part) or local.is_quantized:
             self.is_whole = False
             return None
+        wait_for_copy(local)
         return None if local.is_meta else local if local.layout is torch.strided else local.to_dense()
 
 
