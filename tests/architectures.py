@@ -228,7 +228,10 @@ def compare_in_bfloat16(name, folder):
     from raypar.nn.core.ops import all_objects
 
     def in_one_process(dtype):
-        whole = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **still)
+        # The default kernel for experts takes no sizes as odd as these in bfloat16.
+        whole = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.bfloat16, experts_implementation="eager", **still
+        )
         whole = (whole.float() if dtype is torch.float32 else whole).to(me.device).train()
         output = whole(input_ids=ids.to(me.device), labels=ids.to(me.device), use_cache=False)
         output.loss.backward()
@@ -244,7 +247,7 @@ def compare_in_bfloat16(name, folder):
     quiet()
     me = raypar.current()
     # With so many tokens, about as many choose other experts in any rounding.
-    ids = torch.randint(3, SIZES["vocab_size"], (16, 32), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(3, SIZES["vocab_size"], (32, 32), generator=torch.Generator().manual_seed(0))
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
     still = {key: 0.0 for key, value in config.items() if RANDOM.search(key) and isinstance(value, float) and value}
     try:
