@@ -331,7 +331,8 @@ def main(chosen):
                 ray.shutdown()
                 os.environ.update(standin.environment())
             with raypar.launch(layout, device=device, collective_timeout=60) as world:
-                world.run(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+                most = MEMORY_BYTES * 3 // 2 if title == ON_CUDA else MEMORY_BYTES  # It holds three models at once.
+                world.run(resource.setrlimit, resource.RLIMIT_DATA, (most, most))
                 for name, why in unsaved.items():
                     found[name].append(why or outcome(world, check, name, f"{root}/{name}", OPTIONS.get(title, {})))
                     if not found[name][-1].startswith("right"):
