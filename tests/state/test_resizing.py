@@ -106,6 +106,24 @@ def test_an_unlisted_attribute_is_built_again_unless_that_would_lose_an_optimize
         elastic.resize("dp=2")
 
 
+def test_stages_may_hold_different_numbers_of_modules(elastic):
+    @raypar.stateful
+    class Uneven:
+        def __init__(self):
+            torch.manual_seed(0)
+            self.model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+            for layer in self.model:
+                layer.kernels = {"rotary": torch.nn.Identity()}  # As transformers' attention has.
+            self.pipeline = raypar.nn.pipeline(self.model)
+
+    uneven = elastic.spawn(Uneven)
+    expected = elastic.run(lambda it: it.pipeline(torch.ones(1, 2)), uneven)[-1]
+    elastic.resize("pp=2")
+    found = elastic.run(lambda it: it.pipeline(torch.ones(1, 2)), uneven)[-1]
+    elastic.resize("tp=2")
+    torch.testing.assert_close(found, expected)
+
+
 def test_functions_that_differ_between_ranks_are_not_taken_for_equal(elastic):
     (ruled := elastic.spawn(Ruled)).choose(raypar.per_rank([1, 2]))
     with pytest.raises(raypar.UsageError, match="rule differs between ranks 0 and 1"):

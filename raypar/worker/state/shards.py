@@ -109,6 +109,18 @@ class Blocks:
                         self._holders[path, key].setdefault(box, []).append(rank)
                         self._require_alike(path, key, box, self._holders[path, key][box][0], rank)
 
+    def require_fit(self, states: Mapping[str, State], me: Rank) -> None:
+        """Under another layout. Call it on every rank, though stages may hold different modules."""
+        own = {
+            path: (each.mismatch(self._forms[path], {}), each.keys())
+            for path, each in states.items()
+            if path in self._forms and not each.has_optimizer
+        }
+        by_rank = ops.all_objects(own, me.group())
+        for path in sorted({path for each in by_rank for path in each}):
+            answers = [each.get(path, (None, [])) for each in by_rank]
+            require_fit(f"The state of {self._title}", self._forms[path], answers)
+
     def fill(self, path: str, state: State, readers: Mapping[int, Reader], me: Rank) -> None:
         if path not in self._forms:
             raise CheckpointError(f"The snapshot of {self._title} has no {path}.")
@@ -121,12 +133,6 @@ class Blocks:
             state.expect(forms)
             self._copy(path, _with_prefix(state.held, OPTIMIZER), readers, me)
             return state.put(small)
-        if self._old is not None:
-            require_fit(
-                f"The state of {self._title}",
-                forms,
-                ops.all_objects((state.mismatch(forms, {}), state.keys()), me.group()),
-            )
         for key, held in state.held.items():
             if _gradient_key(key) in forms:
                 held.tensor.grad = None  # So that the device never holds it twice.

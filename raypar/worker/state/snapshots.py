@@ -137,7 +137,10 @@ class Restoring:
                 mapping = Remapping(descriptions, self.old, self._me._geometry)
                 entries, unpickler = mapping.entries(stateful, kept.baseline, readers[self.source])
             stateful.write(entries)
-            for path, state in shards.states_in(stateful.survey(checked=False)).items():
+            states = shards.states_in(stateful.survey(checked=False))
+            if self.old is not None:
+                blocks.require_fit(states, self._me)
+            for path, state in states.items():
                 blocks.fill(path, state, readers, self._me)
                 torn.unmark(state.module.parameters())
             stateful.finish(entries)
