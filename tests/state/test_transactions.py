@@ -214,7 +214,14 @@ def test_streams_go_on_through_another_calls_failure(world):
 
 
 @pytest.mark.parametrize(
-    "change", ["it.steps += 1", "it.step(rows)", "it.schedule.step()", "next(it.model.parameters()).detach().zero_()"]
+    "change",
+    [
+        "it.steps += 1",
+        "it.step(rows)",
+        "it.schedule.step()",
+        "next(it.model.parameters()).detach().zero_()",
+        "next(it.model.parameters()).data.zero_()",
+    ],
 )
 def test_a_readonly_call_that_changes_state_is_refused_and_undone(world, faults, change):
     trainer = world.spawn(Trainer, faults)

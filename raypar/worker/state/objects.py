@@ -173,9 +173,9 @@ class StatefulObject:
         self.has_lost_weights = not self.names.keys().isdisjoint(earlier.weights - self.reading.weights)
         return digests, any(self.reading.changes(earlier))
 
-    def after_read(self) -> str | None:
+    def after_read(self, with_values: bool) -> str | None:
         """The attribute that a readonly call has changed, and should not have."""
-        now = self.read(self.survey(), with_values=False)
+        now = self.read(self.survey(), with_values)
         # DDP overwrites the buffers with the first replica's, in any forward pass.
         has_ddp = any(isinstance(each, nn.parallel.DistributedDataParallel) for each in self.roots)
         for key in list(now.changes(self.reading)):

@@ -185,8 +185,9 @@ class Transactions:
 
     def _changed_by_reading(self, call: CallId) -> str | None:
         earlier, self._changed_in = self._changed_in, call  # Until all are known to be unchanged.
+        may_be_unversioned = writes.counts().data_reads != self._before.writes.data_reads
         for each in self._stateful.values():
-            if attribute := each.after_read():
+            if attribute := each.after_read(with_values=may_be_unversioned):
                 return f"{each.title}.{attribute}"
         self._changed_in = earlier
         return None
