@@ -145,7 +145,7 @@ class Commits:
             if self._is_too_late(call):
                 return Receipt(Verdict.REFUSED)
             self._committed = call
-            self._ledger.restores += 1
+            self._ledger.note_restore()
             self._failures, self._is_inexact = 0, not is_exact
             self.is_restored = True
             log.info("The stateful objects are restored, with %d calls replayed", len(self._ledger.log))

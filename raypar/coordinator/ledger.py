@@ -43,8 +43,8 @@ class Ledger:
     size: int = 0  # Of the log, in bytes.
     calls: Counter[str] = field(default_factory=Counter)  # By object: those in the log that may have changed it.
     seconds: float = 0.0  # That those calls took, apart from the ones on objects with `every`.
-    total_seconds: float = 0.0  # Of all calls ever.
-    restores: int = 0
+    since_restore: float = 0.0  # The seconds that calls have taken since the last restore,
+    between_restores: float = math.inf  # and between that and the one before.
     lost: set[str] = field(default_factory=set)  # The snapshot's objects that could not be restored.
 
     def can_log(self, entry: Entry) -> bool:
@@ -81,11 +81,13 @@ class Ledger:
         return self.seconds + self._timed(entry) >= self.interval()
 
     def interval(self) -> float:
-        """The seconds of calls between snapshots. If restores are frequent, that is Young's optimum."""
+        """The seconds of calls between snapshots. While restores are frequent, that is Young's optimum."""
         assert self.snapshot is not None
         cost = max(part.seconds for part in self.snapshot.parts) + LEAST_SNAPSHOT_SECONDS
-        between_restores = self.total_seconds / self.restores if self.restores else math.inf
-        return min(cost / SNAPSHOT_SHARE, math.sqrt(2 * cost * between_restores))
+        return min(cost / SNAPSHOT_SHARE, math.sqrt(2 * cost * max(self.between_restores, self.since_restore)))
+
+    def note_restore(self) -> None:
+        self.between_restores, self.since_restore = self.since_restore, 0.0
 
     def add(self, entry: Entry) -> None:
         self.accept(entry)
@@ -104,7 +106,7 @@ class Ledger:
                     self._append(_without_tasks(each) if each.stream == entry.stream else each)
 
     def accept(self, entry: Entry) -> None:
-        self.total_seconds += entry.seconds
+        self.since_restore += entry.seconds
         self.last_calls.pop(entry.caller, None)
         self.last_calls[entry.caller] = entry.call
         if len(self.last_calls) > MOST_CALLERS:

@@ -39,6 +39,8 @@ class Journal:
     has_read: bool = False
     extras: list[bytes] | None = None  # In a stateful object's constructor: what each `nn.load` has returned, pickled.
     known: list[bytes] | None = None  # The same from its first run, if a snapshot is about to overwrite what it loads.
+    # In a constructor, by a model's name and revision: its commit on the hub. A constructor that runs again gets the same.
+    commits: dict[tuple[str, str | None], str | None] | None = None
 
 
 @dataclass(frozen=True)

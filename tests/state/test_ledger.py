@@ -75,9 +75,8 @@ def calls_until_due(book, seconds=1.0, size=0):
 def test_when_a_snapshot_is_due():
     assert calls_until_due(ledger.Ledger(snapshot(every=70))) == 70
     assert calls_until_due(ledger.Ledger(snapshot(seconds=0.499))) == 34  # It then takes 1.5% of the time.
-    assert (
-        calls_until_due(ledger.Ledger(snapshot(), total_seconds=5000, restores=100)) == 11
-    )  # Young's interval is 10 s.
+    assert calls_until_due(ledger.Ledger(snapshot(), between_restores=50)) == 10  # Young's interval is 10 s.
+    assert calls_until_due(ledger.Ledger(snapshot(), between_restores=50, since_restore=10**5)) > 60  # That is over.
     assert calls_until_due(ledger.Ledger(snapshot(), streams={"open"})) == ledger.MOST_ENTRIES + 1
     assert calls_until_due(ledger.Ledger(snapshot(every=99)), size=ledger.MOST_BYTES // 4) == 5
 

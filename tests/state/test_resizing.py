@@ -41,6 +41,29 @@ def train_under(world, faults, layouts, before_each=lambda: None, keeps_processe
     assert_one_processes_weights(world, trainer, weights)
 
 
+@raypar.stateful()
+class FromTheHub:
+    def __init__(self, cache):
+        self.model = nn.from_pretrained("some/model", cache_dir=cache, local_files_only=True)
+
+    @raypar.one_result
+    def norm(self):
+        return self.model.model.norm.weight.mean().item()
+
+
+def test_a_rebuilt_model_is_of_the_same_commit_though_the_hub_has_moved_on(elastic, tmp_path):
+    repository, model = tmp_path / "models--some--model", oracle.tiny("llama")
+    for digit in (1, 2):
+        torch.nn.init.constant_(model.model.norm.weight, digit)
+        model.save_pretrained(repository / "snapshots" / (str(digit) * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("1" * 40)
+    served = elastic.spawn(FromTheHub, tmp_path)
+    (repository / "refs" / "main").write_text("2" * 40)
+    elastic.resize("dp=2")
+    assert (served.norm(), elastic.spawn(FromTheHub, tmp_path).norm()) == (1, 2)
+
+
 def test_the_state_follows_the_layout(elastic, faults, long):
     layouts = ["tp=2,dp=2", "dp=3", "tp=3", "tp=2,pp=2", "dp=1"] * long
     train_under(elastic, faults, [*layouts, "dp=2", "pp=2", "tp=2"])

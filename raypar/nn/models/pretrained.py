@@ -63,7 +63,8 @@ def from_pretrained(
 
     me = current()
     name = os.fspath(name)
-    hub = {"revision": revision} | {key: settings.pop(key) for key in HUB_OPTIONS if key in settings}
+    hub = {key: settings.pop(key) for key in HUB_OPTIONS if key in settings}
+    hub["revision"] = _commit_of(name, revision, hub)
     variant = settings.pop("variant", None)
     old_dtype = settings.pop("torch_dtype", None)
     config = read_config(name, hub, settings)
@@ -155,6 +156,18 @@ def read_config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) 
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{name} is quantized, which raypar cannot shard. Use the model's unquantized weights.")
     return config
+
+
+def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str | None:
+    """Ask the hub once, so that all files are of one commit, and those that are cached need no request."""
+    from transformers.utils import resolve_revision
+
+    recorded = current()._process.journal.commits
+    commits = {} if recorded is None else recorded
+    if (name, revision) not in commits:
+        options = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
+        commits[name, revision] = getattr(resolve_revision(name, revision, **options), "resolved", revision)
+    return commits[name, revision]
 
 
 def _files(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) -> TensorFiles:

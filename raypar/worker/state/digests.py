@@ -148,10 +148,9 @@ def is_rounding(first: Digest, second: Digest, steps: int) -> bool:
 
 def _without_addresses(tokens: list[Any]) -> tuple[list[Any], list[int]]:
     """And those apart. An `id()` that an object has noted is another in each process."""
-    addresses = [each for each in tokens if type(each) is int and each > LEAST_ADDRESS]
-    return [
-        each for each in tokens if type(each) is not int or each <= LEAST_ADDRESS
-    ] if addresses else tokens, addresses
+    if addresses := [each for each in tokens if type(each) is int and each > LEAST_ADDRESS]:
+        tokens = [each for each in tokens if type(each) is not int or each <= LEAST_ADDRESS]
+    return tokens, addresses
 
 
 def _awaits_backward(tensor: Tensor) -> bool:

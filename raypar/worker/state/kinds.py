@@ -11,6 +11,7 @@ import copyreg
 import enum
 import functools
 import inspect
+import itertools
 import pathlib
 import random
 import sys
@@ -67,6 +68,8 @@ _OPEN = (
 )
 _SYMBOLS = enum.Enum, pathlib.PurePath, range, slice, np.dtype, torch.device, torch.dtype, torch.layout, torch.Size
 _NAMED = type, ModuleType, BuiltinFunctionType
+_FORM = "<shape>", "<dtype>", "<device>", "<requires_grad>"
+_dtype_name = functools.cache(str)
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,9 +229,9 @@ def _read_module(module: nn.Module) -> Contents:
         for name, value in own[table].items():
             contents[table, name] = value
     if not isinstance(module, DistributedDataParallel):
-        contents |= {
-            name: each for name, each in own.items() if name not in _MODULES_OWN and not name.startswith(_NOTES)
-        }
+        for name in itertools.filterfalse(_MODULES_OWN.__contains__, own):
+            if not name.startswith(_NOTES):
+                contents[name] = own[name]
     if module._non_persistent_buffers_set:
         contents["<not persistent>"] = tuple(sorted(module._non_persistent_buffers_set))
     used = filter(own.get, HOOK_TABLES)
@@ -267,26 +270,29 @@ def _is_raypars(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("raypar.")
 
 
+def form_of(tensor: Tensor) -> tuple[tuple[int, ...], str, str, bool]:
+    """The values of the slots in `_FORM`."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    return tuple(tensor.shape), _dtype_name(tensor.dtype), device, tensor.requires_grad and tensor.is_leaf
+
+
+def attributes_of(tensor: Tensor) -> Contents:
+    if type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "device_mesh"):
+        return {"<mesh>": tensor.device_mesh}
+    attributes = tensor.__dict__
+    return {name: value for name, value in attributes.items() if name[0] != "_"} if attributes else {}
+
+
 def _read_tensor(tensor: Tensor) -> Contents:
-    is_leaf = tensor.is_leaf
-    contents: Contents = {
-        "<shape>": tuple(tensor.shape),
-        "<dtype>": str(tensor.dtype),
-        "<device>": tensor.device.type,
-        "<requires_grad>": is_leaf and tensor.requires_grad,
-        GRAD: tensor.grad if is_leaf else None,
-        VALUES: Values(tensor),
-    }
-    if hasattr(tensor, "device_mesh"):
-        return contents | {"<mesh>": tensor.device_mesh}
-    return contents | {name: value for name, value in vars(tensor).items() if name[0] != "_"}
+    contents: Contents = dict(zip(_FORM, form_of(tensor), strict=True))
+    return contents | {GRAD: tensor.grad if tensor.is_leaf else None, VALUES: Values(tensor)} | attributes_of(tensor)
 
 
 def _write_tensor(tensor: Tensor, contents: Contents) -> None:
-    form = [contents[key] for key in ("<shape>", "<dtype>", "<device>")]
+    form = tuple(contents[key] for key in _FORM[:3])
     if tensor.is_leaf:
         tensor.grad = None
-    if form != [tuple(tensor.shape), str(tensor.dtype), tensor.device.type]:
+    if form != form_of(tensor)[:3]:
         device = current().device if form[2] == "cuda" else form[2]
         tensor.requires_grad = False
         tensor.data = torch.empty(form[0], dtype=getattr(torch, form[1].removeprefix("torch.")), device=device)

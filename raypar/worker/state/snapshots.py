@@ -39,6 +39,7 @@ class Birth(NamedTuple):
 
     generators: bytes  # As it began.
     extras: list[bytes] | None  # What each of its loads returned. None if it must read them again.
+    commits: dict[tuple[str, str | None], str | None]  # See `Journal.commits`.
 
 
 @dataclass

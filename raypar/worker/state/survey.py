@@ -214,22 +214,22 @@ class Survey:
         others = [key for key in state if not isinstance(key, Tensor)]
         for number, key in enumerate((*parameters, *others)):
             slots = state.get(key, {})
-            for slot, value in (
-                sorted(slots.items(), key=lambda it: str(it[0])) if type(slots) is dict else [("", slots)]
-            ):
+            slots = slots if type(slots) is dict else {"": slots}
+            for slot in sorted(slots, key=str):
                 node.section.tokens += number, str(slot)
-                self._add(value, node, f"state[{number}][{slot!r}]", node.section, str(slot) or "state")
+                self._add(slots[slot], node, f"state[{number}][{slot!r}]", node.section, str(slot) or "state")
 
     def _tensor(self, node: Node) -> None:
         tensor, section = node.value, node.section
-        contents = node.kind.read(tensor)
-        del contents[kinds.VALUES]
         section.tensors.append((node.role, tensor))
         if not node.is_temporary:
             section.marks += id(tensor), 0 if tensor.is_inference() else tensor._version
-        section.tokens += [contents.pop(key) for key in ("<shape>", "<dtype>", "<device>", "<requires_grad>")]
-        for key, value in contents.items():
-            self._add(value, node, key, section, "gradients" if node.role and key == kinds.GRAD else "")
+        section.tokens += kinds.form_of(tensor)
+        if tensor.is_leaf and tensor.grad is not None:
+            section.tokens.append(kinds.GRAD)
+            self._add(tensor.grad, node, kinds.GRAD, section, "gradients" if node.role else "")
+        for key, value in kinds.attributes_of(tensor).items():
+            self._add(value, node, key, section)
 
     def _array(self, section: Section, array: Any) -> None:
         section.tokens += array.shape, str(array.dtype)

@@ -71,14 +71,14 @@ class Transactions:
                 ambient.write(self._ambient, self._contexts, self._stateful)
         self._harmless = None
         self._before = _Before(self._changed_in, self._ambient, saving.unsettled(), writes.counts())
-        self._journal.has_read, self._journal.extras = False, None
+        self._journal.has_read, self._journal.extras, self._journal.commits = False, None, None
         if task.access is Access.WRITE:
             self._changed_in = call
         self._note_stream(task)
 
     def before_constructor(self) -> None:
         self._birth = ambient.read_generators(self._me)
-        self._journal.extras = []
+        self._journal.extras, self._journal.commits = [], self._journal.commits or {}
 
     def end(self, call: CallId, task: Task) -> Change | None:
         """After a call that has succeeded on this rank. Raises if that has done what cannot be undone or repeated."""
@@ -231,6 +231,7 @@ class Transactions:
                 everyones = [snapshot.index(rank).objects[key].birth.generators for rank in snapshot.ranks]
                 ambient.carry_generators(everyones, snapshot.source, snapshot.old, self._me, {})
         self._journal.known = None if not birth or birth.extras is None else list(birth.extras)
+        self._journal.commits = dict(birth.commits) if birth else None
         try:
             with unread.deferring() as weights:
                 perform(task)
@@ -275,8 +276,9 @@ class Transactions:
             stateful = StatefulObject(key, instance, mark, self._surroundings)
             survey, extras = stateful.reread(), self._journal.extras
             scope = stateful.scope(survey, shards.covered_by(shards.states_in(survey)))
-            self._kept[key] = Kept(stateful, Birth(self._birth, extras), Baseline(stateful, scope, bool(extras)))
-        self._birth, self._journal.extras = b"", None
+            birth = Birth(self._birth, extras, self._journal.commits or {})
+            self._kept[key] = Kept(stateful, birth, Baseline(stateful, scope, bool(extras)))
+        self._birth, self._journal.extras, self._journal.commits = b"", None, None
         return mark
 
     def _release(self, keys: set[str]) -> None:
