@@ -52,7 +52,7 @@ def _entry(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}\n"
     if inspect.isfunction(value):
         yield f"`{name}{_signature(value)}`\n"
-    elif issubclass(value, raypar.nn.layers.linear.Sharded | raypar.nn.Experts):
+    elif issubclass(value, raypar.nn.ShardedLayer | raypar.nn.Experts):
         yield f"`{name}{_signature(value.__init__)}`\n"
     yield _markdown(value.__doc__)
     if value is raypar.serve.Arguments:

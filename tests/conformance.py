@@ -403,7 +403,7 @@ def ray_collective(axes):
 
 @check
 def introspection(on):
-    backend = raypar.current()._process.groups.backend
+    backend = raypar.current().process.groups.backend
     assert isinstance(on.group, dist.ProcessGroup)
     assert dist.get_backend(on.group) == on.group.name() == on.group._get_backend(on.device).name() == backend
     assert dist.get_global_rank(on.group, on.me) == dist.get_rank()

@@ -1,12 +1,10 @@
-"""A program written for the release at 5ea923c finds every name, argument and flag. `tests/serve` covers its routes."""
+"""A program written for the release at aa62811 finds every name, argument and flag that its docs showed."""
 
 import json
-import pickle
 from pathlib import Path
 
 import pytest
 
-import raypar
 from tests.released import interface
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
@@ -30,20 +28,6 @@ def test_nothing_that_was_released_is_gone_or_changed():
     assert {
         name: now.get(name) for name, old in RELEASED.items() if name not in now or not still_fits(old, now[name])
     } == {}
-
-
-def test_errors_and_ranks_that_the_release_pickled_still_open():
-    """The file has (the value pickled, its class's name, its text, its fields' repr, its cause's repr) for each."""
-    stored = pickle.loads(Path(__file__).with_name("released.pickle").read_bytes())
-    for data, name, text, fields, cause in stored:
-        value = pickle.loads(data)
-        own = {key: each for key, each in vars(value).items() if key != "_original"}  # That is the cause.
-        assert (type(value).__name__, str(value), repr(own)) == (name, text, fields)
-        assert repr(getattr(value, "__cause__", None)) == cause
-    errors = {
-        name for name in raypar.__all__ if f"raypar.{name}" in RELEASED and name.endswith(("Error", "Died", "Timeout"))
-    }
-    assert {name for _, name, *_ in stored} >= errors | {"Cancelled", "RankInfo", "Layout"}
 
 
 A, B = ["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]

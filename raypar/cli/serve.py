@@ -14,6 +14,7 @@ import typer
 from raypar.cli.common import plain_errors, read_layout
 from raypar.errors import RayparError, UsageError
 from raypar.extras import require_extra
+from raypar.patches import ray_internals
 
 NAME = "raypar"
 STOP_SECONDS = 20.0  # After Ctrl-C, for the requests that are running.
@@ -55,11 +56,10 @@ def serve(
 
 def _hide_from_command_line(key: str) -> None:
     """Any user of the machine can read that, with `ps`."""
-    import ray
 
     if any(key in word for word in sys.argv):
         sys.argv = [word.replace(key, "...") if word.endswith(key) else word for word in sys.argv]
-        ray._raylet.setproctitle(" ".join(sys.argv))
+        ray_internals.set_process_title(" ".join(sys.argv))
 
 
 def _checked(given: dict[str, Any]) -> Any:

@@ -12,12 +12,14 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants, services
 
+from raypar import patches
 from raypar.errors import UsageError
+from raypar.patches.ray_internals import constants, services
 from raypar.tracebacks import current_shell
 
 EMBEDDED_LABEL = "raypar-embedded"
+_CLUSTER = "ray._private.ray_constants:ENABLE_RAY_CLUSTER"
 LOOPBACK = (
     ("RAY_USAGE_STATS_ENABLED", "0"),
     ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),  # On Linux too, this makes the node's address 127.0.0.1.
@@ -58,7 +60,7 @@ def connect(address: str | None = None) -> None:
         raise UsageError("No Ray is running on this machine. Set RAY_ADDRESS to the cluster's address.")
     # Ray swaps a loopback address for the machine's outside one, where an embedded Ray does not listen.
     local = address.startswith("127.") and address in services.find_gcs_addresses()
-    with _patched(ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER and not local):
+    with patches.replaced(_CLUSTER, constants.ENABLE_RAY_CLUSTER and not local):
         ray.init(address, logging_level=logging.ERROR)
 
 
@@ -68,10 +70,8 @@ def start_embedded(**init: Any) -> None:
     with contextlib.ExitStack() as stack:
         for name, value in LOOPBACK:
             stack.enter_context(_variable(name, value))
-        stack.enter_context(_patched(ray_constants, "ENABLE_RAY_CLUSTER", False))  # It was read at import.
-        # Even with include_dashboard=False and statistics off, Ray starts the dashboard's process, and that asks
-        # three cloud metadata addresses which cloud it is on.
-        stack.enter_context(_patched(node.Node, "start_api_server", lambda *args, **kwargs: None))
+        stack.enter_context(patches.replaced(_CLUSTER, False))  # It was read at import.
+        stack.enter_context(patches.replaced("ray._private.node:Node.start_api_server", lambda *args, **kwargs: None))
         ray.init("local", include_dashboard=False, labels={EMBEDDED_LABEL: "1"}, logging_level=logging.ERROR, **init)
     if hasattr(current_shell(), "kernel") and threading.current_thread() is threading.main_thread():
         # Jupyter ends a kernel that has child processes by SIGTERM, for which Ray's handler prints a crash's stack.
@@ -83,16 +83,6 @@ def _started_here() -> str | None:
     services.find_gcs_addresses.cache_clear()
     address = services.find_bootstrap_address(None)
     return address if address and (services.find_gcs_addresses() or services.find_node_ids()) else None
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 @contextlib.contextmanager

@@ -6,14 +6,14 @@ import logging
 import os
 from logging.handlers import RotatingFileHandler
 
-import ray
+from raypar.patches import ray_internals
 
 MOST_BYTES = 8 << 20
 
 
 def log_path(name: str) -> str:
     """On this process's node."""
-    return os.path.join(ray._private.worker.global_worker.node.get_logs_dir_path(), f"raypar-{name}")
+    return os.path.join(ray_internals.global_worker.node.get_logs_dir_path(), f"raypar-{name}")
 
 
 def log_to_file(name: str) -> None:

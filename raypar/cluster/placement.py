@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import ray
-from ray._private import state
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from raypar.cluster import planning
@@ -17,6 +16,7 @@ from raypar.cluster.embedded import EMBEDDED_LABEL
 from raypar.cluster.planning import Node
 from raypar.errors import PlacementError
 from raypar.ipc.waiting import wait_until
+from raypar.patches.ray_internals import state
 from raypar.protocol.options import Options
 
 SETTLE_SECONDS = 3.0  # Ray's count of free resources lags behind a world that has just closed.

@@ -7,10 +7,11 @@ import runpy
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NoReturn
 
+from raypar import patches
 from raypar.cluster import exiting
 
 
@@ -41,7 +42,7 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> NoReturn:
 
 def _note_hard_exits() -> None:
     """Ray does not report a worker's exit status, so leave it in the output, which is read after a death."""
-    hard_exit = os._exit
+    hard_exit: Callable[[int], NoReturn] = patches.original("os:_exit")
     pid = os.getpid()
 
     def noted_exit(status: int) -> NoReturn:
@@ -49,4 +50,4 @@ def _note_hard_exits() -> None:
             os.write(2, f"raypar: os._exit with status {status}\n".encode())
         hard_exit(status)
 
-    os._exit = noted_exit
+    patches.wrap("os:_exit", lambda original: noted_exit)

@@ -9,7 +9,8 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
+
+from raypar.patches.torch_internals import c10d
 
 
 class Collectives(ABC):

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.backend import Operation
 from raypar.comm.collectives import Collectives, split_elements
@@ -18,6 +17,7 @@ from raypar.comm.routing import Router
 from raypar.comm.signatures import into, kind, reduction, shapes
 from raypar.comm.work import Finished
 from raypar.errors import UsageError
+from raypar.patches.torch_internals import c10d
 
 if TYPE_CHECKING:
     _ProcessGroup = Any  # torch's stubs overload every method, in a different way in each version.

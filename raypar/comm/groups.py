@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
-from raypar.comm import patches
+from raypar import patches
+from raypar.comm import torch_adapters
 from raypar.comm.cuda.backend import prepare_process
 from raypar.comm.durable import DurableGroup
 from raypar.comm.epoch import Site
@@ -22,11 +23,11 @@ from raypar.comm.fabric import Fabric
 from raypar.comm.link import LinkFabric
 from raypar.comm.records import ABORT_SECONDS, GroupInfo, digest
 from raypar.comm.routing import Router
-from raypar.private import require_private_names
+from raypar.patches import torch_internals
+from raypar.patches.private_names import require_private_names
 
 PLUGIN = "raypar"
-c10d: Any = distributed_c10d  # Its private names are used below, and pinned by the tests.
-_torchs_helper = c10d._new_process_group_helper
+c10d = torch_internals.distributed
 
 
 def backend_for(device_type: str) -> str:
@@ -37,7 +38,6 @@ class Groups:
     """Starts torch.distributed and makes this rank's groups: durable ones on a `fabric`, else torch's own."""
 
     def __init__(self, device: torch.device, timeout: float, fabric: Fabric | None = None) -> None:
-        require_private_names("torch")
         self.fabric = fabric
         self.backend = backend_for(device.type)
         self._timeout = timedelta(seconds=timeout)
@@ -52,7 +52,7 @@ class Groups:
             make_all_durable(self.fabric)
         store = dist.PrefixStore("default_pg", store)
         hook = sys.excepthook
-        patches.original("init_process_group")(
+        patches.original("torch.distributed.distributed_c10d:init_process_group")(
             self.backend, store=store, rank=rank, world_size=size, timeout=self._timeout
         )
         if hook.__module__ == c10d.__name__:
@@ -66,11 +66,11 @@ class Groups:
             fabric.connections.begin_abort()
             fabric.connections.wait_for_abort(ABORT_SECONDS)
         self.restore()
-        patches.original("destroy_process_group")()
+        patches.original("torch.distributed.distributed_c10d:destroy_process_group")()
         for fabric in self.fabrics:
             fabric.close()
-        patches.clear_mesh_caches()
-        patches.unbind_default_group()
+        torch_internals.clear_mesh_caches()
+        torch_adapters.unbind_default_group()
 
     def adopt(self) -> None:
         self.world: dist.ProcessGroup = c10d._get_default_group()
@@ -169,11 +169,6 @@ class Groups:
         """In the latest call."""
         return any(not link.stale for link, _ in list(self.links.values()))
 
-    def check(self) -> None:
-        """Raise `Aborted` if this call's collectives have been."""
-        if self.fabric is not None:
-            self.fabric.epoch.check()
-
     @property
     def count(self) -> int:
         """Torch names new groups by counting them, so after a failed call all ranks must agree on this again."""
@@ -202,14 +197,12 @@ def make_all_durable(fabric: Fabric) -> None:
     `init_process_group`, `new_group` and `DeviceMesh` all go through one helper of torch's. It is steered to a
     backend of ours, and the group is then listed under the backend that was asked for.
     """
-    helper = _torchs_helper
-    signature = inspect.signature(helper)
 
     def create(options: Any, router: Router) -> DurableGroup:
         return DurableGroup(options.store, router, options.group_id)
 
-    def durable_helper(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
+    def durable_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(helper).bind(*args, **kwargs)
         given = bound.arguments
         asked = given["backend"]
         config = c10d.BackendConfig(given["backend"])
@@ -233,16 +226,18 @@ def make_all_durable(fabric: Fabric) -> None:
         return group, store
 
     def hashed_name(ranks: list[int]) -> str:
-        # Torch's goes by how many groups this rank has, but here ranks make the axes' groups only as they need them.
         key = f"{fabric.epoch.number} {ranks}"
         times[key] += 1
         return f"local-{digest(f'{key} {times[key]}'):016x}"
 
     times: Counter[str] = Counter()
-    c10d._hash_ranks_to_str = hashed_name
+    patches.wrap("torch.distributed.distributed_c10d:_hash_ranks_to_str", lambda original: hashed_name)
     dist.Backend.register_backend(PLUGIN, create, extended_api=True, devices=["cpu", "cuda"])
-    c10d._new_process_group_helper = durable_helper
-    patches.admit_durable_groups()
+    patches.wrap(
+        "torch.distributed.distributed_c10d:_new_process_group_helper",
+        lambda original: partial(durable_helper, original),
+    )
+    torch_adapters.admit_durable_groups()
     if backend_for(fabric.site.device.type) == "nccl":
         require_private_names("torch with NCCL")
         prepare_process()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch.autograd import profiler
 
 from raypar.comm.work import Pending
+from raypar.patches import torch_internals
 
 _NAMES = {
     "all_reduce_coalesced": "all_reduce",
@@ -22,31 +22,27 @@ _NAMES = {
 _ENDS_IN_ANY_THREAD = torch.__version__ >= "2.13"
 
 
-def is_on() -> bool:
-    return bool(profiler._is_profiler_enabled)
-
-
 def record(backend: str, op: str, tensors: Sequence[torch.Tensor], issue: Callable[[], dist.Work]) -> dist.Work:
     """The event lasts until the operation has ended; on a GPU or before torch 2.13, until it has been queued."""
     if op == "all_reduce" and tensors[0].is_sparse:
         op = "sparse_all_reduce"
-    event = torch.autograd._record_function_with_args_enter(f"{backend}:{_NAMES.get(op, op)}", *tensors)
+    event = torch_internals.begin_profiler_event(f"{backend}:{_NAMES.get(op, op)}", *tensors)
 
     def end() -> None:
         # The profiler takes an event that ends in another thread as asynchronous, and so not as time on the CPU.
-        thread = threading.Thread(target=torch.autograd._record_function_with_args_exit, args=(event,), daemon=True)
+        thread = threading.Thread(target=torch_internals.end_profiler_event, args=(event,), daemon=True)
         thread.start()
         thread.join()
 
     work = None
-    torch.autograd._enable_record_function(False)  # Else a transport of torch's own would add a second event.
+    torch_internals.enable_profiler_events(False)  # Else a transport of torch's own would add a second event.
     try:
         work = issue()
         return work
     finally:
-        torch.autograd._enable_record_function(True)
+        torch_internals.enable_profiler_events(True)
         if not _ENDS_IN_ANY_THREAD:
-            torch.autograd._record_function_with_args_exit(event)
+            torch_internals.end_profiler_event(event)
         elif isinstance(work, Pending):
             work.when_ended(end)
         else:

@@ -18,10 +18,11 @@ from ray.util import collective
 from ray.util.collective import backend_registry, types
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.collectives import Collectives, copy_elements
-from raypar.private import require_private_names
+from raypar.patches import ray_internals
+from raypar.patches.private_names import require_private_names
+from raypar.patches.torch_internals import c10d
 
 BACKEND = "RAYPAR"
 
@@ -185,9 +186,7 @@ class ThroughRay(Collectives):
                 (collective.send if is_send else collective.recv)(tensor, peer, self._name)
 
     def close(self) -> None:
-        # Destroying a group looks up a named actor, which would cost every recovery a trip to Ray's head.
-        with collective.collective._group_mgr_lock:
-            collective.collective._group_mgr._name_group_map.pop(self._name, None)
+        ray_internals.forget_collective_group(self._name)
 
     def _exchange(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
         """Ray collective has no all-to-all, gather or scatter, so they are sends and receives."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
 from raypar.comm import profiling
 from raypar.comm.backend import Backend, Message, Operation
@@ -19,6 +18,7 @@ from raypar.comm.fabric import Fabric
 from raypar.comm.records import GroupInfo, Lane, Record, Splits
 from raypar.comm.signatures import shapes
 from raypar.comm.work import Batch
+from raypar.patches.torch_internals import c10d, is_profiling
 
 
 class Router:
@@ -57,7 +57,7 @@ class Router:
             self.group, self._lane, op, f"{op}({details})", seconds if seconds > 0 else self.timeout, splits
         )
         epoch.recorder.open(record)
-        if profiling.is_on():
+        if is_profiling():
             issue = functools.partial(backend.collective, operation, record)
             work = profiling.record(self.backend, op, operation.inputs or operation.outputs, issue)
         else:
@@ -71,14 +71,14 @@ class Router:
         backend = self._backend_for(self.device)
         record = Record(self.group, self._lane, "barrier", "barrier()", seconds if seconds > 0 else self.timeout)
         epoch.recorder.open(record)
-        if profiling.is_on():
+        if is_profiling():
             return profiling.record(self.backend, "barrier", (), lambda: backend.barrier(record, blocking))
         return backend.barrier(record, blocking)
 
     def planned_all_reduce(self, tensor: torch.Tensor, op: str, seconds: float = 0.0) -> bool:
         """Run a blocking all-reduce from the CPU's plan cache, if that has its shape. Peers need not do the same."""
         cpu = self._cpu
-        if cpu is None or self.fabric.stale or self._epoch is not self.fabric.epoch or profiling.is_on():
+        if cpu is None or self.fabric.stale or self._epoch is not self.fabric.epoch or is_profiling():
             return False
         return cpu.planned_all_reduce(tensor, op, self._lane, seconds if seconds > 0 else self.timeout)
 
@@ -103,7 +103,7 @@ class Router:
         if batch := self._batches.get(threading.get_ident()):
             batch[1].append(message)
             return batch[0]
-        if profiling.is_on():
+        if is_profiling():
             name = "recvAnySource" if index is None else op
             return profiling.record(self.backend, name, tensors, lambda: self._exchange([message])[0])
         return self._exchange([message])[0]

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from raypar.errors import UsageError
+from raypar.patches import torch_internals
 from raypar.rank import standalone, state
 
 _groups: list[dist.ProcessGroup] = []  # Megatron-Core's own destroy_model_parallel leaves these alive.
@@ -31,7 +32,7 @@ def initialize(**options: Any) -> None:
         f"get_{kind}_ranks": lambda ranks, *_, kind=kind: [ranks[stage] for stage in layout._stages(kind)]
         for kind in ("embedding", "position_embedding")
     }
-    known = dist.distributed_c10d._world.pg_map
+    known = torch_internals.distributed._world.pg_map
     before = set(known)
     try:
         # By keyword: the order of its arguments differs between versions.
@@ -57,7 +58,7 @@ def destroy() -> None:
         stale = ("_EMBEDDING_GLOBAL_RANKS", "_global_process_group_list")
         vars(parallel_state).update(dict.fromkeys(stale))
     while _groups:
-        if (group := _groups.pop()) in dist.distributed_c10d._world.pg_map:
+        if (group := _groups.pop()) in torch_internals.distributed._world.pg_map:
             dist.destroy_process_group(group)
 
 

@@ -45,7 +45,7 @@ class WorldConfig:
     def device(self) -> int:
         """The GPU's index. Ray's nodes may be uneven, so there it is the one that this rank is bound to."""
         me = standalone.live_rank()
-        if me and me._process.world_identity and me.rank == self.rank:
+        if me and me.process.world_identity and me.rank == self.rank:
             return me.local_rank
         return self.rank % self.gpus_per_node
 

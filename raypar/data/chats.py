@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from raypar.data.files import read_text, records_in
 from raypar.data.formats import REASONING, Continuation, Conversation, Message, read_record
 from raypar.errors import UsageError
+from raypar.patches import transformers_internals
 
 IGNORED = -100
 _END = "RAYPAR0END0OF0MESSAGE"  # Shows where a template puts a message.
@@ -83,20 +84,19 @@ def _examples(record: Conversation | Continuation, tokenizer: Any) -> list[_Exam
 
 class _Template:
     def __init__(self, tokenizer: Any, conversation: Conversation) -> None:
-        from transformers.utils.chat_template_utils import _get_control_token_patterns, mark_control_tokens
-
+        templates = transformers_internals.chat_templates()
         if not tokenizer.chat_template:
             raise ValueError("it is a chat, but this model has no chat template. Use an instruction-tuned one")
         self._tokenizer = tokenizer
         self._source: str = tokenizer.get_chat_template(None, conversation.variables.get("tools"))
         self._control_tokens = tokenizer._get_control_tokens(self._source)
-        pattern, _ = _get_control_token_patterns(self._control_tokens)
+        pattern, _ = templates._get_control_token_patterns(self._control_tokens)
         # A special token's text stays text, as the server has it; but the assistant's own are what it is to write.
         self._messages = [
-            each if each["role"] == "assistant" else mark_control_tokens(each, pattern)
+            each if each["role"] == "assistant" else templates.mark_control_tokens(each, pattern)
             for each in conversation.messages
         ]
-        self._variables = mark_control_tokens(conversation.variables, pattern)
+        self._variables = templates.mark_control_tokens(conversation.variables, pattern)
         if "developer" not in self._source:
             self._messages = [
                 each | {"role": "system"} if each["role"] == "developer" else each for each in self._messages
@@ -205,11 +205,12 @@ def _without(message: Message, name: str) -> Message:
 
 
 def _tokenized(example: _Example, tokenizer: Any) -> Chat:
-    from transformers.utils.chat_template_utils import _CONTROL_TOKEN_START, encode_marked_chat
-
-    if _CONTROL_TOKEN_START in example.text:  # That encoder gives no offsets.
-        ids = encode_marked_chat(tokenizer, example.text)
-        prefixes = [[encode_marked_chat(tokenizer, example.text[:end]) for end in span] for span in example.spans]
+    templates = transformers_internals.chat_templates()
+    if templates._CONTROL_TOKEN_START in example.text:  # That encoder gives no offsets.
+        ids = templates.encode_marked_chat(tokenizer, example.text)
+        prefixes = [
+            [templates.encode_marked_chat(tokenizer, example.text[:end]) for end in span] for span in example.spans
+        ]
         spans = [[len(os.path.commonprefix([ids, prefix])) for prefix in pair] for pair in prefixes]
     else:
         encoded = tokenizer(example.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from raypar import patches
 from raypar.data.sampling import Sampler
 from raypar.errors import UsageError
 
@@ -49,22 +49,28 @@ class Start(NamedTuple):
 @functools.cache
 def watch() -> None:
     """From now on, every iterator notes how it begins."""
-    cls: Any = _BaseDataLoaderIter
-    begin, next_index = cls.__init__, cls._next_index
+    patches.wrap("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", _noting_the_start)
+    patches.wrap("torch.utils.data.dataloader:_BaseDataLoaderIter._next_index", _noting_the_first_index)
 
-    def __init__(self: Any, loader: DataLoader[Any]) -> None:
-        self._raypar_notes = _Notes(loader, _moment_of(loader))
-        begin(self, loader)
 
-    def _next_index(self: Any) -> Any:
-        notes = vars(self).get("_raypar_notes")
-        if notes is not None and notes.indices is not self._sampler_iter:
-            if (earlier := vars(self).pop("_raypar_first", None)) is not None:
+def _noting_the_start(original: Any) -> Any:
+    def begin(iterator: Any, loader: DataLoader[Any]) -> None:
+        iterator._raypar_notes = _Notes(loader, _moment_of(loader))
+        original(iterator, loader)
+
+    return begin
+
+
+def _noting_the_first_index(original: Any) -> Any:
+    def next_index(iterator: Any) -> Any:
+        notes = vars(iterator).get("_raypar_notes")
+        if notes is not None and notes.indices is not iterator._sampler_iter:
+            if (earlier := vars(iterator).pop("_raypar_first", None)) is not None:
                 _go_to(notes.loader, earlier)
-            notes.first, notes.indices = _moment_of(notes.loader), self._sampler_iter
-        return next_index(self)
+            notes.first, notes.indices = _moment_of(notes.loader), iterator._sampler_iter
+        return original(iterator)
 
-    cls.__init__, cls._next_index = __init__, _next_index
+    return next_index
 
 
 def describe(iterator: Any) -> dict[Any, Any]:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from raypar.errors import CheckpointError, UsageError
+from raypar.patches.torch_internals import MultiProcessingDataLoaderIter
 from raypar.rank.state import current
 
 
@@ -50,7 +50,7 @@ class Sampler(DistributedSampler[int]):
         if not hasattr(dataset, "__len__"):
             raise UsageError(f"A {type(dataset).__name__} has no length to sample from. Use raypar.data.batches.")
         me = current()
-        super().__init__(dataset, me._geometry.dp, me.coords.dp, shuffle, seed, drop_last)
+        super().__init__(dataset, me.size("dp"), me.coords.dp, shuffle, seed, drop_last)
         self._rows = len(dataset)
         self._pad = pad
         self._pass = _Pass()
@@ -153,8 +153,8 @@ def _loader_that_reads_ahead() -> Mapping[str, Any] | None:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is _MultiProcessingDataLoaderIter._try_put_index.__code__:
-            iterator: _MultiProcessingDataLoaderIter = frame.f_locals["self"]
+        if frame.f_code is MultiProcessingDataLoaderIter._try_put_index.__code__:
+            iterator: MultiProcessingDataLoaderIter = frame.f_locals["self"]
             return vars(iterator)
         frame = frame.f_back
     return None

@@ -14,7 +14,6 @@ from torch.distributed import ProcessGroup
 from raypar.data.sampling import Sampler
 from raypar.errors import CheckpointError, UsageError
 from raypar.nn.core import ops
-from raypar.nn.core.host import host_group
 from raypar.rank.state import current
 from raypar.rows.batches import without_rows
 from raypar.rows.columns import is_a
@@ -52,13 +51,13 @@ class Batches:
 
     def state_dict(self) -> dict[str, Any]:
         """How far this iteration has come. With a sampler save its state instead, which also holds at another dp."""
-        return {"steps": self._steps, "replicas": self._me._geometry.dp}
+        return {"steps": self._steps, "replicas": self._me.size("dp")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration reads past that many items first. The source must give the same items as before."""
-        if state["steps"] and state["replicas"] != self._me._geometry.dp:
+        if state["steps"] and state["replicas"] != self._me.size("dp"):
             raise CheckpointError(
-                f"This position was saved at dp={state['replicas']}, and means nothing at dp={self._me._geometry.dp}. "
+                f"This position was saved at dp={state['replicas']}, and means nothing at dp={self._me.size('dp')}. "
                 "Use the same dp, or begin the next epoch. The position of raypar.data.sampler holds at any dp."
             )
         self._steps = state["steps"]
@@ -87,13 +86,13 @@ class _Pass:
             raise StopIteration
         if self._replicas is None:
             batches._steps = batches._steps if batches._resuming else 0
-            batches._resuming, self._replicas = False, me._geometry.dp
-        if self._replicas != me._geometry.dp and batches._sampler() is None:
+            batches._resuming, self._replicas = False, me.size("dp")
+        if self._replicas != me.size("dp") and batches._sampler() is None:
             raise UsageError(
                 "This pass began at another dp, and means nothing now. Begin anew, or use raypar.data.sampler."
             )
-        peers = host_group(me, "tp", "cp", "pp")
-        found = self._from_first(self._read(host_group(me, "dp")) if peers.rank() == 0 else [], peers)
+        peers = me.host_group("tp", "cp", "pp")
+        found = self._from_first(self._read(me.host_group("dp")) if peers.rank() == 0 else [], peers)
         self._has_ended = not found
         batches._steps = batches._steps + 1 if found else 0
         if not found:

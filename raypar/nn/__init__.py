@@ -2,6 +2,7 @@
 
 from raypar.layout.shares import partition_layers
 from raypar.nn.comparing.comparison import compare
+from raypar.nn.core.ops import copy_to_tp_region, reduce_from_tp_region
 from raypar.nn.core.parts import local_state_dict
 from raypar.nn.core.replicas import check_replicas
 from raypar.nn.inference.engine import Answer, Engine
@@ -10,6 +11,7 @@ from raypar.nn.layers.context import gather_sequence, split_sequence, ulysses_at
 from raypar.nn.layers.experts import Experts, combine, dispatch
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
 from raypar.nn.layers.loss import vocab_cross_entropy
+from raypar.nn.layers.sharded import ShardedLayer
 from raypar.nn.models.pretrained import from_pretrained
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.training.gradients import clip_grad_norm, reduce_gradients
@@ -27,11 +29,13 @@ __all__ = [
     "Experts",
     "Pipeline",
     "RowLinear",
+    "ShardedLayer",
     "VocabEmbedding",
     "check_replicas",
     "clip_grad_norm",
     "combine",
     "compare",
+    "copy_to_tp_region",
     "dispatch",
     "export",
     "from_pretrained",
@@ -43,6 +47,7 @@ __all__ = [
     "optimizer",
     "partition_layers",
     "pipeline",
+    "reduce_from_tp_region",
     "reduce_gradients",
     "reshard",
     "rollout",

@@ -19,7 +19,7 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
     if torch is None or not isinstance(value, torch.Tensor | torch.nn.Module):
         return None
     from raypar.nn.core.inventory import Held, is_dtensor
-    from raypar.nn.core.shards import shards_of
+    from raypar.nn.core.info import shards_of
 
     if isinstance(value, torch.nn.Module):
         tensor = getattr(value, "weight", None)

@@ -12,7 +12,8 @@ from torch import Tensor
 from raypar.comm.groups import Groups
 from raypar.comm.work import Finished
 from raypar.layout.geometry import Geometry
-from raypar.rank.context import Process, Rank
+from raypar.rank.context import Rank
+from raypar.rank.process import RankProcess
 
 if TYPE_CHECKING:
     _ProcessGroup = Any  # torch's stubs overload every method.
@@ -72,7 +73,7 @@ class EchoGroups:
 
     def rank_in(self, layout: Geometry) -> Rank:
         """The first, which has the largest share of whatever does not divide."""
-        return Rank(Process(0, [0], 0, torch.device("cpu"), 0, cast(Groups, self)), layout)
+        return Rank(RankProcess(0, [0], 0, torch.device("cpu"), 0, cast(Groups, self)), layout)
 
     def get(self, label: str, members: Sequence[int], on_host: bool = False) -> dist.ProcessGroup:
         return _Echo(label, len(members), self)
@@ -84,7 +85,4 @@ class EchoGroups:
         return group is not None
 
     def reveal(self) -> None:
-        pass
-
-    def check(self) -> None:
         pass

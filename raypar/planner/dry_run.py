@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raypar.nn.core.inventory import slots_by_tensor
+from raypar.patches.torch_internals import TorchDispatchMode, pytree
 
 TOKENS = 47  # A prime, so that the sizes which depend on the number of tokens can be told from the others.
 MOST_FOLDED = 64  # A size may be the tokens times a small number, such as that of the experts that each one chooses.
@@ -50,27 +49,27 @@ class DryRun(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        given = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         weights = [each for each in given if self._is_weight(each)]
         if func.is_view or not weights or not func._schema.returns:
             result = func(*args, **kwargs)
         else:
             result = self._without_values(func, args, kwargs, weights, is_weight=len(weights) == len(given))
         known = {each.untyped_storage() for each in given}
-        for each in tree_leaves(result):
+        for each in pytree.tree_leaves(result):
             if isinstance(each, Tensor) and not self._is_weight(each) and each.untyped_storage() not in known:
                 self._count(each)
         return result
 
     def _without_values(self, func: Any, args: Any, kwargs: Any, weights: list[Tensor], is_weight: bool) -> Any:
-        args, kwargs = tree_map_only(
+        args, kwargs = pytree.tree_map_only(
             Tensor, lambda it: torch.empty(it.shape, dtype=it.dtype, device="meta"), (args, kwargs)
         )
         shaped = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
         if "mm" in func.__name__:
             inner = weights[-1].numel() / max(1, shaped.size(-1))
             self.operations += 2 * inner * shaped.numel() * self._growth(shaped)
-        return tree_map_only(Tensor, self._weight_like if is_weight else _zeros_like, shaped)
+        return pytree.tree_map_only(Tensor, self._weight_like if is_weight else _zeros_like, shaped)
 
     def _count(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()) not in self._counted:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from raypar.nn.training.language import Language, objective_for
+from raypar.patches.torch_internals import pytree
 from raypar.planner.alone import EchoGroups
 from raypar.planner.attention import GpuAttention
 from raypar.planner.dry_run import TOKENS, DryRun
@@ -60,7 +60,7 @@ class Profiler:
         profile, dry = self._profile, self._dry
         objective = objective_for(model, me)
         microbatch = objective.place(
-            {"input_ids": torch.ones(1, TOKENS * me._geometry.cp, dtype=torch.int64, device="cpu")}
+            {"input_ids": torch.ones(1, TOKENS * me.geometry.cp, dtype=torch.int64, device="cpu")}
         )
         # The engine has an attention of its own, which a fused kernel always takes.
         attention = GpuAttention() if train else contextlib.nullcontext()
@@ -134,4 +134,4 @@ def _kind(layer: nn.Module) -> Hashable:
 
 
 def _first_tensor(values: Any) -> Tensor:
-    return next(each for each in tree_leaves(values) if isinstance(each, Tensor))
+    return next(each for each in pytree.tree_leaves(values) if isinstance(each, Tensor))

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ray._private.ray_constants import DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES, DEFAULT_OBJECT_STORE_MEMORY_PROPORTION
 from torch import nn
 
 from raypar.errors import UsageError
@@ -27,6 +26,7 @@ from raypar.nn.models.outline import outline_of
 from raypar.nn.models.stages import homes_of, stages_holding
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.training.optimizing import sliced_dim
+from raypar.patches import ray_internals
 from raypar.planner import speed
 from raypar.planner.alone import EchoGroups, all_reduce_factor
 from raypar.planner.dry_run import TOKENS, DryRun
@@ -86,7 +86,10 @@ def _snapshots(layout: Layout, holding: _Holding) -> int:
 
 def _room_in(host_memory: int) -> float:
     """Ray does not count its object store as a node's memory."""
-    store = min(host_memory * DEFAULT_OBJECT_STORE_MEMORY_PROPORTION, DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES)
+    store = min(
+        host_memory * ray_internals.constants.DEFAULT_OBJECT_STORE_MEMORY_PROPORTION,
+        ray_internals.constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES,
+    )
     return float(MEMORY_SHARE * (host_memory - store))
 
 

@@ -2,69 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from threading import Event
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from raypar.comm.cuda.cupy_check import require_cupy
-from raypar.comm.groups import Groups
 from raypar.comm.records import digest
 from raypar.errors import UsageError, did_you_mean
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Grid
+from raypar.rank.process import RankProcess
 
 if TYPE_CHECKING:
     from raypar.layout.model import Layout
 
 MESH = ("pp", "dp", "cp", "tp")
 EXPERT_MESH = ("pp", "edp", "ep", "etp")
-
-
-class Check(Protocol):
-    """A test of values on a GPU, put off until the host has to wait for the device anyway."""
-
-    def run(self) -> None: ...
-
-
-@dataclass
-class Journal:
-    """What raypar's own functions have read in the running call. Files change, so a replay must not read them again."""
-
-    has_read: bool = False
-    extras: list[bytes] | None = None  # In a stateful object's constructor: what each `nn.load` has returned, pickled.
-    known: list[bytes] | None = None  # The same from its first run, if a snapshot is about to overwrite what it loads.
-    # In a constructor, by a model's name and revision: its commit on the hub. A constructor that runs again gets the same.
-    commits: dict[tuple[str, str | None], str | None] | None = None
-
-
-@dataclass(frozen=True)
-class Process:
-    """What all the layouts of one process share."""
-
-    rank: int
-    neighbours: Sequence[int]  # The ranks of its node, itself included.
-    node_rank: int
-    device: torch.device
-    seed: int
-    groups: Groups
-    world_identity: str | None = None  # None without Ray.
-    gpu_share: float = 1.0  # The part of its GPU that is reserved for it.
-    checks: dict[Hashable, Check] = field(default_factory=dict)
-    # Torch's seeds that the program has not chosen: this process's first, and those that it took from its tp peers.
-    own_seeds: set[int] = field(default_factory=lambda: {torch.initial_seed()})
-    replay: Event = field(default_factory=Event)  # Set while earlier calls run again.
-    journal: Journal = field(default_factory=Journal)
-
-    def narrowed(self, size: int, seed: int | None) -> Process:
-        """The same process in a world of only the first `size` ranks."""
-        neighbours = [rank for rank in self.neighbours if rank < size]
-        return replace(self, neighbours=neighbours, seed=self.seed if seed is None else seed)
 
 
 class Rank:
@@ -74,7 +31,7 @@ class Rank:
     """
 
     def __init__(
-        self, process: Process, layout: Geometry, partition: Mapping[str, Sequence[int]] | None = None
+        self, process: RankProcess, layout: Geometry, partition: Mapping[str, Sequence[int]] | None = None
     ) -> None:
         self.rank = process.rank
         self.world_size = layout.world_size
@@ -82,13 +39,13 @@ class Rank:
         self.local_size = len(process.neighbours)
         self.node_rank = process.node_rank
         self.device = process.device
-        self._geometry = layout
+        self.geometry = layout
         self.coords = layout.coords(process.rank)
-        self._process = process
+        self.process = process
         self._partition = partition or {}
         self._groups: dict[tuple[str, ...], dist.ProcessGroup] = {}
         self._ray_groups: set[str] = set()
-        self._generators: dict[tuple[str, ...], torch.Generator] = {}
+        self.generators: dict[tuple[str, ...], torch.Generator] = {}
         if process.groups.fabric is None:
             # Torch's own groups connect as they are made. Make these now, so that any one rank may ask for them.
             for axis in self.coords._fields:
@@ -101,58 +58,75 @@ class Rank:
     def layout(self) -> Layout:
         from raypar.layout.model import Layout
 
-        return Layout(**self._geometry._changed())
+        return Layout(**self.geometry._changed())
 
     @property
     def replaying(self) -> bool:
         """Whether this call or constructor has run before, and now runs again to restore a stateful object."""
-        return self._process.replay.is_set()
+        return self.process.replay.is_set()
+
+    def size(self, *axes: str) -> int:
+        """Return the number of ranks in `group(*axes)`, without forming it."""
+        if len(axes) == 1 and axes[0] in self.coords._fields:
+            return self.geometry._size(axes[0])
+        return len(self.peers(*axes))
+
+    def peers(self, *axes: str) -> list[int]:
+        """Return the ranks of `group(*axes)`, this one among them."""
+        return self.geometry.group_of(self.rank, *axes)
 
     def group(self, *axes: str) -> dist.ProcessGroup:
         """Return the process group of the ranks that differ from this one only along `axes`; with none, the world.
 
         On a rank outside the "embedding" or "position_embedding" group, that is torch's `NON_GROUP_MEMBER`.
         """
-        groups = self._process.groups
+        groups = self.process.groups
         groups.reveal()
         if not axes:
             return groups.first(self.world_size)
         if not groups.is_alive(self._groups.get(axes)):
-            label = "-".join(self._geometry._axes(axes))
-            members = self._partition.get(label) or self._geometry.group_of(self.rank, *axes)
+            label = "-".join(self.geometry._axes(axes))
+            members = self._partition.get(label) or self.geometry.group_of(self.rank, *axes)
             if not members:
                 return dist.GroupMember.NON_GROUP_MEMBER  # type: ignore[return-value]
             self._groups[axes] = groups.get(label, members)
         return self._groups[axes]
 
+    def host_group(self, *axes: str) -> dist.ProcessGroup:
+        """Return the same ranks as `group`, on Gloo: for sizes and other CPU tensors that must not wait for a GPU."""
+        axes = tuple(axis for axis in axes if self.size(axis) > 1) or axes[:1]
+        if not self.process.runs_ahead:
+            return self.group(*axes)
+        return self.process.groups.get("-".join(axes) or "world", self.peers(*axes), on_host=True)
+
     @cached_property
     def mesh(self) -> DeviceMesh:
         """The root mesh, with dims "pp", "dp", "cp" and "tp". Slice it: `mesh["tp"]`, `mesh["dp", "tp"]`."""
-        return self._mesh(self._geometry._dense(), MESH)
+        return self._mesh(self.geometry._dense(), MESH)
 
     @cached_property
     def expert_mesh(self) -> DeviceMesh:
         """The experts' mesh over the same ranks, with dims "pp", "edp", "ep" and "etp"."""
-        return self._mesh(self._geometry._expert(), EXPERT_MESH)
+        return self._mesh(self.geometry._expert(), EXPERT_MESH)
 
     def generator(self, *axes: str) -> torch.Generator:
         """Return a random generator on this rank's device, equal along `axes` and different along the others."""
-        names = self._geometry._axes(axes) if axes else ()
-        if names not in self._generators:
-            self._generators[names] = torch.Generator(self.device).manual_seed(self._seed(names))
-        return self._generators[names]
+        names = self.geometry._axes(axes) if axes else ()
+        if names not in self.generators:
+            self.generators[names] = torch.Generator(self.device).manual_seed(self._seed(names))
+        return self.generators[names]
 
     def ray_group(self, *axes: str) -> str:
         """Return the name of the same group for `ray.util.collective`. Ranks in its calls count within the group."""
-        if self._process.world_identity is None:
+        if self.process.world_identity is None:
             raise UsageError("Ray collective works only inside Ray. Use raypar.launch or `raypar run`, or group().")
         from raypar.comm import ray_collective
 
         group: Any = self.group(*axes)
         if not isinstance(group, dist.ProcessGroup):
             raise UsageError(f"Rank {self.rank} is not in the {axes[0]} group.")
-        groups = self._process.groups
-        label = "-".join(self._geometry._axes(axes)) if axes else "world"
+        groups = self.process.groups
+        label = "-".join(self.geometry._axes(axes)) if axes else "world"
         name = f"raypar-{group.group_name}"
         if name not in self._ray_groups:
             if groups.backend == "nccl" and groups.fabric and groups.fabric.collectives != "ray":
@@ -165,7 +139,7 @@ class Rank:
 
     def link(self, name: str) -> dist.ProcessGroup:
         """Return the group made by `raypar.connect(a, b, name)`: first `a`'s ranks, then `b`'s."""
-        links = self._process.groups.links
+        links = self.process.groups.links
         if name not in links:
             raise UsageError(
                 f"This world has no link {name!r}.{did_you_mean(name, links)} "
@@ -174,7 +148,7 @@ class Rank:
         return links[name][1]
 
     def __repr__(self) -> str:
-        return f"<rank {self.rank} of {self._geometry} on {self.device}>"
+        return f"<rank {self.rank} of {self.geometry} on {self.device}>"
 
     def __deepcopy__(self, memo: Any) -> Rank:
         return self  # A copy of a sharded model is on the same rank.
@@ -183,12 +157,12 @@ class Rank:
         raise UsageError("A rank's context cannot leave its process. Return its fields, such as current().coords.")
 
     def _seed(self, axes: tuple[str, ...]) -> int:
-        members = (self._geometry.group_of(self.rank, *axes) if axes else None) or [self.rank]
-        return (digest(f"{self._process.seed} {axes}") >> 2) + members[0]
+        members = (self.geometry.group_of(self.rank, *axes) if axes else None) or [self.rank]
+        return (digest(f"{self.process.seed} {axes}") >> 2) + members[0]
 
     def _node_group(self) -> dist.ProcessGroup:
         everyone = self.local_size == self.world_size
-        return self.group() if everyone else self._process.groups.get("node", self._process.neighbours)
+        return self.group() if everyone else self.process.groups.get("node", self.process.neighbours)
 
     def _mesh(self, grid: Grid, axes: tuple[str, ...]) -> DeviceMesh:
         ranks = torch.tensor(grid.array(*([axis] for axis in axes))[0], device="cpu")

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from raypar.patches.torch_internals import chosen_default_device
+
 Autocast = tuple[bool, torch.dtype, bool, torch.dtype]  # Whether it is on, and its type: for CPUs, and then for GPUs.
 
 
@@ -17,13 +19,7 @@ class Modes(NamedTuple):
 
 
 def read_modes() -> Modes:
-    chosen = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    return Modes(
-        torch.is_grad_enabled(),
-        read_autocast(),
-        torch.get_default_dtype(),
-        chosen and chosen.device,
-    )
+    return Modes(torch.is_grad_enabled(), read_autocast(), torch.get_default_dtype(), chosen_default_device())
 
 
 def restore_modes(modes: Modes) -> None:

@@ -8,9 +8,9 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from raypar.errors import UsageError
+from raypar.patches.torch_internals import DisableTorchFunctionSubclass, pytree
 
 SAVE_REMEDY = (
     "Call raypar.nn.save or raypar.nn.export on every rank. To store this rank's part on purpose, take it from "
@@ -36,7 +36,7 @@ class Part(Tensor):
         is_for_file = func is Tensor.data_ptr and sys._getframe(1).f_globals["__name__"].startswith("safetensors")
         if is_for_file or func in (Tensor.numpy, Tensor.__array__):
             args[0].__reduce_ex__(0)
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             given = pytree.tree_leaves((args, kwargs))
             part = next((each for each in given if isinstance(each, Part)), None)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from raypar.patches import torch_internals
 
 
 class Repairs:
@@ -25,7 +26,7 @@ class Repairs:
     def after_failure(self) -> None:
         for model in self._ddp:
             self._before_next_forward(model, _reset_ddp)
-        for model in _fsdp_roots():
+        for model in torch_internals.fsdp_roots():
             in_backward = model._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
             for group in _fsdp_groups(model):
                 if in_backward and model not in self._due:
@@ -79,12 +80,6 @@ def _drop_unreduced_gradients(group: Any) -> None:
         parameter.unsharded_accumulated_grad = None
         if hasattr(parameter, "_unsharded_param"):
             parameter._unsharded_param.grad = None
-
-
-def _fsdp_roots() -> list[Any]:
-    registry = sys.modules.get("torch.distributed._composable_state")
-    modules = list(registry._module_state_mapping) if registry else []
-    return [each for each in modules if hasattr(each, "_get_fsdp_state") and each._get_fsdp_state()._is_root]
 
 
 def _fsdp_groups(root: Any) -> Iterator[Any]:

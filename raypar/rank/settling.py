@@ -14,19 +14,20 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from raypar.comm.records import Record
-from raypar.rank.context import Process
+from raypar.patches import torch_internals
+from raypar.rank.process import RankProcess
 from raypar.rank.state import current_or_none
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def settle(process: Process) -> None:
+def settle(process: RankProcess) -> None:
     """Wait until the collectives that the GPU's later work follows have truly ended, and raise if any has not."""
     on_main = threading.current_thread() is threading.main_thread()
     _wait(process, lambda record: (record.waited or record.has_future) and not (on_main and record.side_thread))
 
 
-def settle_call(process: Process) -> None:
+def settle_call(process: RankProcess) -> None:
     """Wait for all of a call's collectives, so that no later abort can reach them."""
     _wait(process, lambda record: not record.side_thread)
 
@@ -34,20 +35,20 @@ def settle_call(process: Process) -> None:
 @functools.cache
 def guard_optimizers() -> None:
     """From now on every `torch.optim.Optimizer` of this process settles before it changes weights."""
-    register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
+    register_optimizer_step_pre_hook(torch_internals.disable_dynamo(_before_step))
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     if me := current_or_none():
-        settle(me._process)
+        settle(me.process)
         if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": _settled(kwargs["closure"], me._process)}
+            kwargs = {**kwargs, "closure": _settled(kwargs["closure"], me.process)}
         elif len(args) > 1 and callable(args[1]):  # The first is the optimizer.
-            args = (args[0], _settled(args[1], me._process), *args[2:])
+            args = (args[0], _settled(args[1], me.process), *args[2:])
     return args, kwargs
 
 
-def _settled(closure: Callable[[], object], process: Process) -> Callable[[], object]:
+def _settled(closure: Callable[[], object], process: RankProcess) -> Callable[[], object]:
     def run() -> object:
         loss = closure()
         settle(process)
@@ -56,11 +57,11 @@ def _settled(closure: Callable[[], object], process: Process) -> Callable[[], ob
     return run
 
 
-def _wait(process: Process, wanted: Callable[[Record], bool]) -> None:
+def _wait(process: RankProcess, wanted: Callable[[Record], bool]) -> None:
     for fabric in process.groups.fabrics:
         fabric.wait_for_device(wanted)
-    if process.checks and not torch.cuda.is_current_stream_capturing():
-        checks = list(process.checks.values())
-        process.checks.clear()
+    if process.deferred_checks and not torch.cuda.is_current_stream_capturing():
+        checks = list(process.deferred_checks.values())
+        process.deferred_checks.clear()
         for check in checks:
             check.run()

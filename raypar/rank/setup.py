@@ -14,7 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from raypar.comm import patches
+from raypar import patches
 from raypar.errors import UsageError
 from raypar.rank.state import current
 
@@ -59,7 +59,6 @@ def adopt_default_group() -> None:
     The first takes over the default group. The second only hides it, since spawned objects may still hold it. A module
     that has imported them keeps them while its process moves to another world, so they hold nothing of this one.
     """
-    destroy = patches.original("destroy_process_group")
 
     def init_process_group(
         backend: Any = None,
@@ -70,7 +69,7 @@ def adopt_default_group() -> None:
         *_: Any,
         **__: Any,
     ) -> None:
-        groups = current()._process.groups
+        groups = current().process.groups
         own = {"rank": groups.world.rank(), "world_size": groups.world.size()}
         for name, value in (("rank", rank), ("world_size", world_size)):
             if value not in (-1, own[name]):
@@ -81,12 +80,12 @@ def adopt_default_group() -> None:
         groups.set_default_timeout(timeout)
 
     def destroy_process_group(group: Any = None) -> None:
-        groups = current()._process.groups
+        groups = current().process.groups
         if group is None or group in (groups.world, dist.group.WORLD):
             groups.hide()
             groups.set_default_timeout(None)
         else:
-            destroy(group)
+            patches.original("torch.distributed.distributed_c10d:destroy_process_group")(group)
 
-    patches.replace("init_process_group", init_process_group)
-    patches.replace("destroy_process_group", destroy_process_group)
+    patches.wrap("torch.distributed.distributed_c10d:init_process_group", lambda original: init_process_group)
+    patches.wrap("torch.distributed.distributed_c10d:destroy_process_group", lambda original: destroy_process_group)

@@ -12,10 +12,12 @@ import torch.distributed as dist
 from raypar.comm.groups import Groups
 from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
+from raypar.patches import torch_internals
 from raypar.rank import launchers, setup, state
-from raypar.rank.context import Process, Rank
+from raypar.rank.context import Rank
 from raypar.rank.launchers import Launch
 from raypar.rank.meeting import Meeting
+from raypar.rank.process import RankProcess
 from raypar.rank.settling import guard_optimizers
 
 TIMEOUT = 600.0
@@ -47,7 +49,7 @@ def init(
     layout = as_layout(layout)
     holder = "The world" if known or dist.is_initialized() else f"The {launch().launcher or 'plain Python'} job"
     layout._require_size(size, holder)  # Before meeting anyone, so that every rank fails by itself.
-    process = known._process if known else join(rank, size, device, collective_timeout, seed)
+    process = known.process if known else join(rank, size, device, collective_timeout, seed)
     if device not in ("auto", process.device.type):
         raise UsageError(f"This rank already runs on {process.device}, so it cannot move to {device}.")
     if seed is not None:
@@ -61,7 +63,7 @@ def init(
 def live_rank() -> Rank | None:
     """The current rank, unless the program has destroyed its process groups."""
     rank = state.current_or_none()
-    return rank if rank and rank._process.groups.is_alive(rank._process.groups.world) else None
+    return rank if rank and rank.process.groups.is_alive(rank.process.groups.world) else None
 
 
 def launch() -> Launch:
@@ -73,7 +75,7 @@ def launch() -> Launch:
 def place() -> tuple[int, int]:
     """This process's rank and the number of ranks, before or after joining."""
     if known := live_rank():
-        known._process.groups.reveal()
+        known.process.groups.reveal()
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else launch()[1:3]
 
 
@@ -85,10 +87,10 @@ def meet(as_launch: Launch | None = None, timeout: float = TIMEOUT) -> Meeting:
     return meeting
 
 
-def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, seed: int | None = None) -> Process:
+def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, seed: int | None = None) -> RankProcess:
     """Form the default group with the other ranks of this size, or take over the one that exists."""
     if adopted := dist.is_initialized():
-        base = dist.distributed_c10d._get_default_store()
+        base = torch_internals.distributed._get_default_store()
         device = ("cuda" if "nccl" in dist.get_backend_config() else "cpu") if device == "auto" else device
     else:
         base = meet(timeout=timeout).store
@@ -122,4 +124,4 @@ def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, s
             )
     if groups.backend == "nccl":
         guard_optimizers()
-    return Process(rank, neighbours, node_rank, bound, int(seeds[0]) if seed is None else seed, groups)
+    return RankProcess(rank, neighbours, node_rank, bound, int(seeds[0]) if seed is None else seed, groups)

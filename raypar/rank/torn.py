@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from raypar.errors import UsageError
+from raypar.patches import torch_internals
 from raypar.rank.state import on_leaving
 
 _REMEDY = (
@@ -23,6 +24,7 @@ _REMEDY = (
     "To go on with them as they are, call model.load_state_dict(model.state_dict())."
 )
 
+_ROLE = "_part_of_nn_optimizer"
 _torn: Any = WeakIdKeyDictionary()  # By parameter: its version when it was marked, and the reason.
 _spoilt: Any = WeakIdKeyDictionary()  # Gradients that have been filled with NaN.
 _refusals: list[RemovableHandle] = []  # Hooks on all modules and optimizers, which exist only while anything is marked.
@@ -69,8 +71,8 @@ class UpdateWatch:
         self._parameters: Any = WeakIdKeyDictionary()
         self._before: list[tuple[weakref.ref[Tensor], int, tuple[int, int]]] = []  # Versions, as the call began.
         self._hooks = [
-            register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step)),
-            register_optimizer_step_post_hook(torch._disable_dynamo(_after_step)),
+            register_optimizer_step_pre_hook(torch_internals.disable_dynamo(_before_step)),
+            register_optimizer_step_post_hook(torch_internals.disable_dynamo(_after_step)),
         ]
         if is_on_gpu:
             self._hooks.append(nn.modules.module.register_module_parameter_registration_hook(self._notice))
@@ -113,7 +115,7 @@ class UpdateWatch:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _call[0].updated.update(dict.fromkeys(_parameters_of(optimizer)))
-    if not _counts_itself(optimizer):
+    if part_of_nn_optimizer(optimizer) is None:  # That uses `updating`, since its step goes on after the inner one's.
         _call[0].steps[optimizer] = _writes_of(optimizer)
 
 
@@ -122,9 +124,14 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _call[0].updates += 1
 
 
-def _counts_itself(optimizer: Optimizer) -> bool:
-    """`nn.optimizer` uses `updating`, since its step goes on after that of the optimizer inside it."""
-    return "_raypar_counts_itself" in vars(optimizer)
+def part_of_nn_optimizer(optimizer: Optimizer) -> str | None:
+    """Return "outer" for what `nn.optimizer` makes, "inner" for the optimizer inside that, and None for any other."""
+    return vars(optimizer).get(_ROLE)
+
+
+def pair_optimizers(outer: Optimizer, inner: Optimizer) -> None:
+    """Note that `outer` makes its updates through `inner`."""
+    vars(outer)[_ROLE], vars(inner)[_ROLE] = "outer", "inner"
 
 
 def mark(parameters: Iterable[Tensor], why: str) -> None:
@@ -140,8 +147,10 @@ def unmark(tensors: Iterable[Tensor]) -> None:
 
 def _refuse() -> None:
     if not _refusals:
-        _refusals.append(nn.modules.module.register_module_forward_pre_hook(torch._disable_dynamo(_refuse_forward)))
-        _refusals.append(register_optimizer_step_pre_hook(torch._disable_dynamo(_refuse_step)))
+        _refusals.append(
+            nn.modules.module.register_module_forward_pre_hook(torch_internals.disable_dynamo(_refuse_forward))
+        )
+        _refusals.append(register_optimizer_step_pre_hook(torch_internals.disable_dynamo(_refuse_step)))
 
 
 def _refuse_forward(module: nn.Module, args: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast, overload
 
 import ray
 
+from raypar.patches import ray_internals
 from raypar.protocol.refs import Actor, Ref
 
 A = TypeVar("A")
@@ -58,7 +59,7 @@ def put(value: R) -> Ref[R]:
 
 def facts(actor: Any) -> dict[str, Any]:
     """What Ray's control store knows of an actor, such as its "State" and "NumRestarts"."""
-    return dict(ray._private.state.actors(actor._actor_id.hex()))
+    return dict(ray_internals.state.actors(actor._actor_id.hex()))
 
 
 def is_client() -> bool:

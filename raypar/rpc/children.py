@@ -12,9 +12,11 @@ from typing import Any
 
 from ray import cloudpickle
 
+from raypar import patches
+
 
 def send_main_by_value() -> None:
-    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
+    patches.wrap("multiprocessing.reduction:ForkingPickler.reducer_override", lambda original: _reduce)
 
 
 def _reduce(pickler: ForkingPickler, value: Any) -> Any:

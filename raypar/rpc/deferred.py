@@ -29,7 +29,7 @@ def result_from(combine: Callable[[list[Any]], Any], refs: Sequence[Ref[Any]]) -
 def share_of(arguments: Mapping[str, Any], weights: Callable[..., Any] | None) -> dict[str, Any]:
     """This rank's replica's."""
     me = current()
-    batch = Batch({name: codec.fetch(value) for name, value in arguments.items()}, me._geometry.dp)
+    batch = Batch({name: codec.fetch(value) for name, value in arguments.items()}, me.geometry.dp)
     share = batch.cut(*batch.bounds(weights)[me.coords.dp])
     copied: dict[str, Any] = codec.decode(codec.encode(share))  # A view would keep the whole batch in memory.
     return copied

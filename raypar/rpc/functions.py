@@ -13,6 +13,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from raypar.patches import ray_internals
 from raypar.rank.marks import Mark
 
 MOST = 256
@@ -99,10 +100,10 @@ def _by_name(value: Any) -> bool:
     if type(value) is BuiltinFunctionType:
         return value.__self__ is None or isinstance(value.__self__, ModuleType)
     if isinstance(value, ModuleType):
-        return value.__name__ in sys.modules and not cloudpickle.cloudpickle._is_registered_pickle_by_value(value)
+        return value.__name__ in sys.modules and not ray_internals.is_registered_by_value(value)
     if value.__module__ == "__main__" or "<" in value.__qualname__:
         return False
-    return bool(cloudpickle.cloudpickle._should_pickle_by_reference(value))
+    return bool(ray_internals.is_pickled_by_reference(value))
 
 
 def _globals_read(code: CodeType) -> tuple[str, ...] | None:

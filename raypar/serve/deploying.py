@@ -13,6 +13,7 @@ from ray import serve
 from raypar.cluster import placement
 from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
+from raypar.patches import ray_internals
 from raypar.rank.marks import stateful_of
 from raypar.serve.host import Blueprint
 from raypar.serve.replica import Replica, replica_for
@@ -102,7 +103,7 @@ class _WorldDeployment(serve.Deployment):  # type: ignore[misc]
             **own.get("resources", {}),
         }
         bundles[0] |= {name: bundles[0].get(name, 0) + amount for name, amount in needs.items() if amount}
-        chosen = "placement_group_strategy" in self._deployment_config.user_configured_option_names
+        chosen = "placement_group_strategy" in ray_internals.deployment_config(self).user_configured_option_names
         changed = serve.Deployment.options(self, ray_actor_options=own, placement_group_bundles=bundles, **changes)
         if not chosen and "placement_group_strategy" not in changes:
             changed = serve.Deployment.options(changed, placement_group_strategy=strategy, _internal=True)

@@ -14,6 +14,7 @@ from ray import serve
 
 from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError, StateLost, WorldClosed
 from raypar.layout.model import Layout
+from raypar.patches import ray_internals
 from raypar.serve.loopback import keep_on_loopback
 from raypar.serve.meters import Meters
 from raypar.wording import headline
@@ -53,7 +54,9 @@ class Host:
             self.world.close()
             raise
         self.meters = Meters()
-        self._patience = getattr(context._deployment_config, "health_check_timeout_s", HEALTH_TIMEOUT_SECONDS) / 3
+        self._patience = (
+            getattr(ray_internals.deployment_config(context), "health_check_timeout_s", HEALTH_TIMEOUT_SECONDS) / 3
+        )
         self._heals = self.world._session.options.heals
         self._lost: RayparError | None = None
 

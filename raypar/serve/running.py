@@ -6,11 +6,11 @@ import socket
 from typing import Any
 
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from raypar.cluster.embedded import ensure_ray
 from raypar.errors import RayparError, UsageError
+from raypar.patches import ray_internals
 
 HOST, PORT = "127.0.0.1", 8000
 
@@ -39,7 +39,7 @@ def deploy_now(app: serve.Application, **options: Any) -> DeploymentHandle:
 
 
 def listening_host() -> str | None:
-    host: str | None = _get_global_client().http_config.host
+    host: str | None = ray_internals.serve_client().http_config.host
     return host
 
 
@@ -50,7 +50,7 @@ class _NotDeployed(RayparError, RuntimeError):
 def start(host: str | None, port: int | None, **options: Any) -> bool:
     """Whether Serve had to be started. It has one address for a whole cluster, and would ignore another."""
     ensure_ray()
-    if (client := _get_global_client(raise_if_no_controller_running=False)) is not None:
+    if (client := ray_internals.serve_client(required=False)) is not None:
         running = client.http_config
         if host not in (None, running.host) or port not in (None, running.port):
             raise UsageError(

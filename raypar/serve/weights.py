@@ -19,7 +19,8 @@ Forms = dict[str, tuple[tuple[int, ...], str]]
 def offer(trainer: Any, attribute: str, store: Actor[WeightStore]) -> tuple[Forms, list[Chunk]]:
     """Returns the shapes and types of all tensors, and the chunks that this rank has stored. Replicas share the work."""
     from raypar.ipc.tensors import flat_bytes
-    from raypar.nn.core.inventory import rank_of, unwrapped
+    from raypar.nn.core.info import rank_of
+    from raypar.nn.core.inventory import unwrapped
     from raypar.nn.core.replicas import agree
     from raypar.nn.models.lora import is_peft
     from raypar.nn.weights import adapters

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raypar.errors import CheckpointError
+from raypar.nn.core.info import info_of
 from raypar.rank.marks import readonly, split, stateful
 from raypar.rank.state import current
 
@@ -52,7 +53,7 @@ class Worker:
             dtype = "float32"  # Most CPUs are slow with half precision.
         kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModelForSequenceClassification
         self.model = nn.from_pretrained(name, kind=kind, dtype=None if dtype == "auto" else dtype, revision=revision)
-        if random := vars(self.model)["_raypar_random_weights"]:
+        if random := info_of(self.model).random_weights:
             raise CheckpointError(
                 f"{name} has no weights for {random[0]}, so its answers would be random. Train it first."
             )

@@ -49,7 +49,7 @@ class Utils(metaclass=_WithDefaults):
         )
         _leave_if_changed()
         if world := _ray_rank():
-            world._process.groups.narrow(size, rank >= 0)
+            world.process.groups.narrow(size, rank >= 0)
         elif not dist.is_initialized():
             standalone.meet(_own_launch(rank, size))  # Even to sit out: this process may serve the store.
             if rank >= 0:
@@ -105,7 +105,7 @@ class Utils(metaclass=_WithDefaults):
     def destroy_model_parallel() -> None:
         """Undo `initialize_model_parallel`, and wait for the other ranks."""
         if Utils.rank >= 0 and (world := _ray_rank()):
-            world._process.groups.narrow(Utils.world_size, True)
+            world.process.groups.narrow(Utils.world_size, True)
         _forget_model_parallel()
         if Utils.rank >= 0:
             comms.synchronize()
@@ -122,13 +122,13 @@ def reset() -> None:
 
 def _ray_rank() -> Rank | None:
     rank = state.current_or_none()
-    return rank if rank and rank._process.world_identity else None
+    return rank if rank and rank.process.world_identity else None
 
 
 def _launched() -> tuple[int, int | None]:
     """This process's rank and the number of processes, as they were started. The number is None in plain Python."""
     if rank := _ray_rank():
-        return rank.rank, rank._process.groups.world.size()
+        return rank.rank, rank.process.groups.world.size()
     launch = standalone.launch()
     return launch.rank, launch.size if launch.launcher else None
 
@@ -153,7 +153,7 @@ def _leave_if_changed() -> None:
         if world := _ray_rank():
             if Utils.world_size != (parallel_state._known() or world).world_size:
                 _forget_model_parallel()
-            world._process.groups.narrow(Utils.world_size, Utils.rank >= 0)
+            world.process.groups.narrow(Utils.world_size, Utils.rank >= 0)
         else:
             _forget_model_parallel()
             dist.destroy_process_group()

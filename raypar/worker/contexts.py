@@ -10,12 +10,12 @@ class Contexts(dict[str, Rank]):
     """By layout. `root` is that of the world's own."""
 
     def __init__(self, root: Rank) -> None:
-        super().__init__({str(root._geometry): root})
+        super().__init__({str(root.geometry): root})
         self.root = root
         self.apart: dict[
             str, list[str]
         ] = {}  # By generator: the axes along which it has differed under earlier layouts.
 
     def __missing__(self, layout: str) -> Rank:
-        context = self[layout] = Rank(self.root._process, Layout.parse(layout))
+        context = self[layout] = Rank(self.root.process, Layout.parse(layout))
         return context

@@ -10,11 +10,11 @@ import os
 import sys
 import threading
 import traceback
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from raypar import patches
 from raypar.comm.flight_recorder import POST_MORTEM_THREAD
-from raypar.importing import when_imported
 from raypar.protocol.calls import CallId
 from raypar.protocol.commands import Failure
 from raypar.protocol.debugging import (
@@ -155,9 +155,6 @@ def redirect_set_trace() -> None:
     """Make `pdb.set_trace()` the same as `breakpoint()`. By itself it would find no terminal, and end the call."""
 
     def set_trace(*args: Any, **kwargs: Any) -> None:
-        sys.breakpointhook(frame=sys._getframe(1))
+        sys.breakpointhook(frame=sys._getframe(2))  # The frame between is that of pdb's own function.
 
-    def patch(module: ModuleType) -> None:
-        vars(module)["set_trace"] = set_trace
-
-    when_imported("pdb", patch)
+    patches.wrap("pdb:set_trace", lambda original: set_trace)

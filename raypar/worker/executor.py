@@ -68,11 +68,11 @@ _WORK = (Run, StartStream, StepStream)  # Loading a model, or restoring it, says
 class Executor:
     def __init__(self, root: Rank, capture: Capture, coordinator: Actor[PlansUpkeep], group: int) -> None:
         self.gate = Gate(Executor._perform.__code__)
-        self.debugger = Debugger(self.gate, root._process.replay)
+        self.debugger = Debugger(self.gate, root.process.replay)
         self.capture = capture
         self.device = root.device
-        self.groups = root._process.groups
-        self._process = root._process
+        self.groups = root.process.groups
+        self.process = root.process
         self._contexts = Contexts(root)
         self._objects = Objects()
         self._functions = FunctionLoader()
@@ -164,14 +164,14 @@ class Executor:
                 self._with_state().begin(call, task, self.last_failed)
             value = self._perform(task)
             if self.groups.backend == "nccl":
-                settle_call(self._process)
+                settle_call(self.process)
             if fault := self._fault():
                 raise Aborted(fault)  # The program caught the abort, but its tensors are undefined all the same.
             change = None if self._transactions is None else self._transactions.end(call, task)
         except BaseException as error:
             self._failure = call, self._describe(error)
             self.debugger.keep_frames(error.__traceback__, self._failure[1])
-            self._process.checks.clear()
+            self.process.deferred_checks.clear()
             for wait in self.open_waits():  # An aborted operation is never closed.
                 self.usage.add_wait(*wait)
             if self._transactions is not None:
@@ -272,7 +272,7 @@ class Executor:
         if isinstance(argument, Recut):
             me = state.current()
             shares = [self._decode(each, arguments) for each in argument.shares]
-            return recut(shares, argument.parameter, argument.columns, me.coords.dp, me._geometry.dp)
+            return recut(shares, argument.parameter, argument.columns, me.coords.dp, me.geometry.dp)
         return codec.decode(argument, functools.partial(self._resolve, arguments))
 
     def _resolve(self, arguments: Sequence[Argument], placeholder: codec.Placeholder) -> Any:

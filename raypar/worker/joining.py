@@ -7,7 +7,7 @@ import socket
 
 import torch
 
-from raypar.comm import patches
+from raypar.comm import torch_adapters
 from raypar.comm.cuda.cupy_check import require_cupy
 from raypar.comm.epoch import Site
 from raypar.comm.fabric import Fabric
@@ -16,17 +16,18 @@ from raypar.comm.store import open_store
 from raypar.protocol.options import Options
 from raypar.protocol.startup import Assignment, Location, Setting
 from raypar.rank import setup
-from raypar.rank.context import Process, Rank
+from raypar.rank.context import Rank
+from raypar.rank.process import RankProcess
 from raypar.rank.settling import guard_optimizers
 from raypar.worker.debugger import redirect_set_trace
 
 
 def install_patches(options: Options) -> None:
-    """Replace other libraries' functions. It must come before any import that could take one of them by its name."""
+    """Replace the functions of torch.distributed and pdb that a rank needs replaced."""
     setup.adopt_default_group()
     redirect_set_trace()
     if options.recover:
-        patches.admit_durable_groups()
+        torch_adapters.admit_durable_groups()
 
 
 def become_rank(
@@ -53,7 +54,9 @@ def become_rank(
     groups = Groups(device, timeout, fabric)
     groups.start(store, own.rank, size)
     share = options.gpus_per_rank or 1 / options.ranks_per_gpu
-    process = Process(own.rank, own.neighbours, own.node_rank, device, setting.seed, groups, options.identity, share)
+    process = RankProcess(
+        own.rank, own.neighbours, own.node_rank, device, setting.seed, groups, options.identity, share
+    )
     if groups.backend == "nccl":
         guard_optimizers()
         # By default a GPU's backward pass runs on a thread of autograd's, which no signal can interrupt and no stack or

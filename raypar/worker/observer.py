@@ -60,7 +60,7 @@ class Observer:
         groups = self._executor.groups
         frame = _main_frame()
         with gate.lock:  # If the call is seen to be over, what is read after that is its final state.
-            snapshot = Snapshot(gate.call, gate.running, current()._geometry._plain(), group_count=groups.count)
+            snapshot = Snapshot(gate.call, gate.running, current().geometry._plain(), group_count=groups.count)
             snapshot.failure = self._executor.failure_of(gate.call)
             if groups.fabric is not None:
                 groups.fabric.connections.poll()

@@ -39,7 +39,7 @@ def connect(a: World, b: World, name: str) -> None:
 
 
 def _backend() -> str:
-    return current()._process.groups.backend
+    return current().process.groups.backend
 
 
 def _store_address() -> tuple[str, int]:
@@ -55,7 +55,7 @@ def _join(
     from raypar.comm.store import open_store
 
     socket.create_connection(address, timeout=10).close()  # If it is gone, torch would go on trying.
-    groups: Any = current()._process.groups
+    groups: Any = current().process.groups
     store = dist.PrefixStore(f"raypar/link/{digest(secret.hex()):x}", open_store(*address, None, timeout=10))
     site = dataclasses.replace(groups.fabric.site, rank=first + current().rank, secret=secret, store=store, known={})
     groups.add_link(name, site, size, backend, carrier)

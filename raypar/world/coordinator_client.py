@@ -19,6 +19,7 @@ from raypar.coordinator.actor import Coordinator
 from raypar.errors import CheckpointError, PlacementWarning, RankDied, RayparError, UsageError, WorldClosed
 from raypar.ipc.waiting import wait_until
 from raypar.layout.geometry import Geometry
+from raypar.patches import ray_internals
 from raypar.protocol.calls import CallId, Output, Task
 from raypar.protocol.commands import Vitals
 from raypar.protocol.debugging import DebugCommand, Prompt
@@ -60,7 +61,7 @@ class CoordinatorClient:
         self.node: str = "" if actors.is_client() else ray.get_runtime_context().get_node_id()
         if coordinator is not None:
             self.coordinator = coordinator
-        self._ray = ray._private.worker.global_worker
+        self._ray = ray_internals.global_worker
         self._core_worker = getattr(self._ray, "core_worker", None)
 
     def start(self, registry: Registry, tell: Tell | None = None) -> Summary:

@@ -84,7 +84,7 @@ class Session:
         self.client.require_open()
         if os.getpid() != self._pid:
             raise UsageError("A world cannot be used in a forked process. Pass it to a Ray task or actor instead.")
-        if (rank := current_or_none()) and rank._process.world_identity == self.options.identity:
+        if (rank := current_or_none()) and rank.process.world_identity == self.options.identity:
             raise UsageError(
                 "A rank cannot call its own world: the call would wait for itself. Call the function directly."
             )

@@ -30,7 +30,7 @@ def groups():
     torch._C._cuda_getCurrentRawStream = bool
     torch.cuda.Stream = torch.cuda.current_stream = connection.meet = lambda *args, **kwargs: None
     backend.NcclBackend._communicator = lambda *args: SimpleNamespace(collectives=idle, connect=int)
-    fabric = raypar.current()._process.groups.fabric
+    fabric = raypar.current().process.groups.fabric
     router = Router(fabric, GroupInfo("idle", "idle", (0, 1)), "nccl", 60)
     return DurableGroup(fabric.site.store, router, "idle"), idle
 
@@ -43,7 +43,7 @@ def contest(rounds=200, each=500):
             for _ in range(each):
                 dist.all_reduce(tensor, group=group)
             taken.append((time.perf_counter() - started) / each)
-    raypar.current()._process.groups.fabric.epoch.recorder.begin_call(None)  # No peer matches those calls.
+    raypar.current().process.groups.fabric.epoch.recorder.begin_call(None)  # No peer matches those calls.
     return samples
 
 

@@ -1,14 +1,8 @@
 """What raypar assumes of torch and Ray. `make test-versions` runs this on the oldest and newest that pip may pick."""
 
-import tomllib
-
-import pytest
 import torch.distributed as dist
 
-import raypar
-from raypar import private
 from raypar.comm.durable import DurableGroup
-from tests.helpers import ROOT
 
 # These use no backend and no store, or call a method that is overridden.
 HARMLESS = {"rank", "size", "group_name", "group_desc", "_set_group_name", "_set_group_desc", "bound_device_id"}
@@ -24,17 +18,3 @@ def test_every_method_of_torchs_group_is_overridden_or_known_to_be_harmless():
     kinds = (type, dist.ProcessGroup.BackendType)
     names = {name for name, value in vars(dist.ProcessGroup).items() if not isinstance(value, kinds)}
     assert {name for name in names - set(vars(DurableGroup)) - HARMLESS if not name.startswith("__")} == set()
-
-
-def test_a_missing_private_name_is_named_with_the_versions_to_install(monkeypatch):
-    check = private.require_private_names.__wrapped__
-    for part in ("torch", "ray", "ray collective"):
-        check(part)
-    monkeypatch.delattr(dist.distributed_c10d, "_update_default_pg")
-    with pytest.raises(raypar.RayparError, match=r"with torch 2\..* lacks .*_update_default_pg.*pip install 'torch>="):
-        check("torch")
-
-
-def test_pip_is_held_to_the_tested_versions():
-    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {name + bounds for name, bounds in private.TESTED.items()} <= set(wanted)

@@ -52,7 +52,7 @@ def test_training_goes_on_after_an_error(world, style):
 def test_a_group_of_one_makes_no_communicator_and_a_destroyed_group_frees_its_own(world):
     def communicators():
         me, group = raypar.current(), dist.new_group()
-        count = lambda: me._process.groups.fabric.connections.live  # noqa: E731
+        count = lambda: me.process.groups.fabric.connections.live  # noqa: E731
         before = count()
         sums = total(group=me.group("tp")), count() - before, total(group=group), count() - before
         dist.destroy_process_group(group)

@@ -17,7 +17,6 @@ import torch.distributed as dist
 import raypar
 from raypar.comm.cuda import runtime
 from raypar.comm.cuda.torch_nccl import TorchCommunicator
-from raypar.nn.core.host import host_group
 from tests.gpu.worlds import ones
 
 ABORT_SECONDS = 20
@@ -52,7 +51,7 @@ def alone_on_the_first_rank(worlds, count, scenario):
     def run(name):
         communicators = [connect(f"{name}/{number}") for number in range(count)]
         result = None if dist.get_rank() else scenario(*communicators)
-        dist.barrier(host_group(raypar.current(), "dp"))
+        dist.barrier(raypar.current().host_group("dp"))
         if dist.get_rank():
             wait([in_thread(each.abort) for each in communicators])
         return result

@@ -23,7 +23,7 @@ def test_ddp_averages_gradients_and_its_collectives_name_the_users_line(worlds, 
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, device=me.device))
         with torch.autograd.set_multithreading_enabled(on_autograds_thread):
             model(ones((1, 3)) + me.rank).sum().backward()
-        return model.module.weight.grad.tolist(), me._process.groups.fabric.epoch.recorder.traffic().recent[-1].file
+        return model.module.weight.grad.tolist(), me.process.groups.fabric.epoch.recorder.traffic().recent[-1].file
 
     assert worlds.get("dp=2").run(gradient) == [([[1.5] * 3], __file__)] * 2
 

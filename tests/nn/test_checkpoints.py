@@ -154,7 +154,7 @@ def test_weights_that_differ_between_ranks_are_refused(world, tmp_path, layout):
 
 def test_a_model_that_was_built_with_no_seed_is_saved_until_it_is_trained(world, tmp_path):
     def save():
-        raypar.current()._process.own_seeds.add(torch.seed())
+        raypar.current().process.own_seeds.add(torch.seed())
         torch.rand(dist.get_rank())
         model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
         with pytest.warns(match="the first one's are taken"):

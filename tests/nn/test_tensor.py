@@ -89,7 +89,7 @@ def test_an_explicit_plan_and_the_sharded_loss_match_one_process_from_unequal_se
             got = nn.vocab_cross_entropy(sharded(on_device(ids)), on_device(targets), reduction=reduction)
             close(got, expected)
         expected.backward()
-        recorder = raypar.current()._process.groups.fabric.epoch.recorder
+        recorder = raypar.current().process.groups.fabric.epoch.recorder
         before = sum(each.count for each in recorder.traffic().tallies.values())
         got.backward()
         in_backward = sum(each.count for each in recorder.traffic().tallies.values()) - before
@@ -183,3 +183,46 @@ def test_fsdp_wraps_a_tensor_parallel_model(world, tmp_path):
         assert_same(other, whole)
 
     assert world.run(check) == [None] * 4
+
+
+class ShardedMlp(nn.ShardedLayer):
+    """A layer of a user's own, as docs/models.md has it."""
+
+    def __init__(self, whole):
+        super().__init__(whole)
+        self.register_shard("up", whole.up, dim=0)
+        self.register_shard("down", whole.down, dim=1)
+
+    def forward(self, x):
+        x = nn.copy_to_tp_region(x, self.me.group("tp"))
+        return nn.reduce_from_tp_region((x @ self.up.T).relu() @ self.down.T, self.me.group("tp"))
+
+
+class Mlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Parameter(torch.randn(7, 4)), torch.nn.Parameter(torch.randn(4, 7))
+
+    def forward(self, x):
+        return (x @ self.up.T).relu() @ self.down.T
+
+
+def test_a_parallel_layer_of_ones_own_trains_saves_and_loads(world, tmp_path):
+    def on_rank():
+        me = raypar.current()
+        assert (me.size("tp"), me.size("tp", "dp"), me.size(), me.host_group("tp").size()) == (2, 4, 4, 2)
+        assert me.peers("tp") == dist.get_process_group_ranks(me.group("tp"))
+        torch.manual_seed(0)
+        whole = torch.nn.Sequential(torch.nn.Linear(4, 4), Mlp()).to(me.device)
+        model, x = nn.tensor_parallel(copy.deepcopy(whole), {"1": ShardedMlp}), torch.randn(3, 4).to(me.device)
+        assert len(model[1].up) == (4, 3)[me.coords.tp]
+        close(model(x), whole(x))
+        assert list(nn.compare(model, x).unchecked) == ["1"]
+        for either in (model, whole):
+            either(x).square().sum().backward()
+        assert_same_step(model, whole)
+        nn.save(tmp_path, model)
+        nn.load(tmp_path, loaded := torch.nn.Sequential(torch.nn.Linear(4, 4), Mlp()).to(me.device))
+        assert_same(loaded, whole)
+
+    world.run(on_rank)

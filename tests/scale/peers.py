@@ -113,7 +113,7 @@ class Holdings:
     def __init__(self, name, layout: Layout):
         self.layout = layout
         model = models.skeleton(name)
-        with state.acting_as(Rank(state.current()._process, layout)):
+        with state.acting_as(Rank(state.current().process, layout)):
             nn.tensor_parallel(model)
         outline = outline_of(model)
         homes = homes_of(model, outline, partition_layers(model.config.num_hidden_layers, layout.pp))

@@ -138,7 +138,7 @@ class Program:
 
     def reshard(self):
         other = peers.Holdings(self._name, self._other_layout)
-        with state.acting_as(Rank(self._me._process, self._other_layout)):
+        with state.acting_as(Rank(self._me.process, self._other_layout)):
             self._gathering.answer = lambda own, rank: own
             target = nn.from_pretrained(self._folder)
         holdings, sides, catalogs = None, iter([self._holdings, other]), []

@@ -5,11 +5,14 @@ import ray
 from ray.serve._private import replica
 
 import raypar
+from raypar.patches import installer
 from raypar.serve.loopback import keep_on_loopback
 
 
 @pytest.fixture(autouse=True)
 def on_loopback(monkeypatch):
+    monkeypatch.setattr(installer, "_originals", {})
+    monkeypatch.setattr(installer, "_missing", [])
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
 
 
@@ -22,5 +25,5 @@ def test_any_address_that_serve_asks_for_becomes_the_nodes(monkeypatch, asked):
 
 def test_a_replica_does_not_start_if_serve_cannot_be_patched(monkeypatch):
     monkeypatch.delattr(replica, "add_port_to_grpc_server")
-    with pytest.raises(raypar.RayparError, match="every network interface"):
+    with pytest.warns(), pytest.raises(raypar.RayparError, match=r"lacks .*add_port_to_grpc_server"):
         keep_on_loopback()

@@ -20,7 +20,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.backend import Operation
 from raypar.comm.collectives import Collectives, split_elements
@@ -29,6 +28,7 @@ from raypar.comm.records import Record
 from raypar.comm.signatures import reduction
 from raypar.ipc import doorbells, segments
 from raypar.layout.shares import share_bounds
+from raypar.patches.torch_internals import c10d
 
 HALF_BYTES = 2 << 20
 PART_BYTES = 1 << 20  # A large all-reduce goes in parts that stay in the processor's cache from copy to sum.

@@ -12,7 +12,6 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.backend import Message, Operation
 from raypar.comm.collectives import copy_elements
@@ -26,6 +25,7 @@ from raypar.comm.records import GroupInfo, Record
 from raypar.comm.store import EpochStore
 from raypar.comm.work import Finished
 from raypar.ipc.tensors import as_plain
+from raypar.patches.torch_internals import c10d
 
 _QUEUED_IN_ORDER = Finished(())  # For blocking operations, where torch's NCCL returns nothing at all.
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol, cast
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.collectives import Collectives, copy_elements
+from raypar.patches.torch_internals import c10d
 
 
 class Transfer(NamedTuple):

@@ -14,6 +14,7 @@ from typing import Concatenate, ParamSpec
 
 import torch
 
+from raypar import patches
 from raypar.comm.cuda.connection import Connection
 from raypar.comm.records import Record
 from raypar.errors import UsageError
@@ -42,14 +43,12 @@ def release(connections: Collection[Connection]) -> None:
 @functools.cache
 def install() -> None:
     """Wrap the methods of `torch.cuda.CUDAGraph`, once."""
-    kind = torch.cuda.CUDAGraph
-    kind.capture_begin = _begin(kind.capture_begin)  # type: ignore[method-assign,assignment]
-    kind.capture_end = _end(kind.capture_end)  # type: ignore[method-assign,assignment]
-    kind.replay = _replay(kind.replay)  # type: ignore[method-assign,assignment]
+    patches.wrap("torch.cuda:CUDAGraph.capture_begin", _begin)
+    patches.wrap("torch.cuda:CUDAGraph.capture_end", _end)
+    patches.wrap("torch.cuda:CUDAGraph.replay", _replay)
 
 
 def _begin(original: Method[P]) -> Method[P]:
-    @functools.wraps(original)
     def capture_begin(graph: torch.cuda.CUDAGraph, /, *args: P.args, **kwargs: P.kwargs) -> None:
         _capturing.clear()
         _graphs.pop(graph, None)
@@ -60,7 +59,6 @@ def _begin(original: Method[P]) -> Method[P]:
 
 
 def _end(original: Method[[]]) -> Method[[]]:
-    @functools.wraps(original)
     def capture_end(graph: torch.cuda.CUDAGraph, /) -> None:
         if shared := {connection: records for connection, records in _capturing.items() if connection.size > 1}:
             _graphs[graph] = shared
@@ -71,7 +69,6 @@ def _end(original: Method[[]]) -> Method[[]]:
 
 
 def _replay(original: Method[[]]) -> Method[[]]:
-    @functools.wraps(original)
     def replay(graph: torch.cuda.CUDAGraph, /) -> None:
         captured = _graphs.get(graph, {})
         for connection in captured:

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from raypar.patches import torch_internals
+
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def current_stream(device: torch.device) -> torch.cuda.Stream:
     """`torch.cuda.current_stream`, which takes 8 µs, in under one."""
-    return _stream_of(torch._C._cuda_getCurrentRawStream(device.index), device)
+    return _stream_of(torch_internals.current_stream_handle(device.index), device)
 
 
 @functools.lru_cache(maxsize=256)

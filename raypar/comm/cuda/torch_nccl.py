@@ -9,11 +9,11 @@ from typing import cast
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
 from raypar.comm.backend import NEVER
 from raypar.comm.collectives import Collectives, plain_group
 from raypar.comm.cuda.communicator import Transfer
+from raypar.patches.torch_internals import c10d
 
 UNIQUE_ID = "0"  # The key under which torch shares NCCL's id for a backend's first communicator.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from raypar.nn.core.shards import shards_of
+from raypar.nn.core.info import shards_of
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.models.placeholders import Placeholder
 

@@ -16,14 +16,16 @@ from raypar.nn.comparing.findings import Comparison, Finding, Phase, Report, con
 from raypar.nn.comparing.nans import NanWatch, is_unsound
 from raypar.nn.comparing.runs import Trial, Unrunnable
 from raypar.nn.core import ops
-from raypar.nn.core.inventory import Held, inventory, is_dtensor, rank_of, unwrapped
+from raypar.nn.core.info import info_of, rank_of
+from raypar.nn.core.inventory import Held, inventory, is_dtensor, unwrapped
 from raypar.nn.core.randomness import same_draws_again
 from raypar.nn.models import verifying
 from raypar.nn.models.families import is_transformers
 from raypar.nn.models.lora import without_peft
 from raypar.nn.training.language import objective_for
 from raypar.nn.training.microbatches import Microbatch, cut
-from raypar.nn.training.passes import Passes
+from raypar.nn.training.passes import ObjectivePasses
+from raypar.patches.torch_internals import DisableTorchFunction, pytree
 
 TOLERANCE = 1e-4
 NARROW_TOLERANCE = 5e-2  # For 16 bits, and for TF32.
@@ -61,7 +63,7 @@ class _Comparer:
         self.findings: list[Finding] = []
         self._model = model
         self._tolerance = tolerance
-        self._stages: Any = vars(model).get("_raypar_stages")
+        self._stages: Any = info_of(model).stages
         self._watch = NanWatch(self._stages.layers if self._stages else ())
         self._parameters = {
             name: each for name, each in inventory(model).items() if isinstance(each.tensor, nn.Parameter)
@@ -137,7 +139,7 @@ class _Comparer:
         trial = Trial(block, self.me, self._tolerance)
         # Neither the check for direct reads of shards nor activation checkpointing is to see these runs.
         unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with torch._C.DisableTorchFunction(), unseen, torch.enable_grad():
+        with DisableTorchFunction(), unseen, torch.enable_grad():
             try:
                 trial.run(args, kwargs)
                 self._compared.add(block.name)
@@ -159,7 +161,7 @@ class _Comparer:
             self._watch.watch_gradients([total], "")
             return total
 
-        passes = Passes(self._stages, objective, objective.place_all(cut(batch, 1)), loss)
+        passes = ObjectivePasses(self._stages, objective, objective.place_all(cut(batch, 1)), loss)
         for step in passes.plan:
             self._watch.paused = not step.of.forward  # Checkpointing runs modules again in a backward pass.
             passes.run([step])
@@ -167,7 +169,7 @@ class _Comparer:
 
     def _run_directly(self, batch: Any) -> None:
         batch = dict(batch) if isinstance(batch, Mapping) else batch[0] if isinstance(batch, tuple) else batch
-        batch = torch.utils._pytree.tree_map_only(Tensor, lambda each: each.to(self.me.device, copy=True), batch)
+        batch = pytree.tree_map_only(Tensor, lambda each: each.to(self.me.device, copy=True), batch)
         if isinstance(batch, dict) and is_transformers(self._model) and hasattr(self._model.config, "use_cache"):
             batch.setdefault("use_cache", False)
         output = self._model(**batch) if isinstance(batch, dict) else self._model(batch)

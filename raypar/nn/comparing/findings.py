@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
+from raypar.patches.torch_internals import pytree
 from raypar.wording import name_ranks
 
 Kind = Literal["weight", "input", "output", "gradient", "nan"]
@@ -96,7 +96,7 @@ def relative_error(given: Tensor, right: Tensor, floor: float = 0.0) -> float:
 
 def tensors_in(*values: object) -> list[Tensor]:
     found = []
-    for leaf in torch.utils._pytree.tree_leaves(values):
+    for leaf in pytree.tree_leaves(values):
         if isinstance(leaf, Tensor):
             found.append(leaf)
         elif isinstance(leaf, Mapping):  # Such as a BatchEncoding.

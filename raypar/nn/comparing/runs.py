@@ -18,9 +18,9 @@ from raypar.nn.comparing.nans import is_unsound
 from raypar.nn.core import ops
 from raypar.nn.core.fingerprints import are_alike, sketch
 from raypar.nn.core.host import device_group
+from raypar.nn.core.info import shards_of
 from raypar.nn.core.inventory import Held, without_wrappers
 from raypar.nn.core.randomness import same_draws_again
-from raypar.nn.core.shards import shards_of
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.models import sequence, whole
 from raypar.rank.context import Rank
@@ -92,7 +92,7 @@ class Trial:
             try:
                 expected = full.forward(self._me.device)
             except Exception as error:
-                self._me._process.groups.check()
+                self._me.process.raise_if_aborted()
                 raise Unrunnable(describe_exception(error)) from None
             if not outputs or not expected:
                 raise Unrunnable("it returns no tensor")
@@ -107,6 +107,8 @@ class Trial:
         module = self._block.module
         wholes: dict[int, Tensor] = {}
         for layer in module.modules():
+            if shards_of(layer) and not isinstance(layer, whole.KNOWN_LAYERS):
+                raise Unrunnable(f"raypar does not know what a whole {type(layer).__name__} computes")
             for name, parameter in layer.named_parameters(recurse=False):
                 wholes[id(parameter)] = nn.Parameter(whole.gathered(layer, name).detach(), parameter.requires_grad)
         try:

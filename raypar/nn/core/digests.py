@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from raypar.ipc.tensors import bytes_of
+from raypar.patches.torch_internals import local_part
 
 
 def digest_of(value: Any, names: Mapping[int, Hashable] | None = None) -> int:
@@ -21,7 +22,7 @@ def digest_of(value: Any, names: Mapping[int, Hashable] | None = None) -> int:
         if id(value) in known:
             return zlib.crc32(repr(known[id(value)]).encode())
         if isinstance(value, Tensor):
-            return zlib.crc32(bytes_of(getattr(value, "_local_tensor", value).to_dense()))
+            return zlib.crc32(bytes_of(local_part(value).to_dense()))
         if isinstance(value, type | ModuleType):
             return zlib.crc32(value.__name__.encode())
         if isinstance(value, str | bytes | int | float) or value is None:

@@ -42,14 +42,13 @@ def is_wrong_on_shards(optimizer: torch.optim.Optimizer, me: Rank) -> bool:
     kind = type(optimizer)
     if BY_MATRIX.search(kind.__name__):
         return True
-    fabric = me._process.groups.fabric
-    if kind.__module__.startswith(("torch.optim.", "raypar.")) or fabric is None:
+    collectives = me.process.collectives_ended
+    if kind.__module__.startswith(("torch.optim.", "raypar.")) or collectives is None:
         return False
     taken = inspect.signature(kind).parameters
     options = {name: value for name, value in optimizer.defaults.items() if name in taken}
-    collectives = fabric.epoch.recorder.ended
     try:
         is_right = is_elementwise(functools.partial(kind, **options), me.device)
     except (TypeError, AttributeError, LookupError, ValueError, AssertionError):  # It takes more than parameters.
         return False
-    return not is_right and fabric.epoch.recorder.ended == collectives
+    return not is_right and me.process.collectives_ended == collectives

@@ -10,8 +10,8 @@ import numpy as np
 
 from raypar.comm.records import digest
 from raypar.coords import Coords
-from raypar.layout.geometry import Geometry
 from raypar.layout.grid import DENSE_AXES
+from raypar.layout.geometry import Geometry
 from raypar.nn.core import ops
 from raypar.nn.core.digests import digest_of
 from raypar.nn.core.randomness import default_generators
@@ -25,7 +25,7 @@ def states(me: Rank) -> dict[str, Any]:
     found: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     for kind, each in zip(("cpu", "cuda"), default_generators(me.device), strict=False):
         found[f"torch/{kind}"] = each.get_state()
-    for axes, each in me._generators.items():
+    for axes, each in me.generators.items():
         found[f"raypar/{me.device.type}/{'-'.join(axes)}"] = each.get_state()
     return found
 
@@ -65,7 +65,7 @@ def carry(me: Rank, saved: Mapping[str, Any], old: Geometry, source: Coords, apa
     and along one that the old layout did not have, if they do now.
     """
     own = {name: digest_of(state) for name, state in states(me).items()}
-    now = differing_axes(ops.all_objects(own, me.group()), me._geometry)
+    now = differing_axes(ops.all_objects(own, me.group()), me.layout)
     restore(me, saved)
     for name, state in saved.items():
         axes = [*apart.get(name, ()), *(axis for axis in now.get(name, ()) if old._size(axis) == 1)]
@@ -76,10 +76,10 @@ def carry(me: Rank, saved: Mapping[str, Any], old: Geometry, source: Coords, apa
         ]
         if name.startswith("raypar/"):
             along = tuple(filter(None, name.split("/")[2].split("-")))
-            first = (me._geometry.group_of(me.rank, *along) if along else None) or [me.rank]
+            first = (me.peers(*along) if along else None) or [me.rank]
             place = [
                 (axis, at)
-                for axis, at in zip(DENSE_AXES, me._geometry.coords(first[0]), strict=False)
+                for axis, at in zip(DENSE_AXES, me.layout.coords(first[0]), strict=False)
                 if at != getattr(source, axis) and axis not in along
             ]
         if place:

@@ -7,7 +7,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,19 +15,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from raypar import patches
 from raypar.errors import UsageError
-from raypar.importing import when_imported
 from raypar.nn.core import parts
 from raypar.nn.core.elementwise import BY_MODEL, is_wrong_on_shards
-from raypar.nn.core.inventory import rank_of
+from raypar.nn.core.info import rank_of
+from raypar.nn.core.replicas import require_distinct
+from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
 from raypar.rank.part import SAVE_REMEDY, without_parts
+from raypar.rank.torn import part_of_nn_optimizer
 
 
-class Tool(NamedTuple):
+class GuardedTool(NamedTuple):
+    """A function of another library that must not be given a part of a model, or return one."""
+
     title: str
-    module: str
-    function: str
+    target: str  # As in `raypar/patches/table.py`.
     remedy: str
     argument: str | None = None  # That which must not hold a part; with None, the result.
 
@@ -35,23 +39,31 @@ class Tool(NamedTuple):
 _CLIP = "Use raypar.nn.clip_grad_norm(model, max_norm), on every rank."
 _EXPORT = "Call raypar.nn.export(path, model) on every rank."
 _DP_GROUP = 'process_group=raypar.current().group("dp")'
+_RESIZE = "Resize the whole model in one process, save it, and load that with raypar.nn.from_pretrained."
 _DCP = "torch.distributed.checkpoint"
 TOOLS = (
-    Tool("torch's clip_grad_norm_ or get_total_norm", "torch.nn.utils.clip_grad", "_get_total_norm", _CLIP, "tensors"),
-    Tool(_DCP, f"{_DCP}.state_dict_saver", "_stateful_to_state_dict", "Use raypar.nn.save."),
-    Tool(_DCP, f"{_DCP}.state_dict_loader", "_load_state_dict", "Use raypar.nn.load.", "state_dict"),
-    Tool("save_pretrained", "transformers.modeling_utils", "PreTrainedModel.save_pretrained", _EXPORT, "self"),
-    Tool("save_pretrained", "peft.peft_model", "PeftModel.save_pretrained", _EXPORT, "self"),
-    Tool(
+    GuardedTool(
+        "torch's clip_grad_norm_ or get_total_norm", "torch.nn.utils.clip_grad:_get_total_norm", _CLIP, "tensors"
+    ),
+    GuardedTool(_DCP, "torch.distributed.checkpoint.state_dict_saver:_stateful_to_state_dict", "Use raypar.nn.save."),
+    GuardedTool(
+        _DCP, "torch.distributed.checkpoint.state_dict_loader:_load_state_dict", "Use raypar.nn.load.", "state_dict"
+    ),
+    GuardedTool("save_pretrained", "transformers.modeling_utils:PreTrainedModel.save_pretrained", _EXPORT, "self"),
+    GuardedTool("save_pretrained", "peft.peft_model:PeftModel.save_pretrained", _EXPORT, "self"),
+    GuardedTool(
         "resize_token_embeddings",
-        "transformers.modeling_utils",
-        "PreTrainedModel.resize_token_embeddings",
-        "Resize the whole model in one process, save it, and load that with raypar.nn.from_pretrained.",
+        "transformers.modeling_utils:PreTrainedModel.resize_token_embeddings",
+        _RESIZE,
         "self",
     ),
 )
-_SAVERS = ("torch.serialization", "save"), ("safetensors.torch", "save"), ("safetensors.torch", "save_file")
-_OWN_WRITERS = "raypar.nn.core", "raypar.nn.weights", "safetensors", "torch"  # The last two call these from within.
+_OWN_WRITERS = (
+    "raypar.nn.collectives",
+    "raypar.nn.weights",
+    "safetensors",
+    "torch",
+)  # The last two call these from within.
 _stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _scaled: weakref.WeakKeyDictionary[torch.optim.Optimizer, Rank | None] = weakref.WeakKeyDictionary()
 
@@ -68,51 +80,24 @@ def protect_state(optimizer: torch.optim.Optimizer, axis: str) -> None:
     _install()
 
 
-def wrap(module: str, function: str, wrapper: Callable[[Any], Any]) -> None:
-    """Replace a function or method of another library by `wrapper(original)`, once its module is imported."""
-
-    def patch(loaded: ModuleType) -> None:
-        *path, name = function.split(".")
-        owner = functools.reduce(getattr, path, loaded)
-        original = getattr(owner, name)
-        if path:
-            setattr(owner, name, functools.wraps(original)(wrapper(original)))
-        else:
-            _redirect(inspect.unwrap(original), wrapper)
-
-    when_imported(module, patch)
-
-
-def _redirect(function: Any, wrapper: Callable[[Any], Any]) -> None:
-    """Change the function itself and not its module, since the program may have imported it by name already."""
-
-    def redirected(*args: Any, _raypar_wrapper: Any, **kwargs: Any) -> Any:
-        return _raypar_wrapper(*args, **kwargs)
-
-    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    function.__signature__ = inspect.signature(function)
-    function.__code__, function.__defaults__ = redirected.__code__, None
-    function.__kwdefaults__ = {"_raypar_wrapper": wrapper(original)}
-
-
 @functools.cache
 def _install() -> None:
     for tool in TOOLS:
-        wrap(tool.module, tool.function, functools.partial(_refusing, tool))
-    for module, function in _SAVERS:
-        wrap(module, function, functools.partial(_refusing_to_save, f"{module.partition('.')[0]}.{function}"))
-    wrap("torch.optim.optimizer", "Optimizer.state_dict", _marking_state)
-    wrap("torch.optim.optimizer", "Optimizer.load_state_dict", _unmarking_state)
-    wrap("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", _checking_ddp)
-    wrap("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.__init__", _checking_fsdp)
-    wrap("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer.__init__", _checking_zero)
-    wrap(f"{_DCP}.state_dict", "_verify_options", _refusing_full_state)
-    wrap("torch.amp.grad_scaler", "GradScaler._unscale_grads_", _sharing_overflows)
+        patches.wrap(tool.target, partial(_refusing, tool))
+    patches.wrap("torch.serialization:save", partial(_refusing_to_save, "torch.save"))
+    patches.wrap("safetensors.torch:save", partial(_refusing_to_save, "safetensors.save"))
+    patches.wrap("safetensors.torch:save_file", partial(_refusing_to_save, "safetensors.save_file"))
+    patches.wrap("torch.optim.optimizer:Optimizer.state_dict", _marking_state)
+    patches.wrap("torch.optim.optimizer:Optimizer.load_state_dict", _unmarking_state)
+    patches.wrap("torch.nn.parallel.distributed:DistributedDataParallel.__init__", _checking_ddp)
+    patches.wrap("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.__init__", _checking_fsdp)
+    patches.wrap("torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.__init__", _checking_zero)
+    patches.wrap("torch.distributed.checkpoint.state_dict:_verify_options", _refusing_full_state)
+    patches.wrap("torch.amp.grad_scaler:GradScaler._unscale_grads_", _sharing_overflows)
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _refusing(tool: Tool, original: Callable[..., Any]) -> Callable[..., Any]:
+def _refusing(tool: GuardedTool, original: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if tool.argument is None:
             _require_whole(tool.title, tool.remedy, result := original(*args, **kwargs))
@@ -132,7 +117,7 @@ def _refusing_to_save(title: str, original: Callable[..., Any]) -> Callable[...,
     name = next(iter(inspect.signature(original).parameters))
 
     def save(*args: Any, **kwargs: Any) -> Any:
-        leaves = torch.utils._pytree.tree_leaves(args[0] if args else kwargs.get(name))
+        leaves = pytree.tree_leaves(args[0] if args else kwargs.get(name))
         if sys._getframe(2).f_globals.get("__package__", "") not in _OWN_WRITERS:
             plain = [each for each in leaves if type(each) is Tensor]
             others = [each for each in leaves if type(each) is not Tensor]
@@ -199,7 +184,7 @@ def _checking_zero(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _require_replicas(title: str, ranks: list[int], cut: Mapping[nn.Module, str], remedy: str) -> None:
-    layout = rank_of(next(iter(cut)))._geometry
+    layout = rank_of(next(iter(cut))).layout
     axes = set(cut.values())
     for axis in sorted(axes | {"ep"} if "etp" in axes else axes):
         if len({getattr(layout.coords(rank), axis) for rank in ranks}) > 1:
@@ -217,7 +202,7 @@ def _sharing_overflows(original: Callable[..., Any]) -> Callable[..., Any]:
         if (me := _scaled[optimizer]) is not None:
             for found in by_device.values():
                 for axis in ("tp", "pp", "ep", "etp"):
-                    if me._geometry._size(axis) > 1:
+                    if me.size(axis) > 1:
                         dist.all_reduce(found, dist.ReduceOp.MAX, me.group(axis))
         return by_device
 
@@ -227,6 +212,7 @@ def _sharing_overflows(original: Callable[..., Any]) -> Callable[..., Any]:
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or optimizer in _stepped:
         return
+    patches.require_applied()
     name = type(optimizer).__name__
     if cut := parts.modules_of(optimizer.param_groups):
         is_sharded = not {"tp", "etp"}.isdisjoint(cut.values())
@@ -235,7 +221,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
                 f"{name} is not elementwise, so its step on a part of a model is not one process's. "
                 "Use an optimizer such as AdamW or SGD, or a layout of dp alone."
             )
-        if "tp" in cut.values() and "_raypar_is_inner" not in vars(optimizer):
-            parts.require_distinct(cut, rank_of(next(iter(cut))))
+        if "tp" in cut.values() and part_of_nn_optimizer(optimizer) != "inner":
+            require_distinct(cut, rank_of(next(iter(cut))))
         parts.register_state(optimizer, set(cut.values()))
     _stepped.add(optimizer)

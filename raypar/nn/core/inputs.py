@@ -19,7 +19,7 @@ MOST_WAITING = 64  # Comparisons that are left on a GPU, where no step or reply 
 
 def require_same_input(input: Tensor, me: Rank) -> None:
     """Call it on all ranks of a tp group. On a GPU it raises at the next optimizer step, or when the call ends."""
-    is_on_gpu = me._process.groups.backend == "nccl"
+    is_on_gpu = me.process.runs_ahead
     if is_on_gpu and torch.cuda.is_current_stream_capturing():
         return
     # Shapes go between the hosts, since NCCL would hang on the next collective of different sizes.
@@ -28,9 +28,9 @@ def require_same_input(input: Tensor, me: Rank) -> None:
         raise _different(me, next(index for index, each in enumerate(shapes) if each != shapes[0]))
     check = _Sketches(ops.gathered(sketch(input)[None], 0, [1] * len(shapes), me.group("tp")), me)
     if is_on_gpu:
-        me._process.checks[id(check)] = check
-        if len(me._process.checks) > MOST_WAITING:
-            settle(me._process)
+        me.process.deferred_checks[id(check)] = check
+        if len(me.process.deferred_checks) > MOST_WAITING:
+            settle(me.process)
     else:
         check.run()
 
@@ -48,7 +48,7 @@ class _Sketches:
 
 
 def _different(me: Rank, index: int) -> UsageError:
-    peers = me._geometry.group_of(me.rank, "tp")
+    peers = me.peers("tp")
     return UsageError(
         f"Ranks {peers[0]} and {peers[index]} hold parts of one model, but were given different inputs. The ranks of a "
         "tp group need the same batch: use raypar.data.sampler in the place of DistributedSampler, and "

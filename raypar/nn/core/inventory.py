@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import checksums
-from raypar.nn.core.host import device_group
-from raypar.nn.core.shards import Shard, shards_of
-from raypar.rank.context import Rank
-from raypar.rank.state import current
+from raypar.nn.core.info import info_of, shards_of
+from raypar.nn.core.shards import Shard
+from raypar.patches import torch_internals
+from raypar.patches.torch_internals import local_part
 
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
 
@@ -48,11 +45,7 @@ class Held(NamedTuple):
         data = self.tensor.detach()
         offsets = self.within.offsets if self.within else (0,) * self.tensor.ndim
         if is_dtensor(data):
-            from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-            spread: Any = data
-            offsets = compute_local_shape_and_global_offset(spread.shape, spread.device_mesh, spread.placements)[1]
-            data = spread.to_local()
+            offsets, data = torch_internals.local_offsets(data), local_part(data)
         if self.shard is None:
             return [Block(tuple(offsets), data)] if data.numel() or 0 in self.shape else []
         if self.shard.experts:
@@ -71,9 +64,7 @@ def inventory(model: nn.Module) -> dict[str, Held]:
     """Parameters and persistent buffers, under the names that they have in the whole model."""
     model = unwrapped(model)
     tied = _tied_over_stages(model)
-    experts = {
-        id(each) for parent in model.modules() if vars(parent).get("_raypar_experts") for each in parent.modules()
-    }
+    experts = {id(each) for parent in model.modules() if info_of(parent).holds_experts for each in parent.modules()}
     found = {}
     for tensor, places in slots_by_tensor(model).items():
         path, module, name = places[0]
@@ -85,7 +76,7 @@ def inventory(model: nn.Module) -> dict[str, Held]:
 def _tied_over_stages(model: nn.Module) -> dict[str, tuple[str, ...]]:
     """All the names that each tied tensor had before the model was cut, by any of them. PEFT puts a prefix before them."""
     for path, module in model.named_modules():
-        if stages := vars(module).get("_raypar_stages"):
+        if stages := info_of(module).stages:
             prefix = without_wrappers(f"{path}." if path else "")
             return {prefix + name: tuple(prefix + each for each in names) for name, names in stages.names.items()}
     return {}
@@ -107,36 +98,6 @@ def without_wrappers(path: str) -> str:
     for wrapper in _WRAPPERS:
         path = path.replace(wrapper, "")
     return path
-
-
-def make_equal(model: nn.Module, me: Rank, *axes: str) -> None:
-    """Where the ranks along `axes` hold different weights, give all the first one's."""
-    for tensor in unequal(model, me, *axes).values():
-        moved = tensor.to(me.device)
-        dist.broadcast(moved, group=device_group(me, *axes), group_src=0)
-        tensor.copy_(moved)
-
-
-def unequal(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> dict[str, Tensor]:
-    """The tensors that differ between the ranks along `axes`. Experts are seeded alike, and are left out."""
-    held = {name: each.tensor for name, each in inventory(model).items() if not each.is_expert}
-    tensors = {
-        name: each.detach()
-        for name, each in held.items()
-        if not (each.is_meta or nn.parameter.is_lazy(each) or is_dtensor(each) or each.is_sparse)
-        and (buffers or isinstance(each, nn.Parameter))
-    }
-    group = device_group(me, *axes)
-    if group.size() == 1 or not tensors:
-        return {}
-    sums = ops.all_objects(checksums(tensors.values()), group)
-    return {name: tensors[name] for name, *by_rank in zip(tensors, *sums, strict=True) if len(set(by_rank)) > 1}
-
-
-def rank_of(model: nn.Module) -> Rank:
-    """The context that the model was sharded in, which a call through another layout does not change."""
-    ranks = (vars(each).get("_raypar_rank") for each in model.modules())
-    return next(filter(None, ranks), None) or current()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

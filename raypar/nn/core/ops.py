@@ -17,6 +17,7 @@ from torch.nn import functional
 from raypar.ipc.tensors import bytes_of
 from raypar.nn.core import plain
 from raypar.nn.core.shards import Shard
+from raypar.patches import torch_internals
 from raypar.rank.state import current
 
 Move = Callable[[Tensor], Tensor]
@@ -60,13 +61,13 @@ def all_gather_into(output: Tensor, tensor: Tensor, group: ProcessGroup) -> None
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor, group=group)
 
 
-def enter(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """A replicated tensor goes into sharded work. Forward: nothing. Backward: the sum."""
+def copy_to_tp_region(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """Take a tensor that is equal on all ranks of `group` into sharded work. Forward: nothing. Backward: the sum."""
     return paired(tensor, _same, lambda grad: summed(grad, group))
 
 
-def leave(partial: Tensor, group: ProcessGroup) -> Tensor:
-    """Sharded work ends. Forward: the sum, which may overwrite `partial`. Backward: nothing."""
+def reduce_from_tp_region(partial: Tensor, group: ProcessGroup) -> Tensor:
+    """End sharded work. Forward: the sum over `group`, which may overwrite `partial`. Backward: nothing."""
     if is_tracked(partial):
         return paired(partial, lambda each: summed(each, group), _same)
     all_reduce(partial, group)
@@ -144,10 +145,10 @@ def all_objects(value: Any, group: ProcessGroup) -> list[Any]:
     """Every rank's value, which must be plain data. Whoever can reach a rank could make `all_gather_object` run code."""
     if group.size() == 1:
         return [value]
-    device = dist.distributed_c10d._get_object_coll_device(group)
+    device = torch_internals.distributed._get_object_coll_device(group)
     own = torch.frombuffer(bytearray(plain.pack(value)), dtype=torch.uint8)
     sizes = gathered(torch.tensor([len(own)], device=device), 0, [1] * group.size(), group).tolist()
-    current()._process.groups.check()  # After an abort the sizes are garbage.
+    current().process.raise_if_aborted()  # After an abort the sizes are garbage.
     everyones = torch.empty(group.size(), max(sizes), dtype=torch.uint8, device=device)
     dist.all_gather(list(everyones), functional.pad(own, (0, max(sizes) - len(own))).to(device), group=group)
     return [plain.unpack(bytes(bytes_of(row[:size]))) for row, size in zip(everyones, sizes, strict=True)]

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from raypar.errors import UsageError
-from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import read_together
-from raypar.nn.core.host import host_group
-from raypar.nn.core.shards import shards_of
-from raypar.rank.context import Rank
+from raypar.nn.core.info import shards_of
+from raypar.patches.torch_internals import DisableTorchFunction, local_part, pytree
 from raypar.rank.part import Part, parts_in, without_parts
 
 # By module, the axis along which other ranks hold the rest.
@@ -29,7 +24,7 @@ SAMPLED = 16  # Elements, by which a copy of a shard is known.
 def register(module: nn.Module, axis: str) -> None:
     _modules[module] = axis
     if _mark_parts not in module._state_dict_hooks.values():  # A copy has the hooks already.
-        module._register_state_dict_hook(_mark_parts)
+        module.register_state_dict_post_hook(_mark_parts)
         module.register_load_state_dict_pre_hook(_unmark_parts)
 
 
@@ -63,21 +58,6 @@ def originals_of(tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
-def require_distinct(modules: Iterable[nn.Module], me: Rank) -> None:
-    """Raise if tp ranks have drawn the same values for different shards of a weight. Call it on all of them."""
-    weights = [(shard, getattr(module, name)) for module in modules for name, shard in shards_of(module).items()]
-    plain = [(shard, each) for shard, each in weights if type(each) is nn.Parameter and each.ndim == 2]
-    starts = read_together([each.detach().reshape(-1)[:SAMPLED].double() for _, each in plain])
-    own = {tuple(start): shard.spans[shard.index] for (shard, _), start in zip(plain, starts, strict=True)}
-    own = {start: spans for start, spans in own.items() if len(set(start)) > max(3, len(start) // 2)}
-    first, *others = ops.all_objects(own, host_group(me, "tp"))
-    if any(first.get(start, spans) != spans for theirs in others for start, spans in theirs.items()):
-        raise UsageError(
-            "The tp ranks hold the same values in different shards of a weight, so the model is narrower than it seems. "
-            "Initialise its weights before it is sharded, and not after."
-        )
-
-
 def _start_alike(part: Tensor, other: Tensor) -> bool:
     if type(part) not in (Tensor, nn.Parameter) or part.is_meta:
         return False
@@ -89,7 +69,9 @@ def marked_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -
     """An optimizer's `state_dict()`, with the state of parameters that are parts marked as parts."""
     if not (axes := set(modules_of(optimizer.param_groups).values())):
         return state_dict
-    state = tree_map_only(Tensor, lambda slot: _marked(slot, min(axes)) if slot.ndim else slot, state_dict["state"])
+    state = pytree.tree_map_only(
+        Tensor, lambda slot: _marked(slot, min(axes)) if slot.ndim else slot, state_dict["state"]
+    )
     return {**state_dict, "state": state}
 
 
@@ -134,12 +116,12 @@ def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:
 
 
 def _memories(value: Any) -> set[int | None]:
-    with torch._C.DisableTorchFunction():  # This needs no values, so weights that are `unread` may stay so.
+    with DisableTorchFunction():  # This needs no values, so weights that are `unread` may stay so.
         return {_memory(each) for each in _tensors(value)} - {None}
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
-    for leaf in torch.utils._pytree.tree_leaves(value):
+    for leaf in pytree.tree_leaves(value):
         if isinstance(leaf, nn.Module):
             yield from leaf.parameters()
         elif isinstance(leaf, torch.optim.Optimizer):
@@ -150,5 +132,5 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 def _memory(tensor: Tensor) -> int | None:
     """`state_dict()` makes other tensors on the same memory."""
-    local: Tensor = getattr(tensor, "_local_tensor", tensor)  # FSDP's DTensor.
+    local: Tensor = local_part(tensor)  # FSDP's DTensor.
     return local.untyped_storage()._cdata if local.layout is torch.strided else None

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from raypar.patches.torch_internals import TorchDispatchMode
 
 _NOISES = "rand", "rand_like", "randn", "randn_like", "uniform_", "normal", "normal_", "exponential_"
 

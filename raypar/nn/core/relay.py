@@ -38,13 +38,13 @@ class Relay:
 
     def __init__(self, me: Rank) -> None:
         self._device = me.device
-        self._next = (me.coords.pp + 1) % me._geometry.pp
-        self._previous = (me.coords.pp - 1) % me._geometry.pp
+        self._next = (me.coords.pp + 1) % me.size("pp")
+        self._previous = (me.coords.pp - 1) % me.size("pp")
         self._sending: deque[tuple[dist.Work, Tensor]] = deque()
-        if me._geometry.pp > 1:
-            members = me._geometry.group_of(me.rank, "pp")
-            self._data = me._process.groups.get("pipeline", members)
-            self._shapes = me._process.groups.get("pipeline", members, on_host=True)
+        if me.size("pp") > 1:
+            members = me.peers("pp")
+            self._data = me.process.groups.get("pipeline", members)
+            self._shapes = me.process.groups.get("pipeline", members, on_host=True)
 
     def send_activation(self, tensor: Any) -> None:
         if not isinstance(tensor, Tensor) or tensor.dtype not in _DTYPES or tensor.ndim > _MOST_DIMS:

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from raypar.errors import UsageError
+from raypar.layout.geometry import Geometry
 from raypar.nn.core import ops
 from raypar.nn.core.fingerprints import are_alike, checksums, read_together, sketch
-from raypar.nn.core.inventory import Held, inventory, rank_of
+from raypar.nn.core.host import device_group
+from raypar.nn.core.info import rank_of, shards_of
+from raypar.nn.core.inventory import Held, inventory, is_dtensor
+from raypar.nn.core.parts import SAMPLED
 from raypar.rank.context import Rank
 from raypar.rank.torn import require_sound
 
 Place = tuple[str, tuple[int, ...], tuple[int, ...]]  # A block's key, offsets and shape.
+Fingerprint = tuple[int, list[float]]  # A copy's checksum, and its sketch unless copies must agree in every bit.
 
 
-class Fingerprints(NamedTuple):
-    """Of one rank's blocks: each one's checksum and sketch."""
+class Differences(NamedTuple):
+    """What a comparison of copies has found."""
 
-    by_place: dict[Place, tuple[int, list[float]]]
+    ranks: dict[Any, tuple[int, int]]  # By key, alike on all ranks: one that holds what most do, and one that does not.
+    first_here: set[Any]  # The keys of which this rank is the first holder.
 
 
 class Agreed(NamedTuple):
+    """A model's tensors, with one value for each."""
+
     held: dict[str, Held]  # Of a tensor that differs between ranks, only the first of them offers its own.
     differing_buffers: set[str]
 
@@ -38,12 +46,13 @@ def check_replicas(model: nn.Module) -> None:
     """
     parameters = {name: each for name, each in inventory(model).items() if isinstance(each.tensor, nn.Parameter)}
     if differing := _compare(parameters, rank_of(model))[0]:
-        raise _unequal(list(differing), *next(iter(differing.values())))
+        raise _differs(list(differing), *next(iter(differing.values())))
 
 
 def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Agreed:
-    """Buffers may differ, as BatchNorm's do. Anything else that does is an error, unless `first_replica`.
+    """Settle which ranks' copies are to be stored or sent. Call it on every rank.
 
+    Buffers may differ, as BatchNorm's do. Anything else that does is an error, unless `first_replica`.
     Of a model that has only just been built, with no seed, the first replica's weights are as good as any.
     """
     if not first_replica:
@@ -54,34 +63,90 @@ def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Ag
     allowed = {key for keys, _ in answers for key in keys}
     if not first_replica and (wrong := [key for key in differing if key not in allowed]):
         if not all(is_new for _, is_new in answers):
-            raise _unequal(wrong, *differing[wrong[0]])
+            raise _differs(wrong, *differing[wrong[0]])
         warnings.warn("Each rank has built other random weights, and the first one's are taken.", stacklevel=3)
     offered = {key: each for key, each in held.items() if key not in differing or key in first_here}
     return Agreed(offered, allowed & set(differing))
 
 
+def make_equal(model: nn.Module, me: Rank, *axes: str) -> None:
+    """Where the ranks along `axes` hold different weights, give all the first one's."""
+    for tensor in unequal_tensors(model, me, *axes).values():
+        moved = tensor.to(me.device)
+        dist.broadcast(moved, group=device_group(me, *axes), group_src=0)
+        tensor.copy_(moved)
+
+
+def unequal_tensors(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> dict[str, Tensor]:
+    """Return the tensors that differ in any bit between the ranks along `axes`. Experts are seeded alike, and left out."""
+    dense = {name: held.tensor for name, held in inventory(model).items() if not held.is_expert}
+    tensors = {
+        name: tensor.detach()
+        for name, tensor in dense.items()
+        if not (tensor.is_meta or nn.parameter.is_lazy(tensor) or is_dtensor(tensor) or tensor.is_sparse)
+        and (buffers or isinstance(tensor, nn.Parameter))
+    }
+    if me.size(*axes) == 1 or not tensors:
+        return {}
+    # By number, since ranks that agree on the model need not send its names.
+    differing = find_differences(dict(enumerate(tensors.values())), me, *axes, exact=True).ranks
+    return {name: tensor for number, (name, tensor) in enumerate(tensors.items()) if number in differing}
+
+
+def find_differences(tensors: Mapping[Any, Tensor], me: Rank, *axes: str, exact: bool = False) -> Differences:
+    """Compare each tensor with those that the ranks along `axes` have under its key. With no axes, that is all ranks."""
+    may_round = me.device.type == "cuda" and not exact
+    sketches = read_together(list(map(sketch, tensors.values()))) if may_round else [[]] * len(tensors)
+    own = dict(zip(tensors, zip(checksums(tensors.values()), sketches, strict=True), strict=True))
+    holders: defaultdict[Any, dict[int, Any]] = defaultdict(dict)
+    for rank, theirs in zip(me.peers(*axes), ops.all_objects(own, device_group(me, *axes)), strict=True):
+        for key, fingerprint in theirs.items():
+            holders[key][rank] = fingerprint
+    ranks = {key: pair for key, by_rank in holders.items() if (pair := disagreement(by_rank, me.layout))}
+    return Differences(ranks, {key for key in tensors if min(holders[key]) == me.rank})
+
+
+def disagreement(by_rank: Mapping[int, Fingerprint], layout: Geometry) -> tuple[int, int] | None:
+    """Return a rank that holds what most do, and one that disagrees with it; or None if all copies agree.
+
+    Replicas over dp and cp get their gradients from one sum, and so must agree in every bit. Other copies may differ by
+    rounding, if they have sketches.
+    """
+    votes = Counter(checksum for checksum, _ in by_rank.values())
+    if len(votes) == 1:
+        return None
+    ranks = sorted(by_rank, key=lambda rank: -votes[by_rank[rank][0]])
+    usual_checksum, usual_sketch = by_rank[ranks[0]]
+    first_replicas: dict[tuple[int, int], int] = {}  # By tp and pp.
+    for rank in ranks:
+        coords, (checksum, own_sketch) = layout.coords(rank), by_rank[rank]
+        if checksum != usual_checksum and not (usual_sketch and are_alike(usual_sketch, own_sketch)):
+            return ranks[0], rank
+        if checksum != by_rank[replica := first_replicas.setdefault((coords.tp, coords.pp), rank)][0]:
+            return replica, rank
+    return None
+
+
+def require_distinct(modules: Iterable[nn.Module], me: Rank) -> None:
+    """Raise if tp ranks have drawn the same values for different shards of a weight. Call it on all of them."""
+    weights = [(shard, getattr(module, name)) for module in modules for name, shard in shards_of(module).items()]
+    plain = [(shard, each) for shard, each in weights if type(each) is nn.Parameter and each.ndim == 2]
+    starts = read_together([each.detach().reshape(-1)[:SAMPLED].double() for _, each in plain])
+    own = {tuple(start): shard.spans[shard.index] for (shard, _), start in zip(plain, starts, strict=True)}
+    own = {start: spans for start, spans in own.items() if len(set(start)) > max(3, len(start) // 2)}
+    first, *others = ops.all_objects(own, me.host_group("tp"))
+    if any(first.get(start, spans) != spans for theirs in others for start, spans in theirs.items()):
+        raise UsageError(
+            "The tp ranks hold the same values in different shards of a weight, so the model is narrower than it seems. "
+            "Initialise its weights before it is sharded, and not after."
+        )
+
+
 def _compare(held: Mapping[str, Held], me: Rank) -> tuple[dict[str, tuple[int, int]], set[str]]:
-    """Two ranks that disagree on each key that any do; and the keys of which this rank is the first to hold a block."""
-    own = blocks_by_place(held)
-    may_round = me.device.type == "cuda"
-    sketches = read_together([sketch(data) for data in own.values()]) if may_round else [[]] * len(own)
-    prints = zip(checksums(own.values()), sketches, strict=True)
-    everyones = ops.all_objects(Fingerprints(dict(zip(own, prints, strict=True))), me.group())
-    first: dict[Place, int] = {}
-    first_replica: defaultdict[tuple[int, int], dict[Place, int]] = defaultdict(dict)  # By tp and pp.
-    differing: dict[str, tuple[int, int]] = {}
-    for rank, theirs in enumerate(everyones):
-        coords = me._geometry.coords(rank)
-        replicas = first_replica[coords.tp, coords.pp]
-        for place, (bits, sample) in theirs.by_place.items():
-            # Data-parallel replicas get their gradients from one sum, and so agree in every bit. So does all on CPUs.
-            replica, peer = replicas.setdefault(place, rank), first.setdefault(place, rank)
-            peers_bits, peers_sample = everyones[peer].by_place[place]
-            if everyones[replica].by_place[place][0] != bits:
-                differing.setdefault(place[0], (replica, rank))
-            elif peers_bits != bits and not (may_round and are_alike(peers_sample, sample)):
-                differing.setdefault(place[0], (peer, rank))
-    return differing, {place[0] for place in own if first[place] == me.rank}
+    """Run `find_differences` on the blocks of these tensors, and answer by the tensors' keys."""
+    differing, first_here = find_differences(blocks_by_place(held), me)
+    by_key = {key: (min(pair), max(pair)) for (key, _, _), pair in differing.items()}
+    return by_key, {key for key, _, _ in first_here}
 
 
 def blocks_by_place(held: Mapping[str, Held]) -> dict[Place, Tensor]:
@@ -93,14 +158,14 @@ def _may_differ(key: str, held: Held) -> bool:
 
 
 def _is_new_and_unseeded(held: Mapping[str, Held], me: Rank) -> bool:
-    """Torch counts the writes to a tensor, and initialising it is the first."""
+    """Whether the weights are still the random ones. Torch counts the writes to a tensor, and initialising it is the first."""
     parameters = [each.tensor for each in held.values() if isinstance(each.tensor, nn.Parameter)]
     is_trained = any(key.startswith("optimizer/") for key in held) or any(each.grad is not None for each in parameters)
     is_changed = any(each.is_inference() or each._version > 1 for each in parameters)
-    return torch.initial_seed() in me._process.own_seeds and not is_trained and not is_changed
+    return me.process.is_unseeded and not is_trained and not is_changed
 
 
-def _unequal(keys: list[str], first: int, second: int) -> UsageError:
+def _differs(keys: list[str], first: int, second: int) -> UsageError:
     others = f", and so do {len(keys) - 1} other tensors" if len(keys) > 1 else ""
     return UsageError(
         f"{keys[0].removeprefix('model/')} differs between ranks {first} and {second}, which should hold equal copies"

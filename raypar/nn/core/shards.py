@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,25 +65,6 @@ class Shard:
 
     def cut(self, whole: nn.Parameter) -> nn.Parameter:
         return nn.Parameter(self.part_of(whole.detach()), whole.requires_grad)
-
-
-def shards_of(module: nn.Module) -> dict[str, Shard]:
-    """By parameter name. They are kept on the module, since torch replaces parameters in many places."""
-    return vars(module).get("_raypar_shards", {})  # type: ignore[no-any-return]
-
-
-def mark(module: nn.Module, name: str, shard: Shard) -> None:
-    if not shards_of(module):
-        module.register_load_state_dict_pre_hook(_cut_whole_tensors)
-    vars(module).setdefault("_raypar_shards", {})[name] = shard
-
-
-def _cut_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook that lets `load_state_dict` take the whole model's tensors, as well as this rank's."""
-    for name, shard in shards_of(module).items():
-        given = state.get(prefix + name)
-        if isinstance(given, Tensor) and given.shape == shard.shape != getattr(module, name).shape:
-            state[prefix + name] = shard.part_of(given.detach())
 
 
 def units_needed(count: int, heads: int, ranks: int) -> list[Sequence[int]]:

@@ -67,7 +67,7 @@ class TensorParallelRNG:
         share_generators(self._me)
         self._has_drawn &= _region() == _REPLICATED
         before = self._states(), self._seeded
-        first = self._me._geometry.group_of(self._me.rank, "tp")[0]  # Replicas that have one seed draw differently.
+        first = self._me.peers("tp")[0]  # Replicas that have one seed draw differently.
         self._seed(_REPLICATED, _checksum(before[0]) + first)
         return before
 
@@ -104,18 +104,18 @@ class TensorParallelRNG:
 
 def share_generators(me: Rank) -> None:
     """Give the default generators of torch, numpy and Python the state that they have on the first tp rank."""
-    if me._geometry.tp == 1:
+    if me.size("tp") == 1:
         return
     states = [generator.get_state() for generator in default_generators(me.device)]
     _, keys, position, *_ = np.random.get_state()
     own = hash((_checksum(states), zlib.crc32(keys), position, random.getstate()[1])) >> 2  # type: ignore[arg-type]
     highest, negated = host.highest([own, -own], me, "tp")
     if highest != -negated:
-        was_unseeded = torch.initial_seed() in me._process.own_seeds
+        was_unseeded = me.process.is_unseeded
         defaults = {name: state for name, state in generators.states(me).items() if not name.startswith("raypar/")}
-        generators.restore(me, ops.all_objects(defaults, host.host_group(me, "tp"))[0])
+        generators.restore(me, ops.all_objects(defaults, me.host_group("tp"))[0])
         if was_unseeded:
-            me._process.own_seeds.add(torch.initial_seed())
+            me.process.own_seeds.add(torch.initial_seed())
 
 
 def outside_graphs(function: Callable[..., Any]) -> Any:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from raypar.patches.torch_internals import DisableTorchFunction, pytree
+
 # These read no values, though some return a view.
 _WITHOUT_VALUES = frozenset(
     (
@@ -47,7 +49,7 @@ class Unread(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _among(self, values: Any) -> set[torch.UntypedStorage]:
-        leaves = torch.utils._pytree.tree_leaves(values) if self.reads else ()
+        leaves = pytree.tree_leaves(values) if self.reads else ()
         dense = (each for each in leaves if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided)
         return {each.untyped_storage() for each in dense} & self.reads.keys()
 
@@ -69,7 +71,7 @@ def deferring() -> Iterator[Unread]:
 def read_into(tensor: Tensor, read: Callable[[], None]) -> None:
     """Call `read`, which fills `tensor`: now, unless that is being put off."""
     if _deferring and isinstance(tensor, nn.Parameter):
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             _deferring[-1].reads[tensor.untyped_storage()] = read
     else:
         read()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from raypar import patches
+from raypar.patches import torch_internals
 
 
 class Counts(NamedTuple):
@@ -32,6 +34,6 @@ def _watch() -> list[int]:
         totals[1] += 1
         return data.__get__(parameter)
 
-    register_optimizer_step_pre_hook(torch._disable_dynamo(note_step))
-    nn.Parameter.data = property(read, data.__set__)  # type: ignore[assignment]
+    register_optimizer_step_pre_hook(torch_internals.disable_dynamo(note_step))
+    patches.wrap("torch.nn.parameter:Parameter.data", lambda original: property(read, data.__set__))
     return totals

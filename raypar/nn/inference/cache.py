@@ -79,7 +79,7 @@ def _spare_bytes(me: Rank) -> int:
     if me.device.type != "cuda":
         return int(psutil.virtual_memory().available) // 4 // me.local_size
     free, total = torch.cuda.mem_get_info(me.device)
-    own = total * min(me._process.gpu_share, torch.cuda.get_per_process_memory_fraction(me.device))
+    own = total * min(me.process.gpu_share, torch.cuda.get_per_process_memory_fraction(me.device))
     allocated = torch.cuda.memory_allocated(me.device)
     free += torch.cuda.memory_reserved(me.device) - allocated
     return int(min(own - allocated, free) - (1 - USABLE) * own)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from raypar.errors import UsageError
 from raypar.nn.core import host
-from raypar.nn.core.inventory import is_dtensor, rank_of
+from raypar.nn.core.info import info_of, rank_of
+from raypar.nn.core.inventory import is_dtensor
 from raypar.nn.core.randomness import draw_seed
 from raypar.nn.inference.cache import REPLICA, CacheMemory
 from raypar.nn.inference.forward import Forward
@@ -65,8 +66,8 @@ class Engine:
         self._context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
         self._vocabulary: int = config.vocab_size
         self._end_tokens = _end_tokens_of(model)
-        self._spans_replicas = me._geometry.dp > 1 and _spans_replicas(model)
-        self._chooser = me._geometry.ranks(tp=0, cp=0, dp=me.coords.dp, pp=me._geometry.pp - 1)[0]
+        self._spans_replicas = me.size("dp") > 1 and _spans_replicas(model)
+        self._chooser = me.layout.ranks(tp=0, cp=0, dp=me.coords.dp, pp=me.size("pp") - 1)[0]
         self._forward = Forward(model)
         self._requests: dict[int, Request] = {}
         self._next_id = 0
@@ -225,7 +226,7 @@ class Engine:
         if self._cache is None:
             microbatches = [[each] for each in segments]
         else:
-            microbatches = microbatches_of(segments, self._me._geometry.pp)
+            microbatches = microbatches_of(segments, self._me.size("pp"))
         if self._spans_replicas:
             (count,) = host.highest([len(microbatches)], self._me, "dp")
             microbatches += [[]] * (count - len(microbatches))
@@ -245,7 +246,7 @@ class Engine:
             results = choose(logits, rows, top).cpu()  # The step's only wait for the device.
         else:
             results = torch.empty(len(wanted), 2 + 2 * top, dtype=torch.float64, device="cpu")
-        if (group := host.host_group(self._me, *REPLICA)).size() > 1:
+        if (group := self._me.host_group(*REPLICA)).size() > 1:
             dist.broadcast(results, self._chooser, group=group)
         if results[:, 1].isnan().any():
             raise FloatingPointError(
@@ -286,7 +287,7 @@ def _record(request: Request, position: int, result: list[float], answer: Answer
 
 
 def _spans_replicas(model: Any) -> bool:
-    layout = rank_of(model)._geometry
-    has_experts = any(vars(each).get("_raypar_experts") for each in model.modules())
+    layout = rank_of(model).layout
+    has_experts = any(info_of(each).holds_experts for each in model.modules())
     are_spread = layout.ep > 1 or layout._size("etp") not in (1, layout.tp)
     return (has_experts and are_spread) or any(map(is_dtensor, model.parameters()))

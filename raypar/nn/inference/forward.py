@@ -14,7 +14,6 @@ from torch import Tensor
 
 from raypar.nn.core import host
 from raypar.nn.core.attention import own_attention
-from raypar.nn.core.relay import Arrival, Relay
 from raypar.nn.inference.attention import Attention, Cache, Options, PagedAttention, Probe
 from raypar.nn.inference.changes import Changes
 from raypar.nn.inference.lean import Lean
@@ -23,7 +22,7 @@ from raypar.nn.inference.scheduling import Segment
 from raypar.nn.models.families import is_causal
 from raypar.nn.models.published import keeps_documents_apart
 from raypar.nn.models.stages import stages_of
-from raypar.nn.training.schedule import steps
+from raypar.nn.training.passes import Passes
 
 _running: contextvars.ContextVar[tuple[Forward, Attention]] = contextvars.ContextVar("raypar_attention")
 
@@ -90,23 +89,13 @@ class Forward:
 
     @torch.no_grad()  # In inference mode, FSDP would keep tensors that cannot be trained with.
     def _run(self, microbatches: Sequence[_Inputs]) -> Tensor | None:
-        me = self.me
-        relay = Relay(me)
-        arrivals: dict[tuple[int, int], Arrival] = {}
-        outputs: dict[tuple[int, int], Tensor] = {}
+        passes = Passes(
+            self.stages, len(microbatches), lambda chunk, at, hidden: self._run_chunk(chunk, hidden, microbatches[at])
+        )
         with _evaluating(self.changes.modules), _without_cudnn_attention():
-            for action, (_, chunk, at) in steps(
-                me.coords.pp, me._geometry.pp, len(self.stages.chunks), len(microbatches), False
-            ):
-                if action == "receive":
-                    arrivals[chunk, at] = relay.receive_activation()
-                elif action == "run":
-                    hidden = arrivals.pop((chunk, at)).take() if chunk else None
-                    outputs[chunk, at] = self._run_chunk(chunk, hidden, microbatches[at])
-                else:
-                    relay.send_activation(outputs.pop((chunk, at)))
-        relay.finish()
-        logits = [each[0, : microbatches[at].wanted] for (_, at), each in outputs.items()]
+            passes.run(passes.plan)
+        passes.finish()
+        logits = [each[0, : microbatches[at].wanted] for (_, at), each in passes.outputs.items()]
         return None if not logits else logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def _run_chunk(self, chunk: int, hidden: Tensor | None, inputs: _Inputs) -> Tensor:

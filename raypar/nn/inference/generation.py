@@ -75,7 +75,7 @@ def rollout(
     if engine._requests:
         raise UsageError("This engine has unfinished requests, whose tokens rollout would lose. Cancel them first.")
     checked = [engine._checked(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
-    replicas = host.host_group(me, "dp")
+    replicas = me.host_group("dp")
     given = ops.all_objects((digest(f"{n} {checked}"), draw_seed() if seed is None else seed), replicas)
     if len({each for each, _ in given}) > 1:
         raise UsageError(
@@ -85,7 +85,7 @@ def rollout(
     try:
         answers = {
             engine.add(checked[at // n], seed=digest(f"{given[0][1]} {at // n} {at % n}"), **options): Answer()
-            for at in range(*share_bounds(len(checked) * n, me._geometry.dp)[me.coords.dp])
+            for at in range(*share_bounds(len(checked) * n, me.size("dp"))[me.coords.dp])
         }
         while engine.has_requests():
             for request, new in engine.step().items():

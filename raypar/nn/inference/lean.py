@@ -17,6 +17,7 @@ from torch.nn import functional
 from raypar.nn.core import ops
 from raypar.nn.inference.attention import Attention, Options
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
+from raypar.nn.layers.shared import has_gradients_summed
 from raypar.nn.models.stages import Stages
 
 KINDS = ("llama", "mistral", "qwen2", "qwen3")
@@ -100,10 +101,10 @@ def _linear(module: Any) -> Callable[[Tensor], Tensor]:
     if getattr(module, "_repeats", None) is not None or getattr(module, "gather", False):
         return module.forward  # type: ignore[no-any-return]
     if isinstance(module, RowLinear):
-        group, partial_product = module._raypar_rank.group("tp"), product
+        group, partial_product = module.me.group("tp"), product
 
         def product(x: Tensor) -> Tensor:
-            return ops.leave(partial_product(x), group)
+            return ops.reduce_from_tp_region(partial_product(x), group)
 
     return product if bias is None else lambda x: product(x).add_(bias)
 
@@ -125,7 +126,7 @@ def _is_unchanged(module: nn.Module) -> bool:
     kind = type(module)
     known = kind in (nn.Linear, nn.ModuleList, nn.SiLU, ColumnLinear, RowLinear)
     # raypar's own hook on a shared norm matters only to gradients.
-    hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) - ("_raypar_rank" in vars(module) and not known)
+    hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) - has_gradients_summed(module)
     return (
         (known or kind.__module__.startswith(("transformers.", "raypar.")))
         and not hooks

@@ -42,7 +42,7 @@ def ulysses_attention(
 
 
 def own_share(tensor: Tensor, dim: int, me: Rank) -> Tensor:
-    start, stop = share_bounds(tensor.size(dim), me._geometry.cp)[me.coords.cp]
+    start, stop = share_bounds(tensor.size(dim), me.size("cp"))[me.coords.cp]
     return tensor.narrow(dim, start, stop - start)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.layout.grid import DENSE_AXES
 from raypar.layout.shares import share_bounds
-from raypar.nn.core import guards, host, ops
+from raypar.nn.core import guards, ops, token_ids
+from raypar.nn.core.info import rank_of, update_info
 from raypar.nn.core.randomness import draw_seed, seeded
 from raypar.rank.context import Rank
 from raypar.rank.state import current
@@ -59,26 +60,26 @@ class Experts(nn.ModuleDict):
 
     def __init__(self, count: int, make: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        me = self._raypar_rank = current()
+        me = current()
         self.count = count
-        self._raypar_experts = True
+        update_info(self, rank=me, holds_experts=True)
         seed = draw_seed(me.generator(*DENSE_AXES))
         for number in range(*expert_bounds(count, me)[me.coords.ep]):
             with seeded(seed + number, me.device):
                 self[str(number)] = make(number)
-        if me._geometry.ep > 1:
+        if me.size("ep") > 1:
             guards.protect(self, "ep")
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """Each token's weighted sum of its chosen experts' outputs. An expert with no tokens runs on none."""
-        dispatched = dispatch_as(self._raypar_rank, tokens, choices, self.count)
+        dispatched = dispatch_as(rank_of(self), tokens, choices, self.count)
         return combine([self[str(number)](rows) for number, rows in dispatched.inputs.items()], dispatched, weights)
 
 
 def expert_bounds(experts: int, me: Rank) -> list[tuple[int, int]]:
-    if experts < me._geometry.ep:
-        raise UsageError(f"{experts} experts cannot be shared among ep={me._geometry.ep} ranks. Use a smaller ep.")
-    return share_bounds(experts, me._geometry.ep)
+    if experts < me.size("ep"):
+        raise UsageError(f"{experts} experts cannot be shared among ep={me.size('ep')} ranks. Use a smaller ep.")
+    return share_bounds(experts, me.size("ep"))
 
 
 def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
@@ -91,7 +92,7 @@ def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Disp
     bounds = expert_bounds(experts, me)
     group = me.group("ep")
     own = range(*bounds[me.coords.ep])
-    wrong = host.outside(flat, experts)
+    wrong = token_ids.outside(flat, experts)
     # The last entry counts choices that name no expert.
     counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)
     counts.index_add_(0, flat.long().masked_fill(wrong, experts), torch.ones_like(flat, dtype=torch.int64))
@@ -100,7 +101,7 @@ def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Disp
     known = torch.cat([counts, coming]).cpu()
     going = known[: experts + 1].tolist()
     table = known[experts + 1 :].view(len(bounds), len(own))
-    me._process.groups.check()  # After an abort the counts are garbage, and would size the kernels below.
+    me.process.raise_if_aborted()  # After an abort the counts are garbage, and would size the kernels below.
     if going[-1]:
         raise UsageError(f"A token chose expert {int(flat[wrong][0])}, but they are numbered 0 to {experts - 1}.")
     sent, received = [sum(going[start:stop]) for start, stop in bounds], table.sum(1).tolist()

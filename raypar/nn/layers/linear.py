@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn.core import guards, host, ops
-from raypar.nn.core.inputs import require_same_input
-from raypar.nn.core.shards import Shard, Spans, even_groups, mark, shards_of, spans_for, unit_columns, units_needed
-from raypar.nn.core.tp_rng import TensorParallelRNG, outside_graphs, share_generators
-from raypar.rank.state import acting_as, current
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_is_full_backward_hook")
+from raypar.nn.core import ops, token_ids
+from raypar.nn.core.info import shards_of
+from raypar.nn.core.shards import even_groups, spans_for, unit_columns, units_needed
+from raypar.nn.core.tp_rng import outside_graphs, share_generators
+from raypar.nn.layers.sharded import ShardedLayer, require_plain_weight
+from raypar.rank.state import acting_as
 
 
 class Entrance:
@@ -29,7 +28,7 @@ class Entrance:
 
     def __call__(self, tensor: Tensor, group: Any) -> Tensor:
         if self._last is None or self._last[0] is not tensor or self._last[1] != tensor._version:
-            self._last = (tensor, tensor._version, ops.enter(tensor, group))
+            self._last = (tensor, tensor._version, ops.copy_to_tp_region(tensor, group))
             self._left = self._siblings
         entered = self._last[2]
         self._left = self._left - 1
@@ -41,44 +40,7 @@ class Entrance:
         return Entrance, (self._siblings,)  # So that copying the model does not copy the cached activation.
 
 
-class Sharded(nn.Module):
-    weight: nn.Parameter
-    rng: TensorParallelRNG | None = None
-    checks_input = False  # Only a model's first layer does.
-
-    def __init__(self, whole: nn.Module) -> None:
-        super().__init__()
-        self._raypar_rank = current()
-        self.train(whole.training)
-        _require_plain_weight(whole)
-        # The user's hooks go on running, and their handles go on removing them.
-        vars(self).update({name: each for name, each in vars(whole).items() if name.startswith(_HOOKS) and each})
-        self._protect()
-
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._protect()  # A copy is a shard too.
-
-    def _protect(self) -> None:
-        if self._raypar_rank._geometry.tp > 1:
-            guards.protect(self, "tp")
-
-    def extra_repr(self) -> str:
-        shard = shards_of(self)["weight"]
-        spans = ", ".join(f"{start}:{stop}" for start, stop in shard.spans[shard.index])
-        return f"{spans} along dim {shard.dim} of {list(shard.shape)}"
-
-    def _check(self, input: Tensor) -> None:
-        if self.checks_input:
-            outside_graphs(require_same_input)(input, self._raypar_rank)
-
-    def _take(self, name: str, whole: nn.Parameter | None, dim: int, spans: Spans) -> None:
-        if whole is not None:
-            mark(self, name, Shard(tuple(whole.shape), dim, spans, self._raypar_rank.coords.tp))
-        self.register_parameter(name, None if whole is None else shards_of(self)[name].cut(whole))
-
-
-class ColumnLinear(Sharded):
+class ColumnLinear(ShardedLayer):
     """A linear layer whose outputs are shared over tp. Its input is the same on every rank.
 
     Args:
@@ -105,14 +67,14 @@ class ColumnLinear(Sharded):
         super().__init__(linear)
         weight, bias, self._transposed = _parts_of(linear)
         width = weight.size(int(self._transposed))
-        me = self._raypar_rank
+        me = self.me
         counts = _counts(width, unit, parts)
         heads = heads or max(counts)
         if gather and counts != [heads]:
             raise UsageError("gather=True cannot be combined with parts or heads.")
-        spans = spans_for(counts, heads, unit, me._geometry.tp)
-        self._take("weight", weight, int(self._transposed), spans)
-        self._take("bias", bias, 0, spans)
+        spans = spans_for(counts, heads, unit, me.size("tp"))
+        self.register_shard("weight", weight, int(self._transposed), spans)
+        self.register_shard("bias", bias, 0, spans)
         self.gather = gather
         self._options: dict[str, Any] = {"unit": unit, "parts": parts, "heads": heads, "gather": gather}
         self.entrance = Entrance()
@@ -120,14 +82,14 @@ class ColumnLinear(Sharded):
         self._whole_units = counts
         order: list[int] = []
         for count in counts:
-            own = even_groups(units_needed(count, heads, me._geometry.tp)[me.coords.tp])
+            own = even_groups(units_needed(count, heads, me.size("tp"))[me.coords.tp])
             first = order[-1] + 1 if order else 0
             order += [first + each for each in own] if first else own
             self.units.append(len(own))
         self._repeats = unit_columns(order, unit).to(me.device) if len(order) > order[-1] + 1 else None
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check(input)
+        self._check_input(input)
         output = self.local(input)
         if self.gather:
             return self.gathered(output)
@@ -137,22 +99,22 @@ class ColumnLinear(Sharded):
 
     def gathered(self, output: Tensor) -> Tensor:
         """All outputs, from each rank's `local` ones."""
-        return ops.gather(output, -1, shards_of(self)["weight"].sizes, self._raypar_rank.group("tp"))
+        return ops.gather(output, -1, shards_of(self)["weight"].sizes, self.me.group("tp"))
 
     def _alike(self, linear: nn.Module) -> ColumnLinear:
         """Shard another layer that has as many outputs, in the same way."""
-        with acting_as(self._raypar_rank):
+        with acting_as(self.me):
             alike = ColumnLinear(linear, **self._options)
         alike.rng = self.rng
         return alike
 
     def local(self, input: Tensor) -> Tensor:
         """This rank's outputs, even if `gather` is set."""
-        _require_plain_weight(self)
+        require_plain_weight(self)
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
         if torch.is_grad_enabled():
-            group = self._raypar_rank.group("tp")
+            group = self.me.group("tp")
             shards = shards_of(self)
             input = self.entrance(input, group) if input.requires_grad else input
             if shards["weight"].copied:
@@ -162,7 +124,7 @@ class ColumnLinear(Sharded):
         return output if self._repeats is None else output.index_select(-1, self._repeats.to(output.device))
 
 
-class RowLinear(Sharded):
+class RowLinear(ShardedLayer):
     """A linear layer whose inputs are shared over tp, as a `ColumnLinear` with the same `unit` leaves them.
 
     Its output is whole, and the same on every rank.
@@ -175,13 +137,13 @@ class RowLinear(Sharded):
         weight, bias, self._transposed = _parts_of(linear)
         dim = int(not self._transposed)
         counts = _counts(weight.size(dim), unit, 1)
-        self._take("weight", weight, dim, spans_for(counts, counts[0], unit, self._raypar_rank._geometry.tp))
+        self.register_shard("weight", weight, dim, spans_for(counts, counts[0], unit, self.me.size("tp")))
         self.register_parameter("bias", bias)
         self._unit = unit
 
     def _alike(self, linear: nn.Module) -> RowLinear:
         """Shard another layer that has as many inputs, in the same way."""
-        with acting_as(self._raypar_rank):
+        with acting_as(self.me):
             alike = RowLinear(linear, unit=self._unit)
         alike.rng = self.rng
         return alike
@@ -190,19 +152,19 @@ class RowLinear(Sharded):
         if self.rng is not None:
             self.rng.leave_sharded()
         else:  # The program has put this layer in by hand.
-            outside_graphs(share_generators)(self._raypar_rank)
-        _require_plain_weight(self)
+            outside_graphs(share_generators)(self.me)
+        require_plain_weight(self)
         weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
         if input.size(-1) != weight.size(1):
             raise UsageError(
                 f"This row layer takes {weight.size(1)} features on this rank, but got {input.size(-1)}. "
                 "Feed it from a column layer with the same unit."
             )
-        output = ops.leave(functional.linear(input, weight), self._raypar_rank.group("tp"))
+        output = ops.reduce_from_tp_region(functional.linear(input, weight), self.me.group("tp"))
         return output if bias is None else output + bias.to(output.dtype)
 
 
-class VocabEmbedding(Sharded):
+class VocabEmbedding(ShardedLayer):
     """An embedding whose rows are shared over tp. Its output is whole, and the same on every rank."""
 
     # PEFT reads these.
@@ -218,32 +180,22 @@ class VocabEmbedding(Sharded):
             raise UsageError("An embedding with max_norm, scale_grad_by_freq or sparse cannot be sharded.")
         self.num_embeddings, self.embedding_dim = embedding.weight.shape
         self.padding_idx = embedding.padding_idx
-        me = self._raypar_rank
-        spans = spans_for([self.num_embeddings], self.num_embeddings, 1, me._geometry.tp)
-        self._take("weight", embedding.weight, 0, spans)  # type: ignore[arg-type]
+        me = self.me
+        spans = spans_for([self.num_embeddings], self.num_embeddings, 1, me.size("tp"))
+        self.register_shard("weight", embedding.weight, 0, spans)  # type: ignore[arg-type]
         self._own = range(*spans[me.coords.tp][0])
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check(input)
-        _require_plain_weight(self)
+        self._check_input(input)
+        require_plain_weight(self)
         own = self._own
         padding = self.padding_idx
         rows = input - own.start
         nearest = rows.clamp(0, len(own) - 1)
         padding = padding - own.start if padding is not None and padding in own else None
         found = functional.embedding(nearest, self.weight, padding).masked_fill((rows != nearest).unsqueeze(-1), 0)
-        found = host.guard_ids(input, self.num_embeddings, found, self._raypar_rank)
-        return ops.leave(found, self._raypar_rank.group("tp"))
-
-
-def _require_plain_weight(layer: nn.Module) -> None:
-    if "weight" not in layer._parameters and any(
-        name.startswith(("weight_", "parametrizations.weight.")) for name, _ in layer.named_parameters()
-    ):
-        raise UsageError(
-            "This layer computes its weight from other parameters, as weight_norm and pruning do, which would be wrong "
-            "on a shard. Leave the layer out of the plan, or make that permanent before sharding."
-        )
+        found = token_ids.guard_ids(input, self.num_embeddings, found, self.me)
+        return ops.reduce_from_tp_region(found, self.me.group("tp"))
 
 
 def _parts_of(linear: Any) -> tuple[nn.Parameter, nn.Parameter | None, bool]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raypar.errors import UsageError
-from raypar.nn.core import host, ops
+from raypar.nn.core import host, ops, token_ids
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
@@ -39,4 +39,4 @@ def token_losses(logits: Tensor, target: Tensor, ignore_index: int, me: Rank) ->
     # Two numbers per token and rank: the log of its share of the denominator, and the target's logit if it has it.
     both = ops.gather(torch.stack([logits.logsumexp(-1), picked]).unsqueeze(0), 0, [1] * len(sizes), group)
     losses = (both[:, 0].logsumexp(0) - both[:, 1].sum(0)).masked_fill(~counted, 0)
-    return host.guard_ids(target.masked_fill(~counted, 0), sum(sizes), losses, me)
+    return token_ids.guard_ids(target.masked_fill(~counted, 0), sum(sizes), losses, me)

@@ -7,12 +7,15 @@ from typing import Any
 from torch import nn
 
 from raypar.nn.core import ops
+from raypar.nn.core.info import rank_of, update_info
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
+_IS_HOOKED = "_has_gradient_summed"  # An attribute of a parameter. A copy has neither that nor the hook.
+
 
 def with_gradients_summed(module: nn.Module, me: Rank | None = None) -> nn.Module:
-    vars(module)["_raypar_rank"] = me or current()
+    update_info(module, rank=me or current())
     module.register_forward_pre_hook(_sum_gradients)
     return module
 
@@ -23,8 +26,8 @@ def has_gradients_summed(module: nn.Module) -> bool:
 
 def _sum_gradients(module: Any, args: Any) -> None:
     """Hook each parameter at its first use. Loading and FSDP replace them after the plan is applied."""
-    me = module._raypar_rank
+    me = rank_of(module)
     for parameter in module.parameters():
-        if ops.is_tracked(parameter) and not vars(parameter).get("_raypar_summed"):
-            vars(parameter)["_raypar_summed"] = True
+        if ops.is_tracked(parameter) and not vars(parameter).get(_IS_HOOKED):
+            vars(parameter)[_IS_HOOKED] = True
             parameter.register_hook(lambda grad: ops.summed(grad, me.group("tp")))

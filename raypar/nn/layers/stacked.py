@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from raypar.layout.shares import share_bounds, share_sizes
 from raypar.nn.core import guards, host, ops
-from raypar.nn.core.shards import Shard, mark, spans_for
+from raypar.nn.core.info import mark_shard, rank_of, update_info
+from raypar.nn.core.shards import Shard, spans_for
 from raypar.nn.layers.experts import combine, dispatch_as, expert_bounds
 from raypar.rank.state import current
 
@@ -26,7 +27,7 @@ def can_shard(experts: Any) -> bool:
         and set(experts.state_dict()) <= _NAMES
         and len(experts.down_proj) == len(experts.gate_up_proj if experts.has_gate else experts.up_proj)
         and len(experts.down_proj) == experts.num_experts
-        and min(experts.down_proj.shape[1:]) >= current()._geometry._size("etp")
+        and min(experts.down_proj.shape[1:]) >= current().size("etp")
     )
 
 
@@ -37,14 +38,14 @@ class StackedExperts(nn.Module):
 
     def __init__(self, whole: Any) -> None:
         super().__init__()
-        me = self._raypar_rank = current()
-        self._raypar_experts = True
+        me = current()
+        update_info(self, rank=me, holds_experts=True)
         self.num_experts: int = whole.num_experts
         self._up = "gate_up_proj" if whole.has_gate else "up_proj"
         self.is_transposed: bool = whole.is_transposed
         outputs, inputs = (2, 1) if self.is_transposed else (1, 2)
         size, width = whole.down_proj.size(outputs), whole.down_proj.size(inputs)
-        etp = me._geometry._size("etp")
+        etp = me.size("etp")
         is_interleaved = whole.has_gate and not whole.is_concatenated
         parts = [width] * (2 if whole.has_gate and whole.is_concatenated else 1)
         up = spans_for(parts, width, 2 if is_interleaved else 1, etp)
@@ -57,14 +58,14 @@ class StackedExperts(nn.Module):
         own = expert_bounds(self.num_experts, me)[me.coords.ep]
         for name, parameter in whole.named_parameters():
             shard = Shard(tuple(parameter.shape), *cuts[name], me.coords.etp, experts=own)
-            mark(self, name, shard)
+            mark_shard(self, name, shard)
             self.register_parameter(name, shard.cut(parameter))
         start, stop = share_bounds(size, etp)[me.coords.etp]
         self._around_bias = start, size - stop
         weightless = copy.copy(whole)
         weightless._parameters = {}
         vars(self)["_weightless"] = weightless  # For its activation. It is no child.
-        self._is_over_tp = me._geometry.groups("etp") == me._geometry.groups("tp")
+        self._is_over_tp = me.layout.groups("etp") == me.layout.groups("tp")
         self.train(whole.training)
         self._protect()
 
@@ -73,27 +74,27 @@ class StackedExperts(nn.Module):
         self._protect()  # A copy is a shard too.
 
     def _protect(self) -> None:
-        guards.protect(self, "etp" if self._raypar_rank._geometry._size("etp") > 1 else "ep")
+        guards.protect(self, "etp" if rank_of(self).size("etp") > 1 else "ep")
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        me = self._raypar_rank
+        me = rank_of(self)
         tp = me.group("tp")
         given = (each.flatten(0, -2) for each in (hidden_states, top_k_index, top_k_weights))
         if self._is_over_tp:
-            output = ops.leave(self._partial(*(ops.enter(each, tp) for each in given)), tp)
+            output = ops.reduce_from_tp_region(self._partial(*(ops.copy_to_tp_region(each, tp) for each in given)), tp)
         else:
             # The tp ranks take a share of their tokens each, and then the etp ranks pool their shares.
             etp = me.group("etp")
-            by_tp = share_sizes(hidden_states.shape[:-1].numel(), me._geometry.tp)
+            by_tp = share_sizes(hidden_states.shape[:-1].numel(), me.size("tp"))
             by_etp = host.all_sizes(by_tp[me.coords.tp], me, "etp")
             pooled = (ops.gather(ops.split(each, 0, by_tp, tp), 0, by_etp, etp, losses_add=True) for each in given)
-            own = ops.split(ops.leave(self._partial(*pooled), etp), 0, by_etp, etp)
+            own = ops.split(ops.reduce_from_tp_region(self._partial(*pooled), etp), 0, by_etp, etp)
             output = ops.gather(own, 0, by_tp, tp)
         return output.view(hidden_states.shape).to(hidden_states.dtype)
 
     def _partial(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """This etp rank's term of each token's output."""
-        dispatched = dispatch_as(self._raypar_rank, tokens, choices, self.num_experts)
+        dispatched = dispatch_as(rank_of(self), tokens, choices, self.num_experts)
         activate = self._weightless._apply_gate if self._weightless.has_gate else self._weightless.act_fn
         layers = zip(dispatched.inputs.values(), self._layers(self._up), self._layers("down_proj"), strict=True)
         outputs = [functional.linear(activate(functional.linear(rows, *up)), *down) for rows, up, down in layers]

@@ -11,15 +11,14 @@ import torch
 
 from raypar.ipc.tensors import as_plain, is_plain
 from raypar.nn.models.tensor_files import TensorFiles, open_file
+from raypar.patches import transformers_internals
 
 
 class ConvertedFiles(TensorFiles):
     """A tensor that is only renamed is read by slices, and a stack of experts by experts. Any other is made whole."""
 
     def __init__(self, files: TensorFiles, model: Any) -> None:
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
+        loading = transformers_internals.weight_converters()
         self._files = files
         self._model = model  # Some converters read its sizes, so it must stay whole.
         self._renamed: dict[str, str] = {}
@@ -27,7 +26,7 @@ class ConvertedFiles(TensorFiles):
         self._first_of: dict[str, str] = {}
         self._latest: dict[str, torch.Tensor] = {}
         self.homes = {}
-        mapping = get_model_conversion_mapping(model)
+        mapping = transformers_internals.conversions_of(model)
         renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
@@ -75,9 +74,7 @@ class ConvertedFiles(TensorFiles):
 
 def as_published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Whole tensors under the model's names, as `save_pretrained` writes them."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    reverted = revert_weight_conversion(model, tensors)
+    reverted = transformers_internals.weight_converters().revert_weight_conversion(model, tensors)
     # safetensors takes no two views of one tensor.
     return {
         key: each if each._base is None and is_plain(each) else as_plain(each.clone()) for key, each in reverted.items()
@@ -86,11 +83,9 @@ def as_published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torc
 
 def converted_together(model: Any, keys: Iterable[str]) -> dict[str, str]:
     """By key, a name that it shares with the other keys that `as_published` must get along with it."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
+    loading = transformers_internals.weight_converters()
     if (mapping := getattr(model, "_weight_conversions", None)) is None:
-        mapping = get_model_conversion_mapping(model, add_legacy=False)
+        mapping = transformers_internals.conversions_of(model, add_legacy=False)
     converters = [each.reverse_transform() for each in reversed(mapping) if isinstance(each, loading.WeightConverter)]
     return {key: loading.apply_converters(key, converters)[0] for key in keys}
 
@@ -117,11 +112,10 @@ class _Stack:
 
 def _only_stacks(converter: Any) -> bool:
     """Whether each row of its result is made of one expert's tensors."""
-    from transformers.core_model_loading import Concatenate, MergeModulelist
-
+    loading = transformers_internals.weight_converters()
     first, *rest = converter.operations
-    keeps_rows = all(type(each) is Concatenate and each.dim > 0 for each in rest)
-    return type(first) is MergeModulelist and first.dim == 0 and keeps_rows
+    keeps_rows = all(type(each) is loading.Concatenate and each.dim > 0 for each in rest)
+    return type(first) is loading.MergeModulelist and first.dim == 0 and keeps_rows
 
 
 def _whole(path: str, key: str) -> torch.Tensor:

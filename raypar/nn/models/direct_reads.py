@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from raypar.errors import UsageError
-from raypar.nn.core.shards import shards_of
-from raypar.nn.layers.linear import Sharded
+from raypar.nn.core.info import shards_of
+from raypar.nn.layers.sharded import ShardedLayer
+from raypar.patches.torch_internals import pytree
 
 # These take only a tensor's type and device, or compute nothing.
 _HARMLESS = ("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "to", "type_as", "__deepcopy__")
@@ -48,13 +49,13 @@ def _forward(
 class _Reads(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        layers = [(path, each) for path, each in model.named_modules() if isinstance(each, Sharded)]
+        layers = [(path, each) for path, each in model.named_modules() if isinstance(each, ShardedLayer)]
         self._names = {id(getattr(each, name)): f"{path}.{name}" for path, each in layers for name in shards_of(each)}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and getattr(func, "__name__", "") not in _HARMLESS:
-            for each in torch.utils._pytree.tree_leaves((args, kwargs)):
+            for each in pytree.tree_leaves((args, kwargs)):
                 if id(each) in self._names and not _is_in_sharded_layer():
                     raise UsageError(
                         f"The model computes with {self._names[id(each)]} without calling its module, but this rank "
@@ -66,7 +67,7 @@ class _Reads(TorchFunctionMode):
 def _is_in_sharded_layer() -> bool:
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(frame.f_locals.get("self"), Sharded):
+        if isinstance(frame.f_locals.get("self"), ShardedLayer):
             return True
         frame = frame.f_back
     return False

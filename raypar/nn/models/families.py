@@ -22,7 +22,7 @@ class Family(NamedTuple):
     words: str
     before: tuple[str, ...]  # What runs before the layers, and so on the first stage.
     layers: str
-    block: Callable[[Any], Plan]
+    block: Callable[[Any], Plan] | None = None  # With None, the plan is transformers'.
     fit: Callable[[Any], None] = lambda layer: None  # Brings a sharded layer's counts of heads up to date.
     is_decoder: bool = False
 
@@ -37,31 +37,24 @@ class _Local:
         return object.__getattribute__(object.__getattribute__(self, "_config"), name)
 
 
-def _llama(layer: Any) -> Plan:
+def _phi3(layer: Any) -> Plan:
+    """transformers' own plan gathers these fused projections."""
     config = layer.self_attn.config
     unit = layer.self_attn.head_dim
     heads, pairs = config.num_attention_heads, config.num_key_value_heads
-    plan: dict[str, Style] = {"self_attn.o_proj": partial(RowLinear, unit=unit), "mlp.down_proj": "row"}
-    if hasattr(layer.self_attn, "qkv_proj"):
-        plan["self_attn.qkv_proj"] = partial(ColumnLinear, unit=unit, parts=(heads, pairs, pairs))
-        plan["mlp.gate_up_proj"] = partial(ColumnLinear, parts=2)
-    else:
-        plan["self_attn.[qkv]_proj"] = partial(ColumnLinear, unit=unit, heads=heads)
-        plan["mlp.gate_proj"] = plan["mlp.up_proj"] = "column"
-    if hasattr(layer.self_attn, "q_norm"):
-        plan["self_attn.[qk]_norm"] = "shared"
-    return plan
+    return {
+        "self_attn.qkv_proj": partial(ColumnLinear, unit=unit, parts=(heads, pairs, pairs)),
+        "self_attn.o_proj": partial(RowLinear, unit=unit),
+        "mlp.gate_up_proj": partial(ColumnLinear, parts=2),
+        "mlp.down_proj": "row",
+    }
 
 
-def _fit_llama(layer: Any) -> None:
+def _fit_phi3(layer: Any) -> None:
     attention = layer.self_attn
-    if hasattr(attention, "qkv_proj"):
-        heads, pairs, _ = attention.qkv_proj.units
-        attention.config = _Local(attention.config, num_attention_heads=heads)
-        attention.num_key_value_heads = pairs
-    else:
-        (heads,) = attention.q_proj.units
-        (pairs,) = attention.k_proj.units
+    heads, pairs, _ = attention.qkv_proj.units
+    attention.config = _Local(attention.config, num_attention_heads=heads)
+    attention.num_key_value_heads = pairs
     attention.num_key_value_groups = heads // pairs
 
 
@@ -100,11 +93,12 @@ def _distilbert(layer: Any) -> Plan:
     }
 
 
-_LLAMA = Family("embed_tokens", ("embed_tokens",), "layers", _llama, _fit_llama, True)
+_LLAMA = Family("embed_tokens", ("embed_tokens",), "layers", is_decoder=True)
 _BERT = Family("embeddings.word_embeddings", ("embeddings",), "encoder.layer", _bert)
 FAMILIES = MappingProxyType(
     {
-        **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), _LLAMA),
+        **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+        "phi3": _LLAMA._replace(block=_phi3, fit=_fit_phi3),
         "gpt2": Family("wte", ("wte", "wpe", "drop"), "h", _gpt2, _fit_gpt2, True),
         **dict.fromkeys(("bert", "roberta", "xlm-roberta"), _BERT),
         "distilbert": _BERT._replace(layers="transformer.layer", block=_distilbert),
@@ -138,6 +132,7 @@ def generates(model: Any) -> bool:
 
 
 def plan_for(model: Any, family: Family) -> Plan:
+    assert family.block is not None
     prefix = base_prefix(model)
     head = model.get_output_embeddings()
     first = model.base_model.get_submodule(family.layers)[0]

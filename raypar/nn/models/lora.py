@@ -16,14 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raypar import patches
 from raypar.errors import UsageError
-from raypar.nn.core import guards, host, ops, parts
-from raypar.nn.core.inventory import make_equal, rank_of
-from raypar.nn.core.shards import shards_of
-from raypar.nn.layers.linear import ColumnLinear, RowLinear, Sharded, VocabEmbedding
+from raypar.nn.core import host, ops, parts
+from raypar.nn.core.info import info_of, rank_of, shards_of
+from raypar.nn.core.replicas import make_equal
+from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
+from raypar.nn.layers.sharded import ShardedLayer
 from raypar.nn.layers.shared import has_gradients_summed, with_gradients_summed
 from raypar.nn.layers.stacked import StackedExperts
 from raypar.nn.models.placeholders import Elsewhere
+from raypar.nn.models.whole import KNOWN_LAYERS
+from raypar.patches.private_names import require_private_names
 from raypar.rows.columns import is_a
 
 # These read a whole weight, or change what a layer computes.
@@ -36,6 +40,8 @@ def is_peft(model: Any) -> bool:
 
 def without_peft(model: Any) -> Any:
     """transformers' model, with the adapters in its layers."""
+    if is_peft(model):
+        _require_known_peft()
     if is_peft(model) and model.active_peft_config.is_prompt_learning:
         raise UsageError("raypar runs PEFT's LoRA, but not its learnt prompts or prefixes.")
     return model.get_base_model() if is_peft(model) else model
@@ -43,12 +49,18 @@ def without_peft(model: Any) -> Any:
 
 @functools.cache
 def admit_peft() -> None:
-    guards.wrap("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", _on_whole_layers)
-    guards.wrap("peft.tuners.tuners_utils", "BaseTuner._unload_and_optionally_merge", _renaming_tied)
-    guards.wrap("peft.utils.hotswap", "hotswap_adapter_from_state_dict", _swapping_own_parts)
-    guards.wrap("peft.tuners.lora.layer", "ParamWrapper.get_delta_factors", _own_factors)
-    guards.wrap("peft.tuners.lora.layer", "ParamWrapper.get_delta_weight", _own_delta)
-    guards.wrap("peft.tuners.lora.layer", "Embedding.get_delta_weight", _own_delta)
+    patches.wrap("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _on_whole_layers)
+    patches.wrap("peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge", _renaming_tied)
+    patches.wrap("peft.utils.hotswap:hotswap_adapter_from_state_dict", _swapping_own_parts)
+    patches.wrap("peft.tuners.lora.layer:ParamWrapper.get_delta_factors", _own_factors)
+    patches.wrap("peft.tuners.lora.layer:ParamWrapper.get_delta_weight", _own_delta)
+    patches.wrap("peft.tuners.lora.layer:Embedding.get_delta_weight", _own_delta)
+
+
+def _require_known_peft() -> None:
+    """Raise if this version of PEFT lacks a name that raypar reads or replaces. Importing it only warns of that."""
+    require_private_names("peft")
+    patches.require_applied()
 
 
 def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
@@ -62,7 +74,8 @@ def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
 
         if not parts.axes_of(model) & {"tp", "pp", "ep", "etp"}:
             inject()
-            return start_alike() if "_raypar_stages" in vars(model) else None
+            return start_alike() if info_of(model).stages else None
+        _require_known_peft()
         _require_plain_lora(config := tuner.peft_config[adapter_name], model)
         with _as_whole(model), _without_other_stages(tuner, model):
             _inject_into_stage(inject, config, model)
@@ -81,7 +94,7 @@ def _as_whole(model: nn.Module) -> Iterator[None]:
     layers = {
         _stand_in(layer): (path, layer)
         for path, layer in model.named_modules()
-        if isinstance(layer, Sharded | StackedExperts) and ".lora_" not in path
+        if isinstance(layer, KNOWN_LAYERS) and ".lora_" not in path
     }
     try:
         for stand_in, (path, _) in layers.items():
@@ -151,7 +164,7 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
         wrong.append(f"init_lora_weights={config.init_lora_weights!r}")
     if wrong:
         raise UsageError(f"LoRA on a sharded model cannot have {wrong[0]}. Leave it out, or use a layout of dp alone.")
-    stages = vars(model).get("_raypar_stages")
+    stages = info_of(model).stages
     tied = {name for first in stages.tied for name in stages.names[first]} if stages else set()
     for path, module in model.named_modules():
         is_copied = any(path.endswith(each) for each in config.modules_to_save or ())
@@ -160,7 +173,7 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
                 f"{path} is sharded or tied, so it cannot be in modules_to_save. Put it in target_modules."
             )
         is_target = any(f".{path}.weight".endswith(f".{each}") for each in config.target_parameters or ())
-        if is_target and isinstance(module, Sharded):
+        if is_target and isinstance(module, ShardedLayer):
             raise UsageError(f"{path} is a sharded layer. Put it in target_modules, and not in target_parameters.")
 
 
@@ -169,7 +182,7 @@ def _shard_adapter(layer: Any, name: str) -> None:
     if has_gradients_summed(base):
         with_gradients_summed(layer.lora_A[name], rank_of(base))
         with_gradients_summed(layer.lora_B[name], rank_of(base))
-    if not isinstance(base, Sharded):
+    if not isinstance(base, ShardedLayer):
         return
     if name in layer.lora_variant:
         raise UsageError(f"Only plain LoRA runs on a sharded model, not {type(layer.lora_variant[name]).__name__}.")
@@ -193,7 +206,7 @@ def _own_factors(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_delta_factors(wrapper: Any, adapter_name: str) -> Any:
         left, right, scaling = original(wrapper, adapter_name)
         if shard := shards_of(base := wrapper.get_base_layer()).get(wrapper.parameter_name):
-            left, right = (ops.enter(each, rank_of(base).group("tp")) for each in (left, right))
+            left, right = (ops.copy_to_tp_region(each, rank_of(base).group("tp")) for each in (left, right))
             left = shard.part_of(left) if shard.dim == 1 else left[slice(*shard.experts)]  # type: ignore[misc]
             right = shard.part_of(right) if shard.dim == 2 else right[slice(*shard.experts)]  # type: ignore[misc]
         return left, right, scaling
@@ -205,7 +218,7 @@ def _own_delta(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def get_delta_weight(wrapper: Any, *args: Any, **kwargs: Any) -> Tensor:
         delta = original(wrapper, *args, **kwargs)
         shard = shards_of(base := wrapper.get_base_layer()).get(getattr(wrapper, "parameter_name", "weight"))
-        return shard.part_of(ops.enter(delta, rank_of(base).group("tp"))) if shard else delta
+        return shard.part_of(ops.copy_to_tp_region(delta, rank_of(base).group("tp"))) if shard else delta
 
     return get_delta_weight
 
@@ -238,9 +251,9 @@ def _renaming_tied(original: Callable[..., nn.Module]) -> Callable[..., nn.Modul
 
 def _rename_tied(model: nn.Module) -> None:
     """An adapter moves a layer's weight to `base_layer`. All the stages that hold that weight must call it so."""
-    stages = vars(model).get("_raypar_stages")
+    stages = info_of(model).stages
     if stages is None or not stages.names:
         return
     here = {name.replace(".base_layer.", "."): name for name, _ in model.named_parameters(remove_duplicate=False)}
     own = {name: here[plain] for name in stages.names if (plain := name.replace(".base_layer.", ".")) in here}
-    stages.rename(ops.merged(own, host.host_group(stages.me, "pp")))
+    stages.rename(ops.merged(own, stages.me.host_group("pp")))

@@ -17,6 +17,7 @@ from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.extras import require_extra
 from raypar.nn.core import unread
 from raypar.nn.core.attention import avoid_cudnn_attention
+from raypar.nn.core.info import update_info
 from raypar.nn.core.inventory import inventory, slots_by_tensor
 from raypar.nn.core.randomness import seeded
 from raypar.nn.models.conversion import ConvertedFiles
@@ -26,6 +27,8 @@ from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.models.tensor_files import TensorFiles
 from raypar.nn.models.unused import require_all_used
+from raypar.patches import transformers_internals
+from raypar.patches.private_names import require_private_names
 from raypar.rank.state import current
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
@@ -59,6 +62,7 @@ def from_pretrained(
             and `trust_remote_code`. Any other option is an error.
     """
     require_extra("models")
+    require_private_names("transformers")
     import transformers
 
     me = current()
@@ -78,7 +82,7 @@ def from_pretrained(
     require_all_used(model, name, _unused(model, files), is_changed=bool(settings))
     _start_new_head(model, name, [each for each, key in keys.items() if key is None], is_chosen=kind is not None)
     shard_and_allocate(model, plan, sequence_parallel, check)
-    me._process.journal.has_read = True
+    me.process.journal.has_read = True
     tensors = inventory(model).items()
     for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
         if (key := keys[each]) is not None:
@@ -127,9 +131,9 @@ def shard_and_allocate(
     """Cut a skeleton down to this rank's part, and give that memory with no values."""
     avoid_cudnn_attention()
     me = current()
-    if me._geometry.tp > 1 or experts_plan(model):
+    if me.size("tp") > 1 or experts_plan(model):
         tensor_parallel(model, plan, sequence_parallel=sequence_parallel, check=check)
-    if me._geometry.pp > 1 or family_of(model):
+    if me.size("pp") > 1 or family_of(model):
         stages_of(model)
     _allocate(model, me.device)
 
@@ -162,8 +166,8 @@ def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str |
     """Ask the hub once, so that all files are of one commit, and those that are cached need no request."""
     from transformers.utils import resolve_revision
 
-    recorded = current()._process.journal.commits
-    commits = {} if recorded is None else recorded
+    recorded = current().process.journal.commits
+    commits: dict[tuple[str, str | None], str | None] = {} if recorded is None else recorded
     if (name, revision) not in commits:
         options = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
         commits[name, revision] = getattr(resolve_revision(name, revision, **options), "resolved", revision)
@@ -171,20 +175,13 @@ def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str |
 
 
 def _files(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) -> TensorFiles:
-    from transformers import modeling_utils, utils
+    from transformers import utils
 
     if utils.is_peft_available() and utils.find_adapter_config_file(name, **hub):
         raise UsageError(f"{name} has a PEFT adapter, which raypar would leave out. Merge it with merge_and_unload().")
     try:
-        paths, _ = modeling_utils._get_resolved_checkpoint_files(
-            name,
-            variant,
-            gguf_file=None,
-            use_safetensors=True,
-            user_agent=None,
-            is_remote_code=True,  # Else it would ask the hub to convert other files, in the user's name.
-            transformers_explicit_filename=getattr(config, "transformers_weights", None),
-            download_kwargs=dict(hub),
+        paths = transformers_internals.checkpoint_files(
+            name, variant, getattr(config, "transformers_weights", None), dict(hub)
         )
     except OSError as error:
         message = f"Cannot find the weights of {name}. raypar reads only safetensors, as save_pretrained writes them."
@@ -243,10 +240,10 @@ def _start_new_head(model: Any, name: str, missing: list[str], is_chosen: bool) 
     is_new = is_chosen and type(model).__name__ not in (model.config.architectures or ()) and not model.can_generate()
     if lost := [each for each in missing if (each.startswith(prefix) or not is_new) and ".pooler." not in f".{each}"]:
         raise CheckpointError(f"The files of {name} lack {len(lost)} of the model's weights, such as {lost[0]}.")
-    vars(model)["_raypar_random_weights"] = missing
+    update_info(model, random_weights=missing)
     if missing:
         warnings.warn(f"{name} has no weights for {', '.join(missing)}. They are random: train them.", stacklevel=3)
-    with seeded(current()._process.seed, torch.device("cpu")), torch.no_grad():
+    with seeded(current().process.seed, torch.device("cpu")), torch.no_grad():
         for path in dict.fromkeys(each.rpartition(".")[0] for each in missing):
             _allocate(model, torch.device("cpu"), [each for each in missing if each.rpartition(".")[0] == path])
             model._init_weights(model.get_submodule(path))

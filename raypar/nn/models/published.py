@@ -45,7 +45,7 @@ def published_plan(model: Any, tp: int) -> dict[str, Any]:
 
 def experts_plan(model: nn.Module) -> dict[str, Any]:
     """It is empty if the layout leaves experts whole."""
-    layout = current()._geometry
+    layout = current().layout
     is_spread = layout.ep * layout._size("etp") > 1
     return {path: StackedExperts for path, each in model.named_modules() if is_spread and can_shard(each)}
 

@@ -43,7 +43,7 @@ def share_tokens(model: Any, me: Rank, rng: TensorParallelRNG) -> None:
             else:
                 child.register_forward_pre_hook(partial(_before, gather), with_kwargs=True)
                 child.register_forward_hook(partial(_after, split))
-    for stage in partition_layers(len(layers), me._geometry.pp, me._geometry.vpp):
+    for stage in partition_layers(len(layers), me.size("pp"), me.layout.vpp):
         for chunk in stage:
             layers[chunk[0]].register_forward_pre_hook(partial(_before, split), with_kwargs=True)
             layers[chunk[-1]].register_forward_hook(partial(_after, gather))
@@ -73,7 +73,7 @@ def _is_by_token(module: nn.Module) -> bool:
 
 def _split(me: Rank, rng: TensorParallelRNG, hidden: Tensor) -> Tensor:
     rng.enter_sharded()
-    return ops.split(_checked(hidden), 1, share_sizes(hidden.size(1), me._geometry.tp), me.group("tp"))
+    return ops.split(_checked(hidden), 1, share_sizes(hidden.size(1), me.size("tp")), me.group("tp"))
 
 
 def _gather(me: Rank, rng: TensorParallelRNG, hidden: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from raypar.errors import RayparError, UsageError, describe_exception
 from raypar.layout.shares import partition_layers
 from raypar.nn.core import guards
 from raypar.nn.core.attention import avoid_cudnn_attention
-from raypar.nn.core.inventory import is_dtensor, rank_of, slots_by_tensor
+from raypar.nn.core.info import info_of, rank_of, update_info
+from raypar.nn.core.inventory import is_dtensor, slots_by_tensor
 from raypar.nn.models.lora import admit_peft
 from raypar.nn.models.outline import Outline, outline_of, outside
 from raypar.nn.models.placeholders import NOT_HERE, Elsewhere, End, Ended, Enter, Feed, Skip, Unknown
@@ -27,8 +28,8 @@ class Stages:
         me = rank_of(model)
         self.me = me
         self._stage = me.coords.pp
-        self._pp = me._geometry.pp
-        vpp = me._geometry.vpp or 1
+        self._pp = me.size("pp")
+        vpp = me.layout.vpp or 1
         self.count = self._pp * vpp
         self._title = type(model).__name__
         outline = outline_of(model) or (Outline("") if self.count == 1 else None)
@@ -64,7 +65,7 @@ class Stages:
         # Only a stage need fit on the device, so the program could not have moved the model there.
         if all(each.is_cpu and not is_dtensor(each) for each in model.parameters()):
             model.to(me.device)
-        vars(model).update(_raypar_stages=self, _raypar_rank=me)
+        update_info(model, stages=self, rank=me)
         if self._pp > 1:
             for holder in {model, model.get_submodule(outline.layers)}:
                 guards.protect(holder, "pp")
@@ -168,7 +169,7 @@ def _home_of(name: str, homes: dict[str, set[int]]) -> set[int] | None:
 
 
 def stages_of(model: nn.Module) -> Stages:
-    return vars(model).get("_raypar_stages") or Stages(model)
+    return info_of(model).stages or Stages(model)
 
 
 def _like(model: nn.Module, name: str) -> Tensor:

@@ -13,10 +13,12 @@ from torch import nn
 
 from raypar.errors import UsageError, did_you_mean
 from raypar.nn.core.attention import avoid_cudnn_attention
-from raypar.nn.core.inventory import inventory, make_equal, slots_by_tensor
-from raypar.nn.core.shards import mark, shards_of
+from raypar.nn.core.info import info_of, mark_shard, shards_of
+from raypar.nn.core.inventory import inventory, slots_by_tensor
+from raypar.nn.core.replicas import make_equal
 from raypar.nn.core.tp_rng import TensorParallelRNG, share_generators
-from raypar.nn.layers.linear import ColumnLinear, Entrance, RowLinear, Sharded, VocabEmbedding
+from raypar.nn.layers.linear import ColumnLinear, Entrance, RowLinear, VocabEmbedding
+from raypar.nn.layers.sharded import ShardedLayer
 from raypar.nn.layers.shared import with_gradients_summed
 from raypar.nn.models import direct_reads, verifying
 from raypar.nn.models.families import Plan, Style, family_of, is_transformers, plan_for
@@ -49,19 +51,19 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     """
     me = current()
     family = family_of(model) if plan is None else None
-    if any(shards_of(each) or "_raypar_stages" in vars(each) for each in model.modules()):
+    if any(shards_of(each) or info_of(each).stages for each in model.modules()):
         raise UsageError("This model is sharded already. Call tensor_parallel once, and before pipeline.")
     if is_peft(model) and plan is None:
         raise UsageError("Shard the model first, and then pass it to peft.get_peft_model.")
     avoid_cudnn_attention()
-    is_published = plan is None and family is None
+    is_published = plan is None and not (family and family.block)
     is_trusted = plan is None and is_transformers_own(model)
     experts = experts_plan(model)
     if plan is None:
-        plan = plan_for(model, family) if family else _published(model, me._geometry.tp)
+        plan = plan_for(model, family) if family and family.block else _published(model, me.size("tp"))
     styles = _matches(model, plan)
     make_equal(model, me, "tp", "cp", "dp")
-    styles = (styles if me._geometry.tp > 1 else {}) | _matches(model, experts)
+    styles = (styles if me.size("tp") > 1 else {}) | _matches(model, experts)
     if not styles:
         share_generators(me)
         return model
@@ -80,7 +82,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
         for each in columns:
             each.entrance = entrance
     if first := next((each for each in model.modules() if isinstance(each, ColumnLinear | VocabEmbedding)), None):
-        first.checks_input = me._geometry.tp > 1
+        first.checks_input = me.size("tp") > 1
     base: Any = getattr(model, "base_model", model)
     if family is not None:
         for layer in base.get_submodule(family.layers):
@@ -88,8 +90,8 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     if is_published:
         fit_heads(model)
         _warn_of_whole_blocks(model)
-    if me._geometry.tp > 1:
-        layers = [layer for layer in model.modules() if isinstance(layer, Sharded)]
+    if me.size("tp") > 1:
+        layers = [layer for layer in model.modules() if isinstance(layer, ShardedLayer)]
         rows = (layer for layer in layers if isinstance(layer, RowLinear))
         is_uneven = sequence_parallel or any(len(set(shards_of(layer)["weight"].sizes)) > 1 for layer in rows)
         rng = TensorParallelRNG(model, me, is_uneven)
@@ -116,7 +118,7 @@ def _warn_of_whole_blocks(model: nn.Module) -> None:
     whole = {
         name: each.tensor.numel() for name, each in inventory(model).items() if each.tensor.ndim > 1 and not each.shard
     }
-    if current()._geometry.tp == 1:
+    if current().size("tp") == 1:
         whole = {name: size for name, size in whole.items() if ".experts." in name}
     total = sum(math.prod(each.shape) for each in inventory(model).values())
     if sum(whole.values()) > NOTABLE_SHARE * total and not current().rank:
@@ -177,5 +179,5 @@ def _tie(slots: dict[Any, list[tuple[str, nn.Module, str]]], built: dict[int, nn
             changes += [(built.get(id(module), module), name, shard, holders[0][1]) for _, module, name in places]
     for module, name, shard, parameter in changes:
         if shard is not None:
-            mark(module, name, shard)
+            mark_shard(module, name, shard)
             setattr(module, name, parameter)

@@ -21,13 +21,14 @@ from torch import Tensor, nn
 from raypar.errors import UsageError, describe_exception
 from raypar.nn.core import generators, host, ops
 from raypar.nn.core.fingerprints import are_alike, sketch
+from raypar.nn.core.info import shards_of
 from raypar.nn.core.inputs import require_same_input
 from raypar.nn.core.randomness import ConstantDraws
-from raypar.nn.core.shards import shards_of
 from raypar.nn.core.tp_rng import outside_graphs
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.layers.shared import has_gradients_summed
 from raypar.nn.models.whole import gathered, make_whole, silence
+from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
 from raypar.rank.settling import settle
 
@@ -113,7 +114,7 @@ class _Check:
         assert self._arguments is not None
         for tensor in _tensors_in(self._arguments)[:1]:
             require_same_input(tensor, self._me)  # Different inputs would pass for a wrong plan.
-            settle(self._me._process)
+            settle(self._me.process)
         self._level = 1 - self._level
         with torch.no_grad(), suspended():
             with ConstantDraws(self._level):
@@ -163,7 +164,7 @@ class _Check:
         inputs, output = self._trial(is_whole=False, with_draws=True)
         columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
         shared = [sketch(each).tolist() for each in columns + _tensors_in(output)[: self._ends_in_row(inputs)]]
-        first, *others = ops.all_objects(shared, host.host_group(self._me, "tp"))
+        first, *others = ops.all_objects(shared, self._me.host_group("tp"))
         return all(len(first) == len(theirs) and all(map(are_alike, first, theirs)) for theirs in others)
 
     def _require_whole_gradients(self) -> None:
@@ -181,7 +182,7 @@ class _Check:
             total = (outputs[0] * torch.ones_like(outputs[0]).cumsum(-1).cos()).sum()
             gradients = torch.autograd.grad(total, list(whole.values()), allow_unused=True, materialize_grads=True)
         sketches = [sketch(each.to_dense()).tolist() for each in gradients]
-        first, *others = ops.all_objects(sketches, host.host_group(self._me, "tp"))
+        first, *others = ops.all_objects(sketches, self._me.host_group("tp"))
         least = 1e-3 * max(
             each[0] for each in first
         )  # A gradient that is zero but for rounding differs by all its size.
@@ -209,7 +210,7 @@ class _Check:
         try:
             block, (args, kwargs) = _copy(self._block, self._arguments)
             if arguments is not None:  # The pass may change its input in place, which a leaf does not allow.
-                args, kwargs = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, arguments)
+                args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, arguments)
             if is_whole:
                 make_whole(block, gathered)
             for name, module in (block if with_draws else block.eval()).named_modules():
@@ -220,7 +221,7 @@ class _Check:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self._me._process.groups.check()
+            self._me.process.raise_if_aborted()
             if isinstance(error, UsageError):
                 raise
             how = "with whole layers" if is_whole else "with this rank's"
@@ -258,7 +259,7 @@ def _whole_parameters(block: nn.Module, prefix: str = "") -> Iterator[tuple[str,
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:
-    return [each for each in torch.utils._pytree.tree_leaves(values) if isinstance(each, Tensor)]
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, Tensor)]
 
 
 def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor | None) -> bool:

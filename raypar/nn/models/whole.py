@@ -10,29 +10,32 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.nn.core import ops
-from raypar.nn.core.inventory import Held, rank_of
-from raypar.nn.core.shards import shards_of
+from raypar.nn.core.info import info_of, rank_of, shards_of, update_info
+from raypar.nn.core.inventory import Held
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
 from raypar.nn.layers.stacked import StackedExperts
+
+KNOWN_LAYERS = ColumnLinear, RowLinear, VocabEmbedding, StackedExperts  # Those that can be made whole.
 
 
 def remember_counts(model: nn.Module) -> None:
     """Once a model is sharded, its counts of heads are set to this rank's. Whole layers need them as they were."""
     for module in model.modules():
         if module._modules:
-            vars(module)["_raypar_counts"] = {
+            counts = {
                 place: {name: value for name, value in settings.items() if type(value) is int}
                 for place, settings in _settings(module)
             }
+            update_info(module, whole_counts=counts)
 
 
 def make_whole(copy: nn.Module, weight: Callable[[Any, str], Any]) -> None:
     """Each sharded layer becomes the plain one, which computes with `weight(layer, name)`."""
     for module in copy.modules():
-        counts = vars(module).get("_raypar_counts", {})
+        counts = info_of(module).whole_counts or {}
         for place, settings in _settings(module):
             settings.update(counts.get(place, {}))
-        if isinstance(module, ColumnLinear | RowLinear | VocabEmbedding | StackedExperts):
+        if isinstance(module, KNOWN_LAYERS):
             module.forward = _plain_forward(module, weight)  # type: ignore[method-assign]
         if isinstance(module, ColumnLinear):
             module.units = module._whole_units

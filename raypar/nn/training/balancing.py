@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ from raypar.nn.core import ops
 from raypar.nn.core.host import device_group
 from raypar.nn.training.microbatches import Microbatch
 from raypar.rank.context import Rank
+
+_usual: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # The models whose own loss is known to be this one.
 
 
 def is_balanced(model: Any) -> bool:
@@ -45,7 +48,7 @@ class Balance:
         ]
         self._sums = torch.zeros(2, self._experts, dtype=torch.float64, device=me.device)  # Choices; probabilities.
         self._slopes: Tensor | None = None
-        if "_raypar_is_usual_balance" not in vars(model):
+        if model not in _usual:
             self._require_usual(model)
 
     @contextlib.contextmanager
@@ -98,7 +101,7 @@ class Balance:
         with contextlib.suppress(TypeError, ValueError):
             theirs = _loss_function(model)((logits,), self._experts, self._top)
             if torch.allclose(theirs, self._experts * self._slopes_of(sums) @ sums[1], rtol=1e-4):
-                vars(model)["_raypar_is_usual_balance"] = True
+                _usual.add(model)
                 return
         raise UsageError(
             f"A {type(model).__name__} has a load-balancing loss of its own kind, which a pipeline would leave out. "

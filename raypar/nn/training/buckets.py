@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 
 from raypar.layout.shares import share_of
 from raypar.nn.core import ops
+from raypar.patches import torch_internals
 
 BUCKET_BYTES = 16 << 20
 # In an all-gather, a bucket grows with the ranks. With smaller parts for each, the latency of each hop would count.
@@ -55,7 +56,7 @@ def all_gather_slices(tensors: Mapping[Tensor, int], group: ProcessGroup) -> Non
         gathered[me] = sent  # An aborted collective leaves garbage there too.
         columns = gathered.split_with_sizes(widths, 1)
         targets, sources = zip(*itertools.chain(*map(_by_rank, bucket, dims, columns)), strict=True)
-        torch._foreach_copy_(targets, sources)
+        torch_internals.foreach_copy_(targets, sources)
 
 
 def _by_rank(tensor: Tensor, dim: int, slices: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -132,13 +133,13 @@ class Overlap:
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """End to end. Of a single contiguous tensor, that is a view."""
-    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    flat: Tensor = torch_internals.flatten_dense_tensors(tensors)
     return flat
 
 
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """The reverse, as views. torch's own loses the shape of an empty tensor."""
-    parts = torch._utils._unflatten_dense_tensors(flat, like)
+    parts = torch_internals.unflatten_dense_tensors(flat, like)
     return [part if part.numel() else part.view_as(each) for part, each in zip(parts, like, strict=True)]
 
 

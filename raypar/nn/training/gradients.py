@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from raypar.errors import UsageError
 from raypar.nn.core import ops
 from raypar.nn.core.host import device_group
-from raypar.nn.core.inventory import Held, inventory, is_dtensor, rank_of, unequal, unwrapped
+from raypar.nn.core.info import info_of, rank_of
+from raypar.nn.core.inventory import Held, inventory, is_dtensor, unwrapped
+from raypar.nn.core.replicas import unequal_tensors
 from raypar.nn.models.lora import without_peft
 from raypar.nn.training.buckets import in_buckets
 from raypar.rank.context import Rank
+
+_compared: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # The models whose replicas are known to have begun alike.
 
 
 def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
@@ -31,14 +36,14 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     held = [each for each in inventory(model).values() if each.tensor.requires_grad]
     if isinstance(model, DistributedDataParallel) or any(is_dtensor(each.tensor) for each in held):
         raise UsageError("DDP, FSDP and DTensor reduce their own gradients. Use them or reduce_gradients, not both.")
-    counts = torch.tensor([int(tokens), "_raypar_compared" not in vars(model)], device=me.device)
+    counts = torch.tensor([int(tokens), model not in _compared], device=me.device)
     ops.all_reduce(counts, device_group(me, "dp", "cp"))
     count, is_first = counts.tolist()
     if is_first:
         _require_equal_start(model, me)
     total = max(1, count)
     _sum_tied(without_peft(unwrapped(model)), me)
-    layout = me._geometry
+    layout = me.layout
     _sum([each.tensor for each in held if not each.is_expert], me, ("dp", "cp"), total)
     # All tp ranks of a share send its tokens to whole experts, which so see each token tp times.
     _sum([each.tensor for each in held if each.is_expert and not each.shard], me, ("etp", "edp"), total * layout.tp)
@@ -60,7 +65,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     held = [
         each._replace(tensor=each.tensor.grad) for each in inventory(model).values() if each.tensor.grad is not None
     ]
-    stages = vars(unwrapped(model)).get("_raypar_stages")
+    stages = info_of(unwrapped(model)).stages
     norms = [torch.zeros((), dtype=torch.float64, device=me.device)]
     for each in held:
         if _counts_here(each, me) and (stages is None or stages.counts_here(each.names[0])):
@@ -81,12 +86,12 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
 
 def _require_equal_start(model: nn.Module, me: Rank) -> None:
     """For a model that has been through neither `tensor_parallel` nor `pipeline`."""
-    if different := unequal(model, me, "dp", "cp", buffers=False):
+    if different := unequal_tensors(model, me, "dp", "cp", buffers=False):
         raise UsageError(
             f"The replicas have different weights, such as {next(iter(different))}, so their gradients are not one "
             "process's. Before the first step call nn.tensor_parallel(model, {}), or pass seed= to launch."
         )
-    vars(model)["_raypar_compared"] = True
+    _compared.add(model)
 
 
 def _counts_here(held: Held, me: Rank) -> bool:
@@ -101,17 +106,17 @@ def _counts_here(held: Held, me: Rank) -> bool:
             if placement.is_replicate() and mesh.get_local_rank(dim):
                 return False
         members = set(mesh.mesh.flatten().tolist())
-        copies = {axis for axis in copies if not members.issuperset(me._geometry.group_of(me.rank, axis))}
+        copies = {axis for axis in copies if not members.issuperset(me.peers(axis))}
     return not any(getattr(me.coords, axis) for axis in copies)
 
 
 def _sum_tied(model: nn.Module, me: Rank) -> None:
     """A weight that several stages hold gets the sum of their gradients."""
-    cut = vars(model).get("_raypar_stages")
+    cut = info_of(model).stages
     if cut is None or not cut.tied:
         return
     held = inventory(model)
-    ends = me._geometry._stages("embedding")
+    ends = me.layout._stages("embedding")
     for name, stages in cut.tied.items():
         kind = "embedding" if stages == ends else "pp"
         if kind == "pp" or name in held:

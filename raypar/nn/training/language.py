@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn.core import host
+from raypar.nn.core import host, token_ids
 from raypar.nn.core.attention import own_attention, window_mask
 from raypar.nn.layers.context import attend_across, gather_shares, own_share
 from raypar.nn.layers.linear import ColumnLinear
@@ -28,7 +28,7 @@ def objective_for(model: Any, me: Rank) -> Plain:
         return KnownLanguage(model, me)
     if not is_transformers(model):
         return Plain(model, me)
-    if me._geometry.cp > 1:
+    if me.size("cp") > 1:
         raise UsageError(
             f"Only a causal language model's sequences are shared over cp, and only in the Llama family and GPT-2, "
             f"not a {type(model).__name__}'s."
@@ -50,7 +50,7 @@ class Language(Transformer):
     def place(self, batch: Any) -> Microbatch:
         on_host = map_tensors(batch, Tensor.cpu)
         # On a GPU a wrong id would fail an assertion in a kernel, which no process survives.
-        host.require_ids(self._arguments(on_host)["input_ids"], self._vocabulary)
+        token_ids.require_ids(self._arguments(on_host)["input_ids"], self._vocabulary)
         if _first_tokens(on_host).any() and not (is_causal(self.model) or keeps_documents_apart(self.model)):
             raise UsageError(
                 f"These position_ids start again within a row, but a {type(self.model).__name__} may carry one "
@@ -85,7 +85,7 @@ class Language(Transformer):
         losses, places = self._losses(result, microbatch)
         shape = first_output(result).shape[:2]
         own = losses.new_zeros(shape.numel()).index_copy(0, places, -losses).view(shape)
-        whole = gather_shares(own, 1, self.me) if self.me._geometry.cp > 1 else own
+        whole = gather_shares(own, 1, self.me) if self.me.size("cp") > 1 else own
         # Each position has scored the token after it.
         return functional.pad(whole[:, : microbatch.on_host["input_ids"].size(1) - 1], (1, 0))
 
@@ -94,7 +94,7 @@ class Language(Transformer):
         targets = self._share(_next_tokens(microbatch.on_host), IGNORED).flatten()
         places = targets.ne(IGNORED).nonzero().flatten()
         targets = targets[places].long()
-        host.require_ids(targets, self._vocabulary)
+        token_ids.require_ids(targets, self._vocabulary)
         places, targets = host.upload(torch.stack([places, targets]), self.me.device)
         logits = self._logits(first_output(result).flatten(0, 1).index_select(0, places))
         if self._sharded_head is None:
@@ -147,24 +147,24 @@ class Language(Transformer):
 
     def _padded(self, tensor: Tensor, filler: int) -> Tensor:
         """transformers cannot run on no tokens, so every cp rank gets at least one."""
-        return functional.pad(tensor, (0, max(0, self.me._geometry.cp - tensor.size(1))), value=filler)
+        return functional.pad(tensor, (0, max(0, self.me.size("cp") - tensor.size(1))), value=filler)
 
 
 class KnownLanguage(Language):
     """One of a known family. Its sequences are shared over cp, and its head runs only on the positions that count."""
 
     def prepared(self) -> contextlib.AbstractContextManager[Any]:
-        return own_attention(self.model) if self.me._geometry.cp > 1 else contextlib.nullcontext()
+        return own_attention(self.model) if self.me.size("cp") > 1 else contextlib.nullcontext()
 
     def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
         arguments = self._unmasked_if_packed(microbatch)
-        if self.me._geometry.cp > 1:
+        if self.me.size("cp") > 1:
             arguments = self._own(arguments, microbatch.on_host)
         return self.model.base_model(**arguments, use_cache=False)
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
         logits = self.model.lm_head(first_output(result))
-        if self.me._geometry.cp == 1:
+        if self.me.size("cp") == 1:
             return logits
         return gather_shares(logits, 1, self.me)[:, : microbatch.on_host["input_ids"].size(1)]
 
@@ -180,7 +180,7 @@ class KnownLanguage(Language):
         ids = arguments["input_ids"]
         seen = arguments.pop("attention_mask", None)
         positions = arguments.setdefault("position_ids", torch.arange(ids.size(1), device=ids.device)[None])
-        length = max(ids.size(1), self.me._geometry.cp)
+        length = max(ids.size(1), self.me.size("cp"))
         allowed = None
         if seen is not None and seen.ndim != 2:
             raise UsageError("Over cp, attention_mask has one number for each token. Pack documents by position_ids.")

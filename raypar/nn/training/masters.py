@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raypar.nn.training.buckets import buckets_of, flatten, unflatten
+from raypar.patches import torch_internals
 
 WEIGHT_BYTES = 32 << 20  # Of the slices whose masters share one tensor. A step makes a few temporary tensors like it.
 
@@ -60,7 +61,9 @@ class MasterWeights:
         for indices in (self._single, *(bucket.indices for bucket in self._buckets)):
             stepped = [index for index in indices if grads[index] is not None]
             if apart := [index for index in stepped if weights[index].data_ptr() != self.masters[index].data_ptr()]:
-                torch._foreach_copy_([weights[index] for index in apart], [self.masters[index] for index in apart])
+                torch_internals.foreach_copy_(
+                    [weights[index] for index in apart], [self.masters[index] for index in apart]
+                )
 
     def arrange(self, weights: Sequence[Tensor]) -> None:
         """Put the masters in buckets, if a slice has been added or has changed its type or its device."""

@@ -84,7 +84,7 @@ class Transformer(Plain):
     def place_all(self, batches: list[Any]) -> list[Microbatch]:
         """transformers cannot run on no rows. Replicas that hold each other's experts must run equally often."""
         placed = [self.place(each) for each in batches if rows_of(each)]
-        layout = self.me._geometry
+        layout = self.me.layout
         if layout.dp > 1 and (layout.ep > 1 or layout.groups("etp") != layout.groups("tp")):
             missing = max(host.all_sizes(len(placed), self.me, "dp")) - len(placed)
             placed += [

@@ -17,7 +17,8 @@ from raypar.nn.core import guards, ops, parts
 from raypar.nn.core.elementwise import is_elementwise
 from raypar.nn.core.fingerprints import SKETCH_SIZE, are_alike, sketch
 from raypar.nn.core.host import device_group
-from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor, rank_of
+from raypar.nn.core.info import rank_of
+from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor
 from raypar.nn.training.buckets import all_gather_slices
 from raypar.nn.training.masters import MasterWeights
 from raypar.rank import torn
@@ -42,7 +43,7 @@ def optimizer(
 
     Args:
         cls: An elementwise optimizer, such as `torch.optim.AdamW`.
-        model: Sharded, cut into stages and on its device already. Its gradients must be reduced before each step.
+        model: ShardedLayer, cut into stages and on its device already. Its gradients must be reduced before each step.
         shard: Share the state out over dp and cp, and that of experts over their replicas.
         master_dtype: Narrower weights are updated through a copy of this type. With None there is no copy.
         params: Parameters or groups of them, as `cls` takes. By default, all that require a gradient.
@@ -101,8 +102,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         if is_sliced:
             guards.protect_state(self, "dp")
         self.inner = cls(groups, **options)
-        vars(self)["_raypar_counts_itself"] = vars(self.inner)["_raypar_counts_itself"] = True
-        vars(self.inner)["_raypar_is_inner"] = True
+        torn.pair_optimizers(self, self.inner)
         self.defaults = self.inner.defaults
         self._publish()
 
@@ -202,7 +202,7 @@ class SharedOptimizer(torch.optim.Optimizer):
     def _meet(self, group: ProcessGroup) -> None:
         """So that a rank which fails before the step tears nothing. Unlike a barrier, a CUDA graph may hold this."""
         dist.all_reduce(torch.zeros(1, device=self._me.device), group=group)
-        settle(self._me._process)
+        settle(self._me.process)
 
     @torch.no_grad()
     def _update_slices(self) -> None:
@@ -223,7 +223,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         for group in self._groups():
             shared = {parameter: each.dim for parameter, each in self._slicings.items() if each.group is group}
             all_gather_slices(shared, group)
-            settle(self._me._process)  # An abort after this step has ended must find no garbage in the weights.
+            settle(self._me.process)  # An abort after this step has ended must find no garbage in the weights.
 
     def _publish(self) -> None:
         """Show the inner optimizer's settings and state as this one's."""
@@ -236,7 +236,7 @@ class SharedOptimizer(torch.optim.Optimizer):
                 self.state[parameter] = state
 
     def _whose(self) -> str:
-        return f"rank {self._me.rank} of {self._me._geometry}"
+        return f"rank {self._me.rank} of {self._me.layout}"
 
 
 def sliced_dim(shape: Sequence[int], ranks: int) -> int:

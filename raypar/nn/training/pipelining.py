@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.nn.core import ops, parts
 from raypar.nn.core.host import device_group
-from raypar.nn.core.inventory import inventory, make_equal, rank_of
+from raypar.nn.core.info import info_of, rank_of
+from raypar.nn.core.inventory import inventory
 from raypar.nn.core.randomness import same_draws_again
-from raypar.nn.core.replicas import check_replicas
+from raypar.nn.core.replicas import check_replicas, make_equal
 from raypar.nn.core.tp_rng import share_generators
 from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
@@ -27,7 +28,7 @@ from raypar.nn.training.gradients import reduce_gradients
 from raypar.nn.training.language import Language, objective_for
 from raypar.nn.training.microbatches import Microbatch, cut, unambiguous
 from raypar.nn.training.objectives import Loss
-from raypar.nn.training.passes import Passes
+from raypar.nn.training.passes import ObjectivePasses
 from raypar.rank.context import Rank
 
 STEPS_PER_CHECK = 256
@@ -57,19 +58,18 @@ class Pipeline:
             raise UsageError(f"microbatches must be a whole number above 0, not {microbatches!r}.")
         self.model = model
         model = without_peft(model)
-        if "_raypar_stages" not in vars(model):
+        if info_of(model).stages is None:
             make_equal(model, rank_of(model), "dp", "cp", "pp")
-            if rank_of(model)._geometry.tp > 1 and not parts.axes_of(model):
-                check_replicas(
-                    model
-                )  # Weights that differ over tp may be shards of the user's, so none is overwritten.
+            if rank_of(model).size("tp") > 1 and not parts.axes_of(model):
+                # Weights that differ over tp may be shards of the user's, so none is overwritten.
+                check_replicas(model)
         self._stages = stages_of(model)
         self._loss = loss
         self._me = self._stages.me
         self._objective = objective_for(model, self._me)
         self._output = Language.required(self._objective).logprobs if logprobs else self._objective.output
         self._steps = _Counter(self._me)
-        self._count = microbatches or self._me._geometry.pp
+        self._count = microbatches or self._me.size("pp")
 
     def step(self, batch: Any) -> float:
         """Run forward and backward. Return the mean loss over all replicas' tokens, and add its gradient to `.grad`.
@@ -105,7 +105,9 @@ class Pipeline:
         outputs: list[Any] = []
         self._objective.uses_default_loss = False
         microbatches = self._objective.place_all(cut(batch, self._count))
-        passes = Passes(self._stages, self._objective, microbatches, lambda *it: outputs.append(self._output(*it)))
+        passes = ObjectivePasses(
+            self._stages, self._objective, microbatches, lambda *it: outputs.append(self._output(*it))
+        )
         passes.run(passes.plan)
         passes.finish()
         return None if not outputs else outputs if isinstance(batch, list) else torch.cat(outputs)
@@ -156,7 +158,7 @@ class Pipeline:
             totals[1] += count
             return total
 
-        passes = Passes(self._stages, self._objective, microbatches, conclude, balance)
+        passes = ObjectivePasses(self._stages, self._objective, microbatches, conclude, balance)
         last = max((at for at, step in enumerate(passes.plan) if step.action == "run"), default=0)
         passes.run(passes.plan[:last])
         with overlap.last_pass() if overlap else contextlib.nullcontext():
@@ -175,9 +177,7 @@ class _Counter:
         self._epoch: int | None = None
 
     def next(self) -> int:
-        fabric = self._me._process.groups.fabric
-        if fabric is not None and fabric.epoch.number != self._epoch:
-            self._epoch = fabric.epoch.number
-            self._calls = 0
+        if self._me.process.epoch != self._epoch:
+            self._epoch, self._calls = self._me.process.epoch, 0
         self._calls += 1
         return self._calls

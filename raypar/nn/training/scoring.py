@@ -15,7 +15,7 @@ from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
 from raypar.nn.training.language import Language, objective_for
 from raypar.nn.training.microbatches import Microbatch, rows_of
-from raypar.nn.training.passes import Passes
+from raypar.nn.training.passes import ObjectivePasses
 
 
 def logprobs(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
@@ -37,7 +37,7 @@ def logprobs(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
         results.append(objective.logprobs(result, microbatch))
         return results[0]
 
-    passes = Passes(stages, objective, microbatches, conclude)
+    passes = ObjectivePasses(stages, objective, microbatches, conclude)
     passes.run([step for step in passes.plan if step.of.forward])
     passes.finish()
     wide = torch.promote_types(next(model.parameters()).dtype, torch.float32)
@@ -56,7 +56,7 @@ class _Backward(torch.autograd.Function):
     """Runs the stages' backward passes once the gradient of the result is known."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, passes: Passes, rows: int) -> Tensor:
+    def forward(ctx: Any, values: Tensor, passes: ObjectivePasses, rows: int) -> Tensor:
         ctx.waiting = [passes]
         ctx.rows = rows
         return values.clone()

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
 from raypar.nn.core import ops, parts
-from raypar.nn.core.host import host_group
-from raypar.nn.core.inventory import Held, inventory, rank_of, slots_by_tensor
+from raypar.nn.core.info import rank_of
+from raypar.nn.core.inventory import Held, inventory, slots_by_tensor
 from raypar.nn.models.conversion import kept_name
 from raypar.nn.models.tensor_files import TensorFiles
 from raypar.rank import torn
@@ -81,7 +81,7 @@ def config_of(model: Any) -> Any:
         config.alpha_pattern,
     )
     targets, paths, parameters, ranks, alphas = zip(
-        *ops.all_objects(fields, host_group(rank_of(model), "pp")), strict=True
+        *ops.all_objects(fields, rank_of(model).host_group("pp")), strict=True
     )
     if any(each != config.target_modules for each in targets):
         config.target_modules = set().union(*paths)

@@ -17,7 +17,7 @@ from raypar.errors import CheckpointError, UsageError
 from raypar.layout.model import Layout
 from raypar.nn.core import generators, ops, plain, replicas
 from raypar.nn.core.digests import digest_of
-from raypar.nn.core.inventory import rank_of
+from raypar.nn.core.info import rank_of
 from raypar.nn.weights import exporting, manifest
 from raypar.nn.weights.extra import owner_for, owners_of
 from raypar.nn.weights.finite import require_finite
@@ -87,7 +87,7 @@ def save(
         "generators": _common(random_states, told),
     }
     small = {own_file(me.rank): own} | ({REST: rest} if me.rank == 0 else {})
-    listed = manifest.Manifest(layout=str(me._geometry), save=told[0].save, files={})
+    listed = manifest.Manifest(layout=str(me.layout), save=told[0].save, files={})
     with contextlib.ExitStack() as lock:
         lock.enter_context(manifest.writing(folder / listed.save))
         writing = storage.Writing(folder / listed.save, agreed.held, me.group())
@@ -114,7 +114,7 @@ def load(
     Where `extra` differed between ranks, each gets its own, so the axes along which it differed must keep their sizes.
     With `extra_from`, all get that rank's.
     """
-    journal = rank_of(model)._process.journal
+    journal = rank_of(model).process.journal
     journal.has_read = True
     if journal.known:
         extra = pickle.loads(journal.known.pop(0))
@@ -141,7 +141,7 @@ def _load(
     save = folder / listed.save
     if only_extra:
         return _read(save / REST)["extra"]
-    has_own = listed.version > 1 and listed.layout == str(me._geometry)
+    has_own = listed.version > 1 and listed.layout == str(me.layout)
     _require_whole(folder, listed, [REST, storage.METADATA, *([own_file(me.rank)] if has_own else ())], me)
     reader = storage.Reader(save)
     rest = _read(save / REST)

@@ -16,7 +16,8 @@ from torch import nn
 from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.extras import require_extra
 from raypar.nn.core import ops
-from raypar.nn.core.inventory import Held, rank_of, unwrapped
+from raypar.nn.core.info import rank_of
+from raypar.nn.core.inventory import Held, unwrapped
 from raypar.nn.core.replicas import agree
 from raypar.nn.models.conversion import ConvertedFiles, as_published, converted_together, kept_name
 from raypar.nn.models.families import is_transformers

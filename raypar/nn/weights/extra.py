@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from raypar.errors import UsageError
-from raypar.layout.geometry import Geometry
 from raypar.layout.grid import DENSE_AXES
+from raypar.layout.geometry import Geometry
 from raypar.rank.context import Rank
 
 
@@ -29,9 +29,9 @@ def owner_for(me: Rank, owners: Sequence[int], saved: Geometry, chosen: int | No
         axis for axis in DENSE_AXES if any(len({owners[rank] for rank in group}) > 1 for group in saved.groups(axis))
     ]
     for axis in differing:
-        if saved._size(axis) != me._geometry._size(axis) or (axis == "pp" and saved.vpp != me._geometry.vpp):
+        if saved._size(axis) != me.size(axis) or (axis == "pp" and saved.vpp != me.layout.vpp):
             raise UsageError(
                 f"This checkpoint's extra differed over {axis} when it was saved under {saved}, so none is right under "
-                f"{me._geometry}. Nothing has been changed. Keep that {axis}, or pass extra_from=0 to get rank 0's."
+                f"{me.layout}. Nothing has been changed. Keep that {axis}, or pass extra_from=0 to get rank 0's."
             )
     return owners[saved.ranks(**{axis: getattr(me.coords, axis) for axis in differing})[0]]

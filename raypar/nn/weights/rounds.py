@@ -46,7 +46,7 @@ def exchange(
         for view, slot in leaving:
             slot.copy_(view)
         dist.all_to_all_single(inbox, outbox, received_bytes, sent_bytes, group=group)
-        settle(current()._process)  # So that an abort leaves no garbage in the weights.
+        settle(current().process)  # So that an abort leaves no garbage in the weights.
         for view, slot in arriving:
             view.copy_(slot)
 

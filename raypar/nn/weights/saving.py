@@ -81,7 +81,7 @@ class Saving:
     def _start(self, lock: contextlib.ExitStack) -> None:
         """The thread takes the `lock` over."""
         self._writing.copy_to_host()
-        settle(self._me._process)  # After an abort, the copies might be garbage.
+        settle(self._me.process)  # After an abort, the copies might be garbage.
         threads = ThreadPoolExecutor(1, "raypar-save")
         self._thread = threads.submit(self._write_alone, lock.pop_all())
         threads.shutdown(wait=False)

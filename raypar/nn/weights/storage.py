@@ -18,9 +18,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import (
-    _MEM_FORMAT_ENCODING,
     ChunkStorageMetadata,
     MetadataIndex,
     TensorProperties,
@@ -33,6 +32,7 @@ from raypar.nn.core.inventory import Block, Held
 from raypar.nn.weights.catalog import Catalog
 from raypar.nn.weights.folders import write_durably
 from raypar.nn.weights.state import Form
+from raypar.patches import torch_internals
 
 METADATA = ".metadata"
 CHUNK_BYTES = 64 << 20  # The most of a tensor that is on the host at once, in writing it and in reading it back.
@@ -91,12 +91,12 @@ class Writing:
             key: dcp.TensorStorageMetadata(TensorProperties(form.dtype), torch.Size(form.shape), [])
             for key, form in self._forms.items()
         }
-        places = {}
+        places, storage_info = {}, torch_internals.checkpoint_classes()[0]
         for file, chunks in by_rank:
             for key, offsets, sizes, start, length in chunks:
                 index = MetadataIndex(key, offsets, len(tensors[key].chunks))
                 tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
-                places[index] = _StorageInfo(file, start, length)
+                places[index] = storage_info(file, start, length)
         metadata = dcp.Metadata(tensors, storage_data=places, version=CURRENT_DCP_VERSION)
         write_durably(self._folder / METADATA, pickle.dumps(metadata))
 
@@ -134,7 +134,7 @@ def _read_metadata(file: Path) -> Any:
     """Torch's reader would unpickle whatever the file names, and so run a stranger's code."""
     classes = (
         *(dcp.Metadata, dcp.TensorStorageMetadata, ChunkStorageMetadata, MetadataIndex, TensorProperties),
-        *(_StorageInfo, _MEM_FORMAT_ENCODING, torch.serialization._get_layout),
+        *torch_internals.checkpoint_classes(),
     )
     try:
         metadata = plain.unpack(file.read_bytes(), {f"{each.__module__}.{each.__name__}": each for each in classes})

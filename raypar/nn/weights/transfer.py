@@ -12,7 +12,8 @@ from torch.distributed import ProcessGroup
 
 from raypar.errors import UsageError
 from raypar.nn.core import ops
-from raypar.nn.core.inventory import Held, rank_of
+from raypar.nn.core.info import rank_of
+from raypar.nn.core.inventory import Held
 from raypar.nn.core.replicas import agree
 from raypar.nn.models.lora import is_peft
 from raypar.nn.weights import adapters

@@ -36,9 +36,9 @@ def read(contexts: Contexts, objects: Mapping[str, StatefulObject]) -> bytes:
     """Equal states give equal bytes."""
     root = contexts.root
     of_views = {
-        layout: {axes: each.get_state().numpy().tobytes() for axes, each in me._generators.items()}
+        layout: {axes: each.get_state().numpy().tobytes() for axes, each in me.generators.items()}
         for layout, me in contexts.items()
-        if me._generators and me is not root
+        if me.generators and me is not root
     }
     training = {key: bytes(module.training for module in _modules(each)) for key, each in objects.items()}
     ambient = _Ambient(
@@ -51,7 +51,7 @@ def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, StatefulObje
     saved: _Ambient = pickle.loads(ambient)
     root = contexts.root
     for me in contexts.values():
-        for axes, each in me._generators.items():  # It may have been made since.
+        for axes, each in me.generators.items():  # It may have been made since.
             each.manual_seed(me._seed(axes))
     write_generators(saved.generators, root)
     for layout, states in saved.of_views.items() if saved.size == root.world_size else ():

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from raypar.ipc.tensors import wait_for_copy
 from raypar.nn.core.fingerprints import are_alike, read_together, sketch, strongly_folded
+from raypar.patches import torch_internals
+from raypar.patches.torch_internals import DisableTorchFunction, local_part
 from raypar.rank.part import Part
 from raypar.worker.state.survey import LEAST_ADDRESS, Survey
 
@@ -91,7 +93,7 @@ class Reading:
     def _read_tensors(
         self, survey: Survey, may_round: bool, most_bytes: float
     ) -> tuple[dict[Key, int], dict[Key, Any]]:
-        with torch.no_grad(), torch._C.DisableTorchFunction():
+        with torch.no_grad(), DisableTorchFunction():
             found = [
                 (key, role, local)
                 for key, section in survey.sections.items()
@@ -107,7 +109,7 @@ class Reading:
                 groups[key, role, each.dtype, each.is_cpu].append(_window(each) if is_sampled else each)
             folds, drawn = [], []
             for tensors in groups.values():
-                folds.append(strongly_folded(flat := torch._utils._flatten_dense_tensors(tensors)))
+                folds.append(strongly_folded(flat := torch_internals.flatten_dense_tensors(tensors)))
                 drawn += [sketch(flat if flat.is_complex() else flat.float())] if may_round else []
             values: dict[Key, int] = {}
             for (key, *_), fold in zip(groups, read_together(folds), strict=True):
@@ -118,7 +120,7 @@ class Reading:
             return values, sketches
 
     def _plain(self, tensor: Tensor) -> Tensor | None:
-        local: Tensor = getattr(tensor, "_local_tensor", tensor)
+        local: Tensor = local_part(tensor)
         if type(local) not in (Tensor, nn.Parameter, Part) or local.is_quantized:
             self.is_whole = False
             return None

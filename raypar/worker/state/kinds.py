@@ -25,11 +25,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _WrappedHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 from torch.utils.hooks import RemovableHandle
 
 from raypar.data import loaders
@@ -38,6 +36,7 @@ from raypar.nn.inference.engine import Engine
 from raypar.nn.training.pipelining import Pipeline
 from raypar.nn.weights.saving import Saving
 from raypar.nn.weights.state import holder_of_state
+from raypar.patches.torch_internals import MultiProcessingDataLoaderIter, SingleProcessDataLoaderIter, WrappedHook
 from raypar.rank.state import current
 from raypar.rows.columns import is_a
 from raypar.sources import Origin, origin_of
@@ -54,7 +53,7 @@ HOOK_TABLES = tuple(name for name, value in vars(nn.Module()).items() if "hook" 
 
 _MODULES_OWN = frozenset((*TABLES, *HOOK_TABLES, "training", "_non_persistent_buffers_set", "_is_full_backward_hook"))
 # What libraries note on a module for this process alone.
-_NOTES = "__composable", "_dynamo", "_raypar_compared", "_raypar_is_usual_balance"
+_NOTES = "__composable", "_dynamo"
 _LOCAL_HOOKS = "raypar.rank.repair", "torch.distributed."
 # Objects of these packages are made once, and calls do not change them.
 _CONSTANT = (
@@ -460,12 +459,12 @@ _BY_BASE: tuple[tuple[Any, Kind], ...] = (
     (MethodType, METHOD),
     (functools.partial, PARTIAL),
     (CellType, CELL),
-    (_WrappedHook, WRAPPED_HOOK),
+    (WrappedHook, WRAPPED_HOOK),
     (RemovableHandle, HANDLE),
     (Pipeline, PIPELINE),
     (Engine, ENGINE),
     (Sampler, SAMPLER),
-    (_SingleProcessDataLoaderIter | _MultiProcessingDataLoaderIter, LOADER_ITERATOR),
+    (SingleProcessDataLoaderIter | MultiProcessingDataLoaderIter, LOADER_ITERATOR),
 )
 
 MAY_HIDE_STATE = GeneratorType, nn.Module, Optimizer, Tensor

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 from ray import cloudpickle
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from raypar.errors import CheckpointError, UsageError, describe_exception, did_you_mean
 from raypar.nn.inference.engine import Engine
+from raypar.patches.torch_internals import pytree
 from raypar.rank.marks import Stateful
 from raypar.rank.state import current
 from raypar.worker.contexts import Contexts
@@ -58,7 +58,7 @@ class Surroundings:
             view = "" if me is self.contexts.root else layout
             found[id(me)] = "context", view
             found |= {id(group): ("group", view, *axes) for axes, group in me._groups.items()}
-            found |= {id(generator): ("generator", view, *axes) for axes, generator in me._generators.items()}
+            found |= {id(generator): ("generator", view, *axes) for axes, generator in me.generators.items()}
         return found
 
     def find(self, name: Any, cls: type | None) -> Any:
@@ -289,7 +289,7 @@ class StatefulObject:
         held = (
             each
             for value in left_out.values()
-            for each in tree_leaves([value, *getattr(value, "__dict__", {}).values()])
+            for each in pytree.tree_leaves([value, *getattr(value, "__dict__", {}).values()])
         )
         return self.mark.attributes == () or any(isinstance(each, nn.Module | Tensor) for each in held)
 

@@ -24,6 +24,7 @@ from raypar.errors import UsageError
 from raypar.ipc import tensors
 from raypar.nn.inference.engine import Answer, Engine
 from raypar.nn.weights.saving import EarlierSaving, Saving
+from raypar.patches.torch_internals import DisableTorchFunction, local_part
 from raypar.rank.part import Part
 from raypar.rank.state import current
 from raypar.rows.columns import is_a
@@ -53,10 +54,6 @@ class Scope(NamedTuple):
     tensors: Mapping[torch.UntypedStorage, Tensor] = {}  # Those with names, by their storages.
     objects: Mapping[int, Any] = {}  # All that the state holds, in case a dict is keyed by their ids.
     cut_anew: Container[int] = ()  # Parameters and optimizers whose tensors are stored as shards.
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -91,7 +88,7 @@ class Writer:
         self.storages: dict[torch.UntypedStorage, int] = {}  # Torch has one such object for each storage.
 
     def add(self, tensor: Tensor) -> Stored:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         index = self.storages.setdefault(tensor.untyped_storage(), len(self.storages))
         offset = int(tensor.storage_offset())
@@ -293,7 +290,7 @@ def _start_engine(engine: Engine, contents: kinds.Contents) -> None:
 
 
 def _start_sampler(sampler: Any, state: Any) -> None:
-    vars(sampler).update(state[0], num_replicas=current()._geometry.dp, rank=current().coords.dp)
+    vars(sampler).update(state[0], num_replicas=current().geometry.dp, rank=current().coords.dp)
     sampler._set_place(state[1])
 
 

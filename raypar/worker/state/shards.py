@@ -21,6 +21,8 @@ from raypar.nn.core.fingerprints import ROUNDING, read_together
 from raypar.nn.core.inventory import Held
 from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
 from raypar.nn.weights.state import MODEL, OPTIMIZER, Form, State, require_fit
+from raypar.patches.torch_internals import local_part
+from raypar.nn.core.replicas import disagreement
 from raypar.rank.context import Rank
 from raypar.worker.state import kinds
 from raypar.worker.state.pickling import (
@@ -32,7 +34,6 @@ from raypar.worker.state.pickling import (
     Writer,
     has_ordinary_gradient,
     is_plain,
-    local_part,
 )
 from raypar.worker.state.survey import Survey
 
@@ -107,7 +108,9 @@ class Blocks:
                 for key, pieces in shards.pieces.items():
                     for box in (box for box, piece in pieces.items() if piece.is_owned or old is None):
                         self._holders[path, key].setdefault(box, []).append(rank)
-                        self._require_alike(path, key, box, self._holders[path, key][box][0], rank)
+        for (path, key), by_box in self._holders.items() if old else ():
+            for box, ranks in by_box.items():
+                self._require_alike(path, key, {rank: parts[rank][path].pieces[key][box].sample for rank in ranks})
 
     def require_fit(self, states: Mapping[str, State], me: Rank) -> None:
         """Under another layout. Call it on every rank, though stages may hold different modules."""
@@ -157,13 +160,12 @@ class Blocks:
                     f"In the snapshot of {self._title}, only some ranks had their part of {path}'s {key}."
                 )
 
-    def _require_alike(self, path: str, key: str, box: Box, first: int, second: int) -> None:
-        """Replicas agree in every bit, and other copies up to rounding."""
-        if first == second or self._old is None:
-            return
-        ours, theirs = (self._parts[each][path].pieces[key][box].sample for each in (first, second))
-        tolerance = 0 if second in self._old.group_of(first, "dp") else ROUNDING * math.hypot(*ours)
-        if math.dist(ours, theirs) > tolerance:
+    def _require_alike(self, path: str, key: str, samples: Mapping[int, list[float]]) -> None:
+        """Raise unless the ranks' samples of one block agree, as copies must."""
+        assert self._old is not None
+        prints = {rank: (hash(tuple(own)), [ROUNDING * math.hypot(*own), *own]) for rank, own in samples.items()}
+        if pair := disagreement(prints, self._old):
+            first, second = sorted(pair)
             remedy = "Reduce the gradients first." if key.startswith(GRADIENT) else "Shard the model with raypar.nn."
             raise UsageError(f"{path}'s {key} differs between ranks {first} and {second}. {remedy}")
 

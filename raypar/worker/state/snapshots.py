@@ -18,6 +18,7 @@ from raypar.layout.geometry import Geometry
 from raypar.nn.core import host, ops
 from raypar.nn.core.fingerprints import strong_checksums
 from raypar.nn.weights.state import State
+from raypar.patches.torch_internals import local_part
 from raypar.protocol.state import Part, RestorePlan, SnapshotPlan
 from raypar.rank import torn
 from raypar.rank.context import Rank
@@ -27,7 +28,7 @@ from raypar.worker.state import chunks, kinds, remapping, shards
 from raypar.worker.state.chunks import Place, Storage
 from raypar.worker.state.digests import Digest, Key
 from raypar.worker.state.objects import StatefulObject
-from raypar.worker.state.pickling import Pickler, Reader, Stored, Unpickler, Writer, local_part
+from raypar.worker.state.pickling import Pickler, Reader, Stored, Unpickler, Writer
 from raypar.worker.state.remapping import Baseline, Description, Remapping
 
 LEAST_SHARED_BYTES = 4 << 10  # Replicas each keep a smaller storage.
@@ -110,8 +111,8 @@ class Restoring:
 
     def __init__(self, plan: RestorePlan, me: Rank) -> None:
         self._plan, self._me = plan, me
-        self.old = None if plan.layout == me._geometry._plain() else plan.layout
-        self.source = me.rank if self.old is None else remapping.source_of(me.rank, self.old, me._geometry)
+        self.old = None if plan.layout == me.geometry._plain() else plan.layout
+        self.source = me.rank if self.old is None else remapping.source_of(me.rank, self.old, me.geometry)
         self.ranks = [me.rank] if self.old is None else range(self.old.world_size)
         self._indexes: dict[int, Index] = {}
         self._chunks: dict[str, Any] = {}
@@ -127,7 +128,7 @@ class Restoring:
         parts = {rank: self.index(rank).objects[key] for rank in self.ranks}
         readers = {rank: Reader(functools.partial(self._bytes_of, rank), self._me.device) for rank in self.ranks}
         stateful.loose |= parts[self.source].loose
-        with acting_as(stateful.me), _naming_layouts(stateful.title, self.old, self._me._geometry):
+        with acting_as(stateful.me), _naming_layouts(stateful.title, self.old, self._me.geometry):
             blocks = shards.Blocks(stateful.title, {rank: each.shards for rank, each in parts.items()}, self.old)
             if self.old is None:
                 unpickler = Unpickler(parts[self.source].graph, readers[self.source], stateful.find)
@@ -135,7 +136,7 @@ class Restoring:
                 entries = stateful.load(unpickler)
             else:
                 descriptions: list[Any] = [each.description for each in parts.values()]
-                mapping = Remapping(descriptions, self.old, self._me._geometry)
+                mapping = Remapping(descriptions, self.old, self._me.geometry)
                 entries, unpickler = mapping.entries(stateful, kept.baseline, readers[self.source])
             stateful.write(entries)
             states = shards.states_in(stateful.survey(checked=False))
@@ -167,7 +168,7 @@ def _store_storages(
     """The first so many are `of_models`. Also returns this rank's bytes, and those that the first step will add."""
     parameters = (each for state in states for each in state.module.parameters())
     frozen = {local_part(each).untyped_storage() for each in parameters if not each.requires_grad}
-    has_replicas = me._geometry.dp * me._geometry.cp > 1
+    has_replicas = me.geometry.dp * me.geometry.cp > 1
     checksums = _checksums([each for each in storages[:of_models] if has_replicas or each in frozen])
     owners = _owners(storages[:of_models], checksums, me) if has_replicas else {}
     own = [each for each in storages if owners.get(each, me.rank) == me.rank]
@@ -199,7 +200,7 @@ def _owners(storages: Sequence[Storage], checksums: Mapping[Storage, int], me: R
         for at, each in enumerate(storages[:count])
         if highest[at] == -highest[count + at] and each.nbytes() >= LEAST_SHARED_BYTES
     ]
-    replicas = me._geometry.group_of(me.rank, "dp", "cp")
+    replicas = me.geometry.group_of(me.rank, "dp", "cp")
     total, done, owners = sum(each.nbytes() for each in shared), 0, {}
     for each in shared:
         owners[each] = replicas[(done + each.nbytes() // 2) * len(replicas) // total]
@@ -222,7 +223,7 @@ def _footprint(objects: Mapping[str, Kept], me: Rank) -> float:
         return 0.0
     is_trained = any(each.stateful.mark.attributes != () for each in objects.values())
     used = torch.cuda.max_memory_allocated() if is_trained else torch.cuda.memory_allocated()
-    return used / (torch.cuda.mem_get_info()[1] * me._process.gpu_share)
+    return used / (torch.cuda.mem_get_info()[1] * me.process.gpu_share)
 
 
 def _refusal(objects: Mapping[str, Saved], target: Geometry, me: Rank) -> str | None:
@@ -231,9 +232,9 @@ def _refusal(objects: Mapping[str, Saved], target: Geometry, me: Rank) -> str | 
         for each in objects.values():
             assert each.description is not None
             descriptions, parts = zip(*ops.all_objects((each.description, each.shards), me.group()), strict=True)
-            with _naming_layouts(each.description.title, me._geometry, target):
-                Remapping(descriptions, me._geometry, target)
-                shards.Blocks(each.description.title, dict(enumerate(parts)), me._geometry)
+            with _naming_layouts(each.description.title, me.geometry, target):
+                Remapping(descriptions, me.geometry, target)
+                shards.Blocks(each.description.title, dict(enumerate(parts)), me.geometry)
     except UsageError as error:
         return str(error)
     return None

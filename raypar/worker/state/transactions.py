@@ -43,7 +43,7 @@ class Transactions:
         self._objects = objects
         self._contexts = contexts
         self._me = contexts.root
-        self._journal = self._me._process.journal
+        self._journal = self._me.process.journal
         self._coordinator = coordinator
         self._group = group
         self._surroundings = Surroundings(contexts)
@@ -98,7 +98,7 @@ class Transactions:
         if not (task.access is Access.WRITE or spawned or changed or is_in_stream):
             return None
         self._changed_in = call
-        return change._replace(ambient=changed, used_link=self._me._process.groups.used_link, spawned=spawned)
+        return change._replace(ambient=changed, used_link=self._me.process.groups.used_link, spawned=spawned)
 
     def fail(self, call: CallId, task: Task) -> None:
         """A call that has changed nothing, or only drawn from the generators, is spared a restore."""
@@ -136,7 +136,7 @@ class Transactions:
     def restore(self, perform: Callable[[Task], None]) -> bool:
         """Returns whether the state has come back in every bit."""
         plan = actors.get(actors.call(self._coordinator, PlansUpkeep.plan_restore, self._group, self._me.rank))
-        self._me._process.replay.set()
+        self._me.process.replay.set()
         self._has_rounded, self.stuck = False, None
         try:
             while self._streams:
@@ -156,7 +156,7 @@ class Transactions:
             for each in self._stateful.values() if plan.steps or plan.drop else ():
                 each.reread()
         finally:
-            self._me._process.replay.clear()
+            self._me.process.replay.clear()
         self.stuck = None
         self._ambient = ambient.read(self._contexts, self._stateful)
         return not self._has_rounded
