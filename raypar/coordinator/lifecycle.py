@@ -301,6 +301,8 @@ class Lifecycle:
         elif keep:
             leaving = await group.processes.joined()
         await group.dissolve(leaving)
+        for rank in set(leaving) - group.processes.kept.keys():
+            self.record.note("death", [rank], f"Rank {rank} was lost as it left its worker group.")
         self.group = None
         return group.processes.kept
 

@@ -64,6 +64,48 @@ def test_a_rebuilt_model_is_of_the_same_commit_though_the_hub_has_moved_on(elast
     assert (served.norm(), elastic.spawn(FromTheHub, tmp_path).norm()) == (1, 2)
 
 
+@raypar.stateful
+class Averaging:
+    def __init__(self, how):
+        self.model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        nn.pipeline(self.model)
+        self.how, self.seen = how, torch.zeros(3)
+        self.settings = {"step": 0, "accumulation": 8 // raypar.current().layout.dp}
+        self.average = [weight.detach().clone() for weight in self.model.parameters()] if how == "early" else None
+
+    def step(self):
+        self.settings["step"] += 1
+        self.seen += 1
+        weights = [weight.detach() for weight in self.model.parameters()]
+        if self.how == "early":
+            torch._foreach_add_(self.average, weights)
+        elif self.how:
+            self.average = {
+                "late": lambda: [weight.clone() for weight in weights],
+                "arrays": lambda: {"best": [weight.cpu().numpy().copy() for weight in weights]},
+                "flat": lambda: torch.nn.utils.parameters_to_vector(weights),
+            }[self.how]()
+        return self.settings, self.seen.tolist()
+
+
+@pytest.mark.parametrize("how", ["early", "late", "arrays", "flat"])
+def test_copies_of_the_parameters_are_not_handed_to_other_layers(elastic, how):
+    elastic.resize("dp=2")
+    averaging = elastic.spawn(Averaging, how)
+    averaging.step()
+    with pytest.raises(raypar.RayparError, match="average holds copies of a model's parameters"):
+        elastic.resize("pp=2")
+    assert averaging.step() == [({"step": 2, "accumulation": 4}, [2, 2, 2])] * 2
+
+
+def test_items_that_no_call_has_changed_follow_the_layout(elastic):
+    elastic.resize("dp=2")
+    averaging = elastic.spawn(Averaging, None)
+    averaging.step()
+    elastic.resize("pp=2")
+    assert averaging.step() == [({"step": 2, "accumulation": 8}, [2, 2, 2])] * 2
+
+
 def test_the_state_follows_the_layout(elastic, faults, long):
     layouts = ["tp=2,dp=2", "dp=3", "tp=3", "tp=2,pp=2", "dp=1"] * long
     train_under(elastic, faults, [*layouts, "dp=2", "pp=2", "tp=2"])

@@ -130,6 +130,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self.reached: dict[int, Any] = {}  # The objects that it has referred to by name.
         # It has "groups" or "optimizer" if the pickle holds one, and "shards" if anything else of `raypar.nn`'s.
         self.depends_on: set[str] = set()
+        self.shapes: list[tuple[int, ...]] = []  # Of the tensors and arrays whose values it has stored.
         self._writer = writer
         self._scope = scope
         self._templates: set[FunctionType] = set()
@@ -180,6 +181,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             case Engine():
                 return self._started_later(obj, _start_engine, kinds.ENGINE.read(obj))
         if views.is_ordinary(obj):
+            self.shapes.append(obj.shape)
             return self._anchors.reduced(obj)
         if kinds.kind_of(obj) is kinds.LOADER_ITERATOR:
             return self._started_later(obj, loaders.resume, loaders.start_of(obj))
@@ -202,6 +204,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if not is_plain(tensor):
             return NotImplemented if how == "copy" else (_same, (tensor.detach(),))
         stored = self._writer.add(tensor)
+        self.shapes.append(stored.shape)
         base = self._base_of(tensor.untyped_storage()) if how == "copy" else None
         data = _Call(_call_reader, how, stored) if base is None else _Call(_view, base, *stored[1:5])
         return _as_class, (type(tensor) if how == "copy" else Tensor, data), *rest

@@ -31,12 +31,14 @@ Slot = tuple[Any, Hashable]  # A thing's name, or None for the stateful object i
 # Ranks may differ in these. Only one rank of a replica reads its data.
 _UNCOMPARED = kinds.UNDIGESTED | {kinds.DRAWS, "_reading"}
 _REMOVED = "<removed>"
+MOST_MERGED = 1024  # A longer dict or list is carried whole, if calls have changed any of its items.
 
 
 class Changed(NamedTuple):
     attribute: str
     is_inner: bool  # It is in a model, whose modules differ between stages.
     plain: bytes | None  # Its value, if it is inner and plain data.
+    untouched: list[Any]  # Of a dict's or a list's items: the keys of those that are as the constructor made them.
 
 
 class Description(NamedTuple):
@@ -48,6 +50,7 @@ class Description(NamedTuple):
     digests: dict[Slot, int]  # Of the slots that ranks must agree on, if any has changed them.
     seeds: dict[Slot, int]  # For each random generator, the digest of its state as the constructor left it.
     depends_on: dict[str, set[str]]  # By attribute, in the order of `values`. See `Pickler.depends_on`.
+    weights: int  # As in `Baseline`.
     values: Stored  # For each attribute, a pickle of the changed slots that are not `plain`.
 
 
@@ -60,9 +63,12 @@ class Baseline:
             Entry(each, kind := stateful.kind_of(each), stored_contents(each, kind, scope))
             for each in stateful.named.values()
         ]
-        self.digests = {
-            slot: _digest(value, scope, kinds.UNDIGESTED) for slot, value in _slots(stateful, entries).items()
-        }
+        slots = _slots(stateful, entries)
+        self.digests = {slot: _digest(value, scope, kinds.UNDIGESTED) for slot, value in slots.items()}
+        self.items = {slot: _item_digests(value, scope) for slot, value in slots.items() if slot[1] == kinds.ITEMS}
+        # The digest of the names and shapes of the parameters, which shows whether another layout cuts them otherwise.
+        shapes = [(name, tuple(weight.shape)) for root in stateful.roots for name, weight in root.named_parameters()]
+        self.weights = zlib.crc32(repr(shapes).encode())
         self.changed: set[Slot] = {(None, name) for name in stateful.mark.attributes or ()}
         if has_loaded:
             self.changed |= {slot for slot in self.digests if slot[1] == kinds.VALUES and "." not in slot[0][1]}
@@ -90,19 +96,22 @@ def describe(
         if baseline.digests.get(slot) != _digest(value, scope, kinds.UNDIGESTED):
             baseline.changed.add(slot)
         if slot in baseline.changed:
-            changed[slot] = Changed(
-                attribute, is_inner, pickle.dumps(value) if is_inner and _is_plain(value, key, scope) else None
-            )
+            plain = pickle.dumps(value) if is_inner and _is_plain(value, key, scope) else None
+            changed[slot] = Changed(attribute, is_inner, plain, _untouched(value, baseline.items.get(slot), scope))
             values[attribute] |= {} if changed[slot].plain else {slot: value}
         if key not in _UNCOMPARED and (not is_inner or (slot in changed and not changed[slot].plain)):
             digests[slot] = _digest(value, scope, _UNCOMPARED)
     pickler, depends_on = Pickler(writer, scope), {}
     for attribute, own in values.items():
         pickler.depends_on = depends_on[attribute] = set[str]()
+        pickler.shapes = []
         pickler.dump(own)
+        if not all(changed[slot].is_inner for slot in own) and _follow_weights(pickler.shapes, stateful):
+            depends_on[attribute].add("weights")
     pickler.dump(None)
     seeds = {slot: each for slot, each in baseline.digests.items() if slot[1] == kinds.DRAWS}
-    return Description(stateful.title, stateful.mark.attributes, changed, digests, seeds, depends_on, pickler.stored())
+    strict = stateful.mark.attributes
+    return Description(stateful.title, strict, changed, digests, seeds, depends_on, baseline.weights, pickler.stored())
 
 
 def changing_axes(old: Geometry, new: Geometry) -> list[str]:
@@ -137,6 +146,13 @@ class Remapping:
     def entries(self, stateful: StatefulObject, baseline: Baseline, reader: Reader) -> tuple[list[Entry], Unpickler]:
         """What to write into the object, which has just been built. `reader` is that of this rank's source."""
         source = self._descriptions[source_of(stateful.me.rank, self._old, self._new)]
+        for attribute, needs in source.depends_on.items():
+            if "weights" in needs and source.weights != baseline.weights:
+                self._refuse(
+                    attribute,
+                    f"{attribute} holds copies of a model's parameters, and the model is now cut differently. Keep "
+                    "them in a second model that the constructor makes, which is cut anew as the first is.",
+                )
         values = {
             slot: pickle.loads(each.plain)
             for description in (*reversed(self._descriptions), source)
@@ -159,6 +175,9 @@ class Remapping:
                 del unpickler.starts[starts:]
             else:
                 values |= {slot: value for slot, value in own.items() if slot not in self._dropped}
+        for slot, change in source.changed.items():
+            if change.untouched and slot in values and slot[0] in stateful.named:
+                _merge_items(values[slot], stateful.named[slot[0]], change.untouched, slot[0][1])
         baseline.changed |= values.keys()
         by_name: defaultdict[Any, dict[Hashable, Any]] = defaultdict(dict, {None: {}})
         for (name, key), value in values.items():
@@ -225,6 +244,40 @@ def _slots(stateful: StatefulObject, entries: Sequence[Entry]) -> dict[Slot, Any
     named = ((stateful.names.get(id(each.value)), each) for each in entries if each.kind.write is not None)
     parts = itertools.chain([(None, stateful.contents())], ((name, each.contents) for name, each in named if name))
     return {(name, key): value for name, contents in parts for key, value in contents.items()}
+
+
+def _item_digests(items: Any, scope: Scope) -> dict[Any, int]:
+    if isinstance(items, set) or len(items) > MOST_MERGED:
+        return {}
+    pairs = items.items() if isinstance(items, dict) else enumerate(items)
+    return {key: _digest(value, scope, kinds.UNDIGESTED) for key, value in pairs if type(key) in (str, int)}
+
+
+def _untouched(items: Any, at_birth: dict[Any, int] | None, scope: Scope) -> list[Any]:
+    """The keys of the items that no call has changed. In a list that has changed its length, none keeps its meaning."""
+    if not at_birth or (isinstance(items, list) and len(items) != len(at_birth)):
+        return []
+    return [key for key, now in _item_digests(items, scope).items() if at_birth.get(key) == now]
+
+
+def _merge_items(carried: Any, built: Any, untouched: list[Any], path: str) -> None:
+    """Give a carried dict or list the constructor's new values for its `untouched` items, as attributes get them."""
+    if isinstance(carried, list) and len(carried) != len(built):
+        raise UsageError(f"calls have changed {path}, and its length depends on the layout.")
+    for key in untouched:
+        if isinstance(carried, list) or key in built:
+            carried[key] = built[key]
+        else:
+            del carried[key]
+
+
+def _follow_weights(shapes: Sequence[tuple[int, ...]], stateful: StatefulObject) -> bool:
+    """Whether tensors of these shapes look like copies of the parameters, as an average's or the best weights do."""
+    weights = [list(root.parameters()) for root in stateful.roots]
+    known = {tuple(weight.shape) for weight in itertools.chain(*weights)}
+    trained = [[weight for weight in model if weight.requires_grad] for model in weights]
+    flat = {(sum(weight.numel() for weight in model),) for model in (*weights, *trained) if model}
+    return sum(len(shape) for shape in shapes if shape in known) > 1 or not flat.isdisjoint(shapes)
 
 
 def _is_list_of_groups(node: Any, scope: Scope) -> bool:
