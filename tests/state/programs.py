@@ -371,11 +371,9 @@ def main():
     args = parser.parse_args()
     for number, (layout, others) in enumerate((("dp=2", ["dp=1", "tp=2"]), ("tp=2", ["dp=1", "dp=2"]))):
         with raypar.launch(layout, on_death="replace", spares=1) as world:
-            print(
-                layout,
-                dict(run(world, range(args.seed + number, args.seed + args.programs, 2), 0.05, others)),
-                flush=True,
-            )
+            seeds = range(args.seed + number, args.seed + args.programs, 2)
+            for start in range(0, len(seeds), 25):
+                print(layout, seeds[start], dict(run(world, seeds[start : start + 25], 0.05, others)), flush=True)
 
 
 if __name__ == "__main__":

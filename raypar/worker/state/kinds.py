@@ -429,6 +429,7 @@ OBJECT_AND_STATE_DICT = Kind("OBJECT_AND_STATE_DICT", _read_with_state_dict, _wr
 BY_STATE_DICT = Kind("BY_STATE_DICT", lambda it: {STATE_DICT: it.state_dict()}, lambda it, contents: None)
 MODULE = Kind("MODULE", _read_module, _write_module)
 OPTIMIZER = Kind("OPTIMIZER", _read_optimizer, _write_optimizer)
+OPTIMIZER_SETTINGS = Kind("OPTIMIZER_SETTINGS", lambda it: {"param_groups": it.param_groups})
 TENSOR = Kind("TENSOR", _read_tensor, _write_tensor)
 ARRAY = Kind("ARRAY", lambda it: {VALUES: it.copy()}, lambda it, contents: np.copyto(it, contents[VALUES]))
 RANDOM = Kind("RANDOM", _read_draws, _write_draws)

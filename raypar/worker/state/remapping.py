@@ -295,13 +295,18 @@ def _is_plain(value: Any, key: Hashable, scope: Scope) -> bool:
 
 
 def _digest(value: Any, scope: Scope, skipped: Container[Hashable]) -> int:
-    """Things with names count by those alone."""
+    """Things with names count by those alone, and an optimizer whose state is stored as shards by its settings."""
     if isinstance(value, kinds.Values):
         value = value.tensor.detach()
     try:
         plain: Any = scope.names.get(id(value), value)
         return zlib.crc32(marshal.dumps(plain, 2))
     except ValueError:
-        survey = Survey([{"": value}], scope.names, most_items=math.inf, skipped=skipped)
+
+        def kind_of(held: Any) -> kinds.Kind:
+            kind = kinds.kind_of(held)
+            return kinds.OPTIMIZER_SETTINGS if kind is kinds.OPTIMIZER and id(held) in scope.cut_anew else kind
+
+        survey = Survey([{"": value}], scope.names, kind_of=kind_of, most_items=math.inf, skipped=skipped)
         digests = Reading(survey, with_values=True, most_bytes=math.inf).digests
         return zlib.crc32(repr([each[:2] for each in digests.values()]).encode())
