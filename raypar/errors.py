@@ -35,6 +35,7 @@ class RayparError(Exception):
 
     @__cause__.setter
     def __cause__(self, cause: BaseException | None) -> None:
+        """The original exception, which survives Ray and Serve."""
         _CAUSE.__set__(self, cause)
         self._original = cause
 
@@ -158,6 +159,7 @@ def unpickle_exception(packed: tuple[bytes, str] | None) -> BaseException | None
 
 
 def describe_exception(error: BaseException) -> str:
+    """Return "TypeName: message", even for an exception whose `__str__` raises."""
     try:
         text = str(error)
     except Exception:
@@ -182,7 +184,10 @@ def _without_constructor(kind: type[BaseException], args: tuple[Any, ...]) -> Ba
 
 
 def _survives_pickling(error: BaseException) -> bool:
-    """Pickle calls the class with the exception's `args`, which a constructor with other parameters cannot take."""
+    """Whether an exception is the same after a round trip through pickle.
+
+    Pickle calls the class with the exception's `args`, which a constructor with other parameters cannot take.
+    """
     try:
         return copy.copy(error).args == error.args
     except Exception:

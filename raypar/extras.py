@@ -13,7 +13,7 @@ _PACKAGES = {
 
 
 class MissingExtra(RayparError, ModuleNotFoundError):
-    pass
+    """An optional dependency is not installed."""
 
 
 def require_extra(extra: str, *only: str) -> None:

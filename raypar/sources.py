@@ -13,6 +13,8 @@ import traceback
 
 
 class Origin(enum.Flag):
+    """The owners that a source file can have. Members combine with `|`."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()  # Any other installed package.
     PYTHON = enum.auto()  # The standard library, apart from the next two.
@@ -28,7 +30,7 @@ class Origin(enum.Flag):
 
 @functools.lru_cache(maxsize=4096)
 def origin_of(file: str) -> Origin:
-    """`file` is as a frame or a module on this machine gives it."""
+    """Return whose code a file is. `file` is as a frame or a module on this machine gives it."""
     for prefix, origin in _prefixes():
         if file.startswith(prefix):
             return origin

@@ -22,6 +22,7 @@ def current_shell() -> Any:
 
 
 def for_ipython(error: BaseException) -> list[str]:
+    """Return the lines that IPython shows for an error: its message, and then the user's own frames."""
     frames = [
         each
         for each in traceback.extract_tb(error.__traceback__)
@@ -34,7 +35,10 @@ def for_ipython(error: BaseException) -> list[str]:
 
 
 def with_cells(text: str) -> str:
-    """A rank has no file for a function that was defined in a cell. The kernel has the lines, and the cell's number."""
+    """Add the source lines of notebook cells to a traceback from a rank.
+
+    A rank has no file for a function that was defined in a cell. The kernel has the lines, and the cell's number.
+    """
 
     def add_line(frame: re.Match[str]) -> str:
         line = linecache.getline(frame[2], int(frame[3])).strip()
@@ -44,6 +48,8 @@ def with_cells(text: str) -> str:
 
 
 def with_cell_names(text: str) -> str:
+    """Shorten the paths in a traceback: a cell's to its number, and a library's to its package."""
+
     def name_cell(path: re.Match[str]) -> str:
         known = current_shell().compile.format_code_name(path[0]) if current_shell() else None
         return f"<cell {known[1]}>" if known else path[0].rpartition("-packages/")[2]

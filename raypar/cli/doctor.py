@@ -53,6 +53,7 @@ def doctor(
 
 
 def _examine_nodes(timeout: float) -> list[dict[str, Any]]:
+    """Ask every node for its facts. One that does not answer gets an `error`."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -88,7 +89,7 @@ def _examine_nodes(timeout: float) -> list[dict[str, Any]]:
 def _exercise(
     layout: Layout | None, found: list[Finding], recovery: bool, **options: Any
 ) -> tuple[list[dict[str, Any]], float | None]:
-    """Each axis's figures, and the seconds that a recovery took."""
+    """Launch a world, and run checked collectives. Returns each axis's figures, and the seconds that a recovery took."""
     from ray.util.placement_group import placement_group
 
     from raypar.cli import measures

@@ -16,13 +16,15 @@ SMALL_SHM = 1 << 30
 
 
 class Finding(NamedTuple):
+    """Something that is wrong with the cluster, and what to do about it."""
+
     level: str  # "error" or "warning"
     what: str
     remedy: str
 
 
 def node_facts() -> dict[str, Any]:
-    """Runs on a node."""
+    """Return this node's versions, devices and shared memory."""
     import os
 
     import ray
@@ -52,6 +54,7 @@ def node_facts() -> dict[str, Any]:
 
 
 def about_nodes(nodes: Sequence[Mapping[str, Any]], collectives: str) -> Iterator[Finding]:
+    """Name the nodes whose software differs from the others', or lacks something."""
     answered = [node for node in nodes if "error" not in node]
     for name in VERSIONS:
         holders = defaultdict(list)

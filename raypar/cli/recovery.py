@@ -40,7 +40,7 @@ class Trial:
 
 
 def check_recovery(world: World) -> tuple[float | None, list[Finding]]:
-    """The seconds from the start of the failed step to the end of the next, if all went well; and else what did not."""
+    """Fail a step, and run the next. Returns the seconds that both took if all went well, and else what did not."""
     trial = world.spawn(Trial)
     size = world.layout.world_size
     trial.step()

@@ -27,7 +27,7 @@ SIGNALS = MappingProxyType(
 
 
 class _Terminated(BaseException):
-    pass
+    """SIGTERM has reached this process."""
 
 
 def run(
@@ -99,6 +99,7 @@ def _wait(world: "World", running: "Future") -> None:
 
 
 def _exit_status(error: RankError | RankDied) -> int:
+    """Return the status that a shell would give for the failed rank."""
     if isinstance(error, RankError):
         code = error.__cause__.code if isinstance(error.__cause__, SystemExit) else 1
         return code % 256 or 1 if isinstance(code, int) else 1

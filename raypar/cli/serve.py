@@ -55,7 +55,7 @@ def serve(
 
 
 def _hide_from_command_line(key: str) -> None:
-    """Any user of the machine can read that, with `ps`."""
+    """Take the key out of this process's title, which any user of the machine can read with `ps`."""
 
     if any(key in word for word in sys.argv):
         sys.argv = [word.replace(key, "...") if word.endswith(key) else word for word in sys.argv]

@@ -87,6 +87,7 @@ def _started_here() -> str | None:
 
 @contextlib.contextmanager
 def _variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for a block."""
     before = os.environ.get(name)
     os.environ[name] = value
     try:

@@ -25,7 +25,10 @@ _OF_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT
 def environment_for(
     given: Mapping[str, str] | None, runtime_env: Mapping[str, Any] | None, shares_files: bool
 ) -> dict[str, str]:
-    """`given` wins over `runtime_env`, and that over this process's own variables. Errors show no values."""
+    """Choose the variables that the ranks get.
+
+    `given` wins over `runtime_env`, and that over this process's own variables. Errors show no values.
+    """
     if not isinstance(given, Mapping | None):
         raise UsageError(f"env must be a dict of variables, not a {type(given).__name__}.")
     for name, value in (given or {}).items():

@@ -19,7 +19,10 @@ terminating = threading.Event()  # Set when `raypar run` has passed SIGTERM on t
 
 
 def end_with_raylet() -> None:
-    """When a whole Ray is killed, as by a notebook's restart, its actors would otherwise keep their GPUs for a minute."""
+    """Have the kernel kill this process when its raylet dies.
+
+    When a whole Ray is killed, as by a notebook's restart, its actors would otherwise keep their GPUs for a minute.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
@@ -33,7 +36,10 @@ def run_exit_handlers(seconds: float | None) -> None:
 
 
 def flush_files(close: bool = False) -> None:
-    """Outer layers go first, so that a compressed file gets its text, and then its end."""
+    """Flush every open file of the program's, and perhaps close it.
+
+    Outer layers go first, so that a compressed file gets its text, and then its end.
+    """
     kept = {sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__}
     kinds = {kind for kind in set(map(type, gc.get_objects())) if issubclass(kind, io.IOBase)}
     files = [each for each in gc.get_objects() if type(each) in kinds and not isinstance(each, io.RawIOBase)]

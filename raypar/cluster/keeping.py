@@ -15,7 +15,7 @@ def name_of(identity: str, node: str) -> str:
 
 
 def keepers_of(identity: str) -> dict[str, Any]:
-    """By node."""
+    """Return a world's stores, by node."""
     named: Any = ray.util.list_named_actors(all_namespaces=True)
     found = {}
     for each in named:

@@ -25,6 +25,8 @@ GROUP_PREFIX = "raypar:"
 
 
 class Reservation(NamedTuple):
+    """Room for some ranks in a placement group, which raypar may have made itself."""
+
     group: Any
     owned: bool
     bundles: list[int]  # One index per rank.
@@ -38,6 +40,8 @@ class Reservation(NamedTuple):
 
 
 class Shortage(NamedTuple):
+    """Why the ranks do not fit."""
+
     message: str
     hopeless: bool  # The ranks would not fit even if everything were free.
 
@@ -145,6 +149,7 @@ def _group_name(options: Options) -> str:
 
 
 def _room(options: Options, resources: Mapping[str, float], demand: Mapping[str, float]) -> int:
+    """How many ranks fit in these resources."""
     return planning.capacity(resources, demand, options.ranks_per_gpu)
 
 
@@ -154,6 +159,7 @@ def _bundles(options: Options, demand: Mapping[str, float], plan: planning.Plan)
 
 
 def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
+    """Try once to reserve a new placement group."""
     layout = options.layout
     growth = _growth()
     device, demand = _device_and_demand(options, nodes, growth)
@@ -184,6 +190,7 @@ def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str]
 
 
 def _in_given_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
+    """Try once to fit the ranks into the user's placement group."""
     group = options.placement_group
     layout = options.layout
     stage = placement_group_table(group).get("state")
@@ -226,6 +233,7 @@ def _need(options: Options, demand: Mapping[str, float]) -> str:
 
 
 def _shortage(options: Options, demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
+    """Say what the layout needs, and what each node has free."""
     lines = [
         f"\n  node {node.address} ({node.id[:8]}): "
         + ", ".join(f"{node.free.get(name, 0):g} of {node.total.get(name, 0):g} {name}" for name in demand)
@@ -236,6 +244,7 @@ def _shortage(options: Options, demand: Mapping[str, float], nodes: Mapping[str,
 
 
 def _holders(demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
+    """Say which worlds and placement groups hold the resources that are short."""
     rest = {name: sum(node.total.get(name, 0) - node.free.get(name, 0) for node in nodes.values()) for name in demand}
     by_holder: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for group in placement_group_table().values():

@@ -18,6 +18,8 @@ MOST_GPU_THREADS = 8
 
 
 class Node(NamedTuple):
+    """One node's resources."""
+
     id: str
     address: str
     total: Mapping[str, float]
@@ -26,11 +28,14 @@ class Node(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """How many ranks go into each bundle, and Ray's strategy for placing those."""
+
     per_bundle: int
     strategy: str
 
 
 def choose_device(options: Options, has_gpus: bool) -> str:
+    """Settle `device="auto"`."""
     if options.device != "auto":
         return options.device
     wanted = options.gpus_per_rank if options.gpus_per_rank is not None else has_gpus or options.accelerator_type
@@ -45,6 +50,7 @@ def rank_demand(options: Options, device: str, embedded: bool) -> dict[str, floa
 
 
 def gpu_share(ranks_per_gpu: int) -> float:
+    """The part of a GPU that each of so many ranks reserves."""
     return 1 if ranks_per_gpu == 1 else 10_000 // ranks_per_gpu / 10_000  # Ray counts in ten-thousandths.
 
 
@@ -98,7 +104,10 @@ def number_ranks(layout: Geometry, locations: Sequence[Location]) -> list[int]:
 
 
 def assign(options: Options, device: str, locations: Sequence[Location], nodes: Mapping[str, Node]) -> list[Assignment]:
-    """`locations` are in rank order. After a replacement, the ranks of a node need not be next to each other."""
+    """Work out what to tell each rank: its neighbours, GPUs, threads and groups.
+
+    `locations` are in rank order. After a replacement, the ranks of a node need not be next to each other.
+    """
     dense = options.layout._dense()
     expert = options.layout._expert()
     assignments = []
@@ -169,6 +178,7 @@ def _by_node(locations: Sequence[Location]) -> dict[str, list[int]]:
 
 
 def _threads(options: Options, device: str, node: Node | None, ranks_here: int) -> int:
+    """How many threads torch is to use on one rank."""
     if options.cpus_per_rank is not None or node is None:
         return max(1, int(options.cpus_per_rank or 1))
     cores = node.total.get("CPU", 1)

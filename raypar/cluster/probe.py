@@ -62,6 +62,7 @@ def frozen_stack(location: Location) -> str:
 
 
 def has_exited(location: Location) -> bool:
+    """Whether the process has ended, even if its parent has not yet collected it."""
     try:
         return bool(_process(location).status() == psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
@@ -82,10 +83,12 @@ def end(location: Location) -> None:
 
 
 def is_here(location: Location) -> bool:
+    """Whether a worker is on this process's node."""
     return bool(location.node_id == ray.get_runtime_context().get_node_id())
 
 
 def _process(location: Location) -> psutil.Process:
+    """Find a worker's process, and not a later one with the same pid."""
     process = psutil.Process(location.pid)
     if abs(process.create_time() - location.born) > 1:
         raise psutil.NoSuchProcess(location.pid)

@@ -16,6 +16,7 @@ from raypar.cluster import exiting
 
 
 def run_script(target: str, is_module: bool, args: Sequence[str]) -> None:
+    """Run a file or a module as `__main__`, with these arguments."""
     sys.argv = [target, *args]
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(target)))
     _note_hard_exits()
@@ -41,7 +42,10 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _note_hard_exits() -> None:
-    """Ray does not report a worker's exit status, so leave it in the output, which is read after a death."""
+    """Have `os._exit` write its status to standard error.
+
+    Ray does not report a worker's exit status, so leave it in the output, which is read after a death.
+    """
     hard_exit: Callable[[int], NoReturn] = patches.original("os:_exit")
     pid = os.getpid()
 

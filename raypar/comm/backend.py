@@ -32,7 +32,10 @@ class Operation:
     writes: bool = True  # False if this rank only sends its `outputs`, as the root of a broadcast does.
 
     def run(self, on: Collectives, wait: Callable[[dist.Work], object]) -> None:
-        """Gloo and NCCL take a tensor's memory for its elements, so any other view goes through a copy."""
+        """Run the collective on a transport, and `wait` for its work.
+
+        Gloo and NCCL take a tensor's memory for its elements, so any other view goes through a copy.
+        """
         outputs = list(map(as_plain, self.outputs))
         if (work := self.call(on, outputs, list(map(as_plain, self.inputs)))) is not None:
             wait(work)
@@ -52,7 +55,8 @@ class Message(NamedTuple):
 class Backend(Protocol):
     """One group's traffic on one kind of device, for one epoch. It closes each record when its operation ends."""
 
-    def collective(self, operation: Operation, record: Record) -> dist.Work: ...
+    def collective(self, operation: Operation, record: Record) -> dist.Work:
+        """Run or queue one collective."""
 
     def barrier(self, record: Record, blocking: bool) -> dist.Work: ...
 
@@ -62,4 +66,5 @@ class Backend(Protocol):
     def abort(self) -> None:
         """Wake whatever waits on the host. Called from another thread."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the transports."""

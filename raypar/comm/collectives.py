@@ -14,9 +14,10 @@ from raypar.patches.torch_internals import c10d
 
 
 class Collectives(ABC):
-    """A subclass writes the abstract methods, and gets the others from them. Ranks count within the group.
+    """The collectives that a transport offers.
 
-    The names and arguments are torch's, so its own groups fit as they are: see `plain_group`. Only those return work.
+    A subclass writes the abstract methods, and gets the others from them. Ranks count within the group. The names and
+    arguments are torch's, so its own groups fit as they are: see `plain_group`. Only those return work.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -99,12 +100,16 @@ class Collectives(ABC):
         return self.alltoall(list(received), list(sent), opts)
 
     def _shares(self, flat: Tensor) -> list[Tensor]:
+        """Cut a flat tensor into one equal view for each rank."""
         if flat.numel() % self._size:
             raise ValueError(f"{flat.numel()} elements cannot be shared equally among {self._size} ranks.")
         return list(flat.tensor_split(self._size))
 
     def _require(self, parts: Sequence[Tensor], own: Tensor) -> None:
-        """There must be a part for each rank, of `own`'s type, and this rank's must have `own`'s size."""
+        """Check the list of tensors that an operation was given.
+
+        There must be a part for each rank, of `own`'s type, and this rank's must have `own`'s size.
+        """
         if (
             len(parts) != self._size
             or parts[self._me].numel() != own.numel()

@@ -268,6 +268,7 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         return f"<{self.router.group.label} group of {self.size()} ranks on {self.router.backend}>"
 
     def _issue(self, operation: Operation, opts: Any, op: str, details: str, splits: Splits = None) -> dist.Work:
+        """Hand an operation to the router. `details` is what the members must agree on."""
         return self.router.collective(operation, op, details, opts.timeout.total_seconds(), splits)
 
     def _reducing(self, operation: Operation, opts: Any, op: str, details: str) -> dist.Work:
@@ -283,6 +284,7 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         return self._issue(operation, opts, op, details, (sent, expected))
 
     def _root(self, opts: Any) -> str:
+        """Check the root, and describe it by its global rank."""
         if not 0 <= opts.rootRank < self.size():
             raise ValueError(f"The root must be one of the group's {self.size()} ranks, not {opts.rootRank}.")
         return f"root rank {self.router.group.members[opts.rootRank]}"

@@ -37,15 +37,19 @@ class Site:
     usage: Usage = field(default_factory=Usage)
 
     def announce(self, address: sockets.Address) -> None:
+        """Publish where this rank's sockets listen."""
         self.store.set(f"raypar/wire/{self.rank}", json.dumps(address))
 
     def address_of(self, rank: int) -> sockets.Address:
+        """Look up where a peer listens."""
         if rank not in self.known:
             self.known[rank] = sockets.Address(*json.loads(self.store.get(f"raypar/wire/{rank}")))
         return self.known[rank]
 
 
 class Part(Protocol):
+    """Something that an epoch owns, and aborts or closes when it ends."""
+
     def abort(self) -> None:
         """Wake everything that waits on this part. Called from another thread."""
 
@@ -68,6 +72,7 @@ class Epoch:
         self._callers: defaultdict[tuple[int, int], deque[socket.socket]] = defaultdict(deque)
 
     def check(self) -> None:
+        """Raise `Aborted` if the epoch has ended, or one of its collectives has failed."""
         if self.aborted or self.fault:
             self.fail(self.fault or STOPPED)
 
@@ -105,17 +110,20 @@ class Epoch:
         return made.pop()
 
     def own(self, part: Part) -> None:
+        """Take charge of a transport. If the epoch has already been aborted, so is that."""
         with self.changed:
             self._parts.append(part)
         if self.aborted:
             part.abort()
 
     def release(self, part: Part) -> None:
+        """Close one transport before the epoch ends."""
         with self.changed, contextlib.suppress(ValueError):
             self._parts.remove(part)
         part.close()
 
     def watch(self, peer: socket.socket) -> socket.socket:
+        """Have `abort` hang up this socket."""
         with self.changed:
             self._sockets.add(peer)
         if self.aborted:
@@ -131,6 +139,7 @@ class Epoch:
             self.fail(f"rank {rank} cannot be reached from {self.site.host} ({error})")
 
     def called_by(self, rank: int, group: int, peer: socket.socket) -> None:
+        """Keep a connection that a peer has dialled, until `answer` asks for it."""
         with self.changed:
             self._callers[group, rank].append(self.watch(peer))
             self.changed.notify_all()
@@ -145,6 +154,7 @@ class Epoch:
         return peer
 
     def abort(self) -> None:
+        """End the epoch, and wake every wait on the host. Any thread may call it."""
         with self.changed:
             if self.aborted:
                 return

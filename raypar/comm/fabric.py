@@ -37,7 +37,7 @@ class Fabric:
         sockets.background(old.close)
 
     def catch_up(self) -> None:
-        """A world's own fabric is renewed by its coordinator."""
+        """Move on to an epoch that another process has begun. Only a link has to; a world's coordinator renews its fabric."""
 
     def interrupt(self) -> None:
         """End the epoch on the host. What has not ended on the device by now will never count as finished."""
@@ -72,6 +72,7 @@ class Fabric:
         self._greet(peer, *sockets.PEER_HELLO.unpack(hello))
 
     def _greet(self, peer: socket.socket, number: int, group: int, rank: int, purpose: int) -> None:
+        """Take a peer's connection, for messages or for handshakes. One from another epoch is closed."""
         epoch = self.epoch
         p2p = self.p2p
         if number != epoch.number:

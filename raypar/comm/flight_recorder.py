@@ -42,6 +42,7 @@ class FlightRecorder:
         self._main = threading.main_thread().ident
 
     def begin_call(self, call: Hashable) -> None:
+        """Start counting anew, for the call with this id."""
         if not self._tallies:
             self.call = call
             return
@@ -51,6 +52,7 @@ class FlightRecorder:
             self._tallies = {}
 
     def open(self, record: Record) -> None:
+        """Note that an operation has been issued, with the user's line that issued it."""
         record.started = time.monotonic()
         record.mark = digest(record.signature)
         if threading.get_ident() == self._main:
@@ -78,6 +80,7 @@ class FlightRecorder:
             self._count(record)
 
     def close(self, record: Record) -> None:
+        """Note that an operation has ended, and count the time that the program waited for it."""
         now = time.monotonic()
         with self._lock:
             self._pending.pop(record, None)
@@ -104,11 +107,13 @@ class FlightRecorder:
             return list(self._pending)
 
     def traffic(self) -> Traffic:
+        """Return a copy of the record, for a dump."""
         with self._lock:
             tallies = {lane: copy.copy(tally) for lane, tally in self._tallies.items()}
             return Traffic(time.monotonic(), tallies, list(self._recent), [copy.copy(each) for each in self._pending])
 
     def _count(self, record: Record) -> None:
+        """Number an operation within its lane, and add it to the balance."""
         tally = self._tallies.get(record.lane) or self._new_tally(record)
         record.seq = tally.count = tally.count + 1
         tally.last = record
@@ -122,6 +127,7 @@ class FlightRecorder:
         self.balance = balance % BALANCE_MODULUS
 
     def _new_tally(self, record: Record) -> Tally:
+        """Begin a lane, with a weight such that the weights of all its sides add up to zero."""
         key, source, target, tag = record.lane
         # Unlike a string's, the hash of a tuple of integers is the same in every process.
         seed = hash((digest(key), source or 0, target or 0, tag or 0))

@@ -31,6 +31,7 @@ c10d = torch_internals.distributed
 
 
 def backend_for(device_type: str) -> str:
+    """Name torch's backend for a kind of device."""
     return "nccl" if device_type == "cuda" else "gloo"
 
 
@@ -48,6 +49,7 @@ class Groups:
         self._hidden: dist.ProcessGroup | None = None
 
     def start(self, store: dist.Store, rank: int, size: int) -> None:
+        """Initialise torch.distributed, with this process as `rank`."""
         if self.fabric is not None:
             make_all_durable(self.fabric)
         store = dist.PrefixStore("default_pg", store)
@@ -73,6 +75,7 @@ class Groups:
         torch_adapters.unbind_default_group()
 
     def adopt(self) -> None:
+        """Take torch's default group as the world's."""
         self.world: dist.ProcessGroup = c10d._get_default_group()
 
     def hide(self) -> None:
@@ -81,11 +84,12 @@ class Groups:
         c10d._update_default_pg(None)
 
     def reveal(self) -> None:
+        """Undo `hide`."""
         if c10d._world.default_pg is None and self.is_alive(self._hidden):
             c10d._update_default_pg(self._hidden)
 
     def set_default_timeout(self, timeout: timedelta | None) -> None:
-        """That of the default group. With None it is the world's own again."""
+        """Set the default group's timeout. With None it is the world's own again."""
         if isinstance(self.world, DurableGroup):
             self.world.set_timeout(timeout or self._timeout)
         else:
@@ -101,6 +105,7 @@ class Groups:
             self._switch(size, self.first(size))
 
     def restore(self) -> None:
+        """Undo `narrow`."""
         if c10d._world._default_pg is not self.world:
             self._switch(None, self.world)
 
@@ -108,6 +113,7 @@ class Groups:
         return group in c10d._world.pg_map
 
     def first(self, size: int) -> dist.ProcessGroup:
+        """Return the group of the first `size` ranks."""
         return self.world if size == self.world.size() else self.get("world", range(size))
 
     def get(self, label: str, members: Sequence[int], on_host: bool = False) -> dist.ProcessGroup:
@@ -166,15 +172,19 @@ class Groups:
 
     @property
     def used_link(self) -> bool:
-        """In the latest call."""
+        """Whether the latest call has used a link to another world."""
         return any(not link.stale for link, _ in list(self.links.values()))
 
     @property
     def count(self) -> int:
-        """Torch names new groups by counting them, so after a failed call all ranks must agree on this again."""
+        """How many groups torch has made.
+
+        Torch names new groups by counting them, so after a failed call all ranks must agree on this again.
+        """
         return int(self._counts.get(None, c10d._world.group_count))
 
     def renew(self, epoch: int, count: int) -> None:
+        """Begin a new epoch after a failure, with the `count` of groups that all ranks have agreed on."""
         assert self.fabric is not None
         self.fabric.renew(epoch)
         self.restore()
@@ -244,5 +254,6 @@ def make_all_durable(fabric: Fabric) -> None:
 
 
 def _list_as(group: dist.ProcessGroup, store: dist.Store, backend: str) -> None:
+    """Register a durable group with torch under the backend that the program asked for."""
     c10d._world.pg_map[group] = (backend, store)
     c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(backend))

@@ -14,9 +14,10 @@ from raypar.comm.records import STOPPED, Record
 
 
 class LinkFabric(Fabric):
-    """No one coordinator sees both worlds, so the link keeps its epoch's number in a store.
+    """The fabric of a link between two worlds.
 
-    A failed call on either side ends the epoch and counts the number up. Each call reads it at its first use.
+    No one coordinator sees both worlds, so the link keeps its epoch's number in a store. A failed call on either side
+    ends the epoch and counts the number up. Each call reads it at its first use.
     """
 
     def __init__(self, name: str, site: Site, timeout: float, collectives: str) -> None:
@@ -85,6 +86,7 @@ class LinkFabric(Fabric):
             return False
 
     def _reach(self, number: int) -> None:
+        """Move on to the epoch with this number, if it is a later one."""
         with self._lock:
             if number > self.epoch.number:
                 self.epoch.abort()

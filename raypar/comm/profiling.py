@@ -23,7 +23,10 @@ _ENDS_IN_ANY_THREAD = torch.__version__ >= "2.13"
 
 
 def record(backend: str, op: str, tensors: Sequence[torch.Tensor], issue: Callable[[], dist.Work]) -> dist.Work:
-    """The event lasts until the operation has ended; on a GPU or before torch 2.13, until it has been queued."""
+    """Issue an operation inside a profiler event.
+
+    The event lasts until the operation has ended; on a GPU or before torch 2.13, until it has been queued.
+    """
     if op == "all_reduce" and tensors[0].is_sparse:
         op = "sparse_all_reduce"
     event = torch_internals.begin_profiler_event(f"{backend}:{_NAMES.get(op, op)}", *tensors)

@@ -42,6 +42,7 @@ class Carrier(Protocol):
 
 
 def open_group(name: str, rank: int, size: int, carrier: Carrier, barrier: Callable[[], None] | None = None) -> str:
+    """Register a group with Ray collective under `name`, with `carrier` to move its tensors. Returns the name."""
     require_private_names("ray collective")
     if not collective.is_backend_available(BACKEND):
         backend_registry.register_collective_backend(BACKEND, RayGroup)
@@ -54,7 +55,10 @@ def open_group(name: str, rank: int, size: int, carrier: Carrier, barrier: Calla
 
 
 class RayGroup(BaseGroup):  # type: ignore[misc]
-    """Takes torch tensors, numpy arrays and CuPy arrays, and copies none of them."""
+    """The backend that raypar registers with Ray collective.
+
+    Takes torch tensors, numpy arrays and CuPy arrays, and copies none of them.
+    """
 
     carrier: Carrier
     wait_for_all: Callable[[], None]

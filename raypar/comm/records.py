@@ -23,6 +23,8 @@ class Aborted(RuntimeError):
 
 
 class GroupInfo(NamedTuple):
+    """What identifies a process group, on its ranks and in the coordinator."""
+
     key: str  # The same on all members, and different for every other group.
     label: str
     members: Sequence[int]
@@ -61,6 +63,7 @@ class Record:
     side_thread: bool = False
 
     def begin_waiting(self) -> None:
+        """Note that the program now depends on this operation."""
         if not self.waited:
             self.waited_at = time.monotonic()
             self.waited = True
@@ -119,4 +122,5 @@ class Traffic:
 
 @functools.lru_cache(maxsize=4096)
 def digest(text: str) -> int:
+    """Hash a text to 64 bits, alike in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -50,7 +50,7 @@ class Router:
     def collective(
         self, operation: Operation, op: str, details: str, seconds: float, splits: Splits = None
     ) -> dist.Work:
-        """`seconds` is the operation's own timeout, if above 0."""
+        """Record a collective, and hand it to its backend. `seconds` is the operation's own timeout, if above 0."""
         epoch = self._current()
         backend = self._backend_for(operation.outputs[0].device if operation.outputs else self.device)
         record = Record(
@@ -109,11 +109,15 @@ class Router:
         return self._exchange([message])[0]
 
     def start_batch(self) -> None:
-        """This thread's messages are only collected until `end_batch`, so an error in between leaves NCCL as it was."""
+        """Begin a batch of sends and receives.
+
+        This thread's messages are only collected until `end_batch`, so an error in between leaves NCCL as it was.
+        """
         self._current()
         self._batches[threading.get_ident()] = Batch(), []
 
     def end_batch(self) -> dist.Work:
+        """Start all the messages of this thread's batch together."""
         self._current()
         batch, messages = self._batches.pop(threading.get_ident())
         if len({each.tensor.device for each in messages}) > 1:
@@ -146,6 +150,7 @@ class Router:
         return backend.exchange(messages)
 
     def _backend_for(self, device: torch.device) -> Backend:
+        """Return the backend for tensors on this device. It is made at its first use in each epoch."""
         if self._nccl_device is not None and self._is_for_nccl(device):
             return self._nccl or self._nccl_backend()
         return self._cpu or self._cpu_backend()
@@ -174,6 +179,7 @@ class Router:
             return self._nccl
 
     def _current(self) -> Epoch:
+        """Return the fabric's epoch, and forget the backends of an earlier one. Raises if it has been aborted."""
         if self.fabric.stale:
             self.fabric.catch_up()
         epoch = self.fabric.epoch

@@ -19,6 +19,7 @@ def shapes(tensors: Sequence[torch.Tensor]) -> str:
 
 
 def kind(tensor: torch.Tensor) -> str:
+    """Describe a tensor's type, such as "cuda bfloat16"."""
     return _kind(tensor.dtype, tensor.is_sparse, tensor.is_cuda)
 
 
@@ -27,7 +28,7 @@ def into(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> str
 
 
 def reduction(op: dist.ReduceOp) -> str:
-    """Its name, such as "sum". Asking torch's enum for that takes microseconds."""
+    """Return a reduction's name, such as "sum". Asking torch's enum for that takes microseconds."""
     return _REDUCTIONS[int(op.op)]  # type: ignore[attr-defined]
 
 

@@ -17,6 +17,8 @@ Tick = defaultdict[str, float]  # Seconds, by the label of a group, or IN_CALLS.
 
 
 class Interval(NamedTuple):
+    """A span of time in which a rank waited for one group."""
+
     label: str
     start: float  # By `time.monotonic()`.
     end: float
@@ -34,7 +36,10 @@ class Times(NamedTuple):
 
 
 class Usage:
-    """Sums up by tenths of a second, so its size does not depend on how many collectives there are."""
+    """One rank's time in calls, and in waits by axis.
+
+    Sums up by tenths of a second, so its size does not depend on how many collectives there are.
+    """
 
     def __init__(self) -> None:
         self._call_began: float | None = None  # Of the running call, if that counts.
@@ -54,19 +59,20 @@ class Usage:
                 self._call_ended = now
 
     def idle_for(self, now: float) -> float | None:
+        """The seconds since the last call ended: 0 during one, and None before the first."""
         if self._call_began is not None:
             return 0.0
         return None if self._call_ended is None else now - self._call_ended
 
     def add_wait(self, label: str, start: float, end: float) -> None:
-        """Time in which the host waits for two operations counts once."""
+        """Count a wait of the host's. Time in which the host waits for two operations counts once."""
         with self._lock:
             if self._call_began is not None:
                 _add(self._ticks, label, max(start, self._waited_until, self._call_began), end)
                 self._waited_until = end
 
     def add_device_wait(self, label: str, seconds: float, end: float) -> None:
-        """The host learns of these afterwards, and many at once."""
+        """Count a wait of the GPU's stream. The host learns of these afterwards, and many at once."""
         with self._lock:
             if self._call_began is not None:
                 _add(self._ticks, label, end - seconds, end)
@@ -91,6 +97,7 @@ class Usage:
 
 
 def _add(ticks: dict[int, Tick], label: str, start: float, end: float) -> None:
+    """Spread an interval over the ticks that it covers, and forget ticks that are too old."""
     start = max(start, end - HISTORY_SECONDS)
     number = int(start * TICKS_PER_SECOND)
     while start < end:

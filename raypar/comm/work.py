@@ -63,6 +63,7 @@ class Pending(Finished):
         self._signals: list[torch.futures.Future[Any]] = []
 
     def finish(self, error: BaseException | None = None) -> None:
+        """End the operation, with an error if it has failed. Only the first call counts."""
         with self._lock:
             if self._ended.is_set():
                 return
@@ -112,6 +113,7 @@ class Pending(Finished):
         self._signal().add_done_callback(lambda _: callback())
 
     def _signal(self) -> torch.futures.Future[Any]:
+        """Return a future that is done when the operation ends, well or badly."""
         signal: torch.futures.Future[Any] = torch.futures.Future()
         with self._lock:
             if self._ended.is_set():

@@ -23,6 +23,8 @@ class NotInitialized(RayparError, RuntimeError, AssertionError):
 
 @dataclass
 class _State:
+    """What `initialize_model_parallel` and its relatives have set."""
+
     rank: Rank | None = None
     destroyed: bool = False
     virtual_rank: int | None = None

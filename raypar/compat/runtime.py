@@ -1,4 +1,4 @@
-"""The light inference runtime: global arguments, initialisers, timers, and the `mpu` queries."""
+"""The global helpers of Megatron-LM's scripts: `get_args`, `get_timers`, initialisers, and the `mpu` queries."""
 
 from __future__ import annotations
 

@@ -26,11 +26,14 @@ SILENT_SECONDS = 5.0  # With NCCL, how long the first step waits for a rank that
 
 
 class Stopped(NamedTuple):
+    """What the ranks said as a call was stopped."""
+
     answers: dict[int, Snapshot]
     damage: str = ""  # What can no longer be trusted, if anything.
 
 
 async def stop_call(group: WorkerGroup, with_output: bool) -> Stopped:
+    """Take all three steps for the running call."""
     tell = Abort(STOP_SECONDS, with_output=with_output)
     answers = await group.ask(tell, STOP_SECONDS + group.answer_seconds())
     if not any(each.communicators for each in answers.values()):
@@ -43,14 +46,14 @@ async def stop_call(group: WorkerGroup, with_output: bool) -> Stopped:
 
 
 async def stop_again(group: WorkerGroup, ranks: Sequence[int]) -> dict[int, Snapshot]:
-    """For ranks that had not left the call when `stop_call` returned."""
+    """Repeat the abort, for ranks that had not left the call when `stop_call` returned."""
     answers = await group.ask(Abort(STOP_SECONDS, communicators=True), 1.0 + group.answer_seconds(), ranks)
     with_communicators = [rank for rank, each in answers.items() if each.communicators]
     return answers | await _abort_communicators(group, with_communicators, with_output=False)
 
 
 async def stop_all(group: WorkerGroup, seconds: float) -> list[int]:
-    """Before the group is dissolved. Returns the ranks that have left their last call within `seconds`."""
+    """Stop any running call, before the group is dissolved. Returns the ranks that have left it within `seconds`."""
     answers = (await stop_call(group, with_output=False)).answers
 
     def is_idle(rank: int) -> bool:
@@ -66,7 +69,7 @@ async def stop_all(group: WorkerGroup, seconds: float) -> list[int]:
 
 
 async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_output: bool) -> dict[int, Snapshot]:
-    """The second and third steps. Returns the ranks' last answers."""
+    """Take the second and third steps. Returns the ranks' last answers."""
     command = Abort(STOP_SECONDS, communicators=True, with_output=with_output)
     answers: dict[int, Snapshot] = {}
 
@@ -90,6 +93,7 @@ async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_ou
 
 
 def damage(answers: Mapping[int, Snapshot], untold: Sequence[int]) -> str:
+    """Say what an abort of NCCL has left untrustworthy, or return nothing."""
     records = {rank: (*each.traffic.recent, *each.traffic.pending) for rank, each in answers.items()}
     cut = {rank: [record for record in each.traffic.pending if record.on_device] for rank, each in answers.items()}
     ranks = sorted(rank for rank, each in answers.items() if cut[rank] or each.link_cut_short)

@@ -58,10 +58,11 @@ def request(method: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any
 
 
 class Coordinator:
-    """Is always a detached actor, and watches its owner itself.
+    """Answers the requests of callers and workers, and passes each to the part that handles it.
 
-    Ray frees a placement group when the detached actor that made it dies. That of any other actor stays until the
-    job ends, so a world launched in a Serve replica or a Tune trial would leak it.
+    It is always a detached actor, and watches its owner itself. Ray frees a placement group when the detached actor
+    that made it dies. That of any other actor stays until the job ends, so a world launched in a Serve replica or a
+    Tune trial would leak it.
     """
 
     def __init__(self, options: Options, registry: Registry) -> None:
@@ -80,6 +81,7 @@ class Coordinator:
     # What workers call.
 
     async def next_command(self, group: int, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]:
+        """Take a worker's answer to its last command, and return the next once there is one."""
         if not self._set_up.is_set() or self._world.group is None or self._world.group.id != group:
             raise WorldClosed("This rank has been replaced.")
         return await self._world.group.next_command(rank, answer)
@@ -89,6 +91,7 @@ class Coordinator:
             self._world.group.note_heartbeat(rank, heartbeat)
 
     async def until_dissolved(self, group: int) -> None:
+        """Return when this worker group ends. Each worker's lifeline waits for that."""
         if self._world.group is not None and self._world.group.id == group:
             await self._world.group.processes.dissolved.wait()
 
@@ -103,7 +106,10 @@ class Coordinator:
 
     @request
     async def start(self, owner: Sequence[Ref[None]], is_launcher: bool, is_first: bool) -> Summary:
-        """`owner` is empty for a detached world. Otherwise it has the starting process's result of `until_closed`."""
+        """Start the ranks.
+
+        `owner` is empty for a detached world. Otherwise it has the starting process's result of `until_closed`.
+        """
         await self._take_over(Owner(owner, is_launcher), is_first)
         self._begin(None)
         return await self._started()
@@ -119,12 +125,13 @@ class Coordinator:
 
     @request
     async def resize(self, layout: Geometry) -> None:
+        """Begin a move to another layout."""
         await self._set_up.wait()
         await self._moves.resize(layout)
 
     @request
     async def close(self) -> dict[int, Output]:
-        """Returns what the ranks wrote as they exited."""
+        """End the world. Returns what the ranks wrote as they exited."""
         return await self._close(with_keepers=True)
 
     @request
@@ -135,6 +142,7 @@ class Coordinator:
 
     @request
     async def terminate(self) -> None:
+        """Pass SIGTERM on to the script that the ranks run."""
         (await self._running()).supervisor.group.tell(Terminate())
 
     @request
@@ -143,7 +151,10 @@ class Coordinator:
 
     @request
     async def acquire(self, caller: str, abandoned: CallId | None, calls: int = 1) -> Lease:
-        """`abandoned` is a call that this caller has cancelled. That request may have been lost, or be yet to arrive."""
+        """Give a caller the lease, for at least so many `calls`.
+
+        `abandoned` is a call that this caller has cancelled. That request may have been lost, or be yet to arrive.
+        """
 
         async def grant(running: Running) -> Lease:
             if abandoned is not None:
@@ -156,6 +167,7 @@ class Coordinator:
 
     @request
     async def poll(self, call: CallId, suspect: bool) -> Report:
+        """Report on a call, even one of a worker group that has ended."""
         await self._set_up.wait()
         phase = self._world.phase
         if isinstance(phase, Running) and call.lease >> 32 == phase.supervisor.group.id:
@@ -172,15 +184,17 @@ class Coordinator:
 
     @request
     async def commit(self, entry: Entry) -> Receipt:
+        """Make a call that has changed state count."""
         return await (await self._running()).commits.commit(entry)
 
     @request
     async def verdict(self, caller: str, call: CallId) -> Receipt:
+        """Say whether a call that was committed has come to count."""
         return await (await self._running()).commits.verdict(caller, call)
 
     @request
     async def commit_upkeep(self, call: CallId, results: Sequence[Any]) -> Receipt:
-        """`results` are by rank: a snapshot's parts, or whether a restore was exact."""
+        """Make a snapshot or a restore count. `results` are by rank: a snapshot's parts, or whether a restore was exact."""
         running = await self._running()
         if isinstance(results[0], Part):
             receipt = await running.commits.commit_snapshot(call, results)
@@ -190,7 +204,10 @@ class Coordinator:
 
     @request
     async def restore_failed(self, rank: int, why: str, is_unmappable: bool) -> bool:
-        """Returns whether the caller is to try again. The state may then be under a smaller layout, or lack an object."""
+        """Take note that a restore has failed.
+
+        Returns whether the caller is to try again. The state may then be under a smaller layout, or lack an object.
+        """
         running = await self._running()
         snapshot = self._world.record.ledger.snapshot
         if snapshot is None or snapshot.layout == self._world.record.layout:
@@ -222,7 +239,10 @@ class Coordinator:
 
     @request
     async def debug(self, command: DebugCommand, ranks: Collection[int]) -> tuple[dict[int, Prompt], dict[int, Output]]:
-        """Returns the prompts of the ranks that answer or are gone, and what their programs have written meanwhile."""
+        """Pass a command on to the ranks' debuggers.
+
+        Returns the prompts of the ranks that answer or are gone, and what their programs have written meanwhile.
+        """
         supervisor = (await self._running()).supervisor
         group = supervisor.group
         supervisor.hold()
@@ -235,6 +255,7 @@ class Coordinator:
 
     @request
     async def hold(self) -> None:
+        """Take note that somebody is at the debugger's prompt, so that no wait times out."""
         (await self._running()).supervisor.hold()
 
     @request
@@ -246,7 +267,7 @@ class Coordinator:
     async def times(
         self, seconds: float, periods: int
     ) -> tuple[Summary, dict[int, Vitals], dict[int, Sequence[Times]]]:
-        """Of the `seconds` up to the end of the latest call."""
+        """Return the ranks' times, for the `seconds` up to the end of the latest call."""
         group = (await self._running()).supervisor.group
         summary = await self.summary()
         vitals = await group.vitals()
@@ -260,6 +281,7 @@ class Coordinator:
 
     @request
     async def remember(self, key: str, recipe: Recipe) -> None:
+        """Keep the recipe of an object that has been spawned, for restarts."""
         await self._set_up.wait()
         self._registry.recipes[key] = recipe
         if self._options.detached:
@@ -274,7 +296,10 @@ class Coordinator:
 
     @request
     async def recipes(self) -> dict[str, Recipe]:
-        """Those that a restart is to build, beside what the restore does."""
+        """Return the recipes of the objects that are not stateful, for a restart to build.
+
+        Stateful ones come back from the snapshot.
+        """
         record = self._world.record
         restored = record.ledger.snapshot.recipes if record.ledger.snapshot else {}
         return {
@@ -299,6 +324,7 @@ class Coordinator:
 
     @request
     async def link_store(self) -> tuple[str, int]:
+        """Return the address of a rendezvous store for links, which outlives the ranks."""
         await self._set_up.wait()
         return await actors.call(await self._world.keepers.home(), Keeper.host_store, self._options.start_timeout)
 
@@ -309,6 +335,7 @@ class Coordinator:
         await self._world.back_up()
 
     async def summary(self) -> Summary:
+        """Describe the world: its options, status, ranks and events."""
         await self._set_up.wait()
         world = self._world
         summary = Summary(
@@ -341,15 +368,18 @@ class Coordinator:
         return notices
 
     async def forever(self) -> None:
-        """Its result never comes. Whoever awaits it is told when the process that asked for it dies."""
+        """Never return. Whoever awaits the result is told when the process that asked for it dies."""
         await asyncio.Event().wait()
 
     async def until_closed(self) -> None:
-        """The same, but it returns at the end, so that Ray does not log that it will be tried again."""
+        """As `forever`, but return when the world closes, so that Ray does not log that it will be tried again."""
         await self._has_closed.wait()
 
     async def _take_over(self, owner: Owner | None, is_first: bool) -> bool:
-        """Returns whether it has found the record of a coordinator that has died."""
+        """Set this process up as the world's coordinator.
+
+        Returns whether it has found the record of a coordinator that has died.
+        """
         self._orphan_timer.cancel()
         log_to_file(f"{self._options.name}-coordinator.log")
         self._handle: Actor[Coordinator] = ray.get_runtime_context().current_actor
@@ -367,6 +397,7 @@ class Coordinator:
         return found is not None
 
     async def _resume(self) -> None:
+        """After Ray has restarted this actor, go on from the dead one's record with new ranks."""
         if not await self._take_over(None, is_first=False):
             ray.kill(self._handle)  # Without the record it could not tell when the world's owner has gone.
             return
@@ -397,7 +428,7 @@ class Coordinator:
         return await self._world.running()
 
     async def _despite_changes(self, action: Callable[[Running], Awaitable[R]]) -> R:
-        """If a death or a move ends the worker group meanwhile, ask the next one."""
+        """Run `action` on the current worker group. If a death or a move ends that meanwhile, ask the next one."""
         while True:
             running = await self._running()
             try:
@@ -423,6 +454,7 @@ class Coordinator:
         return output
 
     async def _end_with(self, owner: Ref[None], is_launcher: bool) -> None:
+        """Close the world if the process that started it dies."""
         with contextlib.suppress(ray.exceptions.RayError):
             await owner
             return

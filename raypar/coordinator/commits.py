@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Commits:
-    """For one worker group."""
+    """Commits the calls, snapshots and restores of one worker group."""
 
     def __init__(
         self,
@@ -78,11 +78,15 @@ class Commits:
         self._is_inexact = False  # The log's digests are not those of the state as it was restored.
 
     def close(self) -> None:
+        """Refuse all further commits, since the worker group has ended."""
         self._group = None
         self._stop_copying()
 
     def restore_failed(self, rank: int, why: str) -> bool:
-        """Returns whether to try again. After a second failure, that is without the object at which it came."""
+        """Count a failed restore.
+
+        Returns whether to try again. After a second failure, that is without the object at which it came.
+        """
         self._failures += 1
         self._culprit = (rank, why) if self._failures == 2 else None
         self._failures %= 3
@@ -97,6 +101,7 @@ class Commits:
     async def upkeep_for(
         self, caller: str, lease: int, positions: Sequence[Position], last_failed: CallId | None
     ) -> Upkeep | None:
+        """As a lease begins, decide from where the ranks stand whether they must first be restored, or take a snapshot."""
         changed = max((each.changed_in or NO_CALL for each in positions), default=NO_CALL)
 
         async def is_settled() -> bool:
@@ -122,6 +127,7 @@ class Commits:
             return Restore()
 
     async def commit(self, entry: Entry) -> Receipt:
+        """Put a call in the log, or say that it counts only after a snapshot."""
         async with self._lock:
             if (verdict := self._verdict(entry.caller, entry.call)) is not Verdict.REFUSED:
                 return Receipt(verdict, self._snapshot_if_owed())  # This is a repeat, whose answer was lost.
@@ -152,7 +158,7 @@ class Commits:
             return Receipt(Verdict.ACCEPTED, self._snapshot_if_owed())
 
     async def commit_snapshot(self, call: CallId, parts: Sequence[Part]) -> Receipt:
-        """The snapshot before it is kept until now."""
+        """Make a new snapshot the one that restores start from. The snapshot before it is kept until now."""
         async with self._lock:
             if self._is_too_late(call):
                 return Receipt(Verdict.REFUSED)
@@ -193,6 +199,8 @@ class Commits:
             return Receipt(Verdict.ACCEPTED)
 
     async def plan_snapshot(self, rank: int) -> SnapshotPlan:
+        """Tell a rank which objects to store, and where."""
+
         async def choose_homes() -> dict[str, Homes]:
             nodes = await asyncio.to_thread(placement.survey)
             return await self._keepers.homes([each.node_id for each in self._infos], nodes)
@@ -206,6 +214,7 @@ class Commits:
         return SnapshotPlan(keys, self._infos[rank].node_id, keeper, homes.room, portable, self.target)
 
     async def plan_restore(self, rank: int) -> RestorePlan:
+        """Tell a rank which constructors to run, where its parts are, and which calls to replay."""
         record = self._record
         links = {name: record.links[name][rank] for name in self._missing_links()}
         if (snapshot := self._ledger.snapshot) is None:
@@ -235,7 +244,10 @@ class Commits:
         await self._keepers.back_up(self._record, entry)
 
     async def _adopt_once_copied(self, snapshot: Snapshot, homes: Mapping[str, Homes], taken_in: CallId) -> None:
-        """Calls go on meanwhile, on the earlier snapshot and its log."""
+        """Copy a snapshot to the second nodes, and then switch to it.
+
+        Calls go on meanwhile, on the earlier snapshot and its log.
+        """
         snapshot = snapshot._replace(parts=await self._keepers.copied(snapshot.parts, homes))
         async with self._lock:
             self._copying = None
@@ -253,6 +265,7 @@ class Commits:
         return all(any(node in self._keepers.by_node for node in part.nodes) for part in snapshot.parts)
 
     async def _free_the_earlier(self, snapshot: Snapshot) -> None:
+        """Back up the record, and free the chunks that the new snapshot does not use."""
         nodes = {node for part in snapshot.parts for node in part.nodes}
         self._keepers.has_lost_one |= not nodes <= self._keepers.by_node.keys()
         await self._keepers.back_up(self._record)
@@ -263,6 +276,7 @@ class Commits:
         log.debug("A snapshot of %d bytes took %.3f s", size, snapshot.parts[0].seconds)
 
     async def _give_up(self) -> None:
+        """Declare lost the objects at which a restore has failed twice."""
         (rank, why), self._culprit = self._culprit or (None, ""), None
         if rank is not None and (stuck := self._positions[rank].stuck) and self._record.give_up(stuck, why):
             self._failures = 0
@@ -276,7 +290,10 @@ class Commits:
         return is_outdated or snapshot.layout != self._record.layout
 
     def _is_too_late(self, call: CallId) -> bool:
-        """Groups' ids wrap around, so only the leases of one group are in order."""
+        """Whether a call was made under a lease that no longer counts.
+
+        Groups' ids wrap around, so only the leases of one group are in order.
+        """
         return call.lease >> 32 != self._group or call.lease < self._fence
 
     def _snapshot_if_owed(self) -> Upkeep | None:
@@ -302,6 +319,7 @@ class Commits:
         return any(key not in each.keys for each in self._positions)
 
     def _missing(self) -> list[str]:
+        """List the snapshot's objects that some rank does not have."""
         return list(
             filter(self._is_missing, self._ledger.snapshot.keys - self._ledger.lost if self._ledger.snapshot else ())
         )
@@ -314,7 +332,10 @@ class Commits:
         return {name for part in (self._ledger.snapshot.parts if self._ledger.snapshot else ()) for name in part.chunks}
 
     async def _find_sources(self) -> None:
-        """This also frees what a failed snapshot has left. If a part is lost, so are all the stateful objects."""
+        """Choose the store from which each part of the snapshot is to be read.
+
+        This also frees what a failed snapshot has left. If a part is lost, so are all the stateful objects.
+        """
         if (snapshot := self._ledger.snapshot) is None:
             await self._keepers.keep_only(())
             return
@@ -338,7 +359,10 @@ class Commits:
 
 
 async def by_value(tasks: Sequence[Task], portable: Task | None) -> tuple[list[Task], Task | None]:
-    """Large arguments belong to the process that put them in the object store, and would be lost with it."""
+    """Replace the object refs among a call's arguments by their values.
+
+    Large arguments belong to the process that put them in the object store, and would be lost with it.
+    """
     values: dict[Any, Any] = {}
 
     async def value_of(argument: Any) -> Any:

@@ -14,6 +14,8 @@ BATCH_HINT = " On NCCL, sends and receives that must make progress together go i
 
 
 class Mismatch(NamedTuple):
+    """A disagreement between ranks, with what each of them did."""
+
     headline: str
     calls: dict[int, str]
     hint: str = ""
@@ -77,6 +79,7 @@ def desertion(snapshots: Snapshots, graph: WaitGraph) -> Mismatch | None:
 
 
 def deadlocked(deadlock: Deadlock) -> Mismatch:
+    """Describe a deadlock as a mismatch."""
     calls = {rank: f"waited in {record}" for rank, record in deadlock.ranks.items()}
     needs_batch = deadlock.on_device and all(each.is_message for each in deadlock.ranks.values())
     return Mismatch("Ranks wait for each other in different operations", calls, BATCH_HINT if needs_batch else "")
@@ -88,6 +91,7 @@ def _find(snapshot: Snapshot, lane: Lane, seq: int) -> Record | None:
 
 
 def _tallies(snapshots: Snapshots, unsure: set[Lane]) -> dict[Lane, dict[int, Tally]]:
+    """Return each rank's count in each lane in which counts can be compared."""
     lanes: defaultdict[Lane, dict[int, Tally]] = defaultdict(dict)
     for rank, snapshot in snapshots.items():
         for lane, tally in snapshot.traffic.tallies.items():
@@ -109,6 +113,7 @@ def _side_lanes(snapshots: Snapshots) -> set[Lane]:
 
 
 def _splits_differ(sides: Mapping[int, Record]) -> bool:
+    """Whether some rank of an all-to-all sends another number of elements than its peer expects."""
     splits = {record.group.members.index(rank): record.splits for rank, record in sides.items() if record.splits}
     return any(splits[a][0][b] != splits[b][1][a] for a in splits for b in splits)
 

@@ -13,6 +13,8 @@ MOST_ERRORS = 64  # One can hold every rank's stack.
 
 
 class History:
+    """The last call and the root cause of each recent lease."""
+
     def __init__(self) -> None:
         self._last_calls: dict[int, int] = {}  # By lease.
         self._root_causes: dict[CallId, RayparError] = {}

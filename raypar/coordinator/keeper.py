@@ -22,6 +22,8 @@ ORPHAN_SECONDS = 3600.0  # After its coordinator's death, a keeper waits this lo
 
 
 class Keeper:
+    """Holds one node's chunks of snapshots in shared memory, and perhaps a copy of the coordinator's record."""
+
     def __init__(self) -> None:
         end_with_raylet()
         self._chunks: dict[str, int] = {}  # The descriptors of their memory.
@@ -34,7 +36,10 @@ class Keeper:
         self._store: Any = None
 
     async def serve(self, never: Sequence[Ref[None]], owner: Owner | None) -> None:
-        """`never` has a ref that fails when the coordinator dies. One that Ray has restarted knows no `owner`."""
+        """Begin to serve a coordinator.
+
+        `never` has a ref that fails when the coordinator dies. One that Ray has restarted knows no `owner`.
+        """
         self._owner = owner or self._owner
         if self._watch is not None:
             self._watch.cancel()
@@ -44,7 +49,7 @@ class Keeper:
         await asyncio.Event().wait()
 
     async def allocate(self, sizes: Mapping[str, int]) -> dict[str, str]:
-        """Returns where to write each of these chunks that it does not have."""
+        """Make room for the chunks of a snapshot. Returns where to write each of these chunks that it does not have."""
         new = [name for name in sizes if name not in self._whole]
         for name in sorted(new, key=lambda name: -sizes[name]):
             self._drop(name)
@@ -52,7 +57,7 @@ class Keeper:
         return {name: self._path_of(name) for name in new}
 
     async def seal(self, names: Collection[str]) -> None:
-        """These have been written."""
+        """Mark chunks as written whole."""
         self._whole.update(names)
 
     async def fetch(self, name: str, size: int, source: Actor[Any]) -> str:
@@ -68,10 +73,14 @@ class Keeper:
             await self.fetch(name, size, source)
 
     async def read(self, name: str, start: int) -> bytes:
+        """Return one piece of a chunk, for the store of another node."""
         return await asyncio.to_thread(os.pread, self._chunks[name], PIECE_BYTES, start)
 
     async def keep_only(self, names: Collection[str]) -> set[str]:
-        """Returns those of them that it has. The memory of the others is kept for the next snapshot, if one may come."""
+        """Free all chunks but these, and return those of them that it has.
+
+        The memory is kept for the next snapshot, if one may come.
+        """
         if self._whole.difference(names) or not names:
             while self._spare:
                 os.close(self._spare.pop())
@@ -85,6 +94,7 @@ class Keeper:
         self._record = record
 
     async def log(self, entry: Entry) -> None:
+        """Add one call to the copy of the record."""
         assert self._record is not None
         if self._record.ledger.last_calls.get(entry.caller) != entry.call:  # A whole record may have brought it.
             self._record.ledger.add(entry)
@@ -103,6 +113,7 @@ class Keeper:
         return self._store.host, self._store.port
 
     def _memory_for(self, size: int) -> int:
+        """Return a descriptor of shared memory of this size: some that has been used before, if any fits."""
         fitting = [each for each in self._spare if size / 2 <= os.fstat(each).st_size <= 2 * size]
         if fitting:
             self._spare.remove(descriptor := min(fitting, key=lambda each: abs(os.fstat(each).st_size - size)))
@@ -112,7 +123,7 @@ class Keeper:
         return descriptor
 
     def _path_of(self, name: str) -> str:
-        """Only this user's processes can open it."""
+        """Return the path at which a rank opens a chunk. Only this user's processes can."""
         return f"/proc/{os.getpid()}/fd/{self._chunks[name]}"
 
     def _drop(self, name: str) -> None:
@@ -135,6 +146,7 @@ class Keeper:
                 del self._copying[name]
 
     async def _end_after(self, never: Ref[None]) -> None:
+        """End this actor once its coordinator has been dead for too long."""
         with contextlib.suppress(ray.exceptions.RayError):
             await never
         await asyncio.sleep(ORPHAN_SECONDS)

@@ -39,7 +39,10 @@ class Homes(NamedTuple):
 
 
 class Keepers:
-    """The one on the coordinator's node also has a copy of its `WorldRecord`."""
+    """Starts and watches the stores, and has each part of a snapshot copied to a second node.
+
+    The store on the coordinator's node also has a copy of its `WorldRecord`.
+    """
 
     def __init__(self, options: Options, never: Ref[None], owner: Owner | None) -> None:
         """`never` fails when this process dies. With no `owner`, `take_over` finds the dead coordinator's."""
@@ -55,7 +58,7 @@ class Keepers:
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def take_over(self) -> WorldRecord | None:
-        """Find those of a dead coordinator, and its record."""
+        """Find the stores of a dead coordinator, and return its record."""
         for node, keeper in (await asyncio.to_thread(keeping.keepers_of, self._options.identity)).items():
             self._watch(node, keeper)
         backups = await asyncio.gather(*(_answer(actors.call(each, Keeper.backup)) for each in self.by_node.values()))
@@ -70,9 +73,10 @@ class Keepers:
         return record
 
     async def homes(self, of_ranks: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, Homes]:
-        """By the node of the ranks, which `of_ranks` lists. Each has a copy on the next.
+        """Decide where the ranks' parts go.
 
-        With only one, the copy is on the coordinator's node if that is another, and only while it fits there.
+        By the node of the ranks, which `of_ranks` lists. Each has a copy on the next. With only one, the copy is on the
+        coordinator's node if that is another, and only while it fits there.
         """
         ranks = Counter(of_ranks)
         ring = [each for each in ranks if each in nodes]
@@ -112,6 +116,7 @@ class Keepers:
         return await asyncio.gather(*map(copy, parts))
 
     async def on(self, node: str) -> Actor[Keeper]:
+        """Return a node's store, and start it if there is none."""
         if node not in self.by_node:
             factory: Any = ray.remote(
                 num_cpus=0,
@@ -138,7 +143,7 @@ class Keepers:
         return await self.on(self._here)
 
     async def back_up(self, record: WorldRecord, entry: Entry | None = None) -> None:
-        """`entry` is all that has changed since the last time, if that is so."""
+        """Copy the record to this node's store. `entry` is all that has changed since the last time, if that is so."""
         async with self._backing_up:
             if entry and self._backup and await _succeeds(actors.call(self._backup, Keeper.log, entry)):
                 return
@@ -153,14 +158,17 @@ class Keepers:
             log.error("The world's record has no copy, and would be lost with the coordinator")
 
     async def keep_only(self, names: Collection[str]) -> dict[str, set[str]]:
-        """Returns, by node, those of these chunks that can be had there. A keeper that does not answer is left out."""
+        """Have all stores free every chunk but these.
+
+        Returns, by node, those of these chunks that can be had there. A keeper that does not answer is left out.
+        """
         keepers = dict(self.by_node)
         held = await asyncio.gather(*(_answer(actors.call(each, Keeper.keep_only, names)) for each in keepers.values()))
         answers = dict(zip(keepers, held, strict=True))
         return {node: each for node, each in answers.items() if each is not None and node in self.by_node}
 
     def end_all_but(self, nodes: Collection[str]) -> None:
-        """A keeper with nothing to keep would stop its node from being taken away."""
+        """End the stores of all other nodes. A keeper with nothing to keep would stop its node from being taken away."""
         for node in self.by_node.keys() - {*nodes, self._here}:
             ray.kill(self.by_node.pop(node))
 
@@ -185,6 +193,7 @@ class Keepers:
 
 
 async def _answer(call: Awaitable[T]) -> T | None:
+    """Await a store's answer, or return None if it has died or stays silent."""
     try:
         return await asyncio.wait_for(call, ANSWER_SECONDS)
     except (TimeoutError, ray.exceptions.RayError):

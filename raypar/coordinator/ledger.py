@@ -25,6 +25,8 @@ LEAST_SNAPSHOT_SECONDS = 0.01  # The calls that it takes, beside the ranks' own 
 
 
 class Snapshot(NamedTuple):
+    """The state of all stateful objects at one moment, by where its parts are kept."""
+
     layout: Geometry
     parts: Sequence[Part]  # By rank.
     recipes: Mapping[str, Recipe]  # Of its objects and their constructors' arguments, in the order of spawning.
@@ -36,6 +38,8 @@ class Snapshot(NamedTuple):
 
 @dataclass
 class Ledger:
+    """The latest snapshot, and the log of the calls that have counted since."""
+
     snapshot: Snapshot | None = None
     log: list[Entry] = field(default_factory=list)
     streams: set[str] = field(default_factory=set)  # The open ones whose start is in the log.
@@ -48,7 +52,7 @@ class Ledger:
     lost: set[str] = field(default_factory=set)  # The snapshot's objects that could not be restored.
 
     def can_log(self, entry: Entry) -> bool:
-        """If not, only a snapshot can hold what the call did."""
+        """Whether a replay could repeat this call. If not, only a snapshot can hold what the call did."""
         if self.snapshot is None or entry.spawned is not None:
             return False
         if entry.access is not Access.WRITE:
@@ -64,7 +68,10 @@ class Ledger:
         return self.can_log(entry) and not self.is_full(entry) and entry.stream is None and not _is(entry, Drop)
 
     def is_snapshot_due(self, entry: Entry) -> bool:
-        """A generator cannot be copied, so while a stream is open only the log's bounds bring a snapshot about."""
+        """Whether a snapshot is to follow this call.
+
+        A generator cannot be copied, so while a stream is open only the log's bounds bring a snapshot about.
+        """
         assert self.snapshot is not None
         if self.is_full(entry):
             return True
@@ -90,6 +97,7 @@ class Ledger:
         self.between_restores, self.since_restore = self.since_restore, 0.0
 
     def add(self, entry: Entry) -> None:
+        """Put a committed call in the log."""
         self.accept(entry)
         self.seconds += self._timed(entry)
         self.calls.update(entry.objects if entry.access is Access.WRITE else ())
@@ -106,6 +114,7 @@ class Ledger:
                     self._append(_without_tasks(each) if each.stream == entry.stream else each)
 
     def accept(self, entry: Entry) -> None:
+        """Note that a call counts, whether or not the log holds it."""
         self.since_restore += entry.seconds
         self.last_calls.pop(entry.caller, None)
         self.last_calls[entry.caller] = entry.call
@@ -113,6 +122,7 @@ class Ledger:
             del self.last_calls[next(iter(self.last_calls))]
 
     def start_from(self, snapshot: Snapshot | None) -> None:
+        """Begin an empty log after this snapshot."""
         self.snapshot = snapshot if snapshot and snapshot.keys else None
         self.log = []
         self.streams = set()
@@ -131,7 +141,10 @@ class Ledger:
         self.size = sum(each.size for each in self.log)
 
     def steps(self, rank: int, layout: Geometry) -> list[Step]:
-        """Under another layout nothing is compared, and only the replicas that stay as they were get their generators."""
+        """Return one rank's part of the log, for a replay under `layout`.
+
+        Under another layout nothing is compared, and only the replicas that stay as they were get their generators.
+        """
         assert self.snapshot is not None
         old = self.snapshot.layout
         at = layout.coords(rank)
@@ -152,6 +165,7 @@ class Ledger:
         ]
 
     def _append(self, entry: Entry) -> None:
+        """Add an entry. Consecutive ones that only change the generators become one."""
         if not entry.tasks and self.log and not self.log[-1].tasks:
             entry = entry._replace(ambient={**self.log.pop().ambient, **entry.ambient})
         if entry.tasks or entry.ambient:

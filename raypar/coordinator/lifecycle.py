@@ -44,17 +44,23 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Starting:
+    """A worker group is being started. `status` says why."""
+
     status: Status = Status.STARTING
 
 
 @dataclass(frozen=True)
 class Running:
+    """A worker group takes calls."""
+
     supervisor: Supervisor
     commits: Commits
 
 
 @dataclass(frozen=True)
 class StartFailed:
+    """The last start has failed, so the world has no ranks until `restart()`."""
+
     error: RayparError  # For later calls.
     cause: Exception
 
@@ -73,6 +79,8 @@ class Ended(NamedTuple):
 
 
 class Lifecycle:
+    """Owns a world's current worker group, and replaces it by the next."""
+
     def __init__(self, options: Options, record: WorldRecord, keepers: Keepers, coordinator: Actor[Any]) -> None:
         self.record = record
         self.keepers = keepers
@@ -95,7 +103,7 @@ class Lifecycle:
         )
 
     async def running(self) -> Running:
-        """Waits for any change that is under way, or that a death is about to bring."""
+        """Return the group that takes calls. Waits for any change that is under way, or that a death is about to bring."""
         while True:
             match self.phase:
                 case Running(supervisor) if self._options.heals and supervisor.group.first_death.done():
@@ -113,7 +121,10 @@ class Lifecycle:
                     await asyncio.wait([self._change])
 
     def start(self, why: RayparError | None = None) -> None:
-        """With new processes only. The objects are to be built again, unless the world heals from a death, `why`."""
+        """Start a worker group.
+
+        With new processes only. The objects are to be built again, unless the world heals from a death, `why`.
+        """
         if self.record.ledger.snapshot is None:
             self.record.seed = secrets.randbits(63) if self._options.seed is None else self._options.seed
         if why is None:
@@ -124,13 +135,13 @@ class Lifecycle:
         self.ended = self.ended._replace(at=math.inf)  # Until the old ranks are gone, a call may yet run on them.
 
     def move(self, layout: Geometry, reason: str) -> None:
-        """To another layout, or with the same one off the nodes that are draining. No call may be running."""
+        """Begin a move to another layout, or with the same one off the nodes that are draining. No call may be running."""
         why = RankDied(f"The world was changed: {reason}.", node="", reason=reason)
         self.record.lose_unmarked(why)
         self._begin(Status.RESIZING, why, lambda: self._regroup([layout], reason))
 
     async def close(self) -> dict[int, Output]:
-        """Returns what the ranks wrote as they exited."""
+        """End all processes. Returns what the ranks wrote as they exited."""
         group = self.group if isinstance(self.phase, Running) else None
         self._retire(Closed(), self.closed())
         if group is not None:
@@ -143,7 +154,7 @@ class Lifecycle:
         return WorldClosed(f"World {self._options.name!r} is closed. Launch a new one.")
 
     def layouts_down_from(self, layout: Geometry) -> list[Geometry]:
-        """This one, and those that a world that shrinks may fall back on."""
+        """List this layout, and those that a world that shrinks may fall back on."""
         snapshot = self.record.ledger.snapshot
         if self._options.on_death != "shrink" or (snapshot and ledger.obstacle(snapshot.recipes.values())):
             return [layout]
@@ -155,6 +166,8 @@ class Lifecycle:
             await self.keepers.back_up(self.record)
 
     def _begin(self, status: Status, why: RayparError, change: Callable[[], Awaitable[None]]) -> None:
+        """End the current phase, and run `change` in the background, after any earlier one."""
+
         async def run(earlier: asyncio.Task[None] | None) -> None:
             if earlier is not None:
                 await asyncio.wait([earlier])
@@ -243,7 +256,10 @@ class Lifecycle:
         return _numbered(layout, pool.take(layout.world_size))
 
     async def _find_room(self, kept: int, layouts: Sequence[Geometry]) -> Geometry:
-        """A node may yet be added, so this goes on trying for `start_timeout`."""
+        """Return the first of the `layouts` for which there are processes enough.
+
+        A node may yet be added, so this goes on trying for `start_timeout`.
+        """
         outcomes: list[Geometry | PlacementError] = []
 
         async def has_room() -> bool:
@@ -265,6 +281,7 @@ class Lifecycle:
         return outcomes[-1]
 
     async def _start_group(self, members: Sequence[Process]) -> None:
+        """Have these processes join as a new worker group, and begin to supervise it."""
         options = self.options
         # From the clock, so that it differs from a dead coordinator's too.
         self._last_group = max(time.time_ns() // 10**6, self._last_group + 1)
@@ -282,6 +299,7 @@ class Lifecycle:
             log.info("Rank %d is process %d on node %s, with %s", each.rank, each.pid, each.node, each.device)
 
     async def _watch(self, running: Running) -> None:
+        """Wait until a rank is lost, and then heal the world if its options say so."""
         if (error := await running.supervisor.loss()) is None or self.phase is not running:
             return
         self._note_deaths()
@@ -291,7 +309,7 @@ class Lifecycle:
             self._begin(Status.HEALING, error, lambda: self._regroup(layouts, "a rank was lost"))
 
     async def _dissolve(self, keep: bool) -> dict[int, Process]:
-        """Returns the processes that were kept, by their old ranks."""
+        """End the current worker group. Returns the processes that were kept, by their old ranks."""
         if (group := self.group) is None:
             return {}
         leaving: Sequence[int] = ()

@@ -42,11 +42,15 @@ class Late(NamedTuple):
 
 
 class LinkTimeout(NamedTuple):
+    """A rank has waited too long for another world."""
+
     rank: int
     what: str
 
 
 class Frozen(NamedTuple):
+    """These ranks have shown no sign of life for too long."""
+
     ranks: Sequence[int]
 
 
@@ -61,12 +65,16 @@ Finding = Stopped | Raised | Mismatch | Late | LinkTimeout | Frozen | Slow | Non
 
 
 def has_succeeded(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
+    """Whether all ranks have returned from the call, and every collective has met its match."""
     returned = all(each.has_left(call) and not each.failed for each in heartbeats)
     return returned and sum(each.balance for each in heartbeats) % BALANCE_MODULUS == 0
 
 
 def looks_stuck(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
-    """For a call that has not succeeded. While any rank is at work, it is normal for the others to wait."""
+    """Whether a call that has not succeeded deserves a dump.
+
+    While any rank is at work, it is normal for the others to wait.
+    """
     in_call = [each for each in heartbeats if each.call == call]
     if any(each.failed or each.overdue for each in in_call):
         return True
@@ -99,7 +107,10 @@ class CallMonitor:
         return not heartbeat.has_left(self.call) and now - max(heard_at, self._since) > allowed
 
     def is_dump_due(self, heartbeats: Sequence[Heartbeat], silences: Mapping[int, float], now: float) -> bool:
-        """The longer a call looks stuck without a finding, the rarer the dumps."""
+        """Whether to fetch the ranks' flight recorders now.
+
+        The longer a call looks stuck without a finding, the rarer the dumps.
+        """
         if any(each.stopped and each.call == self.call for each in heartbeats):
             return True
         is_silent = any(seconds > self._options.patience for seconds in silences.values())
@@ -114,6 +125,7 @@ class CallMonitor:
         return True
 
     def diagnose(self, snapshots: Snapshots, silences: Mapping[int, float], now: float) -> Finding:
+        """Find from a dump what is wrong with the call, if anything is."""
         if any(each.stopped for each in snapshots.values()):
             self.hold(now)
             return Stopped()
@@ -134,6 +146,7 @@ class CallMonitor:
         return finding
 
     def _lasting_deadlock(self, graph: WaitGraph, now: float) -> Mismatch | None:
+        """Return a deadlock once it has been seen unchanged for long enough."""
         found = graph.deadlock()
         if found is None or self._deadlock is None or self._deadlock[0] != found.state:
             self._deadlock = (found.state, now) if found else None

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Moves:
+    """Decides when to move a healthy world, and gets the processes ready beforehand."""
+
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._world = lifecycle
         self._record = lifecycle.record
@@ -30,12 +32,14 @@ class Moves:
         self._watcher: asyncio.Task[None] | None = None
 
     def watch(self) -> None:
+        """Begin to look, once a second, for a draining node, room to grow, and missing spares."""
         self._watcher = self._watcher or asyncio.create_task(self._watch())
 
     async def resize(self, layout: Geometry) -> None:
-        """Returns once the move has begun, or waits only for the snapshot that the next caller will take.
+        """Move to a layout that the user has asked for.
 
-        If that snapshot shows that the state cannot be mapped, this raises when it is called again.
+        Returns once the move has begun, or waits only for the snapshot that the next caller will take. If that snapshot
+        shows that the state cannot be mapped, this raises when it is called again.
         """
         self.watch()
         async with self._lock:
@@ -54,7 +58,10 @@ class Moves:
             await self._move(running, layout, layout, "resize() was called")
 
     def go_back_if_failed(self, running: Running) -> None:
-        """If the stateful objects could not be restored under the new layout, the snapshot still has the old one."""
+        """Return to the old layout if the stateful objects could not be restored under the new one.
+
+        The snapshot is still of that.
+        """
         snapshot = self._record.ledger.snapshot
         if self._way_back is None or self._world.phase is not running:
             return
@@ -66,7 +73,7 @@ class Moves:
             self._world.move(layout, f"the stateful objects could not be restored under {self._record.layout}")
 
     def shrink_further(self, why: str) -> bool:
-        """The objects could not be built under the layout that the world has shrunk to. Returns whether there is another."""
+        """Try the next smaller layout, since the objects could not be built under this one. Returns whether there is one."""
         layout, snapshot = self._record.layout, self._record.ledger.snapshot
         if (
             self._way_back is not None
@@ -129,13 +136,15 @@ class Moves:
         return None
 
     async def _get_ready(self, more: int, layout: Geometry, patient: bool) -> None:
-        """Calls go on meanwhile."""
+        """Start `more` processes, and have them import their libraries. Calls go on meanwhile."""
         pool = self._world.pool
         await pool.fill(more, layout, patient)
         if more > 0 and (imports := pool.prepare_spares()):
             await asyncio.wait(imports, timeout=self._world.options.start_timeout)
 
     async def _move(self, running: Running, layout: Geometry, wanted: Geometry, reason: str) -> None:
+        """Move as soon as a snapshot shows that the state can be mapped."""
+
         def begin() -> None:
             self._way_back = self._record.layout
             self._record.unfit &= self._record.unfit if wanted == self._record.wanted else set()
@@ -154,6 +163,7 @@ class Moves:
         await running.supervisor.acquire(CALLER, 0, running.commits.upkeep_for)
 
     def _obstacle(self) -> str | None:
+        """Say why the state cannot go to another layout now, if it cannot."""
         state = self._record.ledger
         if state.streams:
             return "a stream on a stateful object is open, and a generator cannot be moved; finish or close it"

@@ -39,6 +39,8 @@ class Slot(NamedTuple):
 
 @dataclass(eq=False)
 class Process:
+    """One worker actor, which may be a rank or a spare."""
+
     worker: Actor[Worker]
     slot: Slot
     location: Location
@@ -46,6 +48,8 @@ class Process:
 
 
 class Pool:
+    """All of a world's worker processes, and the room that is reserved for them."""
+
     def __init__(self, options: Options, tell: Callable[[str], None]) -> None:
         self.steps = Steps(options)
         self.device = options.device  # It is "auto" only until the first reservation.
@@ -88,11 +92,12 @@ class Pool:
         return process in self._living
 
     def take(self, count: int) -> list[Process]:
+        """Hand out spares, to become ranks."""
         taken, self.spares = self.spares[:count], self.spares[count:]
         return taken
 
     def prepare_spares(self) -> list[asyncio.Task[bool]]:
-        """Have them import what the ranks have. Each future ends with that, or with the spare's death."""
+        """Have the spares import what the ranks have. Each future ends with that, or with the spare's death."""
         futures = []
         for each in self.spares:
             if each.modules < len(self.modules):
@@ -128,6 +133,7 @@ class Pool:
         )
 
     async def end(self, processes: Collection[Process], frozen: Collection[Process] = ()) -> None:
+        """Kill these processes, and wait until they are gone. Their room stays reserved."""
         for each in processes:
             ray.kill(each.worker)
         self.spares = [each for each in self.spares if each not in processes]
@@ -144,6 +150,7 @@ class Pool:
         await self._release_unused()
 
     async def _pass_over_the_lost(self) -> None:
+        """Forget the spares that have died, and the room on nodes that are gone."""
         self.nodes = await asyncio.to_thread(placement.survey)
         lost = [each for each in self.spares if each.location.node_id not in self.nodes or _has_died(each)]
         await self.end(lost)
@@ -151,6 +158,7 @@ class Pool:
         await self._release_unused()
 
     async def _reserve(self, count: int, layout: Geometry, patient: bool) -> list[Slot]:
+        """Reserve room for `count` more processes."""
         if count != layout.world_size:
             tp = layout.tp if count % layout.tp == 0 else 1
             layout = Sizes(tp, 1, count // tp, 1, 1, None, None, None, DEFAULT_ORDER)

@@ -32,7 +32,7 @@ class EndsGroups(Protocol):
 
 
 class Processes:
-    """Its lists are in rank order."""
+    """The actors of one worker group. Its lists are in rank order."""
 
     def __init__(self, options: Options, pool: Pool, members: Sequence[Process]) -> None:
         self.members = members
@@ -49,7 +49,7 @@ class Processes:
         self._lifelines: list[Ref[None]] = []
 
     async def start(self, coordinator: Actor[Any], group: int, seed: int, tell: Callable[[str], None]) -> None:
-        """Broadcast the partition."""
+        """Send each process its rank and its groups, and wait until all have joined."""
         options = self._options
         pool = self._pool
         deadline = time.monotonic() + options.start_timeout
@@ -80,7 +80,7 @@ class Processes:
         self._lifelines = [actors.call(each, Worker.lifeline, end) for each in self.workers]
 
     async def joined(self) -> list[int]:
-        """After a start that has failed: the ranks that did their part of it."""
+        """After a start that has failed, return the ranks that did their part of it."""
         joins = [asyncio.wrap_future(each.future()) for each in self._joins]
         done = (await asyncio.wait(joins, timeout=EXIT_SECONDS))[0] if joins else ()
         return [rank for rank, each in enumerate(joins) if each in done and not each.exception()]

@@ -49,24 +49,30 @@ class WorldRecord:
     events: list[Event] = field(default_factory=list)
 
     def note(self, kind: Literal["death", "replacement", "resize", "restart"], ranks: Sequence[int], text: str) -> None:
+        """Log an event, and keep it for `world.events`."""
         log.warning("%s: %s", kind.capitalize(), text)
         self.events.append(Event(time.time(), kind, tuple(ranks), text))
         del self.events[:-MOST_EVENTS]
 
     def forget(self, key: str) -> None:
+        """Drop all that is known of a spawned object."""
         self.registry.forget(key)
         self.gone = {key: why for key, why in self.gone.items() if key in self.registry.recipes}
         if not any(each.stateful for each in self.registry.recipes.values()):
             self.ledger.start_from(None)  # So that an object that cannot be restored can still be dropped.
 
     def lose_state(self, why: str) -> None:
+        """Declare all stateful objects lost."""
         for key, recipe in self.registry.recipes.items():
             if recipe.stateful:
                 self._lose(key, f"Nothing is left to restore {recipe.name} from: {why}.", why, "")
         self.ledger.start_from(None)
 
     def give_up(self, stuck: Stuck, why: str) -> bool:
-        """These objects cannot be restored, nor those that were built from them. Returns whether any is new."""
+        """Declare lost the objects that cannot be restored, and those that were built from them.
+
+        Returns whether any is new.
+        """
         recipes = self.ledger.snapshot.recipes if self.ledger.snapshot else {}
         lost = stuck.objects & recipes.keys() - self.ledger.lost
         for key, recipe in recipes.items():
@@ -79,6 +85,7 @@ class WorldRecord:
         return bool(lost)
 
     def lose_unmarked(self, why: RayparError) -> None:
+        """Declare lost the objects that are not stateful, as their worker group ends."""
         for key, recipe in self.registry.recipes.items():
             if not recipe.stateful:
                 message = (
@@ -88,7 +95,7 @@ class WorldRecord:
                 self.gone.setdefault(key, RankDied(message, **vars(why)))
 
     def recall_unmarked(self) -> None:
-        """A restart builds again the unmarked objects that fit the layout, and none of the links."""
+        """Prepare for a restart, which builds again the unmarked objects that fit the layout, and none of the links."""
         self.links.clear()
         for key, recipe in self.registry.recipes.items():
             is_lost = isinstance(self.gone.get(key), StateLost)

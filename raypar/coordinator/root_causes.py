@@ -31,12 +31,16 @@ class RootCauses:
         self._axes = [axis for axis in ("tp", "cp", "dp", "pp", "ep") if getattr(layout, axis) > 1]
 
     def who(self, rank: int) -> str:
+        """Name a rank with its coordinates and its node."""
         info = self._infos[rank]
         coords = self._layout.coords(rank)
         return f"{rank} ({''.join(f'{axis}={getattr(coords, axis)}, ' for axis in self._axes)}node {info.node})"
 
     def raised(self, failures: Mapping[int, Failure]) -> RankError:
-        """The first error, with the others attached. The caller unpickles their causes: that may import torch."""
+        """Make the error of the rank that raised first, with the others attached.
+
+        The caller unpickles their causes, since that may import torch.
+        """
         first, *others = (self._one(rank, failures[rank]) for rank in sorted(failures, key=lambda r: failures[r].at))
         message = str(first)
         for summary, ranks in fold((each.rank, failures[each.rank].summary) for each in others).items():
@@ -53,13 +57,16 @@ class RootCauses:
         )
 
     def timed_out(self, what: str, stacks: Mapping[int, str], remedy: str) -> RankTimeout:
-        """`stacks` has those of the ranks that are late."""
+        """Make the error for ranks that are late. `stacks` has theirs."""
         late = list(stacks)
         message = f"Rank {self.who(late[0])} is late. {what}\n{folded_stacks(stacks)}{remedy}"
         return RankTimeout(message, rank=late[0], missing=late, stacks=dict(stacks))
 
     def died(self, rank: int, error: Exception, output: Sequence[str]) -> RankDied:
-        """`output` is the end of its standard output and then of its standard error, if its node could be reached."""
+        """Make the error for a rank whose process has ended.
+
+        `output` is the end of its standard output and then of its standard error, if its node could be reached.
+        """
         info = self._infos[rank]
         reason = _crash_reason(output[-1] if output else "") or ray_reason(str(error))
         lines = "".join(output).splitlines()
@@ -72,6 +79,7 @@ class RootCauses:
         return f"Rank {self.who(rank)} was lost: {why.rstrip('.')}. Its process was ended. {self._after_death}"
 
     def given_up(self, rank: int, why: str, root_cause: RayparError | None) -> RankDied:
+        """Make the error for a rank that raypar has killed, because it could not go on."""
         first = "" if root_cause is None else f"\nThe first cause: {headline(root_cause)}"
         return RankDied(self.describe_loss(rank, why) + first, rank=rank, node=self._infos[rank].node, reason=why)
 
@@ -88,10 +96,12 @@ class RootCauses:
 
 
 def with_notes(error: E, notes: Iterable[str]) -> E:
+    """Return the same error with more lines in its message."""
     return type(error)("\n".join([str(error), *filter(None, notes)]), **vars(error))
 
 
 def describe_wait(wait: Wait, laggards: Sequence[int]) -> str:
+    """Say which rank waits in what, and for whom."""
     text = f"Rank {wait.rank} has waited {wait.seconds:.0f} s in {wait.record}"
     if not laggards:
         return f"{text}. All its peers have issued it, so the transport itself is slow or stuck."
@@ -102,6 +112,7 @@ def describe_wait(wait: Wait, laggards: Sequence[int]) -> str:
 
 
 def _crash_reason(stderr: str) -> str | None:
+    """Read from a dead rank's standard error how it ended, if that shows."""
     found = re.findall(r"Fatal Python error: (.+)|os\._exit (with status \d+)", stderr)
     if not found:
         return None

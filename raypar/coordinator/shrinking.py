@@ -14,9 +14,10 @@ FULLEST = 0.95  # Of a GPU.
 
 
 def smaller_layouts(layout: Geometry, min_dp: int, snapshot: Snapshot | None) -> list[Geometry]:
-    """The best first. dp drops as far as `min_dp`, and then tp or pp does, while the model would still fit.
+    """List the layouts that have fewer ranks than this one.
 
-    Of two that are as large, the one with the smaller pp is better, since its stages are idle for less of the time.
+    The best first. dp drops as far as `min_dp`, and then tp or pp does, while the model would still fit. Of two that
+    are as large, the one with the smaller pp is better, since its stages are idle for less of the time.
     """
     fewer_replicas = [each for dp in range(layout.dp - 1, min_dp - 1, -1) for each in _changed(layout, dp=dp)]
     base = (fewer_replicas or [layout])[-1]
@@ -30,7 +31,9 @@ def smaller_layouts(layout: Geometry, min_dp: int, snapshot: Snapshot | None) ->
 
 
 def _changed(layout: Geometry, **sizes: int) -> Iterator[Geometry]:
-    """Nothing if there is no such layout, as when the experts cannot be spread over so few ranks."""
+    """Yield the layout with these sizes changed; or nothing if there is none, as when the experts cannot be spread over
+    so few ranks.
+    """
     from raypar.layout.model import Layout
 
     with contextlib.suppress(LayoutError):

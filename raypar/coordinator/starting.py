@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Steps:
+    """Waits for each step of a start, and can say meanwhile how far that has come."""
+
     def __init__(self, options: Options) -> None:
         self._timeout = options.start_timeout
         self._name = ""
@@ -31,7 +33,7 @@ class Steps:
     async def from_all(
         self, name: str, refs: Sequence[Ref[T]], deadline: float, locations: Sequence[Location] = ()
     ) -> list[T]:
-        """Watches for the first failure."""
+        """Return all actors' results, or raise as soon as one fails or the `deadline` passes."""
         self._name = name
         futures = self._futures = [asyncio.wrap_future(ref.future()) for ref in refs]
         await asyncio.wait(futures, timeout=max(0.0, deadline - time.monotonic()), return_when=asyncio.FIRST_EXCEPTION)

@@ -31,6 +31,8 @@ class Idle:
 
 @dataclass(frozen=True)
 class Leased:
+    """One caller may make calls."""
+
     lease: int
     holder: str
     calls: int  # The holder gets at least this many, unless it is too slow to make them.
@@ -51,12 +53,16 @@ class Aborting:
 
 @dataclass(frozen=True)
 class Recovering:
+    """The call has been aborted, but some ranks have yet to leave it."""
+
     left: frozenset[int]  # The ranks that have yet to leave the aborted call.
     then: Idle
 
 
 @dataclass(frozen=True)
 class Broken:
+    """A rank is lost, and every call raises `error`."""
+
     error: RayparError
 
 
@@ -74,6 +80,7 @@ def may_run(state: State, call: CallId) -> bool:
 
 
 def on_revoke(state: State, last: CallId) -> State:
+    """Another caller wants the lease, and `last` is the last call that any rank has started."""
     return Revoking(last) if isinstance(state, Leased) and state.lease == last.lease else state
 
 
@@ -86,7 +93,10 @@ def on_abort(state: State) -> State:
 
 
 def on_abort_answers(state: State, ranks: Collection[int], answers: Mapping[int, Snapshot], warning: str = "") -> State:
-    """`ranks` are all of the group's. `answers` are to the abort, or to a repeat of it."""
+    """Go on to `Idle` once all ranks have left the aborted call, and otherwise to `Recovering`.
+
+    `ranks` are all of the group's. `answers` are to the abort, or to a repeat of it.
+    """
     if isinstance(state, Aborting):
         state = Recovering(frozenset(ranks), Idle(warning=warning))
     if not isinstance(state, Recovering):
@@ -99,11 +109,12 @@ def on_abort_answers(state: State, ranks: Collection[int], answers: Mapping[int,
 
 
 def on_loss(state: State, error: RayparError, outranks: bool = False) -> State:
-    """The first error stands, unless a later one `outranks` it by being nearer to the root cause."""
+    """A rank has been lost. The first error stands, unless a later one `outranks` it by being nearer to the root cause."""
     return state if isinstance(state, Broken) and not outranks else Broken(error)
 
 
 def status_of(state: State) -> Status:
+    """Return the status that users see for a state."""
     match state:
         case Aborting() | Recovering():
             return Status.RECOVERING
@@ -113,7 +124,7 @@ def status_of(state: State) -> Status:
 
 
 def describe(state: State) -> str:
-    """For the log."""
+    """Describe a state for the log."""
     match state:
         case Leased(lease, holder):
             return f"leased to caller {holder} (lease {lease})"

@@ -35,7 +35,10 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Does nothing while calls go well and are quick. A caller polls it when a call fails or takes a while."""
+    """Gives out one worker group's lease, and finds out why a call has failed.
+
+    Does nothing while calls go well and are quick. A caller polls it when a call fails or takes a while.
+    """
 
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
@@ -107,6 +110,7 @@ class Supervisor:
             return report
 
     async def cancel(self, call: CallId) -> None:
+        """Stop a call on every rank, if it may still be running."""
         async with self._diagnosing:
             if states.may_run(self.state, call):
                 # Nobody reads this error, so what it would say of damage goes to the next holder as a warning.
@@ -115,10 +119,11 @@ class Supervisor:
                 self.group.take_output()
 
     def hold(self) -> None:
-        """Somebody is at the debugger's prompt."""
+        """Take note that somebody is at the debugger's prompt."""
         self._held_at = time.monotonic()
 
     async def check(self, seconds: float, replace_frozen: bool) -> None:
+        """Raise unless every rank answers within `seconds`, and none is still in a failed call."""
         if replace_frozen:
             await self.group.ask(Ping(), seconds)
             self._give_up_frozen(seconds)
@@ -132,11 +137,12 @@ class Supervisor:
         return None if self._death_handler.cancelled() else self.state.error
 
     def retire(self, why: RayparError) -> None:
-        """The processes are about to be ended on purpose."""
+        """Stop watching, since the processes are about to be ended on purpose. Later requests raise `why`."""
         self._death_handler.cancel()
         self.state = states.on_loss(self.state, why, outranks=True)
 
     async def _mark_torn(self, positions: Collection[Position]) -> None:
+        """After a failed call, have the ranks mark the weights that it may have left half updated."""
         if self._damage is None:
             return
         why = ""
@@ -149,6 +155,7 @@ class Supervisor:
         self._damage = None
 
     async def _examine(self, call: CallId, suspect: bool, with_output: bool, report: Report) -> None:
+        """Fill in a report on a running call: from heartbeats, and if they look wrong from a dump."""
         group = self.group
         if self._monitor is None or self._monitor.call != call:
             self._monitor = CallMonitor(call, self._options, time.monotonic())
@@ -195,6 +202,7 @@ class Supervisor:
             await self.group.ask(Ping(with_output=True), self.group.answer_seconds(), printing)
 
     async def _on_raised(self, call: CallId, before: dict[int, Snapshot], with_output: bool) -> None:
+        """Stop a call in which some rank has raised, and choose its root cause."""
         stopped = await self._abort(with_output)
         found = diagnosis.first_failures(before, _of_call(call, stopped.answers))
         silent = self.group.absent_from(stopped.answers)
@@ -227,6 +235,8 @@ class Supervisor:
         return stopped
 
     async def _recover(self) -> None:
+        """Go on interrupting the ranks that have not left an aborted call, until all have."""
+
         async def has_ended() -> bool:
             if isinstance(self.state, Recovering):
                 answers = await aborting.stop_again(self.group, sorted(self.state.left))
@@ -249,6 +259,7 @@ class Supervisor:
             raise self._causes.timed_out(what, stacks, f"Wait for it, or: {RESTART}")
 
     def _conclude(self, call: CallId, root_cause: RayparError, damage: str) -> None:
+        """Record why a call has failed, for all who ask about it."""
         log.warning("Call %d of lease %d failed: %s", call.number, call.lease, headline(root_cause))
         self.last_failed = call
         self._damage = damage
@@ -288,6 +299,7 @@ class Supervisor:
         self._enter(states.on_last_call_ended(self.state))
 
     async def _wait_for_promised_calls(self, leased: Leased) -> None:
+        """Let the holder make the calls that it was promised, unless it is too slow."""
         started = 0
         active_at = leased.granted_at
 
@@ -305,7 +317,10 @@ class Supervisor:
         await wait_until_async(has_had_its_chance, math.inf, self._options.heartbeat_seconds)
 
     async def _wait_for_last_call(self, last: CallId) -> None:
-        """Its caller may be gone, so it is polled from here too. Ranks that have left it are not asked again."""
+        """Wait until the old holder's last call has ended.
+
+        Its caller may be gone, so it is polled from here too. Ranks that have left it are not asked again.
+        """
         began = time.monotonic()
 
         async def has_ended() -> bool:
@@ -321,6 +336,7 @@ class Supervisor:
         await wait_until_async(has_ended, math.inf, max(0.25, self._options.heartbeat_seconds))
 
     async def _on_death(self) -> None:
+        """Wait for a rank's death, stop the others, and make the error that says so."""
         group = self.group
         rank, error = await asyncio.shield(group.first_death)
         self._enter(states.on_abort(self.state))
@@ -337,7 +353,10 @@ class Supervisor:
         self._enter(states.on_loss(self.state, died, outranks=True))
 
     def _give_up_frozen(self, seconds: float) -> None:
-        """In a world that heals. A rank may have frozen a little after the wait of `seconds` began."""
+        """In a world that heals, kill the ranks that are silent.
+
+        One may have frozen a little after the wait of `seconds` began.
+        """
         for rank, silence in self.group.silences().items() if self._options.heals else ():
             if silence > seconds / 2:
                 self.group.give_up(rank, f"it has shown no sign of life for {silence:.0f} s")
@@ -352,7 +371,7 @@ class Supervisor:
             raise self.state.error.with_traceback(None)
 
     async def _ask_all(self, command: Command[A], seconds: float | None = None) -> dict[int, A]:
-        """Raises unless every rank answers."""
+        """Return every rank's answer to a command, or raise for those that give none."""
         seconds = self._options.collective_timeout if seconds is None else seconds
         answers = await self.group.ask(command, seconds)
         self._give_up_frozen(self._options.collective_timeout)

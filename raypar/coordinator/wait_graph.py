@@ -14,6 +14,8 @@ Operation = tuple[Lane, Hashable, int]  # A lane, a call and a place in it: equa
 
 
 class Wait(NamedTuple):
+    """One rank's wait in one operation."""
+
     rank: int
     record: Record
     absent: frozenset[int]  # The ranks that have not reached it. On a GPU, that may include `rank` itself.
@@ -29,6 +31,8 @@ class Wait(NamedTuple):
 
 
 class Deadlock(NamedTuple):
+    """Ranks that each wait for another of them."""
+
     ranks: dict[int, Record]  # Each with the operation that it is blocked in.
     state: Hashable  # Equal between two dumps only if none of those ranks has moved.
     on_device: bool
@@ -42,6 +46,8 @@ class _Need(NamedTuple):
 
 
 class WaitGraph:
+    """Answers, from one dump, which ranks each open operation lacks."""
+
     def __init__(self, snapshots: Snapshots) -> None:
         self.snapshots = snapshots
         self._ranks = {rank: _Pending(snapshot) for rank, snapshot in snapshots.items()}

@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 
 
 class Posted(NamedTuple):
+    """A command that a worker has yet to answer."""
+
     number: int
     command: Command[Any]
     answer: asyncio.Future[Any]
@@ -63,11 +65,15 @@ class Member:
 
 
 class Death(NamedTuple):
+    """A rank's death, with Ray's error."""
+
     rank: int
     error: Exception
 
 
 class WorkerGroup:
+    """The coordinator's view of one set of ranks."""
+
     def __init__(self, group_id: int, options: Options, processes: Processes) -> None:
         self.id = group_id
         self.options = options
@@ -90,7 +96,7 @@ class WorkerGroup:
         self._prober = asyncio.create_task(self._look_for_exits())
 
     async def next_command(self, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]:
-        """A worker's request, which brings its answer to the command before."""
+        """Take a worker's answer to the command before, and return its next once there is one."""
         member = self.members[rank]
         if answer is not None and member.commands and member.commands[0].number == answer.number:
             self._receive(rank, answer)
@@ -140,7 +146,7 @@ class WorkerGroup:
         return [rank for rank in self.ranks if rank not in answers]
 
     def give_up(self, rank: int, why: str) -> None:
-        """Its process may hold a GPU's memory, or spin in a kernel, so it is killed."""
+        """Kill a rank that cannot go on, since its process may hold a GPU's memory, or spin in a kernel."""
         if self.members[rank].alive:
             self.given_up[rank] = why
             self.processes.kill(rank)
@@ -165,6 +171,7 @@ class WorkerGroup:
         }
 
     async def stacks(self, ranks: Collection[int], seconds: float = 1.0) -> dict[int, str]:
+        """Return the ranks' Python stacks. A silent one is asked by a signal, on its node."""
         stacks = await self.ask(GetStack(), max(seconds, self.options.round_seconds), ranks)
         silent = [rank for rank in ranks if rank not in stacks and self.members[rank].alive]
         stacks |= zip(silent, await asyncio.gather(*map(self.processes.frozen_stack, silent)), strict=True)
@@ -217,7 +224,10 @@ class WorkerGroup:
             member.has_commands.set()
 
     async def _look_for_exits(self) -> None:
-        """Ray notices a death when the process's sockets close, but a child that it has forked keeps them open."""
+        """Check on their nodes whether silent ranks have ended.
+
+        Ray notices a death when the process's sockets close, but a child that it has forked keeps them open.
+        """
         while True:
             await asyncio.sleep(max(PROBE_SECONDS, 2 * self.options.round_seconds))
             silent = [rank for rank, seconds in self.silences().items() if seconds > PROBE_SECONDS]

@@ -57,11 +57,14 @@ def read_chats(path: str | os.PathLike[str], tokenizer: Any, *, encoding: str = 
 
 @dataclass
 class _Example:
+    """The text of one training example."""
+
     text: str = ""
     spans: list[tuple[int, int]] = field(default_factory=list)  # Of what is learnt.
 
 
 def _examples(record: Conversation | Continuation, tokenizer: Any) -> list[_Example]:
+    """Render a record. A chat gives several examples if its template rewrites earlier turns."""
     if isinstance(record, Continuation):
         starts = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] and not record.prompt.startswith(
             tokenizer.bos_token
@@ -83,6 +86,8 @@ def _examples(record: Conversation | Continuation, tokenizer: Any) -> list[_Exam
 
 
 class _Template:
+    """A model's chat template, applied to the turns of one conversation."""
+
     def __init__(self, tokenizer: Any, conversation: Conversation) -> None:
         templates = transformers_internals.chat_templates()
         if not tokenizer.chat_template:
@@ -161,7 +166,10 @@ class _Template:
         return prompt[: len(prompt) - len(header) + common], turn[common:]
 
     def _end_of(self, at: int, turn: str) -> str:
-        """Some templates end a turn only by starting the next, and the model stops at that one's first token."""
+        """Return the text that ends a turn.
+
+        Some templates end a turn only by starting the next, and the model stops at that one's first token.
+        """
         following = {"role": "tool" if "tool_calls" in self._messages[at] else "user", "content": _END}
         text = self._render([*self._messages[: at + 1], following], False).partition(_END)[0]
         # Its reasoning may have been dropped there.
@@ -186,7 +194,7 @@ def _parts_of(message: Message) -> Iterator[tuple[str, str]]:
 
 
 def _with_arguments_as_text(message: Message) -> Message:
-    """For a template that joins them to other text, as DeepSeek's does."""
+    """Turn the arguments of calls into JSON text, for a template that joins them to other text, as DeepSeek's does."""
     calls = [
         call
         | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
@@ -205,6 +213,7 @@ def _without(message: Message, name: str) -> Message:
 
 
 def _tokenized(example: _Example, tokenizer: Any) -> Chat:
+    """Tokenize an example, and label the tokens that lie in its spans."""
     templates = transformers_internals.chat_templates()
     if templates._CONTROL_TOKEN_START in example.text:  # That encoder gives no offsets.
         ids = templates.encode_marked_chat(tokenizer, example.text)

@@ -25,6 +25,8 @@ _FORMS = "messages, conversations, instruction and output, or prompt and complet
 
 
 class Conversation(NamedTuple):
+    """A chat, in the form that all formats are read into."""
+
     messages: list[Message]
     learnt: list[int]  # The indices of the assistant's messages that are to be learnt.
     variables: dict[str, Any]  # For the template, such as `tools`.
@@ -38,7 +40,7 @@ class Continuation(NamedTuple):
 
 
 def read_record(record: Any) -> Conversation | Continuation:
-    """Raises a ValueError that says what is wrong with it."""
+    """Read a record of any known format. Raises a ValueError that says what is wrong with it."""
     if isinstance(record, list):
         record = {"messages": record}
     if not isinstance(record, dict):
@@ -89,7 +91,7 @@ def _as_messages(given: Any, role: str) -> list[Any]:
 
 
 def _message(given: Message) -> tuple[Message, bool]:
-    """With whether it is to be learnt. A field that is unknown here is left in, for the template."""
+    """Return a message in the common form, and whether it is to be learnt. Unknown fields are left in, for the template."""
     rest = {name: value for name, value in given.items() if value is not None and value != []}
     role = rest.pop("role", None) or rest.pop("from", None)
     if not isinstance(role, str) or role not in _ROLES:

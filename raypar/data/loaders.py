@@ -31,6 +31,8 @@ class _Moment(NamedTuple):
 
 @dataclass
 class _Notes:
+    """How an iterator began."""
+
     loader: DataLoader[Any]
     made: _Moment
     first: _Moment | None = None  # At its first index, which is when most samplers shuffle.
@@ -38,6 +40,8 @@ class _Notes:
 
 
 class Start(NamedTuple):
+    """All that is needed to begin an iterator again, and to skip the `batches` that it has delivered."""
+
     loader: DataLoader[Any]
     made: _Moment
     first: _Moment | None
@@ -74,12 +78,13 @@ def _noting_the_first_index(original: Any) -> Any:
 
 
 def describe(iterator: Any) -> dict[Any, Any]:
-    """What tells it from another."""
+    """Return what tells this iterator from another, for a digest."""
     notes = vars(iterator).get("_raypar_notes")
     return {"loader": notes and notes.loader, "<batches>": vars(iterator).get("_num_yielded")}
 
 
 def start_of(iterator: Any) -> Start:
+    """Return an iterator's position, or raise if it cannot be known."""
     notes = vars(iterator).get("_raypar_notes")
     if notes is None:
         raise UsageError("it was made before its object's class was called, so how it began is unknown")
@@ -92,7 +97,7 @@ def start_of(iterator: Any) -> Start:
 
 
 def resume(iterator: Any, start: Start) -> None:
-    """`iterator` is an empty object of its class. Its loader has been restored."""
+    """Fill in `iterator`, an empty object of its class, so that it goes on from `start`. Its loader has been restored."""
     loader = start.loader
     now = _moment_of(loader)
     if start.replicas != _replicas_of(loader):
@@ -116,6 +121,7 @@ def resume(iterator: Any, start: Start) -> None:
 
 
 def _sources_of(loader: DataLoader[Any]) -> list[Any]:
+    """Return the samplers and generators that decide a loader's order."""
     samplers = [loader.sampler, getattr(loader.batch_sampler, "sampler", None), loader.batch_sampler]
     found = [*samplers, loader.generator, *(getattr(each, "generator", None) for each in samplers)]
     return list({id(each): each for each in found if each is not None}.values())

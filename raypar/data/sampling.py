@@ -117,9 +117,11 @@ class Sampler(DistributedSampler[int]):
             self._pass = _Pass(position, not position, begun)
 
     def _follow(self, epoch: int, position: int) -> None:
+        """Take over the position of the rank that reads for this replica."""
         self.epoch, self._pass = epoch, _Pass(position, self._pass.may_pad, begun=True)
 
     def _identity(self) -> dict[str, Any]:
+        """Return the settings that a loaded position must have been saved under."""
         return {"rows": self._rows, "shuffle": self.shuffle, "seed": self.seed}
 
     def _places(self) -> range:
@@ -133,6 +135,7 @@ class Sampler(DistributedSampler[int]):
         return range(start + self.rank, end, self.num_replicas)
 
     def _taken(self) -> int:
+        """Count the rows that this replica's loop has got, which may be fewer than its loader has asked for."""
         loader = self._pass.loader
         if loader is None:
             return self._pass.handed_out

@@ -1,4 +1,4 @@
-"""One rank of each replica reads an iterable, and its peers get each item."""
+"""`batches`: one rank of each dp replica reads an iterable, and its peers get each item."""
 
 from __future__ import annotations
 
@@ -114,7 +114,10 @@ class _Pass:
         return found if count == readers.size() else []
 
     def _from_first(self, found: list[Any], peers: ProcessGroup) -> list[Any]:
-        """The peers' samplers follow the reader's, so that a checkpoint has one position for the replica."""
+        """Broadcast the reader's item within the replica.
+
+        The peers' samplers follow the reader's, so that a checkpoint has one position for the replica.
+        """
         if peers.size() == 1:
             return found
         sampler = self._batches._sampler()

@@ -36,6 +36,7 @@ class Doorbell:
         self.take: Callable[..., bool] = semaphore.acquire  # take(False), or take(True, seconds).
 
     def create(self) -> None:
+        """Initialise the semaphore. One of the two processes does this, before either uses it."""
         if _libc.sem_init(self._memory, 1, 0):
             raise OSError("this system has no semaphores that processes can share")
 

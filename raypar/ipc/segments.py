@@ -21,6 +21,7 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def are_on() -> bool:
+    """Whether this system has nameless shared memory, and the user has not turned it off."""
     return hasattr(os, "memfd_create") and os.environ.get("RAYPAR_SHARED_MEMORY") != "0"
 
 
@@ -50,6 +51,7 @@ def attach(descriptor: int, size: int, writable: bool) -> memoryview:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
+    """Advise the kernel to back this memory with huge pages, which take fewer faults to fill."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         _libc.madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)

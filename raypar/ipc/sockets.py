@@ -19,6 +19,8 @@ CHECKS, MESSAGES = 0, 1
 
 
 class Address(NamedTuple):
+    """Where an `Endpoint` listens."""
+
     node: str
     host: str
     port: int
@@ -61,6 +63,7 @@ class Endpoint:
                     threading.Event().wait(0.05)  # Descriptors or threads are short, for now.
 
     def _admit(self, peer: socket.socket) -> None:
+        """Check a new connection's secret, and hand it to `greet` with its hello."""
         try:
             peer.settimeout(HELLO_SECONDS)
             if not hmac.compare_digest(read(peer, SECRET_BYTES), self._secret):
@@ -74,6 +77,7 @@ class Endpoint:
 
 
 def dial(address: Address, from_node: str, greeting: bytes, seconds: float = HELLO_SECONDS) -> socket.socket:
+    """Connect to an endpoint and send it `greeting`: by its Unix socket on the same node, and otherwise by TCP."""
     peer = None
     if address.local and address.node == from_node:
         peer = socket.socket(socket.AF_UNIX)
@@ -87,6 +91,7 @@ def dial(address: Address, from_node: str, greeting: bytes, seconds: float = HEL
 
 
 def read(peer: socket.socket, size: int) -> bytes:
+    """Receive exactly `size` bytes. Raises ConnectionError if the peer closes first."""
     data = peer.recv(size, socket.MSG_WAITALL)
     if len(data) < size:
         rest = bytearray(size - len(data))
@@ -96,6 +101,7 @@ def read(peer: socket.socket, size: int) -> bytes:
 
 
 def read_into(peer: socket.socket, view: memoryview) -> None:
+    """Fill `view` from the socket. Raises ConnectionError if the peer closes first."""
     while view.nbytes:
         count = peer.recv_into(view, 0, socket.MSG_WAITALL)
         if count == 0:
@@ -110,6 +116,7 @@ def hang_up(peer: socket.socket) -> None:
 
 
 def background(target: Callable[..., object], *args: object) -> None:
+    """Run a function in a daemon thread that is named after it."""
     threading.Thread(target=target, args=args, name=f"raypar-{target.__name__.lstrip('_')}", daemon=True).start()
 
 

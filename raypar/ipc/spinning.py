@@ -23,7 +23,10 @@ class AdaptiveSpin:
         self._rest_until = 0.0
 
     def wait(self, poll: Poll, sleep: Callable[[float], bool], deadline: float) -> bool:
-        """`sleep` waits until the time that it is given. Returns whether the awaited thing has come."""
+        """Wait until `deadline`, awake at first if that is likely to pay.
+
+        `sleep` waits until the time that it is given. Returns whether the awaited thing has come.
+        """
         began = monotonic()
         if self._was_quick and self._rest_until < began < deadline:
             has_come = spin(poll, min(began + SPIN_SECONDS, deadline))
@@ -39,6 +42,7 @@ class AdaptiveSpin:
 
 
 def spin(poll: Poll, until: float) -> bool:
+    """Poll without sleeping until the time `until`. Returns whether the awaited thing has come."""
     while True:
         sched_yield()  # Where processes outnumber cores, this is what lets the other side run.
         if poll(0):

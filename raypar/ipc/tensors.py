@@ -20,7 +20,10 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def wait_for_copy(tensor: torch.Tensor) -> None:
-    """A GPU may still be filling a pinned tensor, after `to("cpu", non_blocking=True)`."""
+    """Wait for the GPU's stream if the tensor is pinned.
+
+    A GPU may still be filling a pinned tensor, after `to("cpu", non_blocking=True)`.
+    """
     if torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned():
         torch.cuda.current_stream().synchronize()
 
@@ -38,7 +41,10 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def require_storage(tensor: torch.Tensor) -> None:
-    """Reading a view beyond the end of its storage would crash the process."""
+    """Raise if the tensor's storage is too short for it.
+
+    Reading a view beyond the end of its storage would crash the process.
+    """
     if tensor.numel() == 0:
         return
     last = tensor.storage_offset()
@@ -72,6 +78,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def filled(data: Any, dtype: str, shape: Sequence[int]) -> torch.Tensor:
+    """Make a tensor from a copy of raw bytes. `dtype` is the name of one of torch's."""
     tensor = empty(shape, getattr(torch, dtype))
     memory_of(tensor)[:] = memoryview(data).cast("B")
     return tensor

@@ -15,6 +15,7 @@ def product(sizes: Mapping[str, int]) -> str:
 
 
 def divisors(number: int) -> list[int]:
+    """Return all the divisors of a number, in rising order."""
     low = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*low, *(number // each for each in low)})
 
@@ -48,4 +49,5 @@ def nearest(
 
 
 def _gap(size: int, wanted: int) -> float:
+    """How far apart two sizes are, as a ratio."""
     return abs(math.log(size / wanted))

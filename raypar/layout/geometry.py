@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Geometry:
+    """The groups and coordinates that follow from a layout's sizes. `Layout` and `Sizes` add the fields."""
+
     if TYPE_CHECKING:
         tp: int
         cp: int
@@ -107,6 +109,7 @@ class Geometry:
     # What follows is for raypar's own use.
 
     def _plain(self) -> Sizes:
+        """Return the same sizes as a plain value, which can be compared and sent without pydantic."""
         return Sizes(*(getattr(self, name) for name in FIELDS))
 
     def _changed(self) -> dict[str, Any]:
@@ -131,17 +134,21 @@ class Geometry:
         return size
 
     def _full_order(self) -> tuple[str, ...]:
+        """The order of axes, completed as Megatron-Core does."""
         named = self.order.split("-")
         return (*named, *(axis for axis in ORDER_AXES if axis not in named))
 
     def _dense(self) -> Grid:
+        """The grid of tp, cp, dp and pp."""
         return make_grid(self._full_order(), {axis: self._size(axis) for axis in DENSE_AXES})
 
     def _megatron_expert(self) -> Grid:
+        """The grid of etp, ep, edp and pp, exactly as Megatron-Core lays it out."""
         order = tuple({"tp": "etp", "dp": "edp"}.get(axis, axis) for axis in self._full_order())
         return make_grid(order, {axis: self._size(axis) for axis in EXPERT_AXES})
 
     def _expert(self) -> Grid:
+        """The experts' grid, with the same pipeline stages as the dense one."""
         dense, expert = self._dense(), self._megatron_expert()
         if dense.span("pp") == expert.span("pp"):
             return expert
@@ -160,9 +167,11 @@ class Geometry:
         return self._grid_of((axis,)).position(ranks, axis)
 
     def _stages(self, embedding: str) -> list[int]:
+        """The pipeline stages that are in an embedding group."""
         return sorted({0, self.split_rank or 0, self.pp - 1 if embedding == "embedding" else 0})
 
     def _rank(self, rank: int) -> int:
+        """Check that the layout has this rank, and return it as an integer."""
         rank = fields.whole_number("rank", rank, least=0)
         if rank >= self.world_size:
             raise LayoutError(f"There is no rank {rank} in {self}: its ranks run from 0 to {self.world_size - 1}.")

@@ -80,4 +80,5 @@ class Grid(NamedTuple):
 
 
 def make_grid(order: tuple[str, ...], sizes: Mapping[str, int]) -> Grid:
+    """Arrange the axes that have `sizes` in this `order`."""
     return Grid(tuple((axis, sizes[axis]) for axis in order if axis in sizes))

@@ -133,6 +133,7 @@ class Layout(Geometry, BaseModel):
 
     @classmethod
     def _if_valid(cls, values: Mapping[str, Any]) -> str | None:
+        """Return the layout's text if these fields make a valid one."""
         layout = cls.model_construct(**values)
         return None if layout._fault() else str(layout)
 
@@ -167,6 +168,7 @@ class Layout(Geometry, BaseModel):
         return None
 
     def _check(self, keep_size: bool = False) -> None:
+        """Raise a LayoutError, with nearby layouts that would do, unless the fields fit together."""
         fault = self._fault()
         if fault is None:
             return
@@ -193,6 +195,7 @@ class Layout(Geometry, BaseModel):
 
 
 def as_layout(layout: Layout | str) -> Layout:
+    """Accept a layout or its text."""
     return layout if isinstance(layout, Layout) else Layout.parse(layout)
 
 

@@ -16,7 +16,7 @@ MOST_DRAWN = 2048
 
 
 class Band(NamedTuple):
-    """One thing about every rank."""
+    """One row of the picture, with a colour and a label for every rank."""
 
     name: str
     caption: str
@@ -26,6 +26,7 @@ class Band(NamedTuple):
 
 
 def layout_picture(layout: Geometry, ranks_per_node: int = 8) -> str:
+    """Draw a layout as SVG, on nodes of `ranks_per_node`."""
     drawn = range(min(layout.world_size, MOST_DRAWN))
     nodes = {f"node {number}": drawn[at : at + ranks_per_node] for number, at in enumerate(drawn[::ranks_per_node])}
     return ranks_picture(layout, nodes, (), f"{ranks_per_node} ranks per node" if len(nodes) > 1 else "")
@@ -34,6 +35,7 @@ def layout_picture(layout: Geometry, ranks_per_node: int = 8) -> str:
 def ranks_picture(
     layout: Geometry, nodes: Mapping[str, Sequence[int]], more: Sequence[Band], note: str, name: str = ""
 ) -> str:
+    """Draw ranks on their `nodes` as SVG, with a band for each axis and then the `more` bands."""
     size = layout.world_size
     drawing = Drawing()
     title = f"{name}{': ' * bool(name)}{layout}"
@@ -50,6 +52,7 @@ def ranks_picture(
 
 
 def _groups(layout: Geometry, axis: str) -> Band:
+    """Make the band that colours ranks by their group along one axis."""
     grid = layout._grid_of((axis,))
     count = layout._size(axis)
     stride = grid.span(axis) // count
@@ -67,6 +70,7 @@ def _groups(layout: Geometry, axis: str) -> Band:
 
 
 def _letters(number: int) -> str:
+    """Name a group as a spreadsheet names a column: A to Z, then AA."""
     return (_letters(number // 26 - 1) if number >= 26 else "") + chr(ord("A") + number % 26)
 
 

@@ -13,6 +13,8 @@ LETTER = 6.7  # The width of one, at the size of 11.
 
 
 class Drawing:
+    """An SVG image that grows to hold what is drawn on it."""
+
     def __init__(self) -> None:
         self._parts: list[str] = []
         self._width = self._height = 0.0
@@ -53,6 +55,7 @@ class Drawing:
             self.text(x + width / 2, y + height / 2 + 4, label, anchor="middle", fill=INK)
 
     def finish(self, description: str) -> str:
+        """Return the image's text. `description` is for screen readers."""
         width, height = round(self._width + 2), round(self._height + 2)
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
@@ -66,7 +69,10 @@ class Drawing:
 
 
 def colour(index: int) -> str:
-    """Steps of the golden angle, so that neighbours differ however many there are."""
+    """Return the colour of the group with this number.
+
+    Steps of the golden angle, so that neighbours differ however many there are.
+    """
     return shade(0.58 + index * 0.381966, 0.72 - 0.07 * (index // 5 % 2))
 
 
@@ -75,4 +81,5 @@ def shade(hue: float, lightness: float) -> str:
 
 
 def _plain(words: str) -> str:
+    """Escape text for XML, and blank the characters that XML forbids."""
     return escape(re.sub("[\x00-\x1f\ud800-\udfff\ufffe\uffff]", " ", words))

@@ -87,6 +87,7 @@ class _Table:
 
 
 def _document(text: str, suffix: str) -> Pairs:
+    """Parse a file's text by its suffix, into the names and values at its top."""
     import yaml
 
     reader = {".json": _json, ".toml": _toml}.get(suffix, _yaml)
@@ -140,7 +141,10 @@ def _yaml(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    """Format 1 takes any Unicode encoding, and Windows' own. Its fields are ASCII, so no guess can change one."""
+    """Turn a layout file's bytes into text.
+
+    Format 1 takes any Unicode encoding, and Windows' own. Its fields are ASCII, so no guess can change one.
+    """
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:

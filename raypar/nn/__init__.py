@@ -1,4 +1,9 @@
-"""Small, exact pieces that put a model on any layout. They run inside a rank, with or without Ray."""
+"""Small, exact pieces that put a model on any layout. They run inside a rank, with or without Ray.
+
+From the bottom up: `shards` says which part of a tensor a rank holds; `collectives` moves activations; `rng` keeps
+random draws right; and `checks` notices ranks that disagree. `layers` has the sharded layers, and `models` applies them
+to a whole model. `training`, `inference`, `weights` and `comparison` use such a model. Start with `layers/linear.py`.
+"""
 
 from raypar.layout.shares import partition_layers
 from raypar.nn.comparing.comparison import compare

@@ -24,7 +24,7 @@ _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 
 def compile_cell(source: str, name: str) -> list[CodeType]:
-    """Its statements, and then its last expression unless a semicolon hides that."""
+    """Compile a cell's statements, and then its last expression unless a semicolon hides that."""
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     tree: Any = compile(source, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
     last = tree.body[-1] if tree.body else None
@@ -37,6 +37,8 @@ def compile_cell(source: str, name: str) -> list[CodeType]:
 
 
 class Namespace:
+    """The variables of the cells on one rank."""
+
     def __init__(self) -> None:
         self._names: dict[str, Any] = {"__name__": "__main__", "display": self.display}
         os.environ["MPLBACKEND"] = BACKEND
@@ -44,6 +46,7 @@ class Namespace:
             sys.modules["matplotlib"].use(BACKEND)
 
     def run(self, source: str, name: str, ranks: Collection[int], mark: str) -> None:
+        """Run a cell, if this rank is among `ranks`, and display its last value."""
         wire.marks[0] = mark
         self._names["ctx"] = current()
         if current().rank not in ranks:

@@ -49,7 +49,10 @@ class _Entry:
 
 
 def folded(by_rank: Mapping[int, Sequence[str]]) -> str:
-    """Each rank's own order is kept. Between the lines that they share, the ranks' own take turns."""
+    """Join the ranks' lines into one text.
+
+    Each rank's own order is kept. Between the lines that they share, the ranks' own take turns.
+    """
     alike = defaultdict(list)
     for rank, lines in sorted(by_rank.items()):
         alike[tuple(lines)].append(rank)
@@ -81,6 +84,7 @@ def label(ranks: Iterable[int]) -> str:
 
 
 def _merged(entries: list[_Entry], lines: Sequence[str], ranks: list[int]) -> list[_Entry]:
+    """Fold more ranks' lines into those so far."""
     places: defaultdict[str, deque[int]] = defaultdict(deque)
     for index, each in enumerate(entries):
         places[each.text].append(index)
@@ -103,7 +107,7 @@ def _merged(entries: list[_Entry], lines: Sequence[str], ranks: list[int]) -> li
 
 
 def _in_turns(entries: list[_Entry]) -> list[_Entry]:
-    """Sorted by how far its ranks have come. That keeps every rank's order."""
+    """Sort lines by how far their ranks have come. That keeps every rank's order."""
     reached = Counter[int]()
     turns = {}
     for each in entries:
@@ -113,6 +117,7 @@ def _in_turns(entries: list[_Entry]) -> list[_Entry]:
 
 
 def _latest(line: bytes) -> bytes:
+    """Return what is left of a line after its last carriage return."""
     return line.rstrip(b"\r").rpartition(b"\r")[2][: 4 * LONGEST_LINE + 4]
 
 

@@ -29,6 +29,8 @@ COMMANDS = ("launch", "use", "status", "stacks", "restart", "close", "push", "pu
 
 @magics_class
 class RayparMagics(Magics):
+    """The magics, and the world that they run on."""
+
     shell: Any
 
     def __init__(self, shell: Any) -> None:
@@ -145,7 +147,7 @@ class RayparMagics(Magics):
         return self._chosen
 
     def _only_world(self) -> World:
-        """For a notebook that calls `raypar.launch` itself."""
+        """Find the one world among the variables, for a notebook that calls `raypar.launch` itself."""
         worlds = {
             each.name: each for each in self.shell.user_ns.values() if isinstance(each, World) and each._is_open()
         }
@@ -154,6 +156,7 @@ class RayparMagics(Magics):
         return worlds.popitem()[1]
 
     def _call(self, method: Callable[..., Any], *args: Any, mark: str = "") -> Any:
+        """Call a method of the ranks' namespace, and show its output under the cell."""
         world = self._world
         identity = world._session.options.identity
         try:
@@ -182,7 +185,7 @@ def _value(text: str) -> Any:
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    """IPython shows its own kind of usage error as one line."""
+    """Turn raypar's usage errors into IPython's. IPython shows its own kind of usage error as one line."""
     try:
         yield
     except (UsageError, LayoutError) as error:

@@ -10,7 +10,9 @@ from raypar.layout.text import parse_pairs
 
 
 def select(text: str, layout: Layout) -> list[int]:
-    """All ranks for no text; else numbers and ranges, such as `0,2-3`, or coordinates, such as `pp=1,tp=0`."""
+    """Return the ranks that `text` names: all if it is empty, else by numbers, as in `0,2-3`, or by coordinates, as in
+    `pp=1`.
+    """
     text = text.partition("#")[0].strip()
     if text in ("", "all"):
         return list(range(layout.world_size))

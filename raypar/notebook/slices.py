@@ -14,12 +14,12 @@ MOST_CUTS = 32  # Along one dimension.
 
 
 def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
-    """For a DTensor, a layer of raypar.nn, or a parameter of such a layer that is among the `variables`."""
+    """Describe this rank's slice of a DTensor, of a layer of raypar.nn, or of a parameter of one of the `variables`."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor | torch.nn.Module):
         return None
-    from raypar.nn.core.inventory import Held, is_dtensor
     from raypar.nn.core.info import shards_of
+    from raypar.nn.core.inventory import Held, is_dtensor
 
     if isinstance(value, torch.nn.Module):
         tensor = getattr(value, "weight", None)
@@ -44,7 +44,7 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
 
 
 def slices_picture(by_rank: Mapping[int, Mapping[str, Any]]) -> tuple[str, str]:
-    """The SVG, and the same in words."""
+    """Draw the ranks' slices. Returns the SVG, and the same in words."""
     first = next(iter(by_rank.values()))
     shape = first["shape"]
     boxes = [(rank, box) for rank, each in sorted(by_rank.items()) for box in each["boxes"]]

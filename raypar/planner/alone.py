@@ -29,7 +29,7 @@ def all_reduce_factor(size: int) -> float:
 
 
 class _Echo(_ProcessGroup):  # type: ignore[misc]
-    """Every peer seems to have sent what this rank has."""
+    """A process group in which every peer seems to have sent what this rank has."""
 
     def __init__(self, label: str, size: int, groups: EchoGroups) -> None:
         super().__init__(0, size)
@@ -72,7 +72,7 @@ class EchoGroups:
         self.on_send: OnSend = lambda axis, tensor, times: None
 
     def rank_in(self, layout: Geometry) -> Rank:
-        """The first, which has the largest share of whatever does not divide."""
+        """Return the layout's first rank, which has the largest share of whatever does not divide."""
         return Rank(RankProcess(0, [0], 0, torch.device("cpu"), 0, cast(Groups, self)), layout)
 
     def get(self, label: str, members: Sequence[int], on_host: bool = False) -> dist.ProcessGroup:

@@ -62,6 +62,7 @@ class DryRun(TorchDispatchMode):
         return result
 
     def _without_values(self, func: Any, args: Any, kwargs: Any, weights: list[Tensor], is_weight: bool) -> Any:
+        """Work out the shape of an operation's result on the meta device, and count its arithmetic."""
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda it: torch.empty(it.shape, dtype=it.dtype, device="meta"), (args, kwargs)
         )
@@ -72,6 +73,7 @@ class DryRun(TorchDispatchMode):
         return pytree.tree_map_only(Tensor, self._weight_like if is_weight else _zeros_like, shaped)
 
     def _count(self, tensor: Tensor) -> None:
+        """Add a new storage to the live bytes, until it is freed."""
         if (storage := tensor.untyped_storage()) not in self._counted:
             self._counted.add(storage)
             size = storage.nbytes() * self._growth(tensor)
@@ -83,6 +85,7 @@ class DryRun(TorchDispatchMode):
         self.live -= size
 
     def _growth(self, tensor: Tensor) -> float:
+        """Return how many times larger a tensor is with the real number of tokens."""
         growth = 1.0
         for size in tensor.shape:
             if size == TOKENS - 1:  # The last token has no next one to predict.

@@ -35,7 +35,10 @@ OUT_OF_MEMORY = "out of memory"
 
 
 def measured(rows: Sequence[Row], workload: Workload, options: dict[str, Any]) -> list[Row]:
-    """All layouts have as many ranks, so one set of processes serves."""
+    """Return the rows with their `seconds`, or their `problem`.
+
+    All layouts have as many ranks, so one set of processes serves.
+    """
     with launch(rows[0].layout, **options) as world:
         return [_measured(world, row, workload, is_last=row is rows[-1]) for row in rows]
 
@@ -55,6 +58,7 @@ def _measured(world: World, row: Row, workload: Workload, is_last: bool) -> Row:
 
 
 def _time_steps(workload: Workload, cache_bytes: int) -> float:
+    """Build the model with random weights on this rank, and return the seconds of a step."""
     device = current().device
     gc.collect()  # The last layout's model.
     model = workload.skeleton()
@@ -83,7 +87,10 @@ def _time_training(model: Any, workload: Workload) -> float:
 
 
 def _time_decoding(model: Any, workload: Workload, cache_bytes: int) -> float:
-    """All sequences have one prompt, so that reading it is quick. Only the steps in which most of them decode count."""
+    """Return the seconds of one decoding step.
+
+    All sequences have one prompt, so that reading it is quick. Only the steps in which most of them decode count.
+    """
     new = min(NEW_TOKENS, workload.tokens - 1)
     engine = nn.Engine(model.eval(), cache_bytes or None)
     sequences = _sequences(workload)

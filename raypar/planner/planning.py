@@ -149,12 +149,15 @@ def plan(
 
 
 class _Sizers:
+    """Keeps one `Sizer` for each tp, since sharding a model takes time."""
+
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self.whole = Sizer(workload, 1)
         self._by_tp: dict[int, Sizer | None] = {1: self.whole}
 
     def layouts(self, devices: int) -> Iterator[Layout]:
+        """Yield the layouts of so many devices that can hold the model."""
         factors = divisors(devices)
         for tp, cp, pp in itertools.product(factors[:MOST_TP], factors[:MOST_WIDTH], factors):
             dp, rest = divmod(devices, tp * cp * pp)
@@ -166,7 +169,7 @@ class _Sizers:
         return [sizer.row(each) for each in layouts if (sizer := self._sizer(each.tp))]
 
     def _sizer(self, tp: int) -> Sizer | None:
-        """None if the model has no plan, or too few heads."""
+        """Return the sizer for this tp, or None if the model cannot be sharded so."""
         if tp not in self._by_tp:
             self._by_tp[tp] = None
             with contextlib.suppress(UsageError):
@@ -175,13 +178,19 @@ class _Sizers:
 
 
 def _width(layout: Layout) -> int:
-    """cp, and a tp group that spans nodes, send much. So they are tried only as far as nothing narrower fits."""
+    """Return how far a layout spreads one sequence.
+
+    cp, and a tp group that spans nodes, send much. So they are tried only as far as nothing narrower fits.
+    """
     return layout.cp * -(-layout.tp // NODE_DEVICES)
 
 
 @contextlib.contextmanager
 def _explained(what: str) -> Iterator[None]:
-    """transformers raises many kinds of error for a config that is wrong."""
+    """Turn any error into a UsageError that says `what` has failed.
+
+    transformers raises many kinds of error for a config that is wrong.
+    """
     try:
         yield
     except RayparError:

@@ -22,7 +22,7 @@ from raypar.rank.context import Rank
 
 @dataclass
 class Cost:
-    """Of a layer, or of all that comes before or after the layers. Sizes are in bytes."""
+    """The cost of a layer, or of all that comes before or after the layers. Sizes are in bytes."""
 
     kept: float = 0.0  # From the forward pass until the backward one.
     output: float = 0.0
@@ -33,6 +33,8 @@ class Cost:
 
 @dataclass
 class Profile:
+    """The costs of all parts of a model, for one sequence."""
+
     layers: Sequence[Cost]
     before: Cost = field(default_factory=Cost)
     after: Cost = field(default_factory=Cost)
@@ -41,7 +43,7 @@ class Profile:
 
 
 class Profiler:
-    """For one run."""
+    """Runs the model once, and puts memory, arithmetic and traffic down to the part that is running."""
 
     def __init__(self, layers: Sequence[nn.Module], experts: Sequence[nn.Module], dry: DryRun) -> None:
         kinds: dict[Hashable, Cost] = {}
@@ -97,7 +99,7 @@ class Profiler:
             yield
 
     def _forward(self, number: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        """A layer like an earlier one passes the latest output on."""
+        """Run a layer, unless one of its kind has run. Then it passes the latest output on."""
         profile, dry = self._profile, self._dry
         cost = profile.layers[number]
         if not any(profile.layers[each] is cost for each in self._has_run):

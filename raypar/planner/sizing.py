@@ -78,14 +78,17 @@ class _Holding(NamedTuple):
 
 
 def _snapshots(layout: Layout, holding: _Holding) -> int:
-    """Two at a time, and with several nodes as many of another rank's. Replicas keep the weights that they share once."""
+    """Return the bytes of snapshots that a rank keeps on its host.
+
+    Two at a time, and with several nodes as many of another rank's. Replicas keep the weights that they share once.
+    """
     dense = (holding.weights - holding.experts) // (layout.dp * layout.cp)
     own = dense + holding.experts // (1 if layout.ep > 1 else layout.dp * layout.cp) + holding.optimizer
     return 2 * own * (2 if layout.world_size > speed.NODE_DEVICES else 1)
 
 
 def _room_in(host_memory: int) -> float:
-    """Ray does not count its object store as a node's memory."""
+    """Return the part of a node's memory that snapshots may take. Ray does not count its object store as a node's memory."""
     store = min(
         host_memory * ray_internals.constants.DEFAULT_OBJECT_STORE_MEMORY_PROPORTION,
         ray_internals.constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES,
@@ -94,7 +97,10 @@ def _room_in(host_memory: int) -> float:
 
 
 def _with_window_scaled(workload: Workload) -> Workload:
-    """A window that is shorter than the sequence takes a mask, and so another kernel. The dry run is to take them too."""
+    """Shrink a sliding window along with the dry run's tokens.
+
+    A window that is shorter than the sequence takes a mask, and so another kernel. The dry run is to take them too.
+    """
     config = copy.deepcopy(workload.config)
     text = config.get_text_config()
     if workload.train and TOKENS < (getattr(text, "sliding_window", None) or 0) <= workload.tokens:
@@ -103,7 +109,7 @@ def _with_window_scaled(workload: Workload) -> Workload:
 
 
 class Sizer:
-    """For all the layouts that have one `tp`. Raises UsageError if the model cannot be sharded so."""
+    """Counts the bytes of all layouts that have one `tp`. Raises UsageError if the model cannot be sharded so."""
 
     def __init__(self, workload: Workload, tp: int) -> None:
         self._workload = workload
@@ -136,6 +142,7 @@ class Sizer:
         return layout.pp <= len(self._layers) and has_experts and shares_tokens
 
     def row(self, layout: Layout) -> Row:
+        """Size a layout by its fullest rank."""
         # Ranks of one tp group differ where a size does not divide. Of dp, cp and ep, the first has the most.
         shares = {
             tuple(each.shard.sizes[at] for each in self._held if each.shard): at for at in reversed(range(self._tp))
@@ -186,7 +193,10 @@ class Sizer:
         )
 
     def _activations(self, profile: Profile, layers: Sequence[Cost], in_flight: int, is_last: bool) -> float:
-        """With one sequence in a microbatch. Under 1F1B, an earlier stage has more of them in flight."""
+        """Return a stage's peak bytes of activations.
+
+        With one sequence in a microbatch. Under 1F1B, an earlier stage has more of them in flight.
+        """
         kept = sum(each.kept for each in layers)
         running = profile.layer_peak
         if self._workload.checkpointing:
@@ -195,6 +205,7 @@ class Sizer:
         return in_flight * (profile.before.kept + kept) + max(running, profile.head_peak * is_last)
 
     def _sent(self, layout: Layout, stage: int, parts: Sequence[Cost], holding: _Holding) -> dict[str, float]:
+        """Return the bytes that a rank of this stage sends in a step, by axis."""
         workload = self._workload
         directions = 2 if workload.train else 1
         neighbours = (stage < layout.pp - 1) + (workload.train and stage > 0)
@@ -216,7 +227,7 @@ class Sizer:
         return self._workload.sequences(layout) / (1 if self._workload.train else self._tokens_in_a_pass())
 
     def _tokens_in_a_pass(self) -> int:
-        """The engine reads a long prompt in chunks."""
+        """Return how many tokens one forward pass takes. The engine reads a long prompt in chunks."""
         is_paged = not self._workload.train and any(self._cache.values())
         return min(self._workload.tokens, PROMPT_TOKENS["cuda"]) if is_paged else self._workload.tokens
 

@@ -15,7 +15,7 @@ LATENCY_SECONDS = {True: 10e-6, False: 50e-6}  # Of a collective, likewise.
 
 
 def training_seconds(layout: Geometry, microbatches: int, operations: float, sent: Mapping[str, float]) -> float:
-    """`operations` and the bytes `sent`, by axis, are one stage's in a whole step."""
+    """Guess a training step's time. `operations` and the bytes `sent`, by axis, are one stage's in a whole step."""
     sending = _sending(layout, sent)
     once = sending.pop("dp")
     with_bubble = (microbatches + layout.pp - 1) / microbatches
@@ -23,7 +23,10 @@ def training_seconds(layout: Geometry, microbatches: int, operations: float, sen
 
 
 def decoding_seconds(layout: Geometry, layers: int, read: int, sent: Mapping[str, float]) -> float:
-    """A token goes through the stages in turn, and each has to `read` all its weights and its cache."""
+    """Guess a decoding step's time.
+
+    A token goes through the stages in turn, and each has to `read` all its weights and its cache.
+    """
     axes = [axis for axis in ("tp", "ep") if layout._size(axis) > 1]
     waiting = sum(2 * layers * LATENCY_SECONDS[_is_within_node(layout, axis)] for axis in axes)
     return layout.pp * (read / READ_PER_SECOND + waiting) + sum(_sending(layout, sent).values())

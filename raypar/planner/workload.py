@@ -12,6 +12,8 @@ from raypar.nn.models.pretrained import skeleton_of
 
 
 class Workload(NamedTuple):
+    """A model, the size of its steps, and the memory that it has to fit in."""
+
     config: Any  # transformers'.
     dtype: torch.dtype
     tokens: int  # In a sequence.
@@ -22,7 +24,7 @@ class Workload(NamedTuple):
     checkpointing: bool
 
     def skeleton(self, **options: Any) -> Any:
-        """Its buffers are zeros, since no result counts. So not even one whole parameter is allocated."""
+        """Build the model on the meta device. Its buffers are zeros, since no result counts."""
         with torch.device("meta"):
             model = skeleton_of(copy.deepcopy(self.config), None, self.dtype, **options)
         for module in model.modules():
@@ -31,5 +33,5 @@ class Workload(NamedTuple):
         return model
 
     def sequences(self, layout: Geometry) -> int:
-        """Those of the replica that has most."""
+        """Return the number of sequences of the dp replica that has most."""
         return -(-self.batch // layout.dp)

@@ -17,6 +17,8 @@ class CallId(NamedTuple):
 
 
 class Method(NamedTuple):
+    """A method of a spawned object, as the function of a task."""
+
     key: str  # Of a spawned object.
     name: str
 
@@ -46,6 +48,8 @@ class StartStream(NamedTuple):
 
 
 class StepStream(NamedTuple):
+    """Advance a kept generator, and reply with its next value."""
+
     key: str
 
 
@@ -109,6 +113,8 @@ class Task(NamedTuple):
 
 
 class Outcome(enum.StrEnum):
+    """How a call has ended on one rank."""
+
     RETURNED = "returned"
     STORED = "stored"  # The result is in Ray's object store.
     EXHAUSTED = "exhausted"  # The stream has ended.
@@ -133,6 +139,8 @@ class Change(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """One rank's answer to its task."""
+
     outcome: Outcome
     result: AnyPayload | None = None
     balance: int = 0  # The flight recorder's checksum.

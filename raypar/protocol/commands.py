@@ -65,6 +65,8 @@ class Snapshot:
 
 
 class Vitals(NamedTuple):
+    """A rank's state and memory, for `raypar status` and pictures."""
+
     state: str  # "idle", "busy", "stopped", "silent" or "dead".
     memory: int = 0  # Bytes.
     idle_for: float | None = None  # Seconds since its latest call, if it has had one.
@@ -79,22 +81,22 @@ class Command(Generic[A]):
 
 @dataclass(frozen=True)
 class Ping(Command[Heartbeat]):
-    pass
+    """Answer with a heartbeat."""
 
 
 @dataclass(frozen=True)
 class Dump(Command[Snapshot]):
-    pass
+    """Answer with the whole flight recorder."""
 
 
 @dataclass(frozen=True)
 class GetStack(Command[str]):
-    pass
+    """Answer with the main thread's Python stack."""
 
 
 @dataclass(frozen=True)
 class GetVitals(Command[Vitals]):
-    pass
+    """Answer with the rank's state and memory."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,8 @@ class Exit(Command[None]):
 
 
 class Answer(NamedTuple):
+    """A worker's answer to one command."""
+
     number: int  # Of the command.
     value: Any = None
     output: Output = ()

@@ -30,11 +30,15 @@ class GetPrompt(Command[Prompt]):
 
 @dataclass(frozen=True)
 class SendLine(Command[Prompt]):
+    """Give pdb a line that the user has typed."""
+
     line: str
 
 
 @dataclass(frozen=True)
 class SendSources(Command[Prompt]):
+    """Give pdb the text of the files that it lacks."""
+
     lines: Mapping[str, Sequence[str]]  # By file.
 
 
@@ -52,7 +56,7 @@ class StartPostMortem(Command[Prompt]):
 
 @dataclass(frozen=True)
 class EndPostMortem(Command[Prompt]):
-    """The frames stay until the next call."""
+    """Close pdb. The frames stay until the next call."""
 
 
 DebugCommand = GetPrompt | SendLine | SendSources | SkipBreakpoints | StartPostMortem | EndPostMortem

@@ -38,6 +38,8 @@ class Result(Generic[T]):
 
 
 class Lease(NamedTuple):
+    """The right to make calls, with all that is needed to reach the ranks."""
+
     id: int
     workers: Sequence[Actor[RunsCalls]]
     infos: Sequence[RankInfo]
@@ -64,6 +66,8 @@ class Report:
 
 
 class Status(enum.StrEnum):
+    """A world's state, as users see it."""
+
     STARTING = "starting"
     READY = "ready"
     RECOVERING = "recovering"  # A call failed, and some rank has yet to leave it.
@@ -90,6 +94,8 @@ class Event:
 
 
 class Summary(NamedTuple):
+    """What a coordinator says of its world."""
+
     options: Options
     status: Status
     ranks: list[RankInfo]

@@ -18,6 +18,8 @@ MESSAGES_PER_SECOND = 500  # To the coordinator. Ray takes up to 1 ms of its tim
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of `raypar.launch`, which describes them."""
+
     layout: Geometry
     name: str
     identity: str  # Tells this world from a later one of the same name.

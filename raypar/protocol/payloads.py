@@ -41,6 +41,7 @@ class SharedPayload:
         self.spans = spans  # Where the pickle lies, and then each buffer.
 
     def open(self) -> Payload:
+        """Map the segment, and return the payload in it, without a copy."""
         memory = segments.attach(self.descriptor, self.spans[-1][1], writable=False)
         data, *buffers = (memory[start:end] for start, end in self.spans)
         return Payload(data, buffers)

@@ -34,7 +34,7 @@ class Recipe:
     portable: Task | None = None  # The task for any rank of any layout, if there can be one.
 
     def task_for(self, rank: int, layout: Geometry) -> Task:
-        """`layout` is the world's own, which may have changed since."""
+        """Return the task that builds the object on one rank. `layout` is the world's own, which may have changed since."""
         return self.tasks[rank] if self.portable is None else self.portable._replace(layout=str(layout))
 
 

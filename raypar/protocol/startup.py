@@ -65,6 +65,8 @@ class Setting(NamedTuple):
 
 
 class Joined(NamedTuple):
+    """A worker's answer once it has become a rank."""
+
     device: str
     endpoint: Address | None  # Where callers can connect, unless all calls go through Ray.
 

@@ -54,6 +54,8 @@ class Entry(NamedTuple):
 
 
 class Verdict(enum.Enum):
+    """Whether a call that has changed state counts."""
+
     ACCEPTED = enum.auto()
     PENDING = enum.auto()  # It counts once a snapshot has been taken.
     REFUSED = enum.auto()  # The ranks have been restored to the state before it, or will be.
@@ -90,6 +92,8 @@ class KeepsChunks(Protocol):
 
 
 class SnapshotPlan(NamedTuple):
+    """What one rank is to store, and where."""
+
     keys: Collection[str]
     node: str
     keeper: Actor[KeepsChunks]  # That node's.
@@ -117,6 +121,8 @@ class Step(NamedTuple):
 
 
 class RestorePlan(NamedTuple):
+    """What one rank is to do in a restore."""
+
     links: Mapping[str, Task]  # By name: the call that joins each again.
     objects: Mapping[str, Task | None]  # In the order of spawning, each with its constructor's task if that is to run.
     arguments: Collection[str]  # The objects that those constructors take.

@@ -8,6 +8,8 @@ from raypar.rank.state import on_leaving
 
 
 class Save(Protocol):
+    """What a worker needs to know of a checkpoint that is being written in the background."""
+
     def done(self) -> bool: ...
 
     def _problem_alone(self) -> str | None:

@@ -157,10 +157,12 @@ class Rank:
         raise UsageError("A rank's context cannot leave its process. Return its fields, such as current().coords.")
 
     def _seed(self, axes: tuple[str, ...]) -> int:
+        """The seed of the generator that is equal along these axes."""
         members = (self.geometry.group_of(self.rank, *axes) if axes else None) or [self.rank]
         return (digest(f"{self.process.seed} {axes}") >> 2) + members[0]
 
     def _node_group(self) -> dist.ProcessGroup:
+        """The group of this node's ranks."""
         everyone = self.local_size == self.world_size
         return self.group() if everyone else self.process.groups.get("node", self.process.neighbours)
 

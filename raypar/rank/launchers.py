@@ -21,6 +21,8 @@ _VARIABLES = (
 
 
 class Launch(NamedTuple):
+    """What a launcher's variables say about this process."""
+
     launcher: str | None = None  # None in plain Python.
     rank: int = 0
     size: int = 1
@@ -30,6 +32,7 @@ class Launch(NamedTuple):
 
 
 def read_launch(env: Mapping[str, str]) -> Launch:
+    """Find which launcher has started this process, and its rank and size there."""
     for launcher, rank_name, size_names, local_size_name in _VARIABLES:
         size_name = next((name for name in size_names if env.get(name)), None)
         if not env.get(rank_name) or size_name is None or (launcher == "Slurm" and not _in_srun(env)):
@@ -49,6 +52,7 @@ def read_launch(env: Mapping[str, str]) -> Launch:
 
 
 def read_address(env: Mapping[str, str], one_node: bool) -> tuple[str, int] | None:
+    """Return the host and port of the store, or None if the variables do not give them."""
     host = env.get("MASTER_ADDR", "").strip()
     port = _number(env, "MASTER_PORT") if env.get("MASTER_PORT") else None
     if port is not None and not 0 < port < 65536:
@@ -69,6 +73,7 @@ def first_host(node_list: str) -> str:
 
 
 def require_device(device: str) -> None:
+    """Raise unless this is a value that the `device` option takes."""
     if device not in ("auto", "cuda", "cpu"):
         raise UsageError(f"device must be 'auto', 'cuda' or 'cpu', not {device!r}.")
 
@@ -86,7 +91,7 @@ def gpu_index(local_rank: int, local_size: int, visible: int, env: Mapping[str, 
 
 
 def _in_srun(env: Mapping[str, str]) -> bool:
-    """A batch script has the tasks' variables too, but it is one process."""
+    """Whether srun has started this process. A batch script has the tasks' variables too, but it is one process."""
     if "SLURM_JOB_ID" not in env:
         return True
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))

@@ -21,6 +21,8 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 @dataclass(frozen=True)
 class Mark:
+    """What the decorators say about a function: which ranks get which arguments, and how the results are joined."""
+
     kind: Literal["all", "one", "split"] = "all"
     names: tuple[str, ...] = ()  # The arguments to split; none means the first.
     join: str = "cat"
@@ -34,6 +36,8 @@ UNMARKED = Mark()
 
 
 class Stateful(NamedTuple):
+    """The arguments of `@raypar.stateful`, as they are kept on the class."""
+
     attributes: tuple[str, ...] | None  # With None all are state, and with an empty list none is.
     every: int | None
     rebuilt: tuple[str, ...] = ()
@@ -41,6 +45,8 @@ class Stateful(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PerRank:
+    """An argument with one value for each rank. `per_rank` makes it."""
+
     values: tuple[Any, ...]
 
 
@@ -122,6 +128,7 @@ def stateful(*attributes: Any, every: int | None = None, rebuilt: Iterable[str] 
 
 
 def _mark_stateful(mark: Stateful, kind: C) -> C:
+    """Put the mark on a class, merged with any that it inherits."""
     if not inspect.isclass(kind):
         raise UsageError(f"stateful marks a class, not {name_of(kind)}.")
     inherited = stateful_of(kind) or Stateful((), None)
@@ -140,6 +147,7 @@ def readonly(fn: F) -> F:
 
 
 def stateful_of(kind: Any) -> Stateful | None:
+    """Return a class's stateful mark, or None."""
     return getattr(kind, _STATEFUL, None) if inspect.isclass(kind) else None
 
 
@@ -173,11 +181,13 @@ def methods_of(instance: Any) -> dict[str, Mark]:
 
 
 def name_of(fn: Any) -> str:
+    """Return a function's or class's name, as messages show it."""
     name = getattr(fn, "__qualname__", None) or type(fn).__name__
     return str(name).rpartition("<locals>.")[2]
 
 
 def _marked(fn: F, mark: Mark) -> F:
+    """Put a mark on a function, or on a wrapper of it if it is marked already or cannot be."""
     target = fn.__func__ if isinstance(fn, staticmethod | classmethod) else fn
     if hasattr(target, _ATTRIBUTE) or not inspect.isfunction(target):
         # Leave the original alone: it may be a builtin, or in use under another mark.

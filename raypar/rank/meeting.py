@@ -66,6 +66,7 @@ class Meeting:
         atexit.register(self._leave)
 
     def _note_path(self) -> Path:
+        """The file in which rank 0 leaves its port. Its name is the same for all children of one launcher."""
         parents = psutil.Process().parents()
         starter = next(
             (each for each in parents if each.name().startswith(("hydra", "mpi", "orte", "prte", "slurmstep"))),
@@ -84,6 +85,7 @@ class Meeting:
         draft.replace(self._note)
 
     def _read_note(self, timeout: float) -> tuple[str, int]:
+        """Wait for rank 0's file, and return the store's address."""
         path = self._note_path()
 
         def port_of_rank_0() -> int | None:
@@ -100,7 +102,10 @@ class Meeting:
         raise RankTimeout(message, rank=0, missing=[0], stacks={})
 
     def _watch_peers(self) -> None:
-        """Each rank keeps a socket to rank 0. One that closes without a farewell is a crash."""
+        """End this process if another rank crashes.
+
+        Each rank keeps a socket to rank 0. One that closes without a farewell is a crash.
+        """
         if self.launch.rank > 0:
             note = self.store.get("lifeline")
             peer = sockets.dial(
@@ -129,6 +134,7 @@ class Meeting:
         sockets.background(accept)
 
     def _watch(self, peer: socket.socket, rank: int) -> None:
+        """Wait until a peer's socket closes, and exit unless it has said farewell."""
         farewell = b""
         with contextlib.suppress(OSError):
             farewell = peer.recv(1)
@@ -141,6 +147,7 @@ class Meeting:
             os._exit(1)
 
     def _leave(self) -> None:
+        """At exit, destroy the groups and say farewell to the peers."""
         if os.getpid() != self._pid:
             return
         self._leaving = True

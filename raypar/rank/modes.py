@@ -12,6 +12,8 @@ Autocast = tuple[bool, torch.dtype, bool, torch.dtype]  # Whether it is on, and 
 
 
 class Modes(NamedTuple):
+    """The grad mode, autocast, and the default type and device."""
+
     grad: bool
     autocast: Autocast
     default_dtype: torch.dtype
@@ -23,7 +25,7 @@ def read_modes() -> Modes:
 
 
 def restore_modes(modes: Modes) -> None:
-    """After a call that did not end, and so may not have left its `with` blocks."""
+    """Put torch's settings back. After a call that did not end, and so may not have left its `with` blocks."""
     torch.set_grad_enabled(modes.grad)
     write_autocast(modes.autocast)
     torch.set_default_dtype(modes.default_dtype)

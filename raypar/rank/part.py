@@ -19,13 +19,17 @@ SAVE_REMEDY = (
 
 
 class Part(Tensor):
-    """It computes as a plain tensor does, but cannot be pickled or become an array. Its copies are parts too."""
+    """A tensor that is one rank's part of a weight.
+
+    It computes as a plain tensor does, but cannot be pickled or become an array. Its copies are parts too.
+    """
 
     axis: str  # Along which other ranks hold the rest.
     elements: int  # Of the part itself. A stack of several has a multiple.
 
     @classmethod
     def of(cls, tensor: Tensor, axis: str, elements: int = 0) -> Self:
+        """Return a tensor as a part, on the same memory."""
         part = tensor.as_subclass(cls)
         part.axis, part.elements = axis, elements or tensor.numel()
         return part
@@ -47,6 +51,7 @@ class Part(Tensor):
             return cls.of(result, part.axis, part.elements) if is_copy else result
 
     def plain(self) -> Tensor:
+        """Return the same memory as an ordinary tensor."""
         return self.as_subclass(Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -63,6 +68,7 @@ class Part(Tensor):
 
 
 def parts_in(value: Any) -> Iterator[Part]:
+    """Find the parts in nested containers."""
     return (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Part))
 
 

@@ -13,9 +13,10 @@ from raypar.patches import torch_internals
 
 
 class Repairs:
-    """Ranks stop at different points, so all of them reset every such model, to come out alike.
+    """Resets the DDP and FSDP2 models of this process after a failed call.
 
-    The reset waits for the model's next forward pass. A backward pass may still be due from a call that succeeded.
+    Ranks stop at different points, so all of them reset every such model, to come out alike. The reset waits for the
+    model's next forward pass. A backward pass may still be due from a call that succeeded.
     """
 
     def __init__(self) -> None:
@@ -24,6 +25,7 @@ class Repairs:
         self.hook = nn.modules.module.register_module_module_registration_hook(self._notice)
 
     def after_failure(self) -> None:
+        """Have every such model reset before its next forward pass."""
         for model in self._ddp:
             self._before_next_forward(model, _reset_ddp)
         for model in torch_internals.fsdp_roots():
@@ -75,7 +77,10 @@ def _reset_fsdp(model: Any) -> None:
 
 
 def _drop_unreduced_gradients(group: Any) -> None:
-    """`zero_grad` reaches only the sharded gradients. These would be added to the next step's."""
+    """Free the whole gradients of a backward pass that was cut short.
+
+    `zero_grad` reaches only the sharded gradients. These would be added to the next step's.
+    """
     for parameter in group.fsdp_params:
         parameter.unsharded_accumulated_grad = None
         if hasattr(parameter, "_unsharded_param"):

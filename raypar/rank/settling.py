@@ -49,6 +49,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs
 
 
 def _settled(closure: Callable[[], object], process: RankProcess) -> Callable[[], object]:
+    """Wrap an optimizer's closure, so that its collectives have ended before the step goes on."""
+
     def run() -> object:
         loss = closure()
         settle(process)
@@ -58,6 +60,7 @@ def _settled(closure: Callable[[], object], process: RankProcess) -> Callable[[]
 
 
 def _wait(process: RankProcess, wanted: Callable[[Record], bool]) -> None:
+    """Wait for the `wanted` operations on the GPU, and then run the checks that were put off until now."""
     for fabric in process.groups.fabrics:
         fabric.wait_for_device(wanted)
     if process.deferred_checks and not torch.cuda.is_current_stream_capturing():

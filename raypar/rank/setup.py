@@ -42,11 +42,13 @@ def bind_device(kind: str, index: int) -> torch.device:
 
 
 def interface_of(host: str) -> str | None:
+    """Return the name of the network interface that has this address."""
     owners = (name for name, addresses in psutil.net_if_addrs().items() if any(a.address == host for a in addresses))
     return next(owners, None)
 
 
 def seed_everything(seed: int) -> None:
+    """Seed `random`, numpy and torch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)

@@ -80,6 +80,7 @@ def place() -> tuple[int, int]:
 
 
 def meet(as_launch: Launch | None = None, timeout: float = TIMEOUT) -> Meeting:
+    """Return this process's rendezvous with its peers, and make it at the first use."""
     meeting = state.meeting()
     if meeting is None or (as_launch and meeting.launch != as_launch):
         meeting = Meeting(as_launch or launch(), timeout)

@@ -37,11 +37,15 @@ def set_current(rank: Rank | None) -> None:
 
 
 def on_leaving(reset: Callable[[], None]) -> None:
-    """A process may leave its world and join another. A module that keeps something of the first forgets it in `reset`."""
+    """Register a function to be called when this process leaves its world.
+
+    A process may leave its world and join another. A module that keeps something of the first forgets it in `reset`.
+    """
     _resets.append(reset)
 
 
 def leave() -> None:
+    """Forget the current rank, and all that modules have kept of its world."""
     set_current(None)
     for reset in _resets:
         reset()

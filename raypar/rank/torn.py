@@ -44,7 +44,10 @@ _call = [_Call()]
 
 @contextlib.contextmanager
 def updating(parameters: Iterable[Tensor], what: str) -> Iterator[None]:
-    """For a block that writes to weights, and that all ranks run equally often."""
+    """Count a block as one update of these parameters, and mark them as torn if it raises.
+
+    All ranks must run the block equally often.
+    """
     parameters = list(parameters)
     _call[0].updated.update(dict.fromkeys(parameters))
     try:
@@ -56,6 +59,7 @@ def updating(parameters: Iterable[Tensor], what: str) -> Iterator[None]:
 
 
 def require_sound(parameters: Iterable[Tensor]) -> None:
+    """Raise if any of these parameters is marked as torn, and has not been written since."""
     for parameter in parameters if _torn else ():
         if parameter in _torn:
             version, why = _torn[parameter]
@@ -82,13 +86,17 @@ class UpdateWatch:
         return _call[0].updates
 
     def begin_call(self, is_transaction: bool) -> None:
+        """Note the versions of parameters and gradients. A transaction needs none, since it is rolled back."""
         if _call[0].updated or _call[0].updates:
             _call[0] = _Call()
         watched = self._parameters if self._parameters and not is_transaction else ()
         self._before = [(weakref.ref(each), _version_of(each), _gradient_of(each)) for each in watched]
 
     def after_failure(self, why: str, has_garbage: bool) -> None:
-        """`why` says what has torn all the call's updates, if anything. With `has_garbage`, NCCL was aborted in it."""
+        """Mark the weights that the failed call has torn, and fill its gradients with NaN if they may be garbage.
+
+        `why` says what has torn all the call's updates, if anything. With `has_garbage`, NCCL was aborted in it.
+        """
         call = _call[0]
         for optimizer, writes in call.steps.items():
             if _writes_of(optimizer) != writes:
@@ -135,17 +143,19 @@ def pair_optimizers(outer: Optimizer, inner: Optimizer) -> None:
 
 
 def mark(parameters: Iterable[Tensor], why: str) -> None:
+    """Mark parameters as torn. `why` completes "These weights are torn, since"."""
     _torn.update({parameter: (_version_of(parameter), why) for parameter in parameters})
     _refuse()
 
 
 def unmark(tensors: Iterable[Tensor]) -> None:
-    """They have been written whole, perhaps in a way that their versions do not show."""
+    """Clear the marks of tensors that have been written whole, perhaps in a way that their versions do not show."""
     for tensor in tensors:
         _torn.pop(tensor, None)
 
 
 def _refuse() -> None:
+    """Install the hooks that refuse torn weights in forward passes and optimizers' steps."""
     if not _refusals:
         _refusals.append(
             nn.modules.module.register_module_forward_pre_hook(torch_internals.disable_dynamo(_refuse_forward))
@@ -186,6 +196,7 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _writes_of(optimizer: Optimizer) -> int:
+    """A number that grows with each write to an optimizer's parameters or state."""
     slots = [slot for state in optimizer.state.values() if isinstance(state, dict) for slot in state.values()]
     return sum(_version_of(each) for each in (*_parameters_of(optimizer), *slots) if isinstance(each, Tensor))
 

@@ -16,6 +16,8 @@ MOST_LIKELY_FIELDS = 4  # A longer list or tuple of arrays that look alike is ta
 
 
 class _Column(NamedTuple):
+    """A leaf of a batch, with its path for messages."""
+
     path: str
     value: Any
     kind: Kind
@@ -39,25 +41,31 @@ class Batch:
         self.rows = next(iter(lengths.values()))
 
     def bounds(self, weights: Callable[..., Any] | None = None) -> list[tuple[int, int]]:
+        """Return each replica's first row and its end, balanced by `weights` if that is given."""
         if weights is None or self._parts == 1:
             return share_bounds(self.rows, self._parts)
         return weighted_bounds(self._weigh(weights), self._parts)
 
     def cut(self, start: int, stop: int) -> dict[str, Any]:
+        """Return the arguments with only these rows."""
+
         def cut(column: _Column) -> Any:
             return column.kind.cut(column.value, start, stop)
 
         return {name: _build(tree, cut) for name, tree in self._trees.items()}
 
     def paths(self) -> frozenset[str]:
-        """Those of the leaves, for `recut`."""
+        """Return the paths of the leaves, for `recut`."""
         return frozenset(each.path for each in self._columns())
 
     def _columns(self) -> list[_Column]:
         return [column for tree in self._trees.values() for column in _leaves(tree)]
 
     def _settle_sequences(self) -> None:
-        """A short list or tuple of arrays that look alike may be rows or fields. The other columns' length can tell."""
+        """Decide which lists hold rows, and which hold fields.
+
+        A short list or tuple of arrays that look alike may be rows or fields. The other columns' length can tell.
+        """
         doubtful = [each for each in self._columns() if is_ambiguous(each.value)]
         paths = {each.path for each in doubtful}
         lengths = {len(each.value) for each in self._columns() if each.path not in paths}
@@ -73,6 +81,7 @@ class Batch:
                 self._trees = {name: _open(tree, each) for name, tree in self._trees.items()}
 
     def _weigh(self, weights: Callable[..., Any]) -> list[float]:
+        """Call the user's `weights`, and check what it returns."""
         wanted = f"split's weights must return one number, 0 or more, for each of the {self.rows} rows"
         try:
             given = weights(*self._arguments.values())
@@ -134,6 +143,7 @@ Tree = Node | _Column | None  # A node's fields are trees here.
 
 
 def _parse(path: str, value: Any) -> Tree:
+    """Turn an argument into a tree of columns."""
     if node := node_of(value) or (as_fields(value) if is_plainly_fields(value) else None):
         return _with_trees(path, node)
     if kind := kind_of(value):
@@ -159,6 +169,7 @@ def _leaves(tree: Tree) -> Iterator[_Column]:
 
 
 def _build(tree: Tree, leaf: Callable[[_Column], Any]) -> Any:
+    """Rebuild a tree's containers, with each column replaced by what `leaf` makes of it."""
     if isinstance(tree, Node):
         return tree.rebuild({key: _build(each, leaf) for key, each in tree.fields.items()})
     return None if tree is None else leaf(tree)
@@ -172,7 +183,10 @@ def _open(tree: Tree, column: _Column) -> Tree:
 
 
 def is_plainly_fields(value: Any) -> bool:
-    """Such as `(inputs, targets)`, or the list that a DataLoader makes of it: equally long, and too unlike for rows."""
+    """Whether a list or tuple is sure to hold fields.
+
+    Such as `(inputs, targets)`, or the list that a DataLoader makes of it: equally long, and too unlike for rows.
+    """
     if type(value) not in (list, tuple) or len(value) > MOST_FIELDS or not any(map(is_array, value)):
         return False
     if len({_look(each) for each in value}) == 1 or not all(kind_of(each) or node_of(each) for each in value):
@@ -184,6 +198,7 @@ def is_plainly_fields(value: Any) -> bool:
 
 
 def is_ambiguous(value: Any) -> bool:
+    """Whether a list or tuple of arrays could as well hold rows as fields."""
     if type(value) not in (list, tuple) or not 0 < len(value) <= MOST_FIELDS:
         return False
     # A DataLoader makes a tuple of a field's strings.

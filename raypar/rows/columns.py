@@ -16,6 +16,8 @@ class Fields(list[Any]):
 
 
 class Kind(NamedTuple):
+    """How one type of column is cut and joined."""
+
     cut: Callable[[Any, int, int], Any]
     join: Callable[[Sequence[Any]], Any]
 
@@ -38,11 +40,12 @@ def kind_of(value: Any) -> Kind | None:
 
 
 def is_array(value: Any) -> bool:
-    """True also for a TensorDict that has a batch size."""
+    """Whether a value has dimensions, as a tensor or an array does. True also for a TensorDict that has a batch size."""
     return (hasattr(type(value), "ndim") or not isinstance(value, Mapping)) and getattr(value, "ndim", 0) > 0
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
+    """`isinstance` for the classes of a library, without importing it."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in names))
 
@@ -52,7 +55,7 @@ def _slice(value: Any, start: int, stop: int) -> Any:
 
 
 def _cut_arrow(value: Any, start: int, stop: int) -> Any:
-    """A copy, since the pickle of a slice has the whole table's memory."""
+    """Return these rows as a copy, since the pickle of a slice has the whole table's memory."""
     arrow = sys.modules["pyarrow"]
     return value.take(arrow.array(range(start, stop), arrow.int64()))
 

@@ -14,12 +14,17 @@ ByKey = dict[Any, Any]
 
 
 class Node(NamedTuple):
+    """A container of a batch, taken apart."""
+
     fields: ByKey
     rebuild: Callable[[ByKey], Any]  # Makes the same kind of container from other values.
 
 
 def node_of(value: Any) -> Node | None:
-    """None for anything but a container of fields. A plain list or tuple is none, since it may hold rows."""
+    """Take a container of fields apart.
+
+    None for anything but a container of fields. A plain list or tuple is none, since it may hold rows.
+    """
     if is_array(value):
         return None
     if isinstance(value, Fields):
@@ -40,11 +45,12 @@ def node_of(value: Any) -> Node | None:
 
 
 def as_fields(sequence: list[Any] | tuple[Any, ...]) -> Node:
+    """Take a list or tuple apart, as fields."""
     return Node(dict(enumerate(sequence)), lambda fields: type(sequence)(list(fields.values())))
 
 
 def _mapping_like(original: Any, fields: ByKey) -> Any:
-    """It keeps its class, if that can be built from a dict."""
+    """Return a mapping with other values. It keeps its class, if that can be built from a dict."""
     if isinstance(original, defaultdict):
         return defaultdict(original.default_factory, fields)
     kind: Any = type(original)

@@ -79,7 +79,10 @@ def ray_reason(from_ray: str) -> str:
 
 
 def _uninterrupted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Ctrl-C inside Ray Client's gRPC code can leave a lock held for good, so that code runs in another thread."""
+    """Call a function of Ray's.
+
+    Ctrl-C inside Ray Client's gRPC code can leave a lock held for good, so that code runs in another thread.
+    """
     main = threading.main_thread()
     # In exit handlers the main thread counts as ended, and a pool takes no more work.
     if threading.current_thread() is main and is_client() and main.is_alive():

@@ -16,6 +16,7 @@ from raypar import patches
 
 
 def send_main_by_value() -> None:
+    """From now on, `multiprocessing` pickles the script's classes and functions by value."""
     patches.wrap("multiprocessing.reduction:ForkingPickler.reducer_override", lambda original: _reduce)
 
 

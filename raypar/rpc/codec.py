@@ -93,6 +93,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
     def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
+        """Put a tensor's bytes among the buffers, and return how to rebuild it on the CPU."""
         if type(tensor) is not torch.Tensor or tensor.is_meta:
             if type(tensor).__name__ == "DTensor":
                 raise TypeError("a DTensor belongs to its ranks; send its .full_tensor() or .to_local()")
@@ -110,6 +111,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Rebuilds arrays from a payload's buffers, and swaps placeholders for what they stand for."""
+
     def __init__(self, payload: Payload, resolve: Resolve | None) -> None:
         super().__init__(io.BytesIO(payload.data))
         self._restore = functools.partial(_restore, payload, resolve)
@@ -119,7 +122,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _restore(payload: Payload, resolve: Resolve | None, *description: Any) -> Any:
-    """The pickle has only the description. `_Unpickler` adds the other arguments."""
+    """Rebuild one thing that the pickler has left out.
+
+    The pickle has only the description. `_Unpickler` adds the other arguments.
+    """
     match description:
         case "tensor", index, dtype, shape, trainable, attributes:
             tensor = _tensors().filled(payload.buffers[index], dtype, shape)

@@ -31,12 +31,14 @@ class NeedsRay(Exception):
 
 
 class Frame(NamedTuple):
+    """One message on a connection."""
+
     data: bytes | memoryview
     descriptors: Sequence[int] = ()  # Of segments of shared memory. Whoever receives them must close them.
 
 
 class Connection:
-    """At most one frame is on its way in each direction."""
+    """A socket that carries frames. At most one frame is on its way in each direction."""
 
     def __init__(self, peer: socket.socket) -> None:
         self.socket = peer
@@ -49,6 +51,7 @@ class Connection:
         self._spin = AdaptiveSpin()
 
     def send(self, frame: Frame) -> None:
+        """Send a frame, or raise `NeedsRay` if it is too large."""
         if len(frame.data) > MOST_BYTES or len(frame.descriptors) > (MOST_DESCRIPTORS if self.is_local else 0):
             raise NeedsRay
         data = _LENGTH.pack(len(frame.data)) + frame.data
@@ -100,7 +103,7 @@ class NodeUnreachable(ConnectionError):
 
 
 def connect(endpoint: sockets.Address, from_node: str, secret: bytes, lease: int, number: int) -> Connection:
-    """Both ends unpickle what they receive, so each has to show its half of `secret`."""
+    """Open a direct connection to a rank. Both ends unpickle what they receive, so each has to show its half of `secret`."""
     own_half, their_half = secret[: sockets.SECRET_BYTES], secret[sockets.SECRET_BYTES :]
     try:
         peer = sockets.dial(endpoint, from_node, own_half + HELLO.pack(lease, number), CONNECT_SECONDS)

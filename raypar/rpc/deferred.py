@@ -27,7 +27,7 @@ def result_from(combine: Callable[[list[Any]], Any], refs: Sequence[Ref[Any]]) -
 
 
 def share_of(arguments: Mapping[str, Any], weights: Callable[..., Any] | None) -> dict[str, Any]:
-    """This rank's replica's."""
+    """Split arguments on the rank, and return this replica's share."""
     me = current()
     batch = Batch({name: codec.fetch(value) for name, value in arguments.items()}, me.geometry.dp)
     share = batch.cut(*batch.bounds(weights)[me.coords.dp])

@@ -62,6 +62,7 @@ def _unpack_head(head: bytes) -> Task:
 
 
 def _detach(payload: Argument, descriptors: list[int]) -> Payload | _InSegment:
+    """Move a shared payload's descriptor to the frame. Raises `NeedsRay` for one that only Ray can carry."""
     if isinstance(payload, Payload) and not payload.refs:
         return payload
     if isinstance(payload, SharedPayload):

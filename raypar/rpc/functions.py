@@ -27,14 +27,17 @@ class _MayChange(Exception):
 
 
 class FunctionPickler:
-    """The caller's side. The key is the code and everything captured, so a changed closure is a new entry."""
+    """Keeps the pickles of functions for a caller.
+
+    The key is the code and everything captured, so a changed closure is a new entry.
+    """
 
     def __init__(self) -> None:
         self._pickles: dict[Hashable, bytes] = {}
         self._names: weakref.WeakKeyDictionary[CodeType, tuple[str, ...] | None] = weakref.WeakKeyDictionary()
 
     def get(self, function: Any) -> bytes | None:
-        """None if it has to be pickled with every call."""
+        """Return a function's pickle, or None if it has to be pickled with every call."""
         try:
             key = self._key(function, 0)
             if (data := self._pickles.get(key)) is None:
@@ -48,6 +51,7 @@ class FunctionPickler:
         return data
 
     def _key(self, value: Any, depth: int) -> Any:
+        """Return something hashable that changes with the value, or raise `_MayChange`."""
         kind = type(value)
         if kind is FunctionType and not _by_name(value):
             return self._function_key(value, depth)
@@ -79,7 +83,7 @@ class FunctionPickler:
 
 
 class FunctionLoader:
-    """A worker's side."""
+    """Keeps the unpickled functions for a worker."""
 
     def __init__(self) -> None:
         self._functions: dict[bytes, Any] = {}
@@ -107,7 +111,10 @@ def _by_name(value: Any) -> bool:
 
 
 def _globals_read(code: CodeType) -> tuple[str, ...] | None:
-    """None if the code assigns to what it captures: each call must then start from the caller's values."""
+    """List the globals that a function reads.
+
+    None if the code assigns to what it captures: each call must then start from the caller's values.
+    """
     names: set[str] = set()
     for step in dis.get_instructions(code):
         rebinds = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars

@@ -28,7 +28,10 @@ def edited_modules(since: float) -> Iterator[tuple[str, str]]:
 
 
 def refresh(sources: Mapping[str, str], since: float) -> None:
-    """`sources` come from the kernel, since this node may not see its files. Living objects get the new methods."""
+    """Run the edited modules again on this rank.
+
+    `sources` come from the kernel, since this node may not see its files. Living objects get the new methods.
+    """
     importlib.invalidate_caches()
     for name, source in {**dict(edited_modules(since)), **sources}.items():
         try:
@@ -47,6 +50,7 @@ def _is_stale(name: str, source: str) -> bool:
 
 
 def _run_again(module: Any, source: str) -> None:
+    """Execute a module's new source in its namespace, and give living objects the new code."""
     if vars(module).get("_raypar_source") == source:
         return
     code = compile(source, module.__file__, "exec", dont_inherit=True)

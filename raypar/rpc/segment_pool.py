@@ -16,7 +16,10 @@ ALIGNMENT = 64
 
 
 class SegmentPool:
-    """Segments are used again while large calls keep coming, since fresh memory costs several times the copy."""
+    """Writes payloads to segments of shared memory.
+
+    Segments are used again while large calls keep coming, since fresh memory costs several times the copy.
+    """
 
     def __init__(self) -> None:
         self._free: list[SharedPayload] = []
@@ -24,7 +27,10 @@ class SegmentPool:
         self._timer: threading.Timer | None = None
 
     def write(self, payload: Payload) -> SharedPayload | None:
-        """None if shared memory is off or full, too many segments are in use, or the payload holds references."""
+        """Copy a payload into a segment.
+
+        None if shared memory is off or full, too many segments are in use, or the payload holds references.
+        """
         if payload.refs:
             return None
         try:
@@ -56,7 +62,10 @@ class SegmentPool:
 
 
 def _write(descriptor: int, parts: Sequence[bytes | memoryview]) -> list[tuple[int, int]]:
-    """Where memory is short, a write fails cleanly. A store into a mapping would be a bus error."""
+    """Write the parts one after another, and return where each is.
+
+    Where memory is short, a write fails cleanly. A store into a mapping would be a bus error.
+    """
     spans = []
     offset = 0
     for each in parts:

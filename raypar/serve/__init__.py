@@ -1,4 +1,9 @@
-"""Ray Serve deployments in which each replica is one world."""
+"""Ray Serve deployments in which each Serve replica is one world.
+
+Start with `deployments`, which turns a class that lives on every rank into a deployment. Serve runs a `replica` in that
+class's place, and the replica's `host` owns the world. `batcher` joins waiting requests into one call, and `web` has
+what all HTTP answers share. The ready-made server of language models is in `openai/`.
+"""
 
 # ruff: noqa: E402
 from raypar.extras import require_extra

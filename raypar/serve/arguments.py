@@ -1,4 +1,4 @@
-"""The options of the ready-made application."""
+"""The options of the OpenAI application and of `raypar serve`."""
 
 from typing import Annotated, Literal
 

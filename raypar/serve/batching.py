@@ -1,4 +1,4 @@
-"""Running the requests that are waiting as one call."""
+"""`@batch`: running the requests that are waiting as one call."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ ATTRIBUTE = "__raypar_batch__"
 
 
 class Limits(NamedTuple):
+    """The most requests in a batch, and how long the first of them waits for more."""
+
     size: int
     seconds: float
 
@@ -61,6 +63,8 @@ class _Request(NamedTuple):
 
 
 class Batcher:
+    """Collects the requests for one method, and gives each its own element of the call's result."""
+
     def __init__(self, call: Callable[..., Awaitable[Any]], limits: Limits) -> None:
         self._call = call
         self._limits = limits
@@ -86,6 +90,7 @@ class Batcher:
             await self._run([self._waiting.popleft() for _ in range(min(self._limits.size, len(self._waiting)))])
 
     async def _run(self, requests: list[_Request]) -> None:
+        """Run one batch. The call is stopped if all its clients have gone."""
         if not (requests := [each for each in requests if not each.answer.done()]):
             return
         running = asyncio.create_task(self._results(requests))

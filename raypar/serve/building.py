@@ -26,6 +26,7 @@ def application(arguments: Arguments) -> serve.Application:
 
 
 def build(arguments: Arguments, **serve_options: Any) -> serve.Application:
+    """Bind the server's deployment, with Serve's limits set from those of the queue."""
     if key := key_for(arguments, None):  # The replicas' nodes may lack this process's variable.
         arguments = arguments.model_copy(update={"api_key": SecretStr(key)})
     held = arguments.max_batch_size * arguments.layout.dp + arguments.max_queued

@@ -22,6 +22,8 @@ MOST_MASK_SECONDS = 0.5
 
 
 class Scored(NamedTuple):
+    """A token with its log-probability, and those of the likeliest tokens at its place."""
+
     token: int
     logprob: float | None  # Nothing predicts a prompt's first token.
     top: dict[int, float]
@@ -29,6 +31,8 @@ class Scored(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """What one step has added to a choice."""
+
     choice: int
     said: Said
     scored: Sequence[Scored]
@@ -37,6 +41,8 @@ class Piece(NamedTuple):
 
 
 class Prompt(NamedTuple):
+    """A prompt as the engine takes it, with what `echo` needs to show it again."""
+
     tokens: list[int]
     echo: str | None  # The text that the answer is to start with.
     offsets: list[int]  # Of the tokens, in that text.
@@ -51,6 +57,8 @@ class Guide(NamedTuple):
 
 
 class Choice:
+    """One of the `n` completions of a prompt. It keeps all its tokens, so it can go on after a failure of the ranks."""
+
     def __init__(
         self,
         index: int,
@@ -89,7 +97,7 @@ class Choice:
         return self._matcher is not None
 
     def arguments(self) -> dict[str, Any]:
-        """For `nn.Engine.add`, to begin or to go on."""
+        """Return the arguments for `nn.Engine.add`, to begin or to go on."""
         if self._to_score:
             self._echoed = [Scored(self._prompt.tokens[0], None, {})]
         return {
@@ -103,7 +111,7 @@ class Choice:
         }
 
     def allowed(self) -> bytes:
-        """A bit for each token that may come next. It may be slow, so it is called off the event loop."""
+        """Return a bit for each token that the grammar allows next. It may be slow, so it is called off the event loop."""
         assert self._matcher is not None
         began = time.thread_time()
         bits = self._matcher.compute_bitmask()
@@ -112,7 +120,7 @@ class Choice:
         return bits
 
     def take(self, new: Answer, version: str) -> int:
-        """Returns how many tokens have been generated."""
+        """Add the new tokens of a step, and send their text on. Returns how many have been generated."""
         tops = new.top_logprobs or [{}] * len(new.tokens)
         scored = list(map(Scored, new.tokens, new.logprobs, tops))
         missing = self._to_score and self._to_score - len(self._echoed)
@@ -146,6 +154,7 @@ class Choice:
         self._say(text, [] if is_end and isinstance(self._request, Chat) else [new], reason, version)
 
     def _look_for(self, guide: Guide, token: int) -> None:
+        """Turn the grammar on once its trigger has appeared in the text."""
         text = self._unguided + self._model.decoder(self._model.special)([token])
         _, found, rest = text.partition(guide.trigger or "")
         self._unguided = "" if found else text[-len(guide.trigger or "") :]
@@ -158,6 +167,7 @@ class Choice:
         return Refusal(400, f"This schema could not be enforced: {why.splitlines()[0][:300]}", field)
 
     def _say(self, text: str, scored: list[Scored], reason: str | None, version: str) -> None:
+        """Parse new text for calls and reasoning, and send the result to the request."""
         said = self._reader.read(text, reason is not None)
         content = said.content
         for each in self._named.values():

@@ -23,6 +23,8 @@ COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is the rest of the context.
 
 
 class Answer:
+    """Makes the choices of one request, and turns what they send into a JSON body or into server-sent events."""
+
     def __init__(self, request: Chat | Completion, model: Language, room: int) -> None:
         """This tokenizes and compiles, so it is called off the event loop. The server has `room` for so many choices."""
         self._request = request
@@ -63,6 +65,7 @@ class Answer:
         self._calls = [0] * count  # How many each choice has streamed.
 
     def abandon(self) -> None:
+        """Tell the batch that the client has gone."""
         for each in self.choices:
             each.wanted = False
 
@@ -71,6 +74,7 @@ class Answer:
         self._first.append(await self._next())
 
     async def whole(self) -> dict[str, Any]:
+        """Wait for all choices, and return the body of an answer that is not streamed."""
         pieces = [each async for each in self._all()]
         by_choice: list[list[Piece]] = [[] for _ in self.choices]
         for each in pieces:
@@ -84,6 +88,7 @@ class Answer:
         return self._body("chat.completion", found, version, usage=self._usage())
 
     async def events(self) -> AsyncIterator[str]:
+        """Yield the server-sent events of a streamed answer."""
         counted = self._request.stream_options.include_usage
         begun = set()
         try:
@@ -123,7 +128,7 @@ class Answer:
         return Prompt(tokens, echo, offsets, default if asked is None else asked)
 
     def _grammar(self) -> tuple[str, str, str | None] | None:
-        """With the field that asks for it, and the text after which it holds, if not from the start."""
+        """Return the answer's grammar, the field that asks for it, and the text after which it holds, if any."""
         request = self._request
         if isinstance(request, Chat) and request.must_call_tools:
             return grammar_of(list(map(tools.form_of, request.allowed_functions())), "tools"), "tools", None
@@ -138,6 +143,7 @@ class Answer:
         return grammar_of([Form("", request.response_format.wanted(), "")], "response_format"), "response_format", None
 
     def _reader(self, prompt: str) -> tools.Plain:
+        """Choose the parser that finds calls and reasoning in the answer."""
         request = self._request
         if not isinstance(request, Chat):
             return tools.Plain()
@@ -185,7 +191,7 @@ class Answer:
 
 
 def _decoded(tokens: list[int], model: Language) -> tuple[str, list[int]]:
-    """Their text, and where each starts in it."""
+    """Return the text of the tokens, and where each starts in it."""
     text = Text(model.decoder(model.special), (), (), model.byte_tokens)
     offsets, pieces = [], []
     for token in tokens:

@@ -74,7 +74,7 @@ def deployment(layout: Layout | str, **options: Any) -> Callable[[type], serve.D
 
 
 def blueprint_for(layout: Layout | str, options: Mapping[str, Any]) -> tuple[Blueprint, dict[str, Any]]:
-    """The world's part of the options, checked now and not in a replica; and Serve's."""
+    """Split options into the world's and Serve's. The world's are checked now, so that no replica fails on them."""
     blueprint = Blueprint(as_layout(layout), {name: options[name] for name in WORLD_OPTIONS if name in options})
     options_for(blueprint.layout, **blueprint.options)
     return blueprint, {name: value for name, value in options.items() if name not in WORLD_OPTIONS}

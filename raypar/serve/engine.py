@@ -21,7 +21,10 @@ MASK_WAIT_SECONDS = 0.02
 
 
 class Engine:
-    """Each choice keeps all its tokens, so after a failure the ranks can go on from just there."""
+    """Steps the engine on the ranks for as long as there are requests.
+
+    Each choice keeps all its tokens, so after a failure the ranks can go on from just there.
+    """
 
     def __init__(self, host: Host, batch_size: int, queue_size: int) -> None:
         self._host = host
@@ -39,6 +42,7 @@ class Engine:
         self._worker: asyncio.Task[None] | None = None
 
     def add(self, choices: Sequence[Choice]) -> None:
+        """Queue a request's choices, or refuse them all if there is no room."""
         if sum(choice.wanted for each in (self._waiting, *self._running) for choice in each) + len(choices) > self.room:
             raise queue_full()
         for choice in choices:
@@ -70,12 +74,13 @@ class Engine:
             self._running = [[] for _ in range(replicas)]
 
     def _admit(self) -> None:
+        """Move waiting choices to the dp replica with the fewest running."""
         while self._waiting and len(batch := min(self._running, key=len)) < self._batch_size:
             if (choice := self._waiting.popleft()).wanted:
                 batch.append(choice)
 
     async def _step(self, batches: list[list[Choice]]) -> bool:
-        """Returns False if a rank has been replaced, so that no step has run."""
+        """Make one token for each running choice. Returns False if a rank has been replaced, so that no step has run."""
         allowed = await self._masks([choice for each in batches for choice in each])
         batches = [
             [each for each in batch if each.wanted and (each in allowed or not each.is_guided)] for batch in batches
@@ -105,7 +110,7 @@ class Engine:
         return True
 
     async def _masks(self, choices: list[Choice]) -> dict[Choice, bytes]:
-        """Those that are ready soon. A choice whose grammar is slow sits steps out, and holds up no other."""
+        """Return the grammars' token masks that are ready soon. A choice whose grammar is slow sits steps out."""
         run = functools.partial(asyncio.get_running_loop().run_in_executor, self._grammar_threads)
         self._allowed = {choice: mask for choice, mask in self._allowed.items() if choice.wanted}
         for choice in choices:
@@ -121,7 +126,7 @@ class Engine:
         return {choice: mask.result() for choice, mask in masks.items() if mask.done() and not mask.exception()}
 
     async def _recover(self, suspects: list[Choice], error: Exception) -> None:
-        """Run each alone until its next token. Those that get it join the batch again."""
+        """Find which choice has failed a step, by running each alone. Those that get a token join the batch again."""
         self._lost.clear()
         for choice in (each for each in suspects if each.wanted):
             try:

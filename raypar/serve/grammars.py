@@ -27,7 +27,7 @@ class Form(NamedTuple):
 
 
 def grammar_of(forms: Sequence[Form], field: str, may_start_with_space: bool = False) -> str:
-    """In Lark's syntax, for text that is any of the `forms`. `field` is that of the request which has them."""
+    """Return a grammar in Lark's syntax, for text that is any of the `forms`. A refusal names the request's `field`."""
     if sum(len(json.dumps(form.schema, separators=(",", ":"))) for form in forms) > MOST_BYTES:
         raise Refusal(400, f"The schema is larger than the limit of {MOST_BYTES:,} bytes.", field)
     space = r"/[ \n]{1,2}/?" if may_start_with_space else ""
@@ -40,7 +40,7 @@ def grammar_of(forms: Sequence[Form], field: str, may_start_with_space: bool = F
 
 
 def _require_shallow(schema: Any, field: str) -> None:
-    """No chain of references takes one twice, so their depths together bound its length."""
+    """Refuse a schema that nests too deeply. No chain of references takes one twice, so their depths together bound it."""
     references: dict[str, int] = {}
     level = [schema]
     for depth in range(1, MOST_DEPTH + 1):
@@ -57,6 +57,7 @@ def _require_shallow(schema: Any, field: str) -> None:
 
 
 def _bounded(value: Any, key: str = "") -> Any:
+    """Return the schema with its numeric bounds cut to what llguidance takes."""
     if key in _LITERALS:
         return value
     if isinstance(value, dict):

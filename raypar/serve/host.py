@@ -28,6 +28,8 @@ LOST_SECONDS = 1.0
 
 
 class Blueprint(NamedTuple):
+    """What a Serve replica needs to launch its world."""
+
     layout: Layout
     options: Mapping[str, Any]  # For `launch`.
 
@@ -39,6 +41,8 @@ def world_prefix(app: str, deployment: str) -> str:
 
 
 class Host:
+    """Launches a Serve replica's world, passes calls to the object on its ranks, and notes when the world is lost."""
+
     def __init__(
         self, blueprint: Blueprint, kind: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
@@ -61,7 +65,7 @@ class Host:
         self._lost: RayparError | None = None
 
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Cancelling this stops the call on every rank."""
+        """Call a method on the ranks. Cancelling this stops the call on every rank."""
         try:
             return await self._method(method).submit(*args, **kwargs)
         except RayparError as error:
@@ -80,6 +84,7 @@ class Host:
 
     @contextlib.asynccontextmanager
     async def request(self, method: str) -> AsyncIterator[None]:
+        """Count and time one request. It is refused if the world is lost."""
         meters = self.meters
         began = time.monotonic()
         outcome = "cancelled"
@@ -123,6 +128,7 @@ class Host:
         return vars(self.handle).get(name) or self.handle.__getattr__(name)  # `getattr` would miss "__call__".
 
     def _noted(self, error: RayparError) -> RayparError:
+        """Count a failed call, and return the error to raise for it."""
         if isinstance(
             error, (WorldClosed, StateLost) if self._heals else LOST
         ):  # If healing fails, the next check finds out.
@@ -131,7 +137,7 @@ class Host:
         return error
 
     def _lose(self, error: RayparError) -> RayparError:
-        """A new error each time, all with the first cause."""
+        """Mark the world as lost. Returns a new error each time, all with the first cause."""
         first = self._lost = self._lost or error
         reason = headline(first)
         fields = {"rank": getattr(first, "rank", None), "node": getattr(first, "node", ""), "reason": reason}

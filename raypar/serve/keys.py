@@ -1,4 +1,4 @@
-"""The API key of the ready-made application."""
+"""The API key of the OpenAI application."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ KEY_VARIABLE = "RAYPAR_API_KEY"
 
 
 def key_for(arguments: Arguments, host: str | None) -> str:
-    """It is empty if clients need none. Where Serve listens on `host`, raises if that would let the network in."""
+    """Return the key, which is empty if clients need none. Raises if Serve's `host` would then let the network in."""
     key = arguments.api_key.get_secret_value() if arguments.api_key else os.environ.get(KEY_VARIABLE, "")
     if not key and not arguments.no_api_key and not _is_loopback(host):
         raise UsageError(

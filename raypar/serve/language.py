@@ -15,6 +15,8 @@ from raypar.serve.web import Refusal
 
 
 class Language:
+    """A served model's tokenizer and chat template, with the model's limits."""
+
     def __init__(self, name: str, config: Any, tokenizer: Any, context: int, end_tokens: Collection[int]) -> None:
         self.name = name
         self.config = config
@@ -38,7 +40,7 @@ class Language:
         return list(encoded.input_ids), starts
 
     def decoder(self, shown: Collection[int]) -> Callable[[list[int]], str]:
-        """It leaves out the special tokens, except those that are `shown`."""
+        """Return a function from tokens to text. It leaves out the special tokens, except those that are `shown`."""
 
         def decode(ids: list[int]) -> str:
             kept = [each for each in ids if each in shown or each not in self.special]
@@ -47,7 +49,7 @@ class Language:
         return decode
 
     def chat_prompt(self, request: Chat) -> tuple[str, list[int]]:
-        """Its text, and its tokens. A special token's text in a message stays text, so that no user can forge a turn."""
+        """Return a chat's text and tokens. A special token's text in a message stays text, so no user can forge a turn."""
         from jinja2 import TemplateError
 
         if not self.tokenizer.chat_template:
@@ -92,7 +94,10 @@ class Language:
         return variables
 
     def _require_plain_keys(self, value: Any) -> None:
-        """transformers keeps only values from becoming special tokens, and a template may show a tool's keys too."""
+        """Refuse a key that holds a special token's text.
+
+        transformers keeps only values from becoming special tokens, and a template may show a tool's keys too.
+        """
         for key in value if isinstance(value, dict) else ():
             if not key.isidentifier() and any(token in key for token in self._control_tokens):
                 raise Refusal(
@@ -111,6 +116,7 @@ class Language:
         ]
 
     def matcher(self, grammar: str, field: str) -> llguidance.LLMatcher:
+        """Compile a grammar for this vocabulary."""
         matcher = llguidance.LLMatcher(self.tokens, llguidance.LLMatcher.grammar_from_lark(grammar), log_level=0)
         if matcher.is_error():
             raise Refusal(400, f"This schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}", field)
@@ -118,7 +124,7 @@ class Language:
 
     @functools.cached_property
     def tokens(self) -> llguidance.LLTokenizer:
-        """It takes about a second to make."""
+        """The vocabulary, as llguidance has it. It takes about a second to make."""
         from llguidance.hf import from_tokenizer
 
         return from_tokenizer(self.tokenizer, max(self.vocabulary, len(self.tokenizer)), sorted(self.end_tokens))

@@ -12,6 +12,8 @@ LOWEST = -9999.0  # JSON has no infinity.
 
 
 class Logprobs:
+    """Writes scored tokens as the chat route has them, or as the completions route does."""
+
     def __init__(self, model: Language) -> None:
         self._bytes_of = model.bytes_of
 
@@ -34,7 +36,7 @@ class Logprobs:
         }
 
     def _by_name(self, scored: Scored) -> dict[str, float | None] | None:
-        """The token itself is always among them. Of two with one name, the likelier stays."""
+        """Return the likeliest tokens by their text, and the chosen one. Of two with one text, the likelier stays."""
         if scored.logprob is None:
             return None
         found: dict[str, float | None] = {}

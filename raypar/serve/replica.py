@@ -21,6 +21,8 @@ MOST_BODY_BYTES = 64 << 20
 
 
 class Replica:
+    """The base of every class that raypar gives to Serve. Its health is its world's."""
+
     _blueprint: ClassVar[Blueprint]
     _host: Host
 
@@ -33,6 +35,7 @@ class Replica:
 
 
 def replica_for(kind: type, blueprint: Blueprint) -> type[Replica]:
+    """Make a class with the methods of `kind`, each of which calls the ranks."""
     methods = dict(inspect.getmembers_static(kind, lambda each: inspect.isfunction(getattr(each, "__func__", each))))
     own_check = methods.pop("check_health", None)
 
@@ -54,6 +57,8 @@ def replica_for(kind: type, blueprint: Blueprint) -> type[Replica]:
 
 
 def _forwarded(name: str, method: Any) -> Callable[..., Any]:
+    """Make a method that passes its arguments, alone or in a batch, to the one of that name on the ranks."""
+
     async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         async with self._host.request(name):
             return await self._host.call(name, *args, **kwargs)
@@ -81,7 +86,10 @@ def _forwarded(name: str, method: Any) -> Callable[..., Any]:
 
 
 def _with_http(method: Callable[..., Any]) -> Callable[..., Any]:
-    """An HTTP request cannot travel to the ranks. Its JSON does, or its bytes; an empty body is no argument."""
+    """Let a method take an HTTP request.
+
+    An HTTP request cannot travel to the ranks. Its JSON does, or its bytes; an empty body is no argument.
+    """
     is_stream = inspect.isasyncgenfunction(method)
 
     async def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:

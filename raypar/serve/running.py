@@ -27,7 +27,7 @@ def run(
 
 
 def deploy_now(app: serve.Application, **options: Any) -> DeploymentHandle:
-    """`serve.run`, whose error would only say which deployment has failed."""
+    """Call `serve.run`, and raise the cause of a failure. Serve's own error only says which deployment has failed."""
     try:
         return serve.run(app, **options)
     except RuntimeError as error:
@@ -48,7 +48,7 @@ class _NotDeployed(RayparError, RuntimeError):
 
 
 def start(host: str | None, port: int | None, **options: Any) -> bool:
-    """Whether Serve had to be started. It has one address for a whole cluster, and would ignore another."""
+    """Start Serve, and return whether that was needed. It has one address for a whole cluster, and would ignore another."""
     ensure_ray()
     if (client := ray_internals.serve_client(required=False)) is not None:
         running = client.http_config

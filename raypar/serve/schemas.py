@@ -1,4 +1,7 @@
-"""The bodies of requests. An option that would change the answer and is not supported is refused, never ignored."""
+"""OpenAI's request bodies, with every sampling option that clients can send.
+
+An option that would change the answer and is not supported is refused, never ignored.
+"""
 
 from __future__ import annotations
 
@@ -58,12 +61,14 @@ IGNORED = frozenset(
 
 
 class Strict(BaseModel):
+    """A part of a request in which an unknown field is an error."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        """Also leaves out the ignored fields, and all unknown ones but the first, which is enough to refuse."""
+        """Leave out nulls, the ignored fields, and all unknown fields but the first, which is enough to refuse."""
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None and name not in IGNORED}
@@ -73,6 +78,7 @@ class Strict(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
+        """Parse a body, or refuse it with the name of the field that is wrong."""
         try:
             fields = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
@@ -117,6 +123,8 @@ class ResponseFormat(Strict):
 
 
 class Generation(Strict):
+    """The options that the completions route and the chat route share."""
+
     model: str
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     max_completion_tokens: Count | None = None
@@ -146,7 +154,7 @@ class Generation(Strict):
         """How many of the likeliest tokens to report, or None for no log-probabilities at all."""
 
     def sampling(self) -> dict[str, Any]:
-        """For `nn.Engine.add`."""
+        """Return the sampling options as `nn.Engine.add` takes them."""
         return {
             "temperature": self.temperature,
             "top_p": self.top_p,
@@ -289,7 +297,7 @@ class Chat(Generation):
         return self._mode == "required"
 
     def allowed_functions(self) -> list[Function]:
-        """Those that the answer may call."""
+        """Return the functions that the answer may call."""
         named = [self.tool_choice] if isinstance(self.tool_choice, Tool) else self.tools
         if isinstance(self.tool_choice, AllowedTools):
             named = self.tool_choice.allowed_tools.tools
@@ -315,6 +323,7 @@ class Classification(Strict):
 
 
 def _is_neutral(name: str, value: Any) -> bool:
+    """Whether an option that is not supported has a value at which it does nothing."""
     if name == "logprobs":
         return value is False  # 0 asks for the chosen token's.
     return value in NEUTRAL.get(name, ())

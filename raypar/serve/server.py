@@ -1,4 +1,4 @@
-"""The ready-made application's replica: its routes."""
+"""The routes of the OpenAI application."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Aside = Callable[..., Awaitable[Any]]  # Calls a function on another thread.
 
 
 def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
-    """Its config, its tokenizer, and whether it generates rather than classifies."""
+    """Return a model's config, its tokenizer, and whether it generates rather than classifies."""
     require_extra("models")
     import transformers
 
@@ -56,6 +56,8 @@ def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
 
 
 class Server(Replica):
+    """One Serve replica of the application: it checks the key, reads the request, and gives it to the running batch."""
+
     def __init__(self, arguments: Arguments) -> None:
         self._arguments = arguments
         self._name = arguments.served_name or arguments.model
@@ -160,7 +162,7 @@ class Server(Replica):
 
 
 class _Events(StreamingResponse):
-    """However the response ends, its request leaves the batch."""
+    """A streamed response. However it ends, its request leaves the batch."""
 
     def __init__(self, answer: Answer, cleanup: contextlib.AsyncExitStack) -> None:
         super().__init__(answer.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

@@ -35,13 +35,14 @@ class Text:
         self._held = ""
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        """Take a token, and return the text that is now certain."""
         self._tokens.append(token)
         # A special token has no text here, and does not end a run.
         self._is_in_run = token in self._byte_tokens or (self._is_in_run and not self._decode([token, token]))
         return self._release(final=False)
 
     def finish(self) -> str:
+        """Return the text that was held back."""
         return "" if self.stopped else self._release(final=True)
 
     def _release(self, final: bool) -> str:

@@ -31,20 +31,22 @@ TAGGED: dict[str, Any] = {
 
 
 class Said(NamedTuple):
+    """A stretch of an answer, sorted into content, reasoning and calls."""
+
     content: str = ""
     reasoning: str = ""
     calls: Sequence[dict[str, Any]] = ()
 
 
 class Plain:
-    """For an answer that can call no tool."""
+    """Parses an answer that can call no tool."""
 
     def read(self, text: str, is_last: bool) -> Said:
         return Said(text)
 
 
 class Required(Plain):
-    """For an answer that a grammar makes one call of. If it is cut short, it is returned as text."""
+    """Parses an answer that a grammar makes one call of. If it is cut short, it is returned as text."""
 
     def __init__(self) -> None:
         self._text = ""
@@ -58,7 +60,7 @@ class Required(Plain):
 
 
 class Auto(Plain):
-    """For an answer in the model's own format. From a call that is malformed on, the rest is returned as text."""
+    """Parses an answer in the model's own format. From a call that is malformed on, the rest is returned as text."""
 
     def __init__(self, request: Chat, prompt: str, model: Language) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -103,6 +105,7 @@ class Auto(Plain):
 
 
 def form_of(function: Function, end: str = "}") -> Form:
+    """Describe a call of this function, for a grammar."""
     schema = function.parameters or {"additionalProperties": False}
     return Form(f'{{"name": {json.dumps(function.name)}, "arguments": ', {"type": "object", **schema}, end)
 
@@ -121,6 +124,7 @@ def tagged_forms(request: Chat, model: Language) -> list[Form]:
 
 
 def has_reasoning(model: Language) -> bool:
+    """Whether the model writes reasoning that is to be kept apart from its answer."""
     fields = (_response_template(model) or TAGGED)["fields"]
     others = [field for name, field in fields.items() if name not in ("content", "tool_calls")]
     return any(field.get("open") != "<think>" or model.template_mentions("think>") for field in others)

@@ -1,4 +1,4 @@
-"""Sending a training world's weights to the replicas of the ready-made application, those of later ones too."""
+"""`update_weights`: sending a training world's weights to every Serve replica of the OpenAI application, later ones too."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ def update_weights(trainer: Handle, version: str, *, app: str | None = None, att
 
 
 def load_newest(replica: World, app: str) -> None:
+    """Give a Serve replica's world the application's newest weights, if there has been an update."""
     if (release := newest_of(app, replica._session.options.start_timeout)) is not None:
         if (weights := _published(replica, WEIGHTS)) is None:
             replica.publish(WEIGHTS, weights := replica.spawn(Weights, _worker_of(replica)))

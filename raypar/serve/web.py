@@ -18,6 +18,8 @@ MOST_BODY_BYTES = 1 << 20
 
 
 class Refusal(Exception):
+    """A request that gets an HTTP error, with the `param` and `code` of OpenAI's errors."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -30,6 +32,7 @@ def queue_full() -> Refusal:
 
 
 async def read_body(request: Request, most: int) -> bytes:
+    """Read a request's body, and refuse it as soon as it is past the limit."""
     declared = request.headers.get("content-length", "")
     body = bytearray()
     too_large = Refusal(413, f"The request's body is larger than the limit of {most:,} bytes.", code="body_too_large")
@@ -43,7 +46,7 @@ async def read_body(request: Request, most: int) -> bytes:
 
 
 def error_fields(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body. Only the log has an unexpected error, which may tell of other clients' data."""
+    """Return an error's status and body. Only the log has an unexpected error, which may tell of other clients' data."""
     if isinstance(error, Refusal):
         refusal = error
     elif chosen := _http_exception(error):

@@ -19,12 +19,16 @@ WATCH_SECONDS = 0.5
 
 
 class Chunk(NamedTuple):
+    """One block of one tensor, in the object store."""
+
     key: str
     box: tuple[tuple[int, int], ...]  # A start and a stop in each dimension of the whole tensor.
     data: Ref[Any]
 
 
 class Release(NamedTuple):
+    """One version of all the weights."""
+
     version: str
     model: tuple[str, str | None]  # The name and the revision of the model that these weights replace.
     forms: dict[str, tuple[tuple[int, ...], str]]  # By key: the whole tensor's shape and type.
@@ -41,7 +45,7 @@ class WeightStore:
         threading.Thread(target=_end_with, args=(app, ray.get_runtime_context().current_actor), daemon=True).start()
 
     def keep(self, data: Any) -> list[Ref[Any]]:
-        """An object lasts only as long as the process that put it, so this one puts it again."""
+        """Take over a block's bytes. An object lasts only as long as the process that put it, so this one puts it again."""
         return [actors.put(data)]
 
     def publish(self, release: Release) -> None:
@@ -56,6 +60,7 @@ class WeightStore:
 
 
 def store_of(app: str) -> Actor[WeightStore]:
+    """Return an application's store, which is started if there is none."""
     factory: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(WeightStore)
     store: Actor[WeightStore] = factory.options(
         name=app, namespace=NAMESPACE, lifetime="detached", get_if_exists=True
@@ -72,6 +77,7 @@ def newest_of(app: str, seconds: float) -> Release | None:
 
 
 def _end_with(app: str, store: Any) -> None:
+    """End the store once its application has been deleted."""
     while True:
         with contextlib.suppress(ray.exceptions.RayError):  # Serve's controller may be restarting.
             status = serve.status().applications.get(app)

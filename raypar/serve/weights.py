@@ -17,7 +17,7 @@ Forms = dict[str, tuple[tuple[int, ...], str]]
 
 @readonly
 def offer(trainer: Any, attribute: str, store: Actor[WeightStore]) -> tuple[Forms, list[Chunk]]:
-    """Returns the shapes and types of all tensors, and the chunks that this rank has stored. Replicas share the work."""
+    """Put this rank's share of the weights in the store. Returns the shapes and types of all tensors, and the new chunks."""
     from raypar.ipc.tensors import flat_bytes
     from raypar.nn.core.info import rank_of
     from raypar.nn.core.inventory import unwrapped
@@ -60,7 +60,10 @@ def require_fit_of(worker: Worker, forms: Forms) -> tuple[str, str | None]:
 
 @stateful(every=1)
 class Weights:
-    """Is spawned at the first update. Until then a worker's constructor can read the weights, and no snapshot has them."""
+    """Holds a worker's model as state, from the first update on.
+
+    Until then the worker's constructor can read the weights again, so no snapshot has them.
+    """
 
     def __init__(self, worker: Worker) -> None:
         self.model = worker.model
@@ -68,7 +71,7 @@ class Weights:
         self._source = worker.source
 
     def receive(self, release: Release) -> None:
-        """Nothing happens if the application has since been given another model, or this replica a later release."""
+        """Load a release, unless the application has since been given another model, or this world a later release."""
         from raypar.ipc.tensors import filled
         from raypar.nn.weights.catalog import boxes_of, overlap, view_of
         from raypar.nn.weights.state import State

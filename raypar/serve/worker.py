@@ -1,4 +1,4 @@
-"""The ready-made application's model, on every rank."""
+"""The OpenAI application's model, on every rank."""
 
 from __future__ import annotations
 
@@ -28,13 +28,15 @@ class Turn(NamedTuple):
 
 
 class Stepped(NamedTuple):
+    """The new tokens of each request, and the version of the weights that made them."""
+
     answers: dict[int, Answer]
     version: str
 
 
 @dataclass
 class Version:
-    """Of the weights."""
+    """The version of the weights that a worker has."""
 
     name: str = FIRST_VERSION
     number: int = 0  # Of its release.
@@ -42,7 +44,10 @@ class Version:
 
 @stateful()
 class Worker:
-    """Its requests are no state: the replica has all their tokens, and sends them again after any failure."""
+    """Loads the model, and steps its engine.
+
+    Its requests are no state: the Serve replica has all their tokens, and sends them again after any failure.
+    """
 
     def __init__(self, name: str, dtype: str, revision: str | None, generates: bool, cache_bytes: int | None) -> None:
         import transformers
@@ -71,7 +76,10 @@ class Worker:
     @readonly
     @split(join="list")
     def step(self, turns: list[Turn]) -> Stepped | None:
-        """Returns None if this object has been built again since the last turn, and so has lost its requests."""
+        """Let requests join and leave, and run one step.
+
+        Returns None if this object has been rebuilt and lost its requests.
+        """
         import numpy as np
         import torch
 
@@ -97,6 +105,7 @@ class Worker:
     @readonly
     @split(empty="skip")
     def classify(self, ids: list[list[int]]) -> list[list[float]] | None:
+        """Return each text's probabilities by label."""
         import torch
         from torch.nn.utils.rnn import pad_sequence
 

@@ -1,4 +1,8 @@
-"""Helpers for testing parallel code. pytest loads this package in every run, so torch is imported only on use."""
+"""Helpers for testing parallel code.
+
+`plugin` is the pytest plugin, and `utils` has the `Utils` of Megatron's tests. pytest loads this package in every run,
+so torch is imported only on use.
+"""
 
 from typing import TYPE_CHECKING, Any
 

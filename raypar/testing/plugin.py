@@ -23,6 +23,7 @@ class Worlds:
         self._worlds: dict[str, World] = {}
 
     def get(self, layout: Any = "dp=1", **options: Any) -> World:
+        """Return a world of this layout, which is launched if none of its size is running."""
         from raypar.layout.model import as_layout
         from raypar.world.launch import launch
 

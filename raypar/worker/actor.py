@@ -103,14 +103,14 @@ class Worker:
         return Joined(str(rank.device), self._server.address)
 
     def leave(self) -> None:
-        """After the command `Leave`. The process is then as good as a spare."""
+        """Leave the worker group, after the command `Leave`. The process is then as good as a spare."""
         if self._executor is not None:
             self._executor.close()
         self._executor = None
         gc.collect()
 
     def execute(self, call: CallId, task: Task) -> tuple[RayReply, Any]:
-        """Run one call."""
+        """Run one call that has come as a Ray actor call."""
         reply = self._executor.execute(call, task) if self._executor else Reply(Outcome.REFUSED)
         return _with_result_apart(RayReply(call, reply))
 
@@ -122,11 +122,12 @@ class Worker:
         return _with_result_apart(caller.last_reply)
 
     def exit(self, seconds: float) -> None:
+        """Flush files and run exit handlers, before the process is killed."""
         if self._executor is not None:
             self._executor.exit(seconds)
 
     def lifeline(self, end: Any) -> None:
-        """Its argument arrives only as the worker group ends. Until then, it fails when the actor dies."""
+        """Do nothing, once `end` arrives as the worker group ends. Until then the call fails when the actor dies."""
 
     def _settle_in(self, options: Options, variables: Mapping[str, str]) -> Capture:
         """Make this look like a process that the launcher had started itself."""

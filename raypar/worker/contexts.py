@@ -7,7 +7,7 @@ from raypar.rank.context import Rank
 
 
 class Contexts(dict[str, Rank]):
-    """By layout. `root` is that of the world's own."""
+    """This process's `Rank` under each layout, made at its first use. `root` is that of the world's own layout."""
 
     def __init__(self, root: Rank) -> None:
         super().__init__({str(root.geometry): root})

@@ -60,6 +60,8 @@ log = logging.getLogger(__name__)
 
 
 class Control:
+    """Carries out the coordinator's commands on one rank, while the main thread runs the user's code."""
+
     def __init__(
         self,
         executor: Executor,
@@ -88,6 +90,7 @@ class Control:
         self._has_left = False
 
     def follow_commands(self) -> None:
+        """Fetch and answer commands until the rank leaves, and send heartbeats between them."""
         if self._on_nccl:
             runtime.allow_polling_during_capture()
         answer = None
@@ -133,6 +136,7 @@ class Control:
         return Answer(number, value, output)
 
     def _obey(self, command: Command[Any]) -> object:
+        """Carry out one command, and return its answer."""
         gate = self._executor.gate
         match command:
             case Ping():
@@ -183,6 +187,7 @@ class Control:
         return None
 
     def _open(self, lease: int, group_count: int) -> None:
+        """Accept the calls of a new lease, in a new epoch if the last has been aborted."""
         groups = self._executor.groups
         if groups.fabric is not None and groups.fabric.epoch.aborted:
             if self._on_nccl:
@@ -194,6 +199,7 @@ class Control:
         self._server.end_leases_before(lease)
 
     def _abort(self, command: Abort) -> Snapshot:
+        """Wake every collective, interrupt the running call, and describe the rank afterwards."""
         gate = self._executor.gate
         groups = self._executor.groups
         log.debug("Rank %d got %s in call %s", self._rank, command, gate.call)
@@ -212,6 +218,7 @@ class Control:
         return self._observer.snapshot()
 
     def _abort_communicators(self, seconds: float) -> None:
+        """Abort all of this rank's NCCL communicators at once, and wait up to `seconds` for that."""
         deadline = time.monotonic() + seconds
         every = [each.connections for each in self._executor.groups.fabrics]
         for connections in every:

@@ -58,6 +58,7 @@ class Debugger:
         return live is not None and live.terminal.stopped
 
     def obey(self, command: DebugCommand) -> Prompt:
+        """Carry out a console's command, and return how pdb stands afterwards."""
         if isinstance(command, SkipBreakpoints):
             self._skip_until = command.until
             self._hang_up("continue")
@@ -77,7 +78,7 @@ class Debugger:
         return prompt._replace(busy=busy, raised_at=failure.at if failure and failure.own else None)
 
     def abort(self) -> None:
-        """The call is being stopped, and no signal reaches pdb in an import or under a collective."""
+        """Make pdb quit, since the call is being stopped. No signal reaches pdb in an import or under a collective."""
         self._hang_up("quit")
 
     def end_call(self) -> None:
@@ -88,11 +89,12 @@ class Debugger:
             self._live = None
 
     def keep_frames(self, frames: TracebackType | None, failure: Failure) -> None:
+        """Keep a failed call's frames, for a post-mortem."""
         self.free_frames()
         self._failed = frames and (frames, failure)
 
     def free_frames(self) -> None:
-        """After an out-of-memory error, their locals hold the memory."""
+        """Let go of a failed call's frames. After an out-of-memory error, their locals hold the memory."""
         if self._failed is None:
             return
         with self._lock:
@@ -105,6 +107,7 @@ class Debugger:
             gc.collect()
 
     def _breakpoint(self, *args: Any, frame: FrameType | None = None, **kwargs: Any) -> None:
+        """What `breakpoint()` calls on a rank."""
         call = self._gate.call
         if call is None or self._replay.is_set() or self.stopped:
             return
@@ -121,7 +124,7 @@ class Debugger:
             live.terminal.hang_up(last_line)
 
     def _start_post_mortem(self) -> None:
-        """In a thread of its own, and not in a call: a call would first restore the stateful objects."""
+        """Open pdb on the kept frames, in a thread of its own. A call would first restore the stateful objects."""
         with self._lock:
             self._end_post_mortem()
             if self._failed is not None:

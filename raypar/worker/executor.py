@@ -66,6 +66,8 @@ _WORK = (Run, StartStream, StepStream)  # Loading a model, or restoring it, says
 
 
 class Executor:
+    """Runs one task at a time, and turns its result or its exception into a reply."""
+
     def __init__(self, root: Rank, capture: Capture, coordinator: Actor[PlansUpkeep], group: int) -> None:
         self.gate = Gate(Executor._perform.__code__)
         self.debugger = Debugger(self.gate, root.process.replay)
@@ -100,6 +102,7 @@ class Executor:
             del received, task  # Large arguments are not to be held while the rank is idle.
 
     def execute(self, call: CallId, task: Task) -> Reply:
+        """Run one call, unless its lease is over."""
         if not self.gate.enter(call):
             return Reply(Outcome.REFUSED)
         try:
@@ -136,6 +139,9 @@ class Executor:
         self.groups.close()
 
     def position(self) -> Position:
+        """Say which objects this rank has and when they last changed, so that the coordinator can tell if a restore is
+        due.
+        """
         keys = self._objects.keys()
         links = frozenset(self.groups.links)
         updates = self._watch.updates if self._has_just_failed() else 0
@@ -154,6 +160,7 @@ class Executor:
         return failure[1] if failure and failure[0] == call else None
 
     def _attempt(self, call: CallId, task: Task) -> Reply:
+        """Run a task as a transaction, and keep its failure for the coordinator if it raises."""
         try:
             # A failure itself brings drops about, as its caller unwinds, and a drop may bring a snapshot about.
             if not isinstance(task.action, Drop | TakeSnapshot):
@@ -180,6 +187,7 @@ class Executor:
         return self._reply(value, task.wants_result, change)
 
     def _begin(self, call: CallId) -> None:
+        """Undo what a failed call may have left, such as torch's modes and DDP's state, before the next starts."""
         verdict, self.verdict = self.verdict or MarkTorn("", False), None
         has_failed = self._has_just_failed()
         if has_failed and self._began is not None:
@@ -204,7 +212,7 @@ class Executor:
         return self._began is not None and self._began[0] == self.last_failed
 
     def _perform(self, task: Task) -> Any:
-        """Everything under this frame may be interrupted."""
+        """Carry out a task's action. Everything under this frame may be interrupted."""
         state.set_current(self._contexts[task.layout])
         match task.action:
             case Run(function):
@@ -240,11 +248,14 @@ class Executor:
                 return _END_OF_STREAM
 
     def _perform_again(self, task: Task) -> None:
+        """Carry out a task once more, in a restore."""
         self.groups.restore()
         self._perform(task)
 
     def _with_state(self) -> Transactions:
-        """A rank with no stateful object need not import `nn`."""
+        """Return the rank's transactions, made at their first use so that a rank with no stateful object need not import
+        `nn`.
+        """
         from raypar.worker.state.transactions import Transactions
 
         if self._transactions is None:
@@ -252,7 +263,7 @@ class Executor:
         return self._transactions
 
     def _call(self, function: Function, arguments: Sequence[Argument]) -> Any:
-        """This is where the user's function is called."""
+        """Unpickle the arguments, and call the user's function."""
         target, args, kwargs = self._load(arguments) if arguments else (None, (), {})
         if isinstance(function, Method):
             target = getattr(self._objects.get(function.key), function.name)
@@ -276,11 +287,13 @@ class Executor:
         return codec.decode(argument, functools.partial(self._resolve, arguments))
 
     def _resolve(self, arguments: Sequence[Argument], placeholder: codec.Placeholder) -> Any:
+        """Return what a placeholder in the arguments stands for on this rank."""
         if isinstance(placeholder, codec.SpawnedObject):
             return self._objects.get(placeholder.key)
         return self._decode(arguments[placeholder.position], arguments)
 
     def _reply(self, value: Any, wants_result: bool, change: Change | None) -> Reply:
+        """Pickle a result into a reply. One that cannot be pickled does not fail the call."""
         outcome = Outcome.RETURNED
         result = None
         problem = ""
@@ -305,6 +318,7 @@ class Executor:
         return None if self._epoch is None else self._epoch.fault
 
     def _describe(self, error: BaseException) -> Failure:
+        """Describe an exception for the coordinator, and say whether it is this rank's own or follows from an abort."""
         at = time.time()
         fault = self._fault()
         on_garbage = any(each.connections.aborting for each in self.groups.fabrics if not each.stale)

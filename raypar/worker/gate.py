@@ -23,7 +23,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Gate:
-    """Shared by the main thread, which runs calls, and the thread that follows the coordinator's commands."""
+    """Lets calls start only under the current lease, and interrupts the one that runs.
+
+    Shared by the main thread, which runs calls, and the thread that follows the coordinator's commands.
+    """
 
     def __init__(self, interruptible: CodeType) -> None:
         """Only what runs under a frame of the function `interruptible` is ever interrupted."""
@@ -59,6 +62,7 @@ class Gate:
                 self._changed.notify_all()
 
     def open(self, lease: int) -> None:
+        """Admit all calls of this lease, and no others."""
         self._allow(CallId(lease, sys.maxsize))
 
     def pause(self) -> None:
@@ -67,6 +71,7 @@ class Gate:
             self._paused = True
 
     def limit(self, last: int) -> None:
+        """Admit no call of the lease after the one with this number."""
         self._allow(CallId(self._last_allowed.lease, last))
 
     def stop(self, seconds: float) -> None:
@@ -93,6 +98,7 @@ class Gate:
             self._changed.notify_all()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Raise `Interrupted` in the main thread, unless it is in code that must finish first."""
         now = time.monotonic()
         if self._stopping_since is None or (self.interrupted and now - self._raised_at < REPEAT_SECONDS):
             return
@@ -109,7 +115,10 @@ class Gate:
 
 
 def _must_finish(code: CodeType) -> bool:
-    """An import may leave its package broken, an optimizer's step half the weights changed, and torch a mode set."""
+    """Whether this code does lasting harm if it is cut short.
+
+    An import may leave its package broken, an optimizer's step half the weights changed, and torch a mode set.
+    """
     origin = origin_of(code.co_filename)
     if origin is Origin.TORCH:
         return code.co_name in ("__enter__", "__exit__") or code.co_qualname.startswith("Optimizer.profile_hook_step.")

@@ -33,7 +33,10 @@ def install_patches(options: Options) -> None:
 def become_rank(
     options: Options, setting: Setting, own: Assignment, here: Location, store_socket: socket.socket | None
 ) -> Rank:
-    """Start torch.distributed. The rank that has the `store_socket` serves the rendezvous store."""
+    """Bind the device, seed the generators, and make this process a rank.
+
+    Start torch.distributed. The rank that has the `store_socket` serves the rendezvous store.
+    """
     install_patches(options)
     size = options.layout.world_size
     timeout = options.collective_timeout

@@ -13,7 +13,7 @@ REPORT_SECONDS = 5.0
 
 
 class Metrics:
-    """The control thread reports, so a call does not pay for it."""
+    """A rank's counters of time and its gauge of memory. The control thread reports them, so a call does not pay for it."""
 
     def __init__(self, observer: Observer, world: str, rank: int) -> None:
         self._observer = observer

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Objects:
+    """This rank's instances and generators, by their keys."""
+
     def __init__(self) -> None:
         self._by_key: dict[str, Any] = {}
         self._has_garbage = False
@@ -32,7 +34,10 @@ class Objects:
         return frozenset(self._by_key)
 
     def drop(self, key: str, collect: bool) -> None:
-        """Models are full of cycles, so only a full collection frees their memory. That can take 0.2 s."""
+        """Let go of an object, or close a stream.
+
+        Models are full of cycles, so only a full collection frees their memory. That can take 0.2 s.
+        """
         if isinstance(self._by_key.get(key), Steps):
             self._by_key.pop(key).close()
         elif self._by_key.pop(key, None) is not None:

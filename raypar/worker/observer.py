@@ -27,6 +27,8 @@ _HOUSEKEEPERS = Origin.RAYPAR | Origin.TORCH | Origin.RAY
 
 
 class Observer:
+    """Reads the executor and the flight recorder, and changes neither."""
+
     def __init__(self, executor: Executor, patience: float) -> None:
         self._executor = executor
         self._patience = patience
@@ -35,6 +37,7 @@ class Observer:
         self._progress_at = 0.0
 
     def heartbeat(self) -> Heartbeat:
+        """Sum the rank up in a few numbers."""
         gate = self._executor.gate
         fabric = self._executor.groups.fabric
         with gate.lock:  # If the call is seen to be over, what is read after that is its final state.
@@ -56,6 +59,7 @@ class Observer:
         return Heartbeat(call, True, failed, 0, self._stalled_for(recorder, pending), overdue, has_output, stopped)
 
     def snapshot(self) -> Snapshot:
+        """Describe the rank in full, with its flight recorder."""
         gate = self._executor.gate
         groups = self._executor.groups
         frame = _main_frame()
@@ -101,6 +105,7 @@ class Observer:
         return self._executor.usage.periods(start, end, count, self._executor.open_waits())
 
     def _stalled_for(self, recorder: FlightRecorder, pending: list[Record]) -> float:
+        """How long the rank has been waiting with no operation starting or ending."""
         now = time.monotonic()
         is_waiting = any((each.waited or each.has_future) and not each.side_thread for each in pending)
         progress = (recorder.call, recorder.ended, len(pending)) if is_waiting else None
@@ -113,6 +118,7 @@ class Observer:
         return time.monotonic() - record.started > min(record.timeout, self._patience)
 
     def _has_helpers(self, known_helpers: Collection[int]) -> bool:
+        """Whether the program has another thread that might issue collectives."""
         frames = sys._current_frames()
         return any(
             thread.ident in known_helpers or _may_communicate(thread, frames.get(thread.ident or 0))
@@ -121,12 +127,18 @@ class Observer:
         )
 
     def _link_wait(self) -> tuple[str, float] | None:
-        """Looking also wakes a wait on a link whose other side has failed."""
+        """Return what the rank waits in for another world.
+
+        Looking also wakes a wait on a link whose other side has failed.
+        """
         waits = [link.waiting() for link, _ in list(self._executor.groups.links.values())]
         return next(filter(None, waits), None)
 
     def _link_failure(self) -> Failure | None:
-        """After a failure in the other world, the program may wait for its GPU until this world aborts too."""
+        """Report a link's fault as this rank's failure.
+
+        After a failure in the other world, the program may wait for its GPU until this world aborts too.
+        """
         for link in self._links_with_work_on_device():
             if fault := link.fault():
                 return Failure(time.time(), False, fault, self.stack(), None)

@@ -43,7 +43,10 @@ class Capture:
         return False
 
     def take(self, final: bool = True) -> Output:
-        """A call's `final` report leaves nothing over for the next call's. It cuts the middle out of a flood."""
+        """Return the output since the last time.
+
+        A call's `final` report leaves nothing over for the next call's. It cuts the middle out of a flood.
+        """
         if self.has_new():
             with self._lock, contextlib.suppress(OSError):
                 return [(number, data) for number in self._readers if (data := self._read(number, final))]

@@ -63,7 +63,10 @@ class Terminal(io.StringIO):
             self._wake()
 
     def begin_stop(self, frames: Sequence[tuple[FrameType, int]]) -> None:
-        """A function from a notebook, or from a script on another node, has no file here. The caller has its text."""
+        """Note where pdb has stopped, and ask the caller for the source files that are missing here.
+
+        A function from a notebook, or from a script on another node, has no file here. The caller has its text.
+        """
         files = {frame.f_code.co_filename for frame, _ in frames if origin_of(frame.f_code.co_filename) is Origin.USER}
         with self._changed:
             self.stopped = self._last_line is None
@@ -78,7 +81,7 @@ class Terminal(io.StringIO):
             return f"{self._last_line or self._line}\n"
 
     def _wait(self) -> None:
-        """If the caller vanishes, the next one has the call cancelled, and that hangs up."""
+        """Wait for the caller's next line. If the caller vanishes, the next one has the call cancelled, and that hangs up."""
         self._waiting = self._last_line is None
         self._changed.notify_all()
         self._changed.wait_for(lambda: not self._waiting)
@@ -90,6 +93,8 @@ class Terminal(io.StringIO):
 
 
 class RemotePdb(pdb.Pdb):
+    """pdb on a `Terminal`, which shows none of raypar's own frames."""
+
     def __init__(self) -> None:
         self.terminal = terminal = Terminal()
         skipped = ["raypar.comm.*", "raypar.ipc.*"]
@@ -112,7 +117,10 @@ class RemotePdb(pdb.Pdb):
             self.terminal.stopped = False
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
-        """Without what runs the call. A post-mortem starts in the innermost frame of the user's own."""
+        """Return the stack without the frames that run the call.
+
+        A post-mortem starts in the innermost frame of the user's own.
+        """
         stack, index = super().get_stack(f, t)
         shown = [each for each in stack if origin_of(each[0].f_code.co_filename) not in _HIDDEN or each[0] is f]
         if not shown:
@@ -125,6 +133,6 @@ class RemotePdb(pdb.Pdb):
         self.error("A rank has no terminal of its own. Type statements at this prompt.")
 
     def forget_breakpoints(self) -> None:
-        """bdb keeps them for the whole process."""
+        """Clear all breakpoints, which bdb would keep for the whole process."""
         self.clear_all_breaks()
         bdb.Breakpoint.clearBreakpoints()

@@ -29,7 +29,7 @@ class Caller:
         self._pool = SegmentPool()
 
     def next_call(self) -> tuple[CallId, Task] | None:
-        """Wait for it. None once the connection has closed, which it does at the end of the lease."""
+        """Wait for the next call. None once the connection has closed, which it does at the end of the lease."""
         try:
             frame = self._connection.receive(math.inf) if self._connection else None
         except OSError:
@@ -40,7 +40,10 @@ class Caller:
         return CallId(self._lease, number), task
 
     def send(self, call: CallId, reply: Reply, store_result: bool) -> None:
-        """If the reply cannot go over this connection, that is the connection's end, and Ray carries `last_reply`."""
+        """Send a reply.
+
+        If the reply cannot go over this connection, that is the connection's end, and Ray carries `last_reply`.
+        """
         assert self._connection is not None
         self.last_reply = RayReply(call, reply)
         try:
@@ -65,7 +68,10 @@ class Caller:
 
 
 class Server:
-    """A lease's holder connects, and then starts `Worker.serve` as an actor call, which runs in the main thread."""
+    """Accepts callers' direct connections.
+
+    A lease's holder connects, and then starts `Worker.serve` as an actor call, which runs in the main thread.
+    """
 
     def __init__(self, here: Location, secret: bytes, listen: bool) -> None:
         callers_half = secret[: sockets.SECRET_BYTES]
@@ -83,6 +89,7 @@ class Server:
 
     @contextlib.contextmanager
     def caller(self, lease: int, number: int) -> Iterator[Caller]:
+        """Hand a connection to the main thread for a block, and close it afterwards."""
         with self._lock:
             connection = self._connections.get((lease, number))
         try:

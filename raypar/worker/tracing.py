@@ -14,6 +14,8 @@ MOST_SPANS = 200_000  # Of each kind. Beyond it, the oldest go.
 
 
 class Tracer:
+    """Keeps the start and end of each call and collective, while tracing is on."""
+
     def __init__(self, fabric: Fabric | None) -> None:
         self._fabric = fabric
         self._since = math.inf

@@ -12,6 +12,8 @@ from raypar.world.dispatch.job import Alike, Job
 
 
 class Reloads:
+    """Tells when a notebook's edited modules must be run again on the ranks."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._since = time.time()

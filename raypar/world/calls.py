@@ -30,13 +30,16 @@ class RemoteObject:
         self.free: weakref.finalize[Any, Any] | None = None
 
     def own(self, drop: Job) -> weakref.finalize[Any, Any]:
-        """Without this, it is only one more reference to an object that exists."""
+        """Have the object dropped on the ranks when this is freed.
+
+        Without this, it is only one more reference to an object that exists.
+        """
         self.free = weakref.finalize(self, self.session.drop, self.key, drop)
         self.free.atexit = False
         return self.free
 
     def keep(self) -> None:
-        """The object stays until the world closes."""
+        """Keep the object on the ranks until the world closes."""
         if self.free is not None:
             self.free.detach()
 
@@ -49,6 +52,7 @@ class RemoteObject:
 
 
 def drop_job(key: str, shape: Shape, access: Access = Access.NONE, is_stream: bool = False) -> Job:
+    """Make the job that frees an object or a stream on the ranks."""
     tasks = Alike(Task("drop", "", Drop(key), access=access), shape if is_stream else None)
     return Job("drop", tasks, repeatable=bool(access), replayable=True, stream=key if is_stream else None)
 
@@ -153,6 +157,7 @@ class Stream:
         return self._drop if self._free.detach() and self._begun and self._generator.session.client.is_open() else None
 
     def _step(self) -> Job:
+        """Make the job for the generator's next value."""
         free = self._free
         job = self._call.streaming(self._generator.key, is_first=not self._begun)
         self._begun = True

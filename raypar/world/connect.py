@@ -49,6 +49,7 @@ def _store_address() -> tuple[str, int]:
 def _join(
     name: str, address: tuple[str, int], secret: bytes, first: int, size: int, backend: str, carrier: str
 ) -> None:
+    """On a rank: become member `first + rank` of the link's group."""
     import torch.distributed as dist
 
     from raypar.comm.records import digest

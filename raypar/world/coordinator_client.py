@@ -53,6 +53,8 @@ def no_tick() -> None:
 
 
 class CoordinatorClient:
+    """One process's way to its coordinator. Most methods are the `Coordinator`'s of the same name."""
+
     def __init__(self, options: Options, coordinator: Actor[Coordinator] | None = None) -> None:
         """With no `coordinator`, this process is to `start` one, and is the world's owner."""
         self.options = options
@@ -94,7 +96,7 @@ class CoordinatorClient:
 
     @contextlib.contextmanager
     def after_saves(self) -> Iterator[None]:
-        """For a block that ends ranks. A save in the background is waited for first, and its failure raised last."""
+        """Wait for a save in the background before a block that ends ranks, and raise its failure after that block."""
         problem = self._ask(lambda actor: call(actor, Coordinator.finish_saves))
         yield
         if problem:
@@ -137,7 +139,7 @@ class CoordinatorClient:
         return self._ask(lambda actor: call(actor, Coordinator.output, ranks), tick)
 
     def cancel(self, call_id: CallId) -> None:
-        """Does not wait."""
+        """Ask for a call to be stopped, without waiting."""
         if self.is_open():
             call(self.coordinator, Coordinator.cancel, call_id)
 
@@ -168,7 +170,7 @@ class CoordinatorClient:
         self._ask(lambda actor: call(actor, Coordinator.remember, key, recipe))
 
     def forget(self, key: str) -> None:
-        """Does not wait."""
+        """Say that an object has been dropped, without waiting."""
         if self.is_open():
             call(self.coordinator, Coordinator.forget, key)
 
@@ -192,7 +194,10 @@ class CoordinatorClient:
                 keeping.end_keepers(self.options.identity)
 
     def is_open(self) -> bool:
-        """False also after `ray.shutdown()`. A Ray call then would start a new Ray unasked."""
+        """Whether the world can still be called.
+
+        False also after `ray.shutdown()`. A Ray call then would start a new Ray unasked.
+        """
         return not self.closed and getattr(self._ray, "core_worker", None) is self._core_worker
 
     def require_open(self) -> None:
@@ -201,6 +206,7 @@ class CoordinatorClient:
             raise WorldClosed(f"World {self.options.name!r} {why}. Launch a new one.")
 
     def _create(self, registry: Registry) -> Actor[Coordinator]:
+        """Start the coordinator's actor, on this process's node."""
         options = self.options
         factory: Any = ray.remote(
             num_cpus=0,
@@ -248,6 +254,7 @@ class CoordinatorClient:
         return results[0].get()
 
     def _wait(self, coordinator: Actor[Coordinator], ref: Ref[R], tick: Tick, silence: float) -> R:
+        """Wait for one result. Raises if the coordinator dies, or does not answer pings for `silence` seconds."""
         ping: Ref[list[str]] | None = None
         heard_at = time.monotonic()
 
@@ -304,6 +311,7 @@ class CoordinatorClient:
         return True
 
     def _lost(self, reason: str) -> RayparError:
+        """Make the error for a coordinator that is gone."""
         if "ray.kill" in reason and not self.is_owner:
             return WorldClosed(f"World {self.options.name!r} has been closed by another process.")
         message = f"The coordinator of world {self.options.name!r} is gone, and its ranks with it: {reason}\n{RESTART}"

@@ -73,6 +73,7 @@ class Future(concurrent.futures.Future[Any]):
         return delivery
 
     def _outcome(self, timeout: float | None) -> Any:
+        """Wait for the call, and return what the future holds. That counts as having seen its error."""
         self.exception(self._attend(timeout))
         return super().result()
 

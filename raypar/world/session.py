@@ -52,6 +52,8 @@ class Remote:
 
 
 class Session:
+    """The queue of calls, the lease and the coordinator's client, for one world in one process."""
+
     def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
         self.client = client
         self.pool = SegmentPool()
@@ -81,6 +83,7 @@ class Session:
         return summary
 
     def require_usable(self) -> None:
+        """Raise unless this process may call the world, and queue any reload that is due."""
         self.client.require_open()
         if os.getpid() != self._pid:
             raise UsageError("A world cannot be used in a forked process. Pass it to a Ray task or actor instead.")
@@ -96,9 +99,11 @@ class Session:
         return value._raypar_key if isinstance(value, Remote) and value._raypar_world == self.options.identity else None
 
     def shares_memory(self) -> bool:
+        """Whether all ranks are on this node, so that arguments can go through shared memory."""
         return self.options.channel == "auto" and all(each.node_id == self.client.node for each in self.infos)
 
     def remember(self, key: str, recipe: Recipe) -> None:
+        """Keep a spawned object's recipe, here and in the coordinator."""
         self._registry.recipes[key] = recipe
         if not recipe.stateful:  # The commit of its spawning has brought that.
             self.client.remember(key, recipe)
@@ -128,6 +133,7 @@ class Session:
         self.dispatcher.submit(job)
 
     def restart(self) -> None:
+        """Start new ranks, with a new coordinator if that has died, and build the objects again."""
         self.require_usable()
         log.info("Restarting world %r", self.options.name)
         is_alive = self.client.is_alive()
@@ -152,6 +158,7 @@ class Session:
         return join, (self.options, self.client.coordinator, self.infos)
 
     def _rebuild_objects(self) -> None:
+        """Run the constructors of the objects that are not stateful, after a restart."""
         builder = Transactions(
             self.client, self.infos
         )  # Not the queue's: a call there may be stuck until this is done.
@@ -174,6 +181,8 @@ class Session:
 
 
 class _Rebuilding(NamedTuple):
+    """The tasks of a constructor that runs again."""
+
     recipe: Recipe
 
     def under(self, world: Shape) -> Sequence[Task]:

@@ -20,6 +20,8 @@ MOST_ROWS = 32
 
 
 class RankStats(NamedTuple):
+    """One rank's row of `Stats`."""
+
     rank: int
     state: str
     computing: float
@@ -88,6 +90,7 @@ class Stats:
         )
 
     def _findings(self) -> list[str]:
+        """Say in sentences who is slow, and how long the stages are idle."""
         if not self.seconds:
             return ["No call has run yet."]
         found = "No rank holds the others up."
@@ -110,7 +113,10 @@ def summarise(
     vitals: Mapping[int, Vitals],
     periods: Mapping[int, Sequence[Times]],
 ) -> Stats:
-    """`periods` has, for each rank that has answered, its times in the same periods."""
+    """Make the stats of a world from its ranks' answers.
+
+    `periods` has, for each rank that has answered, its times in the same periods.
+    """
     totals = {rank: _total(each) for rank, each in periods.items()}
     seconds = max((each.in_calls for each in totals.values()), default=0.0)
     excesses = slow_ranks(layout, periods)

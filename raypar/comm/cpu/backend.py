@@ -23,7 +23,10 @@ MOST_PLANS = 256
 
 
 class CpuBackend:
-    """A blocking collective runs in its caller's thread. An asynchronous one, and any behind it, in a helper's."""
+    """Runs one group's CPU operations for one epoch.
+
+    A blocking collective runs in its caller's thread. An asynchronous one, and any behind it, in a helper's.
+    """
 
     def __init__(self, epoch: Epoch, p2p: P2P, group: GroupInfo, through_ray: bool) -> None:
         self._epoch = epoch
@@ -71,7 +74,10 @@ class CpuBackend:
         return [p2p.send(*each) if each.record.op == "send" else p2p.receive(*each) for each in messages]
 
     def planned_all_reduce(self, tensor: torch.Tensor, op: str, lane: Lane, timeout: float) -> bool:
-        """False, with nothing done, if no plan suits this tensor, or other collectives have yet to run."""
+        """Run a blocking all-reduce from a cached plan, and return True.
+
+        False, with nothing done, if no plan suits this tensor, or other collectives have yet to run.
+        """
         known = self._plans.get((tensor.dtype, tensor.shape, op))
         epoch = self._epoch
         if known is None or known[0] is None or self._queue or self._closed or epoch.aborted or epoch.fault:
@@ -119,6 +125,7 @@ class CpuBackend:
             self._plans[key] = self._shared.plan_all_reduce(tensor, op), record.signature
 
     def _run(self, operation: Operation, record: Record) -> None:
+        """Agree on an operation with the peers, and run it through shared memory if that suits, or else Gloo."""
         with self._running:
             self._epoch.check()
             try:
@@ -142,10 +149,12 @@ class CpuBackend:
                 raise
 
     def _collectives(self) -> None:
+        """The helper thread's loop."""
         while self._next():
             pass
 
     def _next(self) -> bool:
+        """Run the oldest queued operation, once there is one. False when the backend has closed."""
         with self._wake:
             self._wake.wait_for(lambda: self._queue or self._closed)
             if not self._queue:

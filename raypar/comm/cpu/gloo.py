@@ -65,6 +65,7 @@ class GlooTransport:
             self._busy = False
 
     def abort(self) -> None:
+        """Wake the collective that is running, if any."""
         # Gloo's own abort() does nothing. A receive that times out closes the connections, which wakes the collective.
         inner = self._inner
         for peer in range(len(self._group.members)):
@@ -78,7 +79,10 @@ class GlooTransport:
         self._store.clear()
 
     def _wait(self, work: dist.Work) -> None:
-        """Now and then a collective sleeps through the closing of its connections. It is then left behind."""
+        """Wait for a collective, or until the epoch is aborted.
+
+        Now and then a collective sleeps through the closing of its connections. It is then left behind.
+        """
         was_aborted = False
         while True:
             try:
@@ -94,6 +98,7 @@ class GlooTransport:
                 self.abort()
 
     def _form(self) -> Collectives:
+        """Connect Gloo, in a way that an abort can end."""
         size = len(self._group.members)
         host = self._epoch.site.host
 

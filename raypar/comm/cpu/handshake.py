@@ -20,6 +20,8 @@ HEADER = struct.Struct("!Qqq")  # the signature's digest; elements that I send y
 
 
 class Peer(NamedTuple):
+    """Another member of the group, and the socket to it."""
+
     position: int
     socket: socket.socket
     poller: select.poll
@@ -43,6 +45,7 @@ class Handshake:
             self._doorbells.append((peer.position, out, back, partial(closed.poll, 0)))
 
     def agree(self, record: Record, spin: bool = True) -> None:
+        """Return once every member has issued the same operation. Any other fails the epoch."""
         if not self._doorbells:
             return self._agree_by_socket(record, spin)
         mark = record.mark
@@ -110,6 +113,7 @@ class Handshake:
         self._epoch.fail(f"the connection to rank {self._group.members[position]} closed")
 
     def _connect(self) -> list[Peer]:
+        """Dial the members of higher rank, and wait for the calls of the lower."""
         epoch = self._epoch
         me = self._epoch.site.rank
         name = digest(self._group.key)

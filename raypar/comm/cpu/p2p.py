@@ -28,6 +28,8 @@ ACK = struct.Struct("!Q")
 
 @dataclass
 class _Route:
+    """The socket for one direction of one pair, with the sends on it that no receive has taken yet."""
+
     peer: socket.socket
     lock: threading.Lock = field(default_factory=threading.Lock)
     unanswered: dict[int, Pending] = field(default_factory=dict)
@@ -35,6 +37,8 @@ class _Route:
 
 @dataclass(eq=False)
 class _Incoming:
+    """A message whose header has arrived."""
+
     source: int
     tag: int
     signature: int
@@ -56,6 +60,7 @@ class P2P:
         self._arrived: defaultdict[int, list[_Incoming]] = defaultdict(list)
 
     def send(self, tensor: torch.Tensor, record: Record) -> Pending:
+        """Write the tensor to the peer. The work ends when the peer has received it."""
         assert record.lane.target is not None
         route = self._route(digest(record.group.key), record.lane.target)
         work = Pending(self._epoch, record, [tensor])
@@ -72,6 +77,7 @@ class P2P:
         return work
 
     def receive(self, tensor: torch.Tensor, record: Record) -> Pending:
+        """Post a receive, which is done at once if its message has come already."""
         work = Pending(self._epoch, record, [tensor])
         group = digest(record.group.key)
         with self._lock:
@@ -116,6 +122,7 @@ class P2P:
         self._arrived.clear()
 
     def _take(self, group: int, message: _Incoming, size: int) -> None:
+        """Read one message's bytes: into its receive if that is posted, and otherwise into a buffer."""
         work = self._claim(group, message)
         if work is None:
             message.early = torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -135,6 +142,7 @@ class P2P:
         return work
 
     def _deliver(self, message: _Incoming, work: Pending) -> None:
+        """Fill a receive from its message, and acknowledge that to the sender."""
         record = work.record
         tensor = work.outputs[0]
         work.source = record.group.members.index(message.source)
@@ -168,6 +176,7 @@ class P2P:
 
 
 def _read_acks(route: _Route, target: int) -> None:
+    """Finish each send as its acknowledgement comes, and fail the rest when the socket closes."""
     with contextlib.suppress(OSError):
         while True:
             route.unanswered.pop(ACK.unpack(sockets.read(route.peer, ACK.size))[0]).finish()

@@ -99,6 +99,8 @@ def _doorbell(segment: memoryview, receiver: int) -> doorbells.Doorbell:
 
 
 class SharedTransport(Collectives):
+    """The collectives of one group, on the segments of all its members."""
+
     def __init__(self, handshake: Handshake, position: int, memory: Sequence[memoryview]) -> None:
         super().__init__(position, len(memory))
         self._handshake = handshake
@@ -109,6 +111,7 @@ class SharedTransport(Collectives):
         self._views: dict[tuple[int, torch.dtype, int, int], list[Tensor]] = {}
 
     def run(self, operation: Operation, record: Record) -> None:
+        """Run one operation. It shakes hands at least once, even if it moves no data."""
         self._record = record
         self._met = False
         if any(each.is_inference() for each in operation.outputs) and not torch.is_inference_mode_enabled():
@@ -282,6 +285,7 @@ class SharedTransport(Collectives):
             out.copy_(total)
 
     def _meet(self) -> None:
+        """End a round: wait until every member has written its half, and turn to the other half."""
         self._handshake.agree(self._record)
         self._half = self._half ^ 1
         self._met = True
@@ -302,5 +306,5 @@ class SharedTransport(Collectives):
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """Like torch's own collectives, writing this is hidden from autograd."""
+    """Return a flat view of a contiguous tensor. Like torch's own collectives, writing this is hidden from autograd."""
     return tensor.data.view(-1)

@@ -32,7 +32,7 @@ _QUEUED_IN_ORDER = Finished(())  # For blocking operations, where torch's NCCL r
 
 @functools.cache
 def prepare_process() -> None:
-    """Call this before the process's first communicator is made."""
+    """Set NCCL's environment, and begin to watch CUDA graphs. Call this before the process's first communicator is made."""
     os.environ.update(torch_nccl.ENVIRONMENT)
     # By default NCCL connects for each algorithm at its first use, which blocks the host where no abort is safe.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
@@ -118,6 +118,7 @@ class NcclBackend:
                 self._connections.release(connection)
 
     def _queue(self, connection: Connection, operation: Operation, records: Sequence[Record]) -> dist.Work:
+        """Queue a blocking operation on the current stream, and any other on the connection's own."""
         if not operation.blocking:
             run = functools.partial(_run, operation, connection.communicator)
             return self._queue_aside(connection, run, records, operation.outputs)
@@ -133,6 +134,7 @@ class NcclBackend:
     def _queue_aside(
         self, connection: Connection, run: Callable[[], None], records: Sequence[Record], outputs: Sequence[Tensor]
     ) -> Queued:
+        """Queue `run` on the connection's own stream, and return its work."""
         held: list[object] = [run]  # It refers to all the operation's tensors.
         flight = connection.run_aside(run, records, held)
         if torch.cuda.is_current_stream_capturing():
@@ -140,6 +142,7 @@ class NcclBackend:
         return Queued(connection, flight, outputs)
 
     def _exchange_with(self, peer: int, connection: Connection, messages: Sequence[Message]) -> Queued:
+        """Queue all the messages to and from one peer, as one NCCL group."""
         index = int(peer > self._epoch.site.rank)
 
         def run() -> None:
@@ -154,11 +157,13 @@ class NcclBackend:
         )
 
     def _capture(self, connection: Connection, records: Sequence[Record]) -> None:
+        """Hand these operations to the CUDA graph that is being captured."""
         graphs.capture(connection, records)
         for record in records:
             self._epoch.recorder.close(record)
 
     def _refused(self, error: Exception, records: Sequence[Record]) -> NoReturn:
+        """Raise for an operation that could not be queued. Only a failure of NCCL itself ends the epoch."""
         self._epoch.check()
         if isinstance(error, dist.DistError):
             self._epoch.fail(f"NCCL failed: {error}")
@@ -189,6 +194,7 @@ class NcclBackend:
         return connection
 
     def _communicator(self, store: dist.Store, rank: int, size: int) -> Communicator:
+        """Choose the library that binds NCCL."""
         device = self._epoch.site.device
         if size == 1:
             return Alone()

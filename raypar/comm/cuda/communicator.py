@@ -13,6 +13,8 @@ from raypar.patches.torch_internals import c10d
 
 
 class Transfer(NamedTuple):
+    """One send or receive on a communicator."""
+
     is_send: bool
     tensor: Tensor
     peer: int  # Its rank in the communicator.

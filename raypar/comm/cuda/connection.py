@@ -39,7 +39,10 @@ class InFlight:
 
 
 class Connection:
-    """NCCL runs a communicator's operations in the order they were issued, so they also end in that order."""
+    """One communicator, and the operations that are queued on it.
+
+    NCCL runs a communicator's operations in the order they were issued, so they also end in that order.
+    """
 
     def __init__(self, store: EpochStore, communicator: Communicator, rank: int, size: int) -> None:
         self.communicator = communicator
@@ -88,6 +91,7 @@ class Connection:
                 record.waited = False
 
     def _meet(self, name: str, record: Record) -> None:
+        """Wait in the store until all ranks have come to connect. The time counts as waiting."""
         self._meeting = None if record.side_thread else Interval(record.group.label, time.monotonic(), 0.0)
         try:
             meet(self._store, name, self.size)
@@ -152,7 +156,10 @@ class Connection:
             epoch.site.usage.add_device_wait(label, milliseconds / 1000, time.monotonic())
 
     def _wait_in(self, flight: InFlight, since: torch.cuda.Event) -> float:
-        """In milliseconds. The host runs ahead, so only the GPU's own clock shows how long it has waited."""
+        """Return the milliseconds for which the program's stream waited for an operation.
+
+        The host runs ahead, so only the GPU's own clock shows that.
+        """
         record = flight.records[0]
         is_overlapped = not record.waited and self._in_flight  # As are all of DDP's buckets but the last.
         if record.side_thread or is_overlapped or not (flight.held is None or since.query()):
@@ -162,7 +169,7 @@ class Connection:
         return max(0.0, milliseconds)
 
     def notice_wait(self) -> None:
-        """For `open_wait`. Unlike that, it asks CUDA."""
+        """Ask CUDA whether the program's stream has reached the oldest operation, and note when for `open_wait`."""
         with self._polling:
             flight = self._in_flight[0] if self._in_flight else None
             if flight and flight.since and not flight.reached_at and flight.since.query():
@@ -179,6 +186,7 @@ class Connection:
         return []
 
     def unfinished(self) -> list[Record]:
+        """The records of the operations that are not known to have ended."""
         with self._polling:
             return [record for flight in list(self._in_flight) for record in flight.records]
 
@@ -206,7 +214,10 @@ class Connection:
 
 
 def poll_until(ready: Callable[[], bool], epoch: Epoch, seconds: float = math.inf) -> bool:
-    """False if the time ran out. Unlike CUDA's own waits, this one ends with `Aborted` as soon as the epoch does."""
+    """Call `ready` until it is true.
+
+    False if the time ran out. Unlike CUDA's own waits, this one ends with `Aborted` as soon as the epoch does.
+    """
 
     def is_ready() -> bool:
         if ready():

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Connections:
+    """The open connections of one epoch."""
+
     def __init__(self, epoch: Epoch) -> None:
         self._epoch = epoch
         self._lock = threading.Lock()
@@ -46,6 +48,7 @@ class Connections:
             closing.join(CLOSE_SECONDS)
 
     def poll(self) -> None:
+        """Close the records of all operations that have ended on the device."""
         for connection in list(self.open):
             with contextlib.suppress(RuntimeError):  # After a sticky CUDA error, nothing is known to have ended.
                 connection.poll()
@@ -94,7 +97,10 @@ class Connections:
             thread.join(max(0.0, deadline - time.monotonic()))
 
     def abort(self) -> None:
-        """Nothing yet. An aborted kernel can let a peer's finish with garbage, so all ranks are told first."""
+        """Do nothing, as the epoch ends on the host; `begin_abort` follows once all ranks have been told.
+
+        An aborted kernel can let a peer's finish with garbage.
+        """
 
     def close(self) -> None:
         self.begin_abort()

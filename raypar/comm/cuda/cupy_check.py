@@ -27,6 +27,7 @@ def cupy_problem(installed: Iterable[str], torch_cuda: str | None) -> str | None
 
 
 def require_cupy() -> None:
+    """Raise a UsageError, with the command that installs it, unless the right CuPy is here."""
     import importlib.metadata
 
     installed = (each.name for each in importlib.metadata.distributions())

@@ -20,6 +20,8 @@ UNIQUE_ID = "id"
 
 
 class CupyCommunicator:
+    """A `Communicator` whose collectives go through Ray collective to CuPy's NCCL."""
+
     native = None
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
@@ -126,6 +128,7 @@ class CupyCarrier:
 
 @contextlib.contextmanager
 def _backend_errors() -> Iterator[None]:
+    """Raise CuPy's NCCL errors as torch's."""
     try:
         yield
     except nccl.NcclError as error:

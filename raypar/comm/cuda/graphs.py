@@ -28,11 +28,15 @@ _released: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
 def capture(connection: Connection, records: Sequence[Record]) -> None:
-    """These operations go into the graph that is being captured, and do not run now."""
+    """Note operations that a CUDA graph is capturing.
+
+    These operations go into the graph that is being captured, and do not run now.
+    """
     _capturing.setdefault(connection, []).extend(records)
 
 
 def release(connections: Collection[Connection]) -> None:
+    """Reset every graph that holds an operation of these connections."""
     for graph, captured in list(_graphs.items()):
         if any(each in connections for each in captured):
             _released.add(graph)
@@ -87,6 +91,7 @@ def _replay(original: Method[[]]) -> Method[[]]:
 
 
 def _reopen(connection: Connection, captured: Sequence[Record]) -> list[Record]:
+    """Record the captured operations anew, for one replay."""
     records = [copy.copy(each) for each in captured]
     for record in records:
         connection.epoch.recorder.open(record)

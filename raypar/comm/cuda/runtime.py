@@ -30,7 +30,10 @@ def allow_polling_during_capture() -> None:
 
 
 def raise_sticky_error(device: torch.device) -> None:
-    """After an illegal address or a failed assertion on the device, every CUDA call fails until the process ends."""
+    """Raise if this process's CUDA context is broken.
+
+    After an illegal address or a failed assertion on the device, every CUDA call fails until the process ends.
+    """
     torch.cuda.current_stream(device).query()
 
 

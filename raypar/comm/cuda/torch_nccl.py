@@ -31,7 +31,10 @@ ENVIRONMENT = MappingProxyType(
 
 
 class TorchCommunicator:
-    """Blocking, as torch's are by default. A non-blocking one costs a thread per call, and is no easier to abort."""
+    """A `Communicator` on torch's ProcessGroupNCCL.
+
+    It is blocking, as torch's are by default. A non-blocking one costs a thread per call, and is no easier to abort.
+    """
 
     def __init__(
         self, store: dist.Store, rank: int, size: int, device: torch.device, given: c10d.ProcessGroupNCCL.Options | None

@@ -14,7 +14,10 @@ from raypar.comm.work import Finished
 
 
 class Queued(Finished):
-    """As with torch's NCCL, `wait` makes the current stream wait. The host waits only in a barrier, or with a timeout."""
+    """The work of an operation that is queued on the GPU.
+
+    As with torch's NCCL, `wait` makes the current stream wait. The host waits only in a barrier, or with a timeout.
+    """
 
     def __init__(self, connection: Connection, flight: InFlight, outputs: Sequence[Tensor]) -> None:
         super().__init__(outputs)
@@ -56,6 +59,7 @@ class Queued(Finished):
         return runtime.future_after(self._connection.stream, self.outputs)
 
     def _mark_wait(self) -> None:
+        """Record an event where the program's stream begins to wait, so that the wait can be timed."""
         if not self._records[0].waited and self._is_open():  # One in a CUDA graph's capture is closed.
             self._flight.since = self._connection.mark()
 
@@ -63,6 +67,9 @@ class Queued(Finished):
         return self._connection.epoch.recorder.is_open(self._records[-1])
 
     def _check(self) -> None:
-        """An abort concerns only what had not ended before it."""
+        """Raise if the epoch was aborted while this operation was open.
+
+        An abort concerns only what had not ended before it.
+        """
         if self._is_open():
             self._connection.epoch.check()

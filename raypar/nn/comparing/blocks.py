@@ -14,6 +14,8 @@ from raypar.nn.models.placeholders import Placeholder
 
 
 class Block(NamedTuple):
+    """A part of a model that can be run by itself, sharded or whole."""
+
     path: str  # That of `module`, to which the names in it are added.
     module: nn.Module
     entry: nn.Module  # The module of the model that gets the block's input. A run of a Sequential's starts with it.
@@ -21,6 +23,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(module: nn.Module, path: str = "") -> Iterator[Block]:
+    """Yield the blocks of a model, in the order of its modules."""
     if not any(map(shards_of, module.modules())):
         return
     children = dict(module.named_children())
@@ -38,7 +41,7 @@ def joined(path: str, name: str) -> str:
 
 
 def _runs(children: dict[str, nn.Module], path: str) -> Iterator[Block]:
-    """From each column layer to its row layer."""
+    """Cut a Sequential's children into blocks, each from a column layer to its row layer."""
     run: OrderedDict[str, nn.Module] = OrderedDict()
     for name, child in children.items():
         if not run and not _is_open(child):
@@ -52,7 +55,10 @@ def _runs(children: dict[str, nn.Module], path: str) -> Iterator[Block]:
 
 
 def _without_head(children: dict[str, nn.Module], path: str) -> list[nn.Module]:
-    """A model may end in a column layer, as for `vocab_cross_entropy`. That is a block by itself."""
+    """Return the children that have parameters, but for an output head at the end.
+
+    A model may end in a column layer, as for `vocab_cross_entropy`. That is a block by itself.
+    """
     weighted = [each for each in children.values() if next(each.parameters(), None) is not None]
     has_head = not path and isinstance(weighted[-1], ColumnLinear) and not any(map(_is_open, weighted[:-1]))
     return weighted[:-1] if has_head else weighted

@@ -58,6 +58,8 @@ def compare(model: nn.Module, batch: Any, *, tolerance: float | None = None) -> 
 
 
 class _Comparer:
+    """One rank's part of a comparison. It collects the findings."""
+
     def __init__(self, model: nn.Module, tolerance: float) -> None:
         self.me = rank_of(model)
         self.findings: list[Finding] = []
@@ -78,6 +80,7 @@ class _Comparer:
         )
 
     def check_weights(self) -> None:
+        """Look for NaN in the weights, and for copies that differ between ranks."""
         for number, (name, each) in enumerate(self._parameters.items()):
             if not each.tensor.isfinite().all():
                 path, _, leaf = name.rpartition(".")
@@ -94,6 +97,7 @@ class _Comparer:
             )
 
     def check_stored_gradients(self) -> None:
+        """Look for gradients that differ between replicas, as they do before they are reduced."""
         held = {
             name: each._replace(tensor=grad)
             for name, each in self._parameters.items()
@@ -103,6 +107,7 @@ class _Comparer:
         self._check_copies(held, (Phase.STORED_GRADIENTS,), "gradient", "the .grad that its {} has now", advice)
 
     def run(self, batch: Any) -> None:
+        """Run the model forward and backward, with a trial at the entrance of each block."""
         with (
             _as_it_was(self._model),
             same_draws_again(self.me.device),
@@ -136,6 +141,7 @@ class _Comparer:
         return hook
 
     def _try(self, block: Block, args: Any, kwargs: Any) -> None:
+        """Run one block's trial on the arguments that the model is about to give it."""
         trial = Trial(block, self.me, self._tolerance)
         # Neither the check for direct reads of shards nor activation checkpointing is to see these runs.
         unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
@@ -179,7 +185,7 @@ class _Comparer:
 
 
 def _any_loss(output: Any) -> Tensor:
-    """The model's own, which comes first in transformers' outputs. Otherwise a sum with random weights."""
+    """Return something to call `backward` on: the model's own loss, or else a sum of its output with random weights."""
     first = next((each for each in tensors_in(output) if each.requires_grad), torch.zeros(()))
     dice = torch.Generator(first.device).manual_seed(0)
     return (first * torch.randn(first.shape, generator=dice, device=first.device)).sum() if first.ndim else first

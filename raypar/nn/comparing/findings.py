@@ -16,7 +16,7 @@ Kind = Literal["weight", "input", "output", "gradient", "nan"]
 
 
 class Phase(enum.IntEnum):
-    """A fault in an earlier phase may be the cause of all in the later ones."""
+    """When in a step a fault shows. A fault in an earlier phase may be the cause of all in the later ones."""
 
     WEIGHTS = 0
     FORWARD = 1
@@ -26,6 +26,8 @@ class Phase(enum.IntEnum):
 
 
 class Finding(NamedTuple):
+    """One fault that a rank has seen."""
+
     order: tuple[int, ...]  # Its phase, and then its place in that.
     kind: Kind
     module: str
@@ -56,7 +58,7 @@ class Comparison:
 
 
 class Report(NamedTuple):
-    """One rank's."""
+    """All that one rank has found."""
 
     findings: Sequence[Finding]
     compared: frozenset[str]  # The names of blocks.
@@ -65,6 +67,7 @@ class Report(NamedTuple):
 
 
 def conclude(reports: Sequence[Report]) -> Comparison:
+    """Merge the ranks' reports into one result, which names the earliest finding."""
     unchecked = {path: why for each in reports for path, why in each.unchecked.items()}
     notes = [f"{path} could not be run whole, and is not checked: {why}" for path, why in list(unchecked.items())[:1]]
     notes += [f"Nor could {len(unchecked) - 1} other blocks."] * (len(unchecked) > 1)
@@ -85,7 +88,10 @@ def conclude(reports: Sequence[Report]) -> Comparison:
 
 
 def relative_error(given: Tensor, right: Tensor, floor: float = 0.0) -> float:
-    """`floor` is a size for each element, below which a value is taken to be rounding. NaN counts as no difference."""
+    """Return the norm of the difference over the norm of the right value.
+
+    `floor` is a size for each element, below which a value is taken to be rounding. NaN counts as no difference.
+    """
     if given.shape != right.shape:
         return float("inf")
     given, right = given.detach().float(), right.detach().float()
@@ -95,6 +101,7 @@ def relative_error(given: Tensor, right: Tensor, floor: float = 0.0) -> float:
 
 
 def tensors_in(*values: object) -> list[Tensor]:
+    """List the tensors in nested containers."""
     found = []
     for leaf in pytree.tree_leaves(values):
         if isinstance(leaf, Tensor):

@@ -15,7 +15,10 @@ from raypar.nn.core.inventory import without_wrappers
 
 
 class NanWatch:
-    """It also knows how far the forward pass has come, which puts the findings of all stages in one order."""
+    """Hooks every module, and notes the first whose output or gradient stops being finite.
+
+    It also knows how far the forward pass has come, which puts the findings of all stages in one order.
+    """
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self.findings: list[Finding] = []
@@ -28,11 +31,12 @@ class NanWatch:
         self._handles = contextlib.ExitStack()
 
     def place(self) -> tuple[int, int]:
+        """Return the current layer and a rising count, by which findings are sorted."""
         return self._layer, next(self._steps)
 
     @contextlib.contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
-        """The hooks are plain functions, so that a copy of a module does not copy this object."""
+        """Hook the model for a block. The hooks are plain functions, so that a copy of a module does not copy this object."""
         paths = {module: without_wrappers(f"{path}.").rstrip(".") for path, module in model.named_modules()}
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -59,7 +63,10 @@ class NanWatch:
         self._nodes.clear()
 
     def watch_gradients(self, tensors: Sequence[Tensor], path: str) -> None:
-        """The operations that have made these tensors, and are not watched yet, belong to the module at `path`."""
+        """Hook the backward pass of the operations that have made these tensors.
+
+        The operations that have made these tensors, and are not watched yet, belong to the module at `path`.
+        """
         layer, step = self.place()
         nodes = [each.grad_fn for each in tensors]
         while nodes:
@@ -82,5 +89,5 @@ class NanWatch:
 
 
 def is_unsound(tensor: Tensor) -> bool:
-    """Minus infinity does not count, since masks are made of it."""
+    """Whether a tensor has NaN or plus infinity. Minus infinity does not count, since masks are made of it."""
     return tensor.is_floating_point() and not tensor.is_sparse and bool((tensor.isnan() | tensor.isposinf()).any())

@@ -41,6 +41,8 @@ class Unrunnable(Exception):
 
 
 class _Seen(NamedTuple):
+    """What one module got and gave in a run."""
+
     input: Tensor | None
     output: Tensor
 
@@ -56,6 +58,8 @@ class _Run:
         self.seen: dict[str, _Seen] = {}  # By module, in the order in which they end.
 
     def forward(self, device: torch.device) -> list[Tensor]:
+        """Run the copy, note each module's input and output, and return its tensors."""
+
         def record(name: str, module: nn.Module, args: Any, output: Any) -> None:
             if outputs := tensors_in(output):
                 self.seen.setdefault(name, _Seen(next(iter(tensors_in(args)), None), outputs[0].detach().clone()))
@@ -66,7 +70,10 @@ class _Run:
             return tensors_in(self.module(*self._args, **self._kwargs))
 
     def release(self) -> None:
-        """The copy refers to itself, so its tensors would otherwise wait for the garbage collector."""
+        """Free the copy's tensors.
+
+        The copy refers to itself, so its tensors would otherwise wait for the garbage collector.
+        """
         for module in self.module.modules():
             module._parameters.clear()
             shards_of(module).clear()
@@ -74,7 +81,10 @@ class _Run:
 
 
 class Trial:
-    """Its `findings` have an order within the block only."""
+    """Compares one sharded block with the whole one, in its output and gradients.
+
+    Its `findings` have an order within the block only.
+    """
 
     def __init__(self, block: Block, me: Rank, tolerance: float) -> None:
         self.findings: list[Finding] = []
@@ -85,6 +95,7 @@ class Trial:
         self._modules = dict(block.module.named_modules())
 
     def run(self, args: Any, kwargs: Any) -> None:
+        """Run both copies on these arguments, and add to `findings`. Call it on all tp ranks."""
         self._check_input(tensors_in(args, kwargs)[:1])
         own, full = self._copies(args, kwargs)
         try:
@@ -104,6 +115,7 @@ class Trial:
             full.release()
 
     def _copies(self, args: Any, kwargs: Any) -> tuple[_Run, _Run]:
+        """Return the sharded copy and the whole one."""
         module = self._block.module
         wholes: dict[int, Tensor] = {}
         for layer in module.modules():
@@ -132,7 +144,10 @@ class Trial:
                 self.findings.append(Finding((Phase.FORWARD, 0), "input", self._block.name, what, _UNEQUAL))
 
     def _check_outputs(self, result: Tensor, expected: Tensor, own: dict[str, _Seen], full: dict[str, _Seen]) -> None:
-        """Inner outputs are looked at only to place a fault: equal shapes there need not mean the same heads."""
+        """Compare the outputs, and if they differ, find the first module in which they do.
+
+        Inner outputs are looked at only to place a fault: equal shapes there need not mean the same heads.
+        """
         error = relative_error(result, self._own_part("", result, expected, is_result=True))
         if any(ops.all_objects(any(is_unsound(each.output) for each in own.values()), self._me.group("tp"))):
             return  # The NaN is the finding, and a difference only follows from it.
@@ -150,6 +165,7 @@ class Trial:
                 return
 
     def _advice(self, name: str, input: Tensor | None, whole_input: Tensor | None) -> str:
+        """Choose the likeliest cause, from whether the module's input was wrong already."""
         layer = self._modules[name]
         if isinstance(layer, RowLinear) and input is not None and whole_input is not None:
             is_wrong = relative_error(input, self._own_part(name, input, whole_input)) > self._tolerance
@@ -170,7 +186,10 @@ class Trial:
         return right
 
     def _check_gradients(self, output: Tensor, expected: Tensor, own: _Run, full: _Run) -> None:
-        """From a random gradient of the output, which shows any error that the real one would."""
+        """Compare the gradients of the parameters and the input.
+
+        They start from a random gradient of the output, which shows any error that the real one would.
+        """
         if not (output.requires_grad and expected.requires_grad):
             return
         dice = torch.Generator(expected.device).manual_seed(0)
@@ -214,6 +233,7 @@ class Trial:
 
 
 def _features(layer: nn.Module, whole_activation: Tensor, repeats: Tensor | None = None) -> Tensor:
+    """Cut a whole activation down to the features that this rank's shard of `layer` has."""
     shard = shards_of(layer)["weight"]
     own = torch.cat([whole_activation[..., start:stop] for start, stop in shard.spans[shard.index]], -1)
     return own if repeats is None else own.index_select(-1, repeats.to(own.device))

@@ -32,8 +32,9 @@ def own_attention(model: Any, function: Callable[..., tuple[Tensor, None]] | Non
 
 @functools.cache
 def avoid_cudnn_attention() -> None:
-    """cuDNN builds a plan for each new length of sequence, which can take a second, and torch prefers it on recent GPUs.
+    """Turn cuDNN's attention off.
 
+    cuDNN builds a plan for each new length of sequence, which can take a second, and torch prefers it on recent GPUs.
     It is turned off for the whole process, since a checkpointed layer must get the same kernel in the backward pass.
     That is done only once, so a program whose lengths never change can turn it on again.
     """
@@ -60,4 +61,5 @@ def _attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """The function that transformers calls. It passes the work on to the `raypar_attend` argument."""
     return raypar_attend(module.layer_idx, query, key, value, scaling, dropout, sliding_window), None

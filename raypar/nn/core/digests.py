@@ -15,7 +15,7 @@ from raypar.patches.torch_internals import local_part
 
 
 def digest_of(value: Any, names: Mapping[int, Hashable] | None = None) -> int:
-    """An object whose id is in `names` counts by its name alone."""
+    """Return a checksum of a value and all that it holds. An object whose id is in `names` counts by its name alone."""
     known = dict(names or {})
 
     def visit(value: Any) -> int:
@@ -36,6 +36,7 @@ def digest_of(value: Any, names: Mapping[int, Hashable] | None = None) -> int:
 
 
 def _parts_of(value: Any) -> Any:
+    """Return what a container, a function or any other object is made of."""
     match value:
         case Mapping():
             return value.items()

@@ -21,7 +21,10 @@ BY_MODEL = re.compile(r"(?i)lbfgs|prodigy|dadapt")
 
 
 def is_elementwise(make: Callable[[list[Any]], torch.optim.Optimizer], device: torch.device) -> bool:
-    """Two steps on a small matrix must move it as far as they move its parts. Noise in the steps counts for nothing."""
+    """Try whether the optimizer that `make` builds treats each element by itself.
+
+    Two steps on a small matrix must move it as far as they move its parts. Noise in the steps counts for nothing.
+    """
     start, *grads = torch.randn(3, 6, 4, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
 
     def stepped(rows: slice) -> Tensor:
@@ -38,7 +41,10 @@ def is_elementwise(make: Callable[[list[Any]], torch.optim.Optimizer], device: t
 
 
 def is_wrong_on_shards(optimizer: torch.optim.Optimizer, me: Rank) -> bool:
-    """Try another of its class. One that communicates may know about shards, and so is trusted."""
+    """Whether an optimizer needs whole matrices, as found by trying another of its class.
+
+    One that communicates may know about shards, and so is trusted.
+    """
     kind = type(optimizer)
     if BY_MATRIX.search(kind.__name__):
         return True

@@ -20,12 +20,15 @@ SKETCH_SIZE = 5
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Of their bits, since a sum of floats depends on the number of threads. It waits for a GPU once."""
+    """Return a checksum of each tensor's bits. It waits for a GPU once.
+
+    A sum of floats would not do, since that depends on the number of threads.
+    """
     return [zlib.crc32(bytes_of(vector)) for vector in _on_host([folded(tensor) for tensor in tensors])]
 
 
 def folded(tensor: Tensor) -> Tensor:
-    """At most 2 KiB on the tensor's device, which depend on all its bits."""
+    """Fold a tensor into at most 2 KiB on its device, which depend on all its bits."""
     data = flat_bytes(tensor)
     if len(data) < 8 * CHECKSUM_COLUMNS:
         return data
@@ -46,7 +49,7 @@ def strongly_folded(tensor: Tensor) -> Tensor:
 
 
 def strong_checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """For taking one tensor in the place of another. It waits for a GPU once."""
+    """Return checksums that are strong enough for taking one tensor in the place of another. It waits for a GPU once."""
     vectors = _on_host([strongly_folded(tensor) for tensor in tensors])
     return [int.from_bytes(hashlib.blake2b(bytes_of(each), digest_size=16).digest()) for each in vectors]
 
@@ -57,7 +60,10 @@ def read_together(vectors: Sequence[Tensor]) -> list[list[Any]]:
 
 
 def sketch(tensor: Tensor) -> Tensor:
-    """How much rounding may change the rest, and four weighted sums. It does not wait for a GPU."""
+    """Sum a tensor up in five numbers, by which copies can be compared up to rounding. It does not wait for a GPU.
+
+    The first says how much rounding may change the other four, which are weighted sums.
+    """
     flat = (tensor.abs() if tensor.is_complex() else tensor).detach().reshape(-1)
     is_exact = not flat.is_floating_point()
     if len(flat) > SKETCH_COLUMNS:
@@ -77,6 +83,7 @@ def are_alike(first: list[float], second: list[float]) -> bool:
 
 
 def _on_host(vectors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy vectors to the CPU, with one transfer from each device."""
     by_device: dict[torch.device, list[Tensor]] = {}
     for vector in vectors:
         by_device.setdefault(vector.device, []).append(vector)

@@ -10,8 +10,8 @@ import numpy as np
 
 from raypar.comm.records import digest
 from raypar.coords import Coords
-from raypar.layout.grid import DENSE_AXES
 from raypar.layout.geometry import Geometry
+from raypar.layout.grid import DENSE_AXES
 from raypar.nn.core import ops
 from raypar.nn.core.digests import digest_of
 from raypar.nn.core.randomness import default_generators
@@ -21,7 +21,7 @@ Axes = dict[str, list[str]]  # By the name of a generator.
 
 
 def states(me: Rank) -> dict[str, Any]:
-    """By name. "raypar/cpu/tp-dp" is that of `me.generator("tp", "dp")`."""
+    """Return the state of each random generator, by name. "raypar/cpu/tp-dp" is that of `me.generator("tp", "dp")`."""
     found: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     for kind, each in zip(("cpu", "cuda"), default_generators(me.device), strict=False):
         found[f"torch/{kind}"] = each.get_state()
@@ -31,7 +31,7 @@ def states(me: Rank) -> dict[str, Any]:
 
 
 def restore(me: Rank, saved: Mapping[str, Any]) -> None:
-    """Those of another kind of device are left out."""
+    """Set the generators to states that `states` has returned. Those of another kind of device are left out."""
     defaults = dict(zip(("cpu", "cuda"), default_generators(me.device), strict=False))
     for name, state in saved.items():
         match name.split("/"):
@@ -46,7 +46,10 @@ def restore(me: Rank, saved: Mapping[str, Any]) -> None:
 
 
 def differing_axes(by_rank: Sequence[Mapping[str, Any]], layout: Geometry) -> Axes:
-    """By generator, given something of its state on each rank that can be compared."""
+    """Return, by generator, the axes along which its state differs.
+
+    `by_rank` has anything of each state that can be compared.
+    """
     groups = {axis: layout.groups(axis) for axis in DENSE_AXES if layout._size(axis) > 1}
     return {
         name: [

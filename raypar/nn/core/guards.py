@@ -113,7 +113,9 @@ def _refusing(tool: GuardedTool, original: Callable[..., Any]) -> Callable[..., 
 
 
 def _refusing_to_save(title: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """Before the file is opened, which would empty an earlier one."""
+    """Wrap a function that writes tensors to a file, so that it refuses parts before it opens the file and empties an
+    earlier one.
+    """
     name = next(iter(inspect.signature(original).parameters))
 
     def save(*args: Any, **kwargs: Any) -> Any:
@@ -136,6 +138,7 @@ def _unmarking_state(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _require_whole(title: str, remedy: str, value: Any) -> None:
+    """Raise if anything in `value` is a part of a model."""
     if axes := parts.axes_of(value):
         raise UsageError(
             f"{title} would take this rank's part of a model that is cut over {' and '.join(sorted(axes))} "
@@ -184,6 +187,7 @@ def _checking_zero(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _require_replicas(title: str, ranks: list[int], cut: Mapping[nn.Module, str], remedy: str) -> None:
+    """Raise unless all these ranks hold the same part of the model, as a data-parallel wrapper assumes."""
     layout = rank_of(next(iter(cut))).layout
     axes = set(cut.values())
     for axis in sorted(axes | {"ep"} if "etp" in axes else axes):
@@ -210,6 +214,7 @@ def _sharing_overflows(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """At an optimizer's first step on parts, check that it is elementwise, and note that its state is a part too."""
     if torch.compiler.is_compiling() or optimizer in _stepped:
         return
     patches.require_applied()

@@ -15,6 +15,7 @@ from raypar.rank.context import Rank
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device without waiting for the device's queue."""
     if tensor.is_cpu and device.type == "cuda":
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=tensor.is_cpu)

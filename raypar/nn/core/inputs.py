@@ -18,7 +18,10 @@ MOST_WAITING = 64  # Comparisons that are left on a GPU, where no step or reply 
 
 
 def require_same_input(input: Tensor, me: Rank) -> None:
-    """Call it on all ranks of a tp group. On a GPU it raises at the next optimizer step, or when the call ends."""
+    """Raise if the ranks of a tp group have different inputs.
+
+    Call it on all ranks of a tp group. On a GPU it raises at the next optimizer step, or when the call ends.
+    """
     is_on_gpu = me.process.runs_ahead
     if is_on_gpu and torch.cuda.is_current_stream_capturing():
         return
@@ -37,6 +40,8 @@ def require_same_input(input: Tensor, me: Rank) -> None:
 
 @dataclass
 class _Sketches:
+    """The sketches of all tp ranks' inputs, which may still be on the GPU."""
+
     by_peer: Tensor
     me: Rank
 

@@ -30,6 +30,8 @@ class Block(NamedTuple):
 
 
 class Held(NamedTuple):
+    """A rank's tensor, with what is needed to place it in the whole model's."""
+
     tensor: Tensor
     shard: Shard | None = None
     names: tuple[str, ...] = ()  # More than one if it is tied. The first is the one that it is stored under.
@@ -38,10 +40,14 @@ class Held(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor."""
         return self.shard.shape if self.shard else tuple((self.within.data if self.within else self.tensor).shape)
 
     def blocks(self, owned: bool = False) -> list[Block]:
-        """With `owned`, the blocks of any two ranks are either the same or apart."""
+        """Return this rank's data as boxes of the whole tensor.
+
+        With `owned`, the blocks of any two ranks are either the same or apart.
+        """
         data = self.tensor.detach()
         offsets = self.within.offsets if self.within else (0,) * self.tensor.ndim
         if is_dtensor(data):
@@ -101,6 +107,7 @@ def without_wrappers(path: str) -> str:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside DDP and `torch.compile`."""
     while (
         inner := model.module if isinstance(model, DistributedDataParallel) else model._modules.get("_orig_mod")
     ) is not None:

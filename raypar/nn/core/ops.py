@@ -24,6 +24,8 @@ Move = Callable[[Tensor], Tensor]
 
 
 class _Paired(torch.autograd.Function):
+    """An autograd function made of any two functions, one for each direction."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, there: Move, back: Move) -> Tensor:
         ctx.back = back
@@ -41,23 +43,28 @@ def paired(tensor: Tensor, there: Move, back: Move) -> Tensor:
 
 
 def is_tracked(tensor: Tensor) -> bool:
+    """Whether autograd would record an operation on this tensor."""
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """Return the sum over the group, as a new tensor. Outside autograd."""
     total = tensor.clone(memory_format=torch.contiguous_format)
     all_reduce(total, group)
     return total
 
 
 def all_reduce(tensor: Tensor, group: ProcessGroup) -> None:
-    """Nothing in a group of one, for which torch's own NCCL would make a communicator."""
+    """Sum a tensor over the group, in place.
+
+    It skips a group of one, for which torch's own NCCL would make a communicator.
+    """
     if group.size() > 1:
         dist.all_reduce(tensor, group=group)
 
 
 def all_gather_into(output: Tensor, tensor: Tensor, group: ProcessGroup) -> None:
-    """Later versions of torch have another name for it, and warn of the first."""
+    """Call `all_gather_into_tensor`, under the name that this version of torch does not warn of."""
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor, group=group)
 
 
@@ -75,7 +82,10 @@ def reduce_from_tp_region(partial: Tensor, group: ProcessGroup) -> Tensor:
 
 
 def with_copies_summed(weight: Tensor, shard: Shard, group: ProcessGroup) -> Tensor:
-    """Forward: nothing. Backward: each copy of a span gets the sum of all copies' gradients."""
+    """Use a weight of which several ranks hold the same spans, such as shared key-value heads.
+
+    Forward: nothing. Backward: each copy of a span gets the sum of all copies' gradients.
+    """
 
     def back(grad: Tensor) -> Tensor:
         grad = grad.clone()

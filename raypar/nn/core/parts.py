@@ -22,6 +22,7 @@ SAMPLED = 16  # Elements, by which a copy of a shard is known.
 
 
 def register(module: nn.Module, axis: str) -> None:
+    """Note that other ranks along `axis` hold the rest of this module, and have its `state_dict()` say so."""
     _modules[module] = axis
     if _mark_parts not in module._state_dict_hooks.values():  # A copy has the hooks already.
         module.register_state_dict_post_hook(_mark_parts)
@@ -59,6 +60,7 @@ def originals_of(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _start_alike(part: Tensor, other: Tensor) -> bool:
+    """Whether two tensors begin with the same few values, and those are varied enough to mean something."""
     if type(part) not in (Tensor, nn.Parameter) or part.is_meta:
         return False
     first, second = (each.detach().reshape(-1)[:SAMPLED].to("cpu", other.dtype) for each in (part, other))
@@ -76,6 +78,7 @@ def marked_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -
 
 
 def register_state(optimizer: torch.optim.Optimizer, axes: set[str]) -> None:
+    """Note that an optimizer's state is cut along these axes."""
     _optimizers[optimizer] = axes
 
 
@@ -93,6 +96,7 @@ def modules_of(value: Any) -> dict[nn.Module, str]:
 
 
 def _mark_parts(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A `state_dict()` hook that turns the module's shards into `Part` tensors."""
     axis = _modules.get(module, "pp")
     for key in [prefix + name for name in shards_of(module)] if axis == "tp" else list(state):
         if key.startswith(prefix) and key in state:
@@ -100,6 +104,7 @@ def _mark_parts(module: nn.Module, state: dict[str, Any], prefix: str, metadata:
 
 
 def _unmark_parts(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A `load_state_dict()` hook that turns `Part` tensors back into plain ones."""
     state.update({key: value.plain() for key, value in state.items() if isinstance(value, Part)})
 
 
@@ -108,6 +113,7 @@ def _marked(value: Any, axis: str) -> Any:
 
 
 def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:
+    """Yield a module's parameters that are parts, and their gradients."""
     own = [getattr(module, name) for name in shards_of(module)] if axis == "tp" else module.parameters()
     for parameter in own:
         yield parameter
@@ -116,6 +122,7 @@ def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:
 
 
 def _memories(value: Any) -> set[int | None]:
+    """The identities of the storages of all tensors in `value`."""
     with DisableTorchFunction():  # This needs no values, so weights that are `unread` may stay so.
         return {_memory(each) for each in _tensors(value)} - {None}
 
@@ -131,6 +138,9 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def _memory(tensor: Tensor) -> int | None:
-    """`state_dict()` makes other tensors on the same memory."""
+    """Identify a tensor's storage.
+
+    Its own identity would not do, since `state_dict()` makes other tensors on the same memory.
+    """
     local: Tensor = local_part(tensor)  # FSDP's DTensor.
     return local.untyped_storage()._cdata if local.layout is torch.strided else None

@@ -28,12 +28,14 @@ _NUMPY: tuple[Any, ...] = (
 
 
 def dumps(value: Any) -> bytes:
+    """Serialise a value in torch's own format."""
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()
 
 
 def load(source: Path | io.BytesIO) -> Any:
+    """Read what `dumps` wrote. Only tensors, arrays and plain containers are allowed."""
     allowed = torch.serialization.get_safe_globals()  # The block would take these away too, when it ends.
     with torch.serialization.safe_globals([each for each in _NUMPY if each not in allowed]):
         return torch.load(source, map_location="cpu", weights_only=True)
@@ -52,6 +54,7 @@ def unpack(data: bytes, classes: Mapping[str, Any] | None = None) -> Any:
 
 
 def require_storable(name: str, value: Any) -> None:
+    """Raise, and name the culprit within `value`, unless `load` could read it back."""
     if _is_storable(value):
         return
     if isinstance(value, Part):
@@ -67,12 +70,16 @@ def require_storable(name: str, value: Any) -> None:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles containers as usual, and leaves every other object to `dumps`."""
+
     def reducer_override(self, value: Any) -> Any:
         is_builtin = isinstance(value, type | torch.dtype | torch.Size) or value is _loads
         return NotImplemented if is_builtin or _is_record(type(value)) else (_loads, (dumps(value),))
 
 
 class _Unpickler(pickle.Unpickler):
+    """Refuses every class but those of plain data."""
+
     def __init__(self, data: bytes, classes: Mapping[str, Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._classes = classes

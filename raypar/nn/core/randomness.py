@@ -31,6 +31,7 @@ class ConstantDraws(TorchDispatchMode):
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
+    """Draw a seed from a generator; by default from torch's on the CPU."""
     return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
 
 
@@ -55,5 +56,6 @@ def same_draws_again(device: torch.device) -> Iterator[None]:
 
 
 def default_generators(device: torch.device) -> list[torch.Generator]:
+    """Return torch's default generator for the CPU, and for `device` if that is a GPU."""
     on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_device]

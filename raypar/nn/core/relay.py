@@ -24,16 +24,17 @@ class Arrival(NamedTuple):
     tracked: bool = False
 
     def take(self) -> Tensor:
+        """Wait for the tensor, and return it."""
         if self.work is not None:
             self.work.wait()
         return self.tensor.requires_grad_(self.tracked)
 
 
 class Relay:
-    """Neighbours must post their messages to each other in the same order: see `schedule.steps`.
+    """Sends and receives between this stage and its two neighbours.
 
-    An activation is announced by its shape, so microbatches may differ. That goes from host to host, and does not wait
-    for the device.
+    Neighbours must post their messages to each other in the same order: see `schedule.steps`. An activation is
+    announced by its shape, so microbatches may differ. That goes from host to host, and does not wait for the device.
     """
 
     def __init__(self, me: Rank) -> None:
@@ -57,6 +58,7 @@ class Relay:
         self._send(tensor, self._data, self._next)
 
     def receive_activation(self) -> Arrival:
+        """Wait for an activation's shape, and post the receive for its values."""
         header = torch.empty(2 + _MOST_DIMS, dtype=torch.int64, device="cpu")
         dist.recv(header, group=self._shapes, group_src=self._previous)
         dtype, tracked, *shape = header.tolist()
@@ -64,6 +66,7 @@ class Relay:
         return Arrival(dist.irecv(tensor, group=self._data, group_src=self._previous), tensor, bool(tracked))
 
     def send_gradient(self, activation: Tensor) -> None:
+        """Send the gradient of a received activation back to the stage before."""
         grad = torch.zeros_like(activation) if activation.grad is None else activation.grad
         self._send(grad, self._data, self._previous)
 
@@ -72,6 +75,7 @@ class Relay:
         return Arrival(dist.irecv(tensor, group=self._data, group_src=self._next), tensor)
 
     def finish(self) -> None:
+        """Wait until all sends have ended."""
         while self._sending:
             self._sending.popleft()[0].wait()
 

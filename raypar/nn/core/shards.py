@@ -21,7 +21,10 @@ Spans = tuple[tuple[Span, ...], ...]  # By rank.
 
 @dataclass(frozen=True)
 class Shard:
-    """A rank's tensor is its spans of the whole along `dim`, end to end. Several ranks may hold one span."""
+    """Which part of a whole tensor each rank of a group holds.
+
+    A rank's tensor is its spans of the whole along `dim`, end to end. Several ranks may hold one span.
+    """
 
     shape: tuple[int, ...]
     dim: int
@@ -31,6 +34,7 @@ class Shard:
 
     @cached_property
     def sizes(self) -> list[int]:
+        """Each rank's length along `dim`."""
         return [sum(stop - start for start, stop in spans) for spans in self.spans]
 
     @cached_property
@@ -44,6 +48,7 @@ class Shard:
 
     @cached_property
     def copied(self) -> list[Span]:
+        """The spans that more than one rank holds."""
         return [span for span, ranks in self.holders.items() if len(ranks) > 1]
 
     def pieces(self, owned: bool = False) -> Iterator[tuple[Span, int]]:
@@ -64,6 +69,7 @@ class Shard:
         return own.new_empty(shape) if own.is_meta else torch.cat(parts, self.dim)
 
     def cut(self, whole: nn.Parameter) -> nn.Parameter:
+        """Return this rank's part of a whole parameter, as a new parameter."""
         return nn.Parameter(self.part_of(whole.detach()), whole.requires_grad)
 
 
@@ -99,4 +105,5 @@ def even_groups(needed: Sequence[int]) -> Sequence[int]:
 
 
 def unit_columns(units: Sequence[int], unit: int) -> Tensor:
+    """Turn the numbers of units, such as heads, into the indices of their features."""
     return (torch.tensor(units, device="cpu")[:, None] * unit + torch.arange(unit, device="cpu")).flatten()

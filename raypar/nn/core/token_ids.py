@@ -16,7 +16,10 @@ def outside(numbers: Tensor, count: int) -> Tensor:
 
 
 def require_ids(ids: Tensor, count: int) -> None:
-    """No rank holds an id outside the vocabulary, so unchecked it would pass as zeros. This reads `ids`."""
+    """Raise if an id is outside the vocabulary. This reads `ids`.
+
+    No rank holds such an id, so unchecked it would pass as zeros.
+    """
     wrong = outside(ids, count)
     if wrong.any():
         raise IndexError(f"Token id {int(ids[wrong][0])} is outside the vocabulary of {count}.")
@@ -43,6 +46,8 @@ def guard_ids(ids: Tensor, count: int, results: Tensor, me: Rank) -> Tensor:
 
 @dataclass
 class _Ids:
+    """A check of token ids that waits for the GPU."""
+
     extremes: Tensor  # The least and the greatest since the last check.
     count: int
 

@@ -40,6 +40,7 @@ class TensorParallelRNG:
         share_generators(me)
 
     def wrap(self, module: nn.Module) -> None:
+        """Have a module's forward pass run on a fork of the generators."""
         forward = functools.partial(self._forward, module.forward)
         module.forward = functools.update_wrapper(forward, module.forward)
 
@@ -49,6 +50,7 @@ class TensorParallelRNG:
             outside_graphs(self._switch)(_REPLICATED, _SHARDED)
 
     def leave_sharded(self) -> None:
+        """From here on all tp ranks draw the same numbers again."""
         if self._cuts_graphs or not torch.compiler.is_compiling():
             outside_graphs(self._switch)(_SHARDED, _REPLICATED)
 
@@ -62,7 +64,10 @@ class TensorParallelRNG:
             outside_graphs(self._join)(*before)
 
     def _fork(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns the arguments for `_join`. A model's pass and its base model's are one within the other."""
+        """Seed the generators for a forward pass.
+
+        Returns the arguments for `_join`. A model's pass and its base model's are one within the other.
+        """
         # A failed call, or a draw on one rank alone, may have put the ranks out of step.
         share_generators(self._me)
         self._has_drawn &= _region() == _REPLICATED
@@ -72,6 +77,7 @@ class TensorParallelRNG:
         return before
 
     def _join(self, states: list[Tensor], seeded: list[Tensor]) -> None:
+        """Put the generators back after a pass, and move them on if it has drawn."""
         self._note_draws()
         self._seeded = seeded
         for generator, state in zip(default_generators(self._me.device), states, strict=True):
@@ -80,6 +86,7 @@ class TensorParallelRNG:
             draw_seed()  # So that the next pass draws other numbers.
 
     def _switch(self, old: int, new: int) -> None:
+        """Reseed the generators on passing from a replicated region to a sharded one, or back."""
         if _is_capturing(self._me):
             return
         if _region() == old:
@@ -124,6 +131,7 @@ def outside_graphs(function: Callable[..., Any]) -> Any:
 
 
 def _region() -> int:
+    """Read from the current seed whether the pass is in a replicated region or a sharded one."""
     return torch.initial_seed() >> _BITS
 
 
@@ -137,7 +145,7 @@ def _checksum(states: list[Tensor]) -> int:
 
 
 def _is_capturing(me: Rank) -> bool:
-    """A CUDA graph replays no seeding."""
+    """Whether a CUDA graph is being captured. Its replays would not repeat any seeding."""
     return me.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

@@ -30,11 +30,14 @@ _deferring: list[Unread] = []
 
 
 class Unread(TorchFunctionMode):
+    """Holds the reads that have been put off, and runs each as soon as an operation needs its tensor."""
+
     def __init__(self) -> None:
         super().__init__()
         self.reads: dict[torch.UntypedStorage, Callable[[], None]] = {}
 
     def read_all_but(self, overwritten: Iterable[Tensor]) -> None:
+        """Run the remaining reads, except for tensors that a snapshot will overwrite."""
         for storage in self._among(list(overwritten)):
             del self.reads[storage]
         self._read(list(self.reads))
@@ -60,6 +63,7 @@ class Unread(TorchFunctionMode):
 
 @contextlib.contextmanager
 def deferring() -> Iterator[Unread]:
+    """In this block, `read_into` puts reads off."""
     _deferring.append(unread := Unread())
     try:
         with unread:

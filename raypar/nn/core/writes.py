@@ -13,12 +13,14 @@ from raypar.patches import torch_internals
 
 
 class Counts(NamedTuple):
+    """How often each kind of unversioned write may have happened."""
+
     optimizer_steps: int  # That have begun. Fused kernels tell torch nothing.
     data_reads: int  # Of any parameter's `.data`.
 
 
 def counts() -> Counts:
-    """Since the first call of this."""
+    """Return the counts. They start at the first call of this function."""
     return Counts(*_watch())
 
 

@@ -29,6 +29,8 @@ Cache = dict[Use, Tensor]  # Each is [slots, heads, the key's size and the value
 
 
 class Options(NamedTuple):
+    """What a layer asks of its attention, beside the tensors."""
+
     scale: float | None = None
     window: int | None = None
     softcap: float | None = None
@@ -36,12 +38,14 @@ class Options(NamedTuple):
 
 
 class Attention(Protocol):
+    """The attention that the engine gives a model in the place of its own."""
+
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """From [1, heads, tokens, size] each, to [1, tokens, heads, size]."""
 
 
 class Probe:
-    """For a pass over one token, which finds out what the cache must hold."""
+    """An attention for a pass over one token, which finds out what the cache must hold."""
 
     def __init__(self) -> None:
         self.forms: Cache = {}  # With no slots.
@@ -54,13 +58,15 @@ class Probe:
 
 
 class _Batch(NamedTuple):
+    """Sequences of like sizes that attend in one kernel."""
+
     queries: Tensor | None  # Their places among the packed tokens, or None if they are all of those, in order.
     slots: Tensor
     mask: Tensor  # [sequences, 1, queries, keys], to be added.
 
 
 class PagedAttention:
-    """For one microbatch."""
+    """The attention of one microbatch. Each layer stores its new keys and values in the cache, and attends to all there."""
 
     def __init__(self, cache: Cache, segments: Sequence[Segment], device: torch.device) -> None:
         self._cache = cache
@@ -145,7 +151,10 @@ def group(shapes: Sequence[tuple[int, int]]) -> list[list[int]]:
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: Options) -> Tensor:
-    """`query` is [sequences, tokens, heads, size], and the result [sequences·tokens, heads, size]."""
+    """Attend with one padded batch.
+
+    `query` is [sequences, tokens, heads, size], and the result [sequences·tokens, heads, size].
+    """
     (count, tokens, heads, size) = query.shape
     if options.softcap is not None or options.sinks is not None:
         return _attend_by_hand(query, keys, values, mask, options)
@@ -162,7 +171,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: 
 
 
 def _attend_by_hand(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: Options) -> Tensor:
-    """torch's attention can neither cap its logits nor add sinks."""
+    """Attend with matrix products, since torch's attention can neither cap its logits nor add sinks."""
     shared = query.unflatten(2, (keys.size(1), -1))
     logits = torch.einsum("sqhgd,shkd->shgqk", shared, keys).flatten(1, 2) * (options.scale or query.size(3) ** -0.5)
     if options.softcap is not None:

@@ -17,9 +17,10 @@ REPLICA = ("tp", "cp", "pp")
 
 
 class CacheMemory:
-    """Of a given size it is taken whole. By default it grows, and so leaves to training what no request needs.
+    """The tensors of one rank's key-value cache.
 
-    All ranks of a replica make it, and call `grow`, together.
+    Of a given size it is taken whole. By default it grows, and so leaves to training what no request needs. All ranks
+    of a replica make it, and call `grow`, together.
     """
 
     def __init__(self, forms: Cache, cache_bytes: int | None, me: Rank) -> None:
@@ -41,6 +42,7 @@ class CacheMemory:
         self._is_full = False
 
     def release(self) -> None:
+        """Free all the memory."""
         self.tensors = dict(self._forms)
         self._allocated = 0
         self.reset(0)
@@ -76,6 +78,7 @@ class CacheMemory:
 
 
 def _spare_bytes(me: Rank) -> int:
+    """How much more memory this rank may take for its cache."""
     if me.device.type != "cuda":
         return int(psutil.virtual_memory().available) // 4 // me.local_size
     free, total = torch.cuda.mem_get_info(me.device)

@@ -16,10 +16,11 @@ _ADAPTER_SETTINGS = ("_disable_adapters", "_active_adapter", "merged_adapters", 
 
 
 class Changes:
-    """Torch counts most writes to a tensor, but not those through `.data`, numpy or a collective.
+    """Tells the engine when its cache is stale, because the weights, adapters or hooks have changed.
 
-    Those show in the weights' checksums, which cost about as much as a step. So they are taken when the engine has been
-    idle, and when anything has asked for a parameter's `.data`. Buffers are small, and are compared at every step.
+    Torch counts most writes to a tensor, but not those through `.data`, numpy or a collective. Those show in the
+    weights' checksums, which cost about as much as a step. So they are taken when the engine has been idle, and when
+    anything has asked for a parameter's `.data`. Buffers are small, and are compared at every step.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -41,11 +42,15 @@ class Changes:
         return not is_same or before != (self._structure, self._versions, self._checksums)
 
     def rest(self) -> None:
-        """After a forward pass, in which the model may have read `.data` itself, or changed its own buffers."""
+        """Take the model as it is now for unchanged.
+
+        Call it after a forward pass, in which the model may have read `.data` itself, or changed its own buffers.
+        """
         self._data_reads = writes.counts().data_reads
         self._buffers = self._read_buffers()
 
     def _read_structure(self) -> list[object]:
+        """List the modules and their hooks, and note where the tensors are."""
         self.modules = list(self._model.modules())
         self._adapted = [vars(each) for each in self.modules if "_disable_adapters" in vars(each)]
         self._with_buffers = [module._buffers for module in self.modules if module._buffers]
@@ -55,6 +60,7 @@ class Changes:
         ]
 
     def _read_versions(self) -> list[object]:
+        """Return all that is cheap to read, and changes with the weights."""
         self._parameters = [each for table in self._with_parameters for each in table.values() if each is not None]
         return [
             writes.counts().optimizer_steps,
@@ -65,13 +71,13 @@ class Changes:
         ]
 
     def _read_buffers(self) -> list[Tensor]:
-        """Folded into one tensor on the host and one on the device, which is not waited for."""
+        """Fold the buffers into one tensor on the host and one on the device, which is not waited for."""
         buffers = _with_values([each for table in self._with_buffers for each in table.values() if each is not None])
         by_place = ([folded(each) for each in buffers if each.is_cpu is is_cpu] for is_cpu in (True, False))
         return [torch.cat(vectors) for vectors in by_place if vectors]
 
 
 def _with_values(tensors: list[Any]) -> list[Tensor]:
-    """FSDP may have freed a gathered parameter's memory."""
+    """Return the local parts of the tensors that have memory. FSDP may have freed a gathered parameter's."""
     local = (each.to_local() if is_dtensor(each) else each for each in tensors if not each.is_sparse)
     return [each for each in local if each.untyped_storage().nbytes()]

@@ -183,6 +183,7 @@ class Engine:
             self._cache.take(self._cache.pages)
 
     def _checked(self, prompt: Any, name: str) -> list[int]:
+        """Return a prompt as a list of ids, once it is known to fit the vocabulary and the context."""
         ids = self._ids(prompt, name)
         if not 0 < len(ids) < self._context:
             raise UsageError(f"{name} has {len(ids)} tokens, but this model takes 1 to {self._context - 1}.")
@@ -198,7 +199,7 @@ class Engine:
         return ids
 
     def _agree(self) -> None:
-        """All ranks empty the cache if any must, and they check that they will plan the same step."""
+        """Check that all ranks will plan the same step, and empty the cache on all if any must."""
         if self._forward.changes.found(self._has_new_requests, self._was_idle and bool(self._requests)):
             self._is_stale = True
             self._forward.refresh()
@@ -223,6 +224,7 @@ class Engine:
             self._scheduler.reset(self._requests.values(), -negated_pages)
 
     def _logits(self, segments: list[Segment]) -> Tensor | None:
+        """Run the step's segments through the model. Only the last stage gets the logits."""
         if self._cache is None:
             microbatches = [[each] for each in segments]
         else:
@@ -236,7 +238,7 @@ class Engine:
     def _choose(
         self, logits: Tensor | None, wanted: list[tuple[Request, int]], allowed: Mapping[int, Tensor]
     ) -> list[list[float]]:
-        """One rank chooses, and tells the others."""
+        """Return a token and its log-probabilities for each `wanted` position. One rank chooses, and tells the others."""
         if not wanted:
             return []
         top = max(request.top for request, _ in wanted)
@@ -255,6 +257,7 @@ class Engine:
         return results.tolist()
 
     def _finish(self, answers: Mapping[int, Answer]) -> None:
+        """Mark the answers that have reached their limit, and remove every request that has ended."""
         for number, answer in answers.items():
             if answer.finish_reason is None and self._requests[number].reported >= self._requests[number].most:
                 answer.finish_reason = "length"
@@ -268,12 +271,14 @@ def _end_tokens_of(model: Any) -> set[int]:
 
 
 def _row(request: Request, position: int, allowed: Tensor | None) -> Row:
+    """Say what one row of logits is for: to score a token of the prompt, or to draw a new one."""
     if position < len(request.tokens):
         return Row(request.sampling, position, request.tokens[position])
     return Row(request.sampling, position, None, request.sampling.offsets(request.counts), allowed)
 
 
 def _record(request: Request, position: int, result: list[float], answer: Answer) -> None:
+    """Add a chosen token to its request, and to this step's answer."""
     token, logprob, *top = int(result[0]), *result[1:]
     answer.tokens.append(token)
     answer.logprobs.append(logprob)
@@ -287,6 +292,7 @@ def _record(request: Request, position: int, result: list[float], answer: Answer
 
 
 def _spans_replicas(model: Any) -> bool:
+    """Whether a forward pass needs the other dp replicas, for their experts or FSDP's shards."""
     layout = rank_of(model).layout
     has_experts = any(info_of(each).holds_experts for each in model.modules())
     are_spread = layout.ep > 1 or layout._size("etp") not in (1, layout.tp)

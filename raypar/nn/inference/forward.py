@@ -28,6 +28,8 @@ _running: contextvars.ContextVar[tuple[Forward, Attention]] = contextvars.Contex
 
 
 class _Inputs(NamedTuple):
+    """One microbatch on the device, with its tokens packed into one row."""
+
     ids: Tensor
     positions: Tensor
     is_long: Tensor
@@ -37,7 +39,10 @@ class _Inputs(NamedTuple):
 
 
 class Forward:
-    """Making it runs the model on one token, so all ranks that compute together make it together."""
+    """Runs packed tokens through this rank's stage of a model.
+
+    Making it runs the model on one token, so all ranks that compute together make it together.
+    """
 
     def __init__(self, model: Any) -> None:
         self.stages = stages_of(model)
@@ -55,11 +60,14 @@ class Forward:
             self.forms = self._probe()
 
     def refresh(self) -> None:
-        """After the model has changed."""
+        """Choose anew between the lean layers and the model's own, after the model has changed."""
         self._lean = Lean(self._model, self.stages) if Lean.suits(self._model) else None
 
     def logits(self, microbatches: Sequence[Sequence[Segment]], cache: Cache | None) -> Tensor | None:
-        """On the last stage, those of each segment's `predicting` positions. An empty microbatch only takes part."""
+        """Run the microbatches. The last stage returns the logits of each segment's `predicting` positions.
+
+        An empty microbatch only takes part in the collectives.
+        """
         attentions = [
             None if cache is None else PagedAttention(cache, each, self.me.device) if each else Probe()
             for each in microbatches
@@ -67,12 +75,14 @@ class Forward:
         return self._run([self._inputs(*each) for each in zip(microbatches, attentions, strict=True)])
 
     def _probe(self) -> Cache | None:
+        """Run one token to learn what the cache must hold. None if some layer cannot use the cache."""
         self._run([self._inputs([], probe := Probe())])
         layers = sum(map(len, self.stages.chunks.values()))
         (is_unfit,) = host.highest([not self._is_understood or len(probe.forms) < layers], self.me, "tp", "cp", "pp")
         return None if is_unfit else probe.forms
 
     def _inputs(self, segments: Sequence[Segment], attention: Attention | None) -> _Inputs:
+        """Pack segments into one row, and upload it in one copy."""
         ids: list[int] = []
         positions: list[int] = []
         is_long: list[int] = []
@@ -99,6 +109,8 @@ class Forward:
         return None if not logits else logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def _run_chunk(self, chunk: int, hidden: Tensor | None, inputs: _Inputs) -> Tensor:
+        """Run one chunk of layers on one microbatch."""
+
         def forward() -> Any:
             options = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
             if getattr(self._model.config, "output_router_logits", False):
@@ -132,7 +144,10 @@ def _over_pages(
     position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """What transformers calls. Not every model passes arguments on to it, so the step is in a context variable."""
+    """The attention function that transformers calls.
+
+    Not every model passes arguments on to it, so the step is in a context variable.
+    """
     forward, attention = _running.get()
     if any(isinstance(each, Tensor) for each in (attention_mask, *others.values())) or query.size(2) != key.size(2):
         forward._is_understood = False
@@ -142,7 +157,7 @@ def _over_pages(
 
 
 def _windows(model: Any) -> dict[int, int]:
-    """By layer, for the models that put their window only into a mask."""
+    """Return the sliding window of each layer, for the models that put their window only into a mask."""
     from transformers.cache_utils import get_layer_types_and_kwargs
 
     settings = [] if is_causal(model) else get_layer_types_and_kwargs(model.config.get_text_config())[1]
@@ -151,7 +166,10 @@ def _windows(model: Any) -> dict[int, int]:
 
 @contextlib.contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """The program may have turned it on again for training, but here it would build a plan for each token."""
+    """Turn cuDNN's attention off for a block.
+
+    The program may have turned it on again for training, but here it would build a plan for each token.
+    """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     try:
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -162,7 +180,7 @@ def _without_cudnn_attention() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """No dropout, even while the model is being trained between steps."""
+    """Put the modules in eval mode for a block, even while the model is being trained between steps."""
     training = [vars(each) for each in modules if each.training]
     try:
         for each in training:

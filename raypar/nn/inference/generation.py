@@ -99,7 +99,10 @@ def rollout(
 
 
 def _steps(engine: Engine, requests: list[int], together: bool) -> Iterator[list[int | None]]:
-    """Requests run ahead while another is read or waits for room, so their tokens are held back."""
+    """Step the engine, and yield one token of each request at a time.
+
+    Requests run ahead while another is read or waits for room, so their tokens are held back.
+    """
     held: dict[int, deque[int]] = {each: deque() for each in requests}
     while True:
         is_behind = any(not held[each] for each in engine._requests)

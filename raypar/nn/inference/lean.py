@@ -25,7 +25,7 @@ Layer = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]
 
 
 class Lean:
-    """It holds the model's own parameters, and copies none."""
+    """Runs a Llama's layers as plain functions. It holds the model's own parameters, and copies none."""
 
     def __init__(self, model: Any, stages: Stages) -> None:
         self._base = model.base_model
@@ -36,6 +36,7 @@ class Lean:
 
     @staticmethod
     def suits(model: Any) -> bool:
+        """Whether the lean layers are sure to compute what this model's modules do."""
         if model.config.model_type not in KINDS:
             return False
         for each in (model, model.base_model):  # Their `forward` may be raypar's own wrapper, which changes no value.
@@ -58,6 +59,7 @@ class Lean:
 
 
 def _layer(layer: Any) -> Layer:
+    """Make the function for one decoder layer."""
     attention = layer.self_attn
     mlp = layer.mlp
     before = _norm(layer.input_layernorm)
@@ -110,7 +112,10 @@ def _linear(module: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _product(weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """MKL gains little from threads when there are few tokens, unless each is given its own rows of the weight."""
+    """Make the function that multiplies by a weight.
+
+    MKL gains little from threads when there are few tokens, unless each is given its own rows of the weight.
+    """
     threads = torch.get_num_threads()
     if not weight.is_cpu or threads == 1 or len(weight) % threads:
         return lambda x: functional.linear(x, weight)
@@ -123,6 +128,7 @@ def _product(weight: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _is_unchanged(module: nn.Module) -> bool:
+    """Whether a module is of a known class, with no hook or wrapper of the user's."""
     kind = type(module)
     known = kind in (nn.Linear, nn.ModuleList, nn.SiLU, ColumnLinear, RowLinear)
     # raypar's own hook on a shared norm matters only to gradients.

@@ -15,12 +15,18 @@ def pages_for(tokens: int) -> int:
 
 
 def key_after(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """The key of a full page stands for its own tokens and all before them."""
+    """Return the key of a full page, from the key of the page before it.
+
+    The key of a full page stands for its own tokens and all before them.
+    """
     return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class Pages:
-    """A full page that nobody uses keeps its contents until its room is needed."""
+    """Hands out the cache's pages, and lets requests with the same prefix share them.
+
+    A full page that nobody uses keeps its contents until its room is needed.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -59,11 +65,13 @@ class Pages:
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
+        """Offer a page that has just been filled to later requests with the same prefix."""
         if key not in self._by_key:
             self._by_key[key] = page
             self._keys[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
+        """Give up one request's use of these pages."""
         for each in reversed(pages):  # So that a prefix loses its end first.
             self._users[each] -= 1
             if not self._users[each]:
@@ -74,6 +82,7 @@ class Pages:
                     self._empty.append(each)
 
     def _new(self) -> int:
+        """Take an empty page, or else evict the prefix that has been unused for longest."""
         if self._empty:
             return self._empty.pop()
         if self._untouched < self.count:

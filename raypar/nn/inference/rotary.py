@@ -17,13 +17,15 @@ from torch.nn import functional
 
 
 class LongRope:
+    """Gives each request the rotary embedding for its own length."""
+
     def __init__(self, model: Any) -> None:
         self._modules = [each for each in model.modules() if "longrope" in str(vars(each).get("rope_type"))]
         self.longest_short: float = min(map(_original_length, self._modules), default=math.inf)
 
     @contextlib.contextmanager
     def applied(self, positions: Tensor, is_long: Tensor) -> Iterator[None]:
-        """Both are [1, tokens]."""
+        """In this block, tokens get the long rates where `is_long`. Both tensors are [1, tokens]."""
 
         def by_request(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> tuple[Tensor, ...]:
             def under(changed: Tensor) -> Any:

@@ -22,6 +22,8 @@ LOWEST_TEMPERATURE = 1e-30  # Any lower one may round to 0.
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's options for choosing tokens. `Engine.add` describes them."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int | None = None
@@ -59,9 +61,10 @@ class Row(NamedTuple):
 
 
 def choose(logits: Tensor, rows: Sequence[Row], top: int) -> Tensor:
-    """For each row, in float64: its token, that one's log-probability, the `top` likeliest tokens, and theirs.
+    """Choose a token for each row of logits.
 
-    The log-probabilities are the model's own, whatever the sampling. Nothing here waits for the device.
+    For each row, in float64: its token, that one's log-probability, the `top` likeliest tokens, and theirs. The
+    log-probabilities are the model's own, whatever the sampling. Nothing here waits for the device.
     """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scores = _adjusted(logits, rows)
@@ -82,6 +85,7 @@ def choose(logits: Tensor, rows: Sequence[Row], top: int) -> Tensor:
 
 
 def _adjusted(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    """Add the penalties and biases, and ban the tokens that a grammar does not allow."""
     width = logits.size(1)
     if offsets := {at * width + token: by for at, each in enumerate(rows) for token, by in each.offsets.items()}:
         amounts = _upload(list(offsets.values()), logits, logits.dtype)
@@ -95,7 +99,8 @@ def _adjusted(logits: Tensor, rows: Sequence[Row]) -> Tensor:
 
 
 def _draw(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-    """Gumbel-max, first among blocks of the vocabulary and then within the chosen block.
+    """Sample one token for each row, by Gumbel-max: first among blocks of the vocabulary, and then within the chosen
+    block.
 
     Rounding changes such a draw only if the best two are all but tied, whereas it moves every boundary of a cumulative
     sum. With two levels, a row needs noise for about twice the square root of the vocabulary's size.
@@ -133,7 +138,10 @@ def _truncated(scores: Tensor, rows: Sequence[Row]) -> Tensor:
 
 
 def _gumbel(rows: Sequence[Row], count: int) -> Tensor:
-    """It depends only on a row's seed and position: not on the batch or the device, nor on whether this is a retry."""
+    """Return each row's noise.
+
+    It depends only on the row's seed and position: not on the batch or the device, nor on whether this is a retry.
+    """
     uniform = [np.random.default_rng(digest(f"{each.sampling.seed} {each.position}")).random(count) for each in rows]
     return torch.from_numpy(-np.log(-np.log(np.maximum(uniform, np.finfo(float).tiny))))
 

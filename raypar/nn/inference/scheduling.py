@@ -20,6 +20,8 @@ MOST_RUNNING = 256
 
 @dataclass(eq=False)
 class Request:
+    """One sequence that is being generated."""
+
     number: int
     tokens: list[int]  # The prompt, and then the answer so far.
     most: int  # Of those.
@@ -53,7 +55,10 @@ class Segment(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. If the cache is full, the latest request gives up its pages, and is read again later."""
+    """Chooses the tokens for each step.
+
+    First come, first served. If the cache is full, the latest request gives up its pages, and is read again later.
+    """
 
     def __init__(self, pages: int | None, prompt_tokens: int, longest_short: float = math.inf) -> None:
         """With no `pages` there is no cache, and each step reads whole sequences. See `rotary` for `longest_short`."""
@@ -87,10 +92,15 @@ class Scheduler:
         return self._pages.count - self._pages.free + added + admitted, largest, self._pages.idle
 
     def grow(self, pages: int) -> None:
+        """Take note that the cache now has so many pages."""
         self._pages.count = pages
 
     def plan(self) -> list[Segment]:
-        """A segment may attend to pages that an earlier one in the list fills, so they must run in order or together."""
+        """Return the next step's segments: a token for each request that is decoding, and chunks of prompts up to the
+        budget.
+
+        A segment may attend to pages that an earlier one in the list fills, so they must run in order or together.
+        """
         if not self._pages.count:
             return [Segment(each, 0, len(each.tokens)) for each in itertools.islice(self._waiting, MOST_RUNNING)]
         segments = []
@@ -110,6 +120,7 @@ class Scheduler:
         return segments
 
     def _admit(self, request: Request) -> bool:
+        """Give a waiting request its pages, sharing any prefix that is cached. False if there is no room."""
         if request.is_long != (len(request.tokens) > self._longest_short):
             request.is_long = True
             request.keys = []
@@ -136,11 +147,13 @@ class Scheduler:
         return bool(request.pages)
 
     def _preempt(self, request: Request) -> None:
+        """Take a running request's pages away, and put it first in the queue."""
         self.remove(request)
         request.pages = []
         self._waiting.appendleft(request)
 
     def _advance(self, request: Request, count: int) -> Segment:
+        """Schedule a request's next `count` tokens, and publish the pages that they fill."""
         start = request.read
         request.read += count
         self._extend_keys(request, request.read // PAGE_TOKENS)

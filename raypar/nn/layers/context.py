@@ -60,7 +60,10 @@ def attend_across(
     dropout: float,
     me: Rank,
 ) -> Tensor:
-    """One all-to-all trades shares of the tokens for shares of the heads, and a second trades them back."""
+    """Run Ulysses attention for the rank `me`.
+
+    One all-to-all trades shares of the tokens for shares of the heads, and a second trades them back.
+    """
     if (
         query.ndim != 4
         or query.size(1) % key.size(1)

@@ -77,12 +77,14 @@ class Experts(nn.ModuleDict):
 
 
 def expert_bounds(experts: int, me: Rank) -> list[tuple[int, int]]:
+    """Return each ep rank's first expert, and the end of its share."""
     if experts < me.size("ep"):
         raise UsageError(f"{experts} experts cannot be shared among ep={me.size('ep')} ranks. Use a smaller ep.")
     return share_bounds(experts, me.size("ep"))
 
 
 def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
+    """`dispatch`, for the rank `me`."""
     if tokens.shape[:-1] != choices.shape[:-1] or choices.is_floating_point():
         raise UsageError(
             f"Tokens of {list(tokens.shape)} need whole-number choices of {[*tokens.shape[:-1], 'k']}, "

@@ -27,6 +27,7 @@ class Entrance:
         self._last: tuple[Tensor, int, Tensor] | None = None
 
     def __call__(self, tensor: Tensor, group: Any) -> Tensor:
+        """Return `copy_to_tp_region(tensor)`, which is the same object for all the siblings."""
         if self._last is None or self._last[0] is not tensor or self._last[1] != tensor._version:
             self._last = (tensor, tensor._version, ops.copy_to_tp_region(tensor, group))
             self._left = self._siblings
@@ -199,6 +200,7 @@ class VocabEmbedding(ShardedLayer):
 
 
 def _parts_of(linear: Any) -> tuple[nn.Parameter, nn.Parameter | None, bool]:
+    """Return a layer's weight and bias, and whether the weight is transposed, as in GPT-2's `Conv1D`."""
     transposed = type(linear).__name__ == "Conv1D"
     if type(linear).forward is not nn.Linear.forward and not transposed:
         raise UsageError(f"Only a plain Linear can be sharded by columns or rows, not a {type(linear).__name__}.")
@@ -206,6 +208,7 @@ def _parts_of(linear: Any) -> tuple[nn.Parameter, nn.Parameter | None, bool]:
 
 
 def _counts(width: int, unit: int, parts: int | Sequence[int]) -> list[int]:
+    """Return the number of units in each of a layer's fused parts."""
     counts = [width // max(1, unit * parts)] * parts if isinstance(parts, int) else list(parts)
     if unit < 1 or sum(counts) * unit != width:
         raise UsageError(f"A layer of {width} features is not made of parts={parts} in units of {unit}.")

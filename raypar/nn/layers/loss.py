@@ -25,6 +25,7 @@ def vocab_cross_entropy(logits: Tensor, target: Tensor, *, ignore_index: int = -
 
 
 def token_losses(logits: Tensor, target: Tensor, ignore_index: int, me: Rank) -> Tensor:
+    """Return each token's cross-entropy from logits that are sharded over tp. Ignored tokens get 0."""
     if logits.shape[:-1] != target.shape:
         raise UsageError(
             f"Logits of {list(logits.shape)} need targets of {list(logits.shape[:-1])}, not {list(target.shape)}."

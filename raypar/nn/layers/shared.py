@@ -15,6 +15,7 @@ _IS_HOOKED = "_has_gradient_summed"  # An attribute of a parameter. A copy has n
 
 
 def with_gradients_summed(module: nn.Module, me: Rank | None = None) -> nn.Module:
+    """Have the gradients of a whole module summed over tp. This is the plan style "shared"."""
     update_info(module, rank=me or current())
     module.register_forward_pre_hook(_sum_gradients)
     return module

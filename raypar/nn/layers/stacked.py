@@ -20,7 +20,10 @@ _NAMES = {"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_
 
 
 def can_shard(experts: Any) -> bool:
-    """Whether it computes what transformers' common interface for experts describes, and no more."""
+    """Whether `StackedExperts` can take a module's place.
+
+    Whether it computes what transformers' common interface for experts describes, and no more.
+    """
     return (
         hasattr(experts, "is_concatenated")
         and not experts.has_post_expert_norm
@@ -32,7 +35,10 @@ def can_shard(experts: Any) -> bool:
 
 
 class StackedExperts(nn.Module):
-    """Made from the whole module, and keeps its names. Its tokens and its output are the same on all tp ranks."""
+    """This rank's share of one layer's experts.
+
+    Made from the whole module, and keeps its names. Its tokens and its output are the same on all tp ranks.
+    """
 
     _weightless: Any
 

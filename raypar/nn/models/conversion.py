@@ -15,7 +15,10 @@ from raypar.patches import transformers_internals
 
 
 class ConvertedFiles(TensorFiles):
-    """A tensor that is only renamed is read by slices, and a stack of experts by experts. Any other is made whole."""
+    """A checkpoint's tensors, as the model names and shapes them.
+
+    A tensor that is only renamed is read by slices, and a stack of experts by experts. Any other is made whole.
+    """
 
     def __init__(self, files: TensorFiles, model: Any) -> None:
         loading = transformers_internals.weight_converters()
@@ -66,6 +69,7 @@ class ConvertedFiles(TensorFiles):
         return _Stack(count, lambda experts: self._convert(key, experts)[key])
 
     def _convert(self, first: str, sources: slice) -> dict[str, torch.Tensor]:
+        """Run the converter that makes the tensor `first`, on a slice of its sources."""
         converter = copy.deepcopy(self._converters[first])  # Converting uses it up.
         converter.collected_tensors = {key: each[sources] for key, each in converter.collected_tensors.items()}
         made = converter.convert(first, model=self._model, config=self._model.config)

@@ -47,6 +47,8 @@ def _forward(
 
 
 class _Reads(TorchFunctionMode):
+    """Raises if a sharded weight is used outside the layer that holds it."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         layers = [(path, each) for path, each in model.named_modules() if isinstance(each, ShardedLayer)]

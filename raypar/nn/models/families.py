@@ -17,7 +17,10 @@ Plan = Mapping[str, Style]
 
 
 class Family(NamedTuple):
-    """Paths start at the base model, and those of `block` at one layer."""
+    """Where a family's models keep their parts, and how a layer is sharded.
+
+    Paths start at the base model, and those of `block` at one layer.
+    """
 
     words: str
     before: tuple[str, ...]  # What runs before the layers, and so on the first stage.
@@ -107,6 +110,7 @@ FAMILIES = MappingProxyType(
 
 
 def family_of(model: Any) -> Family | None:
+    """Return what raypar itself knows of a model's architecture, or None."""
     return FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
 
 
@@ -115,6 +119,7 @@ def is_transformers(model: Any) -> bool:
 
 
 def base_prefix(model: Any) -> str:
+    """The path from a model to its base model, with a dot at the end; empty if it is that itself."""
     return "" if model.base_model is model else f"{model.base_model_prefix}."
 
 
@@ -132,6 +137,7 @@ def generates(model: Any) -> bool:
 
 
 def plan_for(model: Any, family: Family) -> Plan:
+    """Make a whole model's plan from its family's plan for one layer."""
     assert family.block is not None
     prefix = base_prefix(model)
     head = model.get_output_embeddings()

@@ -49,6 +49,7 @@ def without_peft(model: Any) -> Any:
 
 @functools.cache
 def admit_peft() -> None:
+    """Patch PEFT, as soon as the program imports it, so that its LoRA works on sharded models."""
     patches.wrap("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _on_whole_layers)
     patches.wrap("peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge", _renaming_tied)
     patches.wrap("peft.utils.hotswap:hotswap_adapter_from_state_dict", _swapping_own_parts)
@@ -64,6 +65,8 @@ def _require_known_peft() -> None:
 
 
 def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap PEFT's injection: show it whole layers, and then shard the adapters that it has made."""
+
     def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         inject = functools.partial(original, tuner, model, adapter_name, *args, **kwargs)
         known = set(model.parameters())
@@ -120,6 +123,7 @@ def _without_other_stages(tuner: Any, model: nn.Module) -> Iterator[None]:
 
 
 def _stand_in(layer: Any) -> nn.Module:
+    """Make the whole layer that a sharded one stands for, with weights that take no memory."""
     made: nn.Module
     with torch.device("meta"):
         if isinstance(layer, StackedExperts):
@@ -137,7 +141,10 @@ def _stand_in(layer: Any) -> nn.Module:
 
 
 def _inject_into_stage(inject: Callable[[], None], config: Any, model: nn.Module) -> None:
-    """PEFT fails if it finds no target. A pipeline stage may have none, so long as another has."""
+    """Inject an adapter, on a rank that may hold only one stage.
+
+    PEFT fails if it finds no target. A pipeline stage may have none, so long as another has.
+    """
     if "pp" not in parts.axes_of(model):
         return inject()
     tuners = sys.modules["peft.tuners.tuners_utils"]
@@ -157,6 +164,7 @@ def _inject_into_stage(inject: Callable[[], None], config: Any, model: nn.Module
 
 
 def _require_plain_lora(config: Any, model: nn.Module) -> None:
+    """Refuse the options of PEFT that would be wrong on shards."""
     if config.peft_type != "LORA":
         raise UsageError(f"Of PEFT's methods, only LoRA runs on a sharded model, and not {config.peft_type.value}.")
     wrong = [name for name in _UNSUPPORTED if getattr(config, name, None)]
@@ -178,6 +186,7 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
 
 
 def _shard_adapter(layer: Any, name: str) -> None:
+    """Cut the adapter's matrix on the layer's sharded side, in the same way as the layer."""
     base = layer.base_layer
     if has_gradients_summed(base):
         with_gradients_summed(layer.lora_A[name], rank_of(base))
@@ -195,7 +204,10 @@ def _shard_adapter(layer: Any, name: str) -> None:
 
 
 def _before_dropout(base: Any, *_: object) -> None:
-    """The base layer has just run, but the dropout is on that layer's input."""
+    """Have the adapter's dropout draw as the base layer's input needs.
+
+    The base layer has just run, but the dropout is on that layer's input.
+    """
     if base.rng is not None:
         base.rng.enter_sharded() if isinstance(base, RowLinear) else base.rng.leave_sharded()
 
@@ -215,6 +227,8 @@ def _own_factors(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _own_delta(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap a method that returns an adapter's change to a weight, so that it returns this rank's part."""
+
     def get_delta_weight(wrapper: Any, *args: Any, **kwargs: Any) -> Tensor:
         delta = original(wrapper, *args, **kwargs)
         shard = shards_of(base := wrapper.get_base_layer()).get(getattr(wrapper, "parameter_name", "weight"))
@@ -224,6 +238,8 @@ def _own_delta(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _swapping_own_parts(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap PEFT's hot swap, so that it is given only this rank's parts of the new adapter."""
+
     def hotswap(model: nn.Module, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
         modules = dict(model.named_modules())
         absent = tuple(f"{path}." for path, module in modules.items() if isinstance(module, Elsewhere))
@@ -250,7 +266,10 @@ def _renaming_tied(original: Callable[..., nn.Module]) -> Callable[..., nn.Modul
 
 
 def _rename_tied(model: nn.Module) -> None:
-    """An adapter moves a layer's weight to `base_layer`. All the stages that hold that weight must call it so."""
+    """Bring the names of tied weights up to date on all stages.
+
+    An adapter moves a layer's weight to `base_layer`. All the stages that hold that weight must call it so.
+    """
     stages = info_of(model).stages
     if stages is None or not stages.names:
         return

@@ -11,7 +11,10 @@ from raypar.nn.models.families import base_prefix, family_of, is_transformers
 
 
 class Outline(NamedTuple):
-    """Paths of modules. Those with parameters that are not listed run after the layers."""
+    """Where a model's layers are, and which modules run before them.
+
+    Paths of modules. Those with parameters that are not listed run after the layers.
+    """
 
     layers: str
     before: tuple[str, ...] = ()
@@ -20,6 +23,7 @@ class Outline(NamedTuple):
 
 
 def outline_of(model: Any) -> Outline | None:
+    """Return a model's outline: its family's, or else a guess from its largest `ModuleList`. None if it has no layers."""
     if (family := family_of(model)) is not None:
         return Outline(base_prefix(model) + family.layers, tuple(base_prefix(model) + each for each in family.before))
     if isinstance(model, nn.Sequential):

@@ -15,7 +15,10 @@ NOT_HERE = "This rank holds one stage of the model. Run it through nn.pipeline(m
 
 
 class Placeholder(nn.Module):
-    """It has the module's plain settings, such as a layer's type of attention, which the model may read."""
+    """A module with no weights, in the place of one that does not run here.
+
+    It has the module's plain settings, such as a layer's type of attention, which the model may read.
+    """
 
     def __init__(self, module: nn.Module | None) -> None:
         super().__init__()
@@ -95,6 +98,8 @@ class Ended(Exception):
 
 
 class End(Placeholder):
+    """In the place of the layer after a stage's last. It ends the forward pass."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise Ended(_input_of(args, kwargs))
 

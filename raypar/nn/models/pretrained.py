@@ -97,7 +97,10 @@ def from_pretrained(
 def skeleton_of(
     config: Any, kind: Any, dtype: torch.dtype, trust_remote_code: bool | None = None, **options: Any
 ) -> Any:
-    """Parameters take no memory. Buffers, which no file holds, are computed as usual."""
+    """Build a model from its config, without weights.
+
+    Parameters take no memory. Buffers, which no file holds, are computed as usual.
+    """
     import transformers
 
     def to_meta(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
@@ -139,6 +142,7 @@ def shard_and_allocate(
 
 
 def floating_type(given: Any) -> torch.dtype:
+    """Return the floating type that a `dtype` option names."""
     wanted = getattr(torch, given, None) if isinstance(given, str) else given
     if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point:
         raise UsageError(f"dtype must be a floating type of torch, such as 'float32' or 'bfloat16', not {given!r}.")
@@ -146,6 +150,7 @@ def floating_type(given: Any) -> torch.dtype:
 
 
 def read_config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """Read a model's config with the user's changes, and refuse options and models that raypar cannot load."""
     import transformers
 
     unknown = set(settings).intersection(_UNSUPPORTED)
@@ -175,6 +180,7 @@ def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str |
 
 
 def _files(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) -> TensorFiles:
+    """Find or download a model's safetensors files."""
     from transformers import utils
 
     if utils.is_peft_available() and utils.find_adapter_config_file(name, **hub):
@@ -193,6 +199,7 @@ def _files(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) 
 
 
 def _dtype(given: torch.dtype | str | None, config: Any, files: TensorFiles) -> torch.dtype:
+    """Choose the model's type: the given one, or the config's, or that of its first floating tensor."""
     wanted: Any = config.dtype if given in (None, "auto") else given
     if wanted is None:
         wanted = next(each for each in map(files.dtype, files.homes) if each.is_floating_point)
@@ -221,7 +228,10 @@ def _untie_unequal(model: Any, name: str, files: TensorFiles) -> None:
 
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
-    """Some architectures keep a few weights, such as a router's, wider than the rest."""
+    """Widen the weights that transformers would.
+
+    Some architectures keep a few weights, such as a router's, wider than the rest.
+    """
     for pattern, wide in model._get_dtype_plan(dtype).items():
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
@@ -229,13 +239,17 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
 
 
 def _unused(model: Any, files: TensorFiles) -> list[str]:
+    """List the keys in the files for which the model has no tensor."""
     names = (name for held in inventory(model).values() for name in held.names)
     used = {_key((name,), files.homes, base_prefix(model)) for name in names}
     return [key for key in files.homes if key not in used]
 
 
 def _start_new_head(model: Any, name: str, missing: list[str], is_chosen: bool) -> None:
-    """A head starts at random only if the caller has chosen a kind of model for training, other than the saved one."""
+    """Initialise the weights that the files lack, or raise.
+
+    A head starts at random only if the caller has chosen a kind of model for training, other than the saved one.
+    """
     prefix = base_prefix(model)
     is_new = is_chosen and type(model).__name__ not in (model.config.architectures or ()) and not model.can_generate()
     if lost := [each for each in missing if (each.startswith(prefix) or not is_new) and ".pooler." not in f".{each}"]:
@@ -250,6 +264,7 @@ def _start_new_head(model: Any, name: str, missing: list[str], is_chosen: bool) 
 
 
 def _allocate(model: nn.Module, device: torch.device, only: list[str] | None = None) -> None:
+    """Give memory, with no values, to the parameters that are on the meta device. Tied ones stay tied."""
     for tensor, places in slots_by_tensor(model).items():
         if tensor.is_meta and (only is None or places[0][0] in only):
             real = nn.Parameter(torch.empty_like(tensor, device=device), tensor.requires_grad)
@@ -258,6 +273,8 @@ def _allocate(model: nn.Module, device: torch.device, only: list[str] | None = N
 
 
 def _key(names: tuple[str, ...], files: Collection[str], prefix: str) -> str | None:
+    """Find the key under which the files hold a tensor that has these names."""
+
     def spellings() -> Iterator[str]:
         """A base model's files have no prefix, a head's have one, and the first BERTs' have TensorFlow's names."""
         for name in names:

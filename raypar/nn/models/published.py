@@ -26,7 +26,7 @@ GATHERED = partial(ColumnLinear, gather=True)
 
 
 def published_plan(model: Any, tp: int) -> dict[str, Any]:
-    """By paths from `model`. It is empty if transformers has no plan for this architecture."""
+    """Return the plan that transformers has for a model, by paths from `model`. It is empty if there is none."""
     styles = getattr(model.config, "base_model_tp_plan", None) or {}
     paths = {module: path for path, module in model.named_modules()}
     blocks: defaultdict[nn.Module, dict[str, str]] = defaultdict(dict)
@@ -44,14 +44,14 @@ def published_plan(model: Any, tp: int) -> dict[str, Any]:
 
 
 def experts_plan(model: nn.Module) -> dict[str, Any]:
-    """It is empty if the layout leaves experts whole."""
+    """Return the plan for a model's stacked experts. It is empty if the layout leaves them whole."""
     layout = current().layout
     is_spread = layout.ep * layout._size("etp") > 1
     return {path: StackedExperts for path, each in model.named_modules() if is_spread and can_shard(each)}
 
 
 def is_transformers_own(model: nn.Module) -> bool:
-    """`make test-models` tries these, and no remote code."""
+    """Whether the model's code is part of transformers. `make test-models` tries these, and no remote code."""
     return type(model).__module__.startswith("transformers.models.")
 
 
@@ -78,12 +78,13 @@ def fit_heads(model: nn.Module) -> None:
 
 
 def _base_of(model: Any) -> nn.Module:
-    """Llama 4's `base_model_prefix` names no child."""
+    """Return the module from which a plan's paths start. Llama 4's `base_model_prefix` names no child."""
     base: nn.Module = model.base_model if model.base_model is not model else getattr(model, "model", model)
     return base
 
 
 def _attention(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | None:
+    """Plan a block by heads, if it is plain attention with enough of them."""
     columns, rows, norms = (_with_style(planned, each) for each in ("colwise", "rowwise", _NORM))
     if columns != _PROJECTIONS or len(rows) != 1 or not _is_all_planned(block, columns | rows, norms):
         return None
@@ -101,6 +102,7 @@ def _attention(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any
 
 
 def _mlp(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | None:
+    """Plan a block by features, if it is a plain MLP."""
     columns, rows = (_with_style(planned, each) for each in ("colwise", "rowwise"))
     if len(rows) != 1 or not 1 <= len(columns) <= 2 or not _is_all_planned(block, columns | rows, set()):
         return None
@@ -113,12 +115,16 @@ def _mlp(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | No
 
 
 def _gathered(block: nn.Module, planned: Mapping[str, str], tp: int) -> dict[str, Any]:
+    """Plan each of a block's linear layers by itself, with its output gathered."""
     layers = {name: block.get_submodule(name) for name in planned}
     return {name: GATHERED for name, each in layers.items() if is_linear(each) and len(each.weight) >= tp}  # type: ignore[arg-type]
 
 
 def _vocabulary(model: Any, paths: Mapping[nn.Module, str]) -> dict[str, Any]:
-    """An embedding that computes more than a lookup stays whole, and so then does a head that is tied to it."""
+    """Plan the embedding and the output head.
+
+    An embedding that computes more than a lookup stays whole, and so then does a head that is tied to it.
+    """
     words, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_plain = type(words).forward is nn.Embedding.forward
     plan = {paths[words]: "vocab"} if is_plain else {}
@@ -132,6 +138,7 @@ def _with_style(planned: Mapping[str, str], style: str) -> set[str]:
 
 
 def _is_all_planned(block: nn.Module, linears: set[str], norms: set[str]) -> bool:
+    """Whether the block has no weights but those of these plain linear layers and norms."""
     owners = {name.partition(".")[0] for name, _ in (*block.named_parameters(), *block.named_buffers())}
     return owners <= linears | norms and all(is_linear(block.get_submodule(each)) for each in linears)
 

@@ -29,6 +29,7 @@ _BLOCKS = _MIXERS | {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp"}
 
 
 def share_tokens(model: Any, me: Rank, rng: TensorParallelRNG) -> None:
+    """Hook a sharded model's layers for sequence parallelism, or refuse one whose layers do not allow it."""
     outline = outline_of(model) if is_transformers(model) else None
     if outline is None:
         raise _refused(model, "it is no stack of transformers' layers")
@@ -57,6 +58,7 @@ def remove_hooks(block: nn.Module) -> None:
 
 
 def _require_closed_blocks(model: nn.Module, layer: nn.Module) -> None:
+    """Raise unless each child of a layer takes whole tokens and returns them, or works token by token."""
     if next(layer.parameters(recurse=False), None) is not None:
         raise _refused(model, "its layers have parameters outside their blocks")
     for name, child in layer.named_children():
@@ -67,6 +69,7 @@ def _require_closed_blocks(model: nn.Module, layer: nn.Module) -> None:
 
 
 def _is_by_token(module: nn.Module) -> bool:
+    """Whether a module treats each token by itself, as a norm does."""
     name = type(module).__name__
     return name.endswith(("RMSNorm", "LayerNorm", "LayerNorm1P")) or isinstance(module, nn.Dropout | nn.Identity)
 

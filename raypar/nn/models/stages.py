@@ -21,7 +21,10 @@ from raypar.nn.models.placeholders import NOT_HERE, Elsewhere, End, Ended, Enter
 
 
 class Stages:
-    """Made once per model, by `stages_of`."""
+    """This rank's stage of a model: which layers it holds, and how to run only those.
+
+    Making it cuts the model down. `stages_of` does so once for each model.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         avoid_cudnn_attention()
@@ -82,7 +85,7 @@ class Stages:
         return list(self._layers.values())
 
     def rename(self, new: Mapping[str, str]) -> None:
-        """Tied tensors have been given these names."""
+        """Take note that tied tensors have been given new names."""
         self.names = {
             new.get(key, key): tuple(new.get(name, name) for name in names) for key, names in self.names.items()
         }
@@ -90,6 +93,7 @@ class Stages:
         self.like = {new.get(name, name): like for name, like in self.like.items()}
 
     def counts_here(self, name: str) -> bool:
+        """Whether this is the first stage that holds a parameter, and so the one that counts it."""
         return name not in self.tied or self.tied[name][0] == self._stage
 
     def run(self, chunk: int, hidden: Tensor | None, forward: Callable[[], Any]) -> Any:
@@ -118,7 +122,10 @@ class Stages:
         return output
 
     def _placeholders(self, own: range, hidden: Tensor | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        """Modules' tables of children, and what to put in them."""
+        """Return the changes that make a forward pass run only the layers in `own`.
+
+        Each is a module's table of children, and what to put in it.
+        """
         keys = list(self._layers)
         layers: dict[str, nn.Module] = {key: End(self._layers[key]) for key in keys[own.stop :]}
         if hidden is None or not (self._before or self._is_guessed):
@@ -157,18 +164,19 @@ def homes_of(model: nn.Module, outline: Outline, partition: list[list[range]]) -
 
 
 def stages_holding(names: tuple[str, ...], homes: dict[str, set[int]], pp: int) -> set[int]:
-    """For a tensor that has these names."""
+    """Return the stages that hold a tensor with these names."""
     return {stage for name in names for stage in _home_of(name, homes) or range(pp)}
 
 
 def _home_of(name: str, homes: dict[str, set[int]]) -> set[int] | None:
-    """None for a parameter of a module that all stages have."""
+    """Return the stages that hold the module around a parameter; None if all do."""
     while name and name not in homes:
         name = name.rpartition(".")[0]
     return homes.get(name)
 
 
 def stages_of(model: nn.Module) -> Stages:
+    """Return a model's `Stages`, and cut the model down if that has not been done."""
     return info_of(model).stages or Stages(model)
 
 
@@ -180,5 +188,6 @@ def _like(model: nn.Module, name: str) -> Tensor:
 
 
 def _place(model: nn.Module, path: str) -> tuple[dict[str, Any], str]:
+    """Return the table of children that holds a module, and its key there."""
     parent, _, key = path.rpartition(".")
     return model.get_submodule(parent)._modules, key

@@ -17,6 +17,7 @@ _READS = frozenset(("weight", "bias", "in_features", "out_features", "num_embedd
 
 
 def how_to_plan(model: nn.Module, tp: int) -> str:
+    """Write the message for a model that has no plan, with one that the user can paste."""
     return (
         f"raypar has no plan for a {type(model).__name__}; nor has transformers. This one is exact:\n"
         f"    tensor_parallel(model, {gathering_plan(model, tp)})\n"
@@ -25,7 +26,7 @@ def how_to_plan(model: nn.Module, tp: int) -> str:
 
 
 def gathering_plan(model: nn.Module, tp: int) -> dict[str, str]:
-    """Each linear layer by itself, but for those that are tied, and those whose weights other modules may read."""
+    """Plan each linear layer by itself, but for those that are tied, and those whose weights other modules may read."""
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
     tied = {module for places in slots_by_tensor(model).values() if len(places) > 1 for _, module, _ in places}
     chosen = [

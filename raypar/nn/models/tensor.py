@@ -115,6 +115,7 @@ def _published(model: nn.Module, tp: int) -> Plan:
 
 
 def _warn_of_whole_blocks(model: nn.Module) -> None:
+    """Warn if a notable share of the parameters stays whole on every rank."""
     whole = {
         name: each.tensor.numel() for name, each in inventory(model).items() if each.tensor.ndim > 1 and not each.shard
     }
@@ -139,6 +140,7 @@ _STYLES: Any = MappingProxyType(
 
 
 def _matches(model: nn.Module, plan: Plan) -> dict[str, tuple[nn.Module, Style]]:
+    """Return, by path, each module that the plan names, with its style."""
     modules = {path: each for path, each in model.named_modules(remove_duplicate=False) if path}
     found: dict[str, tuple[nn.Module, Style]] = {}
     for pattern, style in plan.items():
@@ -162,7 +164,7 @@ def _build(path: str, module: nn.Module, style: Style) -> nn.Module:
 
 
 def _tie(slots: dict[Any, list[tuple[str, nn.Module, str]]], built: dict[int, nn.Module]) -> None:
-    """What was one parameter stays one."""
+    """Make weights that were tied in the whole model one parameter again in the sharded layers."""
     changes = []
     for places in (each for each in slots.values() if len(each) > 1):
         by_shard = defaultdict(list)

@@ -16,6 +16,8 @@ READ_BYTES = 8 << 20  # The file is mapped anew for each such part, since pages 
 
 
 class TensorFiles:
+    """A model's safetensors files. `homes` has the file of each key."""
+
     def __init__(self, paths: Iterable[str]) -> None:
         self.homes = {key: path for path in paths for key in open_file(path).keys()}  # noqa: SIM118
 
@@ -31,6 +33,7 @@ class TensorFiles:
         return tensor
 
     def are_equal(self, first: str, second: str) -> bool:
+        """Compare two stored tensors, a part at a time."""
         shape = self.shape(first)
         if first == second or shape != self.shape(second):
             return first == second
@@ -41,6 +44,7 @@ class TensorFiles:
         return all(torch.equal(self._slices(first)[part], self._slices(second)[part]) for part in parts)
 
     def read(self, key: str, held: Held) -> None:
+        """Fill a rank's tensor with its blocks of the stored one."""
         shape = self.shape(key)
         if shape != held.shape:
             raise CheckpointError(

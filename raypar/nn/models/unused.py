@@ -20,7 +20,8 @@ _CONSTANTS = re.compile(
 
 
 def require_all_used(model: Any, name: str, unused: Collection[str], is_changed: bool) -> None:
-    """Refuse one that belongs inside a part that the model has. A whole head or tower that it lacks changes no output.
+    """Refuse a stored tensor that belongs inside a part that the model has. A whole head or tower that it lacks changes
+    no output.
 
     If the caller's settings have changed the config (`is_changed`), a list of layers may be shorter than the files'.
     """

@@ -38,6 +38,7 @@ _suspensions: list[None] = []
 
 
 def on_first_input(model: nn.Module, me: Rank) -> None:
+    """Hook each of the model's blocks, so that it is checked when it first runs."""
     blocks: dict[str, None] = {}
     for path, layer in model.named_modules():
         if isinstance(layer, ColumnLinear) and not layer.gather:
@@ -59,6 +60,7 @@ def on_first_input(model: nn.Module, me: Rank) -> None:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
+    """In this block no check starts."""
     _suspensions.append(None)
     try:
         yield
@@ -72,7 +74,10 @@ def _is_block(module: nn.Module) -> bool:
 
 
 class _Check:
-    """A block is checked at its first input in each mode, and again if another row layer then runs."""
+    """Checks the plan of one block.
+
+    A block is checked at its first input in each mode, and again if another row layer then runs.
+    """
 
     def __init__(self, path: str, block: nn.Module, rows: list[str], me: Rank) -> None:
         self._path = path
@@ -91,6 +96,7 @@ class _Check:
         return self._block.training, torch.is_grad_enabled()
 
     def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The block's forward pass, with the check before it if that is due."""
         if _suspensions or not self._due[self._mode]:
             return forward(*args, **kwargs)
         self._arguments = args, kwargs
@@ -103,6 +109,7 @@ class _Check:
             self._arguments = None
 
     def before_row(self, name: str, row: nn.Module, args: Any) -> None:
+        """Check again if a row layer runs that no check has reached, as on another branch of the block."""
         if _suspensions or name not in self._due[self._mode]:
             return
         if self._arguments is not None and name not in self._tried:
@@ -111,6 +118,7 @@ class _Check:
             raise self._unchecked(f"{self._name(name)} runs, but not in that module's forward pass in eval()")
 
     def _run(self) -> None:
+        """Run all the comparisons on the arguments of the running pass."""
         assert self._arguments is not None
         for tensor in _tensors_in(self._arguments)[:1]:
             require_same_input(tensor, self._me)  # Different inputs would pass for a wrong plan.
@@ -130,6 +138,7 @@ class _Check:
         self._has_run[self._mode] = shown.issuperset(whole.keys() & self._rows)
 
     def _compare(self, own: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
+        """Raise on all tp ranks if any module got other inputs in the sharded copy than in the whole one."""
         names = [name for name, _ in self._block.named_modules()]
         wrong = [name for name in own if _is_wrong(self._block, name, own[name], whole.get(name))]
         rows = [name for name in wrong if isinstance(self._block.get_submodule(name), RowLinear)]
@@ -148,7 +157,10 @@ class _Check:
             )
 
     def _require_equal_draws(self) -> None:
-        """A block may draw on replicated activations after its first column layer. Then all its draws must be shared."""
+        """Raise unless the block's output is the same on all tp ranks, random draws included.
+
+        A block may draw on replicated activations after its first column layer. Then all its draws must be shared.
+        """
         if self._has_equal_draws():
             return
         for layer in self._block.modules():
@@ -168,7 +180,10 @@ class _Check:
         return all(len(first) == len(theirs) and all(map(are_alike, first, theirs)) for theirs in others)
 
     def _require_whole_gradients(self) -> None:
-        """What is whole, but meets sharded activations other than through a column layer, gets a partial gradient."""
+        """Raise unless the gradients of the input and of the whole parameters are the same on all tp ranks.
+
+        What is whole, but meets sharded activations other than through a column layer, gets a partial gradient.
+        """
         # Activation checkpointing must not count what the copy saves.
         with suspended(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             arguments = _copy(nn.Module(), self._arguments)[1]
@@ -194,7 +209,10 @@ class _Check:
                 )
 
     def _ends_in_row(self, inputs: dict[str, Tensor]) -> bool:
-        """A block may also end in a column layer, and return this rank's features."""
+        """Whether the block's last sharded layer is a row layer.
+
+        It may also be a column layer, and return this rank's features.
+        """
         last = next((each for name in reversed(inputs) if shards_of(each := self._block.get_submodule(name))), None)
         return isinstance(last, RowLinear)
 
@@ -237,7 +255,10 @@ class _Check:
 
 
 def _copy(block: nn.Module, arguments: Any) -> Any:
-    """It shares the parameters, and any attribute that cannot be copied, such as a lock or an open file."""
+    """Copy a block and its arguments.
+
+    It shares the parameters, and any attribute that cannot be copied, such as a lock or an open file.
+    """
     modules = list(block.modules())
     kept: dict[int, Any] = {id(each): each for each in block.parameters()}
     attributes = [value for module in modules for name, value in vars(module).items() if name != "_modules"]
@@ -251,7 +272,7 @@ def _copy(block: nn.Module, arguments: Any) -> Any:
 
 
 def _whole_parameters(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Those that are trained, and whose gradients nothing sums over tp."""
+    """Yield the parameters that are trained, and whose gradients nothing sums over tp."""
     if not shards_of(block) and not has_gradients_summed(block):
         yield from ((prefix + name, each) for name, each in block.named_parameters(recurse=False) if each.requires_grad)
         for name, child in block.named_children():
@@ -263,6 +284,7 @@ def _tensors_in(*values: Any) -> list[Tensor]:
 
 
 def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor | None) -> bool:
+    """Whether a module's input in the sharded copy shows a fault in the plan."""
     module = block.get_submodule(name)
     if whole is None:
         return isinstance(module, RowLinear)

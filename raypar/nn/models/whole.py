@@ -19,7 +19,10 @@ KNOWN_LAYERS = ColumnLinear, RowLinear, VocabEmbedding, StackedExperts  # Those 
 
 
 def remember_counts(model: nn.Module) -> None:
-    """Once a model is sharded, its counts of heads are set to this rank's. Whole layers need them as they were."""
+    """Note the integer settings of every module, such as its number of heads.
+
+    Once a model is sharded, its counts of heads are set to this rank's. Whole layers need them as they were.
+    """
     for module in model.modules():
         if module._modules:
             counts = {
@@ -30,7 +33,7 @@ def remember_counts(model: nn.Module) -> None:
 
 
 def make_whole(copy: nn.Module, weight: Callable[[Any, str], Any]) -> None:
-    """Each sharded layer becomes the plain one, which computes with `weight(layer, name)`."""
+    """Turn each sharded layer of a copy into the plain one, which computes with `weight(layer, name)`."""
     for module in copy.modules():
         counts = info_of(module).whole_counts or {}
         for place, settings in _settings(module):
@@ -54,13 +57,15 @@ def gathered(layer: Any, name: str) -> Any:
 
 
 def silence(module: nn.Module) -> None:
-    """A copy runs no hooks, which would see calls that the user never made, and does not compare its input over tp."""
+    """Take a copied module's hooks away, since they would see calls that the user never made; and its check of tp inputs."""
     module._forward_pre_hooks = OrderedDict()
     module._forward_hooks = OrderedDict()
     vars(module).pop("checks_input", None)
 
 
 def _plain_forward(layer: Any, weight: Callable[[Any, str], Any]) -> Callable[..., Tensor]:
+    """Make the forward pass that a sharded layer had before it was sharded."""
+
     def linear(input: Tensor) -> Tensor:
         matrix = weight(layer, "weight")
         return functional.linear(input, matrix.t() if layer._transposed else matrix, weight(layer, "bias"))

@@ -31,7 +31,10 @@ def is_balanced(model: Any) -> bool:
 
 
 class Balance:
-    """For one step. It counts until `settle`, and after that makes terms of the loss."""
+    """The load-balancing loss of one step.
+
+    It counts the routers' choices until `settle`, and after that makes terms of the loss.
+    """
 
     def __init__(self, model: Any, me: Rank) -> None:
         self._me = me
@@ -53,7 +56,10 @@ class Balance:
 
     @contextlib.contextmanager
     def watching(self, microbatch: Microbatch) -> Iterator[list[Tensor]]:
-        """The list gets the terms whose gradients are to be added to those of the microbatch's summed loss."""
+        """Hook the routers during one microbatch's forward pass.
+
+        The list gets the terms whose gradients are to be added to those of the microbatch's summed loss.
+        """
         terms: list[Tensor] = []
         routed: list[Tensor] = []
         with contextlib.ExitStack() as stack:
@@ -69,7 +75,7 @@ class Balance:
                 terms.append(self._slopes @ sums[1])
 
     def settle(self, tokens: Tensor) -> Tensor:
-        """Return the loss. `tokens` is what the summed losses will be divided by."""
+        """Sum the counts over all ranks, and return the loss. `tokens` is what the summed losses will be divided by."""
         ops.all_reduce(self._sums, self._me.group("pp"))
         ops.all_reduce(self._sums, device_group(self._me, "dp", "cp"))
         slopes = self._factor * self._slopes_of(self._sums)
@@ -86,16 +92,19 @@ class Balance:
             routed.append(logits)
 
     def _sums_of(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        """For each expert: how often these tokens chose it, and the sum of its probabilities."""
         probabilities = logits.flatten(0, -2).softmax(-1)
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top).indices, 1)
         both = torch.stack([chosen, probabilities]).float()
         return (both if mask is None else both * mask.reshape(-1, 1)).sum(1)
 
     def _slopes_of(self, sums: Tensor) -> Tensor:
+        """The loss's derivative by each expert's summed probability."""
         rows = (sums[0].sum() / self._top).clamp(min=1)
         return sums[0] / rows.square()
 
     def _require_usual(self, model: Any) -> None:
+        """Raise unless the model's own loss function agrees with this one on a small sample."""
         logits = torch.randn(5, self._experts, generator=torch.Generator().manual_seed(0), device="cpu")
         sums = self._sums_of(logits, None)
         with contextlib.suppress(TypeError, ValueError):

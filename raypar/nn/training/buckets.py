@@ -77,6 +77,8 @@ def _by_rank(tensor: Tensor, dim: int, slices: Tensor) -> list[tuple[Tensor, Ten
 
 
 class _Sent(NamedTuple):
+    """A bucket whose all-reduce has been started."""
+
     flat: Tensor
     work: Any
 
@@ -97,6 +99,7 @@ class Overlap:
 
     @contextlib.contextmanager
     def last_pass(self) -> Iterator[None]:
+        """Hook the parameters for a step's last backward pass, in which their gradients become final."""
         with contextlib.ExitStack() as stack:
             for bucket in self._buckets:
                 for parameter in bucket:
@@ -104,7 +107,7 @@ class Overlap:
             yield
 
     def finish(self) -> dict[Tensor, Tensor]:
-        """The sums, by parameter, of those that had a gradient on any rank."""
+        """Send the remaining buckets, and return the sum of each parameter that had a gradient on any rank."""
         while len(self._sent) < len(self._buckets):
             self._send_next()
         if not self._sent:
@@ -132,18 +135,19 @@ class Overlap:
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """End to end. Of a single contiguous tensor, that is a view."""
+    """Join tensors end to end. Of a single contiguous tensor, the result is a view."""
     flat: Tensor = torch_internals.flatten_dense_tensors(tensors)
     return flat
 
 
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """The reverse, as views. torch's own loses the shape of an empty tensor."""
+    """Undo `flatten`, as views. torch's own function loses the shape of an empty tensor."""
     parts = torch_internals.unflatten_dense_tensors(flat, like)
     return [part if part.numel() else part.view_as(each) for part, each in zip(parts, like, strict=True)]
 
 
 def buckets_of(tensors: Iterable[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
+    """Group tensors of one type into lists of up to `most_bytes`, in their order."""
     filling: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
     sizes: defaultdict[torch.dtype, int] = defaultdict(int)
     for tensor in tensors:

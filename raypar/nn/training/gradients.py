@@ -85,7 +85,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
 
 
 def _require_equal_start(model: nn.Module, me: Rank) -> None:
-    """For a model that has been through neither `tensor_parallel` nor `pipeline`."""
+    """Raise unless the replicas have equal weights. A model that `tensor_parallel` or `pipeline` has seen is known to."""
     if different := unequal_tensors(model, me, "dp", "cp", buffers=False):
         raise UsageError(
             f"The replicas have different weights, such as {next(iter(different))}, so their gradients are not one "
@@ -111,7 +111,7 @@ def _counts_here(held: Held, me: Rank) -> bool:
 
 
 def _sum_tied(model: nn.Module, me: Rank) -> None:
-    """A weight that several stages hold gets the sum of their gradients."""
+    """Give a weight that several stages hold the sum of their gradients."""
     cut = info_of(model).stages
     if cut is None or not cut.tied:
         return
@@ -132,6 +132,10 @@ def _sum_tied(model: nn.Module, me: Rank) -> None:
 
 
 def _sum(parameters: list[Tensor], me: Rank, axes: tuple[str, ...], divisor: int) -> None:
+    """Divide the gradients by `divisor`, and sum them over `axes`.
+
+    One that only some ranks have counts as zero on the others.
+    """
     if not parameters:
         return
     group = device_group(me, *axes)

@@ -24,6 +24,7 @@ from raypar.rank.context import Rank
 
 
 def objective_for(model: Any, me: Rank) -> Plain:
+    """Choose the objective for a model's kind."""
     if is_causal(model):
         return KnownLanguage(model, me)
     if not is_transformers(model):
@@ -39,10 +40,11 @@ def objective_for(model: Any, me: Rank) -> Plain:
 
 
 class Language(Transformer):
-    """Any causal language model. Its own forward pass makes the logits, which it may scale or cap."""
+    """The objective of any causal language model. Its own forward pass makes the logits, which it may scale or cap."""
 
     @staticmethod
     def required(objective: Plain) -> Language:
+        """Return the objective if it is a causal language model's, and otherwise raise."""
         if not isinstance(objective, Language):
             raise UsageError(f"logprobs needs a causal language model, not a {type(objective.model).__name__}.")
         return objective
@@ -78,6 +80,7 @@ class Language(Transformer):
         return self._compared((losses.sum(), len(losses)), result, microbatch)
 
     def logprobs(self, result: Any, microbatch: Microbatch) -> Tensor:
+        """Return each token's log-probability, in the shape of `input_ids`."""
         if "shift_labels" in microbatch.on_host and microbatch.on_host["shift_labels"][:, -1].ne(IGNORED).any():
             raise UsageError(
                 "Log-probabilities have no place for a target after a row's end. End shift_labels in -100."
@@ -90,7 +93,9 @@ class Language(Transformer):
         return functional.pad(whole[:, : microbatch.on_host["input_ids"].size(1) - 1], (1, 0))
 
     def _losses(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, Tensor]:
-        """Of this rank's positions that have a target; and which those are, counted through all rows."""
+        """Return the loss at each of this rank's positions that has a target; and which those are, counted through all
+        rows.
+        """
         targets = self._share(_next_tokens(microbatch.on_host), IGNORED).flatten()
         places = targets.ne(IGNORED).nonzero().flatten()
         targets = targets[places].long()
@@ -102,7 +107,7 @@ class Language(Transformer):
         return token_losses(logits, targets, IGNORED, self.me), places
 
     def _logits(self, outputs: Tensor) -> Tensor:
-        """Of this rank's classes, if the head is sharded."""
+        """Turn the model's outputs into logits: those of this rank's classes, if the head is sharded."""
         return outputs
 
     @property
@@ -113,6 +118,7 @@ class Language(Transformer):
 
     @contextlib.contextmanager
     def _ungathered(self) -> Iterator[None]:
+        """In this block a sharded head returns only this rank's classes."""
         if (head := self._sharded_head) is None:
             yield
             return
@@ -128,11 +134,17 @@ class Language(Transformer):
 
     @property
     def _without_routers(self) -> dict[str, bool]:
-        """The model would work out a load-balancing loss from this stage's routers alone, and may have none."""
+        """The option that keeps the model from adding its own load-balancing loss.
+
+        The model would work out a load-balancing loss from this stage's routers alone, and may have none.
+        """
         return {"output_router_logits": False} if getattr(self.model.config, "output_router_logits", False) else {}
 
     def _unmasked_if_packed(self, microbatch: Microbatch) -> dict[str, Any]:
-        """transformers keeps documents apart only if there is no mask. Padding at a row's ends needs none then."""
+        """Return the model's arguments, without `attention_mask` if rows hold several documents.
+
+        transformers keeps documents apart only if there is no mask. Padding at a row's ends needs none then.
+        """
         arguments = self._arguments(microbatch.on_device)
         mask = microbatch.on_host.get("attention_mask")
         if mask is not None and _first_tokens(microbatch.on_host).any():
@@ -143,15 +155,19 @@ class Language(Transformer):
         return arguments
 
     def _share(self, tensor: Tensor, filler: int) -> Tensor:
+        """Return this cp rank's share of the tokens."""
         return own_share(self._padded(tensor, filler), 1, self.me).contiguous()
 
     def _padded(self, tensor: Tensor, filler: int) -> Tensor:
-        """transformers cannot run on no tokens, so every cp rank gets at least one."""
+        """Pad a sequence so that every cp rank gets a token, since transformers cannot run on none."""
         return functional.pad(tensor, (0, max(0, self.me.size("cp") - tensor.size(1))), value=filler)
 
 
 class KnownLanguage(Language):
-    """One of a known family. Its sequences are shared over cp, and its head runs only on the positions that count."""
+    """The objective of a family that raypar knows.
+
+    Its sequences are shared over cp, and its head runs only on the positions that count.
+    """
 
     def prepared(self) -> contextlib.AbstractContextManager[Any]:
         return own_attention(self.model) if self.me.size("cp") > 1 else contextlib.nullcontext()
@@ -177,6 +193,7 @@ class KnownLanguage(Language):
         return self.model.lm_head if isinstance(self.model.lm_head, ColumnLinear) else None
 
     def _own(self, arguments: dict[str, Any], on_host: Any) -> dict[str, Any]:
+        """Cut the arguments down to this cp rank's tokens, and add the attention that reaches the others'."""
         ids = arguments["input_ids"]
         seen = arguments.pop("attention_mask", None)
         positions = arguments.setdefault("position_ids", torch.arange(ids.size(1), device=ids.device)[None])
@@ -215,6 +232,7 @@ def _first_tokens(batch: Any) -> Tensor:
 
 
 def _has_plain_labels(batch: Any) -> bool:
+    """Whether transformers' own loss would read this batch's labels as raypar does."""
     return "shift_labels" not in batch and not _first_tokens(batch).any()
 
 

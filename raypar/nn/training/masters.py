@@ -15,14 +15,17 @@ WEIGHT_BYTES = 32 << 20  # Of the slices whose masters share one tensor. A step 
 
 
 class _Bucket(NamedTuple):
+    """Master weights that share one tensor."""
+
     indices: list[int]
     flat: Tensor  # Their masters, end to end.
 
 
 class MasterWeights:
-    """Of a slice that is wide enough, the master is a view. The others lie in buckets, which take few operations each.
+    """The float32 copies through which narrower weights are updated.
 
-    The methods take all the slices, or their gradients, in the order in which they were added. Call them without autograd.
+    Of a slice that is wide enough, the master is a view. The others lie in buckets, which take few operations each. The
+    methods take all the slices, or their gradients, in the order in which they were added. Call them without autograd.
     """
 
     def __init__(self) -> None:
@@ -32,6 +35,7 @@ class MasterWeights:
         self._single: list[int] = []
 
     def add(self, weight: Tensor, least_dtype: torch.dtype | None) -> nn.Parameter:
+        """Make the master of one more slice, and return it."""
         dtype = torch.promote_types(weight.dtype, least_dtype or weight.dtype)
         self.masters.append(nn.Parameter(weight.to(dtype).contiguous()))
         return self.masters[-1]
@@ -57,7 +61,7 @@ class MasterWeights:
             master.grad = None
 
     def copy_into(self, weights: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-        """After a step: those that had a gradient."""
+        """After a step, write the masters back into the weights that had a gradient."""
         for indices in (self._single, *(bucket.indices for bucket in self._buckets)):
             stepped = [index for index in indices if grads[index] is not None]
             if apart := [index for index in stepped if weights[index].data_ptr() != self.masters[index].data_ptr()]:

@@ -15,13 +15,18 @@ from raypar.rows.columns import Fields
 
 
 class Microbatch(NamedTuple):
+    """Some rows of a batch, ready for the model."""
+
     on_device: Any
     on_host: Any = None  # For a language model: the same, for decisions that would else wait for the device.
     is_filler: bool = False  # It counts for nothing, and runs so that this rank's experts serve other replicas.
 
 
 def unambiguous(batch: Any) -> Any:
-    """A DataLoader makes a list of a batch's fields, which would pass for microbatches that have no targets."""
+    """Return the batch with its fields in a tuple, or raise if a list could as well be microbatches.
+
+    A DataLoader makes a list of a batch's fields, which would pass for microbatches that have no targets.
+    """
     if isinstance(batch, Fields) or (isinstance(batch, list) and is_plainly_fields(batch)):
         return tuple(batch)
     if isinstance(batch, list) and len(batch) > 1 and is_ambiguous(batch):
@@ -33,7 +38,7 @@ def unambiguous(batch: Any) -> Any:
 
 
 def cut(batch: Any, count: int) -> list[Any]:
-    """A list is taken to be cut already."""
+    """Cut a batch into `count` microbatches by rows. A list is taken to be cut already."""
     if isinstance(batch, list):
         for each in batch:
             rows_of(each)
@@ -42,12 +47,14 @@ def cut(batch: Any, count: int) -> list[Any]:
 
 
 def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Apply a function to a tensor, or to each in a tuple or a dict."""
     if isinstance(batch, Mapping):
         return {name: change(each) for name, each in batch.items()}
     return tuple(map(change, batch)) if isinstance(batch, tuple) else change(batch)
 
 
 def rows_of(batch: Any) -> int:
+    """Return the number of rows in a batch, or raise if it is none."""
     values = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else [batch]
     if not all(isinstance(each, Tensor) and each.ndim for each in values) or len({len(each) for each in values}) != 1:
         forms = [list(each.shape) if isinstance(each, Tensor) else type(each).__name__ for each in values]

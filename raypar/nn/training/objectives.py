@@ -26,7 +26,10 @@ _REFUSED = (
 
 
 class Plain:
-    """A module of the user's. A microbatch is its input, or a tuple of the input and the targets."""
+    """Calls a module of the user's on a microbatch, which is its input, or a tuple of the input and the targets.
+
+    Subclasses do the same for the kinds of model in transformers.
+    """
 
     uses_default_loss = False
 
@@ -35,16 +38,18 @@ class Plain:
         self.me = me
 
     def prepared(self) -> contextlib.AbstractContextManager[Any]:
+        """A context for the model's passes."""
         return contextlib.nullcontext()
 
     def place_all(self, batches: list[Any]) -> list[Microbatch]:
-        """An empty share still takes part in its layers' collectives."""
+        """Put microbatches on the device. An empty one stays, since it still takes part in its layers' collectives."""
         return [self.place(each) for each in batches]
 
     def place(self, batch: Any) -> Microbatch:
         return Microbatch(map_tensors(batch, lambda tensor: host.upload(tensor, self.me.device)))
 
     def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
+        """Call the model. `hidden` is the last stage's output, on any stage but the first."""
         batch = microbatch.on_device
         if isinstance(batch, Mapping):
             raise UsageError(
@@ -55,9 +60,11 @@ class Plain:
         return self.model(batch[0] if isinstance(batch, tuple) else batch)
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
+        """Return what the user's loss function, or the caller, gets of the model's result."""
         return result
 
     def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
+        """Return the default loss, as a sum and a count."""
         targets = self._targets(microbatch.on_device)
         if targets is None or targets.is_floating_point():
             raise UsageError(
@@ -72,7 +79,7 @@ class Plain:
 
 
 class Transformer(Plain):
-    """A Hugging Face model. A microbatch is a dict of its arguments, with `labels`."""
+    """The objective of a Hugging Face model. A microbatch is a dict of its arguments, with `labels`."""
 
     def __init__(self, model: Any, me: Rank) -> None:
         super().__init__(model, me)
@@ -82,7 +89,10 @@ class Transformer(Plain):
         self._checked: set[frozenset[str]] = set()  # The sets of keys on which its own loss has been the default one.
 
     def place_all(self, batches: list[Any]) -> list[Microbatch]:
-        """transformers cannot run on no rows. Replicas that hold each other's experts must run equally often."""
+        """Put microbatches on the device, without empty ones, and with fillers where needed.
+
+        transformers cannot run on no rows. Replicas that hold each other's experts must run equally often.
+        """
         placed = [self.place(each) for each in batches if rows_of(each)]
         layout = self.me.layout
         if layout.dp > 1 and (layout.ep > 1 or layout.groups("etp") != layout.groups("tp")):
@@ -106,7 +116,9 @@ class Transformer(Plain):
         return self._compared(super().loss(result, microbatch), result, microbatch)
 
     def _labels_to_check(self, microbatch: Microbatch) -> dict[str, Tensor]:
-        """With these the model works out its own loss, until that has been compared with the default one."""
+        """Return the labels with which the model works out its own loss, until that has been compared with the default
+        one.
+        """
         batch = microbatch.on_device
         is_due = self.uses_default_loss and "labels" in batch and frozenset(batch) not in self._checked
         return {"labels": batch["labels"].long()} if is_due and not batch["labels"].is_floating_point() else {}
@@ -114,6 +126,7 @@ class Transformer(Plain):
     def _compared(
         self, loss: tuple[Tensor, int | Tensor], result: Any, microbatch: Microbatch
     ) -> tuple[Tensor, int | Tensor]:
+        """Return the default loss, once it is known to be the model's own."""
         theirs = result.get("loss") if isinstance(result, Mapping) else None
         if theirs is not None and (keys := frozenset(microbatch.on_device)) not in self._checked and loss[1]:
             ours = loss[0].detach() / loss[1]
@@ -131,6 +144,7 @@ class Transformer(Plain):
         return batch.get("labels")  # type: ignore[no-any-return]
 
     def _arguments(self, batch: Any) -> dict[str, Any]:
+        """Pick the keys of a batch that the model's forward pass takes."""
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise UsageError("This model's batch is a dict with input_ids, and perhaps attention_mask and labels.")
         if refused := [name for name in _REFUSED if name in batch]:
@@ -142,7 +156,7 @@ class Transformer(Plain):
 
 
 class EncoderDecoder(Transformer):
-    """It makes its decoder's input from the labels, unless the batch has that."""
+    """The objective of an encoder-decoder, which makes its decoder's input from the labels unless the batch has that."""
 
     def __init__(self, model: Any, me: Rank) -> None:
         super().__init__(model, me)
@@ -153,10 +167,11 @@ class EncoderDecoder(Transformer):
 
 
 def first_output(result: Any) -> Any:
-    """transformers puts its loss before the logits."""
+    """Return a model's logits or hidden state. transformers puts its loss before them."""
     return result[int(isinstance(result, Mapping) and "loss" in result)]
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each row's loss, computed in float32 at least."""
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return functional.cross_entropy(wide, targets, reduction="none")

@@ -65,7 +65,10 @@ class _Slicing(NamedTuple):
 
 
 class SharedOptimizer(torch.optim.Optimizer):
-    """`param_groups` has the model's parameters, and `state` this rank's slices. `inner` makes the updates."""
+    """What `nn.optimizer` returns: ZeRO-1, with master weights.
+
+    `param_groups` has the model's parameters, and `state` this rank's slices. `inner` makes the updates.
+    """
 
     def __init__(
         self,
@@ -112,6 +115,7 @@ class SharedOptimizer(torch.optim.Optimizer):
             self.inner.add_param_group(self._inner_group(self.param_groups[-1]))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update this rank's slices, and gather all replicas' into the weights."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -137,6 +141,7 @@ class SharedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def load_slices(self, state_dict: dict[str, Any]) -> None:
+        """Load a state that has been cut for this rank already."""
         # The inner optimizer would take a parameter that has only its master for one that has stepped.
         state = {key: dict(slots) for key, slots in state_dict["state"].items()}
         saved_masters = {key: slots.pop(MASTER) for key, slots in state.items() if MASTER in slots}
@@ -162,6 +167,7 @@ class SharedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _inner_group(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Slice a group's parameters, and return the group of their masters for the inner optimizer."""
         held = {each.tensor: each for each in inventory(self._model).values()}
         for parameter in group["params"]:
             if parameter not in held or is_dtensor(parameter):
@@ -172,6 +178,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         return {**_options(group), "params": [self._masters[each] for each in group["params"]]}
 
     def _slicing(self, held: Held) -> _Slicing:
+        """Decide how one parameter is shared out."""
         group = device_group(self._me, *(("edp",) if held.is_expert else ("dp", "cp")))
         shape = held.tensor.shape
         if not self._shard or group.size() == 1 or not shape or 0 in shape:
@@ -180,11 +187,14 @@ class SharedOptimizer(torch.optim.Optimizer):
         return _Slicing(group, dim, *share_of(shape[dim], group.size(), group.rank()))
 
     def _groups(self) -> list[ProcessGroup]:
-        """Those that parameters are sliced over."""
+        """List the process groups that parameters are sliced over."""
         return list(dict.fromkeys(each.group for each in self._slicings.values() if each.group))
 
     def _require_reduced_gradients(self) -> None:
-        """Otherwise each slice would follow one replica's gradient, and the replicas would stay equal all the same."""
+        """Raise unless all replicas have the same gradients.
+
+        Otherwise each slice would follow one replica's gradient, and the replicas would stay equal all the same.
+        """
         for group in self._groups():
             total = torch.zeros(SKETCH_SIZE, dtype=torch.float64, device=self._me.device)
             for parameter, slicing in self._slicings.items():
@@ -200,7 +210,10 @@ class SharedOptimizer(torch.optim.Optimizer):
         self._has_seen_reduced_gradients = True
 
     def _meet(self, group: ProcessGroup) -> None:
-        """So that a rank which fails before the step tears nothing. Unlike a barrier, a CUDA graph may hold this."""
+        """Wait for the group, so that a rank which fails before the step tears nothing.
+
+        Unlike a barrier, a CUDA graph may hold this.
+        """
         dist.all_reduce(torch.zeros(1, device=self._me.device), group=group)
         settle(self._me.process)
 
@@ -240,7 +253,10 @@ class SharedOptimizer(torch.optim.Optimizer):
 
 
 def sliced_dim(shape: Sequence[int], ranks: int) -> int:
-    """Slices of rows need no copy, but a few rows make unequal shares."""
+    """Choose the dimension along which a parameter is shared out.
+
+    Slices of rows need no copy, but a few rows make unequal shares.
+    """
     return 0 if shape[0] % ranks == 0 or shape[0] >= 8 * ranks else shape.index(max(shape))
 
 

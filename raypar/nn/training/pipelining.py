@@ -51,7 +51,10 @@ def pipeline(
 
 
 class Pipeline:
-    """Made by `pipeline`. Give all ranks of a replica the same batch, or the same list of microbatches."""
+    """Runs this rank's stage of a model. `pipeline` makes it.
+
+    Give all ranks of a replica the same batch, or the same list of microbatches.
+    """
 
     def __init__(self, model: nn.Module, microbatches: int | None, loss: Loss | None, logprobs: bool = False) -> None:
         if microbatches is not None and (not isinstance(microbatches, int) or microbatches < 1):

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 
 class Pass(NamedTuple):
+    """The forward or the backward pass of one microbatch through one chunk of layers."""
+
     forward: bool
     chunk: int  # Of the whole model: chunk c is on stage c % pp.
     microbatch: int
@@ -18,6 +20,8 @@ class Pass(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One thing that a stage does."""
+
     action: Literal["receive", "run", "send"]
     of: Pass  # The pass that is run, whose input is received, or whose result is sent.
 

@@ -61,7 +61,7 @@ def merged(model: Any) -> dict[str, Held]:
 
 
 def config_of(model: Any) -> Any:
-    """The active adapter's, to be saved. Call it on every rank."""
+    """Return the active adapter's config, to be saved. Call it on every rank."""
     config = copy.deepcopy(model.active_peft_config)
     config.inference_mode = True
     if "pp" not in parts.axes_of(model):
@@ -91,6 +91,7 @@ def config_of(model: Any) -> Any:
 
 
 def load(folder: Path, model: Any) -> None:
+    """Read an adapter that PEFT or `export` wrote into a sharded model."""
     files = TensorFiles([str(folder / WEIGHTS)])
     held = own(model, with_embeddings=False) | {key: each for key, each in _by_key(model).items() if key in files.homes}
     shapes = {key: each.shape for key, each in held.items()}
@@ -107,7 +108,7 @@ def load(folder: Path, model: Any) -> None:
 
 
 def _by_key(model: Any) -> dict[str, Held]:
-    """By this stage's keys in a `state_dict()`, so a tied weight may have several."""
+    """Return the model's tensors by this stage's keys in a `state_dict()`, so a tied weight may have several."""
     held = {each.tensor: each for each in inventory(model).values()}
     return {path: held[tensor] for tensor, places in slots_by_tensor(model).items() for path, _, _ in places}
 

@@ -47,6 +47,8 @@ class Catalog:
 
 
 class Move(NamedTuple):
+    """One box of one tensor, on its way from one rank to another."""
+
     key: str
     box: Box
     source: int
@@ -54,9 +56,10 @@ class Move(NamedTuple):
 
 
 def moves_of(rank: int, offered: Catalog, wanted: Catalog) -> Iterator[Move]:
-    """Those that `rank` takes part in, in an order that holds for all ranks.
+    """Yield the moves that fill the `wanted` blocks from the `offered` ones.
 
-    A rank takes what it can from itself. The ranks that hold copies of a block take turns in sending it.
+    Those that `rank` takes part in, in an order that holds for all ranks. A rank takes what it can from itself. The
+    ranks that hold copies of a block take turns in sending it.
     """
     for number, (key, needers) in enumerate(wanted.holders.items()):
         holders = offered.holders[key]
@@ -73,6 +76,7 @@ def moves_of(rank: int, offered: Catalog, wanted: Catalog) -> Iterator[Move]:
 
 
 def overlap(first: Box, second: Box) -> Box | None:
+    """Return the box that two have in common, or None."""
     common = []
     for (start, stop), (other_start, other_stop) in zip(first, second, strict=True):
         if stop <= other_start or other_stop <= start:
@@ -82,6 +86,8 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 def boxes_of(held: Mapping[str, Held], owned: bool) -> Blocks:
+    """Return the blocks of each tensor, by their boxes in the whole."""
+
     def box(offsets: tuple[int, ...], data: Tensor) -> Box:
         return tuple((start, start + size) for start, size in zip(offsets, data.shape, strict=True))
 

@@ -128,7 +128,10 @@ def load(
 def _load(
     folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra_from: int | None, only_extra: bool
 ) -> Any:
-    """`only_extra` is for a constructor that runs again, and finds a checkpoint that was not there at first."""
+    """Load a checkpoint or an export, and return its `extra`.
+
+    `only_extra` is for a constructor that runs again, and finds a checkpoint that was not there at first.
+    """
     from raypar.nn.weights import storage
 
     state = State(model, optimizer)
@@ -171,6 +174,7 @@ def _load(
 
 
 def _read(file: Path) -> Any:
+    """Read one of a save's small files, which may hold only plain data."""
     try:
         return plain.load(file)
     except pickle.UnpicklingError:
@@ -180,7 +184,11 @@ def _read(file: Path) -> Any:
 def _prepare(
     folder: Path, state: State, me: Rank, extra: Any, random_states: Mapping[str, Any]
 ) -> tuple[_Told, dict[str, Any], dict[str, Any]]:
-    """Also returns the optimizer's settings and the extra states. A refusal is told, so that all ranks raise it together."""
+    """Check that this rank's state can be stored. Returns what it tells the others, the optimizer's settings and the
+    extra states.
+
+    A refusal is told, and not raised, so that all ranks raise it together.
+    """
     try:
         state.require_complete()
         settings = state.describe()
@@ -202,6 +210,7 @@ def _common(random_states: Mapping[str, Any], told: Sequence[_Told]) -> dict[str
 
 
 def _require_whole(folder: Path, listed: manifest.Manifest, needed: Sequence[str], me: Rank) -> None:
+    """Raise on all ranks if a file is missing or has changed. The ranks share the reading."""
     own = sorted(listed.files)[me.rank :: me.world_size]
     faults = [f"{manifest.NAME} does not list {each}" for each in needed if each not in listed.files]
     faults += filter(None, (manifest.damage(folder / listed.save / file, listed.files[file]) for file in own))

@@ -90,6 +90,7 @@ def export(
 
 
 def is_export(folder: Path) -> bool:
+    """Whether a folder holds a model's or an adapter's safetensors."""
     return any((folder / each).is_file() for each in (WEIGHTS, INDEX, adapters.WEIGHTS))
 
 
@@ -121,7 +122,10 @@ def load(folder: Path, model: nn.Module, state: State) -> None:
 
 
 def _entries(model: nn.Module) -> dict[str, Held]:
-    """transformers ties weights again as it loads them. `load_state_dict` wants every name."""
+    """Return the tensors to export, by their names in the files.
+
+    transformers ties weights again as it loads them. `load_state_dict` wants every name.
+    """
     state = State(model)
     state.require_complete()
     entries = {
@@ -140,7 +144,7 @@ def _entries(model: nn.Module) -> dict[str, Held]:
 
 
 def _files(forms: Mapping[str, Form], most: int, groups: Mapping[str, str]) -> dict[str, dict[str, Form]]:
-    """Keys that have one value in `groups` go into one file."""
+    """Share the tensors out among files of up to `most` bytes. Keys that have one value in `groups` go into one file."""
     together: dict[str, dict[str, Form]] = {}
     for key, form in forms.items():
         together.setdefault(groups.get(key, key), {})[key] = form
@@ -159,6 +163,7 @@ def _files(forms: Mapping[str, Form], most: int, groups: Mapping[str, str]) -> d
 
 
 def _describe(folder: Path, model: Any, homes: Mapping[str, str], forms: Mapping[str, Form]) -> None:
+    """Write the index, the configs and any remote code beside the weights."""
     if len(set(homes.values())) > 1:
         index = {"metadata": {"total_size": sum(map(_bytes, forms.values()))}, "weight_map": homes}
         (folder / INDEX).write_text(json.dumps(index, indent=1))

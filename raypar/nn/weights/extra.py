@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from raypar.errors import UsageError
-from raypar.layout.grid import DENSE_AXES
 from raypar.layout.geometry import Geometry
+from raypar.layout.grid import DENSE_AXES
 from raypar.rank.context import Rank
 
 

@@ -28,6 +28,7 @@ def require_finite(held: Mapping[str, Held], replaced: str | None, me: Rank) -> 
 
 
 def _first_diverged(held: Mapping[str, Held]) -> str | None:
+    """Return the key of the first tensor that has NaN or infinity, if any."""
     blocks = [
         (key, torch.view_as_real(data) if data.is_complex() else data)
         for key, each in held.items()

@@ -24,11 +24,13 @@ def locked(path: Path, how: int) -> Iterator[bool]:
 
 
 def write_durably(file: Path, data: bytes) -> None:
+    """Write a file, and wait until it is on the disk."""
     file.write_bytes(data)
     sync(file)
 
 
 def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

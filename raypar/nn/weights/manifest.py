@@ -31,11 +31,15 @@ REMEDY = "Restore it from a copy, or use an earlier checkpoint."
 
 
 class Stamp(pydantic.BaseModel):
+    """What shows that a file is as it was written."""
+
     size: int
     crc32: int
 
 
 class Manifest(pydantic.BaseModel):
+    """The contents of `checkpoint.json`. Its fields are part of the stored format."""
+
     format: str = FORMAT
     version: int = VERSION
     layout: str  # Under this layout, each rank gets its own file back.
@@ -44,10 +48,12 @@ class Manifest(pydantic.BaseModel):
 
 
 def new_save() -> str:
+    """Make a name for a save's folder."""
     return f"save-{uuid.uuid4().hex}"
 
 
 def own_file(rank: int) -> str:
+    """Name the file with what is one rank's alone, such as its random generators."""
     return f"rank_{rank}.pt"
 
 
@@ -83,6 +89,7 @@ def writing(save: Path) -> Iterator[None]:
 
 
 def is_being_written(save: Path) -> bool:
+    """Whether any process still holds a save's lock."""
     with contextlib.suppress(FileNotFoundError), locked(save / _LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
         return not is_free
     return False
@@ -97,6 +104,7 @@ def stamp(file: Path) -> Stamp:
 
 
 def damage(file: Path, expected: Stamp) -> str | None:
+    """Say how a file differs from its stamp, or return None."""
     if not file.is_file():
         return f"{file} is missing"
     if (size := file.stat().st_size) != expected.size:
@@ -105,6 +113,7 @@ def damage(file: Path, expected: Stamp) -> str | None:
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
+    """Make a finished save the checkpoint, by one rename, and remove the earlier ones."""
     if unseen := [name for name in manifest.files if not (folder / manifest.save / name).exists()]:
         raise CheckpointError(
             f"Rank 0 cannot see {unseen[0]}, which another rank wrote. All nodes must share {folder}."
@@ -118,6 +127,7 @@ def commit(folder: Path, manifest: Manifest) -> None:
 
 
 def read(folder: Path) -> Manifest:
+    """Read a checkpoint's manifest, or raise a CheckpointError that says what is wrong with the folder."""
     file = folder / NAME
     if not file.is_file():
         if not folder.is_dir():
@@ -160,7 +170,10 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _remove_saves(folder: Path) -> None:
-    """All but the one that is committed, and those still being written. A file that somebody else has put in one stays."""
+    """Remove all saves but the one that is committed, and those still being written.
+
+    A file that somebody else has put in one stays.
+    """
     for save in folder.glob("save-*"):
         if not re.match(_SAVE, save.name) or save.is_symlink():
             continue

@@ -43,12 +43,14 @@ def drafting(folder: Path) -> Iterator[Path]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """List an export's safetensors files."""
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
 
 
 def _publish(draft: Path, folder: Path) -> None:
+    """Move a draft's files into the folder, in an order that leaves readers either export whole."""
     names = sorted(os.listdir(draft), key=lambda name: name in _CONFIGS)
     for name in names:
         sync(draft / name)
@@ -69,6 +71,7 @@ def _publish(draft: Path, folder: Path) -> None:
 
 
 def _switch_to_shards(draft: Path, folder: Path) -> None:
+    """Point the folder's index at the draft's files, and then link those into the folder."""
     index = json.loads((draft / INDEX).read_bytes())
     shards = set(index["weight_map"].values())
     index["weight_map"] = {key: f"{draft.name}/{name}" for key, name in index["weight_map"].items()}
@@ -85,7 +88,7 @@ def _switch_to_shards(draft: Path, folder: Path) -> None:
 
 
 def _remove_drafts(folder: Path) -> None:
-    """Those of exports that were cut short, but for one that the index still names."""
+    """Remove the drafts of exports that were cut short, but for one that the index still names."""
     index = (folder / INDEX).read_bytes() if (folder / INDEX).is_file() else b""
     for draft in folder.glob(f"{_DRAFT}*"):
         if draft.name.encode() not in index:

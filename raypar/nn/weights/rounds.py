@@ -25,6 +25,8 @@ ALIGNMENT = 16  # Bytes. The largest element of any type.
 
 
 class Transfer(NamedTuple):
+    """One tensor that is sent or received."""
+
     view: Tensor  # What is read, or written.
     dtype: torch.dtype  # In which its elements travel.
 
@@ -32,9 +34,10 @@ class Transfer(NamedTuple):
 def exchange(
     sent: Mapping[int, Sequence[Transfer]], received: Mapping[int, Sequence[Transfer]], group: ProcessGroup
 ) -> None:
-    """Call it on every rank, with transfers by peer. Their two ends must agree in shape, type and order.
+    """Send and receive tensors, in rounds of a bounded size.
 
-    A round is one all-to-all. Sends and receives would take an NCCL communicator for each pair.
+    Call it on every rank, with transfers by peer. Their two ends must agree in shape, type and order. A round is one
+    all-to-all. Sends and receives would take an NCCL communicator for each pair.
     """
     going, coming = ({peer: _Stream(by_peer[peer]) for peer in sorted(by_peer)} for by_peer in (sent, received))
     own_bytes = max(sum(stream.size for stream in streams.values()) for streams in (going, coming))

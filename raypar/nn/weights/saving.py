@@ -37,6 +37,8 @@ _settled: deque[str] = deque(maxlen=64)  # The names of the latest saves whose o
 
 
 class _Receipt(NamedTuple):
+    """What one rank has written."""
+
     written: Written
     stamps: dict[str, tuple[int, int]]  # By file: its size and its CRC-32.
 
@@ -73,13 +75,14 @@ class Saving:
         return type(None), ()
 
     def _run(self) -> None:
+        """Write and commit at once, on all ranks together."""
         receipts = ops.all_objects(self._write(), self._me.group())
         if self._me.rank == 0:
             self._commit(receipts)
         dist.barrier(self._me.group())
 
     def _start(self, lock: contextlib.ExitStack) -> None:
-        """The thread takes the `lock` over."""
+        """Copy the tensors to the host, and write them in a thread, which takes the `lock` over."""
         self._writing.copy_to_host()
         settle(self._me.process)  # After an abort, the copies might be garbage.
         threads = ThreadPoolExecutor(1, "raypar-save")
@@ -88,7 +91,7 @@ class Saving:
         background.saves.append(self)
 
     def _write(self) -> bytes:
-        """Returns the receipt packed, since only one rank has to read them all."""
+        """Write this rank's files. Returns the receipt packed, since only one rank has to read them all."""
         written = self._writing.write()
         for file, data in self._small.items():
             write_durably(self._save / file, data)
@@ -96,6 +99,7 @@ class Saving:
         return plain.pack(_Receipt(written, {file: (each.size, each.crc32) for file, each in stamps.items()}))
 
     def _write_alone(self, lock: contextlib.ExitStack) -> None:
+        """The thread's work: write, leave a receipt in the folder, and commit if that was the last."""
         draft = self._save / f"rank_{self._me.rank}.tmp"
         try:
             with lock:
@@ -116,6 +120,7 @@ class Saving:
             self._commit([each.read_bytes() for each in files])
 
     def _commit(self, packed: list[bytes]) -> None:
+        """Write the metadata and the manifest, from all ranks' receipts."""
         from raypar.nn.weights.storage import METADATA
 
         receipts: list[_Receipt] = [plain.unpack(each) for each in packed]
@@ -129,7 +134,7 @@ class Saving:
         manifest.commit(self._folder, self._listed.model_copy(update={"files": stamps}))
 
     def _failure(self) -> str | None:
-        """Wait for this rank's thread."""
+        """Wait for this rank's thread, and return why it has failed, if it has."""
         assert self._thread is not None
         while not wait([self._thread], 0.1).done:  # In steps, so that an abort can interrupt it.
             pass
@@ -141,7 +146,10 @@ class Saving:
         return why and _failed(str(self._folder), why)
 
     def _uncommitted(self) -> str | None:
-        """Once all threads have ended. A network file system may have shown none of them all the receipts."""
+        """Once all threads have ended, commit the save if none has, or say why that cannot be.
+
+        A network file system may have shown none of them all the receipts.
+        """
         if not self._save.exists() and (self._folder / manifest.NAME).exists():  # Another save has replaced it.
             return None
         try:
@@ -171,7 +179,7 @@ class EarlierSaving(Saving):
         )
 
     def _uncommitted(self) -> str | None:
-        """Another save may have replaced it, and removed its folder."""
+        """Say so if the save was never committed. Another save may have replaced it, and removed its folder."""
         has_manifest = (self._folder / manifest.NAME).exists()
         is_whole = has_manifest and (not self._save.exists() or manifest.read(self._folder).save == self._save.name)
         return None if is_whole else "a rank was lost while it was being written"
@@ -184,7 +192,10 @@ def unsettled() -> tuple[Path, str] | None:
 
 
 def recall(save: tuple[Path, str] | None) -> None:
-    """After a restore. If a death has cut that save short, the next call that waits for it is to say so."""
+    """After a restore, take up a save that was being written.
+
+    If a death has cut it short, the next call that waits for it says so.
+    """
     if save is not None and not background.saves and save[1] not in _settled:
         background.saves.append(EarlierSaving(*save))
 

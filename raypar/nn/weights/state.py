@@ -20,12 +20,17 @@ OPTIMIZER = "optimizer/"
 
 
 class Form(NamedTuple):
+    """The shape and type of a whole tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 class State:
-    """`held` has the tensors that are shared out, as "model/NAME" and "optimizer/NAME/SLOT". `settings` has the rest."""
+    """One rank's part of a model and its optimizer, under the names that they have in the whole.
+
+    `held` has the tensors that are shared out, as "model/NAME" and "optimizer/NAME/SLOT". `describe` returns the rest.
+    """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer | None):
@@ -46,6 +51,7 @@ class State:
         return self._optimizer is not None
 
     def keys(self) -> list[str]:
+        """List the keys of all that this rank would store."""
         return [*self.held, *(MODEL + name for name in self._with_extra_state())]
 
     def require_complete(self) -> None:
@@ -69,6 +75,7 @@ class State:
                 )
 
     def extra_states(self) -> dict[str, Any]:
+        """Return what each module's `get_extra_state` does, by its key."""
         return {name: _on_cpu(module.get_extra_state()) for name, module in self._with_extra_state().items()}
 
     def extra_mismatch(self, states: Mapping[str, Any]) -> str | None:
@@ -80,7 +87,7 @@ class State:
                 module.set_extra_state(states[name])
 
     def buffers(self, keys: Iterable[str]) -> dict[str, list[Tensor]]:
-        """Copies of this rank's blocks of these."""
+        """Return copies of this rank's blocks of these tensors."""
         return {
             key: [each.data.to("cpu", copy=True) for each in self.held[key].blocks()]
             for key in keys
@@ -172,6 +179,7 @@ class State:
             torch.where(data.to(stored.dtype) == stored, data, stored, out=data)
 
     def adopt(self, settings: Mapping[str, Any]) -> None:
+        """Give the optimizer its settings, and the tensors that `expect` has made, through its own `load_state_dict`."""
         if self._optimizer is None:
             return
         shared = self._optimizer if isinstance(self._optimizer, SharedOptimizer) else None
@@ -247,7 +255,10 @@ def require_fit(what: str, stored: Iterable[str], answers: Iterable[tuple[str | 
 
 
 def holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
-    """A ZeroRedundancyOptimizer has the settings, and an optimizer inside it has the state of this rank's share."""
+    """Return the optimizer that has the state.
+
+    A ZeroRedundancyOptimizer has the settings, and an optimizer inside it has the state of this rank's share.
+    """
     if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return cast(torch.optim.Optimizer | None, optimizer)
     if not isinstance(inner := getattr(optimizer, "optim", None), torch.optim.Optimizer):
@@ -256,6 +267,7 @@ def holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
 
 
 def _kind(optimizer: torch.optim.Optimizer | None) -> str:
+    """Name the class that makes the updates. Checkpoints store this name."""
     return type(optimizer.inner if isinstance(optimizer, SharedOptimizer) else optimizer).__name__
 
 

@@ -47,6 +47,8 @@ class Written(NamedTuple):
 
 
 class _Loading(dcp.DefaultLoadPlanner):
+    """Has torch's reader fill a rank's blocks in place."""
+
     def __init__(self, held: Mapping[str, Held]) -> None:
         super().__init__()
         self.blocks = {
@@ -58,7 +60,10 @@ class _Loading(dcp.DefaultLoadPlanner):
 
 
 class Writing:
-    """All ranks of `group` make it together, and replicas share the work. Its methods need no other rank."""
+    """Writes one rank's share of a save's tensors.
+
+    All ranks of `group` make it together, and replicas share the work. Its methods need no other rank.
+    """
 
     def __init__(self, folder: Path, held: Mapping[str, Held], group: ProcessGroup) -> None:
         catalog = Catalog(held, group, owned=True)
@@ -72,6 +77,7 @@ class Writing:
         self._chunks = [(key, chunk._replace(data=_copy_on_host(chunk.data))) for key, chunk in self._chunks]
 
     def write(self) -> Written:
+        """Write this rank's file, and return where each chunk is in it."""
         chunks, self._chunks = self._chunks[::-1], []
         written = Written(self._file, [])
         with open(self._folder / self._file, "wb") as stream:
@@ -86,7 +92,7 @@ class Writing:
         return written
 
     def finish(self, by_rank: Iterable[Written]) -> None:
-        """On any one rank, once all have written."""
+        """Write the metadata that lists all chunks. Any one rank does this, once all have written."""
         tensors: dict[str, Any] = {
             key: dcp.TensorStorageMetadata(TensorProperties(form.dtype), torch.Size(form.shape), [])
             for key, form in self._forms.items()
@@ -102,6 +108,8 @@ class Writing:
 
 
 class Reader:
+    """Reads any blocks of a save's tensors, whichever layout wrote them."""
+
     def __init__(self, folder: Path) -> None:
         self._reader = dcp.FileSystemReader(folder)
         metadata = _read_metadata(folder / METADATA)
@@ -131,7 +139,10 @@ def own_chunks(catalog: Catalog, rank: int) -> list[tuple[str, Block]]:
 
 
 def _read_metadata(file: Path) -> Any:
-    """Torch's reader would unpickle whatever the file names, and so run a stranger's code."""
+    """Read a save's metadata, allowing only the classes that it should have.
+
+    Torch's reader would unpickle whatever the file names, and so run a stranger's code.
+    """
     classes = (
         *(dcp.Metadata, dcp.TensorStorageMetadata, ChunkStorageMetadata, MetadataIndex, TensorProperties),
         *torch_internals.checkpoint_classes(),
@@ -146,6 +157,7 @@ def _read_metadata(file: Path) -> Any:
 
 
 def _writer_of(key: str, holders: Sequence[int]) -> int:
+    """Choose which of a block's holders writes it, so that replicas share the work."""
     return holders[zlib.crc32(key.encode()) % len(holders)]
 
 

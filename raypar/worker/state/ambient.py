@@ -33,7 +33,7 @@ class _Ambient(NamedTuple):
 
 
 def read(contexts: Contexts, objects: Mapping[str, StatefulObject]) -> bytes:
-    """Equal states give equal bytes."""
+    """Pickle the generators and modes as they are now. Equal states give equal bytes."""
     root = contexts.root
     of_views = {
         layout: {axes: each.get_state().numpy().tobytes() for axes, each in me.generators.items()}
@@ -48,6 +48,7 @@ def read(contexts: Contexts, objects: Mapping[str, StatefulObject]) -> bytes:
 
 
 def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, StatefulObject]) -> None:
+    """Put back what `read` has returned."""
     saved: _Ambient = pickle.loads(ambient)
     root = contexts.root
     for me in contexts.values():
@@ -66,7 +67,7 @@ def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, StatefulObje
 
 
 def carry(ambients: list[bytes], source: int, old: Geometry, contexts: Contexts) -> None:
-    """Under another layout, from all the `old` ranks'. Call it on every rank."""
+    """Go on under another layout, from what all the `old` ranks had. Call it on every rank."""
     saved: list[_Ambient] = [pickle.loads(each) for each in ambients]
     contexts.apart = carry_generators(
         [each.generators for each in saved], source, old, contexts.root, saved[source].apart
@@ -92,7 +93,10 @@ def write_generators(saved: bytes, me: Rank) -> None:
 def carry_generators(
     saved: list[bytes], source: int, old: Geometry, me: Rank, apart: generators.Axes
 ) -> generators.Axes:
-    """Returns the axes along which each is known to differ, including those in `apart`."""
+    """Go on from the generators of the old rank `source`, reseeded where ranks must draw differently.
+
+    Returns the axes along which each is known to differ, including those in `apart`.
+    """
     found = generators.differing_axes([pickle.loads(each) for each in saved], old)
     apart = {name: sorted({*found.get(name, ()), *apart.get(name, ())}) for name in sorted({*found, *apart})}
     generators.carry(me, _states_in(saved[source]), old, old.coords(source), apart)

@@ -30,6 +30,8 @@ Storage = torch.UntypedStorage
 
 
 class Place(NamedTuple):
+    """Where one storage's bytes are in a chunk."""
+
     chunk: str
     chunk_size: int
     start: int
@@ -37,7 +39,10 @@ class Place(NamedTuple):
 
 
 class Chunks:
-    """It outlives the process's place in a world."""
+    """Packs storages into chunks, and remembers those that need not be written again.
+
+    It outlives the process's place in a world.
+    """
 
     def __init__(self) -> None:
         self._names: dict[tuple[Any, ...], str] = {}  # Of the latest snapshot's chunks, by their storages' checksums.
@@ -50,7 +55,10 @@ class Chunks:
     def store(
         self, groups: Sequence[Sequence[Storage]], checksums: Mapping[Storage, int], keeper: Actor[KeepsChunks]
     ) -> dict[Storage, Place]:
-        """No chunk mixes `groups`. One whose `checksums` the keeper has already is not even read."""
+        """Write storages to the node's store, and return where each is.
+
+        No chunk mixes `groups`. One whose `checksums` the keeper has already is not even read.
+        """
         earlier, self._names = self._names, {}
         places: dict[Storage, Place] = {}
         chunks: dict[str, list[Storage]] = {}
@@ -69,6 +77,7 @@ class Chunks:
 
 
 def write(chunks: Mapping[str, Mapping[Storage, Place]], keeper: Actor[KeepsChunks]) -> None:
+    """Fill new chunks in the store's memory."""
     sizes = {name: next(iter(places.values())).chunk_size for name, places in chunks.items()}
     paths = actors.get(actors.call(keeper, KeepsChunks.allocate, sizes))
     for name, path in paths.items():
@@ -102,6 +111,7 @@ def _opened(path: str, flags: int, keeper: Actor[KeepsChunks]) -> Iterator[int]:
 
 
 def _packed(storages: Sequence[Storage]) -> Iterator[list[Storage]]:
+    """Group storages into chunks of up to `CHUNK_BYTES`."""
     chunk: list[Storage] = []
     size = 0
     for storage in storages:
@@ -116,7 +126,7 @@ def _packed(storages: Sequence[Storage]) -> Iterator[list[Storage]]:
 
 
 def _copy_out(places: Mapping[Storage, Place], descriptor: int) -> None:
-    """The device is waited for once for each `STAGE_BYTES`."""
+    """Write storages into a chunk. A GPU is waited for once for each `STAGE_BYTES`."""
     staged: list[tuple[Tensor, int]] = []
     stage, used = None, 0
 

@@ -28,7 +28,7 @@ Key = tuple[str, str]  # A section's attribute and part.
 
 
 class Digest(NamedTuple):
-    """Of one section."""
+    """The digest of one section of an object."""
 
     plain: int  # Of all but the tensors' values.
     values: int | None  # None if it has no tensors, or they were not read.
@@ -37,7 +37,7 @@ class Digest(NamedTuple):
 
 
 class Reading:
-    """An object's state at one moment. It keeps nothing of that alive."""
+    """The digests of one object at one moment. It keeps nothing of that object alive."""
 
     def __init__(
         self, survey: Survey, with_values: bool, may_round: bool = False, most_bytes: float = WHOLE_BYTES
@@ -58,7 +58,7 @@ class Reading:
         }
 
     def since(self, earlier: Reading) -> dict[Key, Digest]:
-        """With the floats that differ from the `earlier` one's."""
+        """Return the digests for the log, with the floats that differ from the `earlier` ones."""
         found = {}
         for key, digest in self.digests.items():
             before = dict(enumerate(earlier.floats.get(key, ())))
@@ -78,7 +78,7 @@ class Reading:
             del self.digests[key]
 
     def changes(self, earlier: Reading) -> Iterator[Key]:
-        """The sections that differ. Values count only where both have read them."""
+        """Yield the sections that differ. Values count only where both have read them."""
         for key in {**earlier.digests, **self.digests}:
             old, new = earlier.digests.get(key), self.digests.get(key)
             if (
@@ -93,6 +93,7 @@ class Reading:
     def _read_tensors(
         self, survey: Survey, may_round: bool, most_bytes: float
     ) -> tuple[dict[Key, int], dict[Key, Any]]:
+        """Return each section's checksum of its tensors, and their sketches if a replay may round differently."""
         with torch.no_grad(), DisableTorchFunction():
             found = [
                 (key, role, local)
@@ -120,6 +121,7 @@ class Reading:
             return values, sketches
 
     def _plain(self, tensor: Tensor) -> Tensor | None:
+        """Return a tensor's local, dense values; or None if they cannot be read."""
         local: Tensor = local_part(tensor)
         if type(local) not in (Tensor, nn.Parameter, Part) or local.is_quantized:
             self.is_whole = False
@@ -149,7 +151,7 @@ def is_rounding(first: Digest, second: Digest, steps: int) -> bool:
 
 
 def _without_addresses(tokens: list[Any]) -> tuple[list[Any], list[int]]:
-    """And those apart. An `id()` that an object has noted is another in each process."""
+    """Split the tokens into those that are the same in any process, and the `id()`s that an object has noted."""
     if addresses := [each for each in tokens if type(each) is int and each > LEAST_ADDRESS]:
         tokens = [each for each in tokens if type(each) is not int or each <= LEAST_ADDRESS]
     return tokens, addresses
@@ -170,6 +172,7 @@ def _awaits_backward(tensor: Tensor) -> bool:
 
 
 def _window(tensor: Tensor) -> Tensor:
+    """Return `WINDOW` elements from the middle of a tensor."""
     if tensor.is_contiguous():
         return tensor.as_strided((WINDOW,), (1,), tensor.storage_offset() + (tensor.numel() - WINDOW) // 2)
     flat = (tensor if tensor.ndim == 1 else tensor[len(tensor) // 2]).reshape(-1)

@@ -73,6 +73,8 @@ _dtype_name = functools.cache(str)
 
 @dataclass(frozen=True, eq=False)
 class Kind:
+    """How the objects of some classes are read and written."""
+
     name: str
     read: Callable[[Any], Contents]
     write: Callable[[Any, Contents], None] | None = None  # None if the object itself never changes.
@@ -84,6 +86,7 @@ class Kind:
 
 
 def kind_of(value: Any) -> Kind:
+    """Return the kind of any Python value."""
     kind = _kind_of_class(type(value))  # type: ignore[arg-type]
     if kind is ARRAY and value.dtype.hasobject:
         return REDUCED
@@ -124,7 +127,7 @@ def hook_tables_of(tensor: Tensor) -> list[dict[int, Any]]:
 
 
 def drop_stray_slots(optimizer: Optimizer) -> None:
-    """Those of parameters that are no longer in its groups."""
+    """Remove an optimizer's state for the parameters that are no longer in its groups."""
     holder = holder_of_state(optimizer) or optimizer
     trained = {each for group in holder.param_groups for each in group["params"]}
     for parameter in [each for each in holder.state if isinstance(each, Tensor) and each not in trained]:
@@ -132,6 +135,7 @@ def drop_stray_slots(optimizer: Optimizer) -> None:
 
 
 def reseed(generator: Any, seed: int) -> None:
+    """Seed a generator of torch's, numpy's or Python's."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
@@ -142,6 +146,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of_class(cls: type) -> Kind:
+    """Choose a kind by a class's bases, its package, and how it pickles."""
     if issubclass(cls, (*_SYMBOLS, *_NAMED, Saving)):
         return SYMBOL
     if issubclass(cls, random.SystemRandom | np.memmap | GeneratorType | weakref.ref):
@@ -161,7 +166,7 @@ def _kind_of_class(cls: type) -> Kind:
 
 
 def _origin_of(cls: type) -> Origin:
-    """A class of the caller's script has no file here."""
+    """Return whose code a class is. One of the caller's script has no file here."""
     top = cls.__module__.partition(".")[0]
     file = getattr(sys.modules.get(top), "__file__", None)
     return (
@@ -190,7 +195,7 @@ def _write_object(value: Any, contents: Contents) -> None:
 
 
 def _read_with_state_dict(value: Any) -> Contents:
-    """That of an object which holds a model would only have the model's again."""
+    """Return an object's attributes and its `state_dict()`, unless it holds a model, whose tensors that would only repeat."""
     contents = _read_object(value)
     holds_model = any(isinstance(each, nn.Module | Optimizer) for each in contents.values())
     return contents if holds_model else contents | {STATE_DICT: value.state_dict()}
@@ -221,7 +226,10 @@ def _refill(table: dict[Any, Any], items: dict[Any, Any]) -> None:
 
 
 def _read_module(module: nn.Module) -> Contents:
-    """DDP's own attributes describe its buckets in this process."""
+    """Return a module's children, tensors, attributes and hooks.
+
+    DDP's attributes describe its buckets in this process, and are left out.
+    """
     own = vars(module)
     contents: Contents = {TRAINING: module.training}
     for table in TABLES:
@@ -240,6 +248,7 @@ def _read_module(module: nn.Module) -> Contents:
 
 
 def _write_module(module: nn.Module, contents: Contents) -> None:
+    """Make a module hold these contents, and keep the hooks and notes that belong to this process."""
     own = vars(module)
     if not own:
         nn.Module.__init__(module)
@@ -276,6 +285,7 @@ def form_of(tensor: Tensor) -> tuple[tuple[int, ...], str, str, bool]:
 
 
 def attributes_of(tensor: Tensor) -> Contents:
+    """Return the attributes that the program has set on a tensor, or a DTensor's mesh."""
     if type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "device_mesh"):
         return {"<mesh>": tensor.device_mesh}
     attributes = tensor.__dict__
@@ -288,6 +298,7 @@ def _read_tensor(tensor: Tensor) -> Contents:
 
 
 def _write_tensor(tensor: Tensor, contents: Contents) -> None:
+    """Give a tensor its stored form, values and gradient, in place if the form is the same."""
     form = tuple(contents[key] for key in _FORM[:3])
     if tensor.is_leaf:
         tensor.grad = None
@@ -320,11 +331,12 @@ class Values:
 
 
 def _shares_out(optimizer: Optimizer) -> bool:
+    """Whether an optimizer's state is shared among the replicas, as with `nn.optimizer` and ZeRO."""
     return hasattr(optimizer, "_slicings") or holder_of_state(optimizer) is not optimizer
 
 
 def _read_optimizer(optimizer: Optimizer) -> Contents:
-    """The attributes of one that shares its state out follow from the layout."""
+    """Return an optimizer's attributes and state. The attributes of one that shares its state out follow from the layout."""
     own: dict[Any, Any] = {"param_groups": optimizer.param_groups} if _shares_out(optimizer) else dict(vars(optimizer))
     own.pop("state", None)
     return own | {"<model>": getattr(optimizer, "_model", None), STATE: dict(slots_of(optimizer))}
@@ -356,7 +368,7 @@ def _write_draws(generator: Any, contents: Contents) -> None:
 
 
 def _read_function(function: Any) -> Contents:
-    """Only a user's closure is looked into, also where a library's decorator has wrapped it."""
+    """Return a function's closure and defaults if it is the user's, also where a library's decorator has wrapped it."""
     code = function.__code__
     contents: Contents = {"<code>": (code.co_name, code.co_firstlineno), "<wrapped>": vars(function).get("__wrapped__")}
     if origin_of(code.co_filename) is Origin.USER:
@@ -396,7 +408,7 @@ def _read_reduced(value: Any) -> Contents:
 
 
 def _read_engine(engine: Engine) -> Contents:
-    """Its cache is left out, and unfinished requests are read again."""
+    """Return an engine's arguments and requests. Its cache is left out, so unfinished requests are read again."""
     if not vars(engine):  # It is yet to be started.
         return {}
     tokens = [tuple(each.tokens) for each in engine._requests.values()]
@@ -473,5 +485,8 @@ MAY_NOT_PICKLE = LEAF, REDUCED, MODULE, OPTIMIZER, FUNCTION, BY_STATE_DICT, LOAD
 
 
 def is_loader(value: Any) -> bool:
-    """A pass over it in a readonly call changes its sampler, and nothing that a later pass depends on."""
+    """Whether this is a DataLoader.
+
+    A pass over it in a readonly call changes its sampler, and nothing that a later pass depends on.
+    """
     return isinstance(value, DataLoader)

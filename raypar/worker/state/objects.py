@@ -53,6 +53,7 @@ class Surroundings:
         self.objects: dict[str, StatefulObject] = {}
 
     def names(self) -> dict[int, Hashable]:
+        """Return, by id, the names of the other objects and of the rank's contexts, groups and generators."""
         found: dict[int, Hashable] = {id(each.instance): ("object", key) for key, each in self.objects.items()}
         for layout, me in self.contexts.items():
             view = "" if me is self.contexts.root else layout
@@ -62,7 +63,10 @@ class Surroundings:
         return found
 
     def find(self, name: Any, cls: type | None) -> Any:
-        """Raises a KeyError for a thing that is not here, unless an empty one of `cls` will do."""
+        """Return the thing that has a name.
+
+        Raises a KeyError for a thing that is not here, unless an empty one of `cls` will do.
+        """
         match name:
             case ("object", key):
                 return self.objects[key].instance
@@ -76,6 +80,8 @@ class Surroundings:
 
 
 class StatefulObject:
+    """The names, the latest digests and the rules of one stateful object."""
+
     def __init__(self, key: str, instance: Any, mark: Stateful, surroundings: Surroundings) -> None:
         """`instance` has just been built. Call `reread` next."""
         self.key, self.instance, self.mark = key, instance, mark
@@ -111,6 +117,7 @@ class StatefulObject:
         self._is_new = False
 
     def reread(self) -> Survey:
+        """Take new digests, and return the graph that they are of."""
         self.reading = self.read(survey := self.survey())
         return survey
 
@@ -119,6 +126,7 @@ class StatefulObject:
         return self.mark.attributes is None or attribute in self.mark.attributes
 
     def kind_of(self, value: Any) -> Kind:
+        """Return a value's kind, as this object has settled it."""
         if (kind := self._kinds.get(id(value))) is not None:
             return kind
         kind = kinds.kind_of(value)
@@ -144,7 +152,10 @@ class StatefulObject:
         }
 
     def survey(self, checked: bool = True) -> Survey:
-        """If `checked`, it raises if the object holds anything that could not come back."""
+        """Walk the object, and return its graph.
+
+        If `checked`, it raises if the object holds anything that could not come back.
+        """
         while True:
             survey = self._survey()
             node, why = next(self._unstorable(survey) if checked else iter(()), (None, ""))
@@ -167,14 +178,14 @@ class StatefulObject:
                 )
 
     def after_write(self) -> tuple[dict[Key, Digest | None], bool]:
-        """The digests for the log, and whether anything has changed."""
+        """After a call that may write, return the digests for the log, and whether anything has changed."""
         earlier, self.reading = self.reading, self.read(self.survey())
         digests = {key: None if key in self._scribbled else each for key, each in self.reading.since(earlier).items()}
         self.has_lost_weights = not self.names.keys().isdisjoint(earlier.weights - self.reading.weights)
         return digests, any(self.reading.changes(earlier))
 
     def after_read(self, with_values: bool) -> str | None:
-        """The attribute that a readonly call has changed, and should not have."""
+        """After a readonly call, return the attribute that it has changed and should not have, if any."""
         now = self.read(self.survey(), with_values)
         # DDP overwrites the buffers with the first replica's, in any forward pass.
         has_ddp = any(isinstance(each, nn.parallel.DistributedDataParallel) for each in self.roots)
@@ -204,6 +215,7 @@ class StatefulObject:
         return found
 
     def scope(self, survey: Survey, cut_anew: Iterable[int] = ()) -> Scope:
+        """Collect what a pickle of this object is to refer to by name."""
         peers = (each.names for each in self._surroundings.objects.values())
         names = {**ChainMap[int, Any](self.names, *peers), **self._surroundings.names()}
         own = (
@@ -241,7 +253,7 @@ class StatefulObject:
             raise CheckpointError(f"The constructor of {self.title} has made no {name[1]} this time.") from None
 
     def write(self, entries: list[Entry]) -> None:
-        """All but the tensors that are stored as shards, and `finish`."""
+        """Write stored contents back: all but the tensors that are stored as shards, and what `finish` does."""
         left_out = {*self.mark.rebuilt, *self.loose}
         own = self.root_kind.read(self.instance)
         state = {key: each for key, each in entries[-1].contents.items() if attribute_of(key) not in left_out}
@@ -264,13 +276,14 @@ class StatefulObject:
                 kinds.drop_stray_slots(value)
 
     def finish(self, entries: list[Entry]) -> None:
+        """Give the objects that are stored by their `state_dict()` that back, once all else is."""
         for value, kind, contents in entries:
             if kind is kinds.BY_STATE_DICT:
                 value.load_state_dict(contents[kinds.STATE_DICT])
         self._scribbled.clear()
 
     def forget_all_but(self, reached: set[int]) -> None:
-        """What the object has let go must not be kept alive by its name."""
+        """Drop the names of the things that the object has let go, so that they do not keep those alive."""
         paths = {self.names[identity][1] for identity in self.names.keys() & reached}
         count = len(self.names)
         for identity in self.names.keys() - reached:
@@ -318,6 +331,7 @@ class StatefulObject:
         return Reading(survey, with_values, may_round)
 
     def _name_all(self, survey: Survey) -> None:
+        """Name all that the constructor has made, by its path."""
         tensors = (node.value for node in survey.nodes.values() if node.kind is kinds.TENSOR)
         fixed_hooks = {id(table) for each in tensors for table in kinds.hook_tables_of(each)}
         for identity, node in survey.nodes.items():
@@ -335,6 +349,7 @@ class StatefulObject:
         self._kinds = {identity: kind for identity, kind in self._kinds.items() if identity in self.names}
 
     def _unstorable(self, survey: Survey) -> Iterator[tuple[Node, str]]:
+        """Yield each thing that could not come back after a failure, with the reason."""
         if self._is_new:
             for node in survey.nodes.values():
                 if node.kind is kinds.LEAF and node.section.part == OWN and id(node.value) not in self.names:
@@ -358,7 +373,7 @@ class StatefulObject:
         self._tried = {id(node.value) for node in new if not node.is_temporary}
 
     def _why_not_kept(self, node: Node) -> str | None:
-        """Of something that is to stay as the constructor makes it."""
+        """Say why something cannot simply stay as the constructor makes it, if it cannot."""
         cls = type(node.value)
         if isinstance(node.value, GeneratorType):
             is_fresh = inspect.getgeneratorstate(node.value) == inspect.GEN_CREATED
@@ -369,6 +384,7 @@ class StatefulObject:
         return None if kinds.kind_of(node.value) is kinds.LEAF else self._why_not_pickled([node.value])
 
     def _why_not_pickled(self, values: list[Any], survey: Survey | None = None) -> str | None:
+        """Try to pickle these values, and return why that fails, if it does."""
         scope = Scope(self._surroundings.names())
         if survey is not None and self._is_new:  # These are about to get names.
             scope = Scope(
@@ -398,7 +414,7 @@ class StatefulObject:
 
 
 def stored_contents(value: Any, kind: Kind, scope: Scope) -> Contents:
-    """Without what is stored as shards."""
+    """Return a thing's contents, without what is stored as shards."""
     contents = kind.read(value)
     if id(value) in scope.cut_anew:
         contents.pop(kinds.VALUES, None)

@@ -96,6 +96,8 @@ class Writer:
 
 
 class Reader:
+    """Turns stored tensors back into real ones."""
+
     def __init__(self, bytes_of: Callable[[int], Any], device: torch.device) -> None:
         """`bytes_of` gives a storage's, as a read-only array."""
         self._bytes_of = bytes_of
@@ -103,9 +105,11 @@ class Reader:
         self._copies: dict[int, Tensor] = {}
 
     def view(self, stored: Stored) -> Tensor:
+        """Return a read-only tensor on the snapshot's own memory."""
         return _view(self._raw(stored.storage), *stored[1:5])
 
     def copy(self, stored: Stored) -> Tensor:
+        """Return a tensor of its own, on its device. Those that shared a storage share one again."""
         if stored.storage not in self._copies:
             raw = self._raw(stored.storage)
             copy = raw.to(self._device) if stored.on_device else tensors.empty(raw.shape, raw.dtype).copy_(raw)
@@ -119,7 +123,7 @@ class Reader:
 
 
 class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    """Several values may be dumped in turn, and then share what they have in common."""
+    """Pickles a stateful object's contents. Several values may be dumped in turn, and then share what they have in common."""
 
     def __init__(self, writer: Writer, scope: Scope) -> None:
         self._file = io.BytesIO()
@@ -133,7 +137,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._templates: set[FunctionType] = set()
 
     def stored(self) -> Stored:
-        """The pickle itself goes with the tensors, since it may hold a dataset."""
+        """Return the pickle as one more stored tensor, since it may hold a dataset."""
         return self._writer.add(torch.frombuffer(self._file.getbuffer(), dtype=torch.uint8))
 
     def persistent_id(self, obj: Any) -> Any:
@@ -189,6 +193,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
     def _tensor(self, tensor: Any, how: str) -> Any:
+        """Reduce a tensor to its place among the storages. It comes back as a "view" of the snapshot, or as a "copy"."""
         wrap = kinds.Values if how == "view" else lambda each: each
         if isinstance(tensor, Part):
             return Part.of, (wrap(tensor.plain()), tensor.axis)
@@ -219,7 +224,9 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return views.Anchors(self._scope.objects.values(), self._scope.names)
 
     def _closure(self, function: Any) -> Any:
-        """cloudpickle would copy its cells, which others may share, and the globals of a module."""
+        """Reduce a closure so that it keeps its cells, which others may share, and its module's globals. cloudpickle
+        would copy both.
+        """
         self._templates.add(
             template := FunctionType(
                 function.__code__, function.__globals__, closure=tuple(CellType(None) for _ in function.__closure__)
@@ -232,11 +239,13 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return _function, arguments, rest, None, None, _set_attributes
 
     def _started_later(self, obj: Any, start: Callable[[Any, Any], None], state: Any) -> Any:
-        """It can be built only once what it is made of has been restored."""
+        """Reduce an object that can be built only once what it is made of has been restored."""
         return object.__new__, (type(obj),), (start, state), None, None, _start_later
 
 
 class Unpickler(pickle.Unpickler):
+    """Reads what a `Pickler` wrote."""
+
     def __init__(self, stored: Stored, reader: Reader, resolve: Callable[[Any, type | None], Any]) -> None:
         """`resolve` is given a name, and the class of which an empty object would do in its place."""
         super().__init__(io.BytesIO(tensors.memory_of(reader.view(stored))))
@@ -257,7 +266,7 @@ class Unpickler(pickle.Unpickler):
 
 
 def empty(cls: type) -> Any:
-    """For an object that the constructor has not made this time."""
+    """Make an empty object in the place of one that the constructor has not made this time."""
     return _as_class(cls, torch.empty(0)) if issubclass(cls, Tensor) else cls()
 
 

@@ -35,6 +35,8 @@ MOST_MERGED = 1024  # A longer dict or list is carried whole, if calls have chan
 
 
 class Changed(NamedTuple):
+    """A slot that calls have changed since the constructor."""
+
     attribute: str
     is_inner: bool  # It is in a model, whose modules differ between stages.
     plain: bytes | None  # Its value, if it is inner and plain data.
@@ -42,7 +44,7 @@ class Changed(NamedTuple):
 
 
 class Description(NamedTuple):
-    """One rank's part of an object."""
+    """One rank's part of an object, in a form that can be carried to another layout."""
 
     title: str
     strict: tuple[str, ...] | None  # As in its mark.
@@ -77,6 +79,7 @@ class Baseline:
 def describe(
     stateful: StatefulObject, baseline: Baseline, survey: Survey, scope: Scope, entries: list[Entry], writer: Writer
 ) -> Description:
+    """Find which slots calls have changed, and pickle those by attribute."""
     slots = _slots(stateful, entries)
     present = {None, *(stateful.names.get(id(each.value)) for each in entries)}
     slots |= {
@@ -115,6 +118,7 @@ def describe(
 
 
 def changing_axes(old: Geometry, new: Geometry) -> list[str]:
+    """List the axes whose sizes differ between two layouts."""
     return [axis for axis in DENSE_AXES if old._size(axis) != new._size(axis) or (axis == "pp" and old.vpp != new.vpp)]
 
 
@@ -189,6 +193,7 @@ class Remapping:
         return entries, unpickler
 
     def _entry(self, stateful: StatefulObject, baseline: Baseline, name: Any, own: dict[Hashable, Any]) -> Entry:
+        """Merge the carried slots of one thing into what the constructor has given it."""
         value = stateful.instance if name is None else stateful.named[name]
         kind = stateful.root_kind if name is None else stateful.kind_of(value)
         contents = {
@@ -212,6 +217,7 @@ class Remapping:
         return digest(f"{baseline.digests[slot]} {contents}") >> 2
 
     def _compare(self, first: int, second: int) -> None:
+        """Refuse or drop what calls have left different on two ranks that the new layout merges."""
         ours, theirs = self._descriptions[first], self._descriptions[second]
         for slot, each in (ours.changed | theirs.changed).items():
             if ours.digests.get(slot) == theirs.digests.get(slot):
@@ -234,6 +240,7 @@ class Remapping:
         return (strict := self._descriptions[0].strict) is None or attribute in strict
 
     def _refuse(self, attribute: str, why: str) -> None:
+        """Raise for an attribute that must be state. Any other is left as the constructor makes it."""
         is_trained = any("optimizer" in each.depends_on.get(attribute, ()) for each in self._descriptions)
         if self._is_strict(attribute) or is_trained:
             raise UsageError(why)
@@ -247,6 +254,7 @@ def _slots(stateful: StatefulObject, entries: Sequence[Entry]) -> dict[Slot, Any
 
 
 def _item_digests(items: Any, scope: Scope) -> dict[Any, int]:
+    """Return the digest of each item of a short dict or list, by its key."""
     if isinstance(items, set) or len(items) > MOST_MERGED:
         return {}
     pairs = items.items() if isinstance(items, dict) else enumerate(items)

@@ -19,10 +19,10 @@ from raypar.layout.geometry import Geometry
 from raypar.nn.core import ops
 from raypar.nn.core.fingerprints import ROUNDING, read_together
 from raypar.nn.core.inventory import Held
+from raypar.nn.core.replicas import disagreement
 from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
 from raypar.nn.weights.state import MODEL, OPTIMIZER, Form, State, require_fit
 from raypar.patches.torch_internals import local_part
-from raypar.nn.core.replicas import disagreement
 from raypar.rank.context import Rank
 from raypar.worker.state import kinds
 from raypar.worker.state.pickling import (
@@ -42,6 +42,8 @@ SAMPLES = 4  # Along each dimension of a block.
 
 
 class Piece(NamedTuple):
+    """One block of one tensor, in a snapshot."""
+
     stored: Stored
     is_owned: bool  # The pieces of any two ranks that are so are either the same or apart.
     sample: list[float]  # For comparing copies. Empty if they may differ, or will not be compared.
@@ -80,6 +82,7 @@ def covered_by(states: Mapping[str, State]) -> set[int]:
 
 
 def store(state: State, writer: Writer, with_samples: bool) -> Shards:
+    """Add the blocks of a module or an optimizer to a snapshot."""
     small = state.describe(on_cpu=False) if state.has_optimizer else state.extra_states()
     held = _with_prefix(state.held, OPTIMIZER) if state.has_optimizer else state.held | _gradients(state)
     blocks, owned = boxes_of(held, owned=False), boxes_of(held, owned=True)
@@ -113,7 +116,10 @@ class Blocks:
                 self._require_alike(path, key, {rank: parts[rank][path].pieces[key][box].sample for rank in ranks})
 
     def require_fit(self, states: Mapping[str, State], me: Rank) -> None:
-        """Under another layout. Call it on every rank, though stages may hold different modules."""
+        """Raise unless the models that were built under a new layout take just the stored tensors.
+
+        Call it on every rank, though stages may hold different modules.
+        """
         own = {
             path: (each.mismatch(self._forms[path], {}), each.keys())
             for path, each in states.items()
@@ -125,6 +131,7 @@ class Blocks:
             require_fit(f"The state of {self._title}", self._forms[path], answers)
 
     def fill(self, path: str, state: State, readers: Mapping[int, Reader], me: Rank) -> None:
+        """Write the stored values into one module or optimizer."""
         if path not in self._forms:
             raise CheckpointError(f"The snapshot of {self._title} has no {path}.")
         forms = self._forms[path]
@@ -147,6 +154,7 @@ class Blocks:
 
     @torch.no_grad()
     def _copy(self, path: str, wanted: Mapping[str, Held], readers: Mapping[int, Reader], me: Rank) -> None:
+        """Fill each wanted block from the stored ones that overlap it, taking this rank's own first."""
         for key, blocks in boxes_of(wanted, owned=False).items():
             missing = sum(each.numel() for each in blocks.values())
             for needed, (box, ranks) in itertools.product(blocks, self._holders[path, key].items()):
@@ -203,5 +211,6 @@ def _with_prefix(held: Mapping[str, Held], prefix: str) -> dict[str, Held]:
 
 
 def _sample(block: Tensor) -> Tensor:
+    """Pick a few evenly spaced elements of a block."""
     values = block[tuple(slice(None, None, size // SAMPLES + 1) for size in block.shape)].flatten()
     return (values.abs() if values.is_complex() else values).double().nan_to_num(0, 0, 0)

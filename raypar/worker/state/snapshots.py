@@ -53,7 +53,7 @@ class Kept:
 
 
 class Saved(NamedTuple):
-    """One object."""
+    """One stateful object in one rank's part of a snapshot."""
 
     graph: Stored
     shards: dict[str, shards.Shards]
@@ -64,12 +64,15 @@ class Saved(NamedTuple):
 
 
 class Index(NamedTuple):
+    """What a rank's part of a snapshot holds, and where its storages are."""
+
     objects: dict[str, Saved]
     ambient: bytes
     places: list[Place | int]  # By storage. A number is the rank of the replica that has it, under the same number.
 
 
 def take(objects: Mapping[str, Kept], ambient: bytes, plan: SnapshotPlan, me: Rank) -> Part:
+    """Write this rank's part of a snapshot to its node's store."""
     began = time.monotonic()
     writer = Writer()
     surveys = {key: each.stateful.survey() for key, each in objects.items()}
@@ -124,6 +127,7 @@ class Restoring:
         return self._indexes[rank]
 
     def load(self, key: str, kept: Kept) -> None:
+        """Write one object's stored state into it."""
         stateful = kept.stateful
         parts = {rank: self.index(rank).objects[key] for rank in self.ranks}
         readers = {rank: Reader(functools.partial(self._bytes_of, rank), self._me.device) for rank in self.ranks}
@@ -165,7 +169,10 @@ class Restoring:
 def _store_storages(
     storages: Sequence[Storage], of_models: int, states: Sequence[State], plan: SnapshotPlan, me: Rank
 ) -> tuple[list[Place | int], int, int]:
-    """The first so many are `of_models`. Also returns this rank's bytes, and those that the first step will add."""
+    """Write the storages that this rank is to keep, and return where each of all is.
+
+    The first so many are `of_models`. Also returns this rank's bytes, and those that the first step will add.
+    """
     parameters = (each for state in states for each in state.module.parameters())
     frozen = {local_part(each).untyped_storage() for each in parameters if not each.requires_grad}
     has_replicas = me.geometry.dp * me.geometry.cp > 1
@@ -191,7 +198,10 @@ def _checksums(storages: Sequence[Storage]) -> dict[Storage, int]:
 
 
 def _owners(storages: Sequence[Storage], checksums: Mapping[Storage, int], me: Rank) -> dict[Storage, int]:
-    """Those that all replicas have alike, each with the rank that is to keep it."""
+    """Share out among the replicas the storages that all of them have alike.
+
+    Those that all replicas have alike, each with the rank that is to keep it.
+    """
     count = -host.highest([-len(storages)], me, "dp", "cp")[0]
     own = [hash((each.nbytes(), checksums[each])) >> 2 for each in storages[:count]]
     highest = host.highest([0, *own, *(-each for each in own)], me, "dp", "cp")[1:]
@@ -227,7 +237,10 @@ def _footprint(objects: Mapping[str, Kept], me: Rank) -> float:
 
 
 def _refusal(objects: Mapping[str, Saved], target: Geometry, me: Rank) -> str | None:
-    """It is not raised, since the caller that takes the snapshot may not be the one that wants the new layout."""
+    """Say why the state could not be mapped to `target`, if it could not.
+
+    It is not raised, since the caller that takes the snapshot may not be the one that wants the new layout.
+    """
     try:
         for each in objects.values():
             assert each.description is not None
@@ -242,6 +255,7 @@ def _refusal(objects: Mapping[str, Saved], target: Geometry, me: Rank) -> str | 
 
 @contextlib.contextmanager
 def _naming_layouts(title: str, old: Geometry | None, new: Geometry) -> Iterator[None]:
+    """Add both layouts to the message of a refusal in this block."""
     try:
         yield
     except UsageError as error:
@@ -253,7 +267,10 @@ def _naming_layouts(title: str, old: Geometry | None, new: Geometry) -> Iterator
 
 
 def _require_room(fixed: int, changing: int, room: int) -> None:
-    """The snapshot before is kept until the next is whole."""
+    """Raise unless two snapshots fit in this rank's share of the memory.
+
+    The snapshot before is kept until the next is whole.
+    """
     if (needed := fixed + 2 * changing) > room:
         raise UsageError(
             f"Snapshots cannot fit in memory. This rank needs {amount_of_bytes(needed)}: {amount_of_bytes(fixed)} that "

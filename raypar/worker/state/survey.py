@@ -49,6 +49,8 @@ class Section:
 
 
 class Node(NamedTuple):
+    """One thing in the graph, with the way by which it was first reached."""
+
     value: Any
     kind: Kind
     parent: Node | None
@@ -68,7 +70,10 @@ class Node(NamedTuple):
 
 
 class Survey:
-    """Modules are walked first, and tensors outside them last. So a thing's path does not depend on the layout."""
+    """All that some attributes hold, found by one walk.
+
+    Modules are walked first, and tensors outside them last. So a thing's path does not depend on the layout.
+    """
 
     def __init__(
         self,
@@ -125,6 +130,7 @@ class Survey:
     def _add(
         self, value: Any, parent: Node | None, key: Any, section: Section, role: str = "", holder: Any = None
     ) -> None:
+        """Note one value: a plain one as a token, and any other as a node to be walked."""
         cls = type(value)
         if cls in ATOMS:
             if cls is float and holder is not None:
@@ -209,7 +215,7 @@ class Survey:
                 self._add(value, node, key, own, "buffers")
 
     def _optimizers_state(self, node: Node, state: Mapping[Any, Any]) -> None:
-        """In the order of the parameters, and not in that of their first steps."""
+        """Walk an optimizer's state in the order of the parameters, and not in that of their first steps."""
         parameters = [each for group in node.value.param_groups for each in group["params"]]
         others = [key for key in state if not isinstance(key, Tensor)]
         for number, key in enumerate((*parameters, *others)):
@@ -237,6 +243,7 @@ class Survey:
             section.tokens.append(zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
 
     def _items(self, node: Node, container: Any) -> None:
+        """Walk a container's items. A long one is read in bulk, or only at its end."""
         section, size = node.section, len(container)
         is_dict, is_set = isinstance(container, dict), isinstance(container, set | frozenset)
         section.tokens.append(size)
@@ -271,7 +278,7 @@ class Survey:
                 self._add(value, node, key, section, holder=holder)
 
     def _read_in_bulk(self, section: Section, container: Any, size: int) -> bool:
-        """If it is plain data, and not too much."""
+        """Take one checksum of a container, if it is plain data and not too much. Returns whether it has."""
         try:
             first = next(iter(container.items() if isinstance(container, dict) else container), None)
             if (cost := size * len(marshal.dumps(first, 2)) / BYTES_PER_ITEM) > self._items_left:
@@ -289,6 +296,7 @@ class Survey:
         return self._affords(cost)
 
     def _affords(self, items: float) -> bool:
+        """Take these items from the walk's budget, or note that the graph is not whole."""
         if items > self._items_left:
             self.is_whole = False
             return False

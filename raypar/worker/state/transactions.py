@@ -37,6 +37,8 @@ class _Before(NamedTuple):
 
 
 class Transactions:
+    """Follows each call on one rank, and takes the snapshots and makes the restores that the coordinator plans."""
+
     def __init__(self, objects: Objects, contexts: Contexts, coordinator: Actor[PlansUpkeep], group: int) -> None:
         self.links_tried: set[str] = set()
         self.stuck: Stuck | None = None  # Where the latest restore is, or has failed.
@@ -65,6 +67,7 @@ class Transactions:
         return self._before.changed_in if self._harmless and self._harmless == last_failed else self._changed_in
 
     def begin(self, call: CallId, task: Task, last_failed: CallId | None) -> None:
+        """Before a call: undo a harmless failure of the last one, and note how things stand."""
         if self._harmless and self._harmless == last_failed:
             self._changed_in, self._ambient = self._before.changed_in, self._before.ambient
             if self._stateful and self._ambient:
@@ -77,11 +80,12 @@ class Transactions:
         self._note_stream(task)
 
     def before_constructor(self) -> None:
+        """Note what a stateful object's constructor starts from, so that it can run again alike."""
         self._birth = ambient.read_generators(self._me)
         self._journal.extras, self._journal.commits = [], self._journal.commits or {}
 
     def end(self, call: CallId, task: Task) -> Change | None:
-        """After a call that has succeeded on this rank. Raises if that has done what cannot be undone or repeated."""
+        """Return what a call that has succeeded here has changed. Raises if it has done what cannot be undone or repeated."""
         spawned = self._adopt(task.action.key) if isinstance(task.action, Spawn) else None
         if isinstance(task.action, Restore) or (not self._stateful and not task.access):
             return None
@@ -101,7 +105,10 @@ class Transactions:
         return change._replace(ambient=changed, used_link=self._me.process.groups.used_link, spawned=spawned)
 
     def fail(self, call: CallId, task: Task) -> None:
-        """A call that has changed nothing, or only drawn from the generators, is spared a restore."""
+        """Note a call that has raised.
+
+        A call that has changed nothing, or only drawn from the generators, is spared a restore.
+        """
         if isinstance(task.action, Restore) or self._harmless == call:
             return
         if isinstance(task.action, Spawn):
@@ -117,7 +124,7 @@ class Transactions:
             self._changed_in = call
 
     def holds(self, key: str) -> bool:
-        """Such an object is let go only by a snapshot without it, since a replay may need it until then."""
+        """Whether `key` is a stateful object. A dropped one is kept until the next snapshot, since a replay may use it."""
         return key in self._stateful
 
     def lacks(self) -> set[str]:
@@ -134,7 +141,10 @@ class Transactions:
         return snapshots.take({key: self._kept[key] for key in plan.keys}, self._ambient, plan, self._me)
 
     def restore(self, perform: Callable[[Task], None]) -> bool:
-        """Returns whether the state has come back in every bit."""
+        """Run the constructors that are due, load the snapshot, and replay the log.
+
+        Returns whether the state has come back in every bit.
+        """
         plan = actors.get(actors.call(self._coordinator, PlansUpkeep.plan_restore, self._group, self._me.rank))
         self._me.process.replay.set()
         self._has_rounded, self.stuck = False, None
@@ -162,6 +172,7 @@ class Transactions:
         return not self._has_rounded
 
     def _after_write(self) -> Change:
+        """Take all objects' digests after a call that may have written."""
         earlier, self._written = self._written, set(self._stateful)  # Until each has been read.
         self._written_in = self._changed_in
         found = {key: each.after_write() for key, each in self._stateful.items()}
@@ -177,6 +188,7 @@ class Transactions:
         )
 
     def _is_unchanged(self) -> bool:
+        """Whether the latest call is certain to have changed no object."""
         now, before = writes.counts(), self._before.writes
         readings = [each.reading for each in self._stateful.values()]
         may_be_missed = now.data_reads != before.data_reads and any(each.samples_weights for each in readings)
@@ -184,6 +196,7 @@ class Transactions:
         return is_seen and not self._written and now.optimizer_steps == before.optimizer_steps
 
     def _changed_by_reading(self, call: CallId) -> str | None:
+        """Name the attribute that a readonly call has changed, if any."""
         earlier, self._changed_in = self._changed_in, call  # Until all are known to be unchanged.
         may_be_unversioned = writes.counts().data_reads != self._before.writes.data_reads
         for each in self._stateful.values():
@@ -193,6 +206,7 @@ class Transactions:
         return None
 
     def _load(self, plan: RestorePlan, perform: Callable[[Task], Any]) -> None:
+        """Bring every object to the state in the snapshot, and check its digests."""
         snapshot = Restoring(plan, self._me)
         saved = snapshot.index(snapshot.source).objects
         for key, task in plan.objects.items():
@@ -221,7 +235,10 @@ class Transactions:
             )
 
     def _build(self, key: str, task: Task, snapshot: Restoring | None, perform: Callable[[Task], Any]) -> None:
-        """The constructor draws the same numbers as at first, and reads no weights that are about to be overwritten."""
+        """Run an object's constructor again.
+
+        The constructor draws the same numbers as at first, and reads no weights that are about to be overwritten.
+        """
         saved = None if snapshot is None else snapshot.index(snapshot.source).objects[key]
         birth = None if saved is None else saved.birth
         if snapshot and birth and birth.generators:
@@ -247,6 +264,7 @@ class Transactions:
         weights.read_all_but(overwritten)
 
     def _replay(self, step: Step, which: str, perform: Callable[[Task], None]) -> None:
+        """Run one call of the log again, and raise unless it leaves the digests that it left at first."""
         where = f"the replay of {step.task.name}, {which}" if step.task else which
         self.stuck = Stuck(step.objects, where)
         steps = writes.counts().optimizer_steps
@@ -271,6 +289,7 @@ class Transactions:
             ambient.write(step.ambient, self._contexts, self._stateful)
 
     def _adopt(self, key: str) -> Stateful | None:
+        """Begin to track an object that has just been built, if its class is marked stateful."""
         instance = self._objects.get(key)
         if mark := stateful_of(type(instance)):
             stateful = StatefulObject(key, instance, mark, self._surroundings)

@@ -47,10 +47,12 @@ class Anchors:
 
 
 def is_ordinary(value: Any) -> bool:
+    """Whether this is a writable numpy array of numbers."""
     return type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject and value.size > 0
 
 
 def owner_of(array: Any) -> Any:
+    """Follow an array's bases to the array or tensor that owns its memory."""
     while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray | Tensor):
         array = array.base
     return array

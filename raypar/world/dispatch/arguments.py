@@ -40,6 +40,8 @@ class Shares(PerRank):
 
 
 class Arguments:
+    """One call's pickled arguments: a payload that all ranks get, and one more for each per-rank value."""
+
     def __init__(
         self,
         sender: Sender,
@@ -87,7 +89,7 @@ class Arguments:
         return [self._common, *(each[rank] for each in self._own)]
 
     def for_any_rank(self) -> list[Argument] | None:
-        """Under any layout. None if some were given for each rank."""
+        """Return the payloads in a form for any rank of any layout; or None if some were given for each rank."""
         known = [each for each in self._portable if each is not None]
         return [self._common, *known] if len(known) == len(self._portable) else None
 
@@ -100,7 +102,7 @@ class Arguments:
             self._portable[index] = self._own[index][0]
 
     def recycle(self) -> None:
-        """Once the call has succeeded, no rank is still reading them."""
+        """Give the shared memory back. Once the call has succeeded, no rank is still reading it."""
         if self._segments:
             self._sender.pool.recycle(self._segments)
 
@@ -110,6 +112,7 @@ class Arguments:
         return [payloads[id(value)] for value in per_rank.values]
 
     def _pack(self, value: Any) -> AnyPayload:
+        """Pickle one value: inline if it is small, and otherwise into shared memory or Ray's object store."""
         payload = codec.encode(value, self._substitute)
         self.size += payload.size
         self.has_refs |= bool(payload.refs)
@@ -122,6 +125,7 @@ class Arguments:
         return actors.put(payload)
 
     def _substitute(self, value: Any) -> codec.Placeholder | None:
+        """Return the placeholder for a handle, a future or a per-rank value; None for anything else."""
         if isinstance(value, PerRank) and len(value.values) != self._size:
             raise UsageError(f"per_rank has {len(value.values)} values, but the world has {self._size} ranks.")
         if isinstance(value, PerRank | Future):
@@ -134,6 +138,7 @@ class Arguments:
         return None
 
     def _unsendable(self, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception) -> SerializationError:
+        """Make the error for arguments that cannot be pickled, and name the one at fault."""
         named = {**{f"argument {index + 1}": each for index, each in enumerate(args)}, **kwargs}
         culprit = next((name for name, each in named.items() if not self._can_pickle(each)), None)
         return SerializationError(
@@ -150,6 +155,9 @@ class Arguments:
 
 
 def _refs_among(arguments: Sequence[Any]) -> list[Ref[Any]]:
-    """As with Ray's own calls, only a ref that is itself an argument is waited for and replaced by its value."""
+    """List the object refs that a call must wait for.
+
+    As with Ray's own calls, only a ref that is itself an argument is waited for and replaced by its value.
+    """
     values = (value for each in arguments for value in (each.values if isinstance(each, PerRank) else (each,)))
     return list({value for value in values if isinstance(value, ray.ObjectRef)})

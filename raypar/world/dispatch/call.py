@@ -39,7 +39,10 @@ _MAY_CHANGE = frozenset((Kind.STATEFUL, Kind.HOLDER))
 
 
 class Call:
-    """Each of `waited_for`, `submitted`, `spawning` and `streaming` gives the job that runs it in that way."""
+    """One call of a function or a method, with its arguments pickled.
+
+    Each of `waited_for`, `submitted`, `spawning` and `streaming` gives the job that runs it in that way.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,10 @@ class Call:
         return self._job(Run(self._function), self._delivery, store_result=True)
 
     def spawning(self, key: str) -> Job:
-        """Its result is the new object's methods, its `Kind`, and its mark if it is stateful."""
+        """Make the job that keeps the call's result on the ranks under `key`.
+
+        Its result is the new object's methods, its `Kind`, and its mark if it is stateful.
+        """
 
         def describe(replies: list[Reply]) -> Any:
             mark = replies[0].change and replies[0].change.spawned
@@ -97,7 +103,7 @@ class Call:
         return self._job(Spawn(self._function, key), describe)
 
     def streaming(self, key: str, is_first: bool) -> Job:
-        """Its result is the next value, or END."""
+        """Make the job for one step of a generator. Its result is the next value, or END."""
         if self._arguments is not None:
             self._handles = list(self._arguments.handles.values())
         job = self._job(StartStream(self._function, key) if is_first else StepStream(key), self._next_value)
@@ -117,6 +123,7 @@ class Call:
         return job
 
     def _tasks(self, action: Action, store_result: bool, arguments: Arguments | None, world: Shape) -> list[Task]:
+        """Return each rank's task, under the layout that the world has now."""
         shape = self._shape = self._made_for.on(world)
         if arguments is not None:
             arguments.add_results()
@@ -151,6 +158,7 @@ class Call:
         return tasks
 
     def _portable(self, action: Action, arguments: Arguments | None) -> Task | None:
+        """Return one task that suits any rank of any layout, or None if the call depends on this one."""
         payloads = arguments.for_any_rank() if arguments else []
         if payloads is None or self._made_for.is_view or self._idle_replicas or self._mark.empty == "skip":
             return None
@@ -168,12 +176,13 @@ class Call:
         return self._combiner()([self._decode(rank, replies[rank]) for rank in self._answering()])
 
     def _combiner(self) -> Callable[[list[Any]], Any]:
+        """Return the function that makes the call's result of the answering ranks' values."""
         if self._mark.kind == "one":
             return operator.itemgetter(0)
         return batches.join if self._mark.kind == "split" and self._mark.join == "cat" and self._answering() else list
 
     def _delivery(self, replies: Sequence[Reply]) -> Delivery:
-        """Large values stay in the object store until they are asked for."""
+        """Make a future's result. Large values stay in the object store until they are asked for."""
         answers = [replies[rank] for rank in self._answering()]
         outcomes = {each.outcome for each in answers}
 
@@ -187,7 +196,7 @@ class Call:
         return Delivery(lambda: value, refs, False, self._combiner())
 
     def _next_value(self, replies: Sequence[Reply]) -> Any:
-        """In a split stream a replica may end before the others."""
+        """Make a stream's next value of the replies. In a split stream a replica may end before the others."""
         replica_of = self._shape.replica_of
         ended = [rank for rank, reply in enumerate(replies) if reply.outcome is Outcome.EXHAUSTED]
         going = [rank for rank, reply in enumerate(replies) if reply.outcome is not Outcome.EXHAUSTED]
@@ -224,6 +233,8 @@ class Call:
 
 
 class _Tasks(NamedTuple):
+    """A call's tasks, worked out only as it is sent."""
+
     call: Call
     action: Action
     store_result: bool
@@ -237,6 +248,7 @@ class _Tasks(NamedTuple):
 
 
 def result_in(reply: Reply) -> Any:
+    """Unpickle the value in one rank's reply."""
     if reply.outcome is Outcome.STORED:
         return actors.get(cast(Ref[Any], reply.result))
     return None if reply.result is None else codec.decode(reply.result)

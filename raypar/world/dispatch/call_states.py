@@ -39,19 +39,25 @@ class Replies(NamedTuple):
 
 
 class Running(NamedTuple):
+    """Replies are still to come."""
+
     poll_at: float
 
 
 class Unbalanced(NamedTuple):
+    """All ranks have returned, but some collective has not met its match."""
+
     poll_at: float
 
 
 class Failing(NamedTuple):
+    """Some rank has failed, and the coordinator has yet to say why."""
+
     poll_at: float
 
 
 class Succeeded:
-    pass
+    """All ranks have returned, and their collectives match."""
 
 
 class Refused:
@@ -59,6 +65,8 @@ class Refused:
 
 
 class Failed(NamedTuple):
+    """The coordinator has stopped the call, and found its root cause."""
+
     root_cause: RayparError
 
 
@@ -71,6 +79,7 @@ Ended = Succeeded | Refused | Failed | Unknown
 
 
 def on_replies(state: Open, replies: Replies, now: float) -> Open | Succeeded:
+    """Take a step on the replies that have come so far."""
     if not isinstance(state, Running):
         return state
     if replies.any_bad:
@@ -81,7 +90,7 @@ def on_replies(state: Open, replies: Replies, now: float) -> Open | Succeeded:
 
 
 def on_report(state: Open, report: Report, replies: Replies, age: float, now: float, options: Options) -> Open | Ended:
-    """`age` is the time since the call was sent."""
+    """Take a step on the coordinator's report. `age` is the time since the call was sent."""
     sent_after_restart = report.replaced_for > age
     if sent_after_restart or (report.refused and report.root_cause is None):
         return Refused()

@@ -38,18 +38,24 @@ class Unreachable:
 
 
 class _ActorCall(NamedTuple):
+    """The two results of a call that goes through Ray."""
+
     reply: Ref[RayReply]
     stored_result: Ref[Any]
 
 
 @dataclass
 class _Direct:
+    """A direct connection to one rank."""
+
     connection: Connection
     number: int
     serving: _ActorCall | None = None  # The rank's `serve`, which runs the calls of this connection.
 
 
 class Channel:
+    """One lease's way to all its ranks."""
+
     def __init__(self, lease: Lease, node: str, unreachable: Unreachable) -> None:
         """`node` is this process's, or empty if it is on none."""
         self.lease = lease
@@ -64,6 +70,7 @@ class Channel:
         self._due_through_ray: dict[int, _ActorCall] = {}
 
     def send(self, call: CallId, tasks: Sequence[Task], may_connect: bool) -> None:
+        """Send each rank its task."""
         self._call = call
         self._tasks = tasks
         frames: dict[int, Frame] = {}  # By the task's id, since most ranks have the very same task.
@@ -135,6 +142,7 @@ class Channel:
         return replies
 
     def _connect(self, rank: int) -> _Direct | None:
+        """Open a direct connection to a rank, or return None if that cannot be done."""
         endpoint = self.lease.endpoints[rank]
         if endpoint is None or not self._node or endpoint in self._unreachable:
             return None

@@ -28,6 +28,8 @@ from raypar.world.future import Future, next_moment, running_future
 
 
 class _Queued(NamedTuple):
+    """A submitted job, with who submitted it and when."""
+
     job: Job
     future: Future
     author: Hashable
@@ -65,13 +67,13 @@ class Dispatcher:
             return self._perform(job, no_tick)
 
     def submit(self, job: Job) -> Future:
-        """Takes no lock, so a finalizer may call it."""
+        """Queue a call, and return its future. Takes no lock, so a finalizer may call it."""
         future = Future()
         self._enqueue(job, future)
         return future
 
     def resize(self, layout: Geometry) -> None:
-        """After the calls that are queued. Later ones wait for it."""
+        """Resize the world after the calls that are queued. Later ones wait for it."""
         self.run(Job("resize", Alike(Task("resize", "", None))))
         with self._turn, self._calling:
             self._transactions.resize(layout)
@@ -87,6 +89,8 @@ class Dispatcher:
         self._chores.put(chore)
 
     def _perform(self, job: Job, tick: Tick) -> Any:
+        """Run a job, once the futures and refs among its arguments are ready."""
+
         def has_arguments() -> bool:
             tick()
             return len(actors.ready(job.refs, TICK_SECONDS, fetch=False)) == len(job.refs)
@@ -112,6 +116,7 @@ class Dispatcher:
             raise
 
     def _run_queued(self) -> None:
+        """In the background thread, run the queued jobs in turn."""
         while (idle_at := next_moment()) and self._queue:
             with self._turn:
                 queued = self._queue.popleft()
@@ -124,6 +129,7 @@ class Dispatcher:
         self._skips.forget_seen(idle_at)
 
     def _resolve(self, queued: _Queued) -> None:
+        """Run or skip one queued job, and settle its future."""
         job = queued.job
         future = queued.future
 
@@ -150,7 +156,10 @@ class Dispatcher:
 
 
 def _wait_for_argument(job: Job, future: Future, tick: Tick) -> None:
-    """Its call was submitted earlier, and watches for its own world's failures."""
+    """Wait for a future that is an argument of `job`, and raise if it has failed.
+
+    Its call was submitted earlier, and watches for its own world's failures.
+    """
 
     def has_ended() -> bool:
         tick()
@@ -177,6 +186,7 @@ def _do_chores(chores: queue.SimpleQueue[Callable[[], None] | None]) -> None:
 
 
 def _author() -> Hashable:
+    """Identify who is making a call: the asyncio task, or else the thread."""
     try:
         return asyncio.current_task() or threading.current_thread()
     except RuntimeError:

@@ -38,6 +38,8 @@ class Alike(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """The tasks of one call, with what must be known to order it, commit it and make its result."""
+
     name: str
     tasks: Tasks
     result_of: Callable[[list[Reply]], Any] = lambda replies: None

@@ -29,29 +29,40 @@ log = logging.getLogger(__name__)
 
 
 class NoLease(NamedTuple):
+    """The runner must ask for a lease before its next call."""
+
     abandoned: CallId | None = None  # The last call, if this runner gave it up.
     contended: bool = False  # The last lease went to another caller.
 
 
 class Holding(NamedTuple):
+    """The runner has a lease, and no call is running."""
+
     channel: Channel
     calls: int  # Made under this lease so far.
     contended: bool = False
 
 
 class Calling(NamedTuple):
+    """A call has been sent, and has not ended."""
+
     channel: Channel
     call: CallId
 
 
 class Finished(NamedTuple):
+    """A call that has succeeded on every rank."""
+
     call: CallId
     replies: list[Reply]  # By rank.
     sent_at: float
 
 
 class CallRunner:
-    """Keeps the lease between calls, so that a quick call that goes well never involves the coordinator."""
+    """Sends calls, and follows each until it has ended.
+
+    Keeps the lease between calls, so that a quick call that goes well never involves the coordinator.
+    """
 
     def __init__(self, client: CoordinatorClient) -> None:
         self.name = uuid.uuid4().hex[:12]
@@ -61,7 +72,7 @@ class CallRunner:
         self._echo = Echo()
 
     def lease(self, tick: Tick = no_tick, calls: int = 1) -> Lease:
-        """The one that this runner holds, or else a new one, for at least so many `calls`."""
+        """Return the lease that this runner holds, or else a new one, for at least so many `calls`."""
         self._client.require_open()
         if isinstance(self._state, Holding):
             return self._state.channel.lease
@@ -75,7 +86,7 @@ class CallRunner:
         return lease
 
     def release(self) -> None:
-        """The next call will have a new lease."""
+        """Give the lease up, so that the next call has a new one."""
         if isinstance(self._state, Holding):
             channel = self._state.channel
             self._state = NoLease()
@@ -111,6 +122,7 @@ class CallRunner:
         return None
 
     def _abandon(self) -> None:
+        """Have the coordinator cancel a call that this runner has stopped following."""
         if isinstance(self._state, Calling):
             channel, call = self._state
             self._state = NoLease(abandoned=call)
@@ -171,7 +183,10 @@ def _show(output: Mapping[int, Output], sink: Sink) -> None:
 
 
 def _with_causes(error: RayparError) -> RayparError:
-    """The coordinator leaves the ranks' own exceptions pickled, since loading one may import torch."""
+    """Unpickle the ranks' own exceptions, as the causes of an error.
+
+    The coordinator leaves the ranks' own exceptions pickled, since loading one may import torch.
+    """
     if isinstance(error, RankError):
         for each in (error, *error.others):
             each.__cause__ = unpickle_exception(vars(each).pop("packed", None))

@@ -7,6 +7,8 @@ from raypar.layout.model import Layout
 
 
 class Shape:
+    """A layout, with its text and the ranks that answer for each replica."""
+
     def __init__(self, layout: Layout, is_view: bool = False) -> None:
         """A view's layout is fixed. Any other shape stands for the world's own layout, which may change."""
         self.layout = layout

@@ -17,8 +17,9 @@ class Setback:
 
 
 class Skips:
-    """A call is skipped if its author submitted it before learning of a setback of an earlier call on one of its objects.
+    """Remembers the failures that each thread or task has yet to see.
 
+    A call is skipped if its author submitted it before learning of a setback of an earlier call on one of its objects.
     A skipped call passes the setback on to its other objects. Calls must be brought here in the order of submission.
     """
 
@@ -34,6 +35,7 @@ class Skips:
                 known.append(setback)
 
     def reason_to_skip(self, author: Hashable, objects: Collection[str], submitted: int) -> Setback | None:
+        """Return the failure for which a call must be skipped, if there is one."""
         known = (setback for key in objects for setback in self._setbacks.get((author, key), ()))
         reason = max((each for each in known if submitted < each.seen_at), key=_seen_at, default=None)
         if reason is not None:
@@ -41,7 +43,10 @@ class Skips:
         return reason
 
     def forget_seen(self, before: int) -> None:
-        """Once no call that was submitted `before` that moment is queued."""
+        """Forget the failures that were seen `before` a moment.
+
+        No call that was submitted before that may still be queued.
+        """
         unseen = {key: [each for each in known if each.seen_at > before] for key, known in self._setbacks.items()}
         self._setbacks = {key: known for key, known in unseen.items() if known}
 

@@ -46,6 +46,7 @@ def split_batch(name: str, mark: Mark, shape: Shape, args: list[Any], kwargs: di
 
 
 def _cut_on_ranks(name: str, mark: Mark, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave the split to the ranks, for arguments whose values the caller does not have."""
     if mark.empty == "skip":
         raise UsageError(f"{name} has empty='skip', so its rows must be counted here. Pass future.result() instead.")
     share = Deferred(share_of, given, mark.weights)
@@ -53,6 +54,7 @@ def _cut_on_ranks(name: str, mark: Mark, given: Mapping[str, Any]) -> dict[str, 
 
 
 def _dataset_shards(name: str, mark: Mark, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each replica a shard of a Ray dataset."""
     if len(given) > 1 or mark.weights is not None:
         raise UsageError(f"{name} got a Ray dataset, which must be all that it splits, with no weights. Use its zip().")
     ((parameter, dataset),) = given.items()

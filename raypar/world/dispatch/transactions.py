@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Transactions:
-    """A call that changes no state passes straight through."""
+    """Runs jobs under a lease, and commits those that change state. A call that changes no state passes straight through."""
 
     def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
         self.infos = infos
@@ -49,13 +49,17 @@ class Transactions:
         self._uncommitted = False  # The ranks may be ahead of the last commit. Only a new lease sorts that out.
 
     def learn(self, layout: Geometry, infos: Sequence[RankInfo]) -> None:
+        """Take note of the layout and the ranks that the coordinator has last reported."""
         self.infos = infos or self.infos
         if infos and layout != self._client.options.layout:
             self.shape = _shape_of(layout)
             self._client.options = dataclasses.replace(self._client.options, layout=layout, min_dp=1)
 
     def run(self, job: Job, tick: Tick = no_tick) -> Any:
-        """Returns the call's result. That is made before a change counts, since joining it may raise."""
+        """Run a job until it counts, or raise.
+
+        Returns the call's result. That is made before a change counts, since joining it may raise.
+        """
         deaths = self._upkeep_deaths = 0
         while True:
             tasks = self._tasks_of(job, tick)
@@ -102,7 +106,10 @@ class Transactions:
         raise RayparError(f"The world is still {self.shape.text}: each try at {layout} was cut short by a failure.")
 
     def _tasks_of(self, job: Job, tick: Tick) -> Sequence[Task]:
-        """Under a lease with no upkeep due. An old lease may be over, so only a new one is reason to refuse a call."""
+        """Return a job's tasks, once a lease is held under which no upkeep is due.
+
+        Under a lease with no upkeep due. An old lease may be over, so only a new one is reason to refuse a call.
+        """
         earlier = self._lease
         lease = self._catch_up(tick)
         try:
@@ -137,6 +144,7 @@ class Transactions:
                     raise
 
     def _may_try_again(self, error: RayparError) -> bool:
+        """Whether to go on after a snapshot or a restore has failed in this way."""
         if isinstance(error, RankDied) or isinstance(error.__cause__, ray.exceptions.RayError):  # Or a keeper has died.
             self._upkeep_deaths += 1
             can_go_on = self._client.options.heals or not isinstance(error, RankDied)
@@ -148,6 +156,7 @@ class Transactions:
         return self._client.restore_failed(rank, why, getattr(error.__cause__, "is_unmappable", False))
 
     def _keep_up(self, upkeep: Upkeep, tick: Tick) -> None:
+        """Run a snapshot or a restore on the ranks, and commit it."""
         restores = isinstance(upkeep, Restore)
         name, access = ("restore", Access.WRITE) if restores else ("snapshot", Access.NONE)
         task = Task(name, self._leased.text, upkeep, wants_result=True, access=access)
@@ -165,7 +174,7 @@ class Transactions:
             log.info("The %s took %.2f s", name, time.monotonic() - finished.sent_at)
 
     def _commit(self, job: Job, tasks: Sequence[Task], finished: Finished, tick: Tick) -> bool:
-        """Returns False if the call has been undone, and is to run again."""
+        """Commit a call that has changed state. Returns False if the call has been undone, and is to run again."""
         entry = self._entry(job, tasks, finished)
         tick()
         verdict = self._note(self._client.commit(entry))
@@ -187,6 +196,7 @@ class Transactions:
         return receipt.verdict
 
     def _entry(self, job: Job, tasks: Sequence[Task], finished: Finished) -> Entry:
+        """Make the log's entry for a call that has succeeded."""
         changes = {rank: each.change for rank, each in enumerate(finished.replies) if each.change}
         first = tasks[0]
         ambient = {rank: each.ambient for rank, each in changes.items() if each.ambient}
@@ -218,7 +228,7 @@ class Transactions:
         )
 
     def recipe(self, job: Job) -> Recipe:
-        """For a job that has spawned an object."""
+        """Return how to build again the object that this job has spawned."""
         return Recipe(
             job.name,
             job.tasks.under(self._leased),

@@ -72,7 +72,7 @@ def is_in_use() -> bool:
 
 
 class Console:
-    """For one call, or one post-mortem."""
+    """Takes the user's debugger commands, for one call or one post-mortem."""
 
     def __init__(self, debuggers: Debuggers, size: int, sink: Sink) -> None:
         self._debuggers = debuggers
@@ -103,6 +103,7 @@ class Console:
         self._send(SkipBreakpoints(call))
 
     def post_mortem(self, rank: int | None) -> None:
+        """Open the prompt on the frames of the failed call."""
         if not has_terminal():
             raise UsageError("debug() needs a terminal or a notebook. The error's .traceback has the frames' lines.")
         try:
@@ -153,6 +154,7 @@ class Console:
         return self._last_line
 
     def _obey(self, line: str) -> None:
+        """Carry out one typed line: here if it is about the ranks, and otherwise in the current rank's pdb."""
         assert self._rank is not None
         self._send(GetPrompt())  # More ranks may have stopped while the line was typed.
         for_all = re.fullmatch(r"all\s+([^\s(].*)", line)
@@ -175,6 +177,7 @@ class Console:
                 print(HELP)
 
     def _on_all(self, line: str) -> None:
+        """Send a line to every stopped rank, and show their answers together."""
         ranks = self._ready()
         self._send(SendLine(line), ranks)
 
@@ -210,11 +213,13 @@ class Console:
         print(self._unseen(rank), end="", flush=True)
 
     def _unseen(self, rank: int) -> str:
+        """Return the part of a rank's pdb output that has not been shown."""
         output = self._prompts[rank].output
         start, self._shown[rank] = self._shown.get(rank, 0), len(output)
         return re.sub(r"(?m)^[> ] \S+(?=\(\d+\))", lambda place: with_cell_names(place[0]), output[start:])
 
     def _send(self, command: DebugCommand, ranks: Collection[int] | None = None) -> None:
+        """Give the ranks' debuggers a command, and note how they stand afterwards."""
         ranks = list(self._prompts) if ranks is None else ranks
         if isinstance(command, SendLine):
             for rank in ranks:  # Until it answers, which one that holds the GIL cannot.

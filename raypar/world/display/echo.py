@@ -24,6 +24,8 @@ class Sink(Protocol):
 
 
 class Echo:
+    """A sink that prints whole lines, each after its rank."""
+
     def __init__(self) -> None:
         self._partial: dict[tuple[int, int], bytes] = {}
 
@@ -45,7 +47,7 @@ class Echo:
 
 
 class Silence:
-    """For a replay, whose output has been shown before."""
+    """A sink for a replay, whose output has been shown before."""
 
     def write(self, rank: int, output: Output) -> None:
         pass

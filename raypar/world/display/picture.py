@@ -26,6 +26,7 @@ def world_picture(
     vitals: Mapping[int, Vitals],
     events: Sequence[Event] = (),
 ) -> str:
+    """Draw a world as SVG, with each rank's device, memory and state."""
     each_rank = [vitals.get(info.rank, Vitals("closed" if state == "closed" else "dead")) for info in infos]
     states = [each.state for each in each_rank]
     devices = [each.device for each in infos]
@@ -53,7 +54,7 @@ def stats_picture(
     slow: Collection[int],
     findings: Sequence[str],
 ) -> str:
-    """`shares` has each rank's share of the time, by what it goes to."""
+    """Draw `world.stats()` as SVG. `shares` has each rank's share of the time, by what it goes to."""
     bands = [
         Band(
             title,

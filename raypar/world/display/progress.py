@@ -13,6 +13,7 @@ Tell = Callable[[str], None]
 
 
 def is_watched() -> bool:
+    """Whether a person sees this process's standard error."""
     return sys.stderr is not None and (current_shell() is not None or sys.stderr.isatty())
 
 
