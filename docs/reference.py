@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import raypar
-from raypar.data.sampling import Sampler
-from raypar.data.sharing import Batches
-from raypar.nn.comparing.findings import Comparison
-from raypar.planner.planning import Plan
-from raypar.planner.sizing import Row
+from raypar.data.distributed_sampler import Sampler
+from raypar.data.replica_batches import Batches
+from raypar.nn.comparison.findings import Comparison
+from raypar.planner.memory import Row
+from raypar.planner.search import Plan
 from raypar.protocol.leases import Event
 from raypar.rank.context import Rank
 from raypar.world.calls import Stream

@@ -72,7 +72,7 @@ _HOMES = MappingProxyType(
         "launch": "world.launch",
         "one_result": "rank.marks",
         "per_rank": "rank.marks",
-        "plan": "planner.planning",
+        "plan": "planner.search",
         "readonly": "rank.marks",
         "split": "rank.marks",
         "stateful": "rank.marks",
@@ -91,7 +91,7 @@ if TYPE_CHECKING:
     from raypar import nn as nn
     from raypar import serve as serve
     from raypar.layout.model import Layout
-    from raypar.planner.planning import plan
+    from raypar.planner.search import plan
     from raypar.rank.marks import one_result, per_rank, readonly, split, stateful
     from raypar.rank.standalone import init
     from raypar.rank.state import current

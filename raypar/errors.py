@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from raypar.coords import Coords
-from raypar.tracebacks import for_ipython
+from raypar.util.coords import Coords
+from raypar.util.tracebacks import for_ipython
 
 _CAUSE = vars(BaseException)["__cause__"]
 

@@ -224,8 +224,8 @@ def compare_in_bfloat16(name, folder):
     import transformers
 
     import raypar
-    from raypar.nn.core.inventory import inventory
-    from raypar.nn.core.ops import all_objects
+    from raypar.nn.collectives.mappings import all_objects
+    from raypar.nn.shards.inventory import inventory
 
     def in_one_process(dtype):
         # The default kernel for experts takes no sizes as odd as these in bfloat16.

@@ -14,20 +14,22 @@ from unittest import mock
 
 import raypar
 from raypar.comm.flight_recorder import FlightRecorder
-from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.coordinator import actor, commits, lifecycle
-from raypar.coordinator.record import WorldRecord
+from raypar.comm.records import GroupInfo, Lane, OpRecord
+from raypar.coordinator import actor
+from raypar.coordinator.lifecycle import transitions
+from raypar.coordinator.state import commits
+from raypar.coordinator.state.world_record import WorldRecord
 from raypar.coordinator.supervisor import Supervisor
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.protocol import commands
 from raypar.protocol.calls import CallId, Outcome, Reply, Task
-from raypar.protocol.commands import Answer, Failure, Heartbeat, Snapshot
+from raypar.protocol.commands import CommandAnswer, Failure, Heartbeat, RecorderDump
 from raypar.protocol.registry import Registry
 from raypar.protocol.startup import RankInfo
 from raypar.protocol.state import Position
 from raypar.world.dispatch import runner
 from raypar.world.dispatch.job import Alike, Job
-from raypar.world.dispatch.transactions import Transactions
+from raypar.world.dispatch.transactions import CallerTransactions
 from raypar.world.launch import options_for
 
 GROUP_ID = 1
@@ -59,7 +61,7 @@ class Worker:
         self.tasks = [asyncio.create_task(self.follow_commands()), asyncio.create_task(self.send_heartbeats())]
 
     async def collective(self, group, signature="all_reduce(float32[4], sum)"):
-        record = Record(group, Lane(group.key), "all_reduce", signature, self.world.options.collective_timeout)
+        record = OpRecord(group, Lane(group.key), "all_reduce", signature, self.world.options.collective_timeout)
         record.waited = True
         self.recorder.open(record)
         self.waiting_since = time.monotonic()
@@ -120,7 +122,7 @@ class Worker:
         while True:
             number, command = await self.world.coordinator.next_command(GROUP_ID, self.rank, answer)
             await asyncio.sleep(self.latency)
-            answer = Answer(number, await self.obey(command))
+            answer = CommandAnswer(number, await self.obey(command))
             await self.reach_coordinator(type(command).__name__)
 
     async def obey(self, command):
@@ -145,7 +147,7 @@ class Worker:
                     await asyncio.sleep(0.001)
         if isinstance(command, commands.Ping | commands.Pause):
             return self.heartbeat()
-        return Snapshot(self.call, self.running, self.world.options.layout, self.failure, self.recorder.traffic())
+        return RecorderDump(self.call, self.running, self.world.options.layout, self.failure, self.recorder.traffic())
 
     def allow(self, last):
         self.allowed = last
@@ -243,20 +245,20 @@ class World:
         self.coordinator = coordinator = actor.Coordinator(self.options, Registry())
         coordinator._orphan_timer.cancel()
         record = WorldRecord(self.options.layout, self.options.layout, Registry())
-        life = coordinator._world = lifecycle.Lifecycle(self.options, record, None, None)
+        life = coordinator._world = transitions.Lifecycle(self.options, record, None, None)
         coordinator._moves = actor.Moves(life)
         coordinator._set_up.set()
         self.workers = [Worker(self, rank) for rank in self.everyone.members]
         group = life.group = WorkerGroup(GROUP_ID, self.options, Processes(self))
         group.watch_for_deaths()
         self.supervisor = Supervisor(group)
-        life.phase = lifecycle.Running(
+        life.phase = transitions.GroupRunning(
             self.supervisor, commits.Commits(record, None, asyncio.Lock(), GROUP_ID, [], elastic=False)
         )
 
     def caller(self):
         """A function that runs a program as one caller would."""
-        real = Transactions(Client(self), self.supervisor.group.processes.infos)
+        real = CallerTransactions(Client(self), self.supervisor.group.processes.infos)
 
         def call(program, **options):
             job = Job("step", Alike(Task("step", "", program)))

@@ -6,14 +6,14 @@ import runpy
 
 import pytest
 
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 
 
 @pytest.mark.parametrize(
     ("module", "origin"),
     [
         ("raypar.worker.executor", Origin.WORKER),
-        ("raypar.comm.cpu.shared", Origin.COMM),
+        ("raypar.comm.cpu.shared_memory", Origin.COMM),
         ("raypar.ipc.doorbells", Origin.COMM),
         ("raypar.layout.model", Origin.OTHER_RAYPAR),
         ("torch.distributed", Origin.TORCH),

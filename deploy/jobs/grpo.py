@@ -81,12 +81,14 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--out", type=os.path.abspath, help="a folder for the adapter, which all nodes share")
     args = parser.parse_args()
-    dice = random.Random(0)
+    generator = random.Random(0)
     with raypar.launch(args.layout, ranks_per_gpu=args.ranks_per_gpu, on_death="replace", seed=0) as world:
         learner = world.spawn(Learner, args.model)
         print(f"Starting on {args.layout}, pids {[each.pid for each in world.ranks]}", flush=True)
         for step in range(1, args.steps + 1):
-            mean, sample = learner.step([(dice.randint(1, 9), dice.randint(1, 9)) for _ in range(PROMPTS)], step)
+            mean, sample = learner.step(
+                [(generator.randint(1, 9), generator.randint(1, 9)) for _ in range(PROMPTS)], step
+            )
             print(f"step {step} reward {mean:.3f} {sample!r}", flush=True)
         print(*world.events, sep="\n")
         if args.out:

@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 
 from raypar.errors import LayoutError, RayparError, UsageError
-from raypar.extras import MissingExtra
 from raypar.layout.model import Layout
+from raypar.util.extras import MissingExtra
 
 
 def console() -> Console:

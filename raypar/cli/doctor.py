@@ -12,11 +12,11 @@ from rich.table import Table
 
 from raypar.cli import findings
 from raypar.cli.common import console, plain_errors, read_layout
-from raypar.cli.findings import Finding
+from raypar.cli.findings import DoctorFinding
 from raypar.errors import PlacementError, RayparError, UsageError
 from raypar.layout.grid import Coords
 from raypar.layout.model import Layout
-from raypar.wording import headline
+from raypar.util.messages import headline
 
 
 def doctor(
@@ -87,7 +87,7 @@ def _examine_nodes(timeout: float) -> list[dict[str, Any]]:
 
 
 def _exercise(
-    layout: Layout | None, found: list[Finding], recovery: bool, **options: Any
+    layout: Layout | None, found: list[DoctorFinding], recovery: bool, **options: Any
 ) -> tuple[list[dict[str, Any]], float | None]:
     """Launch a world, and run checked collectives. Returns each axis's figures, and the seconds that a recovery took."""
     from ray.util.placement_group import placement_group
@@ -137,7 +137,7 @@ def _exercise(
                     )
                     if wrong:
                         found.append(
-                            Finding(
+                            DoctorFinding(
                                 "error",
                                 f"Ranks {wrong} got a wrong sum on {axis}.",
                                 "Take their nodes out, and test their hardware.",
@@ -150,7 +150,7 @@ def _exercise(
                 recovered, problems = check_recovery(world)
                 found += problems
         found += [
-            Finding("warning", str(each.message), "See docs/clusters.md.")
+            DoctorFinding("warning", str(each.message), "See docs/clusters.md.")
             for each in told
             if "raypar" in each.category.__module__
         ]
@@ -158,10 +158,10 @@ def _exercise(
         raise
     except PlacementError as error:
         what, _, remedy = str(error).rpartition("\n")
-        found.append(Finding("error", what or remedy, remedy))
+        found.append(DoctorFinding("error", what or remedy, remedy))
     except RayparError as error:
         remedy = "Fix that rank's node. If it cannot be reached, open all TCP ports between the nodes' Ray addresses."
-        found.append(Finding("error", headline(error), remedy))
+        found.append(DoctorFinding("error", headline(error), remedy))
     return axes, recovered
 
 
@@ -170,7 +170,7 @@ def _name(address: str, node_id: str) -> str:
 
 
 def _show(
-    nodes: list[dict[str, Any]], axes: list[dict[str, Any]], recovered: float | None, found: list[Finding]
+    nodes: list[dict[str, Any]], axes: list[dict[str, Any]], recovered: float | None, found: list[DoctorFinding]
 ) -> None:
     out = console()
     for node in nodes:

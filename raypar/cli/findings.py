@@ -15,7 +15,7 @@ SLOW = 3.0  # Times the median.
 SMALL_SHM = 1 << 30
 
 
-class Finding(NamedTuple):
+class DoctorFinding(NamedTuple):
     """Something that is wrong with the cluster, and what to do about it."""
 
     level: str  # "error" or "warning"
@@ -53,7 +53,7 @@ def node_facts() -> dict[str, Any]:
     }
 
 
-def about_nodes(nodes: Sequence[Mapping[str, Any]], collectives: str) -> Iterator[Finding]:
+def about_nodes(nodes: Sequence[Mapping[str, Any]], collectives: str) -> Iterator[DoctorFinding]:
     """Name the nodes whose software differs from the others', or lacks something."""
     answered = [node for node in nodes if "error" not in node]
     for name in VERSIONS:
@@ -64,41 +64,49 @@ def about_nodes(nodes: Sequence[Mapping[str, Any]], collectives: str) -> Iterato
         if len(holders) > 1:
             told = "; ".join(f"{version} on {', '.join(where[:4])}" for version, where in holders.items())
             level = "error" if name in ("python", "ray", "torch", "nccl") else "warning"
-            yield Finding(level, f"The nodes differ in {name}: {told}.", "Use one image or environment on every node.")
+            yield DoctorFinding(
+                level, f"The nodes differ in {name}: {told}.", "Use one image or environment on every node."
+            )
     for node in nodes:
         where = f"Node {node['node']}"
         if "error" in node:
-            yield Finding(
+            yield DoctorFinding(
                 "error",
                 f"{where} could not be examined: {node['error']}",
                 "Install torch and raypar there, and see its Ray logs.",
             )
             continue
         if node["gpus"] and not node["nccl"]:
-            yield Finding("error", f"{where} has GPUs, but its torch has no NCCL.", "Install a CUDA build of torch.")
+            yield DoctorFinding(
+                "error", f"{where} has GPUs, but its torch has no NCCL.", "Install a CUDA build of torch."
+            )
         elif node["gpus"] > len(node["devices"]):
             what = f"{where} offers Ray {node['gpus']:g} GPUs, but CUDA finds {len(node['devices'])}."
-            yield Finding("error", what, "Check nvidia-smi, the driver's version, and --num-gpus.")
+            yield DoctorFinding("error", what, "Check nvidia-smi, the driver's version, and --num-gpus.")
         elif node["gpus"] and node["cupy_problem"] and (collectives == "ray" or node["cupy"]):
             problem, _, remedy = node["cupy_problem"].partition(". ")
-            yield Finding("error" if collectives == "ray" else "warning", f"{where}: {problem}.", remedy)
+            yield DoctorFinding("error" if collectives == "ray" else "warning", f"{where}: {problem}.", remedy)
         if node["shm_bytes"] is not None and node["shm_bytes"] < SMALL_SHM:
             what = (
                 f"{where} has only {node['shm_bytes'] >> 20} MiB of /dev/shm, which NCCL and Ray's object store need."
             )
-            yield Finding("warning", what, "Pass --shm-size to Docker, or mount a Memory emptyDir there in Kubernetes.")
+            yield DoctorFinding(
+                "warning", what, "Pass --shm-size to Docker, or mount a Memory emptyDir there in Kubernetes."
+            )
         if not node["interface"]:
             what = f"{where} has no interface with its Ray address."
-            yield Finding("warning", what, "Start Ray with --node-ip-address set to an address of the node itself.")
+            yield DoctorFinding(
+                "warning", what, "Start Ray with --node-ip-address set to an address of the node itself."
+            )
 
 
-def about_speeds(speeds: Sequence[Mapping[str, float]], nodes: Sequence[str]) -> Iterator[Finding]:
+def about_speeds(speeds: Sequence[Mapping[str, float]], nodes: Sequence[str]) -> Iterator[DoctorFinding]:
     """Name the ranks and links that are far slower than the others of their kind."""
     usual = statistics.median_low(each["compute"] for each in speeds)
     for rank, each in enumerate(speeds):
         if each["compute"] > SLOW * usual:
             what = f"Rank {rank} (node {nodes[rank]}) computes {each['compute'] / usual:.1f} times as slowly as the others."
-            yield Finding("warning", what, "Look for other processes on its device, and for thermal throttling.")
+            yield DoctorFinding("warning", what, "Look for other processes on its device, and for thermal throttling.")
     for crosses in (False, True):
         links = {
             r: each["link"] for r, each in enumerate(speeds) if "link" in each and (nodes[r] != nodes[r + 1]) == crosses
@@ -106,6 +114,6 @@ def about_speeds(speeds: Sequence[Mapping[str, float]], nodes: Sequence[str]) ->
         for rank, seconds in links.items():
             if seconds > SLOW * statistics.median_low(links.values()):
                 what = f"The link from rank {rank} (node {nodes[rank]}) to rank {rank + 1} (node {nodes[rank + 1]}) is slow."
-                yield Finding(
+                yield DoctorFinding(
                     "warning", what, "Check the cable or switch, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
                 )

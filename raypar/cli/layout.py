@@ -13,8 +13,8 @@ from raypar.errors import UsageError
 from raypar.layout import advice
 from raypar.layout.grid import DENSE_AXES, EMBEDDINGS, EXPERT_AXES, Coords
 from raypar.layout.model import Layout
+from raypar.layout.parser import FORMAT_VERSION
 from raypar.layout.picture import layout_picture
-from raypar.layout.text import FORMAT_VERSION
 
 MOST_NODES = 16
 MOST_GROUPS = 8

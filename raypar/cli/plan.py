@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from raypar.cli.common import plain_errors
-from raypar.importing import without_garbage_collection
+from raypar.util.imports import without_garbage_collection
 
 
 def plan(
@@ -23,9 +23,9 @@ def plan(
 ) -> None:
     """List the layouts that fit a model, from its config alone. Exits with 1 if none does."""
     with plain_errors(), without_garbage_collection():  # transformers imports much of itself as a model is built.
-        from raypar.planner import planning
+        from raypar.planner import search
 
-        found = planning.plan(
+        found = search.plan(
             model,
             devices=devices,
             memory=memory,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from raypar.cli.findings import Finding
+from raypar.cli.findings import DoctorFinding
 from raypar.errors import RankError, RayparError
 from raypar.rank.state import current
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 REMEDY = "Report it with the output of `raypar doctor --json`. Until then, save checkpoints and restart() after errors."
 
 
-class Trial:
+class RecoveryTrial:
     """One instance on every rank. Each step lowers every weight by the number of ranks."""
 
     def __init__(self) -> None:
@@ -39,9 +39,9 @@ class Trial:
         return float(least), float(most)
 
 
-def check_recovery(world: World) -> tuple[float | None, list[Finding]]:
+def check_recovery(world: World) -> tuple[float | None, list[DoctorFinding]]:
     """Fail a step, and run the next. Returns the seconds that both took if all went well, and else what did not."""
-    trial = world.spawn(Trial)
+    trial = world.spawn(RecoveryTrial)
     size = world.layout.world_size
     trial.step()
     started = time.monotonic()
@@ -53,7 +53,7 @@ def check_recovery(world: World) -> tuple[float | None, list[Finding]]:
     try:
         weights = trial.step()
     except RayparError as error:
-        return None, [Finding("error", f"The world did not survive a failed call. {error}", REMEDY)]
+        return None, [DoctorFinding("error", f"The world did not survive a failed call. {error}", REMEDY)]
     if wrong := [rank for rank, extremes in enumerate(weights) if extremes != (-2 * size, -2 * size)]:
-        return None, [Finding("error", f"After a failed call, the weights of ranks {wrong} are wrong.", REMEDY)]
+        return None, [DoctorFinding("error", f"After a failed call, the weights of ranks {wrong} are wrong.", REMEDY)]
     return time.monotonic() - started, []

@@ -13,8 +13,8 @@ import typer
 
 from raypar.cli.common import plain_errors, read_layout
 from raypar.errors import RankDied, RankError, UsageError
-from raypar.ipc.waiting import wait_until
-from raypar.wording import headline
+from raypar.ipc.polling import wait_until
+from raypar.util.messages import headline
 
 if TYPE_CHECKING:
     from raypar.world.future import Future

@@ -13,8 +13,8 @@ import typer
 
 from raypar.cli.common import plain_errors, read_layout
 from raypar.errors import RayparError, UsageError
-from raypar.extras import require_extra
 from raypar.patches import ray_internals
+from raypar.util.extras import require_extra
 
 NAME = "raypar"
 STOP_SECONDS = 20.0  # After Ctrl-C, for the requests that are running.
@@ -78,10 +78,10 @@ def _run(arguments: Any, host: str, port: int) -> None:
     from ray import serve as ray_serve
 
     from raypar.cluster.embedded import ensure_ray
-    from raypar.serve.building import build
-    from raypar.serve.keys import key_for
-    from raypar.serve.running import deploy_now, start
-    from raypar.serve.server import describe_model
+    from raypar.serve.openai.api_key import key_for
+    from raypar.serve.openai.builder import build
+    from raypar.serve.openai.server import describe_model
+    from raypar.serve.runner import deploy_now, start
 
     key_for(arguments, host)
     generates = describe_model(arguments.model, arguments.revision)[2]

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from raypar.cli.common import console, plain_errors
 from raypar.errors import RayparError, UsageError, WorldClosed
-from raypar.wording import folded_stacks
+from raypar.util.messages import folded_stacks
 
 if TYPE_CHECKING:
     from raypar.world.coordinator_client import CoordinatorClient

@@ -16,7 +16,7 @@ import ray
 from raypar import patches
 from raypar.errors import UsageError
 from raypar.patches.ray_internals import constants, services
-from raypar.tracebacks import current_shell
+from raypar.util.tracebacks import current_shell
 
 EMBEDDED_LABEL = "raypar-embedded"
 _CLUSTER = "ray._private.ray_constants:ENABLE_RAY_CLUSTER"

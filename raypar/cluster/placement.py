@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
-from raypar.cluster import planning
+from raypar.cluster import placement_policy
 from raypar.cluster.embedded import EMBEDDED_LABEL
-from raypar.cluster.planning import Node
+from raypar.cluster.placement_policy import ClusterNode
 from raypar.errors import PlacementError
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.patches.ray_internals import state
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 
 SETTLE_SECONDS = 3.0  # Ray's count of free resources lags behind a world that has just closed.
 TAKEOVER_SECONDS = 15.0
@@ -32,7 +32,7 @@ class Reservation(NamedTuple):
     bundles: list[int]  # One index per rank.
     demand: dict[str, float]
     device: str
-    nodes: dict[str, Node]
+    nodes: dict[str, ClusterNode]
 
     def release(self) -> None:
         if self.owned:
@@ -46,7 +46,7 @@ class Shortage(NamedTuple):
     hopeless: bool  # The ranks would not fit even if everything were free.
 
 
-def reserve(options: Options, tell: Callable[[str], None]) -> Reservation:
+def reserve(options: LaunchOptions, tell: Callable[[str], None]) -> Reservation:
     """Reserve room for every rank, or raise PlacementError with nothing held. Blocks for up to `start_timeout`."""
     attempt = _in_given_group if options.placement_group is not None else _in_own_group
     outcomes: list[Reservation | Shortage] = []
@@ -61,12 +61,12 @@ def reserve(options: Options, tell: Callable[[str], None]) -> Reservation:
     return outcomes[-1]
 
 
-def survey() -> dict[str, Node]:
+def survey() -> dict[str, ClusterNode]:
     """The nodes that take new work."""
     free = state.available_resources_per_node()
     leaving = draining()
     return {
-        each["NodeID"]: Node(
+        each["NodeID"]: ClusterNode(
             each["NodeID"],
             each["NodeManagerAddress"],
             each["Resources"],
@@ -83,7 +83,7 @@ def draining() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
-def one_by_one(options: Options, reservation: Reservation) -> list[Reservation]:
+def one_by_one(options: LaunchOptions, reservation: Reservation) -> list[Reservation]:
     """Swap a group of raypar's own for one for each rank, on the same nodes. A group can be freed only as a whole."""
     homes = placement_group_table(reservation.group)["bundles_to_node_id"]
     reservation.release()
@@ -101,7 +101,7 @@ def one_by_one(options: Options, reservation: Reservation) -> list[Reservation]:
     return singles
 
 
-def release_all(options: Options) -> None:
+def release_all(options: LaunchOptions) -> None:
     """Free what an earlier life of this world's coordinator had reserved."""
     for key, each in placement_group_table().items():
         if each["name"].startswith(f"{GROUP_PREFIX}{options.name}:") and each["state"] != "REMOVED":
@@ -118,14 +118,14 @@ def has_cpu_for_tasks() -> bool:
     return any(each >= 1 for each in free.values()) or any(each.get("CPU", 0) >= 1 for each in _growth())
 
 
-def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
+def bundles_for(options: LaunchOptions) -> tuple[list[dict[str, float]], str]:
     """The bundles and strategy of a placement group that another will reserve, when there is room. Spares' are last."""
     nodes = survey()
     growth = _growth()
     layout = options.layout
     demand = _device_and_demand(options, nodes, growth)[1]
     room = [_room(options, node.total, demand) for node in nodes.values()]
-    plan = planning.plan_bundles(
+    plan = placement_policy.plan_bundles(
         layout,
         room + [_room(options, each, demand) for each in growth] * layout.world_size,
         options.ranks_per_gpu,
@@ -137,41 +137,45 @@ def bundles_for(options: Options) -> tuple[list[dict[str, float]], str]:
 
 
 def _device_and_demand(
-    options: Options, nodes: Mapping[str, Node], growth: list[Mapping[str, float]]
+    options: LaunchOptions, nodes: Mapping[str, ClusterNode], growth: list[Mapping[str, float]]
 ) -> tuple[str, dict[str, float]]:
     has_gpus = any(each.get("GPU") for each in (*(node.total for node in nodes.values()), *growth))
-    device = planning.choose_device(options, has_gpus)
-    return device, planning.rank_demand(options, device, all(node.embedded for node in nodes.values()))
+    device = placement_policy.choose_device(options, has_gpus)
+    return device, placement_policy.rank_demand(options, device, all(node.embedded for node in nodes.values()))
 
 
-def _group_name(options: Options) -> str:
+def _group_name(options: LaunchOptions) -> str:
     return f"{GROUP_PREFIX}{options.name}:{time.time_ns():x}"
 
 
-def _room(options: Options, resources: Mapping[str, float], demand: Mapping[str, float]) -> int:
+def _room(options: LaunchOptions, resources: Mapping[str, float], demand: Mapping[str, float]) -> int:
     """How many ranks fit in these resources."""
-    return planning.capacity(resources, demand, options.ranks_per_gpu)
+    return placement_policy.capacity(resources, demand, options.ranks_per_gpu)
 
 
-def _bundles(options: Options, demand: Mapping[str, float], plan: planning.Plan) -> list[dict[str, float]]:
+def _bundles(
+    options: LaunchOptions, demand: Mapping[str, float], plan: placement_policy.BundlePlan
+) -> list[dict[str, float]]:
     count = options.layout.world_size // plan.per_bundle
     return [{name: round(amount * plan.per_bundle, 4) for name, amount in demand.items()} for _ in range(count)]
 
 
-def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
+def _in_own_group(
+    options: LaunchOptions, nodes: dict[str, ClusterNode], tell: Callable[[str], None]
+) -> Reservation | Shortage:
     """Try once to reserve a new placement group."""
     layout = options.layout
     growth = _growth()
     device, demand = _device_and_demand(options, nodes, growth)
-    plan = planning.plan_bundles(
+    plan = placement_policy.plan_bundles(
         layout,
         [_room(options, node.free, demand) for node in nodes.values()],
         options.ranks_per_gpu,
     )
     wait = SETTLE_SECONDS
     if plan is None and (largest := max((_room(options, each, demand) for each in growth), default=0)):
-        block = planning.bundle_block(layout, options.ranks_per_gpu)
-        plan = planning.Plan(block if largest >= block else 1, "PACK")
+        block = placement_policy.bundle_block(layout, options.ranks_per_gpu)
+        plan = placement_policy.BundlePlan(block if largest >= block else 1, "PACK")
         wait = options.start_timeout
         tell(f"Waiting up to {wait:g} s for the autoscaler. {_shortage(options, demand, nodes)}")
     if plan is not None:
@@ -189,7 +193,9 @@ def _in_own_group(options: Options, nodes: dict[str, Node], tell: Callable[[str]
     return Shortage(f"{_shortage(options, demand, nodes)}{_holders(demand, nodes)}\n{remedy}", hopeless)
 
 
-def _in_given_group(options: Options, nodes: dict[str, Node], tell: Callable[[str], None]) -> Reservation | Shortage:
+def _in_given_group(
+    options: LaunchOptions, nodes: dict[str, ClusterNode], tell: Callable[[str], None]
+) -> Reservation | Shortage:
     """Try once to fit the ranks into the user's placement group."""
     group = options.placement_group
     layout = options.layout
@@ -199,9 +205,9 @@ def _in_given_group(options: Options, nodes: dict[str, Node], tell: Callable[[st
         return Shortage("The given placement_group is not ready: it was removed, or the cluster cannot hold it.", True)
     specs = group.bundle_specs
     homes = placement_group_table(group)["bundles_to_node_id"]
-    device = planning.choose_device(options, any(spec.get("GPU") for spec in specs))
+    device = placement_policy.choose_device(options, any(spec.get("GPU") for spec in specs))
     shares_cores = all(node.embedded for node in nodes.values()) and specs[-1].get("CPU", 1) % 1 > 0
-    demand = planning.rank_demand(options, device, shares_cores)
+    demand = placement_policy.rank_demand(options, device, shares_cores)
     if options.cpus_per_rank is None and device == "cuda":
         del demand["CPU"]  # The group's GPUs may be shared by more ranks than it has CPUs.
     room: defaultdict[str, list[int]] = defaultdict(list)
@@ -209,7 +215,7 @@ def _in_given_group(options: Options, nodes: dict[str, Node], tell: Callable[[st
         free = nodes[node_id].free if node_id in nodes else {}
         left = {name: free.get(f"{name}_group_{index}_{group.id.hex()}", 0) for name in demand}
         room[node_id] += [index] * _room(options, left, demand)
-    bundles = planning.fill_bundles(layout, room)
+    bundles = placement_policy.fill_bundles(layout, room)
     if bundles is not None:
         return Reservation(group, False, bundles, demand, device, nodes)
     return Shortage(
@@ -227,12 +233,12 @@ def _growth() -> list[Mapping[str, float]]:
     return [dict(kind.resources) for kind in kinds if kind.max_count != 0 and not kind.name.startswith("node_")]
 
 
-def _need(options: Options, demand: Mapping[str, float]) -> str:
+def _need(options: LaunchOptions, demand: Mapping[str, float]) -> str:
     size = options.layout.world_size
     return f"Layout {options.layout} needs {size} × ({_amounts(demand)}), that is {_amounts(demand, size)}."
 
 
-def _shortage(options: Options, demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
+def _shortage(options: LaunchOptions, demand: Mapping[str, float], nodes: Mapping[str, ClusterNode]) -> str:
     """Say what the layout needs, and what each node has free."""
     lines = [
         f"\n  node {node.address} ({node.id[:8]}): "
@@ -243,7 +249,7 @@ def _shortage(options: Options, demand: Mapping[str, float], nodes: Mapping[str,
     return f"{_need(options, demand)} Free now:{''.join(lines[:16])}{more}"
 
 
-def _holders(demand: Mapping[str, float], nodes: Mapping[str, Node]) -> str:
+def _holders(demand: Mapping[str, float], nodes: Mapping[str, ClusterNode]) -> str:
     """Say which worlds and placement groups hold the resources that are short."""
     rest = {name: sum(node.total.get(name, 0) - node.free.get(name, 0) for node in nodes.values()) for name in demand}
     by_holder: defaultdict[str, Counter[str]] = defaultdict(Counter)

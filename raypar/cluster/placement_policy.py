@@ -10,14 +10,14 @@ from typing import NamedTuple
 from raypar.errors import PlacementError
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import Coords
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.startup import Assignment, Location, Setting
 
 SHARED_CPU = 0.001  # On an embedded Ray ranks may outnumber cores, but a bundle cannot be empty.
 MOST_GPU_THREADS = 8
 
 
-class Node(NamedTuple):
+class ClusterNode(NamedTuple):
     """One node's resources."""
 
     id: str
@@ -27,14 +27,14 @@ class Node(NamedTuple):
     embedded: bool = False
 
 
-class Plan(NamedTuple):
+class BundlePlan(NamedTuple):
     """How many ranks go into each bundle, and Ray's strategy for placing those."""
 
     per_bundle: int
     strategy: str
 
 
-def choose_device(options: Options, has_gpus: bool) -> str:
+def choose_device(options: LaunchOptions, has_gpus: bool) -> str:
     """Settle `device="auto"`."""
     if options.device != "auto":
         return options.device
@@ -42,7 +42,7 @@ def choose_device(options: Options, has_gpus: bool) -> str:
     return "cuda" if wanted else "cpu"
 
 
-def rank_demand(options: Options, device: str, embedded: bool) -> dict[str, float]:
+def rank_demand(options: LaunchOptions, device: str, embedded: bool) -> dict[str, float]:
     """What one rank reserves."""
     cpus = options.cpus_per_rank or (SHARED_CPU if embedded else 1)
     gpus = options.gpus_per_rank or (gpu_share(options.ranks_per_gpu) if device == "cuda" else 0)
@@ -65,15 +65,15 @@ def capacity(resources: Mapping[str, float], demand: Mapping[str, float], ranks_
     return min([*counts, math.ceil(resources.get("GPU", 0)) * ranks_per_gpu] if "GPU" in demand else counts)
 
 
-def plan_bundles(layout: Geometry, capacities: Sequence[int], ranks_per_gpu: int = 1) -> Plan | None:
+def plan_bundles(layout: Geometry, capacities: Sequence[int], ranks_per_gpu: int = 1) -> BundlePlan | None:
     """Choose bundles that hold whole tp groups, if the nodes allow it. None if the ranks do not fit at all."""
     size = layout.world_size
     block = bundle_block(layout, ranks_per_gpu)
     if max(capacities, default=0) >= size:
-        return Plan(1, "STRICT_PACK")
+        return BundlePlan(1, "STRICT_PACK")
     if sum(each // block * block for each in capacities) >= size:
-        return Plan(block, "PACK")
-    return Plan(1, "PACK") if sum(capacities) >= size else None
+        return BundlePlan(block, "PACK")
+    return BundlePlan(1, "PACK") if sum(capacities) >= size else None
 
 
 def bundle_block(layout: Geometry, ranks_per_gpu: int) -> int:
@@ -103,7 +103,9 @@ def number_ranks(layout: Geometry, locations: Sequence[Location]) -> list[int]:
     ]
 
 
-def assign(options: Options, device: str, locations: Sequence[Location], nodes: Mapping[str, Node]) -> list[Assignment]:
+def assign(
+    options: LaunchOptions, device: str, locations: Sequence[Location], nodes: Mapping[str, ClusterNode]
+) -> list[Assignment]:
     """Work out what to tell each rank: its neighbours, GPUs, threads and groups.
 
     `locations` are in rank order. After a replacement, the ranks of a node need not be next to each other.
@@ -140,7 +142,7 @@ def cuda_index(own: Assignment) -> int:
     return list(dict.fromkeys(gpus)).index(gpus[own.local_rank]) if len(gpus) == own.local_size else own.local_rank
 
 
-def rank_environment(options: Options, setting: Setting, own: Assignment) -> dict[str, str]:
+def rank_environment(options: LaunchOptions, setting: Setting, own: Assignment) -> dict[str, str]:
     """The launcher's variables, torchrun's, and those that must be set before torch and CUDA start."""
     size = options.layout.world_size
     variables = {
@@ -177,7 +179,7 @@ def _by_node(locations: Sequence[Location]) -> dict[str, list[int]]:
     return by_node
 
 
-def _threads(options: Options, device: str, node: Node | None, ranks_here: int) -> int:
+def _threads(options: LaunchOptions, device: str, node: ClusterNode | None, ranks_here: int) -> int:
     """How many threads torch is to use on one rank."""
     if options.cpus_per_rank is not None or node is None:
         return max(1, int(options.cpus_per_rank or 1))

@@ -14,9 +14,9 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.protocol.startup import DUMP_SIGNAL, Location
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 
 T = TypeVar("T")
 TAIL_BYTES = 8192

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 from raypar import patches
-from raypar.cluster import exiting
+from raypar.cluster import exit_handlers
 
 
 def run_script(target: str, is_module: bool, args: Sequence[str]) -> None:
@@ -28,13 +28,13 @@ def run_script(target: str, is_module: bool, args: Sequence[str]) -> None:
             runpy.run_path(os.path.abspath(target), run_name="__main__")
     except SystemExit as stop:
         # A failure would stop the other ranks, which after SIGTERM may still be saving.
-        if stop.code not in (None, 0) and not exiting.terminating.is_set():
+        if stop.code not in (None, 0) and not exit_handlers.terminating.is_set():
             raise
     except Exception:
-        if not exiting.terminating.is_set():
+        if not exit_handlers.terminating.is_set():
             raise
         traceback.print_exc()
-    exiting.run_exit_handlers(None)  # Here there is no bound, so that an upload can end.
+    exit_handlers.run_exit_handlers(None)  # Here there is no bound, so that an upload can end.
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Finding a world's keepers by their names in Ray, since they outlive the coordinator that started them."""
+"""Finding a world's snapshot stores by their names in Ray, since they outlive the coordinator that started them."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any
 
 import ray
 
-NAMESPACE = "raypar-keepers"
+NAMESPACE = "raypar-snapshot-stores"
 
 
 def name_of(identity: str, node: str) -> str:
     return f"{identity}:{node}"
 
 
-def keepers_of(identity: str) -> dict[str, Any]:
+def snapshot_stores_of(identity: str) -> dict[str, Any]:
     """Return a world's stores, by node."""
     named: Any = ray.util.list_named_actors(all_namespaces=True)
     found = {}
@@ -26,6 +26,6 @@ def keepers_of(identity: str) -> dict[str, Any]:
     return found
 
 
-def end_keepers(identity: str) -> None:
-    for keeper in keepers_of(identity).values():
-        ray.kill(keeper)
+def end_snapshot_stores(identity: str) -> None:
+    for snapshot_store in snapshot_stores_of(identity).values():
+        ray.kill(snapshot_store)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raypar.comm.collectives import Collectives, copy_elements
-from raypar.comm.records import Record
+from raypar.comm.records import OpRecord
 from raypar.ipc.tensors import as_plain
 
 # The timeout that torch's backends get. The coordinator keeps the time: it knows who is late.
@@ -45,22 +45,22 @@ class Operation:
                     copy_elements(given, used)
 
 
-class Message(NamedTuple):
+class P2PMessage(NamedTuple):
     """One send or receive."""
 
     tensor: Tensor
-    record: Record
+    record: OpRecord
 
 
 class Backend(Protocol):
     """One group's traffic on one kind of device, for one epoch. It closes each record when its operation ends."""
 
-    def collective(self, operation: Operation, record: Record) -> dist.Work:
+    def collective(self, operation: Operation, record: OpRecord) -> dist.Work:
         """Run or queue one collective."""
 
-    def barrier(self, record: Record, blocking: bool) -> dist.Work: ...
+    def barrier(self, record: OpRecord, blocking: bool) -> dist.Work: ...
 
-    def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
+    def exchange(self, messages: Sequence[P2PMessage]) -> list[dist.Work]:
         """Start these sends and receives so that none has to wait for another."""
 
     def abort(self) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 from raypar.comm.backend import Operation
 from raypar.comm.collectives import Collectives, split_elements
 from raypar.comm.records import Splits
-from raypar.comm.routing import Router
+from raypar.comm.router import Router
 from raypar.comm.signatures import into, kind, reduction, shapes
-from raypar.comm.work import Finished
+from raypar.comm.work import FinishedWork
 from raypar.errors import UsageError
 from raypar.patches.torch_internals import c10d
 
@@ -51,7 +51,7 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
         seconds = opts.timeout.total_seconds()
         is_plain = blocking and len(tensors) == 1 and type(tensors[0]) is Tensor
         if is_plain and self.router.planned_all_reduce(tensors[0], op, seconds):
-            return Finished(tensors)
+            return FinishedWork(tensors)
         operation = Operation(lambda on, out, _: on.allreduce(out, opts), tensors, [], blocking, op)
         return self.router.collective(operation, "all_reduce", f"{shapes(tensors)}, {op}", seconds)
 

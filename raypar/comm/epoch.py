@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Site:
+class RankSite:
     """What stays the same on a rank through all epochs."""
 
     rank: int
@@ -47,7 +47,7 @@ class Site:
         return self.known[rank]
 
 
-class Part(Protocol):
+class Abortable(Protocol):
     """Something that an epoch owns, and aborts or closes when it ends."""
 
     def abort(self) -> None:
@@ -60,14 +60,14 @@ class Part(Protocol):
 class Epoch:
     """Owns every socket and transport, so that one `abort` wakes every wait on the host."""
 
-    def __init__(self, site: Site, number: int) -> None:
+    def __init__(self, site: RankSite, number: int) -> None:
         self.site = site
         self.number = number
         self.recorder = FlightRecorder(site.rank, site.usage)
         self.aborted = False
         self.fault: str | None = None  # Why a collective was cut short here, once the program has been told.
         self.changed = threading.Condition()
-        self._parts: list[Part] = []
+        self._parts: list[Abortable] = []
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._callers: defaultdict[tuple[int, int], deque[socket.socket]] = defaultdict(deque)
 
@@ -109,14 +109,14 @@ class Epoch:
             self.fail(f"{problem}: {errors[0]}")
         return made.pop()
 
-    def own(self, part: Part) -> None:
+    def own(self, part: Abortable) -> None:
         """Take charge of a transport. If the epoch has already been aborted, so is that."""
         with self.changed:
             self._parts.append(part)
         if self.aborted:
             part.abort()
 
-    def release(self, part: Part) -> None:
+    def release(self, part: Abortable) -> None:
         """Close one transport before the epoch ends."""
         with self.changed, contextlib.suppress(ValueError):
             self._parts.remove(part)

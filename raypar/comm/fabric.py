@@ -7,9 +7,9 @@ import socket
 from collections.abc import Callable
 
 from raypar.comm.cpu.p2p import P2P
-from raypar.comm.cuda.connections import Connections
-from raypar.comm.epoch import Epoch, Site
-from raypar.comm.records import ABORT_SECONDS, Record
+from raypar.comm.cuda.connections import NcclConnections
+from raypar.comm.epoch import Epoch, RankSite
+from raypar.comm.records import ABORT_SECONDS, OpRecord
 from raypar.comm.usage import Interval
 from raypar.ipc import sockets
 
@@ -19,7 +19,7 @@ class Fabric:
 
     stale = False  # Whether `catch_up` is due.
 
-    def __init__(self, site: Site, timeout: float, collectives: str) -> None:
+    def __init__(self, site: RankSite, timeout: float, collectives: str) -> None:
         self.site = site
         self.timeout = timeout
         self.collectives = collectives
@@ -44,7 +44,7 @@ class Fabric:
         self.connections.poll()
         self.epoch.abort()
 
-    def wait_for_device(self, wanted: Callable[[Record], bool]) -> None:
+    def wait_for_device(self, wanted: Callable[[OpRecord], bool]) -> None:
         """Block the host until the `wanted` NCCL operations have truly ended, or raise `Aborted`."""
         if self.connections.open:
             self.connections.wait(wanted)
@@ -61,7 +61,7 @@ class Fabric:
     def _begin(self, number: int) -> None:
         epoch = Epoch(self.site, number)
         p2p = P2P(epoch)
-        connections = Connections(epoch)
+        connections = NcclConnections(epoch)
         epoch.own(p2p)
         epoch.own(connections)
         self.p2p = p2p

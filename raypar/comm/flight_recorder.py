@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Hashable, MutableSequence
 from types import FrameType
 
-from raypar.comm.records import BALANCE_MODULUS, Lane, Record, Tally, Traffic, digest
+from raypar.comm.records import BALANCE_MODULUS, Lane, LaneTally, OpRecord, Traffic, digest
 from raypar.comm.usage import Interval, Usage
 from raypar.errors import UsageError
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 
 RECENT = 64
 POST_MORTEM_THREAD = "raypar-pdb"
@@ -33,12 +33,12 @@ class FlightRecorder:
         self.balance = 0
         self.call: Hashable = None
         self.ended = 0  # How many operations have.
-        self.trace: MutableSequence[tuple[Record, float]] | None = None  # While tracing: each record, and its end.
+        self.trace: MutableSequence[tuple[OpRecord, float]] | None = None  # While tracing: each record, and its end.
         self.side_threads: set[int] = set()
         self._lock = threading.RLock()
-        self._tallies: dict[Lane, Tally] = {}
-        self._recent: deque[Record] = deque(maxlen=RECENT)
-        self._pending: dict[Record, None] = {}
+        self._tallies: dict[Lane, LaneTally] = {}
+        self._recent: deque[OpRecord] = deque(maxlen=RECENT)
+        self._pending: dict[OpRecord, None] = {}
         self._main = threading.main_thread().ident
 
     def begin_call(self, call: Hashable) -> None:
@@ -51,7 +51,7 @@ class FlightRecorder:
             self.balance = 0
             self._tallies = {}
 
-    def open(self, record: Record) -> None:
+    def open(self, record: OpRecord) -> None:
         """Note that an operation has been issued, with the user's line that issued it."""
         record.started = time.monotonic()
         record.mark = digest(record.signature)
@@ -73,13 +73,13 @@ class FlightRecorder:
             if record.lane.target is None or record.lane.source is not None:
                 self._count(record)
 
-    def resolve_source(self, record: Record, source: int) -> None:
+    def resolve_source(self, record: OpRecord, source: int) -> None:
         """A receive from any source has found its sender."""
         with self._lock:
             record.lane = record.lane._replace(source=source)
             self._count(record)
 
-    def close(self, record: Record) -> None:
+    def close(self, record: OpRecord) -> None:
         """Note that an operation has ended, and count the time that the program waited for it."""
         now = time.monotonic()
         with self._lock:
@@ -99,10 +99,10 @@ class FlightRecorder:
                 return [Interval(record.group.label, record.waiting_since, time.monotonic())]
         return []
 
-    def is_open(self, record: Record) -> bool:
+    def is_open(self, record: OpRecord) -> bool:
         return record in self._pending
 
-    def pending(self) -> list[Record]:
+    def pending(self) -> list[OpRecord]:
         with self._lock:
             return list(self._pending)
 
@@ -112,7 +112,7 @@ class FlightRecorder:
             tallies = {lane: copy.copy(tally) for lane, tally in self._tallies.items()}
             return Traffic(time.monotonic(), tallies, list(self._recent), [copy.copy(each) for each in self._pending])
 
-    def _count(self, record: Record) -> None:
+    def _count(self, record: OpRecord) -> None:
         """Number an operation within its lane, and add it to the balance."""
         tally = self._tallies.get(record.lane) or self._new_tally(record)
         record.seq = tally.count = tally.count + 1
@@ -126,7 +126,7 @@ class FlightRecorder:
                 balance += hash((mark, self.rank, peer, sent)) - hash((mark, peer, self.rank, expected))
         self.balance = balance % BALANCE_MODULUS
 
-    def _new_tally(self, record: Record) -> Tally:
+    def _new_tally(self, record: OpRecord) -> LaneTally:
         """Begin a lane, with a weight such that the weights of all its sides add up to zero."""
         key, source, target, tag = record.lane
         # Unlike a string's, the hash of a tuple of integers is the same in every process.
@@ -136,7 +136,7 @@ class FlightRecorder:
             weight = 1 if record.op == "send" else -1
         else:
             weight = 1 - len(members) if self.rank == members[0] else 1
-        tally = self._tallies[record.lane] = Tally(record, seed, weight)
+        tally = self._tallies[record.lane] = LaneTally(record, seed, weight)
         return tally
 
 

@@ -18,11 +18,11 @@ from raypar import patches
 from raypar.comm import torch_adapters
 from raypar.comm.cuda.backend import prepare_process
 from raypar.comm.durable import DurableGroup
-from raypar.comm.epoch import Site
+from raypar.comm.epoch import RankSite
 from raypar.comm.fabric import Fabric
 from raypar.comm.link import LinkFabric
 from raypar.comm.records import ABORT_SECONDS, GroupInfo, digest
-from raypar.comm.routing import Router
+from raypar.comm.router import Router
 from raypar.patches import torch_internals
 from raypar.patches.private_names import require_private_names
 
@@ -149,7 +149,7 @@ class Groups:
         self._made[name] = made, times + 1
         return made
 
-    def add_link(self, name: str, site: Site, size: int, backend: str, collectives: str) -> None:
+    def add_link(self, name: str, site: RankSite, size: int, backend: str, collectives: str) -> None:
         """Join a group of `size` ranks from two worlds, as rank `site.rank`. It replaces any link of this name."""
         assert self.fabric is not None
         if name in self.links:

@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from raypar.comm.epoch import Site
+from raypar.comm.epoch import RankSite
 from raypar.comm.fabric import Fabric
-from raypar.comm.records import STOPPED, Record
+from raypar.comm.records import STOPPED, OpRecord
 
 
 class LinkFabric(Fabric):
@@ -20,7 +20,7 @@ class LinkFabric(Fabric):
     ends the epoch and counts the number up. Each call reads it at its first use.
     """
 
-    def __init__(self, name: str, site: Site, timeout: float, collectives: str) -> None:
+    def __init__(self, name: str, site: RankSite, timeout: float, collectives: str) -> None:
         self.name = name
         self._lock = threading.Lock()
         super().__init__(site, timeout, collectives)
@@ -48,7 +48,7 @@ class LinkFabric(Fabric):
                     store.compare_set("epoch", str(epoch.number), str(epoch.number + 1))
         self.interrupt()
 
-    def wait_for_device(self, wanted: Callable[[Record], bool]) -> None:
+    def wait_for_device(self, wanted: Callable[[OpRecord], bool]) -> None:
         if not self.stale and self.connections.open:
             super().wait_for_device(wanted)
             # The other world's abort can let an operation finish here, with garbage. It counts the number up first.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from raypar.comm.work import Pending
+from raypar.comm.work import PendingWork
 from raypar.patches import torch_internals
 
 _NAMES = {
@@ -46,7 +46,7 @@ def record(backend: str, op: str, tensors: Sequence[torch.Tensor], issue: Callab
         torch_internals.enable_profiler_events(True)
         if not _ENDS_IN_ANY_THREAD:
             torch_internals.end_profiler_event(event)
-        elif isinstance(work, Pending):
+        elif isinstance(work, PendingWork):
             work.when_ended(end)
         else:
             end()

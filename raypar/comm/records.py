@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raypar.wording import rank_list
+from raypar.util.messages import rank_list
 
 ABORT_SECONDS = 30.0  # For NCCL's abort. It takes under a second, once the GPU has run what was queued.
 BALANCE_MODULUS = 2**64
@@ -40,7 +40,7 @@ class Lane(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class OpRecord:
     """One collective, send or receive."""
 
     group: GroupInfo
@@ -99,10 +99,10 @@ class Record:
 
 
 @dataclass(slots=True)
-class Tally:
+class LaneTally:
     """All that a rank did in one lane during one call."""
 
-    last: Record
+    last: OpRecord
     seed: int  # Stands for the lane in checksums.
     weight: int  # What this rank's marks are multiplied by, so that all sides' add up to zero.
     count: int = 0
@@ -115,9 +115,9 @@ class Traffic:
     """A rank's collectives at one moment."""
 
     now: float = 0.0
-    tallies: dict[Lane, Tally] = field(default_factory=dict)
-    recent: list[Record] = field(default_factory=list)
-    pending: list[Record] = field(default_factory=list)  # Oldest first.
+    tallies: dict[Lane, LaneTally] = field(default_factory=dict)
+    recent: list[OpRecord] = field(default_factory=list)
+    pending: list[OpRecord] = field(default_factory=list)  # Oldest first.
 
 
 @functools.lru_cache(maxsize=4096)

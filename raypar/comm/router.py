@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from raypar.comm import profiling
-from raypar.comm.backend import Backend, Message, Operation
+from raypar.comm import profiler_events
+from raypar.comm.backend import Backend, Operation, P2PMessage
 from raypar.comm.cpu.backend import CpuBackend
 from raypar.comm.cuda.backend import NcclBackend
 from raypar.comm.epoch import Epoch
 from raypar.comm.fabric import Fabric
-from raypar.comm.records import GroupInfo, Lane, Record, Splits
+from raypar.comm.records import GroupInfo, Lane, OpRecord, Splits
 from raypar.comm.signatures import shapes
-from raypar.comm.work import Batch
+from raypar.comm.work import BatchWork
 from raypar.patches.torch_internals import c10d, is_profiling
 
 
@@ -45,7 +45,7 @@ class Router:
         self._epoch = fabric.epoch
         self._cpu: CpuBackend | None = None
         self._nccl: NcclBackend | None = None
-        self._batches: dict[int, tuple[Batch, list[Message]]] = {}  # Those that are open, by thread.
+        self._batches: dict[int, tuple[BatchWork, list[P2PMessage]]] = {}  # Those that are open, by thread.
 
     def collective(
         self, operation: Operation, op: str, details: str, seconds: float, splits: Splits = None
@@ -53,13 +53,13 @@ class Router:
         """Record a collective, and hand it to its backend. `seconds` is the operation's own timeout, if above 0."""
         epoch = self._current()
         backend = self._backend_for(operation.outputs[0].device if operation.outputs else self.device)
-        record = Record(
+        record = OpRecord(
             self.group, self._lane, op, f"{op}({details})", seconds if seconds > 0 else self.timeout, splits
         )
         epoch.recorder.open(record)
         if is_profiling():
             issue = functools.partial(backend.collective, operation, record)
-            work = profiling.record(self.backend, op, operation.inputs or operation.outputs, issue)
+            work = profiler_events.record(self.backend, op, operation.inputs or operation.outputs, issue)
         else:
             work = backend.collective(operation, record)
         if self._batches and (batch := self._batches.get(threading.get_ident())):
@@ -69,10 +69,10 @@ class Router:
     def barrier(self, blocking: bool, seconds: float) -> dist.Work:
         epoch = self._current()
         backend = self._backend_for(self.device)
-        record = Record(self.group, self._lane, "barrier", "barrier()", seconds if seconds > 0 else self.timeout)
+        record = OpRecord(self.group, self._lane, "barrier", "barrier()", seconds if seconds > 0 else self.timeout)
         epoch.recorder.open(record)
         if is_profiling():
-            return profiling.record(self.backend, "barrier", (), lambda: backend.barrier(record, blocking))
+            return profiler_events.record(self.backend, "barrier", (), lambda: backend.barrier(record, blocking))
         return backend.barrier(record, blocking)
 
     def planned_all_reduce(self, tensor: torch.Tensor, op: str, seconds: float = 0.0) -> bool:
@@ -99,13 +99,13 @@ class Router:
         peer = None if index is None else self.group.members[index]
         source, target = (me, peer) if op == "send" else (peer, me)
         lane = Lane(self.group.key, source, target, 0 if on_nccl else tag)  # NCCL ignores tags.
-        message = Message(tensor, Record(self.group, lane, op, shapes(tensors), self.timeout))
+        message = P2PMessage(tensor, OpRecord(self.group, lane, op, shapes(tensors), self.timeout))
         if batch := self._batches.get(threading.get_ident()):
             batch[1].append(message)
             return batch[0]
         if is_profiling():
             name = "recvAnySource" if index is None else op
-            return profiling.record(self.backend, name, tensors, lambda: self._exchange([message])[0])
+            return profiler_events.record(self.backend, name, tensors, lambda: self._exchange([message])[0])
         return self._exchange([message])[0]
 
     def start_batch(self) -> None:
@@ -114,7 +114,7 @@ class Router:
         This thread's messages are only collected until `end_batch`, so an error in between leaves NCCL as it was.
         """
         self._current()
-        self._batches[threading.get_ident()] = Batch(), []
+        self._batches[threading.get_ident()] = BatchWork(), []
 
     def end_batch(self) -> dist.Work:
         """Start all the messages of this thread's batch together."""
@@ -143,7 +143,7 @@ class Router:
                 self._epoch.release(backend)
         self.fabric.p2p.forget(self.group.key)
 
-    def _exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
+    def _exchange(self, messages: Sequence[P2PMessage]) -> list[dist.Work]:
         backend = self._backend_for(messages[0].tensor.device)
         for message in messages:
             self._epoch.recorder.open(message.record)

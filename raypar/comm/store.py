@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from raypar.comm.epoch import Epoch
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 
 
 def open_store(host: str, port: int, listener: socket.socket | None, timeout: float) -> dist.Store:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from raypar import patches
 from raypar.comm.durable import DurableGroup
-from raypar.comm.work import Finished
+from raypar.comm.work import FinishedWork
 from raypar.errors import UsageError
 from raypar.patches import torch_internals
 from raypar.patches.torch_internals import c10d
@@ -34,7 +34,7 @@ def admit_durable_groups() -> None:
     _libraries.append(library := torch.library.Library("_c10d_functional", "IMPL"))
     for device in ("CPU", "CUDA"):
         library.impl("all_gather_into_tensor_out", _all_gather_into_tensor_out, device)
-    torch_internals.hide_from_dynamo(DurableGroup, Finished, *Finished.__subclasses__())
+    torch_internals.hide_from_dynamo(DurableGroup, FinishedWork, *FinishedWork.__subclasses__())
 
 
 def unbind_default_group() -> None:

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from raypar.comm.epoch import Epoch
-from raypar.comm.records import Aborted, Record
+from raypar.comm.records import Aborted, OpRecord
 
 
-class Finished(dist.Work):
+class FinishedWork(dist.Work):
     """An operation that ended before its call returned."""
 
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
@@ -49,10 +49,10 @@ class Finished(dist.Work):
         return future
 
 
-class Pending(Finished):
+class PendingWork(FinishedWork):
     """An operation that another thread will `finish`."""
 
-    def __init__(self, epoch: Epoch, record: Record, outputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, epoch: Epoch, record: OpRecord, outputs: Sequence[torch.Tensor]) -> None:
         super().__init__(outputs)
         self.record = record
         self.source = -1
@@ -129,7 +129,7 @@ class Pending(Finished):
             raise self._error
 
 
-class Batch(Finished):
+class BatchWork(FinishedWork):
     """The operations that are issued between the start and the end of a batch. Its messages start at the end."""
 
     def __init__(self) -> None:

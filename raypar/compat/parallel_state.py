@@ -22,7 +22,7 @@ class NotInitialized(RayparError, RuntimeError, AssertionError):
 
 
 @dataclass
-class _State:
+class _ParallelState:
     """What `initialize_model_parallel` and its relatives have set."""
 
     rank: Rank | None = None
@@ -30,8 +30,8 @@ class _State:
     virtual_rank: int | None = None
 
 
-_state = _State()
-state.on_leaving(lambda: vars(_state).update(vars(_State())))
+_state = _ParallelState()
+state.on_leaving(lambda: vars(_state).update(vars(_ParallelState())))
 
 
 def initialize_model_parallel(

@@ -20,12 +20,12 @@ Initializer = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
-class _State:
+class _RuntimeState:
     args: Any = None
     timers: Timers = field(default_factory=Timers)
 
 
-_state = _State()
+_state = _RuntimeState()
 
 
 def set_global_args(args: Any) -> None:

@@ -14,38 +14,38 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from raypar.comm.records import ABORT_SECONDS
-from raypar.coordinator import diagnosis
+from raypar.coordinator.diagnosis import mismatches
 from raypar.coordinator.worker_group import WorkerGroup
-from raypar.ipc.waiting import wait_until_async
-from raypar.protocol.commands import Abort, Snapshot
-from raypar.wording import name_ranks
+from raypar.ipc.polling import wait_until_async
+from raypar.protocol.commands import Abort, RecorderDump
+from raypar.util.messages import name_ranks
 
 WEIGHTS_LOST = "Weights that this call updated can no longer be trusted: load them from a checkpoint."
 STOP_SECONDS = 0.3  # The caller's error does not wait longer for ranks to leave a failed call.
 SILENT_SECONDS = 5.0  # With NCCL, how long the first step waits for a rank that does not answer.
 
 
-class Stopped(NamedTuple):
+class AbortResult(NamedTuple):
     """What the ranks said as a call was stopped."""
 
-    answers: dict[int, Snapshot]
+    answers: dict[int, RecorderDump]
     damage: str = ""  # What can no longer be trusted, if anything.
 
 
-async def stop_call(group: WorkerGroup, with_output: bool) -> Stopped:
+async def stop_call(group: WorkerGroup, with_output: bool) -> AbortResult:
     """Take all three steps for the running call."""
     tell = Abort(STOP_SECONDS, with_output=with_output)
     answers = await group.ask(tell, STOP_SECONDS + group.answer_seconds())
     if not any(each.communicators for each in answers.values()):
-        return Stopped(answers)
+        return AbortResult(answers)
     answers |= await group.ask(tell, SILENT_SECONDS, group.absent_from(answers))
     untold = group.absent_from(answers)
     group.tell(Abort(STOP_SECONDS, communicators=True, with_output=with_output), untold)
     answers |= await _abort_communicators(group, list(answers), with_output)
-    return Stopped(answers, damage(answers, untold))
+    return AbortResult(answers, damage(answers, untold))
 
 
-async def stop_again(group: WorkerGroup, ranks: Sequence[int]) -> dict[int, Snapshot]:
+async def stop_again(group: WorkerGroup, ranks: Sequence[int]) -> dict[int, RecorderDump]:
     """Repeat the abort, for ranks that had not left the call when `stop_call` returned."""
     answers = await group.ask(Abort(STOP_SECONDS, communicators=True), 1.0 + group.answer_seconds(), ranks)
     with_communicators = [rank for rank, each in answers.items() if each.communicators]
@@ -68,10 +68,10 @@ async def stop_all(group: WorkerGroup, seconds: float) -> list[int]:
     return list(filter(is_idle, group.ranks))
 
 
-async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_output: bool) -> dict[int, Snapshot]:
+async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_output: bool) -> dict[int, RecorderDump]:
     """Take the second and third steps. Returns the ranks' last answers."""
     command = Abort(STOP_SECONDS, communicators=True, with_output=with_output)
-    answers: dict[int, Snapshot] = {}
+    answers: dict[int, RecorderDump] = {}
 
     def unfinished() -> list[int]:
         alive = (rank for rank in ranks if group.members[rank].alive)
@@ -92,14 +92,14 @@ async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_ou
     return answers
 
 
-def damage(answers: Mapping[int, Snapshot], untold: Sequence[int]) -> str:
+def damage(answers: Mapping[int, RecorderDump], untold: Sequence[int]) -> str:
     """Say what an abort of NCCL has left untrustworthy, or return nothing."""
     records = {rank: (*each.traffic.recent, *each.traffic.pending) for rank, each in answers.items()}
     cut = {rank: [record for record in each.traffic.pending if record.on_device] for rank, each in answers.items()}
     ranks = sorted(rank for rank, each in answers.items() if cut[rank] or each.link_cut_short)
     latest = max((each.call for each in answers.values() if each.call), default=None)
     in_call = {rank: each for rank, each in answers.items() if each.call == latest}
-    if any(record.on_device for each in records.values() for record in each) and diagnosis.disagreement(in_call):
+    if any(record.on_device for each in records.values() for record in each) and mismatches.disagreement(in_call):
         why = "NCCL does not compare what ranks pass to it, so an operation may have ended with garbage"
     elif any(record.in_graph for each in cut.values() for record in each):
         why = "A CUDA graph's collectives were cut short, and the rest of the graph ran on garbage"

@@ -14,27 +14,28 @@ from typing import Any, ParamSpec, TypeVar
 
 import ray
 
-from raypar.cluster import exiting, keeping, placement
+from raypar.cluster import exit_handlers, placement, snapshot_store_names
 from raypar.cluster.logs import log_to_file
 from raypar.comm.usage import Times
-from raypar.coordinator import commits, states
-from raypar.coordinator.keeper import Keeper
-from raypar.coordinator.keepers import Keepers
-from raypar.coordinator.lifecycle import Closed, Lifecycle, Running, StartFailed, Starting
-from raypar.coordinator.moves import Moves
-from raypar.coordinator.record import Owner, WorldRecord
+from raypar.coordinator import group_states
+from raypar.coordinator.lifecycle.moves import Moves
+from raypar.coordinator.lifecycle.transitions import Closed, GroupRunning, Lifecycle, StartFailed, Starting
+from raypar.coordinator.state import commits
+from raypar.coordinator.state.snapshot_replication import SnapshotStores
+from raypar.coordinator.state.snapshot_store import SnapshotStore
+from raypar.coordinator.state.world_record import Owner, WorldRecord
 from raypar.errors import RankDied, RayparError, UsageError, WorldClosed, did_you_mean
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Output, Task
-from raypar.protocol.commands import Answer, Command, GetTimes, Heartbeat, Terminate, Vitals
-from raypar.protocol.debugging import DebugCommand, Prompt
-from raypar.protocol.leases import Lease, Report, Result, Status, Summary
-from raypar.protocol.options import Options
+from raypar.protocol.commands import Command, CommandAnswer, GetTimes, Heartbeat, Terminate, Vitals
+from raypar.protocol.debugger import DebugCommand, DebuggerPrompt
+from raypar.protocol.leases import CallReport, Lease, Result, Status, Summary
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.registry import Published, Recipe, Registry
-from raypar.protocol.state import Entry, Part, Receipt, RestorePlan, SnapshotPlan, Verdict
+from raypar.protocol.state import LogEntry, Receipt, RestorePlan, SnapshotPart, SnapshotPlan, Verdict
 from raypar.rpc import actors
-from raypar.wording import HEALS, headline
+from raypar.util.messages import HEALS, headline
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,8 +66,8 @@ class Coordinator:
     Tune trial would leak it.
     """
 
-    def __init__(self, options: Options, registry: Registry) -> None:
-        exiting.end_with_raylet()
+    def __init__(self, options: LaunchOptions, registry: Registry) -> None:
+        exit_handlers.end_with_raylet()
         self._options = options
         self._registry = registry
         self._since = time.time()
@@ -80,7 +81,7 @@ class Coordinator:
 
     # What workers call.
 
-    async def next_command(self, group: int, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]:
+    async def next_command(self, group: int, rank: int, answer: CommandAnswer | None) -> tuple[int, Command[Any]]:
         """Take a worker's answer to its last command, and return the next once there is one."""
         if not self._set_up.is_set() or self._world.group is None or self._world.group.id != group:
             raise WorldClosed("This rank has been replaced.")
@@ -132,13 +133,13 @@ class Coordinator:
     @request
     async def close(self) -> dict[int, Output]:
         """End the world. Returns what the ranks wrote as they exited."""
-        return await self._close(with_keepers=True)
+        return await self._close(with_snapshot_stores=True)
 
     @request
     async def finish_saves(self) -> str:
         """Wait for a checkpoint that is being written in the background. Returns why it is not whole, if it is not."""
         phase = self._world.phase
-        return await phase.supervisor.group.finish_saves() if isinstance(phase, Running) else ""
+        return await phase.supervisor.group.finish_saves() if isinstance(phase, GroupRunning) else ""
 
     @request
     async def terminate(self) -> None:
@@ -156,7 +157,7 @@ class Coordinator:
         `abandoned` is a call that this caller has cancelled. That request may have been lost, or be yet to arrive.
         """
 
-        async def grant(running: Running) -> Lease:
+        async def grant(running: GroupRunning) -> Lease:
             if abandoned is not None:
                 await running.supervisor.cancel(abandoned)
             self._moves.go_back_if_failed(running)
@@ -166,11 +167,11 @@ class Coordinator:
         return await self._despite_changes(grant)
 
     @request
-    async def poll(self, call: CallId, suspect: bool) -> Report:
+    async def poll(self, call: CallId, suspect: bool) -> CallReport:
         """Report on a call, even one of a worker group that has ended."""
         await self._set_up.wait()
         phase = self._world.phase
-        if isinstance(phase, Running) and call.lease >> 32 == phase.supervisor.group.id:
+        if isinstance(phase, GroupRunning) and call.lease >> 32 == phase.supervisor.group.id:
             report = await phase.supervisor.poll(call, suspect)
             if not phase.supervisor.history.ended_before(call):
                 return report
@@ -179,11 +180,11 @@ class Coordinator:
             raise self._world.closed()
         why, at, history = self._world.ended
         if history.ended_before(call):
-            return Report(finished=True, refused=True)
-        return Report(history.root_cause(call) or why, finished=True, replaced_for=time.monotonic() - at)
+            return CallReport(finished=True, refused=True)
+        return CallReport(history.root_cause(call) or why, finished=True, replaced_for=time.monotonic() - at)
 
     @request
-    async def commit(self, entry: Entry) -> Receipt:
+    async def commit(self, entry: LogEntry) -> Receipt:
         """Make a call that has changed state count."""
         return await (await self._running()).commits.commit(entry)
 
@@ -196,7 +197,7 @@ class Coordinator:
     async def commit_upkeep(self, call: CallId, results: Sequence[Any]) -> Receipt:
         """Make a snapshot or a restore count. `results` are by rank: a snapshot's parts, or whether a restore was exact."""
         running = await self._running()
-        if isinstance(results[0], Part):
+        if isinstance(results[0], SnapshotPart):
             receipt = await running.commits.commit_snapshot(call, results)
         else:
             receipt = await running.commits.commit_restore(call, all(results))
@@ -238,7 +239,9 @@ class Coordinator:
         return list((await group.stacks(group.ranks)).values())
 
     @request
-    async def debug(self, command: DebugCommand, ranks: Collection[int]) -> tuple[dict[int, Prompt], dict[int, Output]]:
+    async def debug(
+        self, command: DebugCommand, ranks: Collection[int]
+    ) -> tuple[dict[int, DebuggerPrompt], dict[int, Output]]:
         """Pass a command on to the ranks' debuggers.
 
         Returns the prompts of the ranks that answer or are gone, and what their programs have written meanwhile.
@@ -251,7 +254,7 @@ class Coordinator:
             return {rank for rank in ranks if rank in group.ranks and group.members[rank].alive}
 
         prompts = await group.ask(replace(command, with_output=True), 1.0 + group.answer_seconds(), alive())
-        return prompts | dict.fromkeys(set(ranks) - alive(), Prompt()), group.take_output()
+        return prompts | dict.fromkeys(set(ranks) - alive(), DebuggerPrompt()), group.take_output()
 
     @request
     async def hold(self) -> None:
@@ -326,7 +329,9 @@ class Coordinator:
     async def link_store(self) -> tuple[str, int]:
         """Return the address of a rendezvous store for links, which outlives the ranks."""
         await self._set_up.wait()
-        return await actors.call(await self._world.keepers.home(), Keeper.host_store, self._options.start_timeout)
+        return await actors.call(
+            await self._world.snapshot_stores.home(), SnapshotStore.host_store, self._options.start_timeout
+        )
 
     @request
     async def remember_link(self, name: str, tasks: Sequence[Task]) -> None:
@@ -342,11 +347,11 @@ class Coordinator:
             world.options, Status.CLOSED, [], self._since, "", world.record.events, len(world.pool.spares)
         )
         match world.phase:
-            case Running(supervisor):
+            case GroupRunning(supervisor):
                 state = supervisor.state
-                problem = headline(state.error) if isinstance(state, states.Broken) else ""
+                problem = headline(state.error) if isinstance(state, group_states.Broken) else ""
                 return summary._replace(
-                    status=states.status_of(state), ranks=supervisor.group.processes.infos, problem=problem
+                    status=group_states.status_of(state), ranks=supervisor.group.processes.infos, problem=problem
                 )
             case StartFailed(error):
                 return summary._replace(status=Status.BROKEN, problem=headline(error))
@@ -384,13 +389,13 @@ class Coordinator:
         log_to_file(f"{self._options.name}-coordinator.log")
         self._handle: Actor[Coordinator] = ray.get_runtime_context().current_actor
         never = actors.call(self._handle, Coordinator.forever)
-        keepers = Keepers(self._options, never, owner)
-        found = None if is_first else await keepers.take_over()
+        snapshot_stores = SnapshotStores(self._options, never, owner)
+        found = None if is_first else await snapshot_stores.take_over()
         record = found or WorldRecord(self._options.layout, self._options.layout, self._registry)
         if found is None and any(each.stateful for each in self._registry.recipes.values()):
             record.lose_state("the coordinator has died, and so has the actor that had a copy of its log")
         self._registry = record.registry
-        self._world = Lifecycle(self._options, record, keepers, self._handle)
+        self._world = Lifecycle(self._options, record, snapshot_stores, self._handle)
         self._moves = Moves(self._world)
         if not is_first:
             self._world.record.note("death", (), "The coordinator, and all ranks with it.")
@@ -406,7 +411,7 @@ class Coordinator:
         self._begin(RankDied(f"The coordinator died, and the ranks with it. {HEALS}", node="", reason=reason))
 
     def _begin(self, death: RankDied | None) -> None:
-        owner = self._world.keepers.owner
+        owner = self._world.snapshot_stores.owner
         assert owner is not None
         self._owner_watch = [asyncio.create_task(self._end_with(each, owner.is_launcher)) for each in owner.refs]
         self._world.start(death)
@@ -423,11 +428,11 @@ class Coordinator:
             raise
         return await self.summary()
 
-    async def _running(self) -> Running:
+    async def _running(self) -> GroupRunning:
         await self._set_up.wait()
         return await self._world.running()
 
-    async def _despite_changes(self, action: Callable[[Running], Awaitable[R]]) -> R:
+    async def _despite_changes(self, action: Callable[[GroupRunning], Awaitable[R]]) -> R:
         """Run `action` on the current worker group. If a death or a move ends that meanwhile, ask the next one."""
         while True:
             running = await self._running()
@@ -437,20 +442,20 @@ class Coordinator:
                 if await self._running() is running:
                     raise
 
-    def _of_group(self, group: int) -> Running:
+    def _of_group(self, group: int) -> GroupRunning:
         phase = self._world.phase
-        if not isinstance(phase, Running) or phase.supervisor.group.id != group:
+        if not isinstance(phase, GroupRunning) or phase.supervisor.group.id != group:
             raise WorldClosed("This rank has been replaced.")
         return phase
 
-    async def _close(self, with_keepers: bool) -> dict[int, Output]:
+    async def _close(self, with_snapshot_stores: bool) -> dict[int, Output]:
         log.info("World %r is closing", self._options.name)
         await self._set_up.wait()
         async with self._closing:
             self._has_closed.set()
             output = await self._world.close()
-            if with_keepers and self._world.keepers.by_node:
-                await asyncio.to_thread(keeping.end_keepers, self._options.identity)
+            if with_snapshot_stores and self._world.snapshot_stores.by_node:
+                await asyncio.to_thread(snapshot_store_names.end_snapshot_stores, self._options.identity)
         return output
 
     async def _end_with(self, owner: Ref[None], is_launcher: bool) -> None:
@@ -460,5 +465,5 @@ class Coordinator:
             return
         log.info("The process that started the coordinator of world %r is gone", self._options.name)
         await self.finish_saves()
-        await self._close(with_keepers=is_launcher)  # Else the launcher may yet restart it.
+        await self._close(with_snapshot_stores=is_launcher)  # Else the launcher may yet restart it.
         ray.kill(self._handle)

@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 
 from raypar.errors import RayparError
 from raypar.protocol.calls import CallId
-from raypar.protocol.commands import Snapshot
+from raypar.protocol.commands import RecorderDump
 from raypar.protocol.leases import Status
-from raypar.wording import headline, name_ranks
+from raypar.util.messages import headline, name_ranks
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ class Broken:
     error: RayparError
 
 
-State = Idle | Leased | Revoking | Aborting | Recovering | Broken
+GroupState = Idle | Leased | Revoking | Aborting | Recovering | Broken
 
 
-def may_run(state: State, call: CallId) -> bool:
+def may_run(state: GroupState, call: CallId) -> bool:
     """Whether ranks may be running this call, or may yet start it."""
     match state:
         case Leased(lease):
@@ -79,20 +79,22 @@ def may_run(state: State, call: CallId) -> bool:
     return False
 
 
-def on_revoke(state: State, last: CallId) -> State:
+def on_revoke(state: GroupState, last: CallId) -> GroupState:
     """Another caller wants the lease, and `last` is the last call that any rank has started."""
     return Revoking(last) if isinstance(state, Leased) and state.lease == last.lease else state
 
 
-def on_last_call_ended(state: State) -> State:
+def on_last_call_ended(state: GroupState) -> GroupState:
     return Idle() if isinstance(state, Revoking) else state
 
 
-def on_abort(state: State) -> State:
+def on_abort(state: GroupState) -> GroupState:
     return state if isinstance(state, Broken) else Aborting()
 
 
-def on_abort_answers(state: State, ranks: Collection[int], answers: Mapping[int, Snapshot], warning: str = "") -> State:
+def on_abort_answers(
+    state: GroupState, ranks: Collection[int], answers: Mapping[int, RecorderDump], warning: str = ""
+) -> GroupState:
     """Go on to `Idle` once all ranks have left the aborted call, and otherwise to `Recovering`.
 
     `ranks` are all of the group's. `answers` are to the abort, or to a repeat of it.
@@ -108,12 +110,12 @@ def on_abort_answers(state: State, ranks: Collection[int], answers: Mapping[int,
     return Recovering(frozenset(left), then) if left else then
 
 
-def on_loss(state: State, error: RayparError, outranks: bool = False) -> State:
+def on_loss(state: GroupState, error: RayparError, outranks: bool = False) -> GroupState:
     """A rank has been lost. The first error stands, unless a later one `outranks` it by being nearer to the root cause."""
     return state if isinstance(state, Broken) and not outranks else Broken(error)
 
 
-def status_of(state: State) -> Status:
+def status_of(state: GroupState) -> Status:
     """Return the status that users see for a state."""
     match state:
         case Aborting() | Recovering():
@@ -123,7 +125,7 @@ def status_of(state: State) -> Status:
     return Status.READY
 
 
-def describe(state: State) -> str:
+def describe(state: GroupState) -> str:
     """Describe a state for the log."""
     match state:
         case Leased(lease, holder):

@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raypar.cluster import placement, planning, probe
+from raypar.cluster import placement, placement_policy, probe
 from raypar.cluster.placement import Reservation
-from raypar.coordinator.starting import Steps
+from raypar.coordinator.start_steps import StartSteps
 from raypar.errors import RayparError
 from raypar.layout.fields import DEFAULT_ORDER
 from raypar.layout.geometry import Geometry, Sizes
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor
 from raypar.protocol.startup import Location
 from raypar.rpc import actors
-from raypar.wording import headline
+from raypar.util.messages import headline
 from raypar.worker.actor import Worker
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Slot(NamedTuple):
 
 
 @dataclass(eq=False)
-class Process:
+class WorkerProcess:
     """One worker actor, which may be a rank or a spare."""
 
     worker: Actor[Worker]
@@ -50,15 +50,15 @@ class Process:
 class Pool:
     """All of a world's worker processes, and the room that is reserved for them."""
 
-    def __init__(self, options: Options, tell: Callable[[str], None]) -> None:
-        self.steps = Steps(options)
+    def __init__(self, options: LaunchOptions, tell: Callable[[str], None]) -> None:
+        self.steps = StartSteps(options)
         self.device = options.device  # It is "auto" only until the first reservation.
-        self.nodes: dict[str, planning.Node] = {}
-        self.spares: list[Process] = []
+        self.nodes: dict[str, placement_policy.ClusterNode] = {}
+        self.spares: list[WorkerProcess] = []
         self.modules: Sequence[str] = ()  # Those that the ranks have imported.
         self._options = options
         self._tell = tell
-        self._living: list[Process] = []  # Spares too.
+        self._living: list[WorkerProcess] = []  # Spares too.
         self._vacant: list[tuple[Slot, str]] = []  # Each with its node. They are kept, or another job might take them.
         self._reservations: list[Reservation] = []
         self._filling = asyncio.Lock()
@@ -84,14 +84,14 @@ class Pool:
                     ray.kill(worker)
                 await self._release_unused()
                 raise
-            started = [Process(*each) for each in zip(workers, slots, locations, strict=True)]
+            started = [WorkerProcess(*each) for each in zip(workers, slots, locations, strict=True)]
             self._living += started
             self.spares += started
 
-    def has(self, process: Process) -> bool:
+    def has(self, process: WorkerProcess) -> bool:
         return process in self._living
 
-    def take(self, count: int) -> list[Process]:
+    def take(self, count: int) -> list[WorkerProcess]:
         """Hand out spares, to become ranks."""
         taken, self.spares = self.spares[:count], self.spares[count:]
         return taken
@@ -123,16 +123,16 @@ class Pool:
             await self._release_unused()
         self.prepare_spares()
 
-    def would_strand(self, staying: Iterable[Process]) -> bool:
+    def would_strand(self, staying: Iterable[WorkerProcess]) -> bool:
         """Whether these alone would hold on to others' room, since a placement group is freed only as a whole."""
         slots = [each.slot.reservation for each in staying]
         return any(
             0 < sum(slot is each for slot in slots) < len(each.bundles)
             for each in self._reservations
-            if each.owned and each.demand != {"CPU": planning.SHARED_CPU}
+            if each.owned and each.demand != {"CPU": placement_policy.SHARED_CPU}
         )
 
-    async def end(self, processes: Collection[Process], frozen: Collection[Process] = ()) -> None:
+    async def end(self, processes: Collection[WorkerProcess], frozen: Collection[WorkerProcess] = ()) -> None:
         """Kill these processes, and wait until they are gone. Their room stays reserved."""
         for each in processes:
             ray.kill(each.worker)
@@ -198,7 +198,7 @@ class Pool:
 _WORKER: Any = ray.remote(Worker)
 
 
-def _has_died(process: Process) -> bool:
+def _has_died(process: WorkerProcess) -> bool:
     return bool(actors.facts(process.worker).get("State") == "DEAD")
 
 

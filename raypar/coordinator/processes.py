@@ -11,14 +11,14 @@ from typing import Any, Protocol
 
 import ray
 
-from raypar.cluster import planning, probe
-from raypar.coordinator.pool import Pool, Process
+from raypar.cluster import placement_policy, probe
+from raypar.coordinator.pool import Pool, WorkerProcess
 from raypar.ipc.sockets import Address
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.startup import Joined, RankInfo, Setting
 from raypar.rpc import actors
-from raypar.wording import rank_list
+from raypar.util.messages import rank_list
 from raypar.worker.actor import Worker
 
 EXIT_SECONDS = 10.0
@@ -34,13 +34,13 @@ class EndsGroups(Protocol):
 class Processes:
     """The actors of one worker group. Its lists are in rank order."""
 
-    def __init__(self, options: Options, pool: Pool, members: Sequence[Process]) -> None:
+    def __init__(self, options: LaunchOptions, pool: Pool, members: Sequence[WorkerProcess]) -> None:
         self.members = members
         self.workers = [each.worker for each in members]
         self.infos: list[RankInfo] = []
         self.endpoints: list[Address | None] = []
         self.secret = secrets.token_bytes(32)
-        self.kept: dict[int, Process] = {}  # By rank: those that `dissolve` did not end.
+        self.kept: dict[int, WorkerProcess] = {}  # By rank: those that `dissolve` did not end.
         self.dissolved = asyncio.Event()
         self._options = options
         self._pool = pool
@@ -53,8 +53,8 @@ class Processes:
         options = self._options
         pool = self._pool
         deadline = time.monotonic() + options.start_timeout
-        assignments = planning.assign(options, pool.device, self._locations, pool.nodes)
-        if split := planning.split_tp_group(assignments):
+        assignments = placement_policy.assign(options, pool.device, self._locations, pool.nodes)
+        if split := placement_policy.split_tp_group(assignments):
             tell(f"The tp group {rank_list(split)} crosses nodes, which is slow: no placement that is free avoids it.")
         hosting = [actors.call(self.workers[0], Worker.host_store)]
         (port,) = await pool.steps.from_all("joined", hosting, deadline, self._locations)

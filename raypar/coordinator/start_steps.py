@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 import ray
 
 from raypar.errors import RankDied, RankTimeout, RayparError, describe_exception
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Ref
 from raypar.protocol.startup import Location
-from raypar.wording import rank_list
+from raypar.util.messages import rank_list
 
 T = TypeVar("T")
 
 
-class Steps:
+class StartSteps:
     """Waits for each step of a start, and can say meanwhile how far that has come."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: LaunchOptions) -> None:
         self._timeout = options.start_timeout
         self._name = ""
         self._futures: list[asyncio.Future[Any]] = []  # Of the step that is under way.

@@ -10,19 +10,31 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from raypar.coordinator import aborting, diagnosis, monitor, states
+from raypar.coordinator import abort, group_states
+from raypar.coordinator.diagnosis import mismatches, monitor
+from raypar.coordinator.diagnosis.monitor import CallMonitor
+from raypar.coordinator.diagnosis.root_causes import RootCauses, with_notes
+from raypar.coordinator.group_states import Broken, GroupState, Idle, Leased, Recovering
 from raypar.coordinator.history import History
-from raypar.coordinator.monitor import CallMonitor
-from raypar.coordinator.root_causes import RootCauses, with_notes
-from raypar.coordinator.states import Broken, Idle, Leased, Recovering, State
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.errors import Cancelled, RankTimeout, RayparError
-from raypar.ipc.waiting import wait_until_async
+from raypar.ipc.polling import wait_until_async
 from raypar.protocol.calls import CallId, Upkeep
-from raypar.protocol.commands import Abort, Command, Dump, Heartbeat, Limit, MarkTorn, OpenLease, Pause, Ping, Snapshot
-from raypar.protocol.leases import Lease, Report
+from raypar.protocol.commands import (
+    Abort,
+    Command,
+    Dump,
+    Heartbeat,
+    Limit,
+    MarkTorn,
+    OpenLease,
+    Pause,
+    Ping,
+    RecorderDump,
+)
+from raypar.protocol.leases import CallReport, Lease
 from raypar.protocol.state import Position
-from raypar.wording import HEALS, RESTART, headline
+from raypar.util.messages import HEALS, RESTART, headline
 
 A = TypeVar("A")
 # From the new holder, its lease, where the ranks stand, and the last call that failed: the call that it must make first.
@@ -42,7 +54,7 @@ class Supervisor:
 
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
-        self.state: State = Idle()
+        self.state: GroupState = Idle()
         self._options = group.options
         self._after_death = HEALS if group.options.heals else RESTART
         self._causes = RootCauses(group.options.layout, group.processes.infos, self._after_death)
@@ -88,20 +100,20 @@ class Supervisor:
                 leased.lease, ranks.workers, ranks.infos, ranks.endpoints, ranks.secret, layout, warning, upkeep
             )
 
-    async def poll(self, call: CallId, suspect: bool, with_output: bool = True) -> Report:
+    async def poll(self, call: CallId, suspect: bool, with_output: bool = True) -> CallReport:
         """Look at a call once. If it has failed, stop it everywhere and say why.
 
         A caller that has had a bad reply calls it `suspect`. Otherwise heartbeats decide whether a dump is needed.
         """
         async with self._diagnosing:
-            report = Report()
-            if states.may_run(self.state, call):
+            report = CallReport()
+            if group_states.may_run(self.state, call):
                 await self._examine(call, suspect, with_output, report)
             await self._wait_for_death_handler()
             report.root_cause = self.history.root_cause(call)
             if report.root_cause is None and isinstance(self.state, Broken):
                 report.root_cause = self.state.error
-            if not states.may_run(self.state, call):
+            if not group_states.may_run(self.state, call):
                 report.finished = True
                 report.refused = self.history.was_refused(call)
             if with_output:
@@ -112,7 +124,7 @@ class Supervisor:
     async def cancel(self, call: CallId) -> None:
         """Stop a call on every rank, if it may still be running."""
         async with self._diagnosing:
-            if states.may_run(self.state, call):
+            if group_states.may_run(self.state, call):
                 # Nobody reads this error, so what it would say of damage goes to the next holder as a warning.
                 stopped = await self._abort(with_output=True, warn_next_holder=True)
                 self._conclude(call, Cancelled("The call was cancelled, or its caller vanished."), stopped.damage)
@@ -139,14 +151,14 @@ class Supervisor:
     def retire(self, why: RayparError) -> None:
         """Stop watching, since the processes are about to be ended on purpose. Later requests raise `why`."""
         self._death_handler.cancel()
-        self.state = states.on_loss(self.state, why, outranks=True)
+        self.state = group_states.on_loss(self.state, why, outranks=True)
 
     async def _mark_torn(self, positions: Collection[Position]) -> None:
         """After a failed call, have the ranks mark the weights that it may have left half updated."""
         if self._damage is None:
             return
         why = ""
-        if aborting.WEIGHTS_LOST in self._damage:
+        if abort.WEIGHTS_LOST in self._damage:
             why = "NCCL may have left garbage in a failed call that updated them"
         elif len({position.updates for position in positions}) > 1:
             why = "only some ranks had updated them when a call failed or was cancelled"
@@ -154,7 +166,7 @@ class Supervisor:
             await self._ask_all(MarkTorn(why, bool(self._damage)))
         self._damage = None
 
-    async def _examine(self, call: CallId, suspect: bool, with_output: bool, report: Report) -> None:
+    async def _examine(self, call: CallId, suspect: bool, with_output: bool, report: CallReport) -> None:
         """Fill in a report on a running call: from heartbeats, and if they look wrong from a dump."""
         group = self.group
         if self._monitor is None or self._monitor.call != call:
@@ -175,11 +187,11 @@ class Supervisor:
             self._causes = RootCauses(speaker.layout, group.processes.infos, self._after_death)
         report.finished = len(snapshots) == len(group.ranks) and not any(each.running for each in snapshots.values())
         match watching.diagnose(snapshots, group.silences(), time.monotonic()):
-            case monitor.Stopped():
+            case monitor.InDebugger():
                 report.stopped = True
             case monitor.Raised():
                 await self._on_raised(call, snapshots, with_output)
-            case diagnosis.Mismatch() as mismatch:
+            case mismatches.Mismatch() as mismatch:
                 await self._fail(call, self._causes.mismatch(mismatch), with_output)
             case monitor.Late(ranks, what):
                 remedy = "If it is only slow, raise collective_timeout."
@@ -201,12 +213,12 @@ class Supervisor:
         if with_output and (printing := [rank for rank, each in members if each.heartbeat.has_output]):
             await self.group.ask(Ping(with_output=True), self.group.answer_seconds(), printing)
 
-    async def _on_raised(self, call: CallId, before: dict[int, Snapshot], with_output: bool) -> None:
+    async def _on_raised(self, call: CallId, before: dict[int, RecorderDump], with_output: bool) -> None:
         """Stop a call in which some rank has raised, and choose its root cause."""
         stopped = await self._abort(with_output)
-        found = diagnosis.first_failures(before, _of_call(call, stopped.answers))
+        found = mismatches.first_failures(before, _of_call(call, stopped.answers))
         silent = self.group.absent_from(stopped.answers)
-        if silent and not isinstance(found, diagnosis.Mismatch):
+        if silent and not isinstance(found, mismatches.Mismatch):
             # A lost connection is never the root cause, and torch's own groups report one as the program's error.
             # A peer has probably died, which Ray is about to notice.
             if self._options.heals or not any(each.own for each in found.values()):
@@ -215,7 +227,7 @@ class Supervisor:
                 await self.group.ask(Ping(), 2.0, silent)
         if not self.group.died_by_itself:
             error = (
-                self._causes.mismatch(found) if isinstance(found, diagnosis.Mismatch) else self._causes.raised(found)
+                self._causes.mismatch(found) if isinstance(found, mismatches.Mismatch) else self._causes.raised(found)
             )
             self._conclude(call, error, stopped.damage)
 
@@ -223,13 +235,13 @@ class Supervisor:
         stopped = await self._abort(with_output)
         self._conclude(call, root_cause, stopped.damage)
 
-    async def _abort(self, with_output: bool, warn_next_holder: bool = False) -> aborting.Stopped:
+    async def _abort(self, with_output: bool, warn_next_holder: bool = False) -> abort.AbortResult:
         """Stop the running call on every rank. Those that take their time are left to a task of their own."""
-        self._enter(states.on_abort(self.state))
-        stopped = await aborting.stop_call(self.group, with_output)
+        self._enter(group_states.on_abort(self.state))
+        stopped = await abort.stop_call(self.group, with_output)
         self._give_up_frozen(self._options.collective_timeout)
         warning = stopped.damage if warn_next_holder else ""
-        self._enter(states.on_abort_answers(self.state, self.group.ranks, stopped.answers, warning))
+        self._enter(group_states.on_abort_answers(self.state, self.group.ranks, stopped.answers, warning))
         if isinstance(self.state, Recovering):
             self._recovery = asyncio.create_task(self._recover())
         return stopped
@@ -239,9 +251,9 @@ class Supervisor:
 
         async def has_ended() -> bool:
             if isinstance(self.state, Recovering):
-                answers = await aborting.stop_again(self.group, sorted(self.state.left))
+                answers = await abort.stop_again(self.group, sorted(self.state.left))
                 if isinstance(self.state, Recovering):
-                    self._enter(states.on_abort_answers(self.state, self.group.ranks, answers))
+                    self._enter(group_states.on_abort_answers(self.state, self.group.ranks, answers))
             return not isinstance(self.state, Recovering)
 
         await wait_until_async(has_ended, math.inf, longest_pause=0.01)  # Nobody waits for this without a bound.
@@ -266,7 +278,7 @@ class Supervisor:
         given_up = self.group.given_up
         if given_up:
             rank, why = next(iter(given_up.items()))
-            self._enter(states.on_loss(self.state, self._causes.given_up(rank, why, root_cause), outranks=True))
+            self._enter(group_states.on_loss(self.state, self._causes.given_up(rank, why, root_cause), outranks=True))
         losses = [self._causes.describe_loss(rank, why) for rank, why in given_up.items()]
         if given_up and self._options.heals and isinstance(self.state, Broken):
             self.history.end_lease(call, self.state.error)  # As after any death, so that the call runs again.
@@ -274,7 +286,7 @@ class Supervisor:
             self.history.end_lease(call, with_notes(root_cause, losses or [damage]))
         if not self._options.recover:
             message = f"An earlier call failed, and this world has recover=False. {RESTART}\n{headline(root_cause)}"
-            self._enter(states.on_loss(self.state, RayparError(message)))
+            self._enter(group_states.on_loss(self.state, RayparError(message)))
 
     async def _revoke(self, leased: Leased, caller: str) -> None:
         """Take the lease away without its holder's help: that may be busy, or gone."""
@@ -291,12 +303,12 @@ class Supervisor:
                 await self._fail(last, frozen, with_output=False)
                 await self._raise_if_broken()
                 raise frozen
-            self._enter(states.on_revoke(self.state, last))
+            self._enter(group_states.on_revoke(self.state, last))
             self.history.end_lease(last)
             self.group.tell(Limit(last.number))
         if last.number:
             await self._wait_for_last_call(last)
-        self._enter(states.on_last_call_ended(self.state))
+        self._enter(group_states.on_last_call_ended(self.state))
 
     async def _wait_for_promised_calls(self, leased: Leased) -> None:
         """Let the holder make the calls that it was promised, unless it is too slow."""
@@ -339,18 +351,18 @@ class Supervisor:
         """Wait for a rank's death, stop the others, and make the error that says so."""
         group = self.group
         rank, error = await asyncio.shield(group.first_death)
-        self._enter(states.on_abort(self.state))
+        self._enter(group_states.on_abort(self.state))
         if rank in group.given_up:
             earlier = self.history.latest_root_cause(since_lease=self._last_lease - 1)
-            self._enter(states.on_loss(self.state, self._causes.given_up(rank, group.given_up[rank], earlier)))
+            self._enter(group_states.on_loss(self.state, self._causes.given_up(rank, group.given_up[rank], earlier)))
             return
-        stopping = group.ask(Abort(aborting.STOP_SECONDS, with_output=True), group.answer_seconds())
+        stopping = group.ask(Abort(abort.STOP_SECONDS, with_output=True), group.answer_seconds())
         stopped, output = await asyncio.gather(stopping, group.processes.last_output(rank))
-        group.tell(Abort(aborting.STOP_SECONDS, communicators=True, with_output=True))  # Else their kernels spin on.
+        group.tell(Abort(abort.STOP_SECONDS, communicators=True, with_output=True))  # Else their kernels spin on.
         # The death outranks what recover=False made of the lost connections that it caused.
         died = self._causes.died(rank, error, output)
         vars(died)["used_link"] = any(each.used_link and each.failure for each in stopped.values())
-        self._enter(states.on_loss(self.state, died, outranks=True))
+        self._enter(group_states.on_loss(self.state, died, outranks=True))
 
     def _give_up_frozen(self, seconds: float) -> None:
         """In a world that heals, kill the ranks that are silent.
@@ -384,13 +396,13 @@ class Supervisor:
         what = f"It has shown no sign of life for {seconds:g} s."
         return self._causes.timed_out(what, await self.group.stacks(ranks, 0.1), f"If it stays so: {RESTART}")
 
-    def _enter(self, state: State) -> None:
+    def _enter(self, state: GroupState) -> None:
         if state != self.state:
-            log.info("The worker group is %s", states.describe(state))
+            log.info("The worker group is %s", group_states.describe(state))
         self.state = state
 
 
-def _of_call(call: CallId, snapshots: dict[int, Snapshot]) -> dict[int, Snapshot]:
+def _of_call(call: CallId, snapshots: dict[int, RecorderDump]) -> dict[int, RecorderDump]:
     return {rank: each for rank, each in snapshots.items() if each.call == call}
 
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from raypar.coordinator.processes import Processes
-from raypar.ipc.waiting import wait_until_async
+from raypar.ipc.polling import wait_until_async
 from raypar.protocol.calls import Output
 from raypar.protocol.commands import (
     Abort,
-    Answer,
     Command,
+    CommandAnswer,
     Exit,
     FinishSave,
     GetStack,
@@ -29,8 +29,8 @@ from raypar.protocol.commands import (
     Ping,
     Vitals,
 )
-from raypar.protocol.options import Options
-from raypar.wording import name_ranks
+from raypar.protocol.options import LaunchOptions
+from raypar.util.messages import name_ranks
 
 A = TypeVar("A")
 PROMPT_SECONDS = 0.25  # A healthy rank of a small world answers within this.
@@ -74,7 +74,7 @@ class Death(NamedTuple):
 class WorkerGroup:
     """The coordinator's view of one set of ranks."""
 
-    def __init__(self, group_id: int, options: Options, processes: Processes) -> None:
+    def __init__(self, group_id: int, options: LaunchOptions, processes: Processes) -> None:
         self.id = group_id
         self.options = options
         self.processes = processes
@@ -95,7 +95,7 @@ class WorkerGroup:
         self._watchers = [asyncio.create_task(watch(rank)) for rank in self.ranks]
         self._prober = asyncio.create_task(self._look_for_exits())
 
-    async def next_command(self, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]:
+    async def next_command(self, rank: int, answer: CommandAnswer | None) -> tuple[int, Command[Any]]:
         """Take a worker's answer to the command before, and return its next once there is one."""
         member = self.members[rank]
         if answer is not None and member.commands and member.commands[0].number == answer.number:
@@ -238,7 +238,7 @@ class WorkerGroup:
                     self.processes.kill(rank)
                     self._lose(Death(rank, RuntimeError("its process has ended, and left a forked child behind.")))
 
-    def _receive(self, rank: int, answer: Answer) -> None:
+    def _receive(self, rank: int, answer: CommandAnswer) -> None:
         if answer.problem:
             self.give_up(rank, answer.problem)
             return

@@ -6,8 +6,8 @@ and `chats` makes token ids and labels.
 """
 
 from raypar.data.chats import Chat, read_chats
+from raypar.data.distributed_sampler import sampler
 from raypar.data.files import read_text
-from raypar.data.sampling import sampler
-from raypar.data.sharing import batches
+from raypar.data.replica_batches import batches
 
 __all__ = ["Chat", "batches", "read_chats", "read_text", "sampler"]

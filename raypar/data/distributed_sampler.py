@@ -32,7 +32,7 @@ def sampler(
 
 
 @dataclass
-class _Pass:
+class _SamplerPass:
     """One iteration over the sampler."""
 
     start: int = 0  # How many rows of the epoch all replicas together had taken before it.
@@ -53,11 +53,11 @@ class Sampler(DistributedSampler[int]):
         super().__init__(dataset, me.size("dp"), me.coords.dp, shuffle, seed, drop_last)
         self._rows = len(dataset)
         self._pad = pad
-        self._pass = _Pass()
+        self._pass = _SamplerPass()
 
     def __iter__(self) -> Iterator[int]:
         if self._pass.begun:
-            self._pass = _Pass()
+            self._pass = _SamplerPass()
         now = self._pass
         now.begun = True
         now.loader = _loader_that_reads_ahead()
@@ -74,7 +74,7 @@ class Sampler(DistributedSampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order. A position that was loaded for this very epoch is kept."""
         if epoch != self.epoch or self._pass.begun:
-            self._pass = _Pass()
+            self._pass = _SamplerPass()
         super().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class Sampler(DistributedSampler[int]):
             if state[name] != value:
                 raise CheckpointError(f"The saved sampler had {name}={state[name]}, but this one has {name}={value}.")
         self.epoch = state["epoch"]
-        self._pass = _Pass(state["position"], state["padded_for"] == self.num_replicas or not state["position"])
+        self._pass = _SamplerPass(state["position"], state["padded_for"] == self.num_replicas or not state["position"])
 
     def _progress(self) -> tuple[int, int] | None:
         """The epoch and the position, for the ranks that get this one's batches."""
@@ -112,13 +112,13 @@ class Sampler(DistributedSampler[int]):
             return
         self.epoch, replicas, start, may_pad, begun, taken, position = place
         if replicas == self.num_replicas:
-            self._pass = _Pass(start, may_pad, begun, begun and position == self._rows, taken)
+            self._pass = _SamplerPass(start, may_pad, begun, begun and position == self._rows, taken)
         else:
-            self._pass = _Pass(position, not position, begun)
+            self._pass = _SamplerPass(position, not position, begun)
 
     def _follow(self, epoch: int, position: int) -> None:
         """Take over the position of the rank that reads for this replica."""
-        self.epoch, self._pass = epoch, _Pass(position, self._pass.may_pad, begun=True)
+        self.epoch, self._pass = epoch, _SamplerPass(position, self._pass.may_pad, begun=True)
 
     def _identity(self) -> dict[str, Any]:
         """Return the settings that a loaded position must have been saved under."""

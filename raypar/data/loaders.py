@@ -18,11 +18,11 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from raypar import patches
-from raypar.data.sampling import Sampler
+from raypar.data.distributed_sampler import Sampler
 from raypar.errors import UsageError
 
 
-class _Moment(NamedTuple):
+class _ShuffleState(NamedTuple):
     """All that the order of a loader's batches depends on."""
 
     defaults: tuple[Any, Any, Any]  # The states of torch's, numpy's and Python's generators.
@@ -30,21 +30,21 @@ class _Moment(NamedTuple):
 
 
 @dataclass
-class _Notes:
+class _IteratorNotes:
     """How an iterator began."""
 
     loader: DataLoader[Any]
-    made: _Moment
-    first: _Moment | None = None  # At its first index, which is when most samplers shuffle.
+    made: _ShuffleState
+    first: _ShuffleState | None = None  # At its first index, which is when most samplers shuffle.
     indices: Any = None  # The iterator that that was of. With persistent workers, each epoch has a new one.
 
 
-class Start(NamedTuple):
+class LoaderPosition(NamedTuple):
     """All that is needed to begin an iterator again, and to skip the `batches` that it has delivered."""
 
     loader: DataLoader[Any]
-    made: _Moment
-    first: _Moment | None
+    made: _ShuffleState
+    first: _ShuffleState | None
     batches: int
     has_ended: bool
     replicas: int
@@ -59,7 +59,7 @@ def watch() -> None:
 
 def _noting_the_start(original: Any) -> Any:
     def begin(iterator: Any, loader: DataLoader[Any]) -> None:
-        iterator._raypar_notes = _Notes(loader, _moment_of(loader))
+        iterator._raypar_notes = _IteratorNotes(loader, _moment_of(loader))
         original(iterator, loader)
 
     return begin
@@ -83,7 +83,7 @@ def describe(iterator: Any) -> dict[Any, Any]:
     return {"loader": notes and notes.loader, "<batches>": vars(iterator).get("_num_yielded")}
 
 
-def start_of(iterator: Any) -> Start:
+def start_of(iterator: Any) -> LoaderPosition:
     """Return an iterator's position, or raise if it cannot be known."""
     notes = vars(iterator).get("_raypar_notes")
     if notes is None:
@@ -93,10 +93,10 @@ def start_of(iterator: Any) -> Start:
     indices = iterator._sampler_iter
     has_ended = inspect.isgenerator(indices) and inspect.getgeneratorstate(indices) == inspect.GEN_CLOSED
     first = notes.first if notes.indices is indices else None
-    return Start(notes.loader, notes.made, first, iterator._num_yielded, has_ended, _replicas_of(notes.loader))
+    return LoaderPosition(notes.loader, notes.made, first, iterator._num_yielded, has_ended, _replicas_of(notes.loader))
 
 
-def resume(iterator: Any, start: Start) -> None:
+def resume(iterator: Any, start: LoaderPosition) -> None:
     """Fill in `iterator`, an empty object of its class, so that it goes on from `start`. Its loader has been restored."""
     loader = start.loader
     now = _moment_of(loader)
@@ -131,17 +131,17 @@ def _replicas_of(loader: DataLoader[Any]) -> int:
     return next((each.num_replicas for each in _sources_of(loader) if isinstance(each, DistributedSampler)), 1)
 
 
-def _moment_of(loader: DataLoader[Any]) -> _Moment:
+def _moment_of(loader: DataLoader[Any]) -> _ShuffleState:
     def settings_of(source: Any) -> Any:
         if isinstance(source, torch.Generator | Sampler):
             return source._place() if isinstance(source, Sampler) else source.get_state()
         return {name: value for name, value in getattr(source, "__dict__", {}).items() if type(value) is int}
 
     defaults = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    return _Moment(defaults, list(map(settings_of, _sources_of(loader))))
+    return _ShuffleState(defaults, list(map(settings_of, _sources_of(loader))))
 
 
-def _go_to(loader: DataLoader[Any], moment: _Moment) -> None:
+def _go_to(loader: DataLoader[Any], moment: _ShuffleState) -> None:
     _set_defaults(moment.defaults)
     for source, settings in zip(_sources_of(loader), moment.settings, strict=True):
         if isinstance(source, Sampler):

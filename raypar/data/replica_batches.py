@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from raypar.data.sampling import Sampler
+from raypar.data.distributed_sampler import Sampler
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core import ops
+from raypar.nn.collectives import mappings
 from raypar.rank.state import current
 from raypar.rows.batches import without_rows
 from raypar.rows.columns import is_a
@@ -47,7 +47,7 @@ class Batches:
         self._resuming = False
 
     def __iter__(self) -> Iterator[Any]:
-        return _Pass(self)
+        return _BatchIterator(self)
 
     def state_dict(self) -> dict[str, Any]:
         """How far this iteration has come. With a sampler save its state instead, which also holds at another dp."""
@@ -68,7 +68,7 @@ class Batches:
         return next((it for each in holders if isinstance(it := getattr(each, "sampler", None), Sampler)), None)
 
 
-class _Pass:
+class _BatchIterator:
     """One iteration. It is no generator, so that a stateful object may hold it."""
 
     def __init__(self, batches: Batches) -> None:
@@ -108,7 +108,7 @@ class _Pass:
             collections.deque(itertools.islice(self._reading, batches._steps), 0)
         found = list(itertools.islice(self._reading, 1))
         count = torch.tensor(len(found), device="cpu")
-        ops.all_reduce(count, readers)
+        mappings.all_reduce(count, readers)
         if 0 < count < readers.size() and not batches._drop_last:
             return _filled_up(found, readers)
         return found if count == readers.size() else []

@@ -11,7 +11,7 @@ import ctypes
 from collections.abc import Callable
 from time import monotonic
 
-from raypar.ipc import spinning
+from raypar.ipc import busy_wait
 
 BYTES = 128  # For one pair: the semaphore, then the headers.
 HEADERS = (slice(64, 88), slice(96, 120))
@@ -43,7 +43,7 @@ class Doorbell:
     def wait(self, spin: bool, is_hopeless: Callable[[], object]) -> bool:
         """Take one ring. False if none is left and `is_hopeless`."""
         take = self.take
-        if take(False) or (spin and spinning.spin(take, monotonic() + YIELD_SECONDS)):
+        if take(False) or (spin and busy_wait.spin(take, monotonic() + YIELD_SECONDS)):
             return True
         while not take(True, SLICE_SECONDS):
             if is_hopeless():

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from raypar.coords import Coords as Coords  # Stored errors name it by this module.
+from raypar.util.coords import Coords as Coords  # Stored errors name it by this module.
 
 if TYPE_CHECKING:
     import numpy as np

@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from raypar.errors import LayoutError
-from raypar.layout import advice, fields, picture, text
+from raypar.layout import advice, fields, parser, picture
 from raypar.layout.fields import DEFAULT_ORDER, FIELDS, MAX_WORLD_SIZE, ORDER_AXES
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import DENSE_AXES
@@ -98,13 +98,13 @@ class Layout(Geometry, BaseModel):
         >>> Layout.parse("TP=2 --pipeline-model-parallel-size 4")
         Layout(tp=2, pp=4)
         """
-        return cls._from_pairs(text.parse_pairs(string))
+        return cls._from_pairs(parser.parse_pairs(string))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a JSON, YAML or TOML file that has the fields at its top, or under a `layout` key."""
         try:
-            return cls._from_pairs(text.load_pairs(path))
+            return cls._from_pairs(parser.load_pairs(path))
         except LayoutError as error:
             hint = " If the file has other settings too, put the layout's under a `layout:` key."
             raise LayoutError(f"{os.fspath(path)}: {error}{hint * str(error).startswith('Unknown layout')}") from None
@@ -127,7 +127,7 @@ class Layout(Geometry, BaseModel):
             raise LayoutError(f"{holder} has {world_size} rank{'s' * (world_size != 1)}, but {error}") from None
 
     @classmethod
-    def _from_pairs(cls, pairs: text.Pairs) -> Self:
+    def _from_pairs(cls, pairs: parser.Pairs) -> Self:
         values = fields.named(pairs, (*FIELDS, "world_size"))
         return cls.fit(**values) if "world_size" in values else cls(**values)
 

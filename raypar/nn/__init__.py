@@ -6,26 +6,26 @@ to a whole model. `training`, `inference`, `weights` and `comparison` use such a
 """
 
 from raypar.layout.shares import partition_layers
-from raypar.nn.comparing.comparison import compare
-from raypar.nn.core.ops import copy_to_tp_region, reduce_from_tp_region
-from raypar.nn.core.parts import local_state_dict
-from raypar.nn.core.replicas import check_replicas
+from raypar.nn.checks.replicas import check_replicas
+from raypar.nn.collectives.mappings import copy_to_tp_region, reduce_from_tp_region
+from raypar.nn.comparison.compare import compare
 from raypar.nn.inference.engine import Answer, Engine
 from raypar.nn.inference.generation import generate, rollout
-from raypar.nn.layers.context import gather_sequence, split_sequence, ulysses_attention
+from raypar.nn.layers.context_parallel import gather_sequence, split_sequence, ulysses_attention
 from raypar.nn.layers.experts import Experts, combine, dispatch
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
 from raypar.nn.layers.loss import vocab_cross_entropy
 from raypar.nn.layers.sharded import ShardedLayer
 from raypar.nn.models.pretrained import from_pretrained
-from raypar.nn.models.tensor import tensor_parallel
+from raypar.nn.models.tensor_parallel import tensor_parallel
+from raypar.nn.shards.parts import local_state_dict
 from raypar.nn.training.gradients import clip_grad_norm, reduce_gradients
-from raypar.nn.training.optimizing import optimizer
-from raypar.nn.training.pipelining import Pipeline, pipeline
-from raypar.nn.training.scoring import logprobs
+from raypar.nn.training.logprobs import logprobs
+from raypar.nn.training.optimizer import optimizer
+from raypar.nn.training.pipeline import Pipeline, pipeline
 from raypar.nn.weights.checkpoint import load, save
-from raypar.nn.weights.exporting import export
-from raypar.nn.weights.transfer import reshard
+from raypar.nn.weights.export import export
+from raypar.nn.weights.reshard import reshard
 
 __all__ = [
     "Answer",

@@ -43,7 +43,7 @@ class Lines:
 
 
 @dataclass(eq=False)
-class _Entry:
+class _FoldedLine:
     text: str
     ranks: list[int] = field(default_factory=list)
 
@@ -56,11 +56,11 @@ def folded(by_rank: Mapping[int, Sequence[str]]) -> str:
     alike = defaultdict(list)
     for rank, lines in sorted(by_rank.items()):
         alike[tuple(lines)].append(rank)
-    entries: list[_Entry] = []
+    entries: list[_FoldedLine] = []
     for lines, ranks in alike.items():
         entries = _merged(entries, lines, ranks)
     if len(entries) > MOST_LINES:
-        notice = _Entry(f"... {len(entries) - MOST_LINES:,} lines are cut here; Ray's log folder has them all ...")
+        notice = _FoldedLine(f"... {len(entries) - MOST_LINES:,} lines are cut here; Ray's log folder has them all ...")
         entries = [*entries[: MOST_LINES // 2], notice, *entries[-MOST_LINES // 2 :]]
     tags = [f"[{label(each.ranks)}]" if each.ranks else "" for each in entries]
     width = min(16, max(map(len, tags), default=0))
@@ -83,13 +83,13 @@ def label(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {listed}"
 
 
-def _merged(entries: list[_Entry], lines: Sequence[str], ranks: list[int]) -> list[_Entry]:
+def _merged(entries: list[_FoldedLine], lines: Sequence[str], ranks: list[int]) -> list[_FoldedLine]:
     """Fold more ranks' lines into those so far."""
     places: defaultdict[str, deque[int]] = defaultdict(deque)
     for index, each in enumerate(entries):
         places[each.text].append(index)
-    merged: list[_Entry] = []
-    own: list[_Entry] = []
+    merged: list[_FoldedLine] = []
+    own: list[_FoldedLine] = []
     done = 0
     for line in lines:
         later = places[line]
@@ -102,11 +102,11 @@ def _merged(entries: list[_Entry], lines: Sequence[str], ranks: list[int]) -> li
             own = []
             done = index + 1
         else:
-            own.append(_Entry(line, list(ranks)))
+            own.append(_FoldedLine(line, list(ranks)))
     return merged + _in_turns(entries[done:] + own)
 
 
-def _in_turns(entries: list[_Entry]) -> list[_Entry]:
+def _in_turns(entries: list[_FoldedLine]) -> list[_FoldedLine]:
     """Sort lines by how far their ranks have come. That keeps every rank's order."""
     reached = Counter[int]()
     turns = {}

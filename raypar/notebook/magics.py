@@ -18,8 +18,8 @@ from raypar.notebook import wire
 from raypar.notebook.cells import Namespace, compile_cell
 from raypar.notebook.screen import Screen
 from raypar.notebook.selection import select
-from raypar.tracebacks import for_ipython, with_cells
-from raypar.wording import folded_stacks
+from raypar.util.messages import folded_stacks
+from raypar.util.tracebacks import for_ipython, with_cells
 from raypar.world.handle import Handle
 from raypar.world.launch import attach, launch
 from raypar.world.world import World

@@ -9,7 +9,7 @@ from typing import Any
 from IPython.display import display
 
 from raypar.notebook import wire
-from raypar.notebook.folding import Lines, folded, label
+from raypar.notebook.folded_output import Lines, folded, label
 from raypar.notebook.slices import slices_picture
 from raypar.protocol.calls import Output
 

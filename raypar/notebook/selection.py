@@ -6,7 +6,7 @@ import re
 
 from raypar.errors import UsageError
 from raypar.layout.model import Layout
-from raypar.layout.text import parse_pairs
+from raypar.layout.parser import parse_pairs
 
 
 def select(text: str, layout: Layout) -> list[int]:

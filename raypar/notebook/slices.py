@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from raypar.layout.svg import BLANK, LETTER, Drawing, colour
-from raypar.notebook.folding import label
+from raypar.notebook.folded_output import label
 
 MOST_CUTS = 32  # Along one dimension.
 
@@ -18,8 +18,8 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor | torch.nn.Module):
         return None
-    from raypar.nn.core.info import shards_of
-    from raypar.nn.core.inventory import Held, is_dtensor
+    from raypar.nn.shards.info import shards_of
+    from raypar.nn.shards.inventory import LocalShard, is_dtensor
 
     if isinstance(value, torch.nn.Module):
         tensor = getattr(value, "weight", None)
@@ -33,7 +33,7 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
         shard = next((shard for layer, name, shard in found if getattr(layer, name) is value), None)
     if tensor is None or not (shard or is_dtensor(tensor)) or not tensor.ndim or not tensor.numel():
         return None
-    held = Held(tensor, shard)
+    held = LocalShard(tensor, shard)
     boxes = [[(at, at + size) for at, size in zip(offsets, data.shape, strict=True)] for offsets, data in held.blocks()]
     partial = any(each.is_partial() for each in getattr(tensor, "placements", ()))
     return {

@@ -20,12 +20,12 @@ import torch.distributed as dist
 from raypar import nn
 from raypar.comm.records import digest
 from raypar.errors import RankDied, RankError, RankTimeout
-from raypar.nn.core.inventory import inventory
 from raypar.nn.models.pretrained import shard_and_allocate
-from raypar.planner.sizing import Row
+from raypar.nn.shards.inventory import inventory
+from raypar.planner.memory import Row
 from raypar.planner.workload import Workload
 from raypar.rank.state import current
-from raypar.wording import headline
+from raypar.util.messages import headline
 from raypar.world.launch import launch
 from raypar.world.world import World
 
@@ -107,8 +107,8 @@ def _time_decoding(model: Any, workload: Workload, cache_bytes: int) -> float:
 def _sequences(workload: Workload) -> torch.Tensor:
     me = current()
     shape = workload.sequences(me.layout), workload.tokens
-    dice = torch.Generator().manual_seed(me.coords.dp)
-    return torch.randint(workload.config.get_text_config().vocab_size, shape, generator=dice)
+    generator = torch.Generator().manual_seed(me.coords.dp)
+    return torch.randint(workload.config.get_text_config().vocab_size, shape, generator=generator)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raypar.nn.core.inventory import slots_by_tensor
+from raypar.nn.shards.inventory import slots_by_tensor
 from raypar.patches.torch_internals import TorchDispatchMode, pytree
 
 TOKENS = 47  # A prime, so that the sizes which depend on the number of tokens can be told from the others.

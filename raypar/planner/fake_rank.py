@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raypar.comm.groups import Groups
-from raypar.comm.work import Finished
+from raypar.comm.work import FinishedWork
 from raypar.layout.geometry import Geometry
 from raypar.rank.context import Rank
 from raypar.rank.process import RankProcess
@@ -28,7 +28,7 @@ def all_reduce_factor(size: int) -> float:
     return 2 * (size - 1) / size
 
 
-class _Echo(_ProcessGroup):  # type: ignore[misc]
+class _EchoGroup(_ProcessGroup):  # type: ignore[misc]
     """A process group in which every peer seems to have sent what this rank has."""
 
     def __init__(self, label: str, size: int, groups: EchoGroups) -> None:
@@ -59,7 +59,7 @@ class _Echo(_ProcessGroup):  # type: ignore[misc]
 
     def _sent(self, tensor: Tensor, times: float) -> dist.Work:
         self._groups.on_send(self._label, tensor, times)
-        return Finished(())
+        return FinishedWork(())
 
 
 class EchoGroups:
@@ -76,7 +76,7 @@ class EchoGroups:
         return Rank(RankProcess(0, [0], 0, torch.device("cpu"), 0, cast(Groups, self)), layout)
 
     def get(self, label: str, members: Sequence[int], on_host: bool = False) -> dist.ProcessGroup:
-        return _Echo(label, len(members), self)
+        return _EchoGroup(label, len(members), self)
 
     def first(self, size: int) -> dist.ProcessGroup:
         return self.get("world", range(size))

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raypar.nn.training.language import Language, objective_for
+from raypar.nn.training.causal_lm import CausalLMObjective, objective_for
 from raypar.patches.torch_internals import pytree
-from raypar.planner.alone import EchoGroups
 from raypar.planner.attention import GpuAttention
 from raypar.planner.dry_run import TOKENS, DryRun
+from raypar.planner.fake_rank import EchoGroups
 from raypar.rank.context import Rank
 
 
 @dataclass
-class Cost:
+class LayerCost:
     """The cost of a layer, or of all that comes before or after the layers. Sizes are in bytes."""
 
     kept: float = 0.0  # From the forward pass until the backward one.
@@ -32,22 +32,22 @@ class Cost:
 
 
 @dataclass
-class Profile:
+class ModelCosts:
     """The costs of all parts of a model, for one sequence."""
 
-    layers: Sequence[Cost]
-    before: Cost = field(default_factory=Cost)
-    after: Cost = field(default_factory=Cost)
+    layers: Sequence[LayerCost]
+    before: LayerCost = field(default_factory=LayerCost)
+    after: LayerCost = field(default_factory=LayerCost)
     head_peak: float = 0.0  # The most that the head and the loss add to what is kept.
     layer_peak: float = 0.0  # The same for the layer that is running.
 
 
-class Profiler:
+class CostProfiler:
     """Runs the model once, and puts memory, arithmetic and traffic down to the part that is running."""
 
     def __init__(self, layers: Sequence[nn.Module], experts: Sequence[nn.Module], dry: DryRun) -> None:
-        kinds: dict[Hashable, Cost] = {}
-        self._profile = Profile([kinds.setdefault(_kind(each), Cost()) for each in layers])
+        kinds: dict[Hashable, LayerCost] = {}
+        self._profile = ModelCosts([kinds.setdefault(_kind(each), LayerCost()) for each in layers])
         self._layers = layers
         self._experts = experts
         self._dry = dry
@@ -58,7 +58,7 @@ class Profiler:
         self._input: list[Tensor] = []  # Of the first layer.
         self._start = self._kept = dry.live  # Before the forward pass, and after its latest layer.
 
-    def run(self, model: Any, me: Rank, groups: EchoGroups, train: bool) -> Profile:
+    def run(self, model: Any, me: Rank, groups: EchoGroups, train: bool) -> ModelCosts:
         profile, dry = self._profile, self._dry
         objective = objective_for(model, me)
         microbatch = objective.place(
@@ -74,7 +74,9 @@ class Profiler:
                 self._switch(profile.after)
                 profile.head_peak = profile.layer_peak = max(profile.layer_peak, dry.peak - self._start)
                 return profile
-            loss = objective.loss(result, microbatch)[0] if isinstance(objective, Language) else result[0].sum()
+            loss = (
+                objective.loss(result, microbatch)[0] if isinstance(objective, CausalLMObjective) else result[0].sum()
+            )
             del result
             loss.backward(inputs=self._input)  # Through every layer, but with no gradients of weights.
             self._switch(profile.before)
@@ -119,13 +121,13 @@ class Profiler:
             self._kept = dry.live
         return self._output
 
-    def _begin_backward(self, cost: Cost) -> None:
+    def _begin_backward(self, cost: LayerCost) -> None:
         if self._part is self._profile.after:
             self._profile.head_peak = self._dry.peak - self._kept
             self._dry.peak = self._dry.live
         self._switch(cost)
 
-    def _switch(self, part: Cost) -> None:
+    def _switch(self, part: LayerCost) -> None:
         self._part.operations += self._dry.operations - self._operations
         self._operations = self._dry.operations
         self._part = part

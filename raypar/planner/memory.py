@@ -15,22 +15,22 @@ from torch import nn
 from raypar.errors import UsageError
 from raypar.layout.model import Layout
 from raypar.layout.shares import partition_layers, share_sizes
-from raypar.nn.core.inventory import Held, inventory
-from raypar.nn.inference.cache import USABLE
 from raypar.nn.inference.engine import PROMPT_TOKENS
-from raypar.nn.inference.forward import Forward
+from raypar.nn.inference.kv_cache import USABLE
+from raypar.nn.inference.model_runner import ModelRunner
 from raypar.nn.inference.pages import PAGE_TOKENS, pages_for
-from raypar.nn.layers.stacked import StackedExperts, can_shard
+from raypar.nn.layers.stacked_experts import StackedExperts, can_shard
 from raypar.nn.models.families import generates, is_causal
 from raypar.nn.models.outline import outline_of
 from raypar.nn.models.stages import homes_of, stages_holding
-from raypar.nn.models.tensor import tensor_parallel
-from raypar.nn.training.optimizing import sliced_dim
+from raypar.nn.models.tensor_parallel import tensor_parallel
+from raypar.nn.shards.inventory import LocalShard, inventory
+from raypar.nn.training.optimizer import sliced_dim
 from raypar.patches import ray_internals
 from raypar.planner import speed
-from raypar.planner.alone import EchoGroups, all_reduce_factor
 from raypar.planner.dry_run import TOKENS, DryRun
-from raypar.planner.profiling import Cost, Profile, Profiler
+from raypar.planner.fake_rank import EchoGroups, all_reduce_factor
+from raypar.planner.layer_costs import CostProfiler, LayerCost, ModelCosts
 from raypar.planner.workload import Workload
 from raypar.protocol.state import MEMORY_SHARE
 from raypar.rank.state import acting_as
@@ -116,7 +116,7 @@ class Sizer:
         self._tp = tp
         self._groups = EchoGroups()
         self._dry = DryRun()
-        self._profiles: dict[int, Profile] = {}  # By cp.
+        self._profiles: dict[int, ModelCosts] = {}  # By cp.
         self._model = model = _with_window_scaled(workload).skeleton(experts_implementation="eager")
         if (outline := outline_of(model)) is None:
             raise UsageError(f"raypar plans for one stack of layers, which a {type(model).__name__} is not.")
@@ -130,7 +130,7 @@ class Sizer:
         self._layers = list(model.get_submodule(outline.layers))
         self._held = [each for each in inventory(model).values() if isinstance(each.tensor, nn.Parameter)]
         self._of_experts = {each for module in self._experts for each in module.parameters()}
-        self._stages: dict[int, list[list[Held]]] = {}  # By pp, and then by stage.
+        self._stages: dict[int, list[list[LocalShard]]] = {}  # By pp, and then by stage.
 
     @property
     def parameters(self) -> int:
@@ -192,7 +192,7 @@ class Sizer:
             _guessed_seconds=seconds,
         )
 
-    def _activations(self, profile: Profile, layers: Sequence[Cost], in_flight: int, is_last: bool) -> float:
+    def _activations(self, profile: ModelCosts, layers: Sequence[LayerCost], in_flight: int, is_last: bool) -> float:
         """Return a stage's peak bytes of activations.
 
         With one sequence in a microbatch. Under 1F1B, an earlier stage has more of them in flight.
@@ -204,7 +204,7 @@ class Sizer:
             running += max(each.kept for each in layers)
         return in_flight * (profile.before.kept + kept) + max(running, profile.head_peak * is_last)
 
-    def _sent(self, layout: Layout, stage: int, parts: Sequence[Cost], holding: _Holding) -> dict[str, float]:
+    def _sent(self, layout: Layout, stage: int, parts: Sequence[LayerCost], holding: _Holding) -> dict[str, float]:
         """Return the bytes that a rank of this stage sends in a step, by axis."""
         workload = self._workload
         directions = 2 if workload.train else 1
@@ -257,7 +257,7 @@ class Sizer:
             update += math.prod(shape) * wide * (1 + has_master)
         return _Holding(weights, optimizer, update, experts, copied, tied)
 
-    def _by_stage(self, pp: int) -> list[list[Held]]:
+    def _by_stage(self, pp: int) -> list[list[LocalShard]]:
         if pp not in self._stages:
             homes = homes_of(self._model, self._outline, partition_layers(len(self._layers), pp))
             self._stages[pp] = [[] for _ in range(pp)]
@@ -266,12 +266,12 @@ class Sizer:
                     self._stages[pp][stage].append(held)
         return self._stages[pp]
 
-    def _profile(self, cp: int) -> Profile:
+    def _profile(self, cp: int) -> ModelCosts:
         if cp not in self._profiles:
             self._dry.scale = -(-self._tokens_in_a_pass() // cp) / TOKENS
             me = self._groups.rank_in(Layout(tp=self._tp, cp=cp))
             with acting_as(me):
-                profiler = Profiler(self._layers, self._experts, self._dry)
+                profiler = CostProfiler(self._layers, self._experts, self._dry)
                 self._profiles[cp] = profiler.run(self._model, me, self._groups, self._workload.train)
         return self._profiles[cp]
 
@@ -280,7 +280,7 @@ class Sizer:
         sizes: defaultdict[int, int] = defaultdict(int)
         if not self._workload.train and generates(self._model):
             with self._dry:
-                forms = Forward(self._model).forms
+                forms = ModelRunner(self._model).forms
             for (layer, _), form in (forms or {}).items():
                 sizes[layer] += form.shape[1:].numel() * form.itemsize
         return sizes

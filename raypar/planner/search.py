@@ -15,16 +15,16 @@ import pydantic
 import torch
 
 from raypar.errors import RayparError, UsageError, describe_exception
-from raypar.extras import require_extra
 from raypar.layout.advice import divisors
 from raypar.layout.fields import whole_number
 from raypar.layout.model import Layout
-from raypar.nn.inference.cache import USABLE
+from raypar.nn.inference.kv_cache import USABLE
 from raypar.nn.models.pretrained import floating_type, read_config
-from raypar.planner.sizing import Row, Sizer
+from raypar.planner.memory import Row, Sizer
 from raypar.planner.speed import NODE_DEVICES
 from raypar.planner.workload import Workload
-from raypar.wording import amount_of_bytes, text_table
+from raypar.util.extras import require_extra
+from raypar.util.messages import amount_of_bytes, text_table
 
 MOST_MEASURED = 3
 MOST_SHOWN = 12
@@ -140,7 +140,7 @@ def plan(
     )
     pick = rows[0].layout if rows[0].fits else None
     if measure is not False:
-        from raypar.planner.measuring import measured
+        from raypar.planner.benchmark import measured
 
         timed = measured(rows[:MOST_MEASURED], workload, {} if measure is True else dict(measure))
         rows[:MOST_MEASURED] = sorted(timed, key=lambda each: each.seconds or math.inf)

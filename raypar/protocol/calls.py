@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from raypar.protocol.payloads import AnyPayload
-from raypar.rank.marks import Stateful
+from raypar.rank.marks import StatefulMark
 
 
 class CallId(NamedTuple):
@@ -129,11 +129,11 @@ Output = Sequence[tuple[int, bytes]]  # What a rank has written since its last r
 class Change(NamedTuple):
     """Says that a call has changed what must outlive the rank. It counts only once its caller has committed it."""
 
-    ambient: bytes = b""  # The generators and modes, if a call that is not to be replayed has changed them.
+    rng_state: bytes = b""  # The generators and modes, if a call that is not to be replayed has changed them.
     used_link: bool = False
-    spawned: Stateful | None = None
+    spawned: StatefulMark | None = None
     digests: bytes = b""  # Of the state that it has left, for a replay to reach.
-    ambient_before: bytes = b""  # As it began, if its replay is not to depend on that of the call before.
+    rng_state_before: bytes = b""  # As it began, if its replay is not to depend on that of the call before.
     is_replayable: bool = True  # Otherwise a snapshot must follow, as after a load.
     awaits_backward: bool = False  # The state holds a graph of autograd's, which no snapshot could.
 

@@ -45,7 +45,7 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Snapshot:
+class RecorderDump:
     """A rank at one moment, with its flight recorder."""
 
     call: CallId | None  # Its latest.
@@ -85,7 +85,7 @@ class Ping(Command[Heartbeat]):
 
 
 @dataclass(frozen=True)
-class Dump(Command[Snapshot]):
+class Dump(Command[RecorderDump]):
     """Answer with the whole flight recorder."""
 
 
@@ -148,7 +148,7 @@ class Limit(Command[None]):
 
 
 @dataclass(frozen=True)
-class Abort(Command[Snapshot]):
+class Abort(Command[RecorderDump]):
     """End the lease, wake every collective, interrupt the call, and wait up to `seconds` for it to end."""
 
     seconds: float
@@ -172,7 +172,7 @@ class Exit(Command[None]):
     seconds: float
 
 
-class Answer(NamedTuple):
+class CommandAnswer(NamedTuple):
     """A worker's answer to one command."""
 
     number: int  # Of the command.
@@ -184,6 +184,6 @@ class Answer(NamedTuple):
 class GivesCommands(Protocol):
     """The coordinator, as workers see it. `group` is the id of their worker group."""
 
-    async def next_command(self, group: int, rank: int, answer: Answer | None) -> tuple[int, Command[Any]]: ...
+    async def next_command(self, group: int, rank: int, answer: CommandAnswer | None) -> tuple[int, Command[Any]]: ...
 
     async def heartbeat(self, group: int, rank: int, heartbeat: Heartbeat) -> None: ...

@@ -10,7 +10,7 @@ from raypar.protocol.calls import CallId
 from raypar.protocol.commands import Command
 
 
-class Prompt(NamedTuple):
+class DebuggerPrompt(NamedTuple):
     """A rank's debugger at one moment."""
 
     stopped: bool = False  # The rank is in pdb, perhaps running a statement that was typed there.
@@ -24,38 +24,38 @@ class Prompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GetPrompt(Command[Prompt]):
+class GetPrompt(Command[DebuggerPrompt]):
     """Wait a moment for pdb to be ready."""
 
 
 @dataclass(frozen=True)
-class SendLine(Command[Prompt]):
+class SendLine(Command[DebuggerPrompt]):
     """Give pdb a line that the user has typed."""
 
     line: str
 
 
 @dataclass(frozen=True)
-class SendSources(Command[Prompt]):
+class SendSources(Command[DebuggerPrompt]):
     """Give pdb the text of the files that it lacks."""
 
     lines: Mapping[str, Sequence[str]]  # By file.
 
 
 @dataclass(frozen=True)
-class SkipBreakpoints(Command[Prompt]):
+class SkipBreakpoints(Command[DebuggerPrompt]):
     """Go on, and stop at no breakpoint until this call of the same lease has ended."""
 
     until: CallId
 
 
 @dataclass(frozen=True)
-class StartPostMortem(Command[Prompt]):
+class StartPostMortem(Command[DebuggerPrompt]):
     """Open pdb on the frames of the failed call, if the rank still has them."""
 
 
 @dataclass(frozen=True)
-class EndPostMortem(Command[Prompt]):
+class EndPostMortem(Command[DebuggerPrompt]):
     """Close pdb. The frames stay until the next call."""
 
 

@@ -16,7 +16,7 @@ from raypar.errors import RayparError
 from raypar.ipc.sockets import Address
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Output, RunsCalls, Upkeep
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor
 from raypar.protocol.startup import RankInfo
 
@@ -52,7 +52,7 @@ class Lease(NamedTuple):
 
 
 @dataclass
-class Report:
+class CallReport:
     """What the coordinator knows of a call."""
 
     root_cause: RayparError | None = None  # If it has failed. It has then been stopped on every rank.
@@ -96,7 +96,7 @@ class Event:
 class Summary(NamedTuple):
     """What a coordinator says of its world."""
 
-    options: Options
+    options: LaunchOptions
     status: Status
     ranks: list[RankInfo]
     since: float

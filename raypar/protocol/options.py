@@ -17,7 +17,7 @@ MESSAGES_PER_SECOND = 500  # To the coordinator. Ray takes up to 1 ms of its tim
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     """The checked options of `raypar.launch`, which describes them."""
 
     layout: Geometry

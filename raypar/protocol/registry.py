@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Task
-from raypar.rank.marks import Stateful
+from raypar.rank.marks import StatefulMark
 
 
-class Kind(enum.Enum):
+class SpawnKind(enum.Enum):
     """What a spawned object has to do with state."""
 
     PLAIN = enum.auto()
@@ -30,7 +30,7 @@ class Recipe:
     needs: frozenset[str]  # The keys of the objects among its arguments.
     world_layout: Geometry  # When it was spawned.
     dropped: bool = False
-    stateful: Stateful | None = None
+    stateful: StatefulMark | None = None
     portable: Task | None = None  # The task for any rank of any layout, if there can be one.
 
     def task_for(self, rank: int, layout: Geometry) -> Task:
@@ -45,7 +45,7 @@ class Published(NamedTuple):
     name: str
     view: str | None  # Its layout, unless that is the world's own.
     methods: bytes  # Pickled, since the coordinator does not load their types.
-    kind: Kind
+    kind: SpawnKind
 
 
 @dataclass

@@ -1,6 +1,6 @@
-"""How the state of stateful objects gets from the ranks to the coordinator and the keepers, and back.
+"""How the state of stateful objects gets from the ranks to the coordinator and the snapshot stores, and back.
 
-That state is a snapshot, which the keepers hold, and the log of the calls that have been committed since.
+That state is a snapshot, which the snapshot stores hold, and the log of the calls that have been committed since.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Position(NamedTuple):
     stuck: Stuck | None = None
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """A call in the log."""
 
     call: CallId
@@ -43,13 +43,13 @@ class Entry(NamedTuple):
     objects: frozenset[str]
     tasks: Sequence[Task] = ()  # By rank. Empty if it is not to be replayed, or cannot be.
     portable: Task | None = None  # The task for any rank of any layout.
-    ambient: Mapping[int, bytes] = {}  # By rank: the generators and modes that it left.
+    rng_state: Mapping[int, bytes] = {}  # By rank: the generators and modes that it left.
     stream: str | None = None  # The key of the stream that it starts, advances or closes.
     seconds: float = 0.0
     size: int = 0  # Bytes.
     spawned: tuple[str, Recipe] | None = None
     digests: Mapping[int, bytes] = {}  # By rank, as the next two are. See `Change`.
-    ambient_before: Mapping[int, bytes] = {}
+    rng_state_before: Mapping[int, bytes] = {}
     awaits_backward: bool = False
 
 
@@ -68,12 +68,12 @@ class Receipt(NamedTuple):
     upkeep: Upkeep | None = None  # The call to make next.
 
 
-class Part(NamedTuple):
+class SnapshotPart(NamedTuple):
     """One rank's part of a snapshot."""
 
     contents: str  # The id of the chunk that says what is in the others.
     chunks: Mapping[str, int]  # The sizes of all, by their ids.
-    nodes: tuple[str, ...]  # Each of these nodes' keepers has them all.
+    nodes: tuple[str, ...]  # Each of these nodes' snapshot stores has them all.
     keys: frozenset[str]  # Of its objects.
     seconds: float  # That the next may be expected to take.
     footprint: float  # The share of its GPU that the rank needs.
@@ -81,8 +81,8 @@ class Part(NamedTuple):
     refusal: str | None = None  # Why the state cannot be mapped to that.
 
 
-class KeepsChunks(Protocol):
-    """A keeper, as the workers on its node see it. It gives them paths at which to open its chunks."""
+class StoresChunks(Protocol):
+    """A snapshot store, as the workers on its node see it. It gives them paths at which to open its chunks."""
 
     async def allocate(self, sizes: Mapping[str, int]) -> dict[str, str]: ...
 
@@ -96,27 +96,27 @@ class SnapshotPlan(NamedTuple):
 
     keys: Collection[str]
     node: str
-    keeper: Actor[KeepsChunks]  # That node's.
+    snapshot_store: Actor[StoresChunks]  # That node's.
     room: int  # This rank's share of the memory there, in bytes.
     portable: bool  # Describe the state without reference to the layout, too.
     target: Geometry | None  # Find out whether it can be mapped to this layout.
 
 
-class Source(NamedTuple):
-    """Where to read a `Part`."""
+class PartSource(NamedTuple):
+    """Where to read a `SnapshotPart`."""
 
     contents: str
     size: int  # Of that chunk.
-    keeper: Actor[KeepsChunks]
+    snapshot_store: Actor[StoresChunks]
 
 
-class Step(NamedTuple):
-    """One rank's part of an `Entry`."""
+class ReplayStep(NamedTuple):
+    """One rank's part of an `LogEntry`."""
 
     task: Task | None
     objects: frozenset[str]
-    ambient_before: bytes
-    ambient: bytes
+    rng_state_before: bytes
+    rng_state: bytes
     digests: bytes
 
 
@@ -127,10 +127,10 @@ class RestorePlan(NamedTuple):
     objects: Mapping[str, Task | None]  # In the order of spawning, each with its constructor's task if that is to run.
     arguments: Collection[str]  # The objects that those constructors take.
     layout: Geometry  # The snapshot's.
-    sources: Mapping[int, Source]  # By rank there: those of this rank's replicas, or all if the layout has changed.
-    steps: Sequence[Step]
+    sources: Mapping[int, PartSource]  # By rank there: those of this rank's replicas, or all if the layout has changed.
+    steps: Sequence[ReplayStep]
     drop: Collection[str]  # The objects that are built only as arguments of others.
-    home: Actor[KeepsChunks] | None = None  # The keeper on this rank's node.
+    home: Actor[StoresChunks] | None = None  # The snapshot store on this rank's node.
 
 
 class PlansUpkeep(Protocol):

@@ -7,7 +7,7 @@ from typing import Protocol
 from raypar.rank.state import on_leaving
 
 
-class Save(Protocol):
+class BackgroundSave(Protocol):
     """What a worker needs to know of a checkpoint that is being written in the background."""
 
     def done(self) -> bool: ...
@@ -16,5 +16,5 @@ class Save(Protocol):
         """Why it has failed, if it has, once all ranks are `done`. It needs no other rank."""
 
 
-saves: list[Save] = []  # At most one: that whose outcome no call has asked for yet.
+saves: list[BackgroundSave] = []  # At most one: that whose outcome no call has asked for yet.
 on_leaving(saves.clear)

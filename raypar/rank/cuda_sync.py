@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from raypar.comm.records import Record
+from raypar.comm.records import OpRecord
 from raypar.patches import torch_internals
 from raypar.rank.process import RankProcess
 from raypar.rank.state import current_or_none
@@ -59,7 +59,7 @@ def _settled(closure: Callable[[], object], process: RankProcess) -> Callable[[]
     return run
 
 
-def _wait(process: RankProcess, wanted: Callable[[Record], bool]) -> None:
+def _wait(process: RankProcess, wanted: Callable[[OpRecord], bool]) -> None:
     """Wait for the `wanted` operations on the GPU, and then run the checks that were put off until now."""
     for fabric in process.groups.fabrics:
         fabric.wait_for_device(wanted)

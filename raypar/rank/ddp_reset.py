@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raypar.patches import torch_internals
 
 
-class Repairs:
+class DdpReset:
     """Resets the DDP and FSDP2 models of this process after a failed call.
 
     Ranks stop at different points, so all of them reset every such model, to come out alike. The reset waits for the

@@ -20,7 +20,7 @@ _VARIABLES = (
 )
 
 
-class Launch(NamedTuple):
+class LauncherInfo(NamedTuple):
     """What a launcher's variables say about this process."""
 
     launcher: str | None = None  # None in plain Python.
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     job: str = ""  # Tells this job from others on the node, where the launcher says.
 
 
-def read_launch(env: Mapping[str, str]) -> Launch:
+def read_launch(env: Mapping[str, str]) -> LauncherInfo:
     """Find which launcher has started this process, and its rank and size there."""
     for launcher, rank_name, size_names, local_size_name in _VARIABLES:
         size_name = next((name for name in size_names if env.get(name)), None)
@@ -47,8 +47,8 @@ def read_launch(env: Mapping[str, str]) -> Launch:
         else:
             one_node = size == 1 or env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES")) == "1"
         job = env.get("PMIX_NAMESPACE", "") + "".join(env.get(f"SLURM_{name}_ID", "") + "." for name in ("JOB", "STEP"))
-        return Launch(launcher, rank, size, one_node, read_address(env, one_node), job.strip("."))
-    return Launch()
+        return LauncherInfo(launcher, rank, size, one_node, read_address(env, one_node), job.strip("."))
+    return LauncherInfo()
 
 
 def read_address(env: Mapping[str, str], one_node: bool) -> tuple[str, int] | None:

@@ -20,7 +20,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 @dataclass(frozen=True)
-class Mark:
+class CallMark:
     """What the decorators say about a function: which ranks get which arguments, and how the results are joined."""
 
     kind: Literal["all", "one", "split"] = "all"
@@ -32,10 +32,10 @@ class Mark:
     readonly: bool = False
 
 
-UNMARKED = Mark()
+UNMARKED = CallMark()
 
 
-class Stateful(NamedTuple):
+class StatefulMark(NamedTuple):
     """The arguments of `@raypar.stateful`, as they are kept on the class."""
 
     attributes: tuple[str, ...] | None  # With None all are state, and with an empty list none is.
@@ -59,7 +59,7 @@ def per_rank(values: Iterable[Any]) -> Any:
 
 def one_result(fn: F) -> F:
     """Mark a function or method: every rank runs it, and the result is that of the last stage's first rank."""
-    return _marked(fn, Mark("one"))
+    return _marked(fn, CallMark("one"))
 
 
 @overload
@@ -94,7 +94,7 @@ def split(*names: Any, join: str = "cat", empty: str = "call", weights: Callable
                 raise UsageError(
                     f"{name_of(fn)} has no argument {name!r} to split.{did_you_mean(str(name), parameters)}"
                 )
-        return _marked(fn, Mark("split", tuple(dict.fromkeys(names)), join, empty, weights=weights))
+        return _marked(fn, CallMark("split", tuple(dict.fromkeys(names)), join, empty, weights=weights))
 
     return decorate
 
@@ -116,7 +116,7 @@ def stateful(*attributes: Any, every: int | None = None, rebuilt: Iterable[str] 
             are, and after a death the constructor makes them again.
     """
     if len(attributes) == 1 and not isinstance(attributes[0], str):
-        return _mark_stateful(Stateful(None, None), attributes[0])
+        return _mark_stateful(StatefulMark(None, None), attributes[0])
     rebuilt = (rebuilt,) if isinstance(rebuilt, str) else tuple(rebuilt)
     if not all(isinstance(each, str) and each.isidentifier() for each in (*attributes, *rebuilt)):
         raise UsageError('stateful takes the names of attributes, as in @raypar.stateful(rebuilt=["writer"]).')
@@ -124,19 +124,19 @@ def stateful(*attributes: Any, every: int | None = None, rebuilt: Iterable[str] 
         raise UsageError(f"{min(both)} cannot be both state and rebuilt.")
     if every is not None and (type(every) is not int or every < 1):
         raise UsageError(f"every must be a whole number above 0, not {every!r}.")
-    return functools.partial(_mark_stateful, Stateful(attributes, every, rebuilt))
+    return functools.partial(_mark_stateful, StatefulMark(attributes, every, rebuilt))
 
 
-def _mark_stateful(mark: Stateful, kind: C) -> C:
+def _mark_stateful(mark: StatefulMark, kind: C) -> C:
     """Put the mark on a class, merged with any that it inherits."""
     if not inspect.isclass(kind):
         raise UsageError(f"stateful marks a class, not {name_of(kind)}.")
-    inherited = stateful_of(kind) or Stateful((), None)
+    inherited = stateful_of(kind) or StatefulMark((), None)
     is_whole = mark.attributes is None or inherited.attributes is None
     listed = tuple(dict.fromkeys((*(inherited.attributes or ()), *(mark.attributes or ()))))
     is_whole |= not listed and bool(mark.every or mark.rebuilt)
     rebuilt = tuple(dict.fromkeys((*inherited.rebuilt, *mark.rebuilt)))
-    setattr(kind, _STATEFUL, Stateful(None if is_whole else listed, mark.every, rebuilt))
+    setattr(kind, _STATEFUL, StatefulMark(None if is_whole else listed, mark.every, rebuilt))
     return kind
 
 
@@ -146,12 +146,12 @@ def readonly(fn: F) -> F:
     return _marked(fn, replace(before, readonly=True))
 
 
-def stateful_of(kind: Any) -> Stateful | None:
+def stateful_of(kind: Any) -> StatefulMark | None:
     """Return a class's stateful mark, or None."""
     return getattr(kind, _STATEFUL, None) if inspect.isclass(kind) else None
 
 
-def mark_of(fn: Any) -> Mark:
+def mark_of(fn: Any) -> CallMark:
     """The mark on a function or a bound method."""
     if type(fn) is FunctionType and _ATTRIBUTE not in fn.__dict__:
         return UNMARKED
@@ -159,7 +159,7 @@ def mark_of(fn: Any) -> Mark:
     if not inspect.isroutine(inner):  # A callable object. A torch module's work is in `forward`.
         fn = inner = getattr(inner, "forward", None) or getattr(inner, "__call__", inner)  # noqa: B004
     mark = getattr(inner, _ATTRIBUTE, None)
-    if not isinstance(mark, Mark):
+    if not isinstance(mark, CallMark):
         return UNMARKED
     if mark.kind != "split":
         return mark
@@ -167,7 +167,7 @@ def mark_of(fn: Any) -> Mark:
     return replace(mark, positional=tuple(each.name for each in parameters if each.kind in _POSITIONAL))
 
 
-def methods_of(instance: Any) -> dict[str, Mark]:
+def methods_of(instance: Any) -> dict[str, CallMark]:
     """Everything that can be called on an object, found without running its properties."""
     found = {"__call__": mark_of(instance)} if callable(instance) else {}
     for name in dir(instance):
@@ -186,7 +186,7 @@ def name_of(fn: Any) -> str:
     return str(name).rpartition("<locals>.")[2]
 
 
-def _marked(fn: F, mark: Mark) -> F:
+def _marked(fn: F, mark: CallMark) -> F:
     """Put a mark on a function, or on a wrapper of it if it is marked already or cannot be."""
     target = fn.__func__ if isinstance(fn, staticmethod | classmethod) else fn
     if hasattr(target, _ATTRIBUTE) or not inspect.isfunction(target):

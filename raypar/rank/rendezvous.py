@@ -23,17 +23,17 @@ from raypar.comm.records import digest
 from raypar.comm.store import open_store
 from raypar.errors import RankTimeout, UsageError
 from raypar.ipc import sockets
-from raypar.ipc.waiting import wait_until
-from raypar.rank.launchers import Launch
+from raypar.ipc.polling import wait_until
+from raypar.rank.launchers import LauncherInfo
 
 LINGER_SECONDS = 10.0
 _HELLO_BYTES = 16 + 4
 
 
-class Meeting:
+class Rendezvous:
     """The store that a job's processes share. It outlives their process groups."""
 
-    def __init__(self, launch: Launch, timeout: float) -> None:
+    def __init__(self, launch: LauncherInfo, timeout: float) -> None:
         self.launch = launch
         self._pid = os.getpid()
         self._note: Path | None = None

@@ -15,10 +15,10 @@ from raypar.layout.model import Layout, as_layout
 from raypar.patches import torch_internals
 from raypar.rank import launchers, setup, state
 from raypar.rank.context import Rank
-from raypar.rank.launchers import Launch
-from raypar.rank.meeting import Meeting
+from raypar.rank.cuda_sync import guard_optimizers
+from raypar.rank.launchers import LauncherInfo
 from raypar.rank.process import RankProcess
-from raypar.rank.settling import guard_optimizers
+from raypar.rank.rendezvous import Rendezvous
 
 TIMEOUT = 600.0
 
@@ -66,7 +66,7 @@ def live_rank() -> Rank | None:
     return rank if rank and rank.process.groups.is_alive(rank.process.groups.world) else None
 
 
-def launch() -> Launch:
+def launch() -> LauncherInfo:
     """What the launcher said. Joining sets torchrun's variables, so they are read only until then."""
     meeting = state.meeting()
     return meeting.launch if meeting else launchers.read_launch(os.environ)
@@ -79,11 +79,11 @@ def place() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else launch()[1:3]
 
 
-def meet(as_launch: Launch | None = None, timeout: float = TIMEOUT) -> Meeting:
+def meet(as_launch: LauncherInfo | None = None, timeout: float = TIMEOUT) -> Rendezvous:
     """Return this process's rendezvous with its peers, and make it at the first use."""
     meeting = state.meeting()
     if meeting is None or (as_launch and meeting.launch != as_launch):
-        meeting = Meeting(as_launch or launch(), timeout)
+        meeting = Rendezvous(as_launch or launch(), timeout)
         state.set_meeting(meeting)
     return meeting
 

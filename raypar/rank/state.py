@@ -10,10 +10,10 @@ from raypar.errors import UsageError
 
 if TYPE_CHECKING:
     from raypar.rank.context import Rank
-    from raypar.rank.meeting import Meeting
+    from raypar.rank.rendezvous import Rendezvous
 
 _current: Rank | None = None
-_meeting: Meeting | None = None  # This rank's connection to its peers where there is no Ray.
+_meeting: Rendezvous | None = None  # This rank's connection to its peers where there is no Ray.
 _resets: list[Callable[[], None]] = []
 
 
@@ -62,10 +62,10 @@ def acting_as(rank: Rank) -> Iterator[None]:
         set_current(before)
 
 
-def meeting() -> Meeting | None:
+def meeting() -> Rendezvous | None:
     return _meeting
 
 
-def set_meeting(meeting: Meeting) -> None:
+def set_meeting(meeting: Rendezvous) -> None:
     global _meeting
     _meeting = meeting

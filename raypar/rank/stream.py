@@ -11,7 +11,7 @@ import torch
 from raypar.rank.modes import Autocast, read_autocast, write_autocast
 
 
-class Steps:
+class RankStream:
     """Keeps a generator's torch modes to itself.
 
     Other calls run between its steps. Without this, a `with torch.no_grad():` around a `yield` would apply to them.

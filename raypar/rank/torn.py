@@ -31,7 +31,7 @@ _refusals: list[RemovableHandle] = []  # Hooks on all modules and optimizers, wh
 
 
 @dataclass
-class _Call:
+class _CallUpdates:
     """What the running call has done to weights."""
 
     updates: int = 0  # That have ended.
@@ -39,7 +39,7 @@ class _Call:
     steps: Any = field(default_factory=weakref.WeakKeyDictionary)  # By optimizer that is in its step: `_writes_of` it.
 
 
-_call = [_Call()]
+_call = [_CallUpdates()]
 
 
 @contextlib.contextmanager
@@ -88,7 +88,7 @@ class UpdateWatch:
     def begin_call(self, is_transaction: bool) -> None:
         """Note the versions of parameters and gradients. A transaction needs none, since it is rolled back."""
         if _call[0].updated or _call[0].updates:
-            _call[0] = _Call()
+            _call[0] = _CallUpdates()
         watched = self._parameters if self._parameters and not is_transaction else ()
         self._before = [(weakref.ref(each), _version_of(each), _gradient_of(each)) for each in watched]
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from raypar.errors import UsageError, describe_exception
 from raypar.layout.shares import share_bounds, weighted_bounds
-from raypar.rows.columns import Kind, is_array, kind_of
-from raypar.rows.tree import Node, as_fields, node_of
+from raypar.rows.columns import ColumnKind, is_array, kind_of
+from raypar.rows.tree import FieldsNode, as_fields, node_of
 
 MOST_FIELDS = 16  # A longer list or tuple always holds rows.
 MOST_LIKELY_FIELDS = 4  # A longer list or tuple of arrays that look alike is taken as rows.
@@ -20,7 +20,7 @@ class _Column(NamedTuple):
 
     path: str
     value: Any
-    kind: Kind
+    kind: ColumnKind
 
 
 class Batch:
@@ -139,7 +139,7 @@ def join(parts: Sequence[Any], path: str = "the result") -> Any:
         raise _unjoinable(path, str(error).rstrip(".")) from None
 
 
-Tree = Node | _Column | None  # A node's fields are trees here.
+Tree = FieldsNode | _Column | None  # A node's fields are trees here.
 
 
 def _parse(path: str, value: Any) -> Tree:
@@ -156,12 +156,12 @@ def _parse(path: str, value: Any) -> Tree:
     return None
 
 
-def _with_trees(path: str, node: Node) -> Node:
+def _with_trees(path: str, node: FieldsNode) -> FieldsNode:
     return node._replace(fields={key: _parse(f"{path}[{key!r}]", each) for key, each in node.fields.items()})
 
 
 def _leaves(tree: Tree) -> Iterator[_Column]:
-    if isinstance(tree, Node):
+    if isinstance(tree, FieldsNode):
         for each in tree.fields.values():
             yield from _leaves(each)
     elif tree is not None:
@@ -170,14 +170,14 @@ def _leaves(tree: Tree) -> Iterator[_Column]:
 
 def _build(tree: Tree, leaf: Callable[[_Column], Any]) -> Any:
     """Rebuild a tree's containers, with each column replaced by what `leaf` makes of it."""
-    if isinstance(tree, Node):
+    if isinstance(tree, FieldsNode):
         return tree.rebuild({key: _build(each, leaf) for key, each in tree.fields.items()})
     return None if tree is None else leaf(tree)
 
 
 def _open(tree: Tree, column: _Column) -> Tree:
     """The same tree, with this column taken as fields."""
-    if isinstance(tree, Node):
+    if isinstance(tree, FieldsNode):
         return tree._replace(fields={key: _open(each, column) for key, each in tree.fields.items()})
     return _with_trees(column.path, as_fields(column.value)) if tree is column else tree
 

@@ -15,27 +15,27 @@ class Fields(list[Any]):
     """A list that `@raypar.split` takes for the fields of a batch, such as `[inputs, targets]`. Each of them is cut."""
 
 
-class Kind(NamedTuple):
+class ColumnKind(NamedTuple):
     """How one type of column is cut and joined."""
 
     cut: Callable[[Any, int, int], Any]
     join: Callable[[Sequence[Any]], Any]
 
 
-def kind_of(value: Any) -> Kind | None:
+def kind_of(value: Any) -> ColumnKind | None:
     """How to cut and join `value`, if it has rows."""
     if isinstance(value, Fields):
         return None
     if isinstance(value, list | tuple | range) or is_a(value, "datasets", "Column"):
-        return Kind(_slice, lambda parts: [row for part in parts for row in part])
+        return ColumnKind(_slice, lambda parts: [row for part in parts for row in part])
     if is_a(value, "pandas", "DataFrame", "Series"):
-        return Kind(lambda table, start, stop: table.iloc[start:stop], sys.modules["pandas"].concat)
+        return ColumnKind(lambda table, start, stop: table.iloc[start:stop], sys.modules["pandas"].concat)
     if is_a(value, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"):
-        return Kind(_cut_arrow, _join_arrow)
+        return ColumnKind(_cut_arrow, _join_arrow)
     if is_a(value, "datasets", "Dataset"):
-        return Kind(_cut_dataset, lambda parts: sys.modules["datasets"].concatenate_datasets(list(parts)))
+        return ColumnKind(_cut_dataset, lambda parts: sys.modules["datasets"].concatenate_datasets(list(parts)))
     if is_array(value):
-        return Kind(_slice, _join_arrays)
+        return ColumnKind(_slice, _join_arrays)
     return None
 
 

@@ -13,14 +13,14 @@ from raypar.rows.columns import Fields, is_a, is_array, kind_of
 ByKey = dict[Any, Any]
 
 
-class Node(NamedTuple):
+class FieldsNode(NamedTuple):
     """A container of a batch, taken apart."""
 
     fields: ByKey
     rebuild: Callable[[ByKey], Any]  # Makes the same kind of container from other values.
 
 
-def node_of(value: Any) -> Node | None:
+def node_of(value: Any) -> FieldsNode | None:
     """Take a container of fields apart.
 
     None for anything but a container of fields. A plain list or tuple is none, since it may hold rows.
@@ -32,21 +32,21 @@ def node_of(value: Any) -> Node | None:
     if is_a(value, "transformers.tokenization_utils_base", "BatchEncoding"):
         return _encoding(value)
     if isinstance(value, Mapping):
-        return Node(dict(value), lambda fields: _mapping_like(value, fields))
+        return FieldsNode(dict(value), lambda fields: _mapping_like(value, fields))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return Node(dict(zip(value._fields, value, strict=True)), lambda fields: type(value)(*fields.values()))
+        return FieldsNode(dict(zip(value._fields, value, strict=True)), lambda fields: type(value)(*fields.values()))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _dataclass(value)
     pytree = sys.modules.get("torch.utils._pytree")
     if pytree and not isinstance(value, list | tuple | deque) and (known := pytree.SUPPORTED_NODES.get(type(value))):
         children, context = known.flatten_fn(value)
-        return Node(dict(enumerate(children)), lambda fields: known.unflatten_fn(list(fields.values()), context))
+        return FieldsNode(dict(enumerate(children)), lambda fields: known.unflatten_fn(list(fields.values()), context))
     return None
 
 
-def as_fields(sequence: list[Any] | tuple[Any, ...]) -> Node:
+def as_fields(sequence: list[Any] | tuple[Any, ...]) -> FieldsNode:
     """Take a list or tuple apart, as fields."""
-    return Node(dict(enumerate(sequence)), lambda fields: type(sequence)(list(fields.values())))
+    return FieldsNode(dict(enumerate(sequence)), lambda fields: type(sequence)(list(fields.values())))
 
 
 def _mapping_like(original: Any, fields: ByKey) -> Any:
@@ -61,7 +61,7 @@ def _mapping_like(original: Any, fields: ByKey) -> Any:
     return rebuilt if set(rebuilt.keys()) == set(fields) else fields
 
 
-def _dataclass(original: Any) -> Node:
+def _dataclass(original: Any) -> FieldsNode:
     declared = dataclasses.fields(original)
     arguments = [each.name for each in declared if each.init]
     names = [each.name for each in declared if each.init or kind_of(getattr(original, each.name, None))]
@@ -72,14 +72,14 @@ def _dataclass(original: Any) -> Node:
             object.__setattr__(rebuilt, name, value)
         return rebuilt
 
-    return Node({name: getattr(original, name) for name in names}, rebuild)
+    return FieldsNode({name: getattr(original, name) for name in names}, rebuild)
 
 
-def _encoding(original: Any) -> Node:
+def _encoding(original: Any) -> FieldsNode:
     """A tokenizer's output also has an object for each row, which `word_ids` and its like read."""
 
     def rebuild(fields: ByKey) -> Any:
         columns = {key: value for key, value in fields.items() if key != ".encodings"}
         return type(original)(columns, fields[".encodings"])
 
-    return Node({**original, ".encodings": original.encodings}, rebuild)
+    return FieldsNode({**original, ".encodings": original.encodings}, rebuild)

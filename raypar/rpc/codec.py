@@ -38,7 +38,7 @@ Resolve = Callable[[Placeholder], Any]
 def encode(value: Any, substitute: Substitute | None = None) -> Payload:
     """Pickle `value`. The payload shares its arrays' memory. `substitute` may swap any object for a placeholder."""
     file = io.BytesIO()
-    pickler = _Pickler(file, substitute)
+    pickler = _PayloadPickler(file, substitute)
     pickler.dump(value)
     return Payload(file.getvalue(), pickler.buffers, pickler.refs)
 
@@ -49,7 +49,7 @@ def decode(payload: AnyPayload, resolve: Resolve | None = None) -> Any:
         payload = payload.open()
     elif not isinstance(payload, Payload):
         payload = actors.get(payload)
-    return _Unpickler(payload, resolve).load()
+    return _PayloadUnpickler(payload, resolve).load()
 
 
 def fetch(value: Any) -> Any:
@@ -67,7 +67,7 @@ class SelfDecoding:
         return decode, (self.payload,)
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _PayloadPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Leaves arrays, Ray's references and substituted objects out. In the place of each it puts a call of `_restore`."""
 
     def __init__(self, file: io.BytesIO, substitute: Substitute | None) -> None:
@@ -110,7 +110,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return _restore, ("tensor", len(self.buffers) - 1, dtype, tuple(tensor.shape), trainable, vars(tensor))
 
 
-class _Unpickler(pickle.Unpickler):
+class _PayloadUnpickler(pickle.Unpickler):
     """Rebuilds arrays from a payload's buffers, and swaps placeholders for what they stand for."""
 
     def __init__(self, payload: Payload, resolve: Resolve | None) -> None:
@@ -124,7 +124,7 @@ class _Unpickler(pickle.Unpickler):
 def _restore(payload: Payload, resolve: Resolve | None, *description: Any) -> Any:
     """Rebuild one thing that the pickler has left out.
 
-    The pickle has only the description. `_Unpickler` adds the other arguments.
+    The pickle has only the description. `_PayloadUnpickler` adds the other arguments.
     """
     match description:
         case "tensor", index, dtype, shape, trainable, attributes:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from raypar.ipc import sockets
-from raypar.ipc.spinning import AdaptiveSpin
+from raypar.ipc.busy_wait import AdaptiveSpin
 
 MOST_BYTES = 128 * 1024  # A frame fits in a socket's buffer, so sending does not wait for the reader.
 MOST_DESCRIPTORS = 32

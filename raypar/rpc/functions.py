@@ -14,7 +14,7 @@ from typing import Any
 from ray import cloudpickle
 
 from raypar.patches import ray_internals
-from raypar.rank.marks import Mark
+from raypar.rank.marks import CallMark
 
 MOST = 256
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
@@ -61,7 +61,7 @@ class FunctionPickler:
             return tuple(self._key(each, depth + 1) for each in value)
         if (
             value is _MISSING
-            or kind is Mark
+            or kind is CallMark
             or (isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type) and _by_name(value))
         ):
             return value

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 
 
 def edited_modules(since: float) -> Iterator[tuple[str, str]]:

@@ -6,15 +6,15 @@ what all HTTP answers share. The ready-made server of language models is in `ope
 """
 
 # ruff: noqa: E402
-from raypar.extras import require_extra
+from raypar.util.extras import require_extra
 
 require_extra("serve")
 
-from raypar.serve.arguments import Arguments
-from raypar.serve.batching import batch
-from raypar.serve.building import application
-from raypar.serve.deploying import deployment
-from raypar.serve.running import run
-from raypar.serve.updating import update_weights
+from raypar.serve.batcher import batch
+from raypar.serve.deployments import deployment
+from raypar.serve.openai.arguments import Arguments
+from raypar.serve.openai.builder import application
+from raypar.serve.openai.weight_update import update_weights
+from raypar.serve.runner import run
 
 __all__ = ["Arguments", "application", "batch", "deployment", "run", "update_weights"]

@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "__raypar_batch__"
 
 
-class Limits(NamedTuple):
+class BatchLimits(NamedTuple):
     """The most requests in a batch, and how long the first of them waits for more."""
 
     size: int
@@ -51,13 +51,13 @@ def batch(
         if not parameters or not named or inspect.isgeneratorfunction(inspect.unwrap(method)):
             raise UsageError(f"{name_of(method)} cannot be batched: it must take named arguments, and return a list.")
         marked = split(*(each.name for each in parameters), empty=empty)(method)
-        setattr(marked, ATTRIBUTE, Limits(max_batch_size, batch_wait_timeout_s))
+        setattr(marked, ATTRIBUTE, BatchLimits(max_batch_size, batch_wait_timeout_s))
         return marked
 
     return decorate if fn is None else decorate(fn)
 
 
-class _Request(NamedTuple):
+class _WaitingRequest(NamedTuple):
     arguments: dict[str, Any]
     answer: asyncio.Future[Any]
 
@@ -65,15 +65,15 @@ class _Request(NamedTuple):
 class Batcher:
     """Collects the requests for one method, and gives each its own element of the call's result."""
 
-    def __init__(self, call: Callable[..., Awaitable[Any]], limits: Limits) -> None:
+    def __init__(self, call: Callable[..., Awaitable[Any]], limits: BatchLimits) -> None:
         self._call = call
         self._limits = limits
-        self._waiting: deque[_Request] = deque()
+        self._waiting: deque[_WaitingRequest] = deque()
         self._full = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None
 
     async def __call__(self, arguments: dict[str, Any]) -> Any:
-        request = _Request(arguments, asyncio.get_running_loop().create_future())
+        request = _WaitingRequest(arguments, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         if len(self._waiting) >= self._limits.size:
             self._full.set()
@@ -89,7 +89,7 @@ class Batcher:
                     await asyncio.wait_for(self._full.wait(), self._limits.seconds)
             await self._run([self._waiting.popleft() for _ in range(min(self._limits.size, len(self._waiting)))])
 
-    async def _run(self, requests: list[_Request]) -> None:
+    async def _run(self, requests: list[_WaitingRequest]) -> None:
         """Run one batch. The call is stopped if all its clients have gone."""
         if not (requests := [each for each in requests if not each.answer.done()]):
             return
@@ -105,7 +105,7 @@ class Batcher:
             elif not each.answer.done():
                 each.answer.set_exception(error) if error else each.answer.set_result(running.result()[index])
 
-    async def _results(self, requests: list[_Request]) -> Any:
+    async def _results(self, requests: list[_WaitingRequest]) -> Any:
         results = await self._call(
             **{name: Rows(each.arguments[name] for each in requests) for name in requests[0].arguments}
         )

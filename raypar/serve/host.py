@@ -17,7 +17,7 @@ from raypar.layout.model import Layout
 from raypar.patches import ray_internals
 from raypar.serve.loopback import keep_on_loopback
 from raypar.serve.meters import Meters
-from raypar.wording import headline
+from raypar.util.messages import headline
 from raypar.world.calls import RemoteMethod
 from raypar.world.launch import launch
 

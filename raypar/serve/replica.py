@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from raypar.errors import UsageError
 from raypar.serve import web
-from raypar.serve.batching import ATTRIBUTE, Batcher
+from raypar.serve.batcher import ATTRIBUTE, Batcher
 from raypar.serve.host import Blueprint, Host
 
 MOST_BODY_BYTES = 64 << 20

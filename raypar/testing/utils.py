@@ -15,7 +15,7 @@ from raypar.layout.fields import whole_number
 from raypar.layout.model import Layout
 from raypar.rank import launchers, standalone, state
 from raypar.rank.context import Rank
-from raypar.rank.launchers import Launch
+from raypar.rank.launchers import LauncherInfo
 
 
 class _WithDefaults(type):
@@ -133,7 +133,7 @@ def _launched() -> tuple[int, int | None]:
     return launch.rank, launch.size if launch.launcher else None
 
 
-def _own_launch(rank: int, size: int) -> Launch | None:
+def _own_launch(rank: int, size: int) -> LauncherInfo | None:
     """For processes that the test has started and numbered itself."""
     if standalone.launch().launcher:
         return None
@@ -145,7 +145,7 @@ def _own_launch(rank: int, size: int) -> Launch | None:
             f"Utils.world_size is {size}, but this is one process. Start the test under torchrun, mark it with "
             "@pytest.mark.raypar, or call Utils.set_world_size(1)."
         )
-    return Launch(None, max(rank, 0), size, True, address if size > 1 else None)
+    return LauncherInfo(None, max(rank, 0), size, True, address if size > 1 else None)
 
 
 def _leave_if_changed() -> None:

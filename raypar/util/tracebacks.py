@@ -9,7 +9,7 @@ import sys
 import traceback
 from typing import Any
 
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 
 _PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("IPython", "asyncio", "concurrent"))
 _FRAME_WITHOUT_LINE = re.compile(r'^( *)File "([^"\n]+)", line (\d+), in .*\n(?!\1  )', re.MULTILINE)

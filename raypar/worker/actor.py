@@ -15,21 +15,21 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
-from raypar.cluster.exiting import end_with_raylet
+from raypar.cluster.exit_handlers import end_with_raylet
 from raypar.cluster.logs import log_path
-from raypar.cluster.planning import rank_environment
-from raypar.importing import without_garbage_collection
+from raypar.cluster.placement_policy import rank_environment
 from raypar.ipc import sockets
 from raypar.protocol.calls import CallId, Outcome, RayReply, Reply, Task
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.payloads import INLINE_BYTES, Payload
 from raypar.protocol.refs import Actor
 from raypar.protocol.startup import Assignment, Joined, Location, Setting
 from raypar.rpc import actors
-from raypar.rpc.children import send_main_by_value
+from raypar.rpc.child_processes import send_main_by_value
 from raypar.rpc.codec import SelfDecoding
+from raypar.util.imports import without_garbage_collection
+from raypar.worker.call_server import CallServer
 from raypar.worker.output import Capture
-from raypar.worker.server import Server
 
 if TYPE_CHECKING:
     from raypar.worker.executor import Executor
@@ -58,13 +58,13 @@ class Worker:
         )
         return self._here
 
-    def prepare(self, options: Options, gpus: Sequence[str], modules: Sequence[str]) -> None:
+    def prepare(self, options: LaunchOptions, gpus: Sequence[str], modules: Sequence[str]) -> None:
         """As a spare, import the libraries that the ranks have. `gpus` are theirs on this node."""
         if self._capture is None:
             visible = ",".join(dict.fromkeys((*gpus, *self._here.gpu_ids)))
             self._settle_in(options, {**options.env, "CUDA_VISIBLE_DEVICES": visible})
         with without_garbage_collection():
-            from raypar.worker.joining import install_patches
+            from raypar.worker.startup import install_patches
 
             install_patches(options)
             for name in ("raypar.worker.control", *modules):
@@ -77,7 +77,9 @@ class Worker:
         self._store_socket = sockets.listen(self._here.address)
         return int(self._store_socket.getsockname()[1])
 
-    def join(self, options: Options, setting: Setting, own: Assignment, coordinator: Actor[Any], group: int) -> Joined:
+    def join(
+        self, options: LaunchOptions, setting: Setting, own: Assignment, coordinator: Actor[Any], group: int
+    ) -> Joined:
         """Become a rank of the worker group with the id `group`."""
         variables = rank_environment(options, setting, own)
         if self._capture is not None and setting.device == "cuda":  # CUDA may have read which GPUs there are.
@@ -89,14 +91,14 @@ class Worker:
         with without_garbage_collection() if is_new else contextlib.nullcontext():
             from raypar.worker.control import Control
             from raypar.worker.executor import Executor
-            from raypar.worker.joining import become_rank
+            from raypar.worker.startup import become_rank
 
         rank = become_rank(options, setting, own, self._here, self._store_socket)
         self._store_socket = None
         if not is_new:
             capture.take()
         self._executor = Executor(rank, capture, coordinator, group)
-        self._server = Server(self._here, setting.call_secret, listen=options.channel == "auto")
+        self._server = CallServer(self._here, setting.call_secret, listen=options.channel == "auto")
         start_exit = functools.partial(actors.call, ray.get_runtime_context().current_actor, Worker.exit)
         control = Control(self._executor, self._server, options, coordinator, group, own.rank, start_exit)
         sockets.background(control.follow_commands)
@@ -129,7 +131,7 @@ class Worker:
     def lifeline(self, end: Any) -> None:
         """Do nothing, once `end` arrives as the worker group ends. Until then the call fails when the actor dies."""
 
-    def _settle_in(self, options: Options, variables: Mapping[str, str]) -> Capture:
+    def _settle_in(self, options: LaunchOptions, variables: Mapping[str, str]) -> Capture:
         """Make this look like a process that the launcher had started itself."""
         os.environ.update(variables)
         self._visible_gpus = variables["CUDA_VISIBLE_DEVICES"]

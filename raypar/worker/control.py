@@ -17,14 +17,14 @@ from typing import Any
 import ray
 import torch
 
-from raypar.cluster import exiting
+from raypar.cluster import exit_handlers
 from raypar.comm.cuda import runtime
 from raypar.errors import describe_exception
 from raypar.protocol.commands import (
     KEEPALIVE_SECONDS,
     Abort,
-    Answer,
     Command,
+    CommandAnswer,
     Dump,
     Exit,
     FinishSave,
@@ -40,18 +40,18 @@ from raypar.protocol.commands import (
     OpenLease,
     Pause,
     Ping,
-    Snapshot,
+    RecorderDump,
     Terminate,
 )
-from raypar.protocol.debugging import DebugCommand
-from raypar.protocol.options import Options
+from raypar.protocol.debugger import DebugCommand
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor, Ref
-from raypar.rank import background
+from raypar.rank import background_save
 from raypar.rpc import actors
+from raypar.worker.call_server import CallServer
 from raypar.worker.executor import Executor
 from raypar.worker.metrics import Metrics
 from raypar.worker.observer import Observer
-from raypar.worker.server import Server
 
 RETRY_SECONDS = 0.2
 BLOCKED_SECONDS = 0.5  # A step in the debugger that has waited this long in a collective waits for a stopped rank.
@@ -65,8 +65,8 @@ class Control:
     def __init__(
         self,
         executor: Executor,
-        server: Server,
-        options: Options,
+        server: CallServer,
+        options: LaunchOptions,
         coordinator: Actor[GivesCommands],
         group: int,
         rank: int,
@@ -127,13 +127,13 @@ class Control:
             self._sent = now
             self._sent_at = time.monotonic()
 
-    def _answer(self, number: int, command: Command[Any]) -> Answer:
+    def _answer(self, number: int, command: Command[Any]) -> CommandAnswer:
         try:
             value = self._obey(command)
         except Exception as error:
-            return Answer(number, problem=f"it cannot go on after {describe_exception(error)}")
+            return CommandAnswer(number, problem=f"it cannot go on after {describe_exception(error)}")
         output = self._executor.capture.take(final=not self._executor.gate.running) if command.with_output else ()
-        return Answer(number, value, output)
+        return CommandAnswer(number, value, output)
 
     def _obey(self, command: Command[Any]) -> object:
         """Carry out one command, and return its answer."""
@@ -163,13 +163,13 @@ class Control:
             case MarkTorn():
                 self._executor.verdict = command
             case IsSaving():
-                return not all(save.done() for save in background.saves)
+                return not all(save.done() for save in background_save.saves)
             case FinishSave():
-                return next(filter(None, [save._problem_alone() for save in background.saves]), "")
+                return next(filter(None, [save._problem_alone() for save in background_save.saves]), "")
             case Abort():
                 return self._abort(command)
             case Terminate():
-                exiting.terminating.set()
+                exit_handlers.terminating.set()
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
             case Leave():
                 gate.limit(0)
@@ -198,7 +198,7 @@ class Control:
         self._executor.gate.open(lease)
         self._server.end_leases_before(lease)
 
-    def _abort(self, command: Abort) -> Snapshot:
+    def _abort(self, command: Abort) -> RecorderDump:
         """Wake every collective, interrupt the running call, and describe the rank afterwards."""
         gate = self._executor.gate
         groups = self._executor.groups

@@ -17,10 +17,10 @@ from raypar import patches
 from raypar.comm.flight_recorder import POST_MORTEM_THREAD
 from raypar.protocol.calls import CallId
 from raypar.protocol.commands import Failure
-from raypar.protocol.debugging import (
+from raypar.protocol.debugger import (
     DebugCommand,
+    DebuggerPrompt,
     EndPostMortem,
-    Prompt,
     SendLine,
     SendSources,
     SkipBreakpoints,
@@ -57,7 +57,7 @@ class Debugger:
         live = self._live
         return live is not None and live.terminal.stopped
 
-    def obey(self, command: DebugCommand) -> Prompt:
+    def obey(self, command: DebugCommand) -> DebuggerPrompt:
         """Carry out a console's command, and return how pdb stands afterwards."""
         if isinstance(command, SkipBreakpoints):
             self._skip_until = command.until
@@ -67,7 +67,7 @@ class Debugger:
         elif isinstance(command, EndPostMortem):
             self._end_post_mortem()
         if (pdb := self._live or self._post_mortem) is None:
-            return Prompt(busy=self._gate.running)
+            return DebuggerPrompt(busy=self._gate.running)
         if isinstance(command, SendLine):
             pdb.terminal.send_line(command.line)
         elif isinstance(command, SendSources):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ray import cloudpickle
 
-from raypar.cluster import exiting
+from raypar.cluster import exit_handlers
 from raypar.comm.records import Aborted
 from raypar.comm.usage import Interval, Usage
 from raypar.errors import UsageError, describe_exception, pickle_exception
@@ -41,25 +41,25 @@ from raypar.protocol.refs import Actor
 from raypar.protocol.state import PlansUpkeep, Position
 from raypar.rank import marks, state
 from raypar.rank.context import Rank
+from raypar.rank.cuda_sync import settle_call
+from raypar.rank.ddp_reset import DdpReset
 from raypar.rank.modes import Modes, read_modes, restore_modes
-from raypar.rank.repair import Repairs
-from raypar.rank.settling import settle_call
-from raypar.rank.steps import Steps
+from raypar.rank.stream import RankStream
 from raypar.rank.torn import UpdateWatch
 from raypar.rows.batches import recut
 from raypar.rpc import codec
 from raypar.rpc.functions import FunctionLoader
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
+from raypar.worker.call_server import Caller
 from raypar.worker.contexts import Contexts
 from raypar.worker.debugger import Debugger
 from raypar.worker.gate import Gate
-from raypar.worker.objects import Objects
 from raypar.worker.output import Capture
-from raypar.worker.server import Caller
+from raypar.worker.spawned import SpawnedObjects
 from raypar.worker.tracing import Tracer
 
 if TYPE_CHECKING:
-    from raypar.worker.state.transactions import Transactions
+    from raypar.worker.state.transactions import RankTransactions
 
 _END_OF_STREAM = object()
 _WORK = (Run, StartStream, StepStream)  # Loading a model, or restoring it, says nothing of who is slow.
@@ -76,11 +76,11 @@ class Executor:
         self.groups = root.process.groups
         self.process = root.process
         self._contexts = Contexts(root)
-        self._objects = Objects()
+        self._objects = SpawnedObjects()
         self._functions = FunctionLoader()
         self._tracer = Tracer(self.groups.fabric)
         self.usage = self.groups.fabric.site.usage if self.groups.fabric else Usage()
-        self._repairs = Repairs()
+        self._repairs = DdpReset()
         self._epoch = self.groups.fabric.epoch if self.groups.fabric else None  # That of the latest call.
         self._failure: tuple[CallId, Failure] | None = None
         self.last_failed: CallId | None = None  # On any rank.
@@ -91,7 +91,7 @@ class Executor:
         self._first_modes = read_modes()
         self._coordinator = coordinator
         self._group = group
-        self._transactions: Transactions | None = None  # Until there is a stateful object.
+        self._transactions: RankTransactions | None = None  # Until there is a stateful object.
         state.set_current(root)
 
     def serve(self, caller: Caller) -> None:
@@ -119,19 +119,19 @@ class Executor:
     def exit(self, seconds: float) -> None:
         """End as Python does. Files are flushed between the steps, in case the next one never ends."""
         self.debugger.free_frames()
-        exiting.flush_files()
-        exiting.run_exit_handlers(seconds / 2)
-        exiting.flush_files()
-        self._objects = Objects()
+        exit_handlers.flush_files()
+        exit_handlers.run_exit_handlers(seconds / 2)
+        exit_handlers.flush_files()
+        self._objects = SpawnedObjects()
         self._functions = FunctionLoader()
         gc.collect()
-        exiting.flush_files(close=True)
+        exit_handlers.flush_files(close=True)
 
     def close(self) -> None:
         """Let go of all that belongs to this world, so that the process can join another."""
         self.debugger.free_frames()
         self._transactions = None
-        self._objects = Objects()
+        self._objects = SpawnedObjects()
         self._repairs.hook.remove()
         self._watch.close()
         restore_modes(self._first_modes)
@@ -231,7 +231,7 @@ class Executor:
                 steps = self._call(function, task.arguments)
                 if not isinstance(steps, Iterator):
                     raise UsageError(f"stream needs a generator, but this returned a {type(steps).__name__}.")
-                return self._objects.add(key, Steps(steps)).advance(_END_OF_STREAM)
+                return self._objects.add(key, RankStream(steps)).advance(_END_OF_STREAM)
             case StepStream(key):
                 return self._objects.get(key).advance(_END_OF_STREAM)
             case Drop(key) if self._transactions is not None and self._transactions.holds(key):
@@ -252,14 +252,14 @@ class Executor:
         self.groups.restore()
         self._perform(task)
 
-    def _with_state(self) -> Transactions:
+    def _with_state(self) -> RankTransactions:
         """Return the rank's transactions, made at their first use so that a rank with no stateful object need not import
         `nn`.
         """
-        from raypar.worker.state.transactions import Transactions
+        from raypar.worker.state.transactions import RankTransactions
 
         if self._transactions is None:
-            self._transactions = Transactions(self._objects, self._contexts, self._coordinator, self._group)
+            self._transactions = RankTransactions(self._objects, self._contexts, self._coordinator, self._group)
         return self._transactions
 
     def _call(self, function: Function, arguments: Sequence[Argument]) -> Any:

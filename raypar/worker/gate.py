@@ -8,9 +8,9 @@ import threading
 import time
 from types import CodeType, FrameType
 
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.protocol.calls import CallId
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 GRACE_SECONDS = 0.05  # For a rank to unwind, or to raise an error of its own.

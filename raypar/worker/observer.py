@@ -15,11 +15,11 @@ import torch
 
 from raypar.comm.flight_recorder import FlightRecorder
 from raypar.comm.link import LinkFabric
-from raypar.comm.records import Record
+from raypar.comm.records import OpRecord
 from raypar.comm.usage import Times
-from raypar.protocol.commands import Failure, Heartbeat, Snapshot, Vitals
+from raypar.protocol.commands import Failure, Heartbeat, RecorderDump, Vitals
 from raypar.rank.state import current
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 from raypar.worker.executor import Executor
 
 _WAITS_FOR_FUTURES = ("_engine_run_backward", "wait", "wait_all")  # Functions of torch's.
@@ -58,13 +58,13 @@ class Observer:
         failed = failed or self._link_failure() is not None
         return Heartbeat(call, True, failed, 0, self._stalled_for(recorder, pending), overdue, has_output, stopped)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> RecorderDump:
         """Describe the rank in full, with its flight recorder."""
         gate = self._executor.gate
         groups = self._executor.groups
         frame = _main_frame()
         with gate.lock:  # If the call is seen to be over, what is read after that is its final state.
-            snapshot = Snapshot(gate.call, gate.running, current().geometry._plain(), group_count=groups.count)
+            snapshot = RecorderDump(gate.call, gate.running, current().geometry._plain(), group_count=groups.count)
             snapshot.failure = self._executor.failure_of(gate.call)
             if groups.fabric is not None:
                 groups.fabric.connections.poll()
@@ -104,7 +104,7 @@ class Observer:
     def periods(self, start: float, end: float, count: int) -> list[Times]:
         return self._executor.usage.periods(start, end, count, self._executor.open_waits())
 
-    def _stalled_for(self, recorder: FlightRecorder, pending: list[Record]) -> float:
+    def _stalled_for(self, recorder: FlightRecorder, pending: list[OpRecord]) -> float:
         """How long the rank has been waiting with no operation starting or ending."""
         now = time.monotonic()
         is_waiting = any((each.waited or each.has_future) and not each.side_thread for each in pending)
@@ -114,7 +114,7 @@ class Observer:
             self._progress_at = now
         return now - self._progress_at
 
-    def _is_overdue(self, record: Record) -> bool:
+    def _is_overdue(self, record: OpRecord) -> bool:
         return time.monotonic() - record.started > min(record.timeout, self._patience)
 
     def _has_helpers(self, known_helpers: Collection[int]) -> bool:

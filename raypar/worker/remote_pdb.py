@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from types import FrameType, TracebackType
 from typing import Any
 
-from raypar.protocol.debugging import Prompt
-from raypar.sources import Origin, origin_of
+from raypar.protocol.debugger import DebuggerPrompt
+from raypar.util.sources import Origin, origin_of
 
 MOST_CHARACTERS = 1 << 20  # Of one command's output.
 _HIDDEN = Origin.WORKER | Origin.COMM | Origin.RAY | Origin.RUNPY
@@ -31,7 +31,7 @@ class Terminal(io.StringIO):
         self._line = ""
         self._last_line: str | None = None  # Once it is set, nothing is asked any more.
 
-    def prompt(self, seconds: float) -> Prompt:
+    def prompt(self, seconds: float) -> DebuggerPrompt:
         """Wait up to `seconds` for pdb to need something."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting, seconds)
@@ -39,7 +39,7 @@ class Terminal(io.StringIO):
             if len(output) > MOST_CHARACTERS:
                 output = f"{output[:MOST_CHARACTERS]}\n... the rest is cut ...\n"
             ready = self._waiting and not self._lacks
-            return Prompt(self.stopped, ready, output=output, where=self._where, lacks=self._lacks)
+            return DebuggerPrompt(self.stopped, ready, output=output, where=self._where, lacks=self._lacks)
 
     def send_line(self, line: str) -> None:
         with self._changed:

@@ -6,12 +6,12 @@ import gc
 from typing import Any, TypeVar
 
 from raypar.errors import UsageError
-from raypar.rank.steps import Steps
+from raypar.rank.stream import RankStream
 
 T = TypeVar("T")
 
 
-class Objects:
+class SpawnedObjects:
     """This rank's instances and generators, by their keys."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Objects:
 
         Models are full of cycles, so only a full collection frees their memory. That can take 0.2 s.
         """
-        if isinstance(self._by_key.get(key), Steps):
+        if isinstance(self._by_key.get(key), RankStream):
             self._by_key.pop(key).close()
         elif self._by_key.pop(key, None) is not None:
             self._has_garbage = True

@@ -9,20 +9,20 @@ import torch
 
 from raypar.comm import torch_adapters
 from raypar.comm.cuda.cupy_check import require_cupy
-from raypar.comm.epoch import Site
+from raypar.comm.epoch import RankSite
 from raypar.comm.fabric import Fabric
 from raypar.comm.groups import Groups
 from raypar.comm.store import open_store
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.startup import Assignment, Location, Setting
 from raypar.rank import setup
 from raypar.rank.context import Rank
+from raypar.rank.cuda_sync import guard_optimizers
 from raypar.rank.process import RankProcess
-from raypar.rank.settling import guard_optimizers
 from raypar.worker.debugger import redirect_set_trace
 
 
-def install_patches(options: Options) -> None:
+def install_patches(options: LaunchOptions) -> None:
     """Replace the functions of torch.distributed and pdb that a rank needs replaced."""
     setup.adopt_default_group()
     redirect_set_trace()
@@ -31,7 +31,7 @@ def install_patches(options: Options) -> None:
 
 
 def become_rank(
-    options: Options, setting: Setting, own: Assignment, here: Location, store_socket: socket.socket | None
+    options: LaunchOptions, setting: Setting, own: Assignment, here: Location, store_socket: socket.socket | None
 ) -> Rank:
     """Bind the device, seed the generators, and make this process a rank.
 
@@ -50,7 +50,7 @@ def become_rank(
     fabric = None
     if options.recover:
         fabric = Fabric(
-            Site(own.rank, device, here.address, setting.secret, store, here.node_id), timeout, options.collectives
+            RankSite(own.rank, device, here.address, setting.secret, store, here.node_id), timeout, options.collectives
         )
     elif interface := setup.interface_of(here.address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo listens wherever the host name points.

@@ -7,7 +7,7 @@ import time
 from collections import deque
 
 from raypar.comm.fabric import Fabric
-from raypar.comm.records import Record
+from raypar.comm.records import OpRecord
 from raypar.protocol.calls import Span
 
 MOST_SPANS = 200_000  # Of each kind. Beyond it, the oldest go.
@@ -20,7 +20,7 @@ class Tracer:
         self._fabric = fabric
         self._since = math.inf
         self._calls: deque[tuple[str, str, float, float]] = deque(maxlen=MOST_SPANS)
-        self._collectives: deque[tuple[Record, float]] = deque(maxlen=MOST_SPANS)
+        self._collectives: deque[tuple[OpRecord, float]] = deque(maxlen=MOST_SPANS)
 
     def add_call(self, name: str, outcome: str, began: float) -> None:
         if began > self._since:

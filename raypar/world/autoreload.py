@@ -7,7 +7,7 @@ from typing import Any
 
 from raypar.protocol.calls import Run, Task
 from raypar.rpc import codec
-from raypar.rpc.reloading import edited_modules, refresh
+from raypar.rpc.module_reload import edited_modules, refresh
 from raypar.world.dispatch.job import Alike, Job
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import ray
 
 from raypar.cluster.embedded import ensure_ray
-from raypar.cluster.planning import gpu_share, rank_resources
+from raypar.cluster.placement_policy import gpu_share, rank_resources
 from raypar.layout.model import Layout, as_layout
 from raypar.protocol.options import require_ranks_per_gpu
 from raypar.rank.launchers import require_device

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from raypar.protocol.calls import Access, Drop, Method, Reply, Task
-from raypar.protocol.registry import Kind
-from raypar.rank.marks import Mark
+from raypar.protocol.registry import SpawnKind
+from raypar.rank.marks import CallMark
 from raypar.world.dispatch.call import END, Call
 from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.shape import Shape
@@ -21,7 +21,7 @@ from raypar.world.session import Session
 class RemoteObject:
     """An object or a stream on the ranks. It is freed there when this is, unless this has been pickled."""
 
-    def __init__(self, session: Session, shape: Shape, name: str, key: str, kind: Kind = Kind.PLAIN) -> None:
+    def __init__(self, session: Session, shape: Shape, name: str, key: str, kind: SpawnKind = SpawnKind.PLAIN) -> None:
         self.session = session
         self.shape = shape
         self.name = name
@@ -63,7 +63,7 @@ class RemoteMethod:
 
     _object: RemoteObject
     _method: str
-    _mark: Mark
+    _mark: CallMark
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._object.session.dispatcher.run(self._call(args, kwargs).waited_for())

@@ -13,25 +13,25 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypar.cluster import keeping
+from raypar.cluster import snapshot_store_names
 from raypar.comm.usage import Times
 from raypar.coordinator.actor import Coordinator
 from raypar.errors import CheckpointError, PlacementWarning, RankDied, RayparError, UsageError, WorldClosed
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.layout.geometry import Geometry
 from raypar.patches import ray_internals
 from raypar.protocol.calls import CallId, Output, Task
 from raypar.protocol.commands import Vitals
-from raypar.protocol.debugging import DebugCommand, Prompt
-from raypar.protocol.leases import NAMESPACE, Lease, Report, Result, Summary
-from raypar.protocol.options import Options
+from raypar.protocol.debugger import DebugCommand, DebuggerPrompt
+from raypar.protocol.leases import NAMESPACE, CallReport, Lease, Result, Summary
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.registry import Published, Recipe, Registry
-from raypar.protocol.state import Entry, Receipt
+from raypar.protocol.state import LogEntry, Receipt
 from raypar.rpc import actors
 from raypar.rpc.actors import call
-from raypar.sources import callers_stacklevel
-from raypar.wording import RESTART
+from raypar.util.messages import RESTART
+from raypar.util.sources import callers_stacklevel
 from raypar.world import discovery
 from raypar.world.display.progress import Tell
 
@@ -55,7 +55,7 @@ def no_tick() -> None:
 class CoordinatorClient:
     """One process's way to its coordinator. Most methods are the `Coordinator`'s of the same name."""
 
-    def __init__(self, options: Options, coordinator: Actor[Coordinator] | None = None) -> None:
+    def __init__(self, options: LaunchOptions, coordinator: Actor[Coordinator] | None = None) -> None:
         """With no `coordinator`, this process is to `start` one, and is the world's owner."""
         self.options = options
         self.is_owner = coordinator is None
@@ -85,7 +85,7 @@ class CoordinatorClient:
         except BaseException:
             ray.kill(coordinator)
             if is_first and self.options.heals:
-                keeping.end_keepers(self.options.identity)
+                snapshot_store_names.end_snapshot_stores(self.options.identity)
             raise
 
     def restart(self, tell: Tell | None) -> Summary:
@@ -111,7 +111,7 @@ class CoordinatorClient:
     def resize(self, layout: Geometry, tick: Tick) -> None:
         self._ask(lambda actor: call(actor, Coordinator.resize, layout), tick)
 
-    def commit(self, entry: Entry) -> Receipt:
+    def commit(self, entry: LogEntry) -> Receipt:
         return self._ask(lambda actor: call(actor, Coordinator.commit, entry))
 
     def verdict(self, caller: str, call_id: CallId) -> Receipt:
@@ -132,7 +132,7 @@ class CoordinatorClient:
     def summary(self) -> Summary:
         return self._ask(lambda actor: call(actor, Coordinator.describe))
 
-    def poll(self, call_id: CallId, suspect: bool, tick: Tick) -> Report:
+    def poll(self, call_id: CallId, suspect: bool, tick: Tick) -> CallReport:
         return self._ask(lambda actor: call(actor, Coordinator.poll, call_id, suspect), tick)
 
     def output(self, ranks: Collection[int], tick: Tick) -> dict[int, Output]:
@@ -152,7 +152,9 @@ class CoordinatorClient:
     def stacks(self) -> list[str]:
         return self._ask(lambda actor: call(actor, Coordinator.stacks))
 
-    def debug(self, command: DebugCommand, ranks: Collection[int]) -> tuple[dict[int, Prompt], dict[int, Output]]:
+    def debug(
+        self, command: DebugCommand, ranks: Collection[int]
+    ) -> tuple[dict[int, DebuggerPrompt], dict[int, Output]]:
         return self._ask(lambda actor: call(actor, Coordinator.debug, command, ranks))
 
     def hold(self) -> None:
@@ -191,7 +193,7 @@ class CoordinatorClient:
         if self.is_open():
             self.closed = True
             if not discovery.shut_down(self.coordinator):
-                keeping.end_keepers(self.options.identity)
+                snapshot_store_names.end_snapshot_stores(self.options.identity)
 
     def is_open(self) -> bool:
         """Whether the world can still be called.

@@ -10,7 +10,7 @@ import ray
 
 from raypar.coordinator.actor import Coordinator
 from raypar.errors import CheckpointError, RayparError, UsageError, did_you_mean
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.protocol.calls import Output
 from raypar.protocol.leases import NAMESPACE, Summary
 from raypar.protocol.refs import Actor

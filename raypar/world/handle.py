@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raypar.errors import did_you_mean
-from raypar.rank.marks import Mark
+from raypar.rank.marks import CallMark
 from raypar.world.calls import RemoteMethod, RemoteObject
 from raypar.world.session import Remote
 
@@ -16,7 +16,7 @@ class Handle(Remote):
 
     __slots__ = ("__dict__", "__weakref__", "_raypar_methods", "_raypar_object")
 
-    def __init__(self, remote: RemoteObject, methods: Mapping[str, Mark]) -> None:
+    def __init__(self, remote: RemoteObject, methods: Mapping[str, CallMark]) -> None:
         self._raypar_object = remote
         self._raypar_methods = methods
         self._raypar_key = remote.key

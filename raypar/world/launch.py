@@ -15,9 +15,9 @@ from raypar.cluster.embedded import connect, ensure_ray
 from raypar.cluster.environment import environment_for
 from raypar.errors import UsageError
 from raypar.layout.model import Layout, as_layout
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.rpc.actors import is_client
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 from raypar.world import session
 from raypar.world.discovery import find, free_name
 from raypar.world.display.progress import progress
@@ -94,7 +94,7 @@ def launch(
         return World(started, started.shape.layout)
 
 
-def options_for(layout: Layout, **given: Any) -> Options:
+def options_for(layout: Layout, **given: Any) -> LaunchOptions:
     """Check a launch's options, and fill in the rest. Needs no cluster."""
     values = {**(launch.__kwdefaults__ or {}), **given}
     identity = uuid.uuid4().hex
@@ -104,7 +104,7 @@ def options_for(layout: Layout, **given: Any) -> Options:
     values["resources"] = dict(values["resources"] or {})
     values["env"] = environment_for(values["env"], values["runtime_env"], shares_files=not is_client())
     values["argv"] = tuple(sys.argv[:1] if origin_of(sys.argv[0] if sys.argv else "") is Origin.RAY else sys.argv)
-    return Options(layout=layout._plain(), identity=identity, sys_path=_own_paths(), cwd=os.getcwd(), **values)
+    return LaunchOptions(layout=layout._plain(), identity=identity, sys_path=_own_paths(), cwd=os.getcwd(), **values)
 
 
 def attach(name: str) -> World:

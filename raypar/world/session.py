@@ -19,20 +19,20 @@ from raypar.errors import RayparError, UsageError
 from raypar.ipc.interrupts import redeliver_lost_interrupts
 from raypar.protocol.calls import Drop, Task
 from raypar.protocol.leases import Summary
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor
-from raypar.protocol.registry import Kind, Published, Recipe, Registry
+from raypar.protocol.registry import Published, Recipe, Registry, SpawnKind
 from raypar.protocol.startup import RankInfo
 from raypar.rank.state import current_or_none
 from raypar.rpc.functions import FunctionPickler
 from raypar.rpc.segment_pool import SegmentPool
-from raypar.tracebacks import current_shell
+from raypar.util.tracebacks import current_shell
 from raypar.world.autoreload import Reloads
 from raypar.world.coordinator_client import CoordinatorClient
 from raypar.world.dispatch.dispatcher import Dispatcher
 from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.shape import Shape
-from raypar.world.dispatch.transactions import Transactions
+from raypar.world.dispatch.transactions import CallerTransactions
 from raypar.world.display.progress import Tell, progress
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Remote:
 
     __slots__ = ("_raypar_key", "_raypar_kind", "_raypar_world")
     _raypar_key: str
-    _raypar_kind: Kind
+    _raypar_kind: SpawnKind
     _raypar_world: str  # Its identity.
 
 
@@ -58,7 +58,7 @@ class Session:
         self.client = client
         self.pool = SegmentPool()
         self.functions = FunctionPickler()
-        self.transactions = Transactions(client, infos)
+        self.transactions = CallerTransactions(client, infos)
         self.dispatcher = Dispatcher(self.transactions)
         self._registry = Registry()  # This process's own entries, for a coordinator that replaces a dead one.
         self._pid = os.getpid()
@@ -66,7 +66,7 @@ class Session:
         redeliver_lost_interrupts()
 
     @property
-    def options(self) -> Options:
+    def options(self) -> LaunchOptions:
         return self.client.options
 
     @property
@@ -159,7 +159,7 @@ class Session:
 
     def _rebuild_objects(self) -> None:
         """Run the constructors of the objects that are not stateful, after a restart."""
-        builder = Transactions(
+        builder = CallerTransactions(
             self.client, self.infos
         )  # Not the queue's: a call there may be stuck until this is done.
         recipes = self.client.recipes()
@@ -192,7 +192,7 @@ class _Rebuilding(NamedTuple):
         return self.recipe.portable
 
 
-def start(options: Options, tell: Tell | None) -> Session:
+def start(options: LaunchOptions, tell: Tell | None) -> Session:
     """Start a world, which this process then owns."""
     client = CoordinatorClient(options)
     session = _sessions[options.identity] = Session(client, client.start(Registry(), tell).ranks)
@@ -202,7 +202,7 @@ def start(options: Options, tell: Tell | None) -> Session:
     return session
 
 
-def join(options: Options, coordinator: Actor[Coordinator], infos: Sequence[RankInfo]) -> Session:
+def join(options: LaunchOptions, coordinator: Actor[Coordinator], infos: Sequence[RankInfo]) -> Session:
     """This process's one session with a running world, so that all its calls share one queue and one lease."""
     with _joining:
         session = _sessions.get(options.identity)

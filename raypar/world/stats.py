@@ -12,7 +12,7 @@ from raypar.comm.usage import Times
 from raypar.layout.geometry import Geometry
 from raypar.protocol.commands import Vitals
 from raypar.protocol.startup import RankInfo
-from raypar.wording import amount_of_bytes, name_ranks, text_table
+from raypar.util.messages import amount_of_bytes, name_ranks, text_table
 from raypar.world.display.picture import stats_picture
 from raypar.world.stragglers import slow_ranks
 

@@ -16,13 +16,13 @@ from ray import cloudpickle
 from raypar.comm.usage import HISTORY_SECONDS
 from raypar.errors import RayparError, UsageError, WorldClosed
 from raypar.layout.model import Layout, as_layout
-from raypar.paths import local_path
 from raypar.protocol.calls import Access, SetTracing, Span, Task
 from raypar.protocol.commands import Vitals
 from raypar.protocol.leases import Event
 from raypar.protocol.registry import Published
 from raypar.protocol.startup import RankInfo
-from raypar.rank.marks import Mark, mark_of, name_of, stateful_of
+from raypar.rank.marks import CallMark, mark_of, name_of, stateful_of
+from raypar.util.paths import local_path
 from raypar.world.calls import RemoteMethod, RemoteObject, Stream, drop_job
 from raypar.world.dispatch.call import Call, result_in
 from raypar.world.dispatch.job import Alike, Job
@@ -252,5 +252,5 @@ class World:
             raise UsageError(f"{fn._name} is a handle's method. Call it directly, or through its .submit or .stream.")
         if not callable(fn):
             raise UsageError(f"Expected a function or class to run on the ranks, not a {type(fn).__name__}.")
-        mark = Mark("one") if spawns else mark_of(fn)  # One rank lists the new object's methods.
+        mark = CallMark("one") if spawns else mark_of(fn)  # One rank lists the new object's methods.
         return Call(self._session, self._shape, name_of(fn), mark, fn, args, kwargs, lasting=spawns)

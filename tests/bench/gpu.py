@@ -18,7 +18,7 @@ import transformers  # noqa: E402
 
 import raypar  # noqa: E402
 from raypar import nn  # noqa: E402
-from raypar.wording import headline  # noqa: E402
+from raypar.util.messages import headline  # noqa: E402
 
 SECONDS = 450
 IS_SIMULATED = standin.is_installed()

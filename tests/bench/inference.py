@@ -13,7 +13,7 @@ import transformers
 
 import raypar
 from raypar import nn
-from raypar.serve.schemas import Completion
+from raypar.serve.openai.protocol import CompletionRequest
 from raypar.serve.web import Refusal
 from tests.bench import llama_cpp
 from tests.bench.common import Result, timed
@@ -132,7 +132,7 @@ def _prompts(engine, model):
 def _refusing():
     def refuse():
         try:
-            Completion.read(body)
+            CompletionRequest.read(body)
         except Refusal:
             return
         raise AssertionError("it was accepted")

@@ -13,7 +13,7 @@ import transformers
 
 import raypar
 from raypar import nn
-from raypar.nn.core.inputs import require_same_input
+from raypar.nn.checks.inputs import require_same_input
 from tests.bench.common import Result, timed
 from tests.helpers import ROOT, TORCHRUN, python
 

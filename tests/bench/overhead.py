@@ -10,7 +10,7 @@ import raypar
 from raypar.comm.cuda import backend, connection
 from raypar.comm.durable import DurableGroup
 from raypar.comm.records import GroupInfo
-from raypar.comm.routing import Router
+from raypar.comm.router import Router
 from tests.bench.common import Result
 
 BUDGET = 5e-6

@@ -4,7 +4,7 @@ import pickle
 import random
 
 import raypar
-from raypar.cluster import planning
+from raypar.cluster import placement_policy
 from raypar.protocol.startup import Location
 from raypar.world.launch import options_for
 from tests.bench.common import Result, in_turns
@@ -14,15 +14,17 @@ def _planner(count):
     layout = raypar.Layout.fit(8 * count, tp=8, pp=1 + (count % 2 == 0))
     options = options_for(layout)
     room = {"CPU": 64, "GPU": 8}
-    nodes = {f"{index:056x}": planning.Node(f"{index:056x}", "", room, room) for index in range(count)}
+    nodes = {f"{index:056x}": placement_policy.ClusterNode(f"{index:056x}", "", room, room) for index in range(count)}
     placed = [Location(node, "", 0, 0.0, (str(gpu),), "") for node in nodes for gpu in range(8)]
     random.Random(0).shuffle(placed)
 
     def plan():
-        demand = planning.rank_demand(options, "cuda", embedded=False)
-        assert planning.plan_bundles(layout, [planning.capacity(node.free, demand) for node in nodes.values()])
-        assignments = [each for _, each in planning.number_ranks(options, "cuda", placed, nodes)]
-        assert planning.split_tp_group(assignments) is None
+        demand = placement_policy.rank_demand(options, "cuda", embedded=False)
+        assert placement_policy.plan_bundles(
+            layout, [placement_policy.capacity(node.free, demand) for node in nodes.values()]
+        )
+        assignments = [each for _, each in placement_policy.number_ranks(options, "cuda", placed, nodes)]
+        assert placement_policy.split_tp_group(assignments) is None
         return [pickle.dumps(each) for each in assignments]
 
     return plan

@@ -130,7 +130,7 @@ def _saving_and_checking(folder):
 
 
 def measure():
-    from raypar.nn.training.pipelining import STEPS_PER_CHECK
+    from raypar.nn.training.pipeline import STEPS_PER_CHECK
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

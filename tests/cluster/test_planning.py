@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import raypar
 from raypar import Layout
 from raypar.cli import findings
-from raypar.cluster import planning
+from raypar.cluster import placement_policy
 from raypar.comm.cuda.cupy_check import cupy_problem
 from raypar.protocol.startup import Location, Setting
 from raypar.world.launch import options_for
@@ -21,9 +21,9 @@ def options(layout="dp=2", **changes):
 
 
 def assigned(options, placed, nodes=None):
-    order = planning.number_ranks(options.layout, placed)
+    order = placement_policy.number_ranks(options.layout, placed)
     return list(
-        zip(order, planning.assign(options, "cuda", [placed[each] for each in order], nodes or {}), strict=True)
+        zip(order, placement_policy.assign(options, "cuda", [placed[each] for each in order], nodes or {}), strict=True)
     )
 
 
@@ -35,8 +35,8 @@ def at(node, *gpus):
 @given(st.integers(1, 4), st.integers(1, 4), st.lists(st.integers(0, 8), max_size=5), st.randoms(use_true_random=False))
 def test_tp_groups_stay_on_a_node_whenever_they_can(tp, dp, free, random):
     chosen = options(f"tp={tp},dp={dp}")
-    plan = planning.plan_bundles(chosen.layout, free)
-    filled = planning.fill_bundles(chosen.layout, {node: [node] * count for node, count in enumerate(free)})
+    plan = placement_policy.plan_bundles(chosen.layout, free)
+    filled = placement_policy.fill_bundles(chosen.layout, {node: [node] * count for node, count in enumerate(free)})
     assert (plan is None) == (filled is None) == (sum(free) < tp * dp)
     if plan is None:
         return
@@ -52,7 +52,9 @@ def test_tp_groups_stay_on_a_node_whenever_they_can(tp, dp, free, random):
         placed = [at(str(node), str(counts.update([node]) or 7 + counts[node])) for node in nodes]
         random.shuffle(placed)
         numbered = assigned(chosen, placed)
-        assert (planning.split_tp_group([each for _, each in numbered]) is None) == (sum(n // tp for n in free) >= dp)
+        assert (placement_policy.split_tp_group([each for _, each in numbered]) is None) == (
+            sum(n // tp for n in free) >= dp
+        )
         for index, each in numbered:
             assert each.visible_gpus[each.local_rank] == placed[index].gpu_ids[0]
             assert list(each.visible_gpus) == [str(8 + n) for n in range(counts[int(placed[index].node_id)])]
@@ -74,31 +76,31 @@ def test_tp_groups_stay_on_a_node_whenever_they_can(tp, dp, free, random):
     ],
 )
 def test_which_device_and_what_to_reserve(changes, has_gpus, device, demand):
-    assert planning.choose_device(options(**changes), has_gpus) == device
-    assert planning.rank_demand(options(**changes), device, embedded=False) == demand
+    assert placement_policy.choose_device(options(**changes), has_gpus) == device
+    assert placement_policy.rank_demand(options(**changes), device, embedded=False) == demand
     assert raypar.bundles("dp=2", **{**changes, "device": device}) == [demand] * 2
 
 
 def test_variables_for_nccl():
-    node = planning.Node("n", "", {"CPU": 24, "GPU": 8}, {})
+    node = placement_policy.ClusterNode("n", "", {"CPU": 24, "GPU": 8}, {})
     (_, first), _ = assigned(options(), [at("n", "GPU-b"), at("n", "GPU-a")], {"n": node})
     setting = Setting("cuda", 1, ("host", 5), b"", b"", 0)
-    variables = planning.rank_environment(options(), setting, first)
+    variables = placement_policy.rank_environment(options(), setting, first)
     assert [variables[name] for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")] == ["GPU-a,GPU-b", "3"]
     assert "NCCL_HOSTID" not in variables
     own = options(recover=False, runtime_env={"env_vars": {"OMP_NUM_THREADS": "5"}})
-    assert "OMP_NUM_THREADS" not in planning.rank_environment(own, setting, first)
+    assert "OMP_NUM_THREADS" not in placement_policy.rank_environment(own, setting, first)
 
 
 def test_ranks_that_share_gpus():
     shared = dataclasses.replace(options(), layout=raypar.Layout(tp=4), ranks_per_gpu=3)
-    demand = planning.rank_demand(shared, "cuda", embedded=False)
+    demand = placement_policy.rank_demand(shared, "cuda", embedded=False)
     assert demand == {"CPU": 1, "GPU": 0.3333} == raypar.bundles("tp=4", device="cuda", ranks_per_gpu=3)[0]
-    assert planning.capacity({"CPU": 64, "GPU": 2}, demand, 3) == 6
-    assert planning.plan_bundles(shared.layout, [3, 3], 3) == (1, "PACK")
+    assert placement_policy.capacity({"CPU": 64, "GPU": 2}, demand, 3) == 6
+    assert placement_policy.plan_bundles(shared.layout, [3, 3], 3) == (1, "PACK")
     placed = [at("n", gpu) for gpu in "7575"]
     setting = Setting("cuda", 1, ("10.0.0.1", 5), b"", b"", 0)
-    found = [planning.rank_environment(shared, setting, own) for _, own in assigned(shared, placed)]
+    found = [placement_policy.rank_environment(shared, setting, own) for _, own in assigned(shared, placed)]
     assert [(each["CUDA_VISIBLE_DEVICES"], each["LOCAL_RANK"]) for each in found] == [("5,7", i) for i in "0011"]
     assert len({each["NCCL_HOSTID"] for each in found}) == 4 and "NCCL_SOCKET_IFNAME" not in found[0]
     for bad in ({"ranks_per_gpu": 0}, {"ranks_per_gpu": 1.5}, {"ranks_per_gpu": 2, "gpus_per_rank": 0.5}):

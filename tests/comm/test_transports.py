@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 import raypar
 from raypar.comm.backend import Operation
-from raypar.comm.cpu.shared import HALF_BYTES
+from raypar.comm.cpu.shared_memory import HALF_BYTES
 from raypar.comm.flight_recorder import FlightRecorder
-from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.coordinator import diagnosis
-from raypar.coordinator.wait_graph import WaitGraph
-from raypar.protocol.commands import Snapshot
+from raypar.comm.records import GroupInfo, Lane, OpRecord
+from raypar.coordinator.diagnosis import mismatches
+from raypar.coordinator.diagnosis.wait_graph import WaitGraph
+from raypar.protocol.commands import RecorderDump
 from tests import chaos, conformance
 from tests.conformance import CHECKS, Groups
 from tests.faults import FAULTS
@@ -184,8 +184,8 @@ def on_devices(*programs):
         recorder.begin_call((1, 1))
         for key, signature in program:
             group = GroupInfo(key, key, (0, 1))
-            recorder.open(Record(group, Lane(key), "all_reduce", signature, 60, waited=True, on_device=True))
-        snapshots[rank] = Snapshot((1, 1), True, raypar.Layout(dp=2), traffic=recorder.traffic())
+            recorder.open(OpRecord(group, Lane(key), "all_reduce", signature, 60, waited=True, on_device=True))
+        snapshots[rank] = RecorderDump((1, 1), True, raypar.Layout(dp=2), traffic=recorder.traffic())
     return snapshots
 
 
@@ -196,7 +196,7 @@ def test_diagnosis_where_the_host_runs_ahead_of_the_device():
     long_ago = on_devices([("a", "y")] + [a] * 100, [a] * 101)
     for snapshot in long_ago.values():
         snapshot.traffic.pending.clear()
-    assert "earlier in this call" in diagnosis.disagreement(long_ago).headline
+    assert "earlier in this call" in mismatches.disagreement(long_ago).headline
 
 
 def test_a_repeated_all_reduce_is_exact_whichever_way_each_rank_takes(world):

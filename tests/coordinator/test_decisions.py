@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 import raypar
 from raypar.comm.flight_recorder import FlightRecorder
-from raypar.comm.records import GroupInfo, Lane, Record
-from raypar.coordinator import monitor, states, wait_graph
+from raypar.comm.records import GroupInfo, Lane, OpRecord
+from raypar.coordinator import group_states
+from raypar.coordinator.diagnosis import monitor, wait_graph
 from raypar.protocol.calls import CallId, Outcome, Reply
-from raypar.protocol.commands import Heartbeat, Snapshot
-from raypar.protocol.leases import Report
+from raypar.protocol.commands import Heartbeat, RecorderDump
+from raypar.protocol.leases import CallReport
 from raypar.world.dispatch import call_states
 from raypar.world.launch import options_for
 from tests.coordinator.test_scale import lines_run
@@ -54,47 +55,49 @@ def test_dumps_grow_rarer_while_they_find_nothing_and_are_prompt_again_after_pro
 
 
 def snapshot(**fields):
-    return Snapshot(**{"call": CALL, "running": False, "layout": OPTIONS.layout, **fields})
+    return RecorderDump(**{"call": CALL, "running": False, "layout": OPTIONS.layout, **fields})
 
 
 def test_recovery_ends_when_the_last_rank_has_left_and_keeps_what_the_next_lease_needs():
     answers = {0: snapshot(group_count=7), 1: snapshot(running=True), 2: snapshot(communicators=1)}
-    state = states.on_abort_answers(states.on_abort(states.Leased(1, "a", 1, 0)), range(4), answers, "damage")
-    assert state.left == {1, 2, 3} and not states.may_run(state, CALL)
+    state = group_states.on_abort_answers(
+        group_states.on_abort(group_states.Leased(1, "a", 1, 0)), range(4), answers, "damage"
+    )
+    assert state.left == {1, 2, 3} and not group_states.may_run(state, CALL)
     later = {rank: snapshot(group_count=rank) for rank in (1, 2, 3)}
-    assert states.on_abort_answers(state, range(4), later) == states.Idle(7, "damage")
+    assert group_states.on_abort_answers(state, range(4), later) == group_states.Idle(7, "damage")
 
 
 def test_no_order_of_steps_revives_a_broken_group_or_an_ended_lease():
     steps = {
-        "revoke": lambda state: states.on_revoke(state, CALL),
-        "drain": states.on_last_call_ended,
-        "abort": states.on_abort,
-        "answer": lambda state: states.on_abort_answers(state, [0], {0: snapshot()}),
-        "lose": lambda state: states.on_loss(state, ERROR),
+        "revoke": lambda state: group_states.on_revoke(state, CALL),
+        "drain": group_states.on_last_call_ended,
+        "abort": group_states.on_abort,
+        "answer": lambda state: group_states.on_abort_answers(state, [0], {0: snapshot()}),
+        "lose": lambda state: group_states.on_loss(state, ERROR),
     }
     for names in itertools.product(steps, repeat=5):
-        state = states.Leased(1, "a", 1, 0)
+        state = group_states.Leased(1, "a", 1, 0)
         for name in names:
             state = steps[name](state)
-        assert (state == states.Broken(ERROR)) == ("lose" in names)
-        assert not (states.may_run(state, CALL) and {"abort", "lose"} & set(names))
-        assert not (states.may_run(state, CallId(1, 2)) and "revoke" in names)
+        assert (state == group_states.Broken(ERROR)) == ("lose" in names)
+        assert not (group_states.may_run(state, CALL) and {"abort", "lose"} & set(names))
+        assert not (group_states.may_run(state, CallId(1, 2)) and "revoke" in names)
 
 
 @pytest.mark.parametrize(
     ("replies", "lost", "report", "ending"),
     [
         ([("returned", 5), ("returned", 2**64 - 5)], 0, None, "Succeeded"),
-        ([("returned", 5)], 0, Report(finished=True), "Running"),
-        ([("returned", 5), ("returned", 0)], 0, Report(), "Unbalanced"),
-        ([("returned", 5), ("returned", 0)], 0, Report(finished=True), "Succeeded"),
-        ([("returned", 5), ("returned", 0)], 0, Report(ERROR, finished=True), "Failed"),
-        ([("failed", 0), ("returned", 0)], 0, Report(), "Failing"),
-        ([("refused", 0)], 0, Report(finished=True, refused=True), "Refused"),
-        ([], 2, Report(ERROR, finished=True, replaced_for=2), "Refused"),
-        ([], 2, Report(ERROR, finished=True, replaced_for=0.5), "Failed"),
-        ([("returned", 0)], 1, Report(finished=True), "Unknown"),
+        ([("returned", 5)], 0, CallReport(finished=True), "Running"),
+        ([("returned", 5), ("returned", 0)], 0, CallReport(), "Unbalanced"),
+        ([("returned", 5), ("returned", 0)], 0, CallReport(finished=True), "Succeeded"),
+        ([("returned", 5), ("returned", 0)], 0, CallReport(ERROR, finished=True), "Failed"),
+        ([("failed", 0), ("returned", 0)], 0, CallReport(), "Failing"),
+        ([("refused", 0)], 0, CallReport(finished=True, refused=True), "Refused"),
+        ([], 2, CallReport(ERROR, finished=True, replaced_for=2), "Refused"),
+        ([], 2, CallReport(ERROR, finished=True, replaced_for=0.5), "Failed"),
+        ([("returned", 0)], 1, CallReport(finished=True), "Unknown"),
     ],
 )
 def test_how_a_call_ends(replies, lost, report, ending):
@@ -130,7 +133,7 @@ def test_diagnosis_is_linear_in_the_operations_that_are_open(on_device):
             recorder.begin_call(CALL)
             for _ in range(count):
                 group = GroupInfo("world", "world", range(2))
-                recorder.open(Record(group, Lane("world", 0, 1, 0), op, "x", 60, waited=True, on_device=on_device))
+                recorder.open(OpRecord(group, Lane("world", 0, 1, 0), op, "x", 60, waited=True, on_device=on_device))
             snapshots[rank] = snapshot(running=True, traffic=recorder.traffic())
         return lines_run(monitor.CallMonitor(CALL, OPTIONS, 0).diagnose, snapshots, {}, 0)
 

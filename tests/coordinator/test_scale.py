@@ -6,8 +6,8 @@ from concurrent.futures import CancelledError
 import pytest
 
 import raypar
-from raypar.coordinator import states
-from raypar.sources import Origin, origin_of
+from raypar.coordinator import group_states
+from raypar.util.sources import Origin, origin_of
 from tests import simulation
 from tests.helpers import beyond_the_sample
 from tests.simulation import FAULTS, run_fault, simulated, step
@@ -76,7 +76,7 @@ def test_the_states_through_a_failure_and_a_death_are_logged(caplog):
         call = world.caller()
         with pytest.raises(raypar.RankError):
             call(step(5, simulation.raises))
-        assert world.supervisor.state == states.Idle()
+        assert world.supervisor.state == group_states.Idle()
         for _ in range(2):
             with pytest.raises(raypar.RankDied, match="Rank 9"):
                 call(step(9, simulation.dies))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import raypar
 from raypar import data, nn
-from raypar.data import sampling
+from raypar.data import distributed_sampler
 from tests.helpers import SCRIPTS, python, this_ray
 from tests.nn.oracle import assert_same
 
@@ -19,7 +19,7 @@ def samplers(rows, dp, **options):
     with pytest.MonkeyPatch.context() as patch:
         for replica in range(dp):
             me = types.SimpleNamespace(_geometry=raypar.Layout(dp=dp), coords=types.SimpleNamespace(dp=replica))
-            patch.setattr(sampling, "current", lambda me=me: me)
+            patch.setattr(distributed_sampler, "current", lambda me=me: me)
             yield data.sampler(range(rows), **options)
 
 

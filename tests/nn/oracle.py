@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import raypar
 from raypar.layout.shares import share_bounds
-from raypar.nn.core.inventory import inventory
+from raypar.nn.shards.inventory import inventory
 
 VOCABULARY = 37
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 36, "intermediate_size": 23, "num_hidden_layers": 5}

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import raypar
 from raypar import nn
-from raypar.nn.weights import manifest, storage
+from raypar.nn.weights import dcp_files, manifest
 from tests.nn.oracle import assert_same, on_device, pair, tiny
 
 FORMAT_2 = Path(__file__).with_name("checkpoint-2")
@@ -108,7 +108,7 @@ def test_buffers_of_any_type_and_view_are_kept(world, tmp_path):
 def test_tensors_that_are_written_in_pieces_load_under_another_layout_and_in_torch(world, tmp_path):
     def save():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(storage, "CHUNK_BYTES", 40)  # Less than a row.
+            patch.setattr(dcp_files, "CHUNK_BYTES", 40)  # Less than a row.
             nn.save(tmp_path, pair("llama")[1])
 
     def load():
@@ -222,7 +222,7 @@ def _save(path, value, full=False):
     model = torch.nn.Linear(2, 2, bias=False)
     torch.nn.init.constant_(model.weight, value)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(storage.Writing, "write", no_space) if full and dist.get_rank() == 1 else None
+        patch.setattr(dcp_files.DcpWriter, "write", no_space) if full and dist.get_rank() == 1 else None
         nn.save(path, model)
 
 

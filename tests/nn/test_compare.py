@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
-from raypar.nn.models import whole
+from raypar.nn.models import whole_copy
 from tests import architectures
 from tests.helpers import beyond_the_sample
 from tests.nn.oracle import on_device, own_rows, pair, text, text_for
@@ -260,11 +260,11 @@ def test_only_one_block_at_a_time_is_whole(world):
             return tensor
 
         own = {torch.multiprocessing.reductions.StorageWeakRef(each.untyped_storage()) for each in model.parameters()}
-        real, whole.gathered = whole.gathered, counting
+        real, whole_copy.gathered = whole_copy.gathered, counting
         try:
             nn.compare(model, text())
         finally:
-            whole.gathered = real
+            whole_copy.gathered = real
         return most
 
     assert compared(world, "tp=4", run) == 7  # An attention's four weights, and three sharded biases.

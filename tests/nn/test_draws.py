@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import raypar
 from raypar import nn
-from raypar.nn.core.ops import all_objects
+from raypar.nn.collectives.mappings import all_objects
 from tests.nn.oracle import close, on_device
 
 PLAN = {"up": "column", "down": "row"}

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import raypar
 from raypar import nn
-from raypar.nn.inference import cache
 from raypar.nn.inference import engine as engine_module
+from raypar.nn.inference import kv_cache
 from raypar.nn.inference.generation import _extend
 from tests import architectures
 from tests.nn.oracle import VOCABULARY, pair, tiny
@@ -210,7 +210,7 @@ def test_the_default_cache_grows_under_running_requests_and_keeps_to_its_room(wo
             return sum(each.nbytes for each in engine._cache.tensors.values()) if engine else 0
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cache, "_spare_bytes", lambda me: room * page_bytes - taken())
+            patch.setattr(kv_cache, "_spare_bytes", lambda me: room * page_bytes - taken())
             engine, waiting, asked = nn.Engine(model), prompts_of(2, 9, 20, 3, 31, 17), {}
             while waiting or engine.has_requests():
                 if waiting:

@@ -15,11 +15,11 @@ from torch.nn import functional
 import raypar
 from raypar import nn
 from raypar.layout.shares import share_of
-from raypar.nn.core import ops
-from raypar.nn.core.inventory import inventory
+from raypar.nn.collectives import mappings
+from raypar.nn.shards.inventory import inventory
 from raypar.nn.training import buckets
-from raypar.nn.training.optimizing import MASTER
-from raypar.nn.weights import manifest, storage
+from raypar.nn.training.optimizer import MASTER
+from raypar.nn.weights import dcp_files, manifest
 from tests.faults import Injected
 from tests.helpers import eventually
 from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, pair, text, tiny
@@ -262,7 +262,7 @@ class Failing:
             self.optimizer.zero_grad()
 
     def failing_step(self, collective, after, takes_part):
-        module = ops if collective == "all_gather_into" else dist
+        module = mappings if collective == "all_gather_into" else dist
         real, calls = getattr(module, collective), itertools.count()
 
         def failing(*args, **kwargs):
@@ -353,8 +353,8 @@ def test_a_save_in_the_background_has_the_weights_of_its_moment(world, tmp_path)
         (whole, model), gate, stamp = pair("llama"), threading.Event(), manifest.stamp
         nn.save(tmp_path, model, extra=1)
         with pytest.MonkeyPatch.context() as patch:
-            write = storage.Writing.write
-            patch.setattr(storage.Writing, "write", lambda writing: gate.wait(60) and write(writing))
+            write = dcp_files.DcpWriter.write
+            patch.setattr(dcp_files.DcpWriter, "write", lambda writing: gate.wait(60) and write(writing))
             saving = nn.save(tmp_path, model, extra=2, wait=False)
             for parameter in model.parameters():
                 parameter.data.zero_()

@@ -5,8 +5,8 @@ import torch
 
 import raypar
 from raypar import nn
-from raypar.nn.inference import lean
-from raypar.nn.inference.sampling import Row, Sampling, choose
+from raypar.nn.inference import lean_llama
+from raypar.nn.inference.sampler import LogitsRow, SamplingParams, choose
 from tests.nn import oracle
 from tests.nn.oracle import pair
 
@@ -21,7 +21,7 @@ def _greedy(name, hooked=False):
     whole, sharded = pair(name, initializer_range=0.3)
     for model in (whole, sharded) if hooked else ():
         model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: -output)
-    assert lean.Lean.suits(sharded) == (name in lean.KINDS and not hooked)
+    assert lean_llama.LeanLlama.suits(sharded) == (name in lean_llama.KINDS and not hooked)
     options = {"max_new_tokens": 12, "do_sample": False}
     expected = [whole.eval().generate(torch.tensor([each]), **options)[0, len(each) :].tolist() for each in PROMPTS]
     return _by_prompt(nn.generate(sharded, PROMPTS, max_new_tokens=12)), expected
@@ -97,8 +97,8 @@ def test_a_prompt_ends_at_a_stop_token_or_the_end_of_the_context(world):
     ],
 )
 def test_samples_follow_the_distribution(options, expected):
-    sampling, logits = Sampling(**{"temperature": 1.0, **options}), torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
-    chosen = choose(logits.expand(2000, -1), [Row(sampling, position) for position in range(2000)], 0)
+    sampling, logits = SamplingParams(**{"temperature": 1.0, **options}), torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
+    chosen = choose(logits.expand(2000, -1), [LogitsRow(sampling, position) for position in range(2000)], 0)
     assert chosen[:, 1].tolist() == pytest.approx(logits[chosen[:, 0].long()].tolist())
     counts = collections.Counter(chosen[:, 0].long().tolist())
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(expected, abs=0.03)

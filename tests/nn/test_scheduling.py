@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from raypar.nn.inference.attention import group
+from raypar.nn.inference.paged_attention import group
 from raypar.nn.inference.pages import PAGE_TOKENS
-from raypar.nn.inference.scheduling import Request, Scheduler, microbatches_of
+from raypar.nn.inference.scheduler import Request, Scheduler, microbatches_of
 
 
 def _run(segments, cache, longest_short):

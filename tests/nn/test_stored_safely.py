@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import raypar
 from raypar import nn
-from raypar.nn.weights import manifest, publishing, storage
+from raypar.nn.weights import dcp_files, export_folder, manifest
 from tests import architectures
 from tests.nn.oracle import assert_same, own_rows, pair, text, tiny
 
@@ -79,7 +79,7 @@ def test_an_export_that_is_cut_short_at_any_point_is_the_old_or_the_new(world, t
         assert {each.name for each in folder.iterdir()} == {"notes.txt", *os.listdir(tmp_path / f"2-{new_bytes}")}
 
     def publish(folder, value, most):
-        with publishing.drafting(folder) as draft:
+        with export_folder.drafting(folder) as draft:
             for file in (tmp_path / f"{value}-{most}").iterdir():
                 (draft / file.name).write_bytes(file.read_bytes())
 
@@ -159,12 +159,12 @@ class Payload:
         return os.mkdir, (self.folder,)
 
 
-@pytest.mark.parametrize("name", [storage.METADATA, manifest.REST, manifest.own_file(0)])
+@pytest.mark.parametrize("name", [dcp_files.METADATA, manifest.REST, manifest.own_file(0)])
 def test_loading_runs_no_code_from_any_file(world, tmp_path, name):
     world.run(nn.save, tmp_path, constant(1))
     listed = manifest.read(tmp_path)
     file, payload = tmp_path / listed.save / name, Payload(tmp_path / "ran")
-    file.write_bytes(pickle.dumps(payload)) if name == storage.METADATA else torch.save({"extra": payload}, file)
+    file.write_bytes(pickle.dumps(payload)) if name == dcp_files.METADATA else torch.save({"extra": payload}, file)
     told = json.loads((tmp_path / manifest.NAME).read_text())
     told["files"][name] = manifest.stamp(file).model_dump()
     (tmp_path / manifest.NAME).write_text(json.dumps(told))
@@ -187,13 +187,13 @@ def test_a_url_is_no_local_path(world, tmp_path, url):
 
 
 def save_slowly(path, value, seconds, fails=False):
-    def write(writing, original=storage.Writing.write):
+    def write(writing, original=dcp_files.DcpWriter.write):
         time.sleep(seconds)
         if fails:
             raise OSError("The disk is full")
         return original(writing)
 
-    storage.Writing.write = write
+    dcp_files.DcpWriter.write = write
     nn.save(path, constant(value), wait=False)
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
-from raypar.nn.core.ops import all_objects
-from raypar.nn.core.shards import Shard, even_groups, spans_for, units_needed
+from raypar.nn.collectives.mappings import all_objects
+from raypar.nn.shards.spans import Shard, even_groups, spans_for, units_needed
 from tests.nn import oracle
 from tests.nn.oracle import assert_same, assert_same_step, close, on_device, pair, text, text_for, tiny
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 
 import raypar
 from raypar import nn
-from raypar.nn.training import pipelining
+from raypar.nn.training import pipeline as pipelining
 from tests.architectures import assert_same_files
 from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, pair, text, tiny
 

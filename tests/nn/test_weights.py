@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import raypar
 from raypar import nn
-from raypar.nn.core.inventory import inventory
+from raypar.nn.shards.inventory import inventory
 from raypar.nn.weights import manifest, rounds
 from tests.nn.oracle import assert_same, close, on_device, own_rows, pair, text, text_for, tiny
 

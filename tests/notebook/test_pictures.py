@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raypar
-from raypar.notebook.folding import Lines, _merged, folded
+from raypar.notebook.folded_output import Lines, _merged, folded
 from raypar.notebook.selection import select
 from raypar.notebook.slices import slices_picture
 from raypar.protocol.commands import Vitals

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import raypar
 from raypar import nn
-from raypar.comm.routing import Router
+from raypar.comm.router import Router
 from tests import architectures
 from tests.helpers import beyond_the_sample, cli, this_ray
 from tests.nn.oracle import tiny

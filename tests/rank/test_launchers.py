@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raypar
-from raypar.rank.launchers import Launch, first_host, gpu_index, read_launch
+from raypar.rank.launchers import LauncherInfo, first_host, gpu_index, read_launch
 from tests.helpers import SCRIPTS, TORCHRUN, beyond_the_sample, free_port, python, this_ray, without_ray
 
 OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
@@ -175,15 +175,15 @@ OMPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WOR
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        ({"RANK": "3"}, Launch()),
-        ({"SLURM_JOB_ID": "12", "SLURM_PROCID": "0", "SLURM_NTASKS": "16"}, Launch()),
-        ({**SRUN, "SLURM_STEP_ID": "4294967290"}, Launch()),
-        (SRUN, Launch("Slurm", 9, 16, False, ("gpu07", 20193), "12.1")),
-        (OMPI, Launch("Open MPI", 1, 4, False, None)),
-        ({**OMPI, "MASTER_ADDR": "head"}, Launch("Open MPI", 1, 4, False, ("head", 29500))),
+        ({"RANK": "3"}, LauncherInfo()),
+        ({"SLURM_JOB_ID": "12", "SLURM_PROCID": "0", "SLURM_NTASKS": "16"}, LauncherInfo()),
+        ({**SRUN, "SLURM_STEP_ID": "4294967290"}, LauncherInfo()),
+        (SRUN, LauncherInfo("Slurm", 9, 16, False, ("gpu07", 20193), "12.1")),
+        (OMPI, LauncherInfo("Open MPI", 1, 4, False, None)),
+        ({**OMPI, "MASTER_ADDR": "head"}, LauncherInfo("Open MPI", 1, 4, False, ("head", 29500))),
         (
             {**SRUN, "RANK": " 2", "WORLD_SIZE": "3", "MASTER_ADDR": "a", "MASTER_PORT": "5"},
-            Launch("torchrun", 2, 3, False, ("a", 5), "12.1"),
+            LauncherInfo("torchrun", 2, 3, False, ("a", 5), "12.1"),
         ),
     ],
 )

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import raypar
-from raypar.ipc import sockets, spinning
+from raypar.ipc import sockets, spin
 from raypar.protocol.payloads import INLINE_BYTES
 from raypar.rpc.connection import HELLO, MOST_BYTES
 from raypar.rpc.functions import FunctionPickler
@@ -62,8 +62,8 @@ def test_a_connection_goes_with_its_lease_or_its_caller(world):
 
 def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(monkeypatch):
     clock, log = [100.0], []
-    monkeypatch.setattr(spinning, "monotonic", lambda: clock[0])
-    pacer = spinning.AdaptiveSpin()
+    monkeypatch.setattr(spin, "monotonic", lambda: clock[0])
+    pacer = spin.AdaptiveSpin()
 
     def wait(seconds):
         def taking(name):
@@ -74,7 +74,7 @@ def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(m
         return log.pop()
 
     assert [wait(each) for each in (0.1, 1e-5, 1e-5, 0.01, 1e-5)] == ["sleep", "sleep", "spin", "spin", "sleep"]
-    clock[0] += spinning.MOST_REST_SECONDS
+    clock[0] += spin.MOST_REST_SECONDS
     assert wait(1e-5) == "spin"
 
 
@@ -135,9 +135,10 @@ def test_large_values_stay_their_own_when_shared_memory_is_used_again(world):
         maps = psutil.Process(pid).memory_maps(grouped=False)
         return sum("memfd:raypar" in each.path and each.size > 0 for each in maps)
 
-    keeper, sent = world.spawn(list), [torch.full((10**6,), float(n)) for n in range(3)]
+    snapshot_store, sent = world.spawn(list), [torch.full((10**6,), float(n)) for n in range(3)]
     results = [
-        (keeper.append(each), world.run(raypar.split(lambda rows: rows), each), keeper.copy()[0])[1:] for each in sent
+        (snapshot_store.append(each), world.run(raypar.split(lambda rows: rows), each), snapshot_store.copy()[0])[1:]
+        for each in sent
     ]
     for count, (joined, kept) in enumerate(results):
         torch.testing.assert_close((joined, kept), (sent[count], sent[: count + 1]))

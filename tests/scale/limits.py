@@ -7,9 +7,9 @@ import sys
 from typing import NamedTuple
 
 import raypar
+from raypar.nn.weights.dcp_files import CHUNK_BYTES
 from raypar.nn.weights.rounds import ROUND_BYTES
-from raypar.nn.weights.storage import CHUNK_BYTES
-from raypar.wording import amount_of_bytes
+from raypar.util.messages import amount_of_bytes
 from tests import standin
 from tests.helpers import ROOT
 

@@ -9,25 +9,25 @@ import torch
 import torch.distributed as dist
 
 from raypar import nn
-from raypar.comm import routing
+from raypar.comm import router as routing
 from raypar.comm.cuda import backend, connection, connections
-from raypar.comm.epoch import Site
+from raypar.comm.epoch import RankSite
 from raypar.comm.fabric import Fabric
 from raypar.comm.groups import Groups
-from raypar.comm.work import Finished
+from raypar.comm.work import FinishedWork
 from raypar.layout.model import Layout
 from raypar.layout.shares import partition_layers, share_bounds, share_of
-from raypar.nn.core import ops, plain
-from raypar.nn.core.inventory import Block, inventory
-from raypar.nn.core.replicas import Fingerprints
+from raypar.nn.checks.replicas import Fingerprints
+from raypar.nn.collectives import mappings, plain_data
 from raypar.nn.models.outline import outline_of
 from raypar.nn.models.stages import homes_of, stages_holding
-from raypar.nn.training.optimizing import MASTER, sliced_dim
+from raypar.nn.shards.inventory import Block, inventory
+from raypar.nn.training.optimizer import MASTER, sliced_dim
 from raypar.nn.weights import catalog
 from raypar.nn.weights.state import MODEL, OPTIMIZER
 from raypar.rank import setup, state
 from raypar.rank.context import Process, Rank
-from raypar.rank.settling import guard_optimizers
+from raypar.rank.cuda_sync import guard_optimizers
 from tests.scale import meter, models
 
 SLOTS = "exp_avg", "exp_avg_sq", MASTER
@@ -83,13 +83,13 @@ class HostEcho:
     def collective(self, operation, record):
         operation.run(self._echo, None)
         self._recorder.close(record)
-        return Finished(())
+        return FinishedWork(())
 
     def exchange(self, messages):
         self._echo.exchange(messages)
         for message in messages:
             self._recorder.close(message.record)
-        return [Finished(())]
+        return [FinishedWork(())]
 
 
 def become_rank(layout):
@@ -97,9 +97,9 @@ def become_rank(layout):
     backend.NcclBackend._communicator = lambda self, store, rank, size: Echo(size)
     routing.Router._cpu_backend = lambda router: HostEcho(router)
     connection.meet = lambda *args: None
-    wait = connections.Connections.wait  # It polls events, which the simulated device does not count as a wait.
-    connections.Connections.wait = lambda *args: meter.events.update(["waits"]) or wait(*args)
-    groups = Groups(device, 600, Fabric(Site(0, device, "127.0.0.1", b"", store, "node"), 600, "torch"))
+    wait = connections.NcclConnections.wait  # It polls events, which the simulated device does not count as a wait.
+    connections.NcclConnections.wait = lambda *args: meter.events.update(["waits"]) or wait(*args)
+    groups = Groups(device, 600, Fabric(RankSite(0, device, "127.0.0.1", b"", store, "node"), 600, "torch"))
     groups.start(store, 0, layout.world_size)
     guard_optimizers()
     torch.autograd.set_multithreading_enabled(False)
@@ -191,12 +191,12 @@ class Gathering:
 
     def __init__(self):
         self.answer = lambda own, rank: own
-        self._gather = ops.all_objects
+        self._gather = mappings.all_objects
 
     def __call__(self, own, group):
         with meter.paused():
             pickles = [
-                plain.pack(self.answer(own, rank) if rank else own) for rank in dist.get_process_group_ranks(group)
+                plain_data.pack(self.answer(own, rank) if rank else own) for rank in dist.get_process_group_ranks(group)
             ]
             sizes = [torch.tensor([len(each)]) for each in pickles]
             Echo.incoming = [sizes, [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in pickles]]

@@ -17,21 +17,23 @@ import transformers
 
 import raypar
 from raypar import nn
-from raypar.cluster.planning import Node
-from raypar.coordinator.keepers import Keepers
-from raypar.nn.core import ops, plain
-from raypar.nn.core.inventory import Block, inventory
-from raypar.nn.core.replicas import Fingerprints
-from raypar.nn.weights import catalog, exporting, manifest, saving, storage, transfer
+from raypar.cluster.placement_policy import ClusterNode
+from raypar.coordinator.state.snapshot_replication import SnapshotStores
+from raypar.nn.checks.replicas import Fingerprints
+from raypar.nn.collectives import mappings, plain_data
+from raypar.nn.shards.inventory import Block, inventory
+from raypar.nn.weights import catalog, dcp_files, manifest, saver
+from raypar.nn.weights import export as exporting
+from raypar.nn.weights import reshard as transfer
 from raypar.protocol.state import SnapshotPlan
 from raypar.rank import state
 from raypar.rank.context import Rank
-from raypar.rank.marks import Stateful
+from raypar.rank.marks import StatefulMark
 from raypar.rpc import actors
 from raypar.worker.contexts import Contexts
-from raypar.worker.state import chunks, shards, snapshots
-from raypar.worker.state.objects import StatefulObject, Surroundings
-from raypar.worker.state.remapping import Baseline
+from raypar.worker.state import chunks, snapshots, weight_blocks
+from raypar.worker.state.relayout import Baseline
+from raypar.worker.state.stateful_object import RankObjects, StatefulObject
 from tests.scale import meter, models, peers
 
 TOKENS = 4096
@@ -50,7 +52,7 @@ class Program:
         self._me = peers.become_rank(layout)
         self._holdings = peers.Holdings(name, layout)
         self._other_layout = other_layout
-        self._gathering = ops.all_objects = peers.Gathering()
+        self._gathering = mappings.all_objects = peers.Gathering()
         self.notes = {}
 
     def loading(self):
@@ -79,13 +81,13 @@ class Program:
         """What follows each call on a stateful object."""
         self.optimizer.zero_grad()
         trainer = types.SimpleNamespace(model=self.model, pipeline=self.pipeline, optimizer=self.optimizer)
-        self._stateful = StatefulObject("trainer", trainer, Stateful(None, None), Surroundings(Contexts(self._me)))
+        self._stateful = StatefulObject("trainer", trainer, StatefulMark(None, None), RankObjects(Contexts(self._me)))
         self._stateful.reread()
         return self._stateful.after_write
 
     def snapshot(self):
-        """It raises if it cannot fit. The keeper's memory is left out, since writing to that takes no Python."""
-        actors.call = lambda keeper, method, names: dict.fromkeys(names)
+        """It raises if it cannot fit. The snapshot store's memory is left out, since writing to that takes no Python."""
+        actors.call = lambda snapshot_store, method, names: dict.fromkeys(names)
         actors.get = lambda answer: answer
         chunks._opened = lambda *args: contextlib.nullcontext()
         chunks._put = lambda *args: None
@@ -94,8 +96,10 @@ class Program:
         owners = snapshots._owners
         snapshots._owners = lambda storages, *rest: owners([each for each in storages if each in dense], *rest)
         survey = self._stateful.survey()
-        scope = self._stateful.scope(survey, shards.covered_by(shards.states_in(survey)))
-        kept = snapshots.Kept(self._stateful, snapshots.Birth(b"", None), Baseline(self._stateful, scope, False))
+        scope = self._stateful.scope(survey, weight_blocks.covered_by(weight_blocks.states_in(survey)))
+        kept = snapshots.TrackedObject(
+            self._stateful, snapshots.ConstructorInputs(b"", None), Baseline(self._stateful, scope, False)
+        )
         plan = SnapshotPlan(["trainer"], "node 0", None, _room(self._me.world_size), False, None)
 
         def run():
@@ -183,20 +187,20 @@ class Program:
         for rank, boxes in enumerate(listings):
             for place in ((key, box) for key in boxes for box in boxes[key][2]):
                 holders.setdefault(place, []).append(rank)
-        written = [storage.Written(f"__{rank}_0.distcp", []) for rank in range(len(listings))]
+        written = [dcp_files.Written(f"__{rank}_0.distcp", []) for rank in range(len(listings))]
         files = [io.BytesIO() for _ in listings]
         for (key, box), ranks in holders.items():
-            rank = storage._writer_of(key, ranks)
+            rank = dcp_files._writer_of(key, ranks)
             data = torch.empty([stop - start for start, stop in box], dtype=listings[rank][key][1], device="meta")
-            for offsets, chunk in storage._chunks_of(Block(tuple(start for start, _ in box), data)):
+            for offsets, chunk in dcp_files._chunks_of(Block(tuple(start for start, _ in box), data)):
                 place = files[rank].tell(), files[rank].write(_outline(chunk))
                 written[rank].chunks.append((key, offsets, tuple(chunk.shape), *place))
         receipts = []
         for own, file in zip(written, files, strict=True):
             (folder / own.file).write_bytes(file.getvalue())
             receipts.append(
-                plain.pack(
-                    saving._Receipt(own, {own.file: tuple(manifest.stamp(folder / own.file).model_dump().values())})
+                plain_data.pack(
+                    saver._Receipt(own, {own.file: tuple(manifest.stamp(folder / own.file).model_dump().values())})
                 )
             )
         return receipts
@@ -220,14 +224,14 @@ class Program:
 def _room(ranks):
     """A rank's, on nodes of 8 GPUs and 1 TB beside a small head."""
 
-    async def no_keeper(node):
+    async def no_snapshot_store(node):
         pass
 
     of_ranks = [f"node {rank // NODE_RANKS}" for rank in range(ranks)]
     sizes = {"head": HEAD_MEMORY, **dict.fromkeys(of_ranks, NODE_MEMORY)}
-    nodes = {name: Node(name, name, {"memory": size}, {}, False) for name, size in sizes.items()}
-    keepers = types.SimpleNamespace(_here="head", on=no_keeper)
-    return asyncio.run(Keepers.homes(keepers, of_ranks, nodes))[of_ranks[0]].room
+    nodes = {name: ClusterNode(name, name, {"memory": size}, {}, False) for name, size in sizes.items()}
+    snapshot_stores = types.SimpleNamespace(_here="head", on=no_snapshot_store)
+    return asyncio.run(SnapshotStores.homes(snapshot_stores, of_ranks, nodes))[of_ranks[0]].room
 
 
 def _traffic(rank, offered, wanted):

@@ -11,20 +11,20 @@ import torch
 import torch.distributed as dist
 
 from raypar import Layout
-from raypar.comm.epoch import Site
+from raypar.comm.epoch import RankSite
 from raypar.comm.fabric import Fabric
 from raypar.comm.groups import Groups
 from raypar.comm.store import open_store
 from raypar.rank import setup, state
 from raypar.rank.context import Process, Rank
-from raypar.rank.repair import Repairs
+from raypar.rank.ddp_reset import DdpReset
 from tests import conformance, models
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 device = setup.bind_device("cpu", rank)
 store = dist.PrefixStore("test", open_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), None, 120))
-fabric = Fabric(Site(rank, device, "127.0.0.1", bytes(16), store, "here"), 120, "torch")
-groups, repairs = Groups(device, 120, fabric), Repairs()
+fabric = Fabric(RankSite(rank, device, "127.0.0.1", bytes(16), store, "here"), 120, "torch")
+groups, repairs = Groups(device, 120, fabric), DdpReset()
 groups.start(store, rank, size)
 state.set_current(Rank(Process(rank, range(size), 0, device, 0, groups), Layout(dp=size)))
 held, trainers, oracle = conformance.Groups(), [models.Trainer(style) for style in ("ddp", "fsdp")], models.Trainer()

@@ -8,7 +8,7 @@ def address(shared):
     """Of one Serve for all these tests, on the shared Ray."""
     from ray import serve
 
-    from raypar.serve.running import start
+    from raypar.serve.runner import start
 
     shared.ray()
     start("127.0.0.1", port := free_port())

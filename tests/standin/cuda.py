@@ -130,8 +130,8 @@ def install():
 
 
 def admit_raypar():
-    from raypar import sources
     from raypar.comm.cuda import runtime
+    from raypar.util import sources
 
     runtime.allow_polling_during_capture = lambda: setattr(_thread, "is_relaxed", True)  # It calls CUDA's driver.
     # A signal cannot interrupt native code, which this package stands for.

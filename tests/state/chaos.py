@@ -126,21 +126,21 @@ def run(world, faults, count, deaths, seed, every_tenth=lambda: None):
 
 
 def usage(world):
-    """The most descriptors, threads and MiB of any rank; then of the coordinator, the keeper and the caller."""
+    """The most descriptors, threads and MiB of any rank; then of the coordinator, the snapshot store and the caller."""
     world.run(lambda: (gc.collect(), getattr(ctypes.CDLL(None), "malloc_trim", int)(0)))
-    keepers = [each for each in psutil.Process().children(recursive=True) if _is_keeper(each)]
+    snapshot_stores = [each for each in psutil.Process().children(recursive=True) if _is_snapshot_store(each)]
     ranks = [psutil.Process(each.pid) for each in world.ranks]
     figures = []
-    for processes in (ranks, [psutil.Process(coordinator_pid(world))], keepers, [psutil.Process()]):
+    for processes in (ranks, [psutil.Process(coordinator_pid(world))], snapshot_stores, [psutil.Process()]):
         each = [(p.num_fds(), p.num_threads(), (p.memory_info().rss - p.memory_info().shared) >> 20) for p in processes]
         figures += [max(column) for column in zip(*each, strict=True)]
-    print("descriptors, threads, MiB of a rank, the coordinator, the keeper, the caller:", figures, flush=True)
+    print("descriptors, threads, MiB of a rank, the coordinator, the snapshot store, the caller:", figures, flush=True)
     return figures
 
 
-def _is_keeper(process):
+def _is_snapshot_store(process):
     try:
-        return "Keeper" in " ".join(process.cmdline())
+        return "SnapshotStore" in " ".join(process.cmdline())
     except psutil.Error:
         return False
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import raypar
-from raypar.cluster import keeping
+from raypar.cluster import snapshot_store_names
 from raypar.comm.fabric import Fabric
 from tests.helpers import (
     another_caller,
@@ -174,26 +174,26 @@ def test_a_link_outlives_a_rank(pair, world):
 
 
 @pytest.mark.long
-def test_a_lost_keeper_is_replaced_and_lost_state_is_an_error(pair):
-    def kill_keeper():
-        (keeper,) = keeping.keepers_of(pair._session.options.identity).values()
-        kill(ray.get(keeper.__ray_call__.remote(lambda _: os.getpid())))
+def test_a_lost_snapshot_store_is_replaced_and_lost_state_is_an_error(pair):
+    def kill_snapshot_store():
+        (snapshot_store,) = snapshot_store_names.snapshot_stores_of(pair._session.options.identity).values()
+        kill(ray.get(snapshot_store.__ray_call__.remote(lambda _: os.getpid())))
         time.sleep(1)
 
     counter = pair.spawn(Counter)
     counter.add()
-    kill_keeper()
+    kill_snapshot_store()
     counter.add()
     kill(pids(pair)[0])
     assert counter.read() == [2, 2]
-    kill_keeper()
+    kill_snapshot_store()
     kill(pids(pair)[1])
     with pytest.raises(raypar.RankDied, match="Nothing is left to restore Counter from"):
         counter.read()
     assert pair.spawn(Counter).add() == [1, 1]
 
 
-def test_a_keeper_does_not_grow_with_each_copy_of_the_record(pair):
+def test_a_snapshot_store_does_not_grow_with_each_copy_of_the_record(pair):
     def allocated(_):
         class Counts(ctypes.Structure):
             _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
@@ -202,12 +202,12 @@ def test_a_keeper_does_not_grow_with_each_copy_of_the_record(pair):
         return mallinfo().in_use
 
     counter, sizes = pair.spawn(Counter), []
-    (keeper,) = keeping.keepers_of(pair._session.options.identity).values()
+    (snapshot_store,) = snapshot_store_names.snapshot_stores_of(pair._session.options.identity).values()
     for copies in (100, 400):
         for _ in range(copies):
             pair._session.client.forget("no such key")
         counter.add()
-        sizes.append(ray.get(keeper.__ray_call__.remote(allocated)))
+        sizes.append(ray.get(snapshot_store.__ray_call__.remote(allocated)))
     assert sizes[1] - sizes[0] < 400 * 2048
 
 
@@ -246,7 +246,7 @@ def test_restart_gives_the_state_back_and_close_leaves_nothing(local_ray):
                 counter.add()
             world.restart()
             assert counter.read() == [count] * 3 and plain.copy() == [["a"]] * 3
-    eventually(lambda: not keeping.keepers_of(identity))
+    eventually(lambda: not snapshot_store_names.snapshot_stores_of(identity))
 
 
 @pytest.mark.parametrize(

@@ -8,35 +8,37 @@ import pytest
 import torch
 
 import raypar
-from raypar.coordinator import ledger
-from raypar.coordinator.commits import Commits
-from raypar.coordinator.record import WorldRecord
+from raypar.coordinator.state import ledger
+from raypar.coordinator.state.commits import Commits
+from raypar.coordinator.state.world_record import WorldRecord
 from raypar.layout.shares import share_bounds
 from raypar.protocol.calls import Access, CallId, Drop, Run, StartStream, StepStream, Task
 from raypar.protocol.registry import Recipe, Registry
-from raypar.protocol.state import Entry, Part, Verdict
-from raypar.rank.marks import Stateful
+from raypar.protocol.state import LogEntry, SnapshotPart, Verdict
+from raypar.rank.marks import StatefulMark
 from raypar.rows.batches import Batch, recut
 
 LAYOUT = raypar.Layout(dp=2)._plain()
 
 
 def snapshot(every=None, seconds=1.0):
-    part = Part("", {}, (), frozenset("a"), seconds - ledger.LEAST_SNAPSHOT_SECONDS, 0.0, None)
-    return ledger.Snapshot(
-        LAYOUT, [part] * 2, {"a": Recipe("A", (), frozenset(), LAYOUT, stateful=Stateful(("x",), every))}
+    part = SnapshotPart("", {}, (), frozenset("a"), seconds - ledger.LEAST_SNAPSHOT_SECONDS, 0.0, None)
+    return ledger.StateSnapshot(
+        LAYOUT, [part] * 2, {"a": Recipe("A", (), frozenset(), LAYOUT, stateful=StatefulMark(("x",), every))}
     )
 
 
 def entry(number, action, access=Access.WRITE, **fields):
     tasks = [Task(str(number), "dp=2", action)] * 2 if action else ()
-    return Entry(CallId(1, number), "me", access, frozenset("a"), tasks, stream=getattr(action, "key", None), **fields)
+    return LogEntry(
+        CallId(1, number), "me", access, frozenset("a"), tasks, stream=getattr(action, "key", None), **fields
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_replay_has_every_write_and_open_stream_and_each_starts_from_its_own_generators(seed):
     dice, book = random.Random(seed), ledger.Ledger(snapshot())
-    streams, began_with, needed, ambient = {}, {}, {}, b""
+    streams, began_with, needed, rng_state = {}, {}, {}, b""
     for number in range(1, 200):
         key = dice.choice([*streams, f"stream {number}"][:3])
         access = streams.get(key, dice.choice([Access.READ, Access.WRITE]))
@@ -44,9 +46,9 @@ def test_a_replay_has_every_write_and_open_stream_and_each_starts_from_its_own_g
             dice.choice([StepStream(key), StepStream(key), Drop(key)]) if key in streams else StartStream(None, key)
         )
         action, access = dice.choice([(action, access), (Run(None), Access.WRITE), (None, Access.NONE)])
-        began_with[number] = ambient
-        left = {} if access is Access.WRITE or dice.random() < 0.5 else {1: (ambient := str(number).encode())}
-        book.add(entry(number, action, access, ambient=left, size=bool(action)))
+        began_with[number] = rng_state
+        left = {} if access is Access.WRITE or dice.random() < 0.5 else {1: (rng_state := str(number).encode())}
+        book.add(entry(number, action, access, rng_state=left, size=bool(action)))
         if action:
             needed[number] = key if access is Access.READ else None
         if isinstance(action, StartStream):
@@ -60,7 +62,7 @@ def test_a_replay_has_every_write_and_open_stream_and_each_starts_from_its_own_g
                 assert now == began_with[int(task.name)]
                 replayed.append(int(task.name))
             now = left or now
-        assert (replayed, now, book.size, book.streams) == (list(needed), ambient, len(needed), streams.keys())
+        assert (replayed, now, book.size, book.streams) == (list(needed), rng_state, len(needed), streams.keys())
         assert len(book.log) <= 2 * len(needed) + 1
 
 

@@ -8,7 +8,7 @@ import torch
 
 import raypar
 from raypar import nn
-from raypar.nn.core.inventory import inventory
+from raypar.nn.shards.inventory import inventory
 from tests.helpers import DEVICE, another_caller, assert_works
 from tests.nn import oracle
 from tests.state.test_deaths import pids

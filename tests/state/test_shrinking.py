@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from raypar import Layout
-from raypar.coordinator.shrinking import smaller_layouts
+from raypar.coordinator.lifecycle.smaller_layouts import smaller_layouts
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import torch
 
 import raypar
 from raypar import nn
-from raypar.nn.core.inventory import inventory
+from raypar.nn.shards.inventory import inventory
 
 
 class Injected(Exception):

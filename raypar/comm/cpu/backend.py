@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from raypar.comm.backend import Message, Operation
-from raypar.comm.cpu import shared
+from raypar.comm.backend import Operation, P2PMessage
+from raypar.comm.cpu import shared_memory
 from raypar.comm.cpu.gloo import GlooTransport
 from raypar.comm.cpu.handshake import Handshake
 from raypar.comm.cpu.p2p import P2P
 from raypar.comm.epoch import Epoch
-from raypar.comm.records import Aborted, GroupInfo, Lane, Record
-from raypar.comm.work import Finished, Pending
+from raypar.comm.records import Aborted, GroupInfo, Lane, OpRecord
+from raypar.comm.work import FinishedWork, PendingWork
 from raypar.ipc import sockets
 
 MOST_PLANS = 256
@@ -35,16 +35,18 @@ class CpuBackend:
         self._handshake = Handshake(epoch, group)
         self._gloo = GlooTransport(epoch, group, through_ray)
         self._position = group.members.index(epoch.site.rank)
-        self._shared: shared.SharedTransport | None = None
+        self._shared: shared_memory.SharedTransport | None = None
         self._try_sharing = not through_ray
         self._running = threading.Lock()
         self._wake = threading.Condition()
-        self._queue: deque[tuple[Operation, Pending, bool]] = deque()
+        self._queue: deque[tuple[Operation, PendingWork, bool]] = deque()
         self._has_helper = self._closed = False
         # By type, shape and reduction: an all-reduce's plan and signature, or None if it has run only once.
-        self._plans: dict[tuple[torch.dtype, torch.Size, str], tuple[shared.Plan | None, str] | None] = {}
+        self._plans: dict[
+            tuple[torch.dtype, torch.Size, str], tuple[shared_memory.AllReducePlan | None, str] | None
+        ] = {}
 
-    def collective(self, operation: Operation, record: Record) -> dist.Work:
+    def collective(self, operation: Operation, record: OpRecord) -> dist.Work:
         # Gloo orders CUDA tensors after the issuing thread's stream, so those stay in that thread.
         if operation.blocking or not all(each.is_cpu for each in operation.outputs):
             record.waited = True
@@ -55,8 +57,8 @@ class CpuBackend:
             self._epoch.recorder.close(record)
             if record.op == "all_reduce" and len(operation.outputs) == 1:
                 self._remember_plan(operation, record)
-            return Finished(operation.outputs)
-        work = Pending(self._epoch, record, operation.outputs)
+            return FinishedWork(operation.outputs)
+        work = PendingWork(self._epoch, record, operation.outputs)
         with self._wake:
             self._queue.append((operation, work, torch.is_inference_mode_enabled()))
             self._wake.notify_all()
@@ -65,11 +67,11 @@ class CpuBackend:
                 sockets.background(self._collectives)
         return work
 
-    def barrier(self, record: Record, blocking: bool) -> dist.Work:
+    def barrier(self, record: OpRecord, blocking: bool) -> dist.Work:
         # The handshake before each operation is a barrier.
         return self.collective(Operation(lambda on, outputs, inputs: None, [], [], blocking), record)
 
-    def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
+    def exchange(self, messages: Sequence[P2PMessage]) -> list[dist.Work]:
         p2p = self._p2p
         return [p2p.send(*each) if each.record.op == "send" else p2p.receive(*each) for each in messages]
 
@@ -88,7 +90,7 @@ class CpuBackend:
             tensor = tensor.data
         elif not torch.is_inference_mode_enabled():
             return False
-        record = Record(self._group, lane, "all_reduce", known[1], timeout, waited=True)
+        record = OpRecord(self._group, lane, "all_reduce", known[1], timeout, waited=True)
         epoch.recorder.open(record)
         with self._running:
             known[0](tensor, record)
@@ -110,11 +112,11 @@ class CpuBackend:
             self._shared = None
             self._plans = {}
 
-    def _remember_plan(self, operation: Operation, record: Record) -> None:
+    def _remember_plan(self, operation: Operation, record: OpRecord) -> None:
         """The second time that an all-reduce runs, make a plan for it. Many shapes never come again."""
         tensor = operation.outputs[0]
         op = operation.reduce_op
-        if self._shared is None or op is None or not shared.suits(operation):
+        if self._shared is None or op is None or not shared_memory.suits(operation):
             return
         key = tensor.dtype, tensor.shape, op
         if key not in self._plans:
@@ -124,7 +126,7 @@ class CpuBackend:
         elif self._plans[key] is None:
             self._plans[key] = self._shared.plan_all_reduce(tensor, op), record.signature
 
-    def _run(self, operation: Operation, record: Record) -> None:
+    def _run(self, operation: Operation, record: OpRecord) -> None:
         """Agree on an operation with the peers, and run it through shared memory if that suits, or else Gloo."""
         with self._running:
             self._epoch.check()
@@ -134,9 +136,9 @@ class CpuBackend:
                     return
                 if self._try_sharing:
                     self._handshake.agree(record)
-                    self._shared = shared.connect(self._handshake, self._position)
+                    self._shared = shared_memory.connect(self._handshake, self._position)
                     self._try_sharing = False
-                if self._shared is not None and shared.suits(operation):
+                if self._shared is not None and shared_memory.suits(operation):
                     self._shared.run(operation, record)
                 else:
                     self._handshake.agree(record, spin=False)

@@ -12,8 +12,8 @@ from time import monotonic
 from typing import NamedTuple, NoReturn
 
 from raypar.comm.epoch import Epoch
-from raypar.comm.records import GroupInfo, Record, digest
-from raypar.ipc import sockets, spinning
+from raypar.comm.records import GroupInfo, OpRecord, digest
+from raypar.ipc import busy_wait, sockets
 from raypar.ipc.doorbells import YIELD_SECONDS, Doorbell
 
 HEADER = struct.Struct("!Qqq")  # the signature's digest; elements that I send you; elements that I expect from you
@@ -44,7 +44,7 @@ class Handshake:
             closed.register(peer.socket, select.POLLRDHUP)
             self._doorbells.append((peer.position, out, back, partial(closed.poll, 0)))
 
-    def agree(self, record: Record, spin: bool = True) -> None:
+    def agree(self, record: OpRecord, spin: bool = True) -> None:
         """Return once every member has issued the same operation. Any other fails the epoch."""
         if not self._doorbells:
             return self._agree_by_socket(record, spin)
@@ -68,7 +68,7 @@ class Handshake:
         for _, _, back, _ in self._doorbells:
             back.ring()
 
-    def _agree_by_socket(self, record: Record, spin: bool) -> None:
+    def _agree_by_socket(self, record: OpRecord, spin: bool) -> None:
         peers = self.peers if self.peers is not None else self._connect()
         mark = record.mark
         splits = record.splits
@@ -79,7 +79,7 @@ class Handshake:
                 peer.sendall(HEADER.pack(mark, splits[0][position], splits[1][position]) if splits else header)
             for position, peer, poller in peers:
                 if spin and not poller.poll(0):
-                    spinning.spin(poller.poll, monotonic() + YIELD_SECONDS)
+                    busy_wait.spin(poller.poll, monotonic() + YIELD_SECONDS)
                 expected = HEADER.pack(mark, splits[1][position], splits[0][position]) if splits else header
                 if sockets.read(peer, HEADER.size) != expected:
                     self._epoch.fail(f"rank {self._group.members[position]} does not match {record}")

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 import torch
 
 from raypar.comm.epoch import Epoch
-from raypar.comm.records import STOPPED, Aborted, Record, digest
-from raypar.comm.work import Pending
+from raypar.comm.records import STOPPED, Aborted, OpRecord, digest
+from raypar.comm.work import PendingWork
 from raypar.ipc import sockets
 from raypar.ipc.tensors import flat_bytes, is_plain, memory_of
 
@@ -32,7 +32,7 @@ class _Route:
 
     peer: socket.socket
     lock: threading.Lock = field(default_factory=threading.Lock)
-    unanswered: dict[int, Pending] = field(default_factory=dict)
+    unanswered: dict[int, PendingWork] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -56,14 +56,14 @@ class P2P:
         self._dialling = threading.Lock()
         self._numbers = itertools.count()
         self._routes: dict[tuple[int, int], _Route] = {}
-        self._posted: defaultdict[int, list[Pending]] = defaultdict(list)
+        self._posted: defaultdict[int, list[PendingWork]] = defaultdict(list)
         self._arrived: defaultdict[int, list[_Incoming]] = defaultdict(list)
 
-    def send(self, tensor: torch.Tensor, record: Record) -> Pending:
+    def send(self, tensor: torch.Tensor, record: OpRecord) -> PendingWork:
         """Write the tensor to the peer. The work ends when the peer has received it."""
         assert record.lane.target is not None
         route = self._route(digest(record.group.key), record.lane.target)
-        work = Pending(self._epoch, record, [tensor])
+        work = PendingWork(self._epoch, record, [tensor])
         number = next(self._numbers)
         data = flat_bytes(tensor)
         route.unanswered[number] = work
@@ -76,9 +76,9 @@ class P2P:
             self._epoch.fail(f"the connection to rank {record.lane.target} closed")
         return work
 
-    def receive(self, tensor: torch.Tensor, record: Record) -> Pending:
+    def receive(self, tensor: torch.Tensor, record: OpRecord) -> PendingWork:
         """Post a receive, which is done at once if its message has come already."""
-        work = Pending(self._epoch, record, [tensor])
+        work = PendingWork(self._epoch, record, [tensor])
         group = digest(record.group.key)
         with self._lock:
             self._epoch.check()
@@ -131,7 +131,7 @@ class P2P:
         if work is not None:
             self._deliver(message, work)
 
-    def _claim(self, group: int, message: _Incoming) -> Pending | None:
+    def _claim(self, group: int, message: _Incoming) -> PendingWork | None:
         """Find the receive for a message. If there is none and its bytes are in, keep it for later."""
         with self._lock:
             work = next((each for each in self._posted[group] if _fits(message, each.record)), None)
@@ -141,7 +141,7 @@ class P2P:
                 self._arrived[group].append(message)
         return work
 
-    def _deliver(self, message: _Incoming, work: Pending) -> None:
+    def _deliver(self, message: _Incoming, work: PendingWork) -> None:
         """Fill a receive from its message, and acknowledge that to the sender."""
         record = work.record
         tensor = work.outputs[0]
@@ -187,5 +187,5 @@ def _read_acks(route: _Route, target: int) -> None:
         work.finish(Aborted(f"the connection to rank {target} closed"))
 
 
-def _fits(message: _Incoming, record: Record) -> bool:
+def _fits(message: _Incoming, record: OpRecord) -> bool:
     return record.lane.tag == message.tag and record.lane.source in (None, message.source)

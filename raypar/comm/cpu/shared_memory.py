@@ -24,7 +24,7 @@ from torch import Tensor
 from raypar.comm.backend import Operation
 from raypar.comm.collectives import Collectives, split_elements
 from raypar.comm.cpu.handshake import Handshake
-from raypar.comm.records import Record
+from raypar.comm.records import OpRecord
 from raypar.comm.signatures import reduction
 from raypar.ipc import doorbells, segments
 from raypar.layout.shares import share_bounds
@@ -36,7 +36,7 @@ MOST_MEMBERS = 64
 SEGMENT_BYTES = 2 * HALF_BYTES + MOST_MEMBERS * doorbells.BYTES
 ONE_ROUND_BYTES = 64 << 10  # Below this, a second handshake costs more than every rank reducing everything.
 
-Plan = Callable[[Tensor, Record], None]
+AllReducePlan = Callable[[Tensor, OpRecord], None]
 
 _ARITHMETIC = {"sum": torch.add, "product": torch.mul, "min": torch.minimum, "max": torch.maximum}
 _BITWISE = {"band": torch.bitwise_and, "bor": torch.bitwise_or, "bxor": torch.bitwise_xor}
@@ -110,7 +110,7 @@ class SharedTransport(Collectives):
         self._bases = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in memory]
         self._views: dict[tuple[int, torch.dtype, int, int], list[Tensor]] = {}
 
-    def run(self, operation: Operation, record: Record) -> None:
+    def run(self, operation: Operation, record: OpRecord) -> None:
         """Run one operation. It shakes hands at least once, even if it moves no data."""
         self._record = record
         self._met = False
@@ -121,7 +121,7 @@ class SharedTransport(Collectives):
         if not self._met:
             self._meet()
 
-    def plan_all_reduce(self, like: Tensor, op: str) -> Plan | None:
+    def plan_all_reduce(self, like: Tensor, op: str) -> AllReducePlan | None:
         """An all-reduce of contiguous tensors like this one, worked out in advance. None if it is empty or large."""
         me = self._me
         size = like.nbytes
@@ -134,7 +134,7 @@ class SharedTransport(Collectives):
         combine: Any = _COMBINE[like.dtype][op]
         slots = [[each.view(like.shape) for each in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
 
-        def all_reduce(tensor: Tensor, record: Record) -> None:
+        def all_reduce(tensor: Tensor, record: OpRecord) -> None:
             half = self._half
             ctypes.memmove(self._bases[me] + half * HALF_BYTES, tensor.data_ptr(), size)
             agree(record)
@@ -157,7 +157,7 @@ class SharedTransport(Collectives):
     def _all_reduce(self, tensors: list[Tensor], op: str) -> None:
         for tensor in tensors:
             flat = _flat(tensor)
-            plans: dict[int, Plan | None] = {}  # By length: all parts but the last have the same.
+            plans: dict[int, AllReducePlan | None] = {}  # By length: all parts but the last have the same.
             for part in flat.split(PART_BYTES // flat.itemsize):
                 plan = plans[len(part)] = plans.get(len(part)) or self.plan_all_reduce(part, op)
                 if plan is not None:
@@ -201,7 +201,7 @@ class SharedTransport(Collectives):
         received = _flat(output).split(split_elements(output, rows_in, self._size))
         self._all_to_all(received, _flat(input).split(split_elements(input, rows_out, self._size)))
 
-    def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> Plan:
+    def _in_shares(self, dtype: torch.dtype, count: int, op: str) -> AllReducePlan:
         """An all-reduce of up to a half's worth, in two rounds: each member reduces one share, and all collect them."""
         me = self._me
         item = dtype.itemsize
@@ -210,7 +210,7 @@ class SharedTransport(Collectives):
         shares = [(first * item, end - first) for first, end in share_bounds(count, self._size)]
         parts = [self._slots(dtype, *shares[me], half) for half in (0, 1)]
 
-        def all_reduce(tensor: Tensor, record: Record) -> None:
+        def all_reduce(tensor: Tensor, record: OpRecord) -> None:
             half = self._half
             address = tensor.data_ptr()
             copy(self._bases[me] + half * HALF_BYTES, address, count * item)

@@ -13,21 +13,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raypar.comm.backend import Message, Operation
+from raypar.comm.backend import Operation, P2PMessage
 from raypar.comm.collectives import copy_elements
 from raypar.comm.cuda import graphs, torch_nccl
-from raypar.comm.cuda.communicator import Alone, Communicator, Transfer
-from raypar.comm.cuda.connection import Connection
-from raypar.comm.cuda.connections import Connections
-from raypar.comm.cuda.work import Queued
+from raypar.comm.cuda.communicator import Communicator, NcclTransfer, SingleRankCommunicator
+from raypar.comm.cuda.connection import NcclConnection
+from raypar.comm.cuda.connections import NcclConnections
+from raypar.comm.cuda.work import NcclWork
 from raypar.comm.epoch import Epoch
-from raypar.comm.records import GroupInfo, Record
+from raypar.comm.records import GroupInfo, OpRecord
 from raypar.comm.store import EpochStore
-from raypar.comm.work import Finished
+from raypar.comm.work import FinishedWork
 from raypar.ipc.tensors import as_plain
 from raypar.patches.torch_internals import c10d
 
-_QUEUED_IN_ORDER = Finished(())  # For blocking operations, where torch's NCCL returns nothing at all.
+_QUEUED_IN_ORDER = FinishedWork(())  # For blocking operations, where torch's NCCL returns nothing at all.
 
 
 @functools.cache
@@ -48,7 +48,7 @@ class NcclBackend:
     def __init__(
         self,
         epoch: Epoch,
-        connections: Connections,
+        connections: NcclConnections,
         group: GroupInfo,
         through_ray: bool,
         options: c10d.ProcessGroupNCCL.Options | None,
@@ -59,14 +59,14 @@ class NcclBackend:
         self._through_ray = through_ray
         self._options = options
         self._lock = threading.Lock()
-        self._everyone: Connection | None = None
-        self._pairs: dict[int, Connection] = {}
+        self._everyone: NcclConnection | None = None
+        self._pairs: dict[int, NcclConnection] = {}
 
     @property
     def native(self) -> c10d.Backend | None:
         return self._group_connection().communicator.native
 
-    def collective(self, operation: Operation, record: Record) -> dist.Work:
+    def collective(self, operation: Operation, record: OpRecord) -> dist.Work:
         connection = self._everyone or self._group_connection()
         records = (record,)
         record.on_device = True
@@ -82,7 +82,7 @@ class NcclBackend:
         except Exception as error:
             self._refused(error, records)
 
-    def barrier(self, record: Record, blocking: bool) -> dist.Work:
+    def barrier(self, record: OpRecord, blocking: bool) -> dist.Work:
         token = torch.zeros(1, device=self._epoch.site.device)
         options = c10d.AllreduceOptions()
         options.asyncOp = False
@@ -91,8 +91,8 @@ class NcclBackend:
             work.wait()
         return work
 
-    def exchange(self, messages: Sequence[Message]) -> list[dist.Work]:
-        by_peer: defaultdict[int, list[Message]] = defaultdict(list)
+    def exchange(self, messages: Sequence[P2PMessage]) -> list[dist.Work]:
+        by_peer: defaultdict[int, list[P2PMessage]] = defaultdict(list)
         for message in messages:
             message.record.on_device = True
             message.record.started = messages[0].record.started  # So that none seems to be behind another.
@@ -110,14 +110,14 @@ class NcclBackend:
             self._refused(error, [each.record for each in messages])
 
     def abort(self) -> None:
-        """The host's waits watch the epoch. `Connections` aborts the communicators, all together and later."""
+        """The host's waits watch the epoch. `NcclConnections` aborts the communicators, all together and later."""
 
     def close(self) -> None:
         for connection in (self._everyone, *self._pairs.values()):
             if connection is not None:
                 self._connections.release(connection)
 
-    def _queue(self, connection: Connection, operation: Operation, records: Sequence[Record]) -> dist.Work:
+    def _queue(self, connection: NcclConnection, operation: Operation, records: Sequence[OpRecord]) -> dist.Work:
         """Queue a blocking operation on the current stream, and any other on the connection's own."""
         if not operation.blocking:
             run = functools.partial(_run, operation, connection.communicator)
@@ -132,21 +132,25 @@ class NcclBackend:
         return _QUEUED_IN_ORDER
 
     def _queue_aside(
-        self, connection: Connection, run: Callable[[], None], records: Sequence[Record], outputs: Sequence[Tensor]
-    ) -> Queued:
+        self,
+        connection: NcclConnection,
+        run: Callable[[], None],
+        records: Sequence[OpRecord],
+        outputs: Sequence[Tensor],
+    ) -> NcclWork:
         """Queue `run` on the connection's own stream, and return its work."""
         held: list[object] = [run]  # It refers to all the operation's tensors.
         flight = connection.run_aside(run, records, held)
         if torch.cuda.is_current_stream_capturing():
             self._capture(connection, records)
-        return Queued(connection, flight, outputs)
+        return NcclWork(connection, flight, outputs)
 
-    def _exchange_with(self, peer: int, connection: Connection, messages: Sequence[Message]) -> Queued:
+    def _exchange_with(self, peer: int, connection: NcclConnection, messages: Sequence[P2PMessage]) -> NcclWork:
         """Queue all the messages to and from one peer, as one NCCL group."""
         index = int(peer > self._epoch.site.rank)
 
         def run() -> None:
-            transfers = [Transfer(record.op == "send", as_plain(tensor), index) for tensor, record in messages]
+            transfers = [NcclTransfer(record.op == "send", as_plain(tensor), index) for tensor, record in messages]
             connection.communicator.exchange(transfers)
             for message, transfer in zip(messages, transfers, strict=True):
                 if not transfer.is_send and transfer.tensor is not message.tensor:
@@ -156,13 +160,13 @@ class NcclBackend:
             connection, run, [each.record for each in messages], [each.tensor for each in messages]
         )
 
-    def _capture(self, connection: Connection, records: Sequence[Record]) -> None:
+    def _capture(self, connection: NcclConnection, records: Sequence[OpRecord]) -> None:
         """Hand these operations to the CUDA graph that is being captured."""
         graphs.capture(connection, records)
         for record in records:
             self._epoch.recorder.close(record)
 
-    def _refused(self, error: Exception, records: Sequence[Record]) -> NoReturn:
+    def _refused(self, error: Exception, records: Sequence[OpRecord]) -> NoReturn:
         """Raise for an operation that could not be queued. Only a failure of NCCL itself ends the epoch."""
         self._epoch.check()
         if isinstance(error, dist.DistError):
@@ -171,13 +175,13 @@ class NcclBackend:
             self._epoch.recorder.close(record)
         raise error
 
-    def _group_connection(self) -> Connection:
+    def _group_connection(self) -> NcclConnection:
         with self._lock:
             if self._everyone is None:
                 self._everyone = self._new_connection("all", self._group.members)
             return self._everyone
 
-    def _pair_connection(self, peer: int, records: Sequence[Record]) -> Connection:
+    def _pair_connection(self, peer: int, records: Sequence[OpRecord]) -> NcclConnection:
         with self._lock:
             if peer not in self._pairs:
                 ranks = sorted({peer, self._epoch.site.rank})
@@ -186,10 +190,10 @@ class NcclBackend:
             self._pairs[peer].connect_pair(records)
         return self._pairs[peer]
 
-    def _new_connection(self, name: str, members: Sequence[int]) -> Connection:
+    def _new_connection(self, name: str, members: Sequence[int]) -> NcclConnection:
         store = EpochStore(self._epoch, f"{self._group.key}/nccl/{name}")
         rank, size = members.index(self._epoch.site.rank), len(members)
-        connection = Connection(store, self._communicator(store.plain, rank, size), rank, size)
+        connection = NcclConnection(store, self._communicator(store.plain, rank, size), rank, size)
         self._connections.add(connection)
         return connection
 
@@ -197,7 +201,7 @@ class NcclBackend:
         """Choose the library that binds NCCL."""
         device = self._epoch.site.device
         if size == 1:
-            return Alone()
+            return SingleRankCommunicator()
         if self._through_ray:
             from raypar.comm.cuda.cupy_nccl import CupyCommunicator
 

@@ -12,7 +12,7 @@ from raypar.comm.collectives import Collectives, copy_elements
 from raypar.patches.torch_internals import c10d
 
 
-class Transfer(NamedTuple):
+class NcclTransfer(NamedTuple):
     """One send or receive on a communicator."""
 
     is_send: bool
@@ -36,7 +36,7 @@ class Communicator(Protocol):
     def connect(self) -> None:
         """Block until all ranks have connected. Nothing can wake it."""
 
-    def exchange(self, transfers: Sequence[Transfer]) -> None:
+    def exchange(self, transfers: Sequence[NcclTransfer]) -> None:
         """Queue sends and receives as one NCCL group, so that they make progress together."""
 
     def abort(self) -> None:
@@ -46,7 +46,7 @@ class Communicator(Protocol):
         """Free it, once its operations have ended or it has been aborted."""
 
 
-class Alone(Collectives):
+class SingleRankCommunicator(Collectives):
     """Stands for the communicator of a group of one rank. A real one takes tens of MiB of GPU memory or more."""
 
     native = None
@@ -82,7 +82,7 @@ class Alone(Collectives):
     def _exchange(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
         copy_elements(receives[0], sends[0])
 
-    def exchange(self, transfers: Sequence[Transfer]) -> None:
+    def exchange(self, transfers: Sequence[NcclTransfer]) -> None:
         sent = [each.tensor for each in transfers if each.is_send]
         received = [each.tensor for each in transfers if not each.is_send]
         if [(each.dtype, each.numel()) for each in sent] != [(each.dtype, each.numel()) for each in received]:

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import torch
 
 from raypar.comm.cuda import runtime
-from raypar.comm.cuda.communicator import Communicator, Transfer
+from raypar.comm.cuda.communicator import Communicator, NcclTransfer
 from raypar.comm.cuda.rendezvous import meet
 from raypar.comm.epoch import Epoch
-from raypar.comm.records import Record
+from raypar.comm.records import OpRecord
 from raypar.comm.store import EpochStore
 from raypar.comm.usage import Interval
 from raypar.errors import UsageError
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 
 POLL_EVERY = 16  # Blocking operations that may pile up before the oldest is looked at.
 LONGEST_PAUSE = 0.005
@@ -31,14 +31,14 @@ FIRST_USE_SECONDS = 5.0
 class InFlight:
     """An operation that has been queued."""
 
-    records: Sequence[Record]
+    records: Sequence[OpRecord]
     end: torch.cuda.Event
     held: list[object] | None = None  # What keeps its tensors alive, if it runs on another stream.
     since: torch.cuda.Event | None = None  # Where the program's stream begins to wait for it.
     reached_at: float = 0.0  # When the host first saw that the stream had come to `since`.
 
 
-class Connection:
+class NcclConnection:
     """One communicator, and the operations that are queued on it.
 
     NCCL runs a communicator's operations in the order they were issued, so they also end in that order.
@@ -59,12 +59,12 @@ class Connection:
         self._polling = threading.Lock()
         self._connecting = threading.Lock()
 
-    def connect(self, records: Sequence[Record]) -> None:
+    def connect(self, records: Sequence[OpRecord]) -> None:
         with self.first_use(None, records):
             if not self.prepared:
                 self.communicator.connect()
 
-    def connect_pair(self, records: Sequence[Record]) -> None:
+    def connect_pair(self, records: Sequence[OpRecord]) -> None:
         """Connect, and send a byte each way: NCCL sets up each direction at its first use, and blocks for it."""
         with self.first_use(None, records):
             if not self.prepared and self.size > 1:
@@ -72,10 +72,10 @@ class Connection:
                 with torch.cuda.stream(self.stream):
                     out, back = torch.empty(2, 1, dtype=torch.uint8, device=self.device)
                     peer = 1 - self._rank
-                    self.communicator.exchange([Transfer(True, out, peer), Transfer(False, back, peer)])
+                    self.communicator.exchange([NcclTransfer(True, out, peer), NcclTransfer(False, back, peer)])
 
     @contextlib.contextmanager
-    def first_use(self, pattern: str | None, records: Sequence[Record]) -> Iterator[None]:
+    def first_use(self, pattern: str | None, records: Sequence[OpRecord]) -> Iterator[None]:
         """Enter a block in which NCCL connects, once all ranks are there. An abort waits until it is left."""
         if self.size > 1 and torch.cuda.is_current_stream_capturing():
             raise UsageError("NCCL cannot connect while a CUDA graph is captured. Run the same code once beforehand.")
@@ -90,7 +90,7 @@ class Connection:
             for record in records:
                 record.waited = False
 
-    def _meet(self, name: str, record: Record) -> None:
+    def _meet(self, name: str, record: OpRecord) -> None:
         """Wait in the store until all ranks have come to connect. The time counts as waiting."""
         self._meeting = None if record.side_thread else Interval(record.group.label, time.monotonic(), 0.0)
         try:
@@ -106,13 +106,13 @@ class Connection:
         event.record(runtime.current_stream(self.device))
         return event
 
-    def follow(self, records: Sequence[Record], since: torch.cuda.Event | None = None) -> None:
+    def follow(self, records: Sequence[OpRecord], since: torch.cuda.Event | None = None) -> None:
         """Note an operation that has just been queued on the current stream, behind the event `since`."""
         self._in_flight.append(InFlight(records, self.mark(), None, since))
         if len(self._in_flight) > POLL_EVERY:
             self.poll()
 
-    def run_aside(self, run: Callable[[], object], records: Sequence[Record], held: list[object]) -> InFlight:
+    def run_aside(self, run: Callable[[], object], records: Sequence[OpRecord], held: list[object]) -> InFlight:
         """Queue `run` on the connection's own stream, behind the current one.
 
         `held` is kept until it ends, since torch would give its tensors' memory to the current stream's next kernel.
@@ -185,12 +185,12 @@ class Connection:
             return [Interval(flight.records[0].group.label, flight.reached_at, time.monotonic())]
         return []
 
-    def unfinished(self) -> list[Record]:
+    def unfinished(self) -> list[OpRecord]:
         """The records of the operations that are not known to have ended."""
         with self._polling:
             return [record for flight in list(self._in_flight) for record in flight.records]
 
-    def wait_for(self, records: Sequence[Record], seconds: float = math.inf) -> None:
+    def wait_for(self, records: Sequence[OpRecord], seconds: float = math.inf) -> None:
         """Block the host until these have ended on the device."""
 
         def have_ended() -> bool:

@@ -11,30 +11,30 @@ from collections.abc import Callable
 import torch
 
 from raypar.comm.cuda import graphs
-from raypar.comm.cuda.connection import Connection, poll_until
+from raypar.comm.cuda.connection import NcclConnection, poll_until
 from raypar.comm.epoch import Epoch
-from raypar.comm.records import ABORT_SECONDS, Record
+from raypar.comm.records import ABORT_SECONDS, OpRecord
 
 CLOSE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
 
-class Connections:
+class NcclConnections:
     """The open connections of one epoch."""
 
     def __init__(self, epoch: Epoch) -> None:
         self._epoch = epoch
         self._lock = threading.Lock()
-        self.open: list[Connection] = []
+        self.open: list[NcclConnection] = []
         self._aborts: list[threading.Thread] | None = None
 
-    def add(self, connection: Connection) -> None:
+    def add(self, connection: NcclConnection) -> None:
         with self._lock:
             self._epoch.check()
             self.open.append(connection)
 
-    def release(self, connection: Connection) -> None:
+    def release(self, connection: NcclConnection) -> None:
         """Free the connection of a group that the program has destroyed, unless recovery is going to."""
         if not self._epoch.aborted:
             connection.wait_for(_begin_waiting(connection.unfinished()))
@@ -54,7 +54,7 @@ class Connections:
                 connection.poll()
                 connection.notice_wait()
 
-    def wait(self, wanted: Callable[[Record], bool]) -> None:
+    def wait(self, wanted: Callable[[OpRecord], bool]) -> None:
         """Block the host until the `wanted` operations have truly ended, or raise `Aborted`."""
         if torch.cuda.is_current_stream_capturing():
             return
@@ -120,7 +120,7 @@ def _thread(step: Callable[[], None]) -> threading.Thread:
     return threading.Thread(target=run, name="raypar-nccl", daemon=True)
 
 
-def _begin_waiting(records: list[Record]) -> list[Record]:
+def _begin_waiting(records: list[OpRecord]) -> list[OpRecord]:
     for record in records:
         record.begin_waiting()
     return records

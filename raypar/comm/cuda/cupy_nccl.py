@@ -12,7 +12,7 @@ from torch import Tensor
 
 from raypar.comm.collectives import copy_elements
 from raypar.comm.cuda import runtime
-from raypar.comm.cuda.communicator import Transfer
+from raypar.comm.cuda.communicator import NcclTransfer
 from raypar.comm.ray_collective import ThroughRay
 from raypar.comm.signatures import reduction
 
@@ -38,7 +38,7 @@ class CupyCommunicator:
             self._handle = nccl.NcclCommunicator(self._size, self._store.get(UNIQUE_ID), self._rank)
         self.collectives = ThroughRay(self._rank, self._size, CupyCarrier(self._handle, self._size, self._device))
 
-    def exchange(self, transfers: Sequence[Transfer]) -> None:
+    def exchange(self, transfers: Sequence[NcclTransfer]) -> None:
         self.collectives.transfer(transfers)
 
     def abort(self) -> None:

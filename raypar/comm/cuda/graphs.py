@@ -15,19 +15,19 @@ from typing import Concatenate, ParamSpec
 import torch
 
 from raypar import patches
-from raypar.comm.cuda.connection import Connection
-from raypar.comm.records import Record
+from raypar.comm.cuda.connection import NcclConnection
+from raypar.comm.records import OpRecord
 from raypar.errors import UsageError
 
 P = ParamSpec("P")
 Method = Callable[Concatenate[torch.cuda.CUDAGraph, P], None]
-Captured = dict[Connection, list[Record]]
+Captured = dict[NcclConnection, list[OpRecord]]
 _capturing: Captured = {}  # Torch allows one capture at a time in a process.
 _graphs: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Captured] = weakref.WeakKeyDictionary()
 _released: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
-def capture(connection: Connection, records: Sequence[Record]) -> None:
+def capture(connection: NcclConnection, records: Sequence[OpRecord]) -> None:
     """Note operations that a CUDA graph is capturing.
 
     These operations go into the graph that is being captured, and do not run now.
@@ -35,7 +35,7 @@ def capture(connection: Connection, records: Sequence[Record]) -> None:
     _capturing.setdefault(connection, []).extend(records)
 
 
-def release(connections: Collection[Connection]) -> None:
+def release(connections: Collection[NcclConnection]) -> None:
     """Reset every graph that holds an operation of these connections."""
     for graph, captured in list(_graphs.items()):
         if any(each in connections for each in captured):
@@ -90,7 +90,7 @@ def _replay(original: Method[[]]) -> Method[[]]:
     return replay
 
 
-def _reopen(connection: Connection, captured: Sequence[Record]) -> list[Record]:
+def _reopen(connection: NcclConnection, captured: Sequence[OpRecord]) -> list[OpRecord]:
     """Record the captured operations anew, for one replay."""
     records = [copy.copy(each) for each in captured]
     for record in records:

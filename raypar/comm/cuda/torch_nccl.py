@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from raypar.comm.backend import NEVER
 from raypar.comm.collectives import Collectives, plain_group
-from raypar.comm.cuda.communicator import Transfer
+from raypar.comm.cuda.communicator import NcclTransfer
 from raypar.patches.torch_internals import c10d
 
 UNIQUE_ID = "0"  # The key under which torch shares NCCL's id for a backend's first communicator.
@@ -55,7 +55,7 @@ class TorchCommunicator:
     def connect(self) -> None:
         self.native.eager_connect_single_device(self._device)
 
-    def exchange(self, transfers: Sequence[Transfer]) -> None:
+    def exchange(self, transfers: Sequence[NcclTransfer]) -> None:
         self._group._start_coalescing(self._device)
         try:
             for is_send, tensor, peer in transfers:

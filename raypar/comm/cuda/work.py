@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from raypar.comm.cuda import runtime
-from raypar.comm.cuda.connection import Connection, InFlight
-from raypar.comm.work import Finished
+from raypar.comm.cuda.connection import InFlight, NcclConnection
+from raypar.comm.work import FinishedWork
 
 
-class Queued(Finished):
+class NcclWork(FinishedWork):
     """The work of an operation that is queued on the GPU.
 
     As with torch's NCCL, `wait` makes the current stream wait. The host waits only in a barrier, or with a timeout.
     """
 
-    def __init__(self, connection: Connection, flight: InFlight, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, connection: NcclConnection, flight: InFlight, outputs: Sequence[Tensor]) -> None:
         super().__init__(outputs)
         self._connection = connection
         self._flight = flight

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from raypar.comm.records import Lane, Record, Tally
-from raypar.coordinator.wait_graph import Deadlock, Operation, Snapshots, WaitGraph
-from raypar.protocol.commands import Failure, Snapshot
+from raypar.comm.records import Lane, LaneTally, OpRecord
+from raypar.coordinator.diagnosis.wait_graph import Deadlock, Dumps, OperationKey, WaitGraph
+from raypar.protocol.commands import Failure, RecorderDump
 
 BATCH_HINT = " On NCCL, sends and receives that must make progress together go in one batch_isend_irecv."
 
@@ -21,7 +21,7 @@ class Mismatch(NamedTuple):
     hint: str = ""
 
 
-def first_failures(before: Snapshots, after: Snapshots) -> Mismatch | dict[int, Failure]:
+def first_failures(before: Dumps, after: Dumps) -> Mismatch | dict[int, Failure]:
     """Why a call failed, from snapshots taken `before` and `after` its abort, which makes other ranks raise too."""
     snapshots = {**before, **after}
     failures = {rank: each.failure for rank, each in snapshots.items() if each.failure}
@@ -32,10 +32,10 @@ def first_failures(before: Snapshots, after: Snapshots) -> Mismatch | dict[int, 
     return disagreement(snapshots) or {rank: each.failure for rank, each in before.items() if each.failure}
 
 
-def disagreement(snapshots: Snapshots) -> Mismatch | None:
+def disagreement(snapshots: Dumps) -> Mismatch | None:
     """Find ranks that issued different things in the same place of the same lane."""
     unsure = _side_lanes(snapshots)
-    places: defaultdict[Operation, dict[int, Record]] = defaultdict(dict)
+    places: defaultdict[OperationKey, dict[int, OpRecord]] = defaultdict(dict)
     for rank, snapshot in snapshots.items():
         for record in (*snapshot.traffic.recent, *snapshot.traffic.pending):
             if record.seq and record.call == snapshot.call and record.lane not in unsure:
@@ -51,7 +51,7 @@ def disagreement(snapshots: Snapshots) -> Mismatch | None:
     return None
 
 
-def desertion(snapshots: Snapshots, graph: WaitGraph) -> Mismatch | None:
+def desertion(snapshots: Dumps, graph: WaitGraph) -> Mismatch | None:
     """Find a rank that has returned without an operation that a peer issued."""
     unsure = _side_lanes(snapshots)
     returned = {rank for rank, snapshot in snapshots.items() if not snapshot.running}
@@ -85,14 +85,14 @@ def deadlocked(deadlock: Deadlock) -> Mismatch:
     return Mismatch("Ranks wait for each other in different operations", calls, BATCH_HINT if needs_batch else "")
 
 
-def _find(snapshot: Snapshot, lane: Lane, seq: int) -> Record | None:
+def _find(snapshot: RecorderDump, lane: Lane, seq: int) -> OpRecord | None:
     records = (*snapshot.traffic.pending, *snapshot.traffic.recent)
     return next((r for r in records if (r.lane, r.seq, r.call) == (lane, seq, snapshot.call)), None)
 
 
-def _tallies(snapshots: Snapshots, unsure: set[Lane]) -> dict[Lane, dict[int, Tally]]:
+def _tallies(snapshots: Dumps, unsure: set[Lane]) -> dict[Lane, dict[int, LaneTally]]:
     """Return each rank's count in each lane in which counts can be compared."""
-    lanes: defaultdict[Lane, dict[int, Tally]] = defaultdict(dict)
+    lanes: defaultdict[Lane, dict[int, LaneTally]] = defaultdict(dict)
     for rank, snapshot in snapshots.items():
         for lane, tally in snapshot.traffic.tallies.items():
             if lane not in unsure:
@@ -105,20 +105,20 @@ def _tallies(snapshots: Snapshots, unsure: set[Lane]) -> dict[Lane, dict[int, Ta
     return lanes
 
 
-def _side_lanes(snapshots: Snapshots) -> set[Lane]:
+def _side_lanes(snapshots: Dumps) -> set[Lane]:
     """Lanes used by a background thread. That may straddle two calls, so counts within one prove nothing."""
     traffic = [snapshot.traffic for snapshot in snapshots.values()]
     counted = {lane for each in traffic for lane, tally in each.tallies.items() if tally.side_thread}
     return counted | {record.lane for each in traffic for record in each.pending if record.side_thread}
 
 
-def _splits_differ(sides: Mapping[int, Record]) -> bool:
+def _splits_differ(sides: Mapping[int, OpRecord]) -> bool:
     """Whether some rank of an all-to-all sends another number of elements than its peer expects."""
     splits = {record.group.members.index(rank): record.splits for rank, record in sides.items() if record.splits}
     return any(splits[a][0][b] != splits[b][1][a] for a in splits for b in splits)
 
 
-def _deserted(calls: dict[int, str], absent: list[int], snapshots: Snapshots) -> Mismatch:
+def _deserted(calls: dict[int, str], absent: list[int], snapshots: Dumps) -> Mismatch:
     for rank in absent:
         recent = [each for each in snapshots[rank].traffic.recent if each.call == snapshots[rank].call]
         calls[rank] = "returned without it" + (f"; its last was {recent[-1]}" if recent else "")

@@ -10,14 +10,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from raypar.comm.records import BALANCE_MODULUS
-from raypar.coordinator import diagnosis
-from raypar.coordinator.diagnosis import Mismatch
-from raypar.coordinator.root_causes import describe_wait
-from raypar.coordinator.wait_graph import Snapshots, WaitGraph
+from raypar.coordinator.diagnosis import mismatches
+from raypar.coordinator.diagnosis.mismatches import Mismatch
+from raypar.coordinator.diagnosis.root_causes import describe_wait
+from raypar.coordinator.diagnosis.wait_graph import Dumps, WaitGraph
 from raypar.protocol.calls import CallId
 from raypar.protocol.commands import KEEPALIVE_SECONDS, Heartbeat
-from raypar.protocol.options import Options
-from raypar.wording import name_ranks
+from raypar.protocol.options import LaunchOptions
+from raypar.util.messages import name_ranks
 
 BRIEF_SECONDS = 0.05  # A rank that has waited for less counts as at work.
 STALL_SECONDS = 1.0  # All ranks may wait at once for this long, in a large collective or for their GPUs.
@@ -30,7 +30,7 @@ class Raised(NamedTuple):
     """An exception has ended the call on some rank."""
 
 
-class Stopped(NamedTuple):
+class InDebugger(NamedTuple):
     """Some rank is held in the debugger, so nothing else counts."""
 
 
@@ -61,7 +61,7 @@ class Slow(NamedTuple):
     warning: str
 
 
-Finding = Stopped | Raised | Mismatch | Late | LinkTimeout | Frozen | Slow | None
+CallFinding = InDebugger | Raised | Mismatch | Late | LinkTimeout | Frozen | Slow | None
 
 
 def has_succeeded(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
@@ -88,7 +88,7 @@ def looks_stuck(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
 class CallMonitor:
     """What the coordinator remembers of one call from one poll to the next."""
 
-    def __init__(self, call: CallId, options: Options, now: float) -> None:
+    def __init__(self, call: CallId, options: LaunchOptions, now: float) -> None:
         self.call = call
         self._options = options
         self._since = now
@@ -124,18 +124,18 @@ class CallMonitor:
         self._next_dump = now + min((now - self._stuck_since) / 4, 10 * self._options.heartbeat_seconds)
         return True
 
-    def diagnose(self, snapshots: Snapshots, silences: Mapping[int, float], now: float) -> Finding:
+    def diagnose(self, snapshots: Dumps, silences: Mapping[int, float], now: float) -> CallFinding:
         """Find from a dump what is wrong with the call, if anything is."""
         if any(each.stopped for each in snapshots.values()):
             self.hold(now)
-            return Stopped()
+            return InDebugger()
         if any(each.failure for each in snapshots.values()):
             return Raised()
-        if mismatch := diagnosis.disagreement(snapshots):
+        if mismatch := mismatches.disagreement(snapshots):
             return mismatch
         graph = WaitGraph(snapshots)
         finding = (
-            diagnosis.desertion(snapshots, graph)
+            mismatches.desertion(snapshots, graph)
             or self._lasting_deadlock(graph, now)
             or lateness(graph, silences, self._options, now - self._held_at)
         )
@@ -156,10 +156,12 @@ class CallMonitor:
             seconds = self._options.patience  # Another thread of a waiting rank may yet issue what the others wait for.
         elif found.on_device:
             seconds = DEVICE_SECONDS
-        return diagnosis.deadlocked(found) if now - self._deadlock[1] > seconds else None
+        return mismatches.deadlocked(found) if now - self._deadlock[1] > seconds else None
 
 
-def lateness(graph: WaitGraph, silences: Mapping[int, float], options: Options, most: float = math.inf) -> Finding:
+def lateness(
+    graph: WaitGraph, silences: Mapping[int, float], options: LaunchOptions, most: float = math.inf
+) -> CallFinding:
     """A timeout if one is due, or else what deserves a warning. No wait counts as longer than `most` seconds."""
     waits = [wait if wait.seconds < most else wait._replace(seconds=most) for wait in graph.waits()]
     if overdue := [wait for wait in waits if wait.seconds > wait.record.timeout]:

@@ -7,14 +7,14 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from raypar.coordinator.diagnosis import Mismatch
-from raypar.coordinator.wait_graph import Wait
+from raypar.coordinator.diagnosis.mismatches import Mismatch
+from raypar.coordinator.diagnosis.wait_graph import Wait
 from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError
 from raypar.layout.geometry import Geometry
 from raypar.protocol.commands import Failure
 from raypar.protocol.startup import RankInfo
 from raypar.rpc.actors import ray_reason
-from raypar.wording import RESTART, fold, folded_stacks, headline, name_ranks
+from raypar.util.messages import RESTART, fold, folded_stacks, headline, name_ranks
 
 E = TypeVar("E", bound=RayparError)
 LAST_LINES = 20

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from raypar.comm.records import Lane, Record
-from raypar.protocol.commands import Snapshot
+from raypar.comm.records import Lane, OpRecord
+from raypar.protocol.commands import RecorderDump
 
-Snapshots = Mapping[int, Snapshot]  # Of those ranks that answered and have started the call.
-Operation = tuple[Lane, Hashable, int]  # A lane, a call and a place in it: equal on all sides of one operation.
+Dumps = Mapping[int, RecorderDump]  # Of those ranks that answered and have started the call.
+OperationKey = tuple[Lane, Hashable, int]  # A lane, a call and a place in it: equal on all sides of one operation.
 
 
 class Wait(NamedTuple):
     """One rank's wait in one operation."""
 
     rank: int
-    record: Record
+    record: OpRecord
     absent: frozenset[int]  # The ranks that have not reached it. On a GPU, that may include `rank` itself.
     seconds: float
 
@@ -33,7 +33,7 @@ class Wait(NamedTuple):
 class Deadlock(NamedTuple):
     """Ranks that each wait for another of them."""
 
-    ranks: dict[int, Record]  # Each with the operation that it is blocked in.
+    ranks: dict[int, OpRecord]  # Each with the operation that it is blocked in.
     state: Hashable  # Equal between two dumps only if none of those ranks has moved.
     on_device: bool
 
@@ -48,12 +48,12 @@ class _Need(NamedTuple):
 class WaitGraph:
     """Answers, from one dump, which ranks each open operation lacks."""
 
-    def __init__(self, snapshots: Snapshots) -> None:
+    def __init__(self, snapshots: Dumps) -> None:
         self.snapshots = snapshots
         self._ranks = {rank: _Pending(snapshot) for rank, snapshot in snapshots.items()}
         self._absent: dict[Hashable, frozenset[int]] = {}  # All sides of a collective share one entry.
 
-    def absent(self, rank: int, record: Record) -> frozenset[int]:
+    def absent(self, rank: int, record: OpRecord) -> frozenset[int]:
         """The ranks that have not reached an operation of this rank's."""
         key = (_operation(record), rank if record.is_message else None)
         if key not in self._absent:
@@ -101,7 +101,7 @@ class WaitGraph:
         )
         return Deadlock(stuck, state, all(each.on_device for each in stuck.values()))
 
-    def _find_absent(self, rank: int, record: Record) -> list[int]:
+    def _find_absent(self, rank: int, record: OpRecord) -> list[int]:
         if record.seq:
             sides = record.partners(rank) if record.is_message else record.group.members
             return [each for each in sides if each not in self._ranks or not self._ranks[each].has_reached(record)]
@@ -141,11 +141,11 @@ def _never_released(needs: Mapping[int, _Need], returned: set[int]) -> set[int]:
 class _Pending:
     """One rank's open operations, indexed."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: RecorderDump) -> None:
         self._snapshot = snapshot
-        self._by_operation: dict[Operation, Record] = {}
+        self._by_operation: dict[OperationKey, OpRecord] = {}
         self._any_source: set[Lane] = set()
-        self._first_on_communicator: dict[Hashable, Record] = {}
+        self._first_on_communicator: dict[Hashable, OpRecord] = {}
         for record in snapshot.traffic.pending:
             self._by_operation.setdefault(_operation(record), record)
             if not record.seq:
@@ -159,7 +159,7 @@ class _Pending:
         tally = self._snapshot.traffic.tallies.get(lane)
         return tally.count if tally else 0
 
-    def has_reached(self, theirs: Record) -> bool:
+    def has_reached(self, theirs: OpRecord) -> bool:
         """Whether this rank has reached its side of an operation."""
         if own := self._by_operation.get(_operation(theirs)):
             return not self._is_held_back(own)
@@ -167,7 +167,7 @@ class _Pending:
             return True
         return theirs.call != self._snapshot.call or self.count(theirs.lane) >= theirs.seq
 
-    def _is_held_back(self, record: Record) -> bool:
+    def _is_held_back(self, record: OpRecord) -> bool:
         """On a GPU the host runs ahead, so an operation may have been issued and yet not be reached."""
         if not record.on_device:
             return False
@@ -176,20 +176,20 @@ class _Pending:
         return self._first_on_communicator[_communicator(record)].started < record.started
 
 
-def _operation(record: Record) -> Operation:
+def _operation(record: OpRecord) -> OperationKey:
     return record.lane, record.call, record.seq
 
 
-def _communicator(record: Record) -> Hashable:
+def _communicator(record: OpRecord) -> Hashable:
     """NCCL runs the operations of one communicator in order. That is the group's, or for a message the pair's."""
     return record.lane.key, frozenset((record.lane.source, record.lane.target))
 
 
-def _waited_for(snapshot: Snapshot) -> Record | None:
+def _waited_for(snapshot: RecorderDump) -> OpRecord | None:
     own = [record for record in snapshot.traffic.pending if snapshot.running and not record.side_thread]
     by_future = (each for each in own if each.has_future and snapshot.waits_on_futures)
     return min((each for each in own if each.waited), key=_waiting_since, default=None) or next(by_future, None)
 
 
-def _waiting_since(record: Record) -> float:
+def _waiting_since(record: OpRecord) -> float:
     return max(record.started, record.waited_at)

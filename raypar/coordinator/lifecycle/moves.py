@@ -8,11 +8,11 @@ import logging
 import time
 
 from raypar.cluster import placement
-from raypar.coordinator import ledger
-from raypar.coordinator.lifecycle import Closed, Lifecycle, Running
+from raypar.coordinator.lifecycle.transitions import Closed, GroupRunning, Lifecycle
+from raypar.coordinator.state import ledger
 from raypar.errors import PlacementError, UsageError
 from raypar.layout.geometry import Geometry
-from raypar.wording import headline
+from raypar.util.messages import headline
 
 LOOK_SECONDS = 1.0
 RESTORE_SECONDS = 10.0  # A new spare's imports are put off for this long, or until a restore no longer needs the cores.
@@ -57,7 +57,7 @@ class Moves:
                 raise PlacementError(f"There is no room for {layout}. The world goes on as it is. {error}") from None
             await self._move(running, layout, layout, "resize() was called")
 
-    def go_back_if_failed(self, running: Running) -> None:
+    def go_back_if_failed(self, running: GroupRunning) -> None:
         """Return to the old layout if the stateful objects could not be restored under the new one.
 
         The snapshot is still of that.
@@ -90,11 +90,11 @@ class Moves:
         return bool(smaller)
 
     async def _watch(self) -> None:
-        seen: Running | None = None
+        seen: GroupRunning | None = None
         since = 0.0
         while not isinstance(self._world.phase, Closed):
             running = self._world.phase
-            if running is not seen and isinstance(running, Running):
+            if running is not seen and isinstance(running, GroupRunning):
                 seen, since = running, time.monotonic()
             if seen is not None and running is seen and not self._lock.locked() and seen.commits.target is None:
                 is_quiet = (
@@ -109,14 +109,14 @@ class Moves:
                     log.info("A move was put off: %s", headline(error))
             await asyncio.sleep(LOOK_SECONDS)
 
-    async def _look(self, running: Running, is_quiet: bool) -> None:
+    async def _look(self, running: GroupRunning, is_quiet: bool) -> None:
         world = self._world
         layout = self._record.layout
         leaving = await asyncio.to_thread(placement.draining) if world.options.heals else set()
         if moving := sum(each.node_id in leaving for each in running.supervisor.group.processes.infos):
             if new := await self._first_with_room(world.layouts_down_from(layout), layout.world_size - moving):
                 await self._between_calls(running)
-                world.keepers.has_lost_one = True
+                world.snapshot_stores.has_lost_one = True
                 world.move(new, "Ray is draining a node")
         elif is_quiet and world.phase is running:
             larger = [
@@ -142,7 +142,7 @@ class Moves:
         if more > 0 and (imports := pool.prepare_spares()):
             await asyncio.wait(imports, timeout=self._world.options.start_timeout)
 
-    async def _move(self, running: Running, layout: Geometry, wanted: Geometry, reason: str) -> None:
+    async def _move(self, running: GroupRunning, layout: Geometry, wanted: Geometry, reason: str) -> None:
         """Move as soon as a snapshot shows that the state can be mapped."""
 
         def begin() -> None:
@@ -158,7 +158,7 @@ class Moves:
         else:
             running.commits.want_snapshot(layout, begin)
 
-    async def _between_calls(self, running: Running) -> None:
+    async def _between_calls(self, running: GroupRunning) -> None:
         """Take the lease. The next holder is told of any upkeep."""
         await running.supervisor.acquire(CALLER, 0, running.commits.upkeep_for)
 

@@ -6,14 +6,14 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from raypar.coordinator.ledger import Snapshot
+from raypar.coordinator.state.ledger import StateSnapshot
 from raypar.errors import LayoutError
 from raypar.layout.geometry import Geometry
 
 FULLEST = 0.95  # Of a GPU.
 
 
-def smaller_layouts(layout: Geometry, min_dp: int, snapshot: Snapshot | None) -> list[Geometry]:
+def smaller_layouts(layout: Geometry, min_dp: int, snapshot: StateSnapshot | None) -> list[Geometry]:
     """List the layouts that have fewer ranks than this one.
 
     The best first. dp drops as far as `min_dp`, and then tp or pp does, while the model would still fit. Of two that

@@ -16,25 +16,27 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raypar.cluster import placement, planning
-from raypar.coordinator import aborting, ledger, shrinking
-from raypar.coordinator.commits import Commits
+from raypar.cluster import placement, placement_policy
+from raypar.coordinator import abort
 from raypar.coordinator.history import History
-from raypar.coordinator.keepers import Keepers
-from raypar.coordinator.pool import Pool, Process
+from raypar.coordinator.lifecycle import smaller_layouts
+from raypar.coordinator.pool import Pool, WorkerProcess
 from raypar.coordinator.processes import Processes
-from raypar.coordinator.record import WorldRecord
+from raypar.coordinator.state import ledger
+from raypar.coordinator.state.commits import Commits
+from raypar.coordinator.state.snapshot_replication import SnapshotStores
+from raypar.coordinator.state.world_record import WorldRecord
 from raypar.coordinator.supervisor import Supervisor
 from raypar.coordinator.worker_group import WorkerGroup
 from raypar.errors import PlacementError, RankDied, RayparError, WorldClosed
-from raypar.ipc.waiting import wait_until_async
+from raypar.ipc.polling import wait_until_async
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Output
 from raypar.protocol.leases import Status
-from raypar.protocol.options import Options
+from raypar.protocol.options import LaunchOptions
 from raypar.protocol.refs import Actor
 from raypar.rpc.actors import ray_reason
-from raypar.wording import RESTART, headline, name_ranks
+from raypar.util.messages import RESTART, headline, name_ranks
 
 STOP_SECONDS = 30.0  # For a survivor to leave its call. An optimizer's step is not interrupted for 20.
 MOST_ATTEMPTS = 3  # At a new group, if ranks die as it starts.
@@ -50,7 +52,7 @@ class Starting:
 
 
 @dataclass(frozen=True)
-class Running:
+class GroupRunning:
     """A worker group takes calls."""
 
     supervisor: Supervisor
@@ -70,7 +72,7 @@ class Closed:
     pass
 
 
-class Ended(NamedTuple):
+class EndedGroup(NamedTuple):
     """The last worker group that has been ended, for callers whose calls were sent to it."""
 
     why: RayparError
@@ -81,14 +83,16 @@ class Ended(NamedTuple):
 class Lifecycle:
     """Owns a world's current worker group, and replaces it by the next."""
 
-    def __init__(self, options: Options, record: WorldRecord, keepers: Keepers, coordinator: Actor[Any]) -> None:
+    def __init__(
+        self, options: LaunchOptions, record: WorldRecord, snapshot_stores: SnapshotStores, coordinator: Actor[Any]
+    ) -> None:
         self.record = record
-        self.keepers = keepers
+        self.snapshot_stores = snapshot_stores
         self.notices: list[str] = []
         self.pool = Pool(options, self.notices.append)
-        self.phase: Starting | Running | StartFailed | Closed = Starting()
+        self.phase: Starting | GroupRunning | StartFailed | Closed = Starting()
         self.group: WorkerGroup | None = None  # From the start of its processes to their end.
-        self.ended = Ended(_restarted(), time.monotonic(), History())
+        self.ended = EndedGroup(_restarted(), time.monotonic(), History())
         self._options = options
         self._coordinator = coordinator
         self._change: asyncio.Task[None] | None = None
@@ -97,19 +101,19 @@ class Lifecycle:
         self._committing = asyncio.Lock()
 
     @property
-    def options(self) -> Options:
+    def options(self) -> LaunchOptions:
         return dataclasses.replace(
             self._options, layout=self.record.layout, min_dp=min(self._options.min_dp, self.record.layout.dp)
         )
 
-    async def running(self) -> Running:
+    async def running(self) -> GroupRunning:
         """Return the group that takes calls. Waits for any change that is under way, or that a death is about to bring."""
         while True:
             match self.phase:
-                case Running(supervisor) if self._options.heals and supervisor.group.first_death.done():
+                case GroupRunning(supervisor) if self._options.heals and supervisor.group.first_death.done():
                     assert self._watcher is not None
                     await asyncio.wait([self._watcher])
-                case Running():
+                case GroupRunning():
                     return self.phase
                 case StartFailed(error):
                     raise error.with_traceback(None)
@@ -142,7 +146,7 @@ class Lifecycle:
 
     async def close(self) -> dict[int, Output]:
         """End all processes. Returns what the ranks wrote as they exited."""
-        group = self.group if isinstance(self.phase, Running) else None
+        group = self.group if isinstance(self.phase, GroupRunning) else None
         self._retire(Closed(), self.closed())
         if group is not None:
             await group.let_exit()
@@ -158,12 +162,12 @@ class Lifecycle:
         snapshot = self.record.ledger.snapshot
         if self._options.on_death != "shrink" or (snapshot and ledger.obstacle(snapshot.recipes.values())):
             return [layout]
-        smaller = shrinking.smaller_layouts(layout, self._options.min_dp, snapshot)
+        smaller = smaller_layouts.smaller_layouts(layout, self._options.min_dp, snapshot)
         return [each for each in (layout, *smaller) if each not in self.record.unfit]
 
     async def back_up(self) -> None:
-        if self._options.heals or self.keepers.by_node:
-            await self.keepers.back_up(self.record)
+        if self._options.heals or self.snapshot_stores.by_node:
+            await self.snapshot_stores.back_up(self.record)
 
     def _begin(self, status: Status, why: RayparError, change: Callable[[], Awaitable[None]]) -> None:
         """End the current phase, and run `change` in the background, after any earlier one."""
@@ -189,11 +193,11 @@ class Lifecycle:
         if self._change is not None:
             self._change.cancel()
         history = self.ended.history
-        if isinstance(self.phase, Running):
+        if isinstance(self.phase, GroupRunning):
             self.phase.supervisor.retire(why)
             self.phase.commits.close()
             history = self.phase.supervisor.history
-        self.ended = Ended(why, time.monotonic(), history)
+        self.ended = EndedGroup(why, time.monotonic(), history)
         self.phase = phase
 
     async def _start_anew(self) -> None:
@@ -212,7 +216,7 @@ class Lifecycle:
         before = self.record.layout
         began = time.monotonic()
         earlier = list(self.group.processes.members) if self.group else []
-        kept: dict[int, Process] = {}
+        kept: dict[int, WorkerProcess] = {}
         for attempts_left in reversed(range(MOST_ATTEMPTS)):
             # If a new process has died as it started, there is no group yet, and the others are still waiting.
             waiting = {rank: each for rank, each in kept.items() if self.group is None and self.pool.has(each)}
@@ -236,7 +240,7 @@ class Lifecycle:
                 "replacement", new, f"{name_ranks(new).capitalize()} went to process {pids} in {took}: {reason}."
             )
 
-    async def _place(self, kept: Mapping[int, Process], layouts: Sequence[Geometry]) -> list[Process]:
+    async def _place(self, kept: Mapping[int, WorkerProcess], layouts: Sequence[Geometry]) -> list[WorkerProcess]:
         """Choose the layout, and each rank's process. Under the same layout, the `kept` stay at their ranks."""
         pool = self.pool
         leaving = await asyncio.to_thread(placement.draining)
@@ -280,7 +284,7 @@ class Lifecycle:
             raise outcomes[-1]
         return outcomes[-1]
 
-    async def _start_group(self, members: Sequence[Process]) -> None:
+    async def _start_group(self, members: Sequence[WorkerProcess]) -> None:
         """Have these processes join as a new worker group, and begin to supervise it."""
         options = self.options
         # From the clock, so that it differs from a dead coordinator's too.
@@ -292,13 +296,15 @@ class Lifecycle:
         await backing_up
         group.watch_for_deaths()
         infos = group.processes.infos
-        commits = Commits(self.record, self.keepers, self._committing, group.id, infos, options.on_death == "shrink")
-        self.phase = running = Running(Supervisor(group), commits)
+        commits = Commits(
+            self.record, self.snapshot_stores, self._committing, group.id, infos, options.on_death == "shrink"
+        )
+        self.phase = running = GroupRunning(Supervisor(group), commits)
         self._watcher = asyncio.create_task(self._watch(running))
         for each in infos:
             log.info("Rank %d is process %d on node %s, with %s", each.rank, each.pid, each.node, each.device)
 
-    async def _watch(self, running: Running) -> None:
+    async def _watch(self, running: GroupRunning) -> None:
         """Wait until a rank is lost, and then heal the world if its options say so."""
         if (error := await running.supervisor.loss()) is None or self.phase is not running:
             return
@@ -308,13 +314,13 @@ class Lifecycle:
             layouts = self.layouts_down_from(self.record.layout) or [self.record.layout]
             self._begin(Status.HEALING, error, lambda: self._regroup(layouts, "a rank was lost"))
 
-    async def _dissolve(self, keep: bool) -> dict[int, Process]:
+    async def _dissolve(self, keep: bool) -> dict[int, WorkerProcess]:
         """End the current worker group. Returns the processes that were kept, by their old ranks."""
         if (group := self.group) is None:
             return {}
         leaving: Sequence[int] = ()
         if keep and group.processes.infos:
-            leaving = await aborting.stop_all(group, min(STOP_SECONDS, self._options.collective_timeout))
+            leaving = await abort.stop_all(group, min(STOP_SECONDS, self._options.collective_timeout))
             self._note_deaths()
         elif keep:
             leaving = await group.processes.joined()
@@ -334,8 +340,8 @@ class Lifecycle:
             )
 
 
-def _numbered(layout: Geometry, processes: Sequence[Process]) -> list[Process]:
-    return [processes[index] for index in planning.number_ranks(layout, [each.location for each in processes])]
+def _numbered(layout: Geometry, processes: Sequence[WorkerProcess]) -> list[WorkerProcess]:
+    return [processes[index] for index in placement_policy.number_ranks(layout, [each.location for each in processes])]
 
 
 def _restarted() -> RankDied:

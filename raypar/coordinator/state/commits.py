@@ -17,17 +17,26 @@ from typing import Any
 import ray
 
 from raypar.cluster import placement
-from raypar.coordinator import ledger
-from raypar.coordinator.keepers import Homes, Keepers
-from raypar.coordinator.ledger import Snapshot
-from raypar.coordinator.record import WorldRecord
+from raypar.coordinator.state import ledger
+from raypar.coordinator.state.ledger import StateSnapshot
+from raypar.coordinator.state.snapshot_replication import PartHomes, SnapshotStores
+from raypar.coordinator.state.world_record import WorldRecord
 from raypar.errors import RayparError
-from raypar.ipc.waiting import wait_until_async
+from raypar.ipc.polling import wait_until_async
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import CallId, Recut, Restore, TakeSnapshot, Task, Upkeep
 from raypar.protocol.registry import Recipe
 from raypar.protocol.startup import RankInfo
-from raypar.protocol.state import Entry, Part, Position, Receipt, RestorePlan, SnapshotPlan, Source, Verdict
+from raypar.protocol.state import (
+    LogEntry,
+    PartSource,
+    Position,
+    Receipt,
+    RestorePlan,
+    SnapshotPart,
+    SnapshotPlan,
+    Verdict,
+)
 
 COMMIT_SECONDS = 2.0  # How long the next holder of the lease waits for the last one to commit its call.
 NO_CALL = CallId(0, 0)
@@ -41,7 +50,7 @@ class Commits:
     def __init__(
         self,
         record: WorldRecord,
-        keepers: Keepers,
+        snapshot_stores: SnapshotStores,
         lock: asyncio.Lock,
         group: int,
         infos: Sequence[RankInfo],
@@ -59,19 +68,19 @@ class Commits:
         self._group: int | None = group  # None once it has ended.
         self._record = record
         self._ledger = record.ledger
-        self._keepers = keepers
+        self._snapshot_stores = snapshot_stores
         self._infos = infos
         self._elastic = elastic
         self._fence = group << 32  # Calls of earlier leases no longer count.
         self._committed = NO_CALL
-        self._pending: Entry | None = None
+        self._pending: LogEntry | None = None
         self._holder = ""
         self._on_target: Callable[[], None] = lambda: None
         self._target_since = 0
-        self._homes: asyncio.Task[dict[str, Homes]] | None = None
+        self._homes: asyncio.Task[dict[str, PartHomes]] | None = None
         self._positions: Sequence[Position] = ()
-        self._sources: list[Source] = []
-        self._loggable: Entry | None = None  # The pending call with its tasks, if the log could hold it.
+        self._sources: list[PartSource] = []
+        self._loggable: LogEntry | None = None  # The pending call with its tasks, if the log could hold it.
         self._copying: asyncio.Task[None] | None = None  # A snapshot that is on its way to the second nodes.
         self._failures = 0  # Of restores, since the last that has worked or has cost an object.
         self._culprit: tuple[int, str] | None = None  # The rank on which the last has failed for good, and why.
@@ -126,14 +135,14 @@ class Commits:
             await self._find_sources()
             return Restore()
 
-    async def commit(self, entry: Entry) -> Receipt:
+    async def commit(self, entry: LogEntry) -> Receipt:
         """Put a call in the log, or say that it counts only after a snapshot."""
         async with self._lock:
             if (verdict := self._verdict(entry.caller, entry.call)) is not Verdict.REFUSED:
                 return Receipt(verdict, self._snapshot_if_owed())  # This is a repeat, whose answer was lost.
             if self._is_too_late(entry.call):
                 return Receipt(Verdict.REFUSED)
-            can_log = self._ledger.can_log(entry) and not self._keepers.has_lost_one
+            can_log = self._ledger.can_log(entry) and not self._snapshot_stores.has_lost_one
             may_wait = can_log and self._ledger.may_count_before_its_snapshot(entry)
             if not can_log or (self._ledger.is_snapshot_due(entry) and not (may_wait and self._copying)):
                 self._pending, self._loggable = entry._replace(tasks=(), portable=None), entry if may_wait else None
@@ -157,7 +166,7 @@ class Commits:
             log.info("The stateful objects are restored, with %d calls replayed", len(self._ledger.log))
             return Receipt(Verdict.ACCEPTED, self._snapshot_if_owed())
 
-    async def commit_snapshot(self, call: CallId, parts: Sequence[Part]) -> Receipt:
+    async def commit_snapshot(self, call: CallId, parts: Sequence[SnapshotPart]) -> Receipt:
         """Make a new snapshot the one that restores start from. The snapshot before it is kept until now."""
         async with self._lock:
             if self._is_too_late(call):
@@ -166,10 +175,14 @@ class Commits:
             for key, recipe in recipes.items():
                 tasks, portable = await by_value(recipe.tasks, recipe.portable)
                 recipes[key] = replace(recipe, tasks=tasks, portable=portable)
-            snapshot = Snapshot(self._layout, parts, recipes)
+            snapshot = StateSnapshot(self._layout, parts, recipes)
             homes = await self._homes if self._homes else {}
             pending, loggable = self._pending, self._loggable
-            is_urgent = self.target is not None or self._is_poor() or not any(each.second for each in homes.values())
+            is_urgent = (
+                self.target is not None
+                or self._snapshot_needs_refresh()
+                or not any(each.second for each in homes.values())
+            )
             if pending is not None and loggable is not None and loggable.call == pending.call and not is_urgent:
                 await self._log(loggable)
                 self._ledger.begin_interval()
@@ -177,10 +190,10 @@ class Commits:
                 self._committed = call
                 self._copying = asyncio.create_task(self._adopt_once_copied(snapshot, homes, call))
                 return Receipt(Verdict.ACCEPTED)
-            self._keepers.has_lost_one = False
-            snapshot = snapshot._replace(parts=await self._keepers.copied(parts, homes))
+            self._snapshot_stores.has_lost_one = False
+            snapshot = snapshot._replace(parts=await self._snapshot_stores.copied(parts, homes))
             if not self._is_held(snapshot) or self._is_too_late(call):
-                self._keepers.has_lost_one = True
+                self._snapshot_stores.has_lost_one = True
                 return Receipt(Verdict.REFUSED)
             if pending is not None:
                 self._ledger.accept(pending)
@@ -201,17 +214,17 @@ class Commits:
     async def plan_snapshot(self, rank: int) -> SnapshotPlan:
         """Tell a rank which objects to store, and where."""
 
-        async def choose_homes() -> dict[str, Homes]:
+        async def choose_homes() -> dict[str, PartHomes]:
             nodes = await asyncio.to_thread(placement.survey)
-            return await self._keepers.homes([each.node_id for each in self._infos], nodes)
+            return await self._snapshot_stores.homes([each.node_id for each in self._infos], nodes)
 
         self._homes = self._homes or asyncio.create_task(choose_homes())
         homes = (await asyncio.shield(self._homes))[self._infos[rank].node_id]
         recipes = self._record.registry.recipes | self._spawned()
         keys = [key for key, each in recipes.items() if each.stateful and key not in self._record.gone]
-        keeper: Any = homes.keeper
+        snapshot_store: Any = homes.snapshot_store
         portable = self._elastic or self.target is not None
-        return SnapshotPlan(keys, self._infos[rank].node_id, keeper, homes.room, portable, self.target)
+        return SnapshotPlan(keys, self._infos[rank].node_id, snapshot_store, homes.room, portable, self.target)
 
     async def plan_restore(self, rank: int) -> RestorePlan:
         """Tell a rank which constructors to run, where its parts are, and which calls to replay."""
@@ -232,26 +245,28 @@ class Commits:
         drop = to_build - snapshot.keys - living
         arguments = {each for key in to_build for each in snapshot.recipes[key].needs}
         steps = self._ledger.steps(rank, record.layout)
-        home: Any = await self._keepers.on(self._infos[rank].node_id)
+        home: Any = await self._snapshot_stores.on(self._infos[rank].node_id)
         sources = {each: self._sources[each] for each in ranks}
         return RestorePlan(links, objects, arguments, snapshot.layout, sources, steps, drop, home)
 
-    async def _log(self, entry: Entry) -> None:
+    async def _log(self, entry: LogEntry) -> None:
         tasks, portable = await by_value(entry.tasks, entry.portable)
         entry = entry._replace(tasks=tasks, portable=portable)
         self._ledger.add(entry)
         self._committed = entry.call
-        await self._keepers.back_up(self._record, entry)
+        await self._snapshot_stores.back_up(self._record, entry)
 
-    async def _adopt_once_copied(self, snapshot: Snapshot, homes: Mapping[str, Homes], taken_in: CallId) -> None:
+    async def _adopt_once_copied(
+        self, snapshot: StateSnapshot, homes: Mapping[str, PartHomes], taken_in: CallId
+    ) -> None:
         """Copy a snapshot to the second nodes, and then switch to it.
 
         Calls go on meanwhile, on the earlier snapshot and its log.
         """
-        snapshot = snapshot._replace(parts=await self._keepers.copied(snapshot.parts, homes))
+        snapshot = snapshot._replace(parts=await self._snapshot_stores.copied(snapshot.parts, homes))
         async with self._lock:
             self._copying = None
-            if self._is_held(snapshot) and self._ledger.snapshot is not None and not self._keepers.has_lost_one:
+            if self._is_held(snapshot) and self._ledger.snapshot is not None and not self._snapshot_stores.has_lost_one:
                 self._ledger.catch_up(snapshot, taken_in)
                 await self._free_the_earlier(snapshot)
 
@@ -261,17 +276,17 @@ class Commits:
             self._copying = None
             self._ledger.seconds = math.inf  # So that the next call brings another snapshot.
 
-    def _is_held(self, snapshot: Snapshot) -> bool:
-        return all(any(node in self._keepers.by_node for node in part.nodes) for part in snapshot.parts)
+    def _is_held(self, snapshot: StateSnapshot) -> bool:
+        return all(any(node in self._snapshot_stores.by_node for node in part.nodes) for part in snapshot.parts)
 
-    async def _free_the_earlier(self, snapshot: Snapshot) -> None:
+    async def _free_the_earlier(self, snapshot: StateSnapshot) -> None:
         """Back up the record, and free the chunks that the new snapshot does not use."""
         nodes = {node for part in snapshot.parts for node in part.nodes}
-        self._keepers.has_lost_one |= not nodes <= self._keepers.by_node.keys()
-        await self._keepers.back_up(self._record)
-        await self._keepers.keep_only(self._chunks())
-        if not self._record.links:  # Any keeper may be serving their store.
-            self._keepers.end_all_but(nodes)
+        self._snapshot_stores.has_lost_one |= not nodes <= self._snapshot_stores.by_node.keys()
+        await self._snapshot_stores.back_up(self._record)
+        await self._snapshot_stores.keep_only(self._chunks())
+        if not self._record.links:  # Any snapshot store may be serving their store.
+            self._snapshot_stores.end_all_but(nodes)
         size = sum(sum(part.chunks.values()) for part in snapshot.parts)
         log.debug("A snapshot of %d bytes took %.3f s", size, snapshot.parts[0].seconds)
 
@@ -280,13 +295,13 @@ class Commits:
         (rank, why), self._culprit = self._culprit or (None, ""), None
         if rank is not None and (stuck := self._positions[rank].stuck) and self._record.give_up(stuck, why):
             self._failures = 0
-            await self._keepers.back_up(self._record)
+            await self._snapshot_stores.back_up(self._record)
 
-    def _is_poor(self) -> bool:
+    def _snapshot_needs_refresh(self) -> bool:
         """Whether the snapshot must be replaced before another call counts."""
         if (snapshot := self._ledger.snapshot) is None:
             return False
-        is_outdated = self._keepers.has_lost_one or self._is_inexact or bool(self._ledger.lost)
+        is_outdated = self._snapshot_stores.has_lost_one or self._is_inexact or bool(self._ledger.lost)
         return is_outdated or snapshot.layout != self._record.layout
 
     def _is_too_late(self, call: CallId) -> bool:
@@ -297,7 +312,7 @@ class Commits:
         return call.lease >> 32 != self._group or call.lease < self._fence
 
     def _snapshot_if_owed(self) -> Upkeep | None:
-        if self._pending is None and self.target is None and not self._is_poor():
+        if self._pending is None and self.target is None and not self._snapshot_needs_refresh():
             return None
         self._stop_copying()
         self._homes = None
@@ -337,25 +352,25 @@ class Commits:
         This also frees what a failed snapshot has left. If a part is lost, so are all the stateful objects.
         """
         if (snapshot := self._ledger.snapshot) is None:
-            await self._keepers.keep_only(())
+            await self._snapshot_stores.keep_only(())
             return
-        held = await self._keepers.keep_only(self._chunks())
+        held = await self._snapshot_stores.keep_only(self._chunks())
         self._sources = []
         for rank, part in enumerate(snapshot.parts):
             nodes = [node for node in part.nodes if part.chunks.keys() <= held.get(node, set())]
-            self._keepers.has_lost_one |= len(nodes) < len(part.nodes)
-            if not nodes and any(node in self._keepers.by_node and node not in held for node in part.nodes):
+            self._snapshot_stores.has_lost_one |= len(nodes) < len(part.nodes)
+            if not nodes and any(node in self._snapshot_stores.by_node and node not in held for node in part.nodes):
                 raise RayparError(
                     f"The actor that keeps rank {rank}'s part of the snapshot does not answer, though Ray has not "
                     "reported it dead. Nothing is lost yet. The next call will ask it again."
                 )
             if not nodes:
                 self._record.lose_state(f"every actor that kept rank {rank}'s part of the snapshot has died")
-                await self._keepers.back_up(self._record)
+                await self._snapshot_stores.back_up(self._record)
                 return
             near = self._infos[rank].node_id if rank < len(self._infos) else None
-            keeper: Any = self._keepers.by_node[near if near in nodes else nodes[0]]
-            self._sources.append(Source(part.contents, part.chunks[part.contents], keeper))
+            snapshot_store: Any = self._snapshot_stores.by_node[near if near in nodes else nodes[0]]
+            self._sources.append(PartSource(part.contents, part.chunks[part.contents], snapshot_store))
 
 
 async def by_value(tasks: Sequence[Task], portable: Task | None) -> tuple[list[Task], Task | None]:

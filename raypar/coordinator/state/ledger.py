@@ -14,7 +14,7 @@ from typing import NamedTuple
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Access, CallId, Drop, StartStream, Task
 from raypar.protocol.registry import Recipe
-from raypar.protocol.state import Entry, Part, Step
+from raypar.protocol.state import LogEntry, ReplayStep, SnapshotPart
 
 MOST_ENTRIES = 10_000
 MOST_BYTES = 256 << 20
@@ -24,11 +24,11 @@ SNAPSHOT_SHARE = 0.015  # Of the time that calls take.
 LEAST_SNAPSHOT_SECONDS = 0.01  # The calls that it takes, beside the ranks' own work.
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     """The state of all stateful objects at one moment, by where its parts are kept."""
 
     layout: Geometry
-    parts: Sequence[Part]  # By rank.
+    parts: Sequence[SnapshotPart]  # By rank.
     recipes: Mapping[str, Recipe]  # Of its objects and their constructors' arguments, in the order of spawning.
 
     @property
@@ -40,8 +40,8 @@ class Snapshot(NamedTuple):
 class Ledger:
     """The latest snapshot, and the log of the calls that have counted since."""
 
-    snapshot: Snapshot | None = None
-    log: list[Entry] = field(default_factory=list)
+    snapshot: StateSnapshot | None = None
+    log: list[LogEntry] = field(default_factory=list)
     streams: set[str] = field(default_factory=set)  # The open ones whose start is in the log.
     last_calls: dict[str, CallId] = field(default_factory=dict)  # Each caller's latest that was accepted.
     size: int = 0  # Of the log, in bytes.
@@ -51,7 +51,7 @@ class Ledger:
     between_restores: float = math.inf  # and between that and the one before.
     lost: set[str] = field(default_factory=set)  # The snapshot's objects that could not be restored.
 
-    def can_log(self, entry: Entry) -> bool:
+    def can_log(self, entry: LogEntry) -> bool:
         """Whether a replay could repeat this call. If not, only a snapshot can hold what the call did."""
         if self.snapshot is None or entry.spawned is not None:
             return False
@@ -60,14 +60,14 @@ class Ledger:
         is_whole = entry.stream is None or entry.stream in self.streams or _is(entry, StartStream)
         return bool(entry.tasks) and is_whole
 
-    def is_full(self, entry: Entry) -> bool:
+    def is_full(self, entry: LogEntry) -> bool:
         return len(self.log) >= MOST_ENTRIES or self.size + entry.size > MOST_BYTES
 
-    def may_count_before_its_snapshot(self, entry: Entry) -> bool:
+    def may_count_before_its_snapshot(self, entry: LogEntry) -> bool:
         """Whether the log can hold this call, for which a snapshot is due, until that is on a second node."""
         return self.can_log(entry) and not self.is_full(entry) and entry.stream is None and not _is(entry, Drop)
 
-    def is_snapshot_due(self, entry: Entry) -> bool:
+    def is_snapshot_due(self, entry: LogEntry) -> bool:
         """Whether a snapshot is to follow this call.
 
         A generator cannot be copied, so while a stream is open only the log's bounds bring a snapshot about.
@@ -96,7 +96,7 @@ class Ledger:
     def note_restore(self) -> None:
         self.between_restores, self.since_restore = self.since_restore, 0.0
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: LogEntry) -> None:
         """Put a committed call in the log."""
         self.accept(entry)
         self.seconds += self._timed(entry)
@@ -113,7 +113,7 @@ class Ledger:
                 for each in entries:
                     self._append(_without_tasks(each) if each.stream == entry.stream else each)
 
-    def accept(self, entry: Entry) -> None:
+    def accept(self, entry: LogEntry) -> None:
         """Note that a call counts, whether or not the log holds it."""
         self.since_restore += entry.seconds
         self.last_calls.pop(entry.caller, None)
@@ -121,7 +121,7 @@ class Ledger:
         if len(self.last_calls) > MOST_CALLERS:
             del self.last_calls[next(iter(self.last_calls))]
 
-    def start_from(self, snapshot: Snapshot | None) -> None:
+    def start_from(self, snapshot: StateSnapshot | None) -> None:
         """Begin an empty log after this snapshot."""
         self.snapshot = snapshot if snapshot and snapshot.keys else None
         self.log = []
@@ -134,13 +134,13 @@ class Ledger:
         self.calls = Counter()
         self.seconds = 0.0
 
-    def catch_up(self, snapshot: Snapshot, taken_in: CallId) -> None:
+    def catch_up(self, snapshot: StateSnapshot, taken_in: CallId) -> None:
         """Go on from a snapshot that calls have followed while it was being copied."""
         self.snapshot = snapshot
         self.log = [each for each in self.log if each.call.lease >> 32 == taken_in.lease >> 32 and each.call > taken_in]
         self.size = sum(each.size for each in self.log)
 
-    def steps(self, rank: int, layout: Geometry) -> list[Step]:
+    def steps(self, rank: int, layout: Geometry) -> list[ReplayStep]:
         """Return one rank's part of the log, for a replay under `layout`.
 
         Under another layout nothing is compared, and only the replicas that stay as they were get their generators.
@@ -152,23 +152,23 @@ class Ledger:
         if self.log and at.dp < old.dp and (old.tp, old.cp, old.pp) == (layout.tp, layout.cp, layout.pp):
             same = old.ranks(tp=at.tp, cp=at.cp, dp=at.dp, pp=at.pp)[0]
         return [
-            Step(
+            ReplayStep(
                 task_for(each.tasks, each.portable, rank, layout, old)
                 if each.tasks and not each.objects & self.lost
                 else None,
                 each.objects,
-                each.ambient_before.get(own, b""),
-                each.ambient.get(same, b""),
+                each.rng_state_before.get(own, b""),
+                each.rng_state.get(same, b""),
                 each.digests.get(own, b""),
             )
             for each in self.log
         ]
 
-    def _append(self, entry: Entry) -> None:
+    def _append(self, entry: LogEntry) -> None:
         """Add an entry. Consecutive ones that only change the generators become one."""
         if not entry.tasks and self.log and not self.log[-1].tasks:
-            entry = entry._replace(ambient={**self.log.pop().ambient, **entry.ambient})
-        if entry.tasks or entry.ambient:
+            entry = entry._replace(rng_state={**self.log.pop().rng_state, **entry.rng_state})
+        if entry.tasks or entry.rng_state:
             self.log.append(entry)
             self.size += entry.size
 
@@ -176,7 +176,7 @@ class Ledger:
         recipes = self.snapshot.recipes.items() if self.snapshot else ()
         return {key: each.stateful.every for key, each in recipes if each.stateful and each.stateful.every}
 
-    def _timed(self, entry: Entry) -> float:
+    def _timed(self, entry: LogEntry) -> float:
         return entry.seconds if entry.access is Access.WRITE and entry.objects - self._intervals().keys() else 0.0
 
 
@@ -203,9 +203,9 @@ def obstacle(recipes: Collection[Recipe]) -> str | None:
     return next((f"{each.name} {why}" for each in recipes if each.portable is None), None)
 
 
-def _is(entry: Entry, kind: type) -> bool:
+def _is(entry: LogEntry, kind: type) -> bool:
     return any(isinstance(each.action, kind) for each in entry.tasks)
 
 
-def _without_tasks(entry: Entry) -> Entry:
+def _without_tasks(entry: LogEntry) -> LogEntry:
     return entry._replace(tasks=(), portable=None, size=0)

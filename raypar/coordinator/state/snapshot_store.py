@@ -1,4 +1,4 @@
-"""The keeper actor: on each node, what must outlive the ranks and the coordinator. It runs no code of the user's."""
+"""The snapshot store actor: on each node, what must outlive the ranks and the coordinator. It runs no code of the user's."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import Any
 
 import ray
 
-from raypar.cluster.exiting import end_with_raylet
-from raypar.coordinator.record import Owner, WorldRecord
+from raypar.cluster.exit_handlers import end_with_raylet
+from raypar.coordinator.state.world_record import Owner, WorldRecord
 from raypar.ipc import sockets
 from raypar.protocol.refs import Actor, Ref
-from raypar.protocol.state import Entry
+from raypar.protocol.state import LogEntry
 from raypar.rpc import actors
 
 PIECE_BYTES = 16 << 20  # Chunks go to another node in such pieces.
-ORPHAN_SECONDS = 3600.0  # After its coordinator's death, a keeper waits this long for another.
+ORPHAN_SECONDS = 3600.0  # After its coordinator's death, a snapshot store waits this long for another.
 
 
-class Keeper:
+class SnapshotStore:
     """Holds one node's chunks of snapshots in shared memory, and perhaps a copy of the coordinator's record."""
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ class Keeper:
     async def back_up(self, record: WorldRecord | None) -> None:
         self._record = record
 
-    async def log(self, entry: Entry) -> None:
+    async def log(self, entry: LogEntry) -> None:
         """Add one call to the copy of the record."""
         assert self._record is not None
         if self._record.ledger.last_calls.get(entry.caller) != entry.call:  # A whole record may have brought it.
@@ -133,12 +133,12 @@ class Keeper:
         if name in self._chunks:
             os.close(self._chunks.pop(name))
 
-    async def _copy(self, name: str, size: int, source: Actor[Keeper]) -> None:
+    async def _copy(self, name: str, size: int, source: Actor[SnapshotStore]) -> None:
         if name not in self._chunks:
             self._chunks[name] = self._memory_for(size)
         try:
             for start in range(0, size, PIECE_BYTES):
-                piece = await actors.call(source, Keeper.read, name, start)
+                piece = await actors.call(source, SnapshotStore.read, name, start)
                 os.pwrite(self._chunks[name], piece, start)
             self._whole.add(name)
         finally:

@@ -1,4 +1,4 @@
-"""What a coordinator knows of its world, apart from the processes. A keeper has a copy."""
+"""What a coordinator knows of its world, apart from the processes. A snapshot store has a copy."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from raypar.coordinator.ledger import Ledger
+from raypar.coordinator.state.ledger import Ledger
 from raypar.errors import RankDied, RayparError, StateLost
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Task
@@ -16,7 +16,7 @@ from raypar.protocol.leases import Event
 from raypar.protocol.refs import Ref
 from raypar.protocol.registry import Registry
 from raypar.protocol.state import Stuck
-from raypar.wording import headline
+from raypar.util.messages import headline
 
 MOST_EVENTS = 1000
 
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 class Owner(NamedTuple):
     """The process that started the coordinator.
 
-    A keeper is sent this once, apart from the record. Each time a process unpickles a ref that is not ready, Ray opens
-    a request to the ref's owner, which takes about 12 KiB at both ends for as long as the ref stays so.
+    A snapshot store is sent this once, apart from the record. Each time a process unpickles a ref that is not ready,
+    Ray opens a request to the ref's owner, which takes about 12 KiB at both ends for as long as the ref stays so.
     """
 
     refs: Sequence[Ref[None]]  # See `Coordinator.start`.

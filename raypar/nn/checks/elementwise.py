@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raypar.nn.core.randomness import same_draws_again
+from raypar.nn.rng.seeds import same_draws_again
 from raypar.rank.context import Rank
 
 # Optimizers that take a norm, a factor or a projection of a whole matrix; and those that take one of the whole model.

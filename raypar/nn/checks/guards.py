@@ -17,10 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from raypar import patches
 from raypar.errors import UsageError
-from raypar.nn.core import parts
-from raypar.nn.core.elementwise import BY_MODEL, is_wrong_on_shards
-from raypar.nn.core.info import rank_of
-from raypar.nn.core.replicas import require_distinct
+from raypar.nn.checks.elementwise import BY_MODEL, is_wrong_on_shards
+from raypar.nn.checks.replicas import require_distinct
+from raypar.nn.shards import parts
+from raypar.nn.shards.info import rank_of
 from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
 from raypar.rank.part import SAVE_REMEDY, without_parts

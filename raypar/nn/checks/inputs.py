@@ -9,10 +9,10 @@ from torch import Tensor
 
 from raypar.comm.records import digest
 from raypar.errors import UsageError
-from raypar.nn.core import host, ops
-from raypar.nn.core.fingerprints import are_alike, sketch
+from raypar.nn.checks.fingerprints import are_alike, sketch
+from raypar.nn.collectives import host, mappings
 from raypar.rank.context import Rank
-from raypar.rank.settling import settle
+from raypar.rank.cuda_sync import settle
 
 MOST_WAITING = 64  # Comparisons that are left on a GPU, where no step or reply comes to read them.
 
@@ -29,7 +29,7 @@ def require_same_input(input: Tensor, me: Rank) -> None:
     shapes = host.all_sizes(digest(str(input.shape)) >> 2, me, "tp")
     if len(set(shapes)) > 1:
         raise _different(me, next(index for index, each in enumerate(shapes) if each != shapes[0]))
-    check = _Sketches(ops.gathered(sketch(input)[None], 0, [1] * len(shapes), me.group("tp")), me)
+    check = _Sketches(mappings.gathered(sketch(input)[None], 0, [1] * len(shapes), me.group("tp")), me)
     if is_on_gpu:
         me.process.deferred_checks[id(check)] = check
         if len(me.process.deferred_checks) > MOST_WAITING:

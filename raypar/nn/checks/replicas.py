@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from raypar.errors import UsageError
 from raypar.layout.geometry import Geometry
-from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import are_alike, checksums, read_together, sketch
-from raypar.nn.core.host import device_group
-from raypar.nn.core.info import rank_of, shards_of
-from raypar.nn.core.inventory import Held, inventory, is_dtensor
-from raypar.nn.core.parts import SAMPLED
+from raypar.nn.checks.fingerprints import are_alike, checksums, read_together, sketch
+from raypar.nn.collectives import mappings
+from raypar.nn.collectives.host import device_group
+from raypar.nn.shards.info import rank_of, shards_of
+from raypar.nn.shards.inventory import LocalShard, inventory, is_dtensor
+from raypar.nn.shards.parts import SAMPLED
 from raypar.rank.context import Rank
 from raypar.rank.torn import require_sound
 
@@ -35,7 +35,7 @@ class Differences(NamedTuple):
 class Agreed(NamedTuple):
     """A model's tensors, with one value for each."""
 
-    held: dict[str, Held]  # Of a tensor that differs between ranks, only the first of them offers its own.
+    held: dict[str, LocalShard]  # Of a tensor that differs between ranks, only the first of them offers its own.
     differing_buffers: set[str]
 
 
@@ -49,7 +49,7 @@ def check_replicas(model: nn.Module) -> None:
         raise _differs(list(differing), *next(iter(differing.values())))
 
 
-def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Agreed:
+def agree(held: Mapping[str, LocalShard], me: Rank, first_replica: bool = False) -> Agreed:
     """Settle which ranks' copies are to be stored or sent. Call it on every rank.
 
     Buffers may differ, as BatchNorm's do. Anything else that does is an error, unless `first_replica`.
@@ -59,7 +59,7 @@ def agree(held: Mapping[str, Held], me: Rank, first_replica: bool = False) -> Ag
         require_sound(each.tensor for each in held.values())
     differing, first_here = _compare(held, me)
     buffers = [key for key, each in held.items() if _may_differ(key, each)]
-    answers = ops.all_objects((buffers, _is_new_and_unseeded(held, me)), me.group()) if differing else []
+    answers = mappings.all_objects((buffers, _is_new_and_unseeded(held, me)), me.group()) if differing else []
     allowed = {key for keys, _ in answers for key in keys}
     if not first_replica and (wrong := [key for key in differing if key not in allowed]):
         if not all(is_new for _, is_new in answers):
@@ -99,7 +99,7 @@ def find_differences(tensors: Mapping[Any, Tensor], me: Rank, *axes: str, exact:
     sketches = read_together(list(map(sketch, tensors.values()))) if may_round else [[]] * len(tensors)
     own = dict(zip(tensors, zip(checksums(tensors.values()), sketches, strict=True), strict=True))
     holders: defaultdict[Any, dict[int, Any]] = defaultdict(dict)
-    for rank, theirs in zip(me.peers(*axes), ops.all_objects(own, device_group(me, *axes)), strict=True):
+    for rank, theirs in zip(me.peers(*axes), mappings.all_objects(own, device_group(me, *axes)), strict=True):
         for key, fingerprint in theirs.items():
             holders[key][rank] = fingerprint
     ranks = {key: pair for key, by_rank in holders.items() if (pair := disagreement(by_rank, me.layout))}
@@ -134,7 +134,7 @@ def require_distinct(modules: Iterable[nn.Module], me: Rank) -> None:
     starts = read_together([each.detach().reshape(-1)[:SAMPLED].double() for _, each in plain])
     own = {tuple(start): shard.spans[shard.index] for (shard, _), start in zip(plain, starts, strict=True)}
     own = {start: spans for start, spans in own.items() if len(set(start)) > max(3, len(start) // 2)}
-    first, *others = ops.all_objects(own, me.host_group("tp"))
+    first, *others = mappings.all_objects(own, me.host_group("tp"))
     if any(first.get(start, spans) != spans for theirs in others for start, spans in theirs.items()):
         raise UsageError(
             "The tp ranks hold the same values in different shards of a weight, so the model is narrower than it seems. "
@@ -142,23 +142,23 @@ def require_distinct(modules: Iterable[nn.Module], me: Rank) -> None:
         )
 
 
-def _compare(held: Mapping[str, Held], me: Rank) -> tuple[dict[str, tuple[int, int]], set[str]]:
+def _compare(held: Mapping[str, LocalShard], me: Rank) -> tuple[dict[str, tuple[int, int]], set[str]]:
     """Run `find_differences` on the blocks of these tensors, and answer by the tensors' keys."""
     differing, first_here = find_differences(blocks_by_place(held), me)
     by_key = {key: (min(pair), max(pair)) for (key, _, _), pair in differing.items()}
     return by_key, {key for key, _, _ in first_here}
 
 
-def blocks_by_place(held: Mapping[str, Held]) -> dict[Place, Tensor]:
+def blocks_by_place(held: Mapping[str, LocalShard]) -> dict[Place, Tensor]:
     return {(key, offsets, tuple(data.shape)): data for key, each in held.items() for offsets, data in each.blocks()}
 
 
-def _may_differ(key: str, held: Held) -> bool:
+def _may_differ(key: str, held: LocalShard) -> bool:
     return not key.startswith("optimizer/") and not isinstance(held.tensor, nn.Parameter)
 
 
-def _is_new_and_unseeded(held: Mapping[str, Held], me: Rank) -> bool:
-    """Whether the weights are still the random ones. Torch counts the writes to a tensor, and initialising it is the first."""
+def _is_new_and_unseeded(held: Mapping[str, LocalShard], me: Rank) -> bool:
+    """Whether the weights are still the random ones. Torch counts a tensor's writes, and initialising is the first."""
     parameters = [each.tensor for each in held.values() if isinstance(each.tensor, nn.Parameter)]
     is_trained = any(key.startswith("optimizer/") for key in held) or any(each.grad is not None for each in parameters)
     is_changed = any(each.is_inference() or each._version > 1 for each in parameters)

@@ -15,8 +15,8 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from raypar.ipc.tensors import bytes_of
-from raypar.nn.core import plain
-from raypar.nn.core.shards import Shard
+from raypar.nn.collectives import plain_data
+from raypar.nn.shards.spans import Shard
 from raypar.patches import torch_internals
 from raypar.rank.state import current
 
@@ -156,12 +156,12 @@ def all_objects(value: Any, group: ProcessGroup) -> list[Any]:
     if group.size() == 1:
         return [value]
     device = torch_internals.distributed._get_object_coll_device(group)
-    own = torch.frombuffer(bytearray(plain.pack(value)), dtype=torch.uint8)
+    own = torch.frombuffer(bytearray(plain_data.pack(value)), dtype=torch.uint8)
     sizes = gathered(torch.tensor([len(own)], device=device), 0, [1] * group.size(), group).tolist()
     current().process.raise_if_aborted()  # After an abort the sizes are garbage.
     everyones = torch.empty(group.size(), max(sizes), dtype=torch.uint8, device=device)
     dist.all_gather(list(everyones), functional.pad(own, (0, max(sizes) - len(own))).to(device), group=group)
-    return [plain.unpack(bytes(bytes_of(row[:size]))) for row, size in zip(everyones, sizes, strict=True)]
+    return [plain_data.unpack(bytes(bytes_of(row[:size]))) for row, size in zip(everyones, sizes, strict=True)]
 
 
 def merged(values: Mapping[str, Any], group: ProcessGroup) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Arrival(NamedTuple):
         return self.tensor.requires_grad_(self.tracked)
 
 
-class Relay:
+class PipelineP2P:
     """Sends and receives between this stage and its two neighbours.
 
     Neighbours must post their messages to each other in the same order: see `schedule.steps`. An activation is

@@ -44,13 +44,13 @@ def load(source: Path | io.BytesIO) -> Any:
 def pack(value: Any) -> bytes:
     """As `dumps`, but much faster for many small values, and it takes raypar's own named tuples too."""
     stream = io.BytesIO()
-    _Pickler(stream, 4).dump(value)
+    _PlainPickler(stream, 4).dump(value)
     return stream.getvalue()
 
 
 def unpack(data: bytes, classes: Mapping[str, Any] | None = None) -> Any:
     """Unpickle what `pack` takes, and the `classes` that are given by their full names. Anything else is an error."""
-    return _Unpickler(data, classes or {}).load()
+    return _PlainUnpickler(data, classes or {}).load()
 
 
 def require_storable(name: str, value: Any) -> None:
@@ -69,7 +69,7 @@ def require_storable(name: str, value: Any) -> None:
     )
 
 
-class _Pickler(pickle.Pickler):
+class _PlainPickler(pickle.Pickler):
     """Pickles containers as usual, and leaves every other object to `dumps`."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -77,7 +77,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented if is_builtin or _is_record(type(value)) else (_loads, (dumps(value),))
 
 
-class _Unpickler(pickle.Unpickler):
+class _PlainUnpickler(pickle.Unpickler):
     """Refuses every class but those of plain data."""
 
     def __init__(self, data: bytes, classes: Mapping[str, Any]) -> None:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from torch import nn
 
-from raypar.nn.core.info import shards_of
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.models.placeholders import Placeholder
+from raypar.nn.shards.info import shards_of
 
 
-class Block(NamedTuple):
+class ModelBlock(NamedTuple):
     """A part of a model that can be run by itself, sharded or whole."""
 
     path: str  # That of `module`, to which the names in it are added.
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     name: str
 
 
-def blocks_of(module: nn.Module, path: str = "") -> Iterator[Block]:
+def blocks_of(module: nn.Module, path: str = "") -> Iterator[ModelBlock]:
     """Yield the blocks of a model, in the order of its modules."""
     if not any(map(shards_of, module.modules())):
         return
@@ -30,7 +30,7 @@ def blocks_of(module: nn.Module, path: str = "") -> Iterator[Block]:
     if type(module).forward is nn.Sequential.forward:
         yield from _runs(children, path)
     elif shards_of(module) or any(map(_is_open, _without_head(children, path))):
-        yield Block(path, module, module, path)
+        yield ModelBlock(path, module, module, path)
     else:
         for name, child in children.items():
             yield from blocks_of(child, joined(path, name))
@@ -40,7 +40,7 @@ def joined(path: str, name: str) -> str:
     return f"{path}.{name}".strip(".")
 
 
-def _runs(children: dict[str, nn.Module], path: str) -> Iterator[Block]:
+def _runs(children: dict[str, nn.Module], path: str) -> Iterator[ModelBlock]:
     """Cut a Sequential's children into blocks, each from a column layer to its row layer."""
     run: OrderedDict[str, nn.Module] = OrderedDict()
     for name, child in children.items():
@@ -50,7 +50,7 @@ def _runs(children: dict[str, nn.Module], path: str) -> Iterator[Block]:
             run[name] = child
         if run and (_has_rows(child) or name == next(reversed(children))):
             first = next(iter(run))
-            yield Block(path, nn.Sequential(run), run[first], joined(path, first))
+            yield ModelBlock(path, nn.Sequential(run), run[first], joined(path, first))
             run = OrderedDict()
 
 

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import UsageError
-from raypar.nn.comparing.blocks import Block, blocks_of
-from raypar.nn.comparing.copies import first_drift
-from raypar.nn.comparing.findings import Comparison, Finding, Phase, Report, conclude, tensors_in
-from raypar.nn.comparing.nans import NanWatch, is_unsound
-from raypar.nn.comparing.runs import Trial, Unrunnable
-from raypar.nn.core import ops
-from raypar.nn.core.info import info_of, rank_of
-from raypar.nn.core.inventory import Held, inventory, is_dtensor, unwrapped
-from raypar.nn.core.randomness import same_draws_again
-from raypar.nn.models import verifying
+from raypar.nn.collectives import mappings
+from raypar.nn.comparison.blocks import ModelBlock, blocks_of
+from raypar.nn.comparison.drift import first_drift
+from raypar.nn.comparison.findings import Comparison, Finding, Phase, RankReport, conclude, tensors_in
+from raypar.nn.comparison.nans import NanWatch, is_unsound
+from raypar.nn.comparison.trial import BlockTrial, Unrunnable
+from raypar.nn.models import plan_check
 from raypar.nn.models.families import is_transformers
 from raypar.nn.models.lora import without_peft
-from raypar.nn.training.language import objective_for
+from raypar.nn.rng.seeds import same_draws_again
+from raypar.nn.shards.info import info_of, rank_of
+from raypar.nn.shards.inventory import LocalShard, inventory, is_dtensor, unwrapped
+from raypar.nn.training.causal_lm import objective_for
 from raypar.nn.training.microbatches import Microbatch, cut
 from raypar.nn.training.passes import ObjectivePasses
 from raypar.patches.torch_internals import DisableTorchFunction, pytree
@@ -51,10 +51,10 @@ def compare(model: nn.Module, batch: Any, *, tolerance: float | None = None) -> 
     comparer = _Comparer(model, tolerance or _default_tolerance(model))
     comparer.check_weights()
     comparer.check_batch(batch)
-    if not any(ops.all_objects(bool(comparer.findings), comparer.me.group())):
+    if not any(mappings.all_objects(bool(comparer.findings), comparer.me.group())):
         comparer.run(batch)
         comparer.check_stored_gradients()
-    return conclude(ops.all_objects(comparer.report(), comparer.me.group()))
+    return conclude(mappings.all_objects(comparer.report(), comparer.me.group()))
 
 
 class _Comparer:
@@ -74,8 +74,8 @@ class _Comparer:
         self._unchecked: dict[str, str] = {}
         self._largest_error = 0.0
 
-    def report(self) -> Report:
-        return Report(
+    def report(self) -> RankReport:
+        return RankReport(
             [*self.findings, *self._watch.findings], frozenset(self._compared), self._largest_error, self._unchecked
         )
 
@@ -111,7 +111,7 @@ class _Comparer:
         with (
             _as_it_was(self._model),
             same_draws_again(self.me.device),
-            verifying.suspended(),
+            plan_check.suspended(),
             torch.inference_mode(False),
             torch.enable_grad(),
             self._watch.watching(self._model),
@@ -122,14 +122,14 @@ class _Comparer:
             (self._run_stages if self._stages else self._run_directly)(batch)
 
     def _check_copies(
-        self, held: Mapping[str, Held], order: tuple[int, ...], kind: Any, what: str, advice: str
+        self, held: Mapping[str, LocalShard], order: tuple[int, ...], kind: Any, what: str, advice: str
     ) -> None:
         if (drift := first_drift(held, self.me, self._tolerance)) and drift.error:
             path, _, leaf = drift.name.rpartition(".")
             what = f"{what.format(leaf)} differs from rank {drift.reference}'s copy"
             self.findings.append(Finding(order, kind, path, what, advice, drift.error))
 
-    def _hook_for(self, block: Block) -> Any:
+    def _hook_for(self, block: ModelBlock) -> Any:
         def hook(module: nn.Module, args: Any, kwargs: Any) -> None:
             if not self._watch.paused:
                 self._watch.paused = True
@@ -140,9 +140,9 @@ class _Comparer:
 
         return hook
 
-    def _try(self, block: Block, args: Any, kwargs: Any) -> None:
+    def _try(self, block: ModelBlock, args: Any, kwargs: Any) -> None:
         """Run one block's trial on the arguments that the model is about to give it."""
-        trial = Trial(block, self.me, self._tolerance)
+        trial = BlockTrial(block, self.me, self._tolerance)
         # Neither the check for direct reads of shards nor activation checkpointing is to see these runs.
         unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with DisableTorchFunction(), unseen, torch.enable_grad():
@@ -187,8 +187,8 @@ class _Comparer:
 def _any_loss(output: Any) -> Tensor:
     """Return something to call `backward` on: the model's own loss, or else a sum of its output with random weights."""
     first = next((each for each in tensors_in(output) if each.requires_grad), torch.zeros(()))
-    dice = torch.Generator(first.device).manual_seed(0)
-    return (first * torch.randn(first.shape, generator=dice, device=first.device)).sum() if first.ndim else first
+    generator = torch.Generator(first.device).manual_seed(0)
+    return (first * torch.randn(first.shape, generator=generator, device=first.device)).sum() if first.ndim else first
 
 
 def _default_tolerance(model: nn.Module) -> float:

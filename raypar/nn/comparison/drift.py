@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from raypar.nn.comparing.findings import relative_error
-from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import ROUNDING
-from raypar.nn.core.inventory import Held
-from raypar.nn.core.replicas import blocks_by_place, find_differences
+from raypar.nn.checks.fingerprints import ROUNDING
+from raypar.nn.checks.replicas import blocks_by_place, find_differences
+from raypar.nn.collectives import mappings
+from raypar.nn.comparison.findings import relative_error
+from raypar.nn.shards.inventory import LocalShard
 from raypar.rank.context import Rank
 
 
@@ -24,7 +24,7 @@ class Drift(NamedTuple):
     error: float  # Of this rank's copy. It is 0 if that is right, or if it has none.
 
 
-def first_drift(held: Mapping[str, Held], me: Rank, tolerance: float) -> Drift | None:
+def first_drift(held: Mapping[str, LocalShard], me: Rank, tolerance: float) -> Drift | None:
     """Return the first tensor whose copies differ, or None. Call it on every rank."""
     own = {(*place, block.dtype): block for place, block in blocks_by_place(held).items()}
     for key, (reference, other) in find_differences(own, me).ranks.items():
@@ -36,6 +36,6 @@ def first_drift(held: Mapping[str, Held], me: Rank, tolerance: float) -> Drift |
         error = relative_error(own[key].to(me.device), right) if key in own else 0.0
         if error <= max(tolerance, ROUNDING) and me.rank != other and me.device.type == "cuda":
             error = 0.0  # That much is rounding.
-        if any(ops.all_objects(error, me.group())):
+        if any(mappings.all_objects(error, me.group())):
             return Drift(name, reference, error)
     return None

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from raypar.patches.torch_internals import pytree
-from raypar.wording import name_ranks
+from raypar.util.messages import name_ranks
 
-Kind = Literal["weight", "input", "output", "gradient", "nan"]
+FindingKind = Literal["weight", "input", "output", "gradient", "nan"]
 
 
 class Phase(enum.IntEnum):
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
     """One fault that a rank has seen."""
 
     order: tuple[int, ...]  # Its phase, and then its place in that.
-    kind: Kind
+    kind: FindingKind
     module: str
     what: str
     advice: str
@@ -47,7 +47,7 @@ class Comparison:
     """
 
     module: str | None
-    kind: Kind | None
+    kind: FindingKind | None
     error: float | None
     ranks: Sequence[int]
     unchecked: Mapping[str, str]
@@ -57,7 +57,7 @@ class Comparison:
         return self._text
 
 
-class Report(NamedTuple):
+class RankReport(NamedTuple):
     """All that one rank has found."""
 
     findings: Sequence[Finding]
@@ -66,7 +66,7 @@ class Report(NamedTuple):
     unchecked: Mapping[str, str]
 
 
-def conclude(reports: Sequence[Report]) -> Comparison:
+def conclude(reports: Sequence[RankReport]) -> Comparison:
     """Merge the ranks' reports into one result, which names the earliest finding."""
     unchecked = {path: why for each in reports for path, why in each.unchecked.items()}
     notes = [f"{path} could not be run whole, and is not checked: {why}" for path, why in list(unchecked.items())[:1]]

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raypar.nn.comparing.findings import Finding, Phase, tensors_in
-from raypar.nn.core.inventory import without_wrappers
+from raypar.nn.comparison.findings import Finding, Phase, tensors_in
+from raypar.nn.shards.inventory import without_wrappers
 
 
 class NanWatch:

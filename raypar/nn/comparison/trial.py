@@ -12,17 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import RayparError, describe_exception
-from raypar.nn.comparing.blocks import Block, joined
-from raypar.nn.comparing.findings import Finding, Kind, Phase, relative_error, tensors_in
-from raypar.nn.comparing.nans import is_unsound
-from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import are_alike, sketch
-from raypar.nn.core.host import device_group
-from raypar.nn.core.info import shards_of
-from raypar.nn.core.inventory import Held, without_wrappers
-from raypar.nn.core.randomness import same_draws_again
+from raypar.nn.checks.fingerprints import are_alike, sketch
+from raypar.nn.collectives import mappings
+from raypar.nn.collectives.host import device_group
+from raypar.nn.comparison.blocks import ModelBlock, joined
+from raypar.nn.comparison.findings import Finding, FindingKind, Phase, relative_error, tensors_in
+from raypar.nn.comparison.nans import is_unsound
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.models import sequence, whole
+from raypar.nn.models import sequence_parallel, whole_copy
+from raypar.nn.rng.seeds import same_draws_again
+from raypar.nn.shards.info import shards_of
+from raypar.nn.shards.inventory import LocalShard, without_wrappers
 from raypar.rank.context import Rank
 
 _PLAN = (
@@ -47,7 +47,7 @@ class _Seen(NamedTuple):
     output: Tensor
 
 
-class _Run:
+class _BlockCopy:
     """A copy of the block, with its own copy of the arguments. Parameters are those of `given`."""
 
     def __init__(self, module: nn.Module, args: Any, kwargs: Any, given: dict[int, Tensor]) -> None:
@@ -80,13 +80,13 @@ class _Run:
         vars(self).clear()
 
 
-class Trial:
+class BlockTrial:
     """Compares one sharded block with the whole one, in its output and gradients.
 
     Its `findings` have an order within the block only.
     """
 
-    def __init__(self, block: Block, me: Rank, tolerance: float) -> None:
+    def __init__(self, block: ModelBlock, me: Rank, tolerance: float) -> None:
         self.findings: list[Finding] = []
         self.largest_error = 0.0
         self._block = block
@@ -114,31 +114,31 @@ class Trial:
             own.release()
             full.release()
 
-    def _copies(self, args: Any, kwargs: Any) -> tuple[_Run, _Run]:
+    def _copies(self, args: Any, kwargs: Any) -> tuple[_BlockCopy, _BlockCopy]:
         """Return the sharded copy and the whole one."""
         module = self._block.module
         wholes: dict[int, Tensor] = {}
         for layer in module.modules():
-            if shards_of(layer) and not isinstance(layer, whole.KNOWN_LAYERS):
+            if shards_of(layer) and not isinstance(layer, whole_copy.KNOWN_LAYERS):
                 raise Unrunnable(f"raypar does not know what a whole {type(layer).__name__} computes")
             for name, parameter in layer.named_parameters(recurse=False):
-                wholes[id(parameter)] = nn.Parameter(whole.gathered(layer, name).detach(), parameter.requires_grad)
+                wholes[id(parameter)] = nn.Parameter(whole_copy.gathered(layer, name).detach(), parameter.requires_grad)
         try:
-            own = _Run(module, args, kwargs, {id(each): each for each in module.parameters()})
-            full = _Run(module, args, kwargs, wholes)
+            own = _BlockCopy(module, args, kwargs, {id(each): each for each in module.parameters()})
+            full = _BlockCopy(module, args, kwargs, wholes)
         except (RayparError, TypeError, RuntimeError) as error:
             raise Unrunnable(f"copying it gave {describe_exception(error)}") from None
         entry = own.module if self._block.entry is module else next(own.module.children())
         entry._forward_pre_hooks.clear()  # They have run already.
-        sequence.remove_hooks(entry)
+        sequence_parallel.remove_hooks(entry)
         for each in full.module.modules():
-            whole.silence(each)
-        whole.make_whole(full.module, getattr)
+            whole_copy.silence(each)
+        whole_copy.make_whole(full.module, getattr)
         return own, full
 
     def _check_input(self, inputs: Sequence[Tensor]) -> None:
         for tensor in inputs:
-            sketches = ops.all_objects((tensor.shape, sketch(tensor).tolist()), self._me.group("tp"))
+            sketches = mappings.all_objects((tensor.shape, sketch(tensor).tolist()), self._me.group("tp"))
             if not all(shape == sketches[0][0] and are_alike(sketches[0][1], each) for shape, each in sketches):
                 what = "its input differs between the ranks of a tp group,"
                 self.findings.append(Finding((Phase.FORWARD, 0), "input", self._block.name, what, _UNEQUAL))
@@ -149,7 +149,7 @@ class Trial:
         Inner outputs are looked at only to place a fault: equal shapes there need not mean the same heads.
         """
         error = relative_error(result, self._own_part("", result, expected, is_result=True))
-        if any(ops.all_objects(any(is_unsound(each.output) for each in own.values()), self._me.group("tp"))):
+        if any(mappings.all_objects(any(is_unsound(each.output) for each in own.values()), self._me.group("tp"))):
             return  # The NaN is the finding, and a difference only follows from it.
         if error <= self._tolerance:
             self.largest_error = max(self.largest_error, error)
@@ -185,15 +185,15 @@ class Trial:
                     return _features(each, right)
         return right
 
-    def _check_gradients(self, output: Tensor, expected: Tensor, own: _Run, full: _Run) -> None:
+    def _check_gradients(self, output: Tensor, expected: Tensor, own: _BlockCopy, full: _BlockCopy) -> None:
         """Compare the gradients of the parameters and the input.
 
         They start from a random gradient of the output, which shows any error that the real one would.
         """
         if not (output.requires_grad and expected.requires_grad):
             return
-        dice = torch.Generator(expected.device).manual_seed(0)
-        seed = torch.randn(expected.shape, generator=dice, device=expected.device, dtype=expected.dtype)
+        generator = torch.Generator(expected.device).manual_seed(0)
+        seed = torch.randn(expected.shape, generator=generator, device=expected.device, dtype=expected.dtype)
         own_seed = self._own_part("", output, seed, is_result=True)
         if own_seed.shape != output.shape:
             return
@@ -222,12 +222,12 @@ class Trial:
         path, _, leaf = name.rpartition(".")
         shard = shards_of(self._modules[path]).get(leaf)
         if shard is not None and shard.experts:  # An expert gets the tokens of other replicas too.
-            given = ops.summed(given, device_group(self._me, "edp"))
-            right = ops.summed(right, device_group(self._me, "dp", "cp"))
-        blocks = Held(given, shard).blocks()
+            given = mappings.summed(given, device_group(self._me, "edp"))
+            right = mappings.summed(right, device_group(self._me, "dp", "cp"))
+        blocks = LocalShard(given, shard).blocks()
         return max((relative_error(each.data, right[each.place], floor) for each in blocks), default=0.0)
 
-    def _add(self, order: tuple[int, ...], kind: Kind, name: str, what: str, advice: str, error: float) -> None:
+    def _add(self, order: tuple[int, ...], kind: FindingKind, name: str, what: str, advice: str, error: float) -> None:
         path = without_wrappers(f"{joined(self._block.path, name)}.").rstrip(".")
         self.findings.append(Finding(order, kind, path, what, advice, error))
 
@@ -239,7 +239,7 @@ def _features(layer: nn.Module, whole_activation: Tensor, repeats: Tensor | None
     return own if repeats is None else own.index_select(-1, repeats.to(own.device))
 
 
-def _gradients(output: Tensor, seed: Tensor, run: _Run, names: Sequence[str]) -> Sequence[Tensor]:
+def _gradients(output: Tensor, seed: Tensor, run: _BlockCopy, names: Sequence[str]) -> Sequence[Tensor]:
     wanted = [*map(run.module.get_parameter, names), *run.inputs]
     return torch.autograd.grad(output, wanted, seed, materialize_grads=True) if wanted else ()
 

@@ -13,17 +13,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raypar.errors import UsageError
-from raypar.nn.core import host
-from raypar.nn.core.info import info_of, rank_of
-from raypar.nn.core.inventory import is_dtensor
-from raypar.nn.core.randomness import draw_seed
-from raypar.nn.inference.cache import REPLICA, CacheMemory
-from raypar.nn.inference.forward import Forward
+from raypar.nn.collectives import host
+from raypar.nn.inference.kv_cache import REPLICA, KVCache
+from raypar.nn.inference.model_runner import ModelRunner
 from raypar.nn.inference.pages import PAGE_TOKENS
-from raypar.nn.inference.sampling import Row, Sampling, choose
-from raypar.nn.inference.scheduling import Request, Scheduler, Segment, microbatches_of
+from raypar.nn.inference.sampler import LogitsRow, SamplingParams, choose
+from raypar.nn.inference.scheduler import Request, Scheduler, Segment, microbatches_of
 from raypar.nn.models.families import generates
 from raypar.nn.models.lora import without_peft
+from raypar.nn.rng.seeds import draw_seed
+from raypar.nn.shards.info import info_of, rank_of
+from raypar.nn.shards.inventory import is_dtensor
 
 PROMPT_TOKENS = {"cpu": 256, "cuda": 2048}  # In one step. The other requests' next tokens wait for them.
 UNLIMITED_CONTEXT = 1 << 30
@@ -68,11 +68,11 @@ class Engine:
         self._end_tokens = _end_tokens_of(model)
         self._spans_replicas = me.size("dp") > 1 and _spans_replicas(model)
         self._chooser = me.layout.ranks(tp=0, cp=0, dp=me.coords.dp, pp=me.size("pp") - 1)[0]
-        self._forward = Forward(model)
+        self._forward = ModelRunner(model)
         self._requests: dict[int, Request] = {}
         self._next_id = 0
         forms = self._forward.forms
-        self._cache = None if forms is None else CacheMemory(forms, cache_bytes, me)
+        self._cache = None if forms is None else KVCache(forms, cache_bytes, me)
         self._capacity = self._cache.most_pages * PAGE_TOKENS if self._cache else UNLIMITED_CONTEXT
         pages = self._cache.pages if self._cache else None
         self._scheduler = Scheduler(pages, PROMPT_TOKENS[me.device.type], self._forward.rope.longest_short)
@@ -126,7 +126,7 @@ class Engine:
             )
         bias = dict(zip(self._ids(logit_bias or {}, "logit_bias"), (logit_bias or {}).values(), strict=True))
         seed = draw_seed() + self._me.coords.dp if seed is None and temperature else seed
-        sampling = Sampling(temperature, top_p, top_k, seed or 0, presence_penalty, frequency_penalty, bias)
+        sampling = SamplingParams(temperature, top_p, top_k, seed or 0, presence_penalty, frequency_penalty, bias)
         stops = self._end_tokens if stop_tokens is None else set(self._ids(stop_tokens, "stop_tokens", check=False))
         reported = 1 if echo else len(tokens)
         self._next_id += 1
@@ -270,11 +270,11 @@ def _end_tokens_of(model: Any) -> set[int]:
     return set() if ends is None else {ends} if isinstance(ends, int) else set(ends)
 
 
-def _row(request: Request, position: int, allowed: Tensor | None) -> Row:
+def _row(request: Request, position: int, allowed: Tensor | None) -> LogitsRow:
     """Say what one row of logits is for: to score a token of the prompt, or to draw a new one."""
     if position < len(request.tokens):
-        return Row(request.sampling, position, request.tokens[position])
-    return Row(request.sampling, position, None, request.sampling.offsets(request.counts), allowed)
+        return LogitsRow(request.sampling, position, request.tokens[position])
+    return LogitsRow(request.sampling, position, None, request.sampling.offsets(request.counts), allowed)
 
 
 def _record(request: Request, position: int, result: list[float], answer: Answer) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from raypar.comm.records import digest
 from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
-from raypar.nn.core import host, ops
-from raypar.nn.core.randomness import draw_seed
+from raypar.nn.collectives import host, mappings
 from raypar.nn.inference.engine import Answer, Engine
+from raypar.nn.rng.seeds import draw_seed
 
 
 def generate(
@@ -76,7 +76,7 @@ def rollout(
         raise UsageError("This engine has unfinished requests, whose tokens rollout would lose. Cancel them first.")
     checked = [engine._checked(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
     replicas = me.host_group("dp")
-    given = ops.all_objects((digest(f"{n} {checked}"), draw_seed() if seed is None else seed), replicas)
+    given = mappings.all_objects((digest(f"{n} {checked}"), draw_seed() if seed is None else seed), replicas)
     if len({each for each, _ in given}) > 1:
         raise UsageError(
             "The replicas were given different prompts. rollout shares them out itself, so do not split them."
@@ -93,7 +93,7 @@ def rollout(
     finally:
         for request in list(engine._requests):
             engine.cancel(request)
-    shares = ops.all_objects([vars(each) for each in answers.values()], replicas)
+    shares = mappings.all_objects([vars(each) for each in answers.values()], replicas)
     found = [Answer(**fields) for share in shares for fields in share]
     return [found[at : at + n] for at in range(0, len(found), n)]
 

@@ -6,8 +6,8 @@ import psutil
 import torch
 
 from raypar.errors import UsageError
-from raypar.nn.core import host
-from raypar.nn.inference.attention import Cache
+from raypar.nn.collectives import host
+from raypar.nn.inference.paged_attention import Cache
 from raypar.nn.inference.pages import PAGE_TOKENS
 from raypar.rank.context import Rank
 
@@ -16,7 +16,7 @@ SMALL_BYTES = 1 << 20  # Up to this size, torch cuts tensors out of shared block
 REPLICA = ("tp", "cp", "pp")
 
 
-class CacheMemory:
+class KVCache:
     """The tensors of one rank's key-value cache.
 
     Of a given size it is taken whole. By default it grows, and so leaves to training what no request needs. All ranks

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raypar.nn.core import ops
-from raypar.nn.inference.attention import Attention, Options
+from raypar.nn.collectives import mappings
+from raypar.nn.inference.paged_attention import Attention, AttentionOptions
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.layers.shared import has_gradients_summed
+from raypar.nn.layers.summed_gradients import has_gradients_summed
 from raypar.nn.models.stages import Stages
 
 KINDS = ("llama", "mistral", "qwen2", "qwen3")
 Layer = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]
 
 
-class Lean:
+class LeanLlama:
     """Runs a Llama's layers as plain functions. It holds the model's own parameters, and copies none."""
 
     def __init__(self, model: Any, stages: Stages) -> None:
@@ -71,7 +71,7 @@ def _layer(layer: Any) -> Layer:
     size = attention.head_dim
     activate = mlp.act_fn.forward
     own_window = attention.config.sliding_window if attention.config.model_type == "mistral" else None
-    options = Options(attention.scaling, getattr(attention, "sliding_window", own_window))
+    options = AttentionOptions(attention.scaling, getattr(attention, "sliding_window", own_window))
 
     def run(x: Tensor, cos: Tensor, sin: Tensor, attend: Attention) -> Tensor:
         shape = (1, x.size(1), -1, size)
@@ -106,7 +106,7 @@ def _linear(module: Any) -> Callable[[Tensor], Tensor]:
         group, partial_product = module.me.group("tp"), product
 
         def product(x: Tensor) -> Tensor:
-            return ops.reduce_from_tp_region(partial_product(x), group)
+            return mappings.reduce_from_tp_region(partial_product(x), group)
 
     return product if bias is None else lambda x: product(x).add_(bias)
 

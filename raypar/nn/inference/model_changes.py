@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raypar.nn.core import writes
-from raypar.nn.core.fingerprints import checksums, folded
-from raypar.nn.core.inventory import is_dtensor
+from raypar.nn.checks.fingerprints import checksums, folded
+from raypar.nn.shards import write_counts
+from raypar.nn.shards.inventory import is_dtensor
 from raypar.rank.modes import read_autocast
 
 _ADAPTER_SETTINGS = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")  # PEFT's, in each layer.
 
 
-class Changes:
+class ModelChanges:
     """Tells the engine when its cache is stale, because the weights, adapters or hooks have changed.
 
     Torch counts most writes to a tensor, but not those through `.data`, numpy or a collective. Those show in the
@@ -35,7 +35,7 @@ class Changes:
         before = self._structure, self._versions, self._checksums
         self._structure = self._read_structure() if has_new_requests else self._structure
         self._versions = self._read_versions()
-        if was_idle or self._data_reads != writes.counts().data_reads or self._versions != before[1]:
+        if was_idle or self._data_reads != write_counts.counts().data_reads or self._versions != before[1]:
             self._checksums = checksums(_with_values(self._parameters))
         buffers = self._read_buffers()
         is_same = len(buffers) == len(self._buffers) and all(map(torch.equal, buffers, self._buffers))
@@ -46,7 +46,7 @@ class Changes:
 
         Call it after a forward pass, in which the model may have read `.data` itself, or changed its own buffers.
         """
-        self._data_reads = writes.counts().data_reads
+        self._data_reads = write_counts.counts().data_reads
         self._buffers = self._read_buffers()
 
     def _read_structure(self) -> list[object]:
@@ -63,7 +63,7 @@ class Changes:
         """Return all that is cheap to read, and changes with the weights."""
         self._parameters = [each for table in self._with_parameters for each in table.values() if each is not None]
         return [
-            writes.counts().optimizer_steps,
+            write_counts.counts().optimizer_steps,
             read_autocast(),
             [each.data_ptr() for each in self._parameters],
             [each._version for each in self._parameters if not each.is_inference()],

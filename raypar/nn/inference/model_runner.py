@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raypar.nn.core import host
-from raypar.nn.core.attention import own_attention
-from raypar.nn.inference.attention import Attention, Cache, Options, PagedAttention, Probe
-from raypar.nn.inference.changes import Changes
-from raypar.nn.inference.lean import Lean
+from raypar.nn.collectives import host
+from raypar.nn.inference.lean_llama import LeanLlama
+from raypar.nn.inference.model_changes import ModelChanges
+from raypar.nn.inference.paged_attention import Attention, AttentionOptions, Cache, CacheProbe, PagedAttention
 from raypar.nn.inference.rotary import LongRope
-from raypar.nn.inference.scheduling import Segment
+from raypar.nn.inference.scheduler import Segment
+from raypar.nn.layers.attention_interface import own_attention
 from raypar.nn.models.families import is_causal
-from raypar.nn.models.published import keeps_documents_apart
 from raypar.nn.models.stages import stages_of
+from raypar.nn.models.transformers_plans import keeps_documents_apart
 from raypar.nn.training.passes import Passes
 
-_running: contextvars.ContextVar[tuple[Forward, Attention]] = contextvars.ContextVar("raypar_attention")
+_running: contextvars.ContextVar[tuple[ModelRunner, Attention]] = contextvars.ContextVar("raypar_attention")
 
 
 class _Inputs(NamedTuple):
@@ -38,7 +38,7 @@ class _Inputs(NamedTuple):
     attention: Attention | None  # None for the model's own, over one whole sequence.
 
 
-class Forward:
+class ModelRunner:
     """Runs packed tokens through this rank's stage of a model.
 
     Making it runs the model on one token, so all ranks that compute together make it together.
@@ -48,12 +48,12 @@ class Forward:
         self.stages = stages_of(model)
         self.me = self.stages.me
         self.rope = LongRope(model)
-        self.changes = Changes(model)
+        self.changes = ModelChanges(model)
         self.forms: Cache | None = None  # What the cache holds for a token, if the model can use it.
         self._model = model
         self._selects_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
         self._windows = _windows(model)
-        self._lean: Lean | None = None
+        self._lean: LeanLlama | None = None
         self._is_understood = True
         self.refresh()
         if is_causal(model) or (keeps_documents_apart(model) and model._supports_attention_backend):
@@ -61,7 +61,7 @@ class Forward:
 
     def refresh(self) -> None:
         """Choose anew between the lean layers and the model's own, after the model has changed."""
-        self._lean = Lean(self._model, self.stages) if Lean.suits(self._model) else None
+        self._lean = LeanLlama(self._model, self.stages) if LeanLlama.suits(self._model) else None
 
     def logits(self, microbatches: Sequence[Sequence[Segment]], cache: Cache | None) -> Tensor | None:
         """Run the microbatches. The last stage returns the logits of each segment's `predicting` positions.
@@ -69,14 +69,14 @@ class Forward:
         An empty microbatch only takes part in the collectives.
         """
         attentions = [
-            None if cache is None else PagedAttention(cache, each, self.me.device) if each else Probe()
+            None if cache is None else PagedAttention(cache, each, self.me.device) if each else CacheProbe()
             for each in microbatches
         ]
         return self._run([self._inputs(*each) for each in zip(microbatches, attentions, strict=True)])
 
     def _probe(self) -> Cache | None:
         """Run one token to learn what the cache must hold. None if some layer cannot use the cache."""
-        self._run([self._inputs([], probe := Probe())])
+        self._run([self._inputs([], probe := CacheProbe())])
         layers = sum(map(len, self.stages.chunks.values()))
         (is_unfit,) = host.highest([not self._is_understood or len(probe.forms) < layers], self.me, "tp", "cp", "pp")
         return None if is_unfit else probe.forms
@@ -153,7 +153,7 @@ def _over_pages(
         forward._is_understood = False
     layer = getattr(module, "layer_idx", None) or 0
     window = others.get("sliding_window", forward._windows.get(layer))
-    return attention(layer, query, key, value, Options(scaling, window, softcap, s_aux)), None
+    return attention(layer, query, key, value, AttentionOptions(scaling, window, softcap, s_aux)), None
 
 
 def _windows(model: Any) -> dict[int, int]:

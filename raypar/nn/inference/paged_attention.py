@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raypar.nn.core import host
-from raypar.nn.inference.scheduling import Segment
+from raypar.nn.collectives import host
+from raypar.nn.inference.scheduler import Segment
 
 MOST_PADDING = 3  # A sequence may cost this many times as much in a batch as it would alone.
 MOST_KEYS = 1 << 17  # In one batch, unless one sequence has more. This bounds the memory for gathering.
@@ -28,7 +28,7 @@ Use = tuple[int, int]  # A layer's number, and how often it has attended before 
 Cache = dict[Use, Tensor]  # Each is [slots, heads, the key's size and the value's].
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """What a layer asks of its attention, beside the tensors."""
 
     scale: float | None = None
@@ -40,24 +40,24 @@ class Options(NamedTuple):
 class Attention(Protocol):
     """The attention that the engine gives a model in the place of its own."""
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """From [1, heads, tokens, size] each, to [1, tokens, heads, size]."""
 
 
-class Probe:
+class CacheProbe:
     """An attention for a pass over one token, which finds out what the cache must hold."""
 
     def __init__(self) -> None:
         self.forms: Cache = {}  # With no slots.
         self._uses: Counter[int] = Counter()
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         self.forms[layer, self._uses[layer]] = torch.cat((key, value), -1)[:0, :, 0]
         self._uses[layer] += 1
         return value.repeat_interleave(query.size(1) // value.size(1), 1).transpose(1, 2)
 
 
-class _Batch(NamedTuple):
+class _PaddedBatch(NamedTuple):
     """Sequences of like sizes that attend in one kernel."""
 
     queries: Tensor | None  # Their places among the packed tokens, or None if they are all of those, in order.
@@ -76,10 +76,10 @@ class PagedAttention:
         self._new_slots = self._upload(
             np.concatenate([each.request.slots[each.start : each.stop] for each in segments])
         )
-        self._plans: dict[int | None, tuple[list[_Batch], Tensor | None]] = {}  # By window.
+        self._plans: dict[int | None, tuple[list[_PaddedBatch], Tensor | None]] = {}  # By window.
         self._uses: Counter[int] = Counter()
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         kept = self._cache[layer, self._uses[layer]]
         self._uses[layer] += 1
         kept.index_copy_(0, self._new_slots, torch.cat((key, value), -1)[0].transpose(0, 1).to(kept.dtype))
@@ -95,7 +95,7 @@ class PagedAttention:
             outputs.append(_attend(asking.unflatten(0, (len(mask), -1)), keys, values, mask, options))
         return (outputs[0] if order is None else torch.cat(outputs).index_select(0, order))[None]
 
-    def _plan(self, window: int | None, dtype: torch.dtype) -> tuple[list[_Batch], Tensor | None]:
+    def _plan(self, window: int | None, dtype: torch.dtype) -> tuple[list[_PaddedBatch], Tensor | None]:
         """The batches, and where each packed token is among their outputs."""
         segments = self._segments
         oldest = [max(0, each.start + 1 - window) if window else 0 for each in segments]
@@ -118,7 +118,7 @@ class PagedAttention:
             age = newest[:, None, :, None] - torch.arange(keys, device=self._device)
             mask = torch.zeros_like(age, dtype=dtype).masked_fill_((age < 0) | (age >= (window or keys)), -math.inf)
             queries = None if is_plain else self._upload((self._firsts[members, None] + offsets).ravel())
-            batches.append(_Batch(queries, self._upload(slots.ravel()), mask))
+            batches.append(_PaddedBatch(queries, self._upload(slots.ravel()), mask))
         return batches, None if is_plain else self._upload(order)
 
     def _upload(self, numbers: np.ndarray) -> Tensor:
@@ -150,7 +150,7 @@ def group(shapes: Sequence[tuple[int, int]]) -> list[list[int]]:
     return [sorted(each) for each in groups]
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: Options) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
     """Attend with one padded batch.
 
     `query` is [sequences, tokens, heads, size], and the result [sequences·tokens, heads, size].
@@ -170,7 +170,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: 
     return found.transpose(1, 2).flatten(0, 1)
 
 
-def _attend_by_hand(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: Options) -> Tensor:
+def _attend_by_hand(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
     """Attend with matrix products, since torch's attention can neither cap its logits nor add sinks."""
     shared = query.unflatten(2, (keys.size(1), -1))
     logits = torch.einsum("sqhgd,shkd->shgqk", shared, keys).flatten(1, 2) * (options.scale or query.size(3) ** -0.5)

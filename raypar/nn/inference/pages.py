@@ -22,7 +22,7 @@ def key_after(previous: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
-class Pages:
+class PageAllocator:
     """Hands out the cache's pages, and lets requests with the same prefix share them.
 
     A full page that nobody uses keeps its contents until its room is needed.

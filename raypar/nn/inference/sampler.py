@@ -15,13 +15,13 @@ from torch.nn import functional
 
 from raypar.comm.records import digest
 from raypar.errors import UsageError
-from raypar.nn.core import host
+from raypar.nn.collectives import host
 
 LOWEST_TEMPERATURE = 1e-30  # Any lower one may round to 0.
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """A request's options for choosing tokens. `Engine.add` describes them."""
 
     temperature: float = 0.0
@@ -50,17 +50,17 @@ class Sampling:
         return found
 
 
-class Row(NamedTuple):
+class LogitsRow(NamedTuple):
     """What one row of logits is for."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     position: int  # Of the token that it predicts.
     known: int | None = None  # That token, if it is the prompt's and is only to be scored.
     offsets: Mapping[int, float] = {}
     allowed: Tensor | None = None  # On the host: one bool for each token.
 
 
-def choose(logits: Tensor, rows: Sequence[Row], top: int) -> Tensor:
+def choose(logits: Tensor, rows: Sequence[LogitsRow], top: int) -> Tensor:
     """Choose a token for each row of logits.
 
     For each row, in float64: its token, that one's log-probability, the `top` likeliest tokens, and theirs. The
@@ -84,7 +84,7 @@ def choose(logits: Tensor, rows: Sequence[Row], top: int) -> Tensor:
     return torch.cat([each.double() for each in columns], 1)
 
 
-def _adjusted(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+def _adjusted(logits: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
     """Add the penalties and biases, and ban the tokens that a grammar does not allow."""
     width = logits.size(1)
     if offsets := {at * width + token: by for at, each in enumerate(rows) for token, by in each.offsets.items()}:
@@ -98,7 +98,7 @@ def _adjusted(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     return logits
 
 
-def _draw(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+def _draw(scores: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
     """Sample one token for each row, by Gumbel-max: first among blocks of the vocabulary, and then within the chosen
     block.
 
@@ -117,7 +117,7 @@ def _draw(scores: Tensor, rows: Sequence[Row]) -> Tensor:
     return block * size + (within + noise[:, :size]).argmax(1)
 
 
-def _truncated(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+def _truncated(scores: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
     """Keeps the `top_k` best of each row, and of those the fewest that have a share of `top_p`. Ties stay."""
     width = scores.size(1)
     limits = {
@@ -137,7 +137,7 @@ def _truncated(scores: Tensor, rows: Sequence[Row]) -> Tensor:
     return scores.index_copy_(0, places, own.masked_fill_(own < ranked.gather(1, last), -math.inf))
 
 
-def _gumbel(rows: Sequence[Row], count: int) -> Tensor:
+def _gumbel(rows: Sequence[LogitsRow], count: int) -> Tensor:
     """Return each row's noise.
 
     It depends only on the row's seed and position: not on the batch or the device, nor on whether this is a retry.

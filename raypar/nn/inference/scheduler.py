@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raypar.nn.inference.pages import PAGE_TOKENS, Pages, key_after, pages_for
-from raypar.nn.inference.sampling import Sampling
+from raypar.nn.inference.pages import PAGE_TOKENS, PageAllocator, key_after, pages_for
+from raypar.nn.inference.sampler import SamplingParams
 
 MOST_RUNNING = 256
 
@@ -26,7 +26,7 @@ class Request:
     tokens: list[int]  # The prompt, and then the answer so far.
     most: int  # Of those.
     reported: int  # The first so many need no more log-probabilities.
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stops: Collection[int] = ()
     top: int = 0
     counts: Counter[int] = field(default_factory=Counter)  # Of the answer's tokens.
@@ -62,7 +62,7 @@ class Scheduler:
 
     def __init__(self, pages: int | None, prompt_tokens: int, longest_short: float = math.inf) -> None:
         """With no `pages` there is no cache, and each step reads whole sequences. See `rotary` for `longest_short`."""
-        self._pages = Pages(pages or 0)
+        self._pages = PageAllocator(pages or 0)
         self._prompt_tokens = prompt_tokens
         self._longest_short = longest_short
         self._waiting: deque[Request] = deque()
@@ -79,7 +79,7 @@ class Scheduler:
         """Forget what the cache holds, and begin again with these."""
         for each in requests:
             each.pages = []
-        self._pages = Pages(pages)
+        self._pages = PageAllocator(pages)
         self._waiting = deque(requests)
         self._running = []
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from raypar.errors import UsageError
 from raypar.layout.shares import share_bounds
-from raypar.nn.core import host, ops
+from raypar.nn.collectives import host, mappings
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
@@ -47,7 +47,7 @@ def own_share(tensor: Tensor, dim: int, me: Rank) -> Tensor:
 
 
 def gather_shares(tensor: Tensor, dim: int, me: Rank) -> Tensor:
-    return ops.gather(tensor, dim, host.all_sizes(tensor.size(dim), me, "cp"), me.group("cp"), losses_add=True)
+    return mappings.gather(tensor, dim, host.all_sizes(tensor.size(dim), me, "cp"), me.group("cp"), losses_add=True)
 
 
 def attend_across(
@@ -85,7 +85,7 @@ def attend_across(
 
     key, value = (each.repeat_interleave(heads // each.size(1), 1) for each in (key, value))
     rows = torch.cat([query, key, value], -1).permute(1, 2, 0, 3).flatten(0, 1)  # [heads·own, batch, sizes]
-    parts = ops.all_to_all(rows, sent, received, group).split(received)
+    parts = mappings.all_to_all(rows, sent, received, group).split(received)
     whole = torch.cat([part.unflatten(0, (counts[index], n)) for part, n in zip(parts, lengths, strict=True)], 1)
     query, key, value = whole.permute(2, 0, 1, 3).split([size, size, value.size(-1)], -1)
     if causal and mask is not None:
@@ -95,4 +95,4 @@ def attend_across(
     if counts[index] and batch and sum(lengths):
         value = functional.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale)
     rows = torch.cat([part.flatten(0, 1) for part in value.permute(1, 2, 0, 3).split(lengths, 1)])
-    return torch.unflatten(ops.all_to_all(rows, received, sent, group), 0, (heads, own)).permute(2, 0, 1, 3)
+    return torch.unflatten(mappings.all_to_all(rows, received, sent, group), 0, (heads, own)).permute(2, 0, 1, 3)

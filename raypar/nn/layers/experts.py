@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.layout.grid import DENSE_AXES
 from raypar.layout.shares import share_bounds
-from raypar.nn.core import guards, ops, token_ids
-from raypar.nn.core.info import rank_of, update_info
-from raypar.nn.core.randomness import draw_seed, seeded
+from raypar.nn.checks import guards, token_ids
+from raypar.nn.collectives import mappings
+from raypar.nn.rng.seeds import draw_seed, seeded
+from raypar.nn.shards.info import rank_of, update_info
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
@@ -47,7 +48,7 @@ def combine(outputs: Sequence[Tensor], dispatched: Dispatched, weights: Tensor) 
             f"not {got} and {list(weights.shape)}."
         )
     rows = torch.cat(list(outputs))[dispatched.by_expert.argsort()]
-    back = ops.all_to_all(rows, dispatched.received, dispatched.sent, dispatched.me.group("ep"))
+    back = mappings.all_to_all(rows, dispatched.received, dispatched.sent, dispatched.me.group("ep"))
     chosen = back[dispatched.by_target.argsort()].view(*dispatched.choices, back.size(-1))
     return (chosen * weights.unsqueeze(-1).to(chosen.dtype)).sum(-2)
 
@@ -98,7 +99,7 @@ def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Disp
     # The last entry counts choices that name no expert.
     counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)
     counts.index_add_(0, flat.long().masked_fill(wrong, experts), torch.ones_like(flat, dtype=torch.int64))
-    coming = ops.all_to_all(counts[:-1], [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)
+    coming = mappings.all_to_all(counts[:-1], [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)
     # The layer's one wait for the device. No token is dropped or padded, so the shapes depend on the choices.
     known = torch.cat([counts, coming]).cpu()
     going = known[: experts + 1].tolist()
@@ -108,7 +109,9 @@ def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Disp
         raise UsageError(f"A token chose expert {int(flat[wrong][0])}, but they are numbered 0 to {experts - 1}.")
     sent, received = [sum(going[start:stop]) for start, stop in bounds], table.sum(1).tolist()
     by_target = flat.argsort(stable=True)
-    arrived = ops.all_to_all(tokens.reshape(-1, tokens.size(-1))[by_target // choices.size(-1)], sent, received, group)
+    arrived = mappings.all_to_all(
+        tokens.reshape(-1, tokens.size(-1))[by_target // choices.size(-1)], sent, received, group
+    )
     numbers = torch.arange(len(own), device=flat.device).repeat(len(bounds))
     by_expert = numbers.repeat_interleave(coming, output_size=sum(received)).argsort(stable=True)
     inputs = dict(zip(own, arrived[by_expert].split(table.sum(0).tolist()), strict=True))

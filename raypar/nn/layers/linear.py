@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn.core import ops, token_ids
-from raypar.nn.core.info import shards_of
-from raypar.nn.core.shards import even_groups, spans_for, unit_columns, units_needed
-from raypar.nn.core.tp_rng import outside_graphs, share_generators
+from raypar.nn.checks import token_ids
+from raypar.nn.collectives import mappings
 from raypar.nn.layers.sharded import ShardedLayer, require_plain_weight
+from raypar.nn.rng.tp_rng import outside_graphs, share_generators
+from raypar.nn.shards.info import shards_of
+from raypar.nn.shards.spans import even_groups, spans_for, unit_columns, units_needed
 from raypar.rank.state import acting_as
 
 
-class Entrance:
+class SharedInput:
     """Lets sibling column layers with the same input share one all-reduce in the backward pass."""
 
     def __init__(self, siblings: int = 1) -> None:
@@ -29,7 +30,7 @@ class Entrance:
     def __call__(self, tensor: Tensor, group: Any) -> Tensor:
         """Return `copy_to_tp_region(tensor)`, which is the same object for all the siblings."""
         if self._last is None or self._last[0] is not tensor or self._last[1] != tensor._version:
-            self._last = (tensor, tensor._version, ops.copy_to_tp_region(tensor, group))
+            self._last = (tensor, tensor._version, mappings.copy_to_tp_region(tensor, group))
             self._left = self._siblings
         entered = self._last[2]
         self._left = self._left - 1
@@ -38,7 +39,7 @@ class Entrance:
         return entered
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entrance, (self._siblings,)  # So that copying the model does not copy the cached activation.
+        return SharedInput, (self._siblings,)  # So that copying the model does not copy the cached activation.
 
 
 class ColumnLinear(ShardedLayer):
@@ -78,7 +79,7 @@ class ColumnLinear(ShardedLayer):
         self.register_shard("bias", bias, 0, spans)
         self.gather = gather
         self._options: dict[str, Any] = {"unit": unit, "parts": parts, "heads": heads, "gather": gather}
-        self.entrance = Entrance()
+        self.entrance = SharedInput()
         self.units: list[int] = []  # Of each part, in this rank's output.
         self._whole_units = counts
         order: list[int] = []
@@ -100,7 +101,7 @@ class ColumnLinear(ShardedLayer):
 
     def gathered(self, output: Tensor) -> Tensor:
         """All outputs, from each rank's `local` ones."""
-        return ops.gather(output, -1, shards_of(self)["weight"].sizes, self.me.group("tp"))
+        return mappings.gather(output, -1, shards_of(self)["weight"].sizes, self.me.group("tp"))
 
     def _alike(self, linear: nn.Module) -> ColumnLinear:
         """Shard another layer that has as many outputs, in the same way."""
@@ -119,8 +120,8 @@ class ColumnLinear(ShardedLayer):
             shards = shards_of(self)
             input = self.entrance(input, group) if input.requires_grad else input
             if shards["weight"].copied:
-                weight = ops.with_copies_summed(weight, shards["weight"], group)
-                bias = None if bias is None else ops.with_copies_summed(bias, shards["bias"], group)
+                weight = mappings.with_copies_summed(weight, shards["weight"], group)
+                bias = None if bias is None else mappings.with_copies_summed(bias, shards["bias"], group)
         output = functional.linear(input, weight.t() if self._transposed else weight, bias)
         return output if self._repeats is None else output.index_select(-1, self._repeats.to(output.device))
 
@@ -161,7 +162,7 @@ class RowLinear(ShardedLayer):
                 f"This row layer takes {weight.size(1)} features on this rank, but got {input.size(-1)}. "
                 "Feed it from a column layer with the same unit."
             )
-        output = ops.reduce_from_tp_region(functional.linear(input, weight), self.me.group("tp"))
+        output = mappings.reduce_from_tp_region(functional.linear(input, weight), self.me.group("tp"))
         return output if bias is None else output + bias.to(output.dtype)
 
 
@@ -196,7 +197,7 @@ class VocabEmbedding(ShardedLayer):
         padding = padding - own.start if padding is not None and padding in own else None
         found = functional.embedding(nearest, self.weight, padding).masked_fill((rows != nearest).unsqueeze(-1), 0)
         found = token_ids.guard_ids(input, self.num_embeddings, found, self.me)
-        return ops.reduce_from_tp_region(found, self.me.group("tp"))
+        return mappings.reduce_from_tp_region(found, self.me.group("tp"))
 
 
 def _parts_of(linear: Any) -> tuple[nn.Parameter, nn.Parameter | None, bool]:

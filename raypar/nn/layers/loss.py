@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from raypar.errors import UsageError
-from raypar.nn.core import host, ops, token_ids
+from raypar.nn.checks import token_ids
+from raypar.nn.collectives import host, mappings
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
@@ -38,6 +39,6 @@ def token_losses(logits: Tensor, target: Tensor, ignore_index: int, me: Rank) ->
     nearest = column.clamp(0, logits.size(-1) - 1)
     picked = logits.gather(-1, nearest.unsqueeze(-1)).squeeze(-1).masked_fill(column != nearest, 0)
     # Two numbers per token and rank: the log of its share of the denominator, and the target's logit if it has it.
-    both = ops.gather(torch.stack([logits.logsumexp(-1), picked]).unsqueeze(0), 0, [1] * len(sizes), group)
+    both = mappings.gather(torch.stack([logits.logsumexp(-1), picked]).unsqueeze(0), 0, [1] * len(sizes), group)
     losses = (both[:, 0].logsumexp(0) - both[:, 1].sum(0)).masked_fill(~counted, 0)
     return token_ids.guard_ids(target.masked_fill(~counted, 0), sum(sizes), losses, me)

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from raypar.errors import UsageError
-from raypar.nn.core import guards
-from raypar.nn.core.info import mark_shard, rank_of, shards_of, update_info
-from raypar.nn.core.inputs import require_same_input
-from raypar.nn.core.shards import Shard, Spans, spans_for
-from raypar.nn.core.tp_rng import TensorParallelRNG, outside_graphs
+from raypar.nn.checks import guards
+from raypar.nn.checks.inputs import require_same_input
+from raypar.nn.rng.tp_rng import TensorParallelRNG, outside_graphs
+from raypar.nn.shards.info import mark_shard, rank_of, shards_of, update_info
+from raypar.nn.shards.spans import Shard, Spans, spans_for
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 

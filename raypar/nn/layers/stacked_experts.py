@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.layout.shares import share_bounds, share_sizes
-from raypar.nn.core import guards, host, ops
-from raypar.nn.core.info import mark_shard, rank_of, update_info
-from raypar.nn.core.shards import Shard, spans_for
+from raypar.nn.checks import guards
+from raypar.nn.collectives import host, mappings
 from raypar.nn.layers.experts import combine, dispatch_as, expert_bounds
+from raypar.nn.shards.info import mark_shard, rank_of, update_info
+from raypar.nn.shards.spans import Shard, spans_for
 from raypar.rank.state import current
 
 _NAMES = {"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias"}
@@ -87,15 +88,19 @@ class StackedExperts(nn.Module):
         tp = me.group("tp")
         given = (each.flatten(0, -2) for each in (hidden_states, top_k_index, top_k_weights))
         if self._is_over_tp:
-            output = ops.reduce_from_tp_region(self._partial(*(ops.copy_to_tp_region(each, tp) for each in given)), tp)
+            output = mappings.reduce_from_tp_region(
+                self._partial(*(mappings.copy_to_tp_region(each, tp) for each in given)), tp
+            )
         else:
             # The tp ranks take a share of their tokens each, and then the etp ranks pool their shares.
             etp = me.group("etp")
             by_tp = share_sizes(hidden_states.shape[:-1].numel(), me.size("tp"))
             by_etp = host.all_sizes(by_tp[me.coords.tp], me, "etp")
-            pooled = (ops.gather(ops.split(each, 0, by_tp, tp), 0, by_etp, etp, losses_add=True) for each in given)
-            own = ops.split(ops.reduce_from_tp_region(self._partial(*pooled), etp), 0, by_etp, etp)
-            output = ops.gather(own, 0, by_tp, tp)
+            pooled = (
+                mappings.gather(mappings.split(each, 0, by_tp, tp), 0, by_etp, etp, losses_add=True) for each in given
+            )
+            own = mappings.split(mappings.reduce_from_tp_region(self._partial(*pooled), etp), 0, by_etp, etp)
+            output = mappings.gather(own, 0, by_tp, tp)
         return output.view(hidden_states.shape).to(hidden_states.dtype)
 
     def _partial(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from raypar.nn.core import ops
-from raypar.nn.core.info import rank_of, update_info
+from raypar.nn.collectives import mappings
+from raypar.nn.shards.info import rank_of, update_info
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 
@@ -29,6 +29,6 @@ def _sum_gradients(module: Any, args: Any) -> None:
     """Hook each parameter at its first use. Loading and FSDP replace them after the plan is applied."""
     me = rank_of(module)
     for parameter in module.parameters():
-        if ops.is_tracked(parameter) and not vars(parameter).get(_IS_HOOKED):
+        if mappings.is_tracked(parameter) and not vars(parameter).get(_IS_HOOKED):
             vars(parameter)[_IS_HOOKED] = True
-            parameter.register_hook(lambda grad: ops.summed(grad, me.group("tp")))
+            parameter.register_hook(lambda grad: mappings.summed(grad, me.group("tp")))

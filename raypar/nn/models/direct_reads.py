@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from raypar.errors import UsageError
-from raypar.nn.core.info import shards_of
 from raypar.nn.layers.sharded import ShardedLayer
+from raypar.nn.shards.info import shards_of
 from raypar.patches.torch_internals import pytree
 
 # These take only a tensor's type and device, or compute nothing.

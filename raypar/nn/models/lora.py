@@ -18,15 +18,16 @@ from torch import Tensor, nn
 
 from raypar import patches
 from raypar.errors import UsageError
-from raypar.nn.core import host, ops, parts
-from raypar.nn.core.info import info_of, rank_of, shards_of
-from raypar.nn.core.replicas import make_equal
+from raypar.nn.checks.replicas import make_equal
+from raypar.nn.collectives import host, mappings
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
 from raypar.nn.layers.sharded import ShardedLayer
-from raypar.nn.layers.shared import has_gradients_summed, with_gradients_summed
-from raypar.nn.layers.stacked import StackedExperts
-from raypar.nn.models.placeholders import Elsewhere
-from raypar.nn.models.whole import KNOWN_LAYERS
+from raypar.nn.layers.stacked_experts import StackedExperts
+from raypar.nn.layers.summed_gradients import has_gradients_summed, with_gradients_summed
+from raypar.nn.models.placeholders import RemoteModule
+from raypar.nn.models.whole_copy import KNOWN_LAYERS
+from raypar.nn.shards import parts
+from raypar.nn.shards.info import info_of, rank_of, shards_of
 from raypar.patches.private_names import require_private_names
 from raypar.rows.columns import is_a
 
@@ -113,7 +114,7 @@ def _as_whole(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _without_other_stages(tuner: Any, model: nn.Module) -> Iterator[None]:
     """In this block PEFT takes no placeholder for a target."""
-    absent = {path for path, module in model.named_modules() if isinstance(module, Elsewhere)}
+    absent = {path for path, module in model.named_modules() if isinstance(module, RemoteModule)}
     is_target = tuner._check_target_module_exists
     tuner._check_target_module_exists = lambda config, path: path not in absent and is_target(config, path)
     try:
@@ -218,7 +219,7 @@ def _own_factors(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_delta_factors(wrapper: Any, adapter_name: str) -> Any:
         left, right, scaling = original(wrapper, adapter_name)
         if shard := shards_of(base := wrapper.get_base_layer()).get(wrapper.parameter_name):
-            left, right = (ops.copy_to_tp_region(each, rank_of(base).group("tp")) for each in (left, right))
+            left, right = (mappings.copy_to_tp_region(each, rank_of(base).group("tp")) for each in (left, right))
             left = shard.part_of(left) if shard.dim == 1 else left[slice(*shard.experts)]  # type: ignore[misc]
             right = shard.part_of(right) if shard.dim == 2 else right[slice(*shard.experts)]  # type: ignore[misc]
         return left, right, scaling
@@ -232,7 +233,7 @@ def _own_delta(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def get_delta_weight(wrapper: Any, *args: Any, **kwargs: Any) -> Tensor:
         delta = original(wrapper, *args, **kwargs)
         shard = shards_of(base := wrapper.get_base_layer()).get(getattr(wrapper, "parameter_name", "weight"))
-        return shard.part_of(ops.copy_to_tp_region(delta, rank_of(base).group("tp"))) if shard else delta
+        return shard.part_of(mappings.copy_to_tp_region(delta, rank_of(base).group("tp"))) if shard else delta
 
     return get_delta_weight
 
@@ -242,7 +243,7 @@ def _swapping_own_parts(original: Callable[..., None]) -> Callable[..., None]:
 
     def hotswap(model: nn.Module, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
         modules = dict(model.named_modules())
-        absent = tuple(f"{path}." for path, module in modules.items() if isinstance(module, Elsewhere))
+        absent = tuple(f"{path}." for path, module in modules.items() if isinstance(module, RemoteModule))
         own = {}
         for key, whole in state_dict.items():
             path, _, name = key.rpartition(".")
@@ -275,4 +276,4 @@ def _rename_tied(model: nn.Module) -> None:
         return
     here = {name.replace(".base_layer.", "."): name for name, _ in model.named_parameters(remove_duplicate=False)}
     own = {name: here[plain] for name in stages.names if (plain := name.replace(".base_layer.", ".")) in here}
-    stages.rename(ops.merged(own, stages.me.host_group("pp")))
+    stages.rename(mappings.merged(own, stages.me.host_group("pp")))

@@ -27,14 +27,14 @@ class Placeholder(nn.Module):
                 setattr(self, name, value)
 
 
-class Elsewhere(Placeholder):
+class RemoteModule(Placeholder):
     """In the place of a module that another stage holds, so that all others keep their names."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(NOT_HERE)
 
 
-class Unknown(Tensor):
+class UnknownActivation(Tensor):
     """NaN in the place of what another stage computes, so that any use of it shows."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -42,10 +42,12 @@ class Unknown(Tensor):
         return iter((self, object()))
 
 
-class Skip(Placeholder):
+class SkippedLayer(Placeholder):
     """In the place of an earlier layer. It returns its input, or else `unknown`."""
 
-    def __init__(self, layer: nn.Module | None, unknown: Unknown | None = None, first: Enter | None = None) -> None:
+    def __init__(
+        self, layer: nn.Module | None, unknown: UnknownActivation | None = None, first: StageEntry | None = None
+    ) -> None:
         super().__init__(layer)
         self._unknown = unknown
         self._first = [first]  # In a list, so that it is no child.
@@ -56,7 +58,7 @@ class Skip(Placeholder):
         return _input_of(args, kwargs) if self._unknown is None else self._unknown
 
 
-class Enter(Placeholder):
+class StageEntry(Placeholder):
     """Gives a stage's first layer the last stage's output, whatever the model has made of the skipped layers'."""
 
     def __init__(self, layer: Any, hidden: Tensor) -> None:
@@ -74,13 +76,13 @@ class Enter(Placeholder):
         return self._call(*args[1:], **{name: each for name, each in kwargs.items() if name != "hidden_states"})
 
 
-class Feed(Placeholder):
+class FakeEmbedding(Placeholder):
     """In the place of a module that runs before the layers. Only the shape and type of its output count.
 
     That is NaN, so that any other use of it shows.
     """
 
-    def __init__(self, module: nn.Module | None, hidden: Tensor, first: Enter) -> None:
+    def __init__(self, module: nn.Module | None, hidden: Tensor, first: StageEntry) -> None:
         super().__init__(module)
         self.weight = hidden.new_full((), torch.nan)  # Models look at its device and type.
         self._shape = hidden.shape
@@ -93,15 +95,15 @@ class Feed(Placeholder):
         return self.weight.expand([*args[0].shape, width] if is_lookup else self._shape).clone()
 
 
-class Ended(Exception):
+class StageEnded(Exception):
     """Carries the output of a stage's last layer out of the forward pass."""
 
 
-class End(Placeholder):
+class StageExit(Placeholder):
     """In the place of the layer after a stage's last. It ends the forward pass."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise Ended(_input_of(args, kwargs))
+        raise StageEnded(_input_of(args, kwargs))
 
 
 def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -19,18 +19,19 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import UsageError, describe_exception
-from raypar.nn.core import generators, host, ops
-from raypar.nn.core.fingerprints import are_alike, sketch
-from raypar.nn.core.info import shards_of
-from raypar.nn.core.inputs import require_same_input
-from raypar.nn.core.randomness import ConstantDraws
-from raypar.nn.core.tp_rng import outside_graphs
+from raypar.nn.checks.fingerprints import are_alike, sketch
+from raypar.nn.checks.inputs import require_same_input
+from raypar.nn.collectives import host, mappings
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.layers.shared import has_gradients_summed
-from raypar.nn.models.whole import gathered, make_whole, silence
+from raypar.nn.layers.summed_gradients import has_gradients_summed
+from raypar.nn.models.whole_copy import gathered, make_whole, silence
+from raypar.nn.rng import generators
+from raypar.nn.rng.seeds import ConstantDraws
+from raypar.nn.rng.tp_rng import outside_graphs
+from raypar.nn.shards.info import shards_of
 from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
-from raypar.rank.settling import settle
+from raypar.rank.cuda_sync import settle
 
 _ESCAPE = "If the model's own code sees to this, pass check=False."
 _GATHER = "The style 'gather' on each of this block's layers is exact whatever it computes."
@@ -52,7 +53,7 @@ def on_first_input(model: nn.Module, me: Rank) -> None:
         rows = {name: each for name, each in module.named_modules() if isinstance(each, RowLinear)}
         rows = {name: row for name, row in rows.items() if row not in claimed}
         claimed.update(rows.values())
-        check = _Check(path, module, list(rows), me)
+        check = _BlockCheck(path, module, list(rows), me)
         module.forward = functools.update_wrapper(functools.partial(check.around, module.forward), module.forward)
         for name, row in rows.items():
             row.register_forward_pre_hook(functools.partial(check.before_row, name))
@@ -73,7 +74,7 @@ def _is_block(module: nn.Module) -> bool:
     return has_forward and any(isinstance(each, RowLinear) for each in module.modules())
 
 
-class _Check:
+class _BlockCheck:
     """Checks the plan of one block.
 
     A block is checked at its first input in each mode, and again if another row layer then runs.
@@ -176,7 +177,7 @@ class _Check:
         inputs, output = self._trial(is_whole=False, with_draws=True)
         columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
         shared = [sketch(each).tolist() for each in columns + _tensors_in(output)[: self._ends_in_row(inputs)]]
-        first, *others = ops.all_objects(shared, self._me.host_group("tp"))
+        first, *others = mappings.all_objects(shared, self._me.host_group("tp"))
         return all(len(first) == len(theirs) and all(map(are_alike, first, theirs)) for theirs in others)
 
     def _require_whole_gradients(self) -> None:
@@ -197,7 +198,7 @@ class _Check:
             total = (outputs[0] * torch.ones_like(outputs[0]).cumsum(-1).cos()).sum()
             gradients = torch.autograd.grad(total, list(whole.values()), allow_unused=True, materialize_grads=True)
         sketches = [sketch(each.to_dense()).tolist() for each in gradients]
-        first, *others = ops.all_objects(sketches, self._me.host_group("tp"))
+        first, *others = mappings.all_objects(sketches, self._me.host_group("tp"))
         least = 1e-3 * max(
             each[0] for each in first
         )  # A gradient that is zero but for rounding differs by all its size.

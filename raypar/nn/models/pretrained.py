@@ -14,22 +14,22 @@ import torch
 from torch import nn
 
 from raypar.errors import CheckpointError, UsageError, describe_exception
-from raypar.extras import require_extra
-from raypar.nn.core import unread
-from raypar.nn.core.attention import avoid_cudnn_attention
-from raypar.nn.core.info import update_info
-from raypar.nn.core.inventory import inventory, slots_by_tensor
-from raypar.nn.core.randomness import seeded
+from raypar.nn.layers.attention_interface import avoid_cudnn_attention
 from raypar.nn.models.conversion import ConvertedFiles
 from raypar.nn.models.families import Plan, base_prefix, family_of
-from raypar.nn.models.published import experts_plan
 from raypar.nn.models.stages import stages_of
-from raypar.nn.models.tensor import tensor_parallel
 from raypar.nn.models.tensor_files import TensorFiles
-from raypar.nn.models.unused import require_all_used
+from raypar.nn.models.tensor_parallel import tensor_parallel
+from raypar.nn.models.transformers_plans import experts_plan
+from raypar.nn.models.unused_weights import require_all_used
+from raypar.nn.rng.seeds import seeded
+from raypar.nn.shards import deferred_reads
+from raypar.nn.shards.info import update_info
+from raypar.nn.shards.inventory import inventory, slots_by_tensor
 from raypar.patches import transformers_internals
 from raypar.patches.private_names import require_private_names
 from raypar.rank.state import current
+from raypar.util.extras import require_extra
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
 # Reading the config takes these without complaint, but they are about loading that raypar does not do.
@@ -86,7 +86,7 @@ def from_pretrained(
     tensors = inventory(model).items()
     for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
         if (key := keys[each]) is not None:
-            unread.read_into(
+            deferred_reads.read_into(
                 held.tensor, functools.partial(files.read, key, held._replace(tensor=held.tensor.detach()))
             )
     if model.can_generate():

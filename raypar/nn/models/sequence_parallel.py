@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from raypar.errors import UsageError
 from raypar.layout.shares import partition_layers, share_sizes
-from raypar.nn.core import host, ops
-from raypar.nn.core.tp_rng import TensorParallelRNG
+from raypar.nn.collectives import host, mappings
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.layers.shared import with_gradients_summed
+from raypar.nn.layers.summed_gradients import with_gradients_summed
 from raypar.nn.models.families import is_transformers
 from raypar.nn.models.outline import outline_of
+from raypar.nn.rng.tp_rng import TensorParallelRNG
 from raypar.rank.context import Rank
 
 Change = Callable[[Tensor], Tensor]
@@ -76,12 +76,12 @@ def _is_by_token(module: nn.Module) -> bool:
 
 def _split(me: Rank, rng: TensorParallelRNG, hidden: Tensor) -> Tensor:
     rng.enter_sharded()
-    return ops.split(_checked(hidden), 1, share_sizes(hidden.size(1), me.size("tp")), me.group("tp"))
+    return mappings.split(_checked(hidden), 1, share_sizes(hidden.size(1), me.size("tp")), me.group("tp"))
 
 
 def _gather(me: Rank, rng: TensorParallelRNG, hidden: Tensor) -> Tensor:
     rng.leave_sharded()
-    return ops.gather(_checked(hidden), 1, host.all_sizes(hidden.size(1), me, "tp"), me.group("tp"))
+    return mappings.gather(_checked(hidden), 1, host.all_sizes(hidden.size(1), me, "tp"), me.group("tp"))
 
 
 def _checked(hidden: Any) -> Tensor:

@@ -11,13 +11,22 @@ from torch import Tensor, nn
 
 from raypar.errors import RayparError, UsageError, describe_exception
 from raypar.layout.shares import partition_layers
-from raypar.nn.core import guards
-from raypar.nn.core.attention import avoid_cudnn_attention
-from raypar.nn.core.info import info_of, rank_of, update_info
-from raypar.nn.core.inventory import is_dtensor, slots_by_tensor
+from raypar.nn.checks import guards
+from raypar.nn.layers.attention_interface import avoid_cudnn_attention
 from raypar.nn.models.lora import admit_peft
 from raypar.nn.models.outline import Outline, outline_of, outside
-from raypar.nn.models.placeholders import NOT_HERE, Elsewhere, End, Ended, Enter, Feed, Skip, Unknown
+from raypar.nn.models.placeholders import (
+    NOT_HERE,
+    FakeEmbedding,
+    RemoteModule,
+    SkippedLayer,
+    StageEnded,
+    StageEntry,
+    StageExit,
+    UnknownActivation,
+)
+from raypar.nn.shards.info import info_of, rank_of, update_info
+from raypar.nn.shards.inventory import is_dtensor, slots_by_tensor
 
 
 class Stages:
@@ -64,7 +73,7 @@ class Stages:
         self.like = {name: _like(model, name) for name in self.tied}
         for path, stages in homes.items():
             if self._stage not in stages:
-                model.set_submodule(path, Elsewhere(model.get_submodule(path)))
+                model.set_submodule(path, RemoteModule(model.get_submodule(path)))
         # Only a stage need fit on the device, so the program could not have moved the model there.
         if all(each.is_cpu and not is_dtensor(each) for each in model.parameters()):
             model.to(me.device)
@@ -106,7 +115,7 @@ class Stages:
             for table, change in changes:
                 table.update(change)
             output = forward()
-        except Ended as ended:
+        except StageEnded as ended:
             output = ended.args[0]
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             if chunk in self._unchecked and (why := _fault_of_the_cut(error)):
@@ -127,14 +136,17 @@ class Stages:
         Each is a module's table of children, and what to put in it.
         """
         keys = list(self._layers)
-        layers: dict[str, nn.Module] = {key: End(self._layers[key]) for key in keys[own.stop :]}
+        layers: dict[str, nn.Module] = {key: StageExit(self._layers[key]) for key in keys[own.stop :]}
         if hidden is None or not (self._before or self._is_guessed):
-            return [(self._layers, layers | {key: Skip(self._layers[key]) for key in keys[: own.start]})]
-        first = layers[keys[own.start]] = Enter(self._layers[keys[own.start]], hidden)
-        unknown = torch.full_like(hidden, torch.nan).as_subclass(Unknown) if self._is_guessed else None
-        layers |= {key: Skip(self._layers[key], unknown, first) for key in keys[: own.start]}
-        absent = self._before + [(table, key) for table, key in self._either if isinstance(table[key], Elsewhere)]
-        return [(self._layers, layers), *((table, {key: Feed(table[key], hidden, first)}) for table, key in absent)]
+            return [(self._layers, layers | {key: SkippedLayer(self._layers[key]) for key in keys[: own.start]})]
+        first = layers[keys[own.start]] = StageEntry(self._layers[keys[own.start]], hidden)
+        unknown = torch.full_like(hidden, torch.nan).as_subclass(UnknownActivation) if self._is_guessed else None
+        layers |= {key: SkippedLayer(self._layers[key], unknown, first) for key in keys[: own.start]}
+        absent = self._before + [(table, key) for table, key in self._either if isinstance(table[key], RemoteModule)]
+        return [
+            (self._layers, layers),
+            *((table, {key: FakeEmbedding(table[key], hidden, first)}) for table, key in absent),
+        ]
 
     def _entangled(self, why: str) -> UsageError:
         return UsageError(f"A {self._title} cannot be cut into stages: {why}. Use a layout with pp=1.")

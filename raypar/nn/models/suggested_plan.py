@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from raypar.nn.core.inventory import slots_by_tensor
-from raypar.nn.models.published import is_linear
+from raypar.nn.models.transformers_plans import is_linear
+from raypar.nn.shards.inventory import slots_by_tensor
 
 _READS = frozenset(("weight", "bias", "in_features", "out_features", "num_embeddings"))
 

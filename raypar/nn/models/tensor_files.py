@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from raypar.errors import CheckpointError
-from raypar.nn.core.inventory import Held
+from raypar.nn.shards.inventory import LocalShard
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -43,7 +43,7 @@ class TensorFiles:
         parts = ((slice(at, min(at + step, shape[0])),) for at in range(0, shape[0], step))
         return all(torch.equal(self._slices(first)[part], self._slices(second)[part]) for part in parts)
 
-    def read(self, key: str, held: Held) -> None:
+    def read(self, key: str, held: LocalShard) -> None:
         """Fill a rank's tensor with its blocks of the stored one."""
         shape = self.shape(key)
         if shape != held.shape:

@@ -12,21 +12,21 @@ from typing import Any, TypeVar
 from torch import nn
 
 from raypar.errors import UsageError, did_you_mean
-from raypar.nn.core.attention import avoid_cudnn_attention
-from raypar.nn.core.info import info_of, mark_shard, shards_of
-from raypar.nn.core.inventory import inventory, slots_by_tensor
-from raypar.nn.core.replicas import make_equal
-from raypar.nn.core.tp_rng import TensorParallelRNG, share_generators
-from raypar.nn.layers.linear import ColumnLinear, Entrance, RowLinear, VocabEmbedding
+from raypar.nn.checks.replicas import make_equal
+from raypar.nn.layers.attention_interface import avoid_cudnn_attention
+from raypar.nn.layers.linear import ColumnLinear, RowLinear, SharedInput, VocabEmbedding
 from raypar.nn.layers.sharded import ShardedLayer
-from raypar.nn.layers.shared import with_gradients_summed
-from raypar.nn.models import direct_reads, verifying
+from raypar.nn.layers.summed_gradients import with_gradients_summed
+from raypar.nn.models import direct_reads, plan_check
 from raypar.nn.models.families import Plan, Style, family_of, is_transformers, plan_for
 from raypar.nn.models.lora import admit_peft, is_peft
-from raypar.nn.models.published import GATHERED, experts_plan, fit_heads, is_transformers_own, published_plan
-from raypar.nn.models.sequence import share_tokens
-from raypar.nn.models.suggestions import how_to_plan
-from raypar.nn.models.whole import remember_counts
+from raypar.nn.models.sequence_parallel import share_tokens
+from raypar.nn.models.suggested_plan import how_to_plan
+from raypar.nn.models.transformers_plans import GATHERED, experts_plan, fit_heads, is_transformers_own, published_plan
+from raypar.nn.models.whole_copy import remember_counts
+from raypar.nn.rng.tp_rng import TensorParallelRNG, share_generators
+from raypar.nn.shards.info import info_of, mark_shard, shards_of
+from raypar.nn.shards.inventory import inventory, slots_by_tensor
 from raypar.rank.state import current
 
 M = TypeVar("M", bound=nn.Module)
@@ -75,10 +75,10 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
         model.set_submodule(path, built[id(module)])
     remember_counts(model)
     if check and not is_trusted:
-        verifying.on_first_input(model, me)
+        plan_check.on_first_input(model, me)
     for parent in model.modules():
         columns = [each for each in parent.children() if isinstance(each, ColumnLinear)]
-        entrance = Entrance(len(columns))
+        entrance = SharedInput(len(columns))
         for each in columns:
             each.entrance = entrance
     if first := next((each for each in model.modules() if isinstance(each, ColumnLinear | VocabEmbedding)), None):

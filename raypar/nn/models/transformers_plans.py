@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.layers.stacked import StackedExperts, can_shard
+from raypar.nn.layers.stacked_experts import StackedExperts, can_shard
 from raypar.rank.state import current
 
 _NORM = "replicated_with_grad_allreduce"

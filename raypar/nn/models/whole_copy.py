@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raypar.nn.core import ops
-from raypar.nn.core.info import info_of, rank_of, shards_of, update_info
-from raypar.nn.core.inventory import Held
+from raypar.nn.collectives import mappings
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
-from raypar.nn.layers.stacked import StackedExperts
+from raypar.nn.layers.stacked_experts import StackedExperts
+from raypar.nn.shards.info import info_of, rank_of, shards_of, update_info
+from raypar.nn.shards.inventory import LocalShard
 
 KNOWN_LAYERS = ColumnLinear, RowLinear, VocabEmbedding, StackedExperts  # Those that can be made whole.
 
@@ -50,9 +50,9 @@ def gathered(layer: Any, name: str) -> Any:
     if shard is None:
         return own
     whole: Tensor = own.new_zeros(shard.shape)
-    for block in Held(own, shard).blocks(owned=True):
+    for block in LocalShard(own, shard).blocks(owned=True):
         whole[block.place] = block.data
-    ops.all_reduce(whole, rank_of(layer).group(*(("etp", "ep") if shard.experts else ("tp",))))
+    mappings.all_reduce(whole, rank_of(layer).group(*(("etp", "ep") if shard.experts else ("tp",))))
     return whole
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from raypar.comm.records import digest
-from raypar.coords import Coords
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import DENSE_AXES
-from raypar.nn.core import ops
-from raypar.nn.core.digests import digest_of
-from raypar.nn.core.randomness import default_generators
+from raypar.nn.collectives import mappings
+from raypar.nn.collectives.value_digest import digest_of
+from raypar.nn.rng.seeds import default_generators
 from raypar.rank.context import Rank
+from raypar.util.coords import Coords
 
 Axes = dict[str, list[str]]  # By the name of a generator.
 
@@ -68,7 +68,7 @@ def carry(me: Rank, saved: Mapping[str, Any], old: Geometry, source: Coords, apa
     and along one that the old layout did not have, if they do now.
     """
     own = {name: digest_of(state) for name, state in states(me).items()}
-    now = differing_axes(ops.all_objects(own, me.group()), me.layout)
+    now = differing_axes(mappings.all_objects(own, me.group()), me.layout)
     restore(me, saved)
     for name, state in saved.items():
         axes = [*apart.get(name, ()), *(axis for axis in now.get(name, ()) if old._size(axis) == 1)]

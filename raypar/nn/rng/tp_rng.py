@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from raypar.ipc.tensors import bytes_of
-from raypar.nn.core import generators, host, ops
-from raypar.nn.core.randomness import default_generators, draw_seed
+from raypar.nn.collectives import host, mappings
+from raypar.nn.rng import generators
+from raypar.nn.rng.seeds import default_generators, draw_seed
 from raypar.rank.context import Rank
 
 # A fork's seed has one of these above its 32 random bits.
@@ -120,7 +121,7 @@ def share_generators(me: Rank) -> None:
     if highest != -negated:
         was_unseeded = me.process.is_unseeded
         defaults = {name: state for name, state in generators.states(me).items() if not name.startswith("raypar/")}
-        generators.restore(me, ops.all_objects(defaults, me.host_group("tp"))[0])
+        generators.restore(me, mappings.all_objects(defaults, me.host_group("tp"))[0])
         if was_unseeded:
             me.process.own_seeds.add(torch.initial_seed())
 

@@ -26,10 +26,10 @@ _WITHOUT_VALUES = frozenset(
 )
 _MAY_COPY = ("to", "contiguous", "float")
 
-_deferring: list[Unread] = []
+_deferring: list[DeferredReads] = []
 
 
-class Unread(TorchFunctionMode):
+class DeferredReads(TorchFunctionMode):
     """Holds the reads that have been put off, and runs each as soon as an operation needs its tensor."""
 
     def __init__(self) -> None:
@@ -62,9 +62,9 @@ class Unread(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def deferring() -> Iterator[Unread]:
+def deferring() -> Iterator[DeferredReads]:
     """In this block, `read_into` puts reads off."""
-    _deferring.append(unread := Unread())
+    _deferring.append(unread := DeferredReads())
     try:
         with unread:
             yield unread

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from raypar.nn.core.shards import Shard
+from raypar.nn.shards.spans import Shard
 from raypar.rank.context import Rank
 from raypar.rank.state import current
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raypar.nn.core.info import info_of, shards_of
-from raypar.nn.core.shards import Shard
+from raypar.nn.shards.info import info_of, shards_of
+from raypar.nn.shards.spans import Shard
 from raypar.patches import torch_internals
 from raypar.patches.torch_internals import local_part
 
@@ -29,7 +29,7 @@ class Block(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.data.shape, strict=True))
 
 
-class Held(NamedTuple):
+class LocalShard(NamedTuple):
     """A rank's tensor, with what is needed to place it in the whole model's."""
 
     tensor: Tensor
@@ -66,7 +66,7 @@ class Held(NamedTuple):
         return found
 
 
-def inventory(model: nn.Module) -> dict[str, Held]:
+def inventory(model: nn.Module) -> dict[str, LocalShard]:
     """Parameters and persistent buffers, under the names that they have in the whole model."""
     model = unwrapped(model)
     tied = _tied_over_stages(model)
@@ -75,7 +75,7 @@ def inventory(model: nn.Module) -> dict[str, Held]:
     for tensor, places in slots_by_tensor(model).items():
         path, module, name = places[0]
         names = tied.get(path) or tuple(each[0] for each in places)
-        found[names[0]] = Held(tensor, shards_of(module).get(name), names, id(module) in experts)
+        found[names[0]] = LocalShard(tensor, shards_of(module).get(name), names, id(module) in experts)
     return found
 
 

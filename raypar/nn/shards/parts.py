@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raypar.nn.core.info import shards_of
+from raypar.nn.shards.info import shards_of
 from raypar.patches.torch_internals import DisableTorchFunction, local_part, pytree
 from raypar.rank.part import Part, parts_in, without_parts
 

@@ -12,16 +12,16 @@ from raypar import patches
 from raypar.patches import torch_internals
 
 
-class Counts(NamedTuple):
+class WriteCounts(NamedTuple):
     """How often each kind of unversioned write may have happened."""
 
     optimizer_steps: int  # That have begun. Fused kernels tell torch nothing.
     data_reads: int  # Of any parameter's `.data`.
 
 
-def counts() -> Counts:
+def counts() -> WriteCounts:
     """Return the counts. They start at the first call of this function."""
-    return Counts(*_watch())
+    return WriteCounts(*_watch())
 
 
 @functools.cache

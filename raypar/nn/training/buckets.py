@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from raypar.layout.shares import share_of
-from raypar.nn.core import ops
+from raypar.nn.collectives import mappings
 from raypar.patches import torch_internals
 
 BUCKET_BYTES = 16 << 20
@@ -52,7 +52,7 @@ def all_gather_slices(tensors: Mapping[Tensor, int], group: ProcessGroup) -> Non
                 own.append(tensor.new_zeros(tensor.numel() // rows))
         sent = flatten(own)
         gathered = sent.new_empty(ranks, sent.numel())
-        ops.all_gather_into(gathered.view(-1), sent, group)
+        mappings.all_gather_into(gathered.view(-1), sent, group)
         gathered[me] = sent  # An aborted collective leaves garbage there too.
         columns = gathered.split_with_sizes(widths, 1)
         targets, sources = zip(*itertools.chain(*map(_by_rank, bucket, dims, columns)), strict=True)
@@ -83,7 +83,7 @@ class _Sent(NamedTuple):
     work: Any
 
 
-class Overlap:
+class OverlappedReducer:
     """Sums gradients over `group`, each bucket as soon as a backward pass has filled it and all before it.
 
     It takes the gradients away as it sends them. What a later pass adds, as reentrant checkpointing may, is left in

@@ -11,41 +11,49 @@ from torch import Tensor
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn.core import host, token_ids
-from raypar.nn.core.attention import own_attention, window_mask
-from raypar.nn.layers.context import attend_across, gather_shares, own_share
+from raypar.nn.checks import token_ids
+from raypar.nn.collectives import host
+from raypar.nn.layers.attention_interface import own_attention, window_mask
+from raypar.nn.layers.context_parallel import attend_across, gather_shares, own_share
 from raypar.nn.layers.linear import ColumnLinear
 from raypar.nn.layers.loss import token_losses
 from raypar.nn.models.families import family_of, is_causal, is_transformers
-from raypar.nn.models.published import keeps_documents_apart, logits_are_elementwise
+from raypar.nn.models.transformers_plans import keeps_documents_apart, logits_are_elementwise
 from raypar.nn.training.microbatches import Microbatch, map_tensors
-from raypar.nn.training.objectives import IGNORED, EncoderDecoder, Plain, Transformer, cross_entropy, first_output
+from raypar.nn.training.objectives import (
+    IGNORED,
+    EncoderDecoderObjective,
+    Objective,
+    TransformersObjective,
+    cross_entropy,
+    first_output,
+)
 from raypar.rank.context import Rank
 
 
-def objective_for(model: Any, me: Rank) -> Plain:
+def objective_for(model: Any, me: Rank) -> Objective:
     """Choose the objective for a model's kind."""
     if is_causal(model):
-        return KnownLanguage(model, me)
+        return KnownCausalLMObjective(model, me)
     if not is_transformers(model):
-        return Plain(model, me)
+        return Objective(model, me)
     if me.size("cp") > 1:
         raise UsageError(
             f"Only a causal language model's sequences are shared over cp, and only in the Llama family and GPT-2, "
             f"not a {type(model).__name__}'s."
         )
     if family_of(model) or not model.can_generate():
-        return Transformer(model, me)
-    return EncoderDecoder(model, me) if model.config.is_encoder_decoder else Language(model, me)
+        return TransformersObjective(model, me)
+    return EncoderDecoderObjective(model, me) if model.config.is_encoder_decoder else CausalLMObjective(model, me)
 
 
-class Language(Transformer):
+class CausalLMObjective(TransformersObjective):
     """The objective of any causal language model. Its own forward pass makes the logits, which it may scale or cap."""
 
     @staticmethod
-    def required(objective: Plain) -> Language:
+    def required(objective: Objective) -> CausalLMObjective:
         """Return the objective if it is a causal language model's, and otherwise raise."""
-        if not isinstance(objective, Language):
+        if not isinstance(objective, CausalLMObjective):
             raise UsageError(f"logprobs needs a causal language model, not a {type(objective.model).__name__}.")
         return objective
 
@@ -163,7 +171,7 @@ class Language(Transformer):
         return functional.pad(tensor, (0, max(0, self.me.size("cp") - tensor.size(1))), value=filler)
 
 
-class KnownLanguage(Language):
+class KnownCausalLMObjective(CausalLMObjective):
     """The objective of a family that raypar knows.
 
     Its sequences are shared over cp, and its head runs only on the positions that count.

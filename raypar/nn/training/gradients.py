@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raypar.errors import UsageError
-from raypar.nn.core import ops
-from raypar.nn.core.host import device_group
-from raypar.nn.core.info import info_of, rank_of
-from raypar.nn.core.inventory import Held, inventory, is_dtensor, unwrapped
-from raypar.nn.core.replicas import unequal_tensors
+from raypar.nn.checks.replicas import unequal_tensors
+from raypar.nn.collectives import mappings
+from raypar.nn.collectives.host import device_group
 from raypar.nn.models.lora import without_peft
+from raypar.nn.shards.info import info_of, rank_of
+from raypar.nn.shards.inventory import LocalShard, inventory, is_dtensor, unwrapped
 from raypar.nn.training.buckets import in_buckets
 from raypar.rank.context import Rank
 
@@ -37,7 +37,7 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     if isinstance(model, DistributedDataParallel) or any(is_dtensor(each.tensor) for each in held):
         raise UsageError("DDP, FSDP and DTensor reduce their own gradients. Use them or reduce_gradients, not both.")
     counts = torch.tensor([int(tokens), model not in _compared], device=me.device)
-    ops.all_reduce(counts, device_group(me, "dp", "cp"))
+    mappings.all_reduce(counts, device_group(me, "dp", "cp"))
     count, is_first = counts.tolist()
     if is_first:
         _require_equal_start(model, me)
@@ -75,7 +75,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     # A sum of one slot per rank, since a maximum across ranks may lose a NaN.
     by_rank = norms[0].new_zeros(me.world_size)
     by_rank[me.rank] = torch.linalg.vector_norm(torch.stack(norms), norm_type)
-    ops.all_reduce(by_rank, me.group())
+    mappings.all_reduce(by_rank, me.group())
     total: Tensor = torch.linalg.vector_norm(by_rank, norm_type).float()
     if max_norm < math.inf:
         factor = (max_norm / (total + 1e-6)).clamp(max=1)
@@ -94,7 +94,7 @@ def _require_equal_start(model: nn.Module, me: Rank) -> None:
     _compared.add(model)
 
 
-def _counts_here(held: Held, me: Rank) -> bool:
+def _counts_here(held: LocalShard, me: Rank) -> bool:
     """Whether this is the first of the ranks that hold the same elements."""
     copies = {"edp", "etp"} if held.is_expert else {"dp", "cp", "tp"}
     if held.shard:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import UsageError
-from raypar.nn.core import ops
-from raypar.nn.core.inventory import unwrapped
+from raypar.nn.collectives import mappings
 from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
-from raypar.nn.training.language import Language, objective_for
+from raypar.nn.shards.inventory import unwrapped
+from raypar.nn.training.causal_lm import CausalLMObjective, objective_for
 from raypar.nn.training.microbatches import Microbatch, rows_of
 from raypar.nn.training.passes import ObjectivePasses
 
@@ -29,7 +29,7 @@ def logprobs(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     model = without_peft(model)
     stages = stages_of(model)
     me = stages.me
-    objective = Language.required(objective_for(model, me))
+    objective = CausalLMObjective.required(objective_for(model, me))
     microbatches = objective.place_all([batch])
     results: list[Tensor] = []
 
@@ -44,7 +44,7 @@ def logprobs(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     values = torch.zeros(batch["input_ids"].shape, dtype=wide, device=me.device)
     if results:
         values.copy_(results[0].detach())
-    ops.all_reduce(values, me.group("pp"))  # Only the last stage has them.
+    mappings.all_reduce(values, me.group("pp"))  # Only the last stage has them.
     if not torch.is_grad_enabled():
         return values
     backward: Any = _Backward

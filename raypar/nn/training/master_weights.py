@@ -14,7 +14,7 @@ from raypar.patches import torch_internals
 WEIGHT_BYTES = 32 << 20  # Of the slices whose masters share one tensor. A step makes a few temporary tensors like it.
 
 
-class _Bucket(NamedTuple):
+class _MasterBucket(NamedTuple):
     """Master weights that share one tensor."""
 
     indices: list[int]
@@ -31,7 +31,7 @@ class MasterWeights:
     def __init__(self) -> None:
         self.masters: list[nn.Parameter] = []
         self._kinds: list[tuple[torch.dtype, torch.device]] = []  # Of the slices, when the buckets were made.
-        self._buckets: list[_Bucket] = []
+        self._buckets: list[_MasterBucket] = []
         self._single: list[int] = []
 
     def add(self, weight: Tensor, least_dtype: torch.dtype | None) -> nn.Parameter:
@@ -82,7 +82,7 @@ class MasterWeights:
         for bucket in buckets_of(narrow, WEIGHT_BYTES):
             indices = [narrow[weight] for weight in bucket]
             masters = [self.masters[index] for index in indices]
-            self._buckets.append(_Bucket(indices, flat := flatten(masters).detach()))
+            self._buckets.append(_MasterBucket(indices, flat := flatten(masters).detach()))
             for master, view in zip(masters, unflatten(flat, masters), strict=True):
                 master.data = view
         self._kinds = kinds

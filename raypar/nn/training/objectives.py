@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from raypar.errors import UsageError
-from raypar.nn.core import host
+from raypar.nn.collectives import host
 from raypar.nn.training.microbatches import Microbatch, map_tensors, rows_of
 from raypar.rank.context import Rank
 
@@ -25,7 +25,7 @@ _REFUSED = (
 )
 
 
-class Plain:
+class Objective:
     """Calls a module of the user's on a microbatch, which is its input, or a tuple of the input and the targets.
 
     Subclasses do the same for the kinds of model in transformers.
@@ -78,7 +78,7 @@ class Plain:
         return batch[1] if isinstance(batch, tuple) and len(batch) == 2 else None
 
 
-class Transformer(Plain):
+class TransformersObjective(Objective):
     """The objective of a Hugging Face model. A microbatch is a dict of its arguments, with `labels`."""
 
     def __init__(self, model: Any, me: Rank) -> None:
@@ -155,7 +155,7 @@ class Transformer(Plain):
         return {name: value for name, value in batch.items() if name in self._taken}
 
 
-class EncoderDecoder(Transformer):
+class EncoderDecoderObjective(TransformersObjective):
     """The objective of an encoder-decoder, which makes its decoder's input from the labels unless the batch has that."""
 
     def __init__(self, model: Any, me: Rank) -> None:

@@ -13,17 +13,19 @@ from torch.distributed import ProcessGroup
 
 from raypar.errors import UsageError
 from raypar.layout.shares import share_of
-from raypar.nn.core import guards, ops, parts
-from raypar.nn.core.elementwise import is_elementwise
-from raypar.nn.core.fingerprints import SKETCH_SIZE, are_alike, sketch
-from raypar.nn.core.host import device_group
-from raypar.nn.core.info import rank_of
-from raypar.nn.core.inventory import Block, Held, inventory, is_dtensor
+from raypar.nn.checks import guards
+from raypar.nn.checks.elementwise import is_elementwise
+from raypar.nn.checks.fingerprints import SKETCH_SIZE, are_alike, sketch
+from raypar.nn.collectives import mappings
+from raypar.nn.collectives.host import device_group
+from raypar.nn.shards import parts
+from raypar.nn.shards.info import rank_of
+from raypar.nn.shards.inventory import Block, LocalShard, inventory, is_dtensor
 from raypar.nn.training.buckets import all_gather_slices
-from raypar.nn.training.masters import MasterWeights
+from raypar.nn.training.master_weights import MasterWeights
 from raypar.rank import torn
+from raypar.rank.cuda_sync import settle
 from raypar.rank.part import without_parts
-from raypar.rank.settling import settle
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
 _STEP = "a step of nn.optimizer"
@@ -49,7 +51,7 @@ def optimizer(
         params: Parameters or groups of them, as `cls` takes. By default, all that require a gradient.
         options: For `cls`, such as `lr`.
     """
-    return SharedOptimizer(cls, model, shard, master_dtype, params, options)
+    return DistributedOptimizer(cls, model, shard, master_dtype, params, options)
 
 
 class _Slicing(NamedTuple):
@@ -64,7 +66,7 @@ class _Slicing(NamedTuple):
         return tensor if self.group is None else tensor.narrow(self.dim, self.start, self.length)
 
 
-class SharedOptimizer(torch.optim.Optimizer):
+class DistributedOptimizer(torch.optim.Optimizer):
     """What `nn.optimizer` returns: ZeRO-1, with master weights.
 
     `param_groups` has the model's parameters, and `state` this rank's slices. `inner` makes the updates.
@@ -154,7 +156,7 @@ class SharedOptimizer(torch.optim.Optimizer):
                 master.copy_(saved_masters.get(key, self._slicings[parameter].of(parameter)))
         self._publish()
 
-    def slice_of(self, held: Held) -> Held:
+    def slice_of(self, held: LocalShard) -> LocalShard:
         """The part of a parameter that this rank has the state of."""
         slicing = self._slicings[held.tensor]
         if slicing.group is None:
@@ -177,7 +179,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         self._master_weights.arrange(self._own_weights())
         return {**_options(group), "params": [self._masters[each] for each in group["params"]]}
 
-    def _slicing(self, held: Held) -> _Slicing:
+    def _slicing(self, held: LocalShard) -> _Slicing:
         """Decide how one parameter is shared out."""
         group = device_group(self._me, *(("edp",) if held.is_expert else ("dp", "cp")))
         shape = held.tensor.shape
@@ -200,7 +202,7 @@ class SharedOptimizer(torch.optim.Optimizer):
             for parameter, slicing in self._slicings.items():
                 if slicing.group is group and parameter.grad is not None:
                     total += sketch(parameter.grad).to(total.device)
-            sketches = ops.all_objects(total.tolist(), group)
+            sketches = mappings.all_objects(total.tolist(), group)
             for rank, theirs in zip(dist.get_process_group_ranks(group), sketches, strict=True):
                 if not are_alike(sketches[0], theirs):
                     raise UsageError(

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raypar.nn.core.relay import Arrival, Relay
+from raypar.nn.collectives.pipeline_p2p import Arrival, PipelineP2P
 from raypar.nn.models.stages import Stages
-from raypar.nn.training.balancing import Balance
 from raypar.nn.training.microbatches import Microbatch
-from raypar.nn.training.objectives import Plain
-from raypar.nn.training.schedule import Pass, Step, steps
+from raypar.nn.training.objectives import Objective
+from raypar.nn.training.router_loss import RouterLoss
+from raypar.nn.training.schedule import Pass, ScheduleStep, steps
 
 Conclude = Callable[[Any, Microbatch], Any]
 # Takes a chunk's number, a microbatch's, and the last stage's output if there is one. Returns the chunk's output.
@@ -34,10 +34,10 @@ class Passes:
         self._inputs: dict[tuple[int, int], Tensor] = {}
         self._auxiliary: dict[tuple[int, int], list[Tensor]] = {}  # Further losses that a chunk has made.
         self._run_chunk = run_chunk
-        self._relay = Relay(me)
+        self._relay = PipelineP2P(me)
         self._arrivals: dict[Pass, Arrival] = {}
 
-    def run(self, plan: Sequence[Step], seed: Tensor | None = None) -> None:
+    def run(self, plan: Sequence[ScheduleStep], seed: Tensor | None = None) -> None:
         """Take these steps of the plan. `seed` is the gradient of the last chunk's output, unless that is a loss."""
         for step in plan:
             self._take(step, seed)
@@ -46,7 +46,7 @@ class Passes:
         """Wait until all sends have ended."""
         self._relay.finish()
 
-    def _take(self, step: Step, seed: Tensor | None) -> None:
+    def _take(self, step: ScheduleStep, seed: Tensor | None) -> None:
         action, of = step
         key = of.chunk, of.microbatch
         match action, of.forward:
@@ -77,10 +77,10 @@ class ObjectivePasses(Passes):
     def __init__(
         self,
         stages: Stages,
-        objective: Plain,
+        objective: Objective,
         microbatches: Sequence[Microbatch],
         conclude: Conclude,
-        balance: Balance | None = None,
+        balance: RouterLoss | None = None,
     ) -> None:
         def run_chunk(chunk: int, number: int, entry: Tensor | None) -> Any:
             microbatch = microbatches[number]
@@ -96,6 +96,6 @@ class ObjectivePasses(Passes):
         self._objective = objective
         auxiliary = self._auxiliary  # A closure over `self` would keep the activations until a garbage collection.
 
-    def run(self, plan: Sequence[Step], seed: Tensor | None = None) -> None:
+    def run(self, plan: Sequence[ScheduleStep], seed: Tensor | None = None) -> None:
         with self._objective.prepared():
             super().run(plan, seed)

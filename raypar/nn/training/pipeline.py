@@ -13,22 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import UsageError
-from raypar.nn.core import ops, parts
-from raypar.nn.core.host import device_group
-from raypar.nn.core.info import info_of, rank_of
-from raypar.nn.core.inventory import inventory
-from raypar.nn.core.randomness import same_draws_again
-from raypar.nn.core.replicas import check_replicas, make_equal
-from raypar.nn.core.tp_rng import share_generators
+from raypar.nn.checks.replicas import check_replicas, make_equal
+from raypar.nn.collectives import mappings
+from raypar.nn.collectives.host import device_group
 from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
-from raypar.nn.training.balancing import Balance, is_balanced
-from raypar.nn.training.buckets import Overlap
+from raypar.nn.rng.seeds import same_draws_again
+from raypar.nn.rng.tp_rng import share_generators
+from raypar.nn.shards import parts
+from raypar.nn.shards.info import info_of, rank_of
+from raypar.nn.shards.inventory import inventory
+from raypar.nn.training.buckets import OverlappedReducer
+from raypar.nn.training.causal_lm import CausalLMObjective, objective_for
 from raypar.nn.training.gradients import reduce_gradients
-from raypar.nn.training.language import Language, objective_for
 from raypar.nn.training.microbatches import Microbatch, cut, unambiguous
 from raypar.nn.training.objectives import Loss
 from raypar.nn.training.passes import ObjectivePasses
+from raypar.nn.training.router_loss import RouterLoss, is_balanced
 from raypar.rank.context import Rank
 
 STEPS_PER_CHECK = 256
@@ -70,8 +71,8 @@ class Pipeline:
         self._loss = loss
         self._me = self._stages.me
         self._objective = objective_for(model, self._me)
-        self._output = Language.required(self._objective).logprobs if logprobs else self._objective.output
-        self._steps = _Counter(self._me)
+        self._output = CausalLMObjective.required(self._objective).logprobs if logprobs else self._objective.output
+        self._steps = _StepCounter(self._me)
         self._count = microbatches or self._me.size("pp")
 
     def step(self, batch: Any) -> float:
@@ -82,7 +83,7 @@ class Pipeline:
         microbatches = self._objective.place_all(cut(unambiguous(batch), self._count))
         self._objective.uses_default_loss = self._loss is None
         share_generators(self._me)
-        balance = Balance(self._objective.model, self._me) if is_balanced(self._objective.model) else None
+        balance = RouterLoss(self._objective.model, self._me) if is_balanced(self._objective.model) else None
         auxiliary: Tensor | int = 0
         if balance or not torch.is_grad_enabled():
             with (
@@ -90,13 +91,13 @@ class Pipeline:
                 torch.no_grad(),
             ):
                 totals = self._losses(microbatches, balance)
-            ops.all_reduce(totals, device_group(self._me, "dp", "cp"))
+            mappings.all_reduce(totals, device_group(self._me, "dp", "cp"))
             auxiliary = balance.settle(totals[1]) if balance else 0
         if torch.is_grad_enabled():
             if not self._steps.next() % STEPS_PER_CHECK:
                 check_replicas(self.model)
             totals = self._accumulate(microbatches, balance)
-            ops.all_reduce(totals, device_group(self._me, "dp", "cp"))
+            mappings.all_reduce(totals, device_group(self._me, "dp", "cp"))
         return float(totals[0] / totals[1].clamp(min=1) + auxiliary)
 
     @torch.no_grad()
@@ -115,13 +116,13 @@ class Pipeline:
         passes.finish()
         return None if not outputs else outputs if isinstance(batch, list) else torch.cat(outputs)
 
-    def _accumulate(self, microbatches: list[Microbatch], balance: Balance | None) -> Tensor:
+    def _accumulate(self, microbatches: list[Microbatch], balance: RouterLoss | None) -> Tensor:
         """Work out this step's gradients apart from the earlier ones, which are reduced already, and add them."""
         earlier = {each: each.grad for each in self.model.parameters()}
         try:
             for parameter in earlier:
                 parameter.grad = None
-            overlap = Overlap(self._overlapped(), device_group(self._me, "dp", "cp"))
+            overlap = OverlappedReducer(self._overlapped(), device_group(self._me, "dp", "cp"))
             totals = self._losses(microbatches, balance, overlap)
             sums = overlap.finish()
             count = reduce_gradients(self.model, totals[1])
@@ -147,7 +148,7 @@ class Pipeline:
         ]
 
     def _losses(
-        self, microbatches: list[Microbatch], balance: Balance | None, overlap: Overlap | None = None
+        self, microbatches: list[Microbatch], balance: RouterLoss | None, overlap: OverlappedReducer | None = None
     ) -> Tensor:
         """Run the microbatches, and return the sum of this replica's losses and their number."""
         totals = torch.zeros(2, dtype=torch.float64, device=self._me.device)
@@ -167,11 +168,11 @@ class Pipeline:
         with overlap.last_pass() if overlap else contextlib.nullcontext():
             passes.run(passes.plan[last:])
         passes.finish()
-        ops.all_reduce(totals, self._me.group("pp"))
+        mappings.all_reduce(totals, self._me.group("pp"))
         return totals
 
 
-class _Counter:
+class _StepCounter:
     """Counts calls alike on all ranks. It starts again after a failed call, which may have left their counts apart."""
 
     def __init__(self, me: Rank) -> None:

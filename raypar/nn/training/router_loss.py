@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import UsageError
-from raypar.nn.core import ops
-from raypar.nn.core.host import device_group
+from raypar.nn.collectives import mappings
+from raypar.nn.collectives.host import device_group
 from raypar.nn.training.microbatches import Microbatch
 from raypar.rank.context import Rank
 
@@ -30,7 +30,7 @@ def is_balanced(model: Any) -> bool:
     return _loss_function(model) is not None and getattr(model.config, "output_router_logits", False)
 
 
-class Balance:
+class RouterLoss:
     """The load-balancing loss of one step.
 
     It counts the routers' choices until `settle`, and after that makes terms of the loss.
@@ -76,8 +76,8 @@ class Balance:
 
     def settle(self, tokens: Tensor) -> Tensor:
         """Sum the counts over all ranks, and return the loss. `tokens` is what the summed losses will be divided by."""
-        ops.all_reduce(self._sums, self._me.group("pp"))
-        ops.all_reduce(self._sums, device_group(self._me, "dp", "cp"))
+        mappings.all_reduce(self._sums, self._me.group("pp"))
+        mappings.all_reduce(self._sums, device_group(self._me, "dp", "cp"))
         slopes = self._factor * self._slopes_of(self._sums)
         self._slopes = (slopes * tokens.clamp(min=1)).float()
         return slopes @ self._sums[1]

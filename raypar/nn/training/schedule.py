@@ -19,7 +19,7 @@ class Pass(NamedTuple):
         return self._replace(chunk=self.chunk + (chunks if self.forward else -chunks))
 
 
-class Step(NamedTuple):
+class ScheduleStep(NamedTuple):
     """One thing that a stage does."""
 
     action: Literal["receive", "run", "send"]
@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> tuple[Step, ...]:
+def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> tuple[ScheduleStep, ...]:
     """A stage's passes, with its sends and receives between them in an order that cannot deadlock.
 
     The whole pipeline is simulated, and both ends post each message at the simulated moment that it is ready. So all
@@ -41,12 +41,12 @@ def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> t
         home = each.chunk % pp
         following = each.moved(1)
         if home == stage:
-            timed.append(((start, pp), Step("run", each)))  # After the messages that are ready when it starts.
+            timed.append(((start, pp), ScheduleStep("run", each)))  # After the messages that are ready when it starts.
         if 0 <= following.chunk < pp * vpp:
             if home == stage:
-                timed.append(((end, home), Step("send", each)))
+                timed.append(((end, home), ScheduleStep("send", each)))
             if following.chunk % pp == stage:
-                timed.append(((end, home), Step("receive", following)))
+                timed.append(((end, home), ScheduleStep("receive", following)))
     return tuple(step for _, step in sorted(timed))
 
 

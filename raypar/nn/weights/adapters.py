@@ -13,18 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core import ops, parts
-from raypar.nn.core.info import rank_of
-from raypar.nn.core.inventory import Held, inventory, slots_by_tensor
+from raypar.nn.collectives import mappings
 from raypar.nn.models.conversion import kept_name
 from raypar.nn.models.tensor_files import TensorFiles
+from raypar.nn.shards import parts
+from raypar.nn.shards.info import rank_of
+from raypar.nn.shards.inventory import LocalShard, inventory, slots_by_tensor
 from raypar.rank import torn
 
 WEIGHTS = "adapter_model.safetensors"
 _EMBEDDING = re.compile(r"\.(embed_tokens|lm_head)\.base_layer\.")
 
 
-def own(model: Any, with_embeddings: bool = True) -> dict[str, Held]:
+def own(model: Any, with_embeddings: bool = True) -> dict[str, LocalShard]:
     """This rank's part of the active adapter. As PEFT does, it adds the weights of embeddings that have an adapter."""
     import peft
 
@@ -41,7 +42,7 @@ def own(model: Any, with_embeddings: bool = True) -> dict[str, Held]:
 
 
 @torch.no_grad()
-def merged(model: Any) -> dict[str, Held]:
+def merged(model: Any) -> dict[str, LocalShard]:
     """This rank's part of the base model, with the adapter added to copies of its weights."""
     base = model.get_base_model()
     config = model.active_peft_config
@@ -81,7 +82,7 @@ def config_of(model: Any) -> Any:
         config.alpha_pattern,
     )
     targets, paths, parameters, ranks, alphas = zip(
-        *ops.all_objects(fields, rank_of(model).host_group("pp")), strict=True
+        *mappings.all_objects(fields, rank_of(model).host_group("pp")), strict=True
     )
     if any(each != config.target_modules for each in targets):
         config.target_modules = set().union(*paths)
@@ -95,7 +96,9 @@ def load(folder: Path, model: Any) -> None:
     files = TensorFiles([str(folder / WEIGHTS)])
     held = own(model, with_embeddings=False) | {key: each for key, each in _by_key(model).items() if key in files.homes}
     shapes = {key: each.shape for key, each in held.items()}
-    wanted = {key: shape for each in ops.all_objects(shapes, rank_of(model).group()) for key, shape in each.items()}
+    wanted = {
+        key: shape for each in mappings.all_objects(shapes, rank_of(model).group()) for key, shape in each.items()
+    }
     stored = {key: files.shape(key) for key in files.homes}
     if wrong := sorted(key for key in wanted | stored if wanted.get(key) != stored.get(key)):
         raise CheckpointError(
@@ -107,7 +110,7 @@ def load(folder: Path, model: Any) -> None:
             files.read(key, each)
 
 
-def _by_key(model: Any) -> dict[str, Held]:
+def _by_key(model: Any) -> dict[str, LocalShard]:
     """Return the model's tensors by this stage's keys in a `state_dict()`, so a tied weight may have several."""
     held = {each.tensor: each for each in inventory(model).values()}
     return {path: held[tensor] for tensor, places in slots_by_tensor(model).items() for path, _, _ in places}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from raypar.nn.core import ops
-from raypar.nn.core.inventory import Held
-from raypar.nn.weights.state import Form
+from raypar.nn.collectives import mappings
+from raypar.nn.shards.inventory import LocalShard
+from raypar.nn.weights.state import TensorMeta
 
 Box = tuple[tuple[int, int], ...]  # A start and a stop in each dimension.
 Blocks = dict[str, dict[Box, Tensor]]  # By key.
@@ -24,7 +24,7 @@ class Listing(NamedTuple):
     boxes: dict[str, tuple[tuple[int, ...], torch.dtype, tuple[Box, ...]]]  # By key, after the whole's shape and type.
 
     @classmethod
-    def of(cls, held: Mapping[str, Held], blocks: Blocks) -> Listing:
+    def of(cls, held: Mapping[str, LocalShard], blocks: Blocks) -> Listing:
         return cls({key: (each.shape, each.tensor.dtype, tuple(blocks[key])) for key, each in held.items()})
 
 
@@ -34,14 +34,14 @@ class Catalog:
     With `owned`, the blocks of any two ranks are either the same or apart.
     """
 
-    def __init__(self, held: Mapping[str, Held], group: ProcessGroup, owned: bool) -> None:
+    def __init__(self, held: Mapping[str, LocalShard], group: ProcessGroup, owned: bool) -> None:
         self.own = boxes_of(held, owned)
-        self.forms: dict[str, Form] = {}
+        self.forms: dict[str, TensorMeta] = {}
         self.holders: defaultdict[str, defaultdict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for rank, listing in enumerate(ops.all_objects(Listing.of(held, self.own), group)):
+        for rank, listing in enumerate(mappings.all_objects(Listing.of(held, self.own), group)):
             for key, (shape, dtype, boxes) in listing.boxes.items():
                 if key not in self.forms:
-                    self.forms[key] = Form(shape, dtype)
+                    self.forms[key] = TensorMeta(shape, dtype)
                 for box in boxes:
                     self.holders[key][box].append(rank)
 
@@ -85,7 +85,7 @@ def overlap(first: Box, second: Box) -> Box | None:
     return tuple(common)
 
 
-def boxes_of(held: Mapping[str, Held], owned: bool) -> Blocks:
+def boxes_of(held: Mapping[str, LocalShard], owned: bool) -> Blocks:
     """Return the blocks of each tensor, by their boxes in the whole."""
 
     def box(offsets: tuple[int, ...], data: Tensor) -> Box:

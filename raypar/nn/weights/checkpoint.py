@@ -15,21 +15,23 @@ from torch import nn
 
 from raypar.errors import CheckpointError, UsageError
 from raypar.layout.model import Layout
-from raypar.nn.core import generators, ops, plain, replicas
-from raypar.nn.core.digests import digest_of
-from raypar.nn.core.info import rank_of
-from raypar.nn.weights import exporting, manifest
+from raypar.nn.checks import replicas
+from raypar.nn.collectives import mappings, plain_data
+from raypar.nn.collectives.value_digest import digest_of
+from raypar.nn.rng import generators
+from raypar.nn.shards.info import rank_of
+from raypar.nn.weights import export, manifest
+from raypar.nn.weights.divergence import require_finite
 from raypar.nn.weights.extra import owner_for, owners_of
-from raypar.nn.weights.finite import require_finite
 from raypar.nn.weights.manifest import REST, own_file
-from raypar.nn.weights.saving import EarlierSaving, Saving, finish_earlier
-from raypar.nn.weights.state import MODEL, State, require_fit
-from raypar.paths import local_path
+from raypar.nn.weights.saver import EarlierSaving, Saving, finish_earlier
+from raypar.nn.weights.state import MODEL, ModelState, require_fit
 from raypar.rank import torn
 from raypar.rank.context import Rank
+from raypar.util.paths import local_path
 
 
-class _Told(NamedTuple):
+class _SaveIntent(NamedTuple):
     """What each rank tells the others before anything is written."""
 
     problem: str
@@ -57,9 +59,9 @@ def save(
     returns, on every rank, waits for that and raises what failed. So do the next `save` or `load`, and closing
     the world. In the replay of a stateful object's call it does nothing.
     """
-    from raypar.nn.weights import storage
+    from raypar.nn.weights import dcp_files
 
-    state = State(model, optimizer)
+    state = ModelState(model, optimizer)
     me = rank_of(model)
     folder = local_path(path)
     if me.replaying:
@@ -67,7 +69,7 @@ def save(
     finish_earlier(me)
     random_states = generators.states(me)
     prepared, settings, extra_states = _prepare(folder, state, me, extra, random_states)
-    told: list[_Told] = ops.all_objects(prepared, me.group())
+    told: list[_SaveIntent] = mappings.all_objects(prepared, me.group())
     if problems := [f"{each.problem} (Found on rank {rank}.)" for rank, each in enumerate(told) if each.problem]:
         raise UsageError(f"Nothing was saved. {problems[0]}")
     require_finite(state.held, f"the checkpoint in {folder}" if (folder / manifest.NAME).exists() else None, me)
@@ -80,18 +82,18 @@ def save(
         "extra": extra if me.rank in owners and me.rank else None,
     }
     rest = {  # What holds under any layout.
-        "optimizer": ops.merged(settings, me.group()),
+        "optimizer": mappings.merged(settings, me.group()),
         "extra": extra,
         "extra_owners": owners,
-        "extra_states": ops.merged(extra_states, me.group()),
+        "extra_states": mappings.merged(extra_states, me.group()),
         "generators": _common(random_states, told),
     }
     small = {own_file(me.rank): own} | ({REST: rest} if me.rank == 0 else {})
     listed = manifest.Manifest(layout=str(me.layout), save=told[0].save, files={})
     with contextlib.ExitStack() as lock:
         lock.enter_context(manifest.writing(folder / listed.save))
-        writing = storage.Writing(folder / listed.save, agreed.held, me.group())
-        saving = Saving(folder, listed, writing, {file: plain.dumps(value) for file, value in small.items()}, me)
+        writing = dcp_files.DcpWriter(folder / listed.save, agreed.held, me.group())
+        saving = Saving(folder, listed, writing, {file: plain_data.dumps(value) for file, value in small.items()}, me)
         if wait:
             saving._run()
             return None
@@ -132,21 +134,21 @@ def _load(
 
     `only_extra` is for a constructor that runs again, and finds a checkpoint that was not there at first.
     """
-    from raypar.nn.weights import storage
+    from raypar.nn.weights import dcp_files
 
-    state = State(model, optimizer)
+    state = ModelState(model, optimizer)
     me = rank_of(model)
     if not me.replaying:
         finish_earlier(me)
-    if not (folder / manifest.NAME).exists() and exporting.is_export(folder):
-        return None if only_extra else exporting.load(folder, model, state)
+    if not (folder / manifest.NAME).exists() and export.is_export(folder):
+        return None if only_extra else export.load(folder, model, state)
     listed = manifest.read(folder)
     save = folder / listed.save
     if only_extra:
         return _read(save / REST)["extra"]
     has_own = listed.version > 1 and listed.layout == str(me.layout)
-    _require_whole(folder, listed, [REST, storage.METADATA, *([own_file(me.rank)] if has_own else ())], me)
-    reader = storage.Reader(save)
+    _require_whole(folder, listed, [REST, dcp_files.METADATA, *([own_file(me.rank)] if has_own else ())], me)
+    reader = dcp_files.DcpReader(save)
     rest = _read(save / REST)
     own = _read(save / own_file(me.rank)) if has_own else {}
     owners = rest.get("extra_owners")
@@ -157,7 +159,7 @@ def _load(
     if listed.version > 1:  # Format 1 has no extra states.
         why = why or state.extra_mismatch(extra_states)
     stored = [*reader.forms, *(MODEL + name for name in rest.get("extra_states", ()))]
-    require_fit(f"The checkpoint {folder}", stored, ops.all_objects((why, state.keys()), me.group()))
+    require_fit(f"The checkpoint {folder}", stored, mappings.all_objects((why, state.keys()), me.group()))
     state.expect(reader.forms)
     with torn.updating(model.parameters(), "nn.load"):
         reader.fill(state.held)
@@ -176,14 +178,14 @@ def _load(
 def _read(file: Path) -> Any:
     """Read one of a save's small files, which may hold only plain data."""
     try:
-        return plain.load(file)
+        return plain_data.load(file)
     except pickle.UnpicklingError:
         raise CheckpointError(f"{file} holds more than plain data, which might run code. It was not loaded.") from None
 
 
 def _prepare(
-    folder: Path, state: State, me: Rank, extra: Any, random_states: Mapping[str, Any]
-) -> tuple[_Told, dict[str, Any], dict[str, Any]]:
+    folder: Path, state: ModelState, me: Rank, extra: Any, random_states: Mapping[str, Any]
+) -> tuple[_SaveIntent, dict[str, Any], dict[str, Any]]:
     """Check that this rank's state can be stored. Returns what it tells the others, the optimizer's settings and the
     extra states.
 
@@ -193,18 +195,22 @@ def _prepare(
         state.require_complete()
         settings = state.describe()
         extra_states = state.extra_states()
-        plain.require_storable("The optimizer", settings)
-        plain.require_storable("The model's state_dict()", extra_states)
-        plain.require_storable("extra", extra)
+        plain_data.require_storable("The optimizer", settings)
+        plain_data.require_storable("The model's state_dict()", extra_states)
+        plain_data.require_storable("extra", extra)
         if me.rank == 0:
             manifest.make_room(folder)
     except UsageError as error:
-        return _Told(str(error), ""), {}, {}
-    sums = {name: zlib.crc32(plain.dumps(each)) for name, each in random_states.items()}
-    return _Told("", manifest.new_save(), sums, None if extra is None else digest_of(extra)), settings, extra_states
+        return _SaveIntent(str(error), ""), {}, {}
+    sums = {name: zlib.crc32(plain_data.dumps(each)) for name, each in random_states.items()}
+    return (
+        _SaveIntent("", manifest.new_save(), sums, None if extra is None else digest_of(extra)),
+        settings,
+        extra_states,
+    )
 
 
-def _common(random_states: Mapping[str, Any], told: Sequence[_Told]) -> dict[str, Any]:
+def _common(random_states: Mapping[str, Any], told: Sequence[_SaveIntent]) -> dict[str, Any]:
     """The generators that all ranks have in one state."""
     return {name: own for name, own in random_states.items() if len({each.generators.get(name) for each in told}) == 1}
 
@@ -214,5 +220,5 @@ def _require_whole(folder: Path, listed: manifest.Manifest, needed: Sequence[str
     own = sorted(listed.files)[me.rank :: me.world_size]
     faults = [f"{manifest.NAME} does not list {each}" for each in needed if each not in listed.files]
     faults += filter(None, (manifest.damage(folder / listed.save / file, listed.files[file]) for file in own))
-    if faults := [fault for each in ops.all_objects(faults, me.group()) for fault in each]:
+    if faults := [fault for each in mappings.all_objects(faults, me.group()) for fault in each]:
         raise CheckpointError(f"The checkpoint {folder} is damaged: {faults[0]}. {manifest.REMEDY}")

@@ -27,11 +27,11 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from raypar.errors import CheckpointError, describe_exception
-from raypar.nn.core import plain
-from raypar.nn.core.inventory import Block, Held
+from raypar.nn.collectives import plain_data
+from raypar.nn.shards.inventory import Block, LocalShard
 from raypar.nn.weights.catalog import Catalog
 from raypar.nn.weights.folders import write_durably
-from raypar.nn.weights.state import Form
+from raypar.nn.weights.state import TensorMeta
 from raypar.patches import torch_internals
 
 METADATA = ".metadata"
@@ -46,10 +46,10 @@ class Written(NamedTuple):
     chunks: list[tuple[str, tuple[int, ...], tuple[int, ...], int, int]]
 
 
-class _Loading(dcp.DefaultLoadPlanner):
+class _LoadPlanner(dcp.DefaultLoadPlanner):
     """Has torch's reader fill a rank's blocks in place."""
 
-    def __init__(self, held: Mapping[str, Held]) -> None:
+    def __init__(self, held: Mapping[str, LocalShard]) -> None:
         super().__init__()
         self.blocks = {
             MetadataIndex(key, block.offsets): block for key, each in held.items() for block in each.blocks()
@@ -59,13 +59,13 @@ class _Loading(dcp.DefaultLoadPlanner):
         return self.blocks[index].data
 
 
-class Writing:
+class DcpWriter:
     """Writes one rank's share of a save's tensors.
 
     All ranks of `group` make it together, and replicas share the work. Its methods need no other rank.
     """
 
-    def __init__(self, folder: Path, held: Mapping[str, Held], group: ProcessGroup) -> None:
+    def __init__(self, folder: Path, held: Mapping[str, LocalShard], group: ProcessGroup) -> None:
         catalog = Catalog(held, group, owned=True)
         self._folder = folder.absolute()
         self._file = f"__{group.rank()}_0.distcp"
@@ -107,7 +107,7 @@ class Writing:
         write_durably(self._folder / METADATA, pickle.dumps(metadata))
 
 
-class Reader:
+class DcpReader:
     """Reads any blocks of a save's tensors, whichever layout wrote them."""
 
     def __init__(self, folder: Path) -> None:
@@ -115,10 +115,10 @@ class Reader:
         metadata = _read_metadata(folder / METADATA)
         self._reader.set_up_storage_reader(metadata, False)
         self._stored = metadata.state_dict_metadata
-        self.forms = {key: Form(tuple(each.size), each.properties.dtype) for key, each in self._stored.items()}
+        self.forms = {key: TensorMeta(tuple(each.size), each.properties.dtype) for key, each in self._stored.items()}
 
-    def fill(self, held: Mapping[str, Held]) -> None:
-        planner = _Loading(held)
+    def fill(self, held: Mapping[str, LocalShard]) -> None:
+        planner = _LoadPlanner(held)
         items = [
             item
             for index, block in planner.blocks.items()
@@ -148,7 +148,9 @@ def _read_metadata(file: Path) -> Any:
         *torch_internals.checkpoint_classes(),
     )
     try:
-        metadata = plain.unpack(file.read_bytes(), {f"{each.__module__}.{each.__name__}": each for each in classes})
+        metadata = plain_data.unpack(
+            file.read_bytes(), {f"{each.__module__}.{each.__name__}": each for each in classes}
+        )
         if outside := [each.relative_path for each in metadata.storage_data.values() if "/" in each.relative_path]:
             raise ValueError(f"it names a file in another folder, {outside[0]}")
     except Exception as error:

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from raypar.errors import CheckpointError
-from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import read_together
-from raypar.nn.core.inventory import Held
+from raypar.nn.checks.fingerprints import read_together
+from raypar.nn.collectives import mappings
+from raypar.nn.shards.inventory import LocalShard
 from raypar.nn.weights.state import MODEL, OPTIMIZER
 from raypar.rank.context import Rank
 
 
-def require_finite(held: Mapping[str, Held], replaced: str | None, me: Rank) -> None:
+def require_finite(held: Mapping[str, LocalShard], replaced: str | None, me: Rank) -> None:
     """Raise on all ranks if any has NaN or infinity, and rank 0 names something that would be `replaced`."""
-    told = ops.all_objects((replaced, _first_diverged(held)), me.group())
+    told = mappings.all_objects((replaced, _first_diverged(held)), me.group())
     for rank, (_, key) in enumerate(told):
         if key and told[0][0]:
             raise CheckpointError(
@@ -27,7 +27,7 @@ def require_finite(held: Mapping[str, Held], replaced: str | None, me: Rank) -> 
             )
 
 
-def _first_diverged(held: Mapping[str, Held]) -> str | None:
+def _first_diverged(held: Mapping[str, LocalShard]) -> str | None:
     """Return the key of the first tensor that has NaN or infinity, if any."""
     blocks = [
         (key, torch.view_as_real(data) if data.is_complex() else data)

@@ -14,22 +14,22 @@ import torch.distributed as dist
 from torch import nn
 
 from raypar.errors import CheckpointError, UsageError, describe_exception
-from raypar.extras import require_extra
-from raypar.nn.core import ops
-from raypar.nn.core.info import rank_of
-from raypar.nn.core.inventory import Held, unwrapped
-from raypar.nn.core.replicas import agree
+from raypar.nn.checks.replicas import agree
+from raypar.nn.collectives import mappings
 from raypar.nn.models.conversion import ConvertedFiles, as_published, converted_together, kept_name
 from raypar.nn.models.families import is_transformers
 from raypar.nn.models.lora import is_peft, without_peft
 from raypar.nn.models.pretrained import skeleton_like
 from raypar.nn.models.tensor_files import INDEX, WEIGHTS, TensorFiles
-from raypar.nn.weights import adapters, publishing
-from raypar.nn.weights.finite import require_finite
-from raypar.nn.weights.state import MODEL, Form, State, require_fit
-from raypar.nn.weights.transfer import Offer
-from raypar.paths import local_path
+from raypar.nn.shards.info import rank_of
+from raypar.nn.shards.inventory import LocalShard, unwrapped
+from raypar.nn.weights import adapters, export_folder
+from raypar.nn.weights.divergence import require_finite
+from raypar.nn.weights.reshard import ReshardPlan
+from raypar.nn.weights.state import MODEL, ModelState, TensorMeta, require_fit
 from raypar.rank import torn
+from raypar.util.extras import require_extra
+from raypar.util.paths import local_path
 
 
 def export(
@@ -60,7 +60,7 @@ def export(
     is_published = is_transformers(base) and not is_adapter
     entries = adapters.own(model) if is_adapter else adapters.merged(model) if merge else _entries(model)
     require_finite(entries, f"the export in {folder}" if is_export(folder) else None, me)
-    offer = Offer(agree(entries, me).held, me.group())
+    offer = ReshardPlan(agree(entries, me).held, me.group())
     ignored = set((is_published and base._keys_to_ignore_on_save) or ())
     forms = {key: form for key, form in offer.forms.items() if key not in ignored}
     files = (
@@ -70,11 +70,11 @@ def export(
     )
     config: Any = adapters.config_of(model) if is_adapter else None
     if me.rank == 0:
-        with publishing.drafting(folder) as draft:
+        with export_folder.drafting(folder) as draft:
             homes: dict[str, str] = {}
             for file, own in files.items():
                 tensors = {key: torch.empty(form.shape, dtype=form.dtype, device="cpu") for key, form in own.items()}
-                offer.deliver({key: Held(each) for key, each in tensors.items()})
+                offer.deliver({key: LocalShard(each) for key, each in tensors.items()})
                 tensors = as_published(base, tensors) if is_published else tensors
                 save_file(tensors, draft / file, {"format": "pt"})
                 homes |= dict.fromkeys(tensors, file)
@@ -94,7 +94,7 @@ def is_export(folder: Path) -> bool:
     return any((folder / each).is_file() for each in (WEIGHTS, INDEX, adapters.WEIGHTS))
 
 
-def load(folder: Path, model: nn.Module, state: State) -> None:
+def load(folder: Path, model: nn.Module, state: ModelState) -> None:
     """Read what `export` wrote into a model under any layout."""
     require_extra("models", "safetensors")
     if state.has_optimizer:
@@ -102,31 +102,33 @@ def load(folder: Path, model: nn.Module, state: State) -> None:
     if is_peft(state.module) and (folder / adapters.WEIGHTS).is_file():
         return adapters.load(folder, state.module)
     try:
-        files = TensorFiles(map(str, publishing.weight_files(folder)))
+        files = TensorFiles(map(str, export_folder.weight_files(folder)))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{folder / INDEX} is damaged: {describe_exception(error)}. Export it again.") from None
     if is_transformers(state.module):
         files = ConvertedFiles(files, skeleton_like(state.module))
     held = {name: each for each in state.held.values() for name in each.names if name in files.homes}
-    forms = {MODEL + name: Form(files.shape(name), torch.float32) for name in files.homes}  # Any type is converted.
+    forms = {
+        MODEL + name: TensorMeta(files.shape(name), torch.float32) for name in files.homes
+    }  # Any type is converted.
     stored_as = {MODEL + each.names[0]: name for name, each in reversed(held.items())}  # A tied one has several names.
     why = state.mismatch(
         forms | {key: forms[MODEL + name] for key, name in stored_as.items()}, {}
     ) or state.extra_mismatch(files.homes)
     keys = [*state.keys(), *(MODEL + name for name in held)]
-    require_fit(f"The export in {folder}", forms, ops.all_objects((why, keys), rank_of(model).group()))
+    require_fit(f"The export in {folder}", forms, mappings.all_objects((why, keys), rank_of(model).group()))
     with torn.updating(model.parameters(), "nn.load"):
         for key, each in state.held.items():
             files.read(stored_as.get(key, key.removeprefix(MODEL)), each)
     state.set_extra_states({key: files.whole(key) for key in files.homes if key.endswith("_extra_state")})
 
 
-def _entries(model: nn.Module) -> dict[str, Held]:
+def _entries(model: nn.Module) -> dict[str, LocalShard]:
     """Return the tensors to export, by their names in the files.
 
     transformers ties weights again as it loads them. `load_state_dict` wants every name.
     """
-    state = State(model)
+    state = ModelState(model)
     state.require_complete()
     entries = {
         name: each
@@ -139,16 +141,16 @@ def _entries(model: nn.Module) -> dict[str, Held]:
                 f"safetensors holds only tensors, but the extra state {key} is a {type(value).__name__}. "
                 "Use nn.save, or return a tensor from get_extra_state."
             )
-        entries[key] = Held(value)
+        entries[key] = LocalShard(value)
     return entries
 
 
-def _files(forms: Mapping[str, Form], most: int, groups: Mapping[str, str]) -> dict[str, dict[str, Form]]:
+def _files(forms: Mapping[str, TensorMeta], most: int, groups: Mapping[str, str]) -> dict[str, dict[str, TensorMeta]]:
     """Share the tensors out among files of up to `most` bytes. Keys that have one value in `groups` go into one file."""
-    together: dict[str, dict[str, Form]] = {}
+    together: dict[str, dict[str, TensorMeta]] = {}
     for key, form in forms.items():
         together.setdefault(groups.get(key, key), {})[key] = form
-    parts: list[dict[str, Form]] = [{}]
+    parts: list[dict[str, TensorMeta]] = [{}]
     size = 0
     for group in together.values():
         needed = sum(map(_bytes, group.values()))
@@ -162,7 +164,7 @@ def _files(forms: Mapping[str, Form], most: int, groups: Mapping[str, str]) -> d
     return {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
 
 
-def _describe(folder: Path, model: Any, homes: Mapping[str, str], forms: Mapping[str, Form]) -> None:
+def _describe(folder: Path, model: Any, homes: Mapping[str, str], forms: Mapping[str, TensorMeta]) -> None:
     """Write the index, the configs and any remote code beside the weights."""
     if len(set(homes.values())) > 1:
         index = {"metadata": {"total_size": sum(map(_bytes, forms.values()))}, "weight_map": homes}
@@ -180,5 +182,5 @@ def _describe(folder: Path, model: Any, homes: Mapping[str, str], forms: Mapping
             model.generation_config.save_pretrained(folder)
 
 
-def _bytes(form: Form) -> int:
+def _bytes(form: TensorMeta) -> int:
     return torch.Size(form.shape).numel() * form.dtype.itemsize

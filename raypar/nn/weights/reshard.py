@@ -11,15 +11,15 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from raypar.errors import UsageError
-from raypar.nn.core import ops
-from raypar.nn.core.info import rank_of
-from raypar.nn.core.inventory import Held
-from raypar.nn.core.replicas import agree
+from raypar.nn.checks.replicas import agree
+from raypar.nn.collectives import mappings
 from raypar.nn.models.lora import is_peft
+from raypar.nn.shards.info import rank_of
+from raypar.nn.shards.inventory import LocalShard
 from raypar.nn.weights import adapters
 from raypar.nn.weights.catalog import Catalog, moves_of, view_of
 from raypar.nn.weights.rounds import Transfer, exchange
-from raypar.nn.weights.state import MODEL, State, require_fit
+from raypar.nn.weights.state import MODEL, ModelState, require_fit
 from raypar.rank import torn
 from raypar.rank.state import current
 
@@ -41,10 +41,10 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
         if not is_peft(old.module) or old.has_optimizer:
             raise UsageError("merge=True is for a model from peft.get_peft_model, without its optimizer.")
         old.held = {MODEL + name: each for name, each in adapters.merged(old.module).items()}
-    settings = ops.merged(old.describe() if old else {}, group)
-    extra_states = ops.merged(old.extra_states() if old else {}, group)
-    offer = Offer(agree(old.held, rank_of(old.module)).held if old else {}, group)
-    answers = ops.all_objects(new and (new.mismatch(offer.forms, settings), list(new.held)), group)
+    settings = mappings.merged(old.describe() if old else {}, group)
+    extra_states = mappings.merged(old.extra_states() if old else {}, group)
+    offer = ReshardPlan(agree(old.held, rank_of(old.module)).held if old else {}, group)
+    answers = mappings.all_objects(new and (new.mismatch(offer.forms, settings), list(new.held)), group)
     if not offer.forms or not any(answers):
         raise UsageError(f"Both worlds of link {link!r} passed the same side. One passes the source, one the target.")
     require_fit("The source", offer.forms, filter(None, answers))
@@ -60,15 +60,15 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
             new.set_extra_states(extra_states)
 
 
-class Offer:
+class ReshardPlan:
     """What the ranks of a group hold between them. All of them make it, and deliver it, together."""
 
-    def __init__(self, held: Mapping[str, Held], group: ProcessGroup) -> None:
+    def __init__(self, held: Mapping[str, LocalShard], group: ProcessGroup) -> None:
         self._group = group
         self._offered = Catalog(held, group, owned=True)
         self.forms = self._offered.forms
 
-    def deliver(self, wanted: Mapping[str, Held]) -> None:
+    def deliver(self, wanted: Mapping[str, LocalShard]) -> None:
         """Fill this rank's `wanted` tensors."""
         me = self._group.rank()
         needs = Catalog(wanted, self._group, owned=False)
@@ -84,5 +84,5 @@ class Offer:
         exchange(sent, received, self._group)
 
 
-def _state(side: Side) -> State | None:
-    return None if side is None else State(*side) if isinstance(side, tuple) else State(side)
+def _state(side: Side) -> ModelState | None:
+    return None if side is None else ModelState(*side) if isinstance(side, tuple) else ModelState(side)

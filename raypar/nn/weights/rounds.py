@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from raypar.nn.core import ops
-from raypar.rank.settling import settle
+from raypar.nn.collectives import mappings
+from raypar.rank.cuda_sync import settle
 from raypar.rank.state import current
 
 ROUND_BYTES = 32 << 20  # What a rank sends in one round at most, and also what it receives.
@@ -41,7 +41,7 @@ def exchange(
     """
     going, coming = ({peer: _Stream(by_peer[peer]) for peer in sorted(by_peer)} for by_peer in (sent, received))
     own_bytes = max(sum(stream.size for stream in streams.values()) for streams in (going, coming))
-    rounds = -(-max(ops.all_objects(own_bytes, group)) // ROUND_BYTES)
+    rounds = -(-max(mappings.all_objects(own_bytes, group)) // ROUND_BYTES)
     device = current().device if dist.get_backend(group) == "nccl" else torch.device("cpu")
     for number in range(rounds):
         outbox, sent_bytes, leaving = _buffer(going, number, rounds, group.size(), device)

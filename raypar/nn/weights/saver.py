@@ -18,17 +18,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import torch.distributed as dist
 
 from raypar.errors import CheckpointError, describe_exception
-from raypar.ipc.waiting import wait_until
-from raypar.nn.core import ops, plain
+from raypar.ipc.polling import wait_until
+from raypar.nn.collectives import mappings, plain_data
 from raypar.nn.weights import manifest
 from raypar.nn.weights.folders import write_durably
-from raypar.rank import background
+from raypar.rank import background_save
 from raypar.rank.context import Rank
-from raypar.rank.settling import settle
+from raypar.rank.cuda_sync import settle
 from raypar.rank.state import current
 
 if TYPE_CHECKING:
-    from raypar.nn.weights.storage import Writing, Written
+    from raypar.nn.weights.dcp_files import DcpWriter, Written
 
 WRITING_SECONDS = 3600.0  # For the threads of the ranks that have outlived another.
 
@@ -47,7 +47,7 @@ class Saving:
     """A checkpoint that is being written. It stays on its rank: sent elsewhere, it arrives as None."""
 
     def __init__(
-        self, folder: Path, listed: manifest.Manifest, writing: Writing, small: Mapping[str, bytes], me: Rank
+        self, folder: Path, listed: manifest.Manifest, writing: DcpWriter, small: Mapping[str, bytes], me: Rank
     ) -> None:
         self._folder = folder.absolute()
         self._save = self._folder / listed.save
@@ -66,7 +66,7 @@ class Saving:
         """Wait until the checkpoint is whole, or raise `CheckpointError`. Call it on every rank."""
         if self._me.replaying:
             return
-        if self in background.saves:
+        if self in background_save.saves:
             finish_earlier(self._me)
         elif self._problem:
             raise CheckpointError(self._problem)
@@ -76,7 +76,7 @@ class Saving:
 
     def _run(self) -> None:
         """Write and commit at once, on all ranks together."""
-        receipts = ops.all_objects(self._write(), self._me.group())
+        receipts = mappings.all_objects(self._write(), self._me.group())
         if self._me.rank == 0:
             self._commit(receipts)
         dist.barrier(self._me.group())
@@ -88,7 +88,7 @@ class Saving:
         threads = ThreadPoolExecutor(1, "raypar-save")
         self._thread = threads.submit(self._write_alone, lock.pop_all())
         threads.shutdown(wait=False)
-        background.saves.append(self)
+        background_save.saves.append(self)
 
     def _write(self) -> bytes:
         """Write this rank's files. Returns the receipt packed, since only one rank has to read them all."""
@@ -96,7 +96,7 @@ class Saving:
         for file, data in self._small.items():
             write_durably(self._save / file, data)
         stamps = {file: manifest.stamp(self._save / file) for file in (written.file, *self._small)}
-        return plain.pack(_Receipt(written, {file: (each.size, each.crc32) for file, each in stamps.items()}))
+        return plain_data.pack(_Receipt(written, {file: (each.size, each.crc32) for file, each in stamps.items()}))
 
     def _write_alone(self, lock: contextlib.ExitStack) -> None:
         """The thread's work: write, leave a receipt in the folder, and commit if that was the last."""
@@ -121,9 +121,9 @@ class Saving:
 
     def _commit(self, packed: list[bytes]) -> None:
         """Write the metadata and the manifest, from all ranks' receipts."""
-        from raypar.nn.weights.storage import METADATA
+        from raypar.nn.weights.dcp_files import METADATA
 
-        receipts: list[_Receipt] = [plain.unpack(each) for each in packed]
+        receipts: list[_Receipt] = [plain_data.unpack(each) for each in packed]
         self._writing.finish(each.written for each in receipts)
         stamps = {
             file: manifest.Stamp(size=size, crc32=crc32)
@@ -187,7 +187,7 @@ class EarlierSaving(Saving):
 
 def unsettled() -> tuple[Path, str] | None:
     """The folder and the name of the save whose outcome no call has asked for yet."""
-    saving = cast(Saving, background.saves[0]) if background.saves else None
+    saving = cast(Saving, background_save.saves[0]) if background_save.saves else None
     return None if saving is None else (saving._folder, saving._save.name)
 
 
@@ -196,23 +196,23 @@ def recall(save: tuple[Path, str] | None) -> None:
 
     If a death has cut it short, the next call that waits for it says so.
     """
-    if save is not None and not background.saves and save[1] not in _settled:
-        background.saves.append(EarlierSaving(*save))
+    if save is not None and not background_save.saves and save[1] not in _settled:
+        background_save.saves.append(EarlierSaving(*save))
 
 
 def finish_earlier(me: Rank) -> None:
     """Wait for a save that is still being written, and raise on all ranks if it failed."""
-    saving = cast(Saving, background.saves[0]) if background.saves else None
+    saving = cast(Saving, background_save.saves[0]) if background_save.saves else None
     # After a failed call, only some ranks may have one.
-    told = ops.all_objects(saving and (str(saving._folder), saving._failure()), me.group())
+    told = mappings.all_objects(saving and (str(saving._folder), saving._failure()), me.group())
     _settled.extend([saving._save.name] if saving else [])
-    background.saves.clear()
+    background_save.saves.clear()
     if not (started := [each for each in told if each]):
         return
     problems = [why for _, why in started if why]
     if not problems:
         is_first = saving is not None and me.rank == told.index(started[0])
-        problems = list(filter(None, ops.all_objects(is_first and saving and saving._uncommitted(), me.group())))
+        problems = list(filter(None, mappings.all_objects(is_first and saving and saving._uncommitted(), me.group())))
     problem = problems and _failed(started[0][0], problems[0])
     if saving is not None:
         saving._problem = problem or None

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core.inventory import Held, inventory, unwrapped, without_wrappers
-from raypar.nn.training.optimizing import MASTER, SHARE, SharedOptimizer
+from raypar.nn.shards.inventory import LocalShard, inventory, unwrapped, without_wrappers
+from raypar.nn.training.optimizer import MASTER, SHARE, DistributedOptimizer
 from raypar.rows.columns import is_a
 
 MODEL = "model/"
 OPTIMIZER = "optimizer/"
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     """The shape and type of a whole tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class State:
+class ModelState:
     """One rank's part of a model and its optimizer, under the names that they have in the whole.
 
     `held` has the tensors that are shared out, as "model/NAME" and "optimizer/NAME/SLOT". `describe` returns the rest.
@@ -122,7 +122,7 @@ class State:
                 settings[name] = {"kind": _kind(optimizer), "options": options, "state": plain}
         return settings
 
-    def mismatch(self, forms: Mapping[str, Form], settings: Mapping[str, Any]) -> str | None:
+    def mismatch(self, forms: Mapping[str, TensorMeta], settings: Mapping[str, Any]) -> str | None:
         """Why this rank cannot take that state, if it cannot."""
         for name, held in self._model.items():
             if MODEL + name not in forms:
@@ -140,7 +140,7 @@ class State:
                     return f"its optimizer has other settings for {name} than for {known[0]}, which are one group here"
         return None
 
-    def expect(self, forms: Mapping[str, Form]) -> None:
+    def expect(self, forms: Mapping[str, TensorMeta]) -> None:
         """Add to `held` tensors for the optimizer's state, to be filled and then given to it by `adopt`.
 
         Those that it has already are used again, since a device need not have room for its state twice.
@@ -156,14 +156,14 @@ class State:
                 self.held[key] = held._replace(tensor=own)
 
     @contextlib.contextmanager
-    def across_types(self, forms: Mapping[str, Form]) -> Iterator[dict[str, Held]]:
+    def across_types(self, forms: Mapping[str, TensorMeta]) -> Iterator[dict[str, LocalShard]]:
         """Once `held` is filled: what else to fill, by the source's keys, if its weights have another type than these.
 
         Its most exact copy of each trained weight goes into the most exact one here. Otherwise a run that goes on in
         another type would lose every update that is too small for bfloat16.
         """
         optimizer: Any = self._optimizer
-        wanted: dict[str, Held] = {}
+        wanted: dict[str, LocalShard] = {}
         rounded: list[tuple[Tensor, Tensor]] = []
         for name in itertools.chain(*self._groups):
             weight, key, dtype = self._model[name], f"{OPTIMIZER}{name}/{MASTER}", forms[MODEL + name].dtype
@@ -182,7 +182,7 @@ class State:
         """Give the optimizer its settings, and the tensors that `expect` has made, through its own `load_state_dict`."""
         if self._optimizer is None:
             return
-        shared = self._optimizer if isinstance(self._optimizer, SharedOptimizer) else None
+        shared = self._optimizer if isinstance(self._optimizer, DistributedOptimizer) else None
         assert self.optimizer is not None
         options: list[dict[str, Any]] = [
             next((settings[name]["options"] for name in names if name in settings), {})
@@ -207,7 +207,7 @@ class State:
                     own.copy_(value)
                 elif isinstance(own, Tensor) or isinstance(value, Tensor) or own != value:
                     group[key] = value
-        if isinstance(self._optimizer, SharedOptimizer):
+        if isinstance(self._optimizer, DistributedOptimizer):
             return self.adopt(settings)
         self._optimizer.state.clear()
         for name, slots in self._slots(settings).items():
@@ -218,14 +218,14 @@ class State:
         state = {name: dict(settings[name]["state"]) for names in self._groups for name in names if name in settings}
         for key, held in self.held.items():
             slot = key.rpartition("/")[2]
-            if key.startswith(OPTIMIZER) and (isinstance(self._optimizer, SharedOptimizer) or slot != MASTER):
+            if key.startswith(OPTIMIZER) and (isinstance(self._optimizer, DistributedOptimizer) or slot != MASTER):
                 state[_name(key)][slot] = held.tensor
         return {name: slots for name, slots in state.items() if slots}
 
-    def _optimized(self, name: str) -> Held:
+    def _optimized(self, name: str) -> LocalShard:
         """The part of a parameter that this rank's optimizer has the state of."""
         held = self._model[name]
-        return self._optimizer.slice_of(held) if isinstance(self._optimizer, SharedOptimizer) else held
+        return self._optimizer.slice_of(held) if isinstance(self._optimizer, DistributedOptimizer) else held
 
     def _names_in(self, optimizer: torch.optim.Optimizer | None) -> list[list[str]]:
         groups = optimizer.param_groups if optimizer else []
@@ -268,7 +268,7 @@ def holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
 
 def _kind(optimizer: torch.optim.Optimizer | None) -> str:
     """Name the class that makes the updates. Checkpoints store this name."""
-    return type(optimizer.inner if isinstance(optimizer, SharedOptimizer) else optimizer).__name__
+    return type(optimizer.inner if isinstance(optimizer, DistributedOptimizer) else optimizer).__name__
 
 
 def _name(key: str) -> str:

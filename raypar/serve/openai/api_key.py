@@ -7,7 +7,7 @@ import ipaddress
 import os
 
 from raypar.errors import UsageError
-from raypar.serve.arguments import Arguments
+from raypar.serve.openai.arguments import Arguments
 
 KEY_VARIABLE = "RAYPAR_API_KEY"
 

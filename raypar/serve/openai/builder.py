@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import SecretStr
 from ray import serve
 
-from raypar.serve.arguments import Arguments
-from raypar.serve.deploying import blueprint_for, deploy
-from raypar.serve.keys import key_for
-from raypar.serve.server import Server
-from raypar.serve.updating import DEPLOYMENT
+from raypar.serve.deployments import blueprint_for, deploy
+from raypar.serve.openai.api_key import key_for
+from raypar.serve.openai.arguments import Arguments
+from raypar.serve.openai.server import OpenAIServer
+from raypar.serve.openai.weight_update import DEPLOYMENT
 
 SPARE_REQUESTS = 64  # Serve lets in more than the queue holds, so that a refusal is the replica's, in OpenAI's shape.
 
@@ -40,4 +40,4 @@ def build(arguments: Arguments, **serve_options: Any) -> serve.Application:
         **({"num_replicas": arguments.replicas} if arguments.replicas else {}),
     }
     blueprint, rest = blueprint_for(arguments.layout, options)
-    return deploy(type(DEPLOYMENT, (Server,), {"_blueprint": blueprint}), rest).bind(arguments)
+    return deploy(type(DEPLOYMENT, (OpenAIServer,), {"_blueprint": blueprint}), rest).bind(arguments)

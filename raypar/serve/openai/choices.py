@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llguidance
 
-from raypar.serve.language import Language
-from raypar.serve.schemas import Chat, Generation
-from raypar.serve.text import Text
-from raypar.serve.tools import Auto, Plain, Said
+from raypar.serve.openai.detokenizer import Detokenizer
+from raypar.serve.openai.protocol import ChatCompletionRequest, GenerationRequest
+from raypar.serve.openai.tokenization import ServedTokenizer
+from raypar.serve.openai.tool_parsers import AutoCallParser, ParsedText, TextParser
 from raypar.serve.web import Refusal
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MOST_MASK_SECONDS = 0.5
 
 
-class Scored(NamedTuple):
+class ScoredToken(NamedTuple):
     """A token with its log-probability, and those of the likeliest tokens at its place."""
 
     token: int
@@ -30,17 +30,17 @@ class Scored(NamedTuple):
     offset: int = 0  # Where it starts in the choice's text.
 
 
-class Piece(NamedTuple):
+class ChoiceDelta(NamedTuple):
     """What one step has added to a choice."""
 
     choice: int
-    said: Said
-    scored: Sequence[Scored]
+    said: ParsedText
+    scored: Sequence[ScoredToken]
     finish_reason: str | None
     version: str
 
 
-class Prompt(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     """A prompt as the engine takes it, with what `echo` needs to show it again."""
 
     tokens: list[int]
@@ -49,7 +49,7 @@ class Prompt(NamedTuple):
     most: int  # New tokens.
 
 
-class Guide(NamedTuple):
+class GrammarGuide(NamedTuple):
     """A grammar for the whole answer, or for what follows each `trigger` in it."""
 
     matcher: llguidance.LLMatcher
@@ -62,13 +62,13 @@ class Choice:
     def __init__(
         self,
         index: int,
-        request: Generation,
-        prompt: Prompt,
+        request: GenerationRequest,
+        prompt: TokenizedPrompt,
         seed: int,
-        model: Language,
-        reader: Plain,
-        guide: Guide | None,
-        send: Callable[[Piece | Exception], None],
+        model: ServedTokenizer,
+        reader: TextParser,
+        guide: GrammarGuide | None,
+        send: Callable[[ChoiceDelta | Exception], None],
     ) -> None:
         self.key = 0
         self.wanted = True
@@ -85,12 +85,14 @@ class Choice:
         self._send = send
         self._has_called = False
         self._to_score = len(prompt.tokens) if prompt.echo is not None and request.top is not None else 0
-        self._echoed: list[Scored] = []
+        self._echoed: list[ScoredToken] = []
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         # A special token has no text in an answer, but a stop string or a model's format for calls may need it.
         self._named = {token: text for token, text in model.special.items() if any(text in each for each in stops)}
-        decode = model.decoder(model.special if isinstance(reader, Auto) else self._named)
-        self._text = Text(decode, stops, () if isinstance(request, Chat) else prompt.tokens, model.byte_tokens)
+        decode = model.decoder(model.special if isinstance(reader, AutoCallParser) else self._named)
+        self._text = Detokenizer(
+            decode, stops, () if isinstance(request, ChatCompletionRequest) else prompt.tokens, model.byte_tokens
+        )
 
     @property
     def is_guided(self) -> bool:
@@ -99,7 +101,7 @@ class Choice:
     def arguments(self) -> dict[str, Any]:
         """Return the arguments for `nn.Engine.add`, to begin or to go on."""
         if self._to_score:
-            self._echoed = [Scored(self._prompt.tokens[0], None, {})]
+            self._echoed = [ScoredToken(self._prompt.tokens[0], None, {})]
         return {
             **self._request.sampling(),
             "prompt": self._prompt.tokens,
@@ -122,7 +124,7 @@ class Choice:
     def take(self, new: Answer, version: str) -> int:
         """Add the new tokens of a step, and send their text on. Returns how many have been generated."""
         tops = new.top_logprobs or [{}] * len(new.tokens)
-        scored = list(map(Scored, new.tokens, new.logprobs, tops))
+        scored = list(map(ScoredToken, new.tokens, new.logprobs, tops))
         missing = self._to_score and self._to_score - len(self._echoed)
         for each in scored[:missing]:
             self._echoed.append(each._replace(offset=self._prompt.offsets[len(self._echoed)]))
@@ -136,7 +138,7 @@ class Choice:
         self.wanted = False
         self._send(error)
 
-    def _add(self, new: Scored, version: str) -> None:
+    def _add(self, new: ScoredToken, version: str) -> None:
         self.tokens.append(new.token)
         is_end = has_ended = new.token in self._model.end_tokens
         if (matcher := self._matcher) is not None:
@@ -151,9 +153,9 @@ class Choice:
         text = "" if is_end else self._text.add(new.token)
         text += self._text.finish() if has_ended or is_full else ""
         reason = "stop" if has_ended or self._text.stopped else "length" if is_full else None
-        self._say(text, [] if is_end and isinstance(self._request, Chat) else [new], reason, version)
+        self._say(text, [] if is_end and isinstance(self._request, ChatCompletionRequest) else [new], reason, version)
 
-    def _look_for(self, guide: Guide, token: int) -> None:
+    def _look_for(self, guide: GrammarGuide, token: int) -> None:
         """Turn the grammar on once its trigger has appeared in the text."""
         text = self._unguided + self._model.decoder(self._model.special)([token])
         _, found, rest = text.partition(guide.trigger or "")
@@ -166,7 +168,7 @@ class Choice:
         field = "response_format" if self._request.response_format else "tools"
         return Refusal(400, f"This schema could not be enforced: {why.splitlines()[0][:300]}", field)
 
-    def _say(self, text: str, scored: list[Scored], reason: str | None, version: str) -> None:
+    def _say(self, text: str, scored: list[ScoredToken], reason: str | None, version: str) -> None:
         """Parse new text for calls and reasoning, and send the result to the request."""
         said = self._reader.read(text, reason is not None)
         content = said.content
@@ -176,8 +178,8 @@ class Choice:
             content, scored = (self._prompt.echo or "") + content, self._echoed + scored
             self._to_score = 0
         self._has_called |= bool(said.calls)
-        if said.calls and isinstance(self._request, Chat) and not self._request.parallel_tool_calls:
+        if said.calls and isinstance(self._request, ChatCompletionRequest) and not self._request.parallel_tool_calls:
             reason = "stop"
         self.wanted = reason is None
         reason = "tool_calls" if reason == "stop" and self._has_called else reason
-        self._send(Piece(self._index, said._replace(content=content), scored, reason, version))
+        self._send(ChoiceDelta(self._index, said._replace(content=content), scored, reason, version))

@@ -10,36 +10,36 @@ import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from raypar.serve import tools
-from raypar.serve.choices import Choice, Guide, Piece, Prompt
-from raypar.serve.grammars import Form, grammar_of
-from raypar.serve.language import Language
-from raypar.serve.logprobs import Logprobs
-from raypar.serve.schemas import Chat, Completion
-from raypar.serve.text import Text
+from raypar.serve.openai import tool_parsers
+from raypar.serve.openai.choices import Choice, ChoiceDelta, GrammarGuide, TokenizedPrompt
+from raypar.serve.openai.detokenizer import Detokenizer
+from raypar.serve.openai.grammars import JsonForm, grammar_of
+from raypar.serve.openai.logprobs import LogprobsFormatter
+from raypar.serve.openai.protocol import ChatCompletionRequest, CompletionRequest
+from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.web import Refusal, error_fields
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is the rest of the context.
 
 
-class Answer:
+class CompletionResponse:
     """Makes the choices of one request, and turns what they send into a JSON body or into server-sent events."""
 
-    def __init__(self, request: Chat | Completion, model: Language, room: int) -> None:
+    def __init__(self, request: ChatCompletionRequest | CompletionRequest, model: ServedTokenizer, room: int) -> None:
         """This tokenizes and compiles, so it is called off the event loop. The server has `room` for so many choices."""
         self._request = request
         self._model = model
-        self._is_chat = isinstance(request, Chat)
+        self._is_chat = isinstance(request, ChatCompletionRequest)
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
         }
-        self._pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
-        self._first: list[Piece] = []
+        self._pieces: asyncio.Queue[ChoiceDelta | Exception] = asyncio.Queue()
+        self._first: list[ChoiceDelta] = []
         self.error: Exception | None = None
         grammar = self._grammar()  # First, so that a schema past the limits is refused at once.
-        text, tokens = model.chat_prompt(request) if isinstance(request, Chat) else ("", [])
-        given = [tokens] if isinstance(request, Chat) else request.prompts
+        text, tokens = model.chat_prompt(request) if isinstance(request, ChatCompletionRequest) else ("", [])
+        given = [tokens] if isinstance(request, ChatCompletionRequest) else request.prompts
         if (count := len(given) * request.n) > room:
             raise Refusal(400, f"This asks for {count:,} choices, and the server holds {room} at a time.", "n")
         if wrong := [each for each in request.sampling()["logit_bias"] if each >= model.vocabulary]:
@@ -47,7 +47,7 @@ class Answer:
         prompts = list(map(self._prompt, given))
         self.prompt_tokens = sum(len(each.tokens) for each in prompts)
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        guide = grammar and Guide(model.matcher(*grammar[:2]), grammar[2])
+        guide = grammar and GrammarGuide(model.matcher(*grammar[:2]), grammar[2])
         self.choices = [
             Choice(
                 index,
@@ -61,7 +61,7 @@ class Answer:
             )
             for index in range(count)
         ]
-        self._logprobs = Logprobs(model) if request.top is not None and model.tokens else None
+        self._logprobs = LogprobsFormatter(model) if request.top is not None and model.tokens else None
         self._calls = [0] * count  # How many each choice has streamed.
 
     def abandon(self) -> None:
@@ -76,7 +76,7 @@ class Answer:
     async def whole(self) -> dict[str, Any]:
         """Wait for all choices, and return the body of an answer that is not streamed."""
         pieces = [each async for each in self._all()]
-        by_choice: list[list[Piece]] = [[] for _ in self.choices]
+        by_choice: list[list[ChoiceDelta]] = [[] for _ in self.choices]
         for each in pieces:
             by_choice[each.choice].append(each)
 
@@ -105,7 +105,7 @@ class Answer:
             yield _event(error_fields(error)[1])
         yield "data: [DONE]\n\n"
 
-    def _prompt(self, given: str | list[int]) -> Prompt:
+    def _prompt(self, given: str | list[int]) -> TokenizedPrompt:
         request = self._request
         model = self._model
         field = "messages" if self._is_chat else "prompt"
@@ -120,51 +120,61 @@ class Answer:
                 400, f"{told}, but this model's context is {model.context:,}.", field, "context_length_exceeded"
             )
         echo = None
-        if isinstance(request, Completion) and request.echo:
+        if isinstance(request, CompletionRequest) and request.echo:
             echo, offsets = (given, offsets) if isinstance(given, str) else _decoded(given, model)
         elif asked == 0:
             raise Refusal(400, "max_tokens: Input should be greater than 0, unless echo is on.", "max_tokens")
         default = room if self._is_chat else min(room, COMPLETION_TOKENS)
-        return Prompt(tokens, echo, offsets, default if asked is None else asked)
+        return TokenizedPrompt(tokens, echo, offsets, default if asked is None else asked)
 
     def _grammar(self) -> tuple[str, str, str | None] | None:
         """Return the answer's grammar, the field that asks for it, and the text after which it holds, if any."""
         request = self._request
-        if isinstance(request, Chat) and request.must_call_tools:
-            return grammar_of(list(map(tools.form_of, request.allowed_functions())), "tools"), "tools", None
-        if isinstance(request, Chat) and request.may_call_tools:
+        if isinstance(request, ChatCompletionRequest) and request.must_call_tools:
+            return grammar_of(list(map(tool_parsers.form_of, request.allowed_functions())), "tools"), "tools", None
+        if isinstance(request, ChatCompletionRequest) and request.may_call_tools:
             if request.response_format is not None:
                 told = 'A response_format leaves no way to call a tool. Leave one out, or set tool_choice to "none".'
                 raise Refusal(400, told, "response_format")
-            forms = tools.tagged_forms(request, self._model)
-            return (grammar_of(forms, "tools", may_start_with_space=True), "tools", tools.CALL_TAG) if forms else None
+            forms = tool_parsers.tagged_forms(request, self._model)
+            return (
+                (grammar_of(forms, "tools", may_start_with_space=True), "tools", tool_parsers.CALL_TAG)
+                if forms
+                else None
+            )
         if request.response_format is None:
             return None
-        return grammar_of([Form("", request.response_format.wanted(), "")], "response_format"), "response_format", None
+        return (
+            grammar_of([JsonForm("", request.response_format.wanted(), "")], "response_format"),
+            "response_format",
+            None,
+        )
 
-    def _reader(self, prompt: str) -> tools.Plain:
+    def _reader(self, prompt: str) -> tool_parsers.TextParser:
         """Choose the parser that finds calls and reasoning in the answer."""
         request = self._request
-        if not isinstance(request, Chat):
-            return tools.Plain()
+        if not isinstance(request, ChatCompletionRequest):
+            return tool_parsers.TextParser()
         if request.must_call_tools:
-            return tools.Required()
-        is_parsed = request.may_call_tools or (request.response_format is None and tools.has_reasoning(self._model))
-        return tools.Auto(request, prompt, self._model) if is_parsed else tools.Plain()
+            return tool_parsers.RequiredCallParser()
+        is_parsed = request.may_call_tools or (
+            request.response_format is None and tool_parsers.has_reasoning(self._model)
+        )
+        return tool_parsers.AutoCallParser(request, prompt, self._model) if is_parsed else tool_parsers.TextParser()
 
-    async def _next(self) -> Piece:
+    async def _next(self) -> ChoiceDelta:
         piece = self._first.pop() if self._first else await self._pieces.get()
         if isinstance(piece, Exception):
             raise piece
         return piece
 
-    async def _all(self) -> AsyncIterator[Piece]:
+    async def _all(self) -> AsyncIterator[ChoiceDelta]:
         going = len(self.choices)
         while going:
             yield (piece := await self._next())
             going -= piece.finish_reason is not None
 
-    def _choice(self, piece: Piece, field: str, first: bool) -> dict[str, Any]:
+    def _choice(self, piece: ChoiceDelta, field: str, first: bool) -> dict[str, Any]:
         index, (content, reasoning, calls), scored, reason, _ = piece
         logprobs = None
         if self._logprobs:
@@ -190,9 +200,9 @@ class Answer:
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
-def _decoded(tokens: list[int], model: Language) -> tuple[str, list[int]]:
+def _decoded(tokens: list[int], model: ServedTokenizer) -> tuple[str, list[int]]:
     """Return the text of the tokens, and where each starts in it."""
-    text = Text(model.decoder(model.special), (), (), model.byte_tokens)
+    text = Detokenizer(model.decoder(model.special), (), (), model.byte_tokens)
     offsets, pieces = [], []
     for token in tokens:
         offsets.append(text.length)
@@ -200,9 +210,9 @@ def _decoded(tokens: list[int], model: Language) -> tuple[str, list[int]]:
     return "".join(pieces) + text.finish(), offsets
 
 
-def _joined(pieces: Sequence[Piece]) -> Piece:
+def _joined(pieces: Sequence[ChoiceDelta]) -> ChoiceDelta:
     contents, reasonings, calls = zip(*(each.said for each in pieces), strict=True)
-    said = tools.Said("".join(contents), "".join(reasonings), [call for each in calls for call in each])
+    said = tool_parsers.ParsedText("".join(contents), "".join(reasonings), [call for each in calls for call in each])
     return pieces[-1]._replace(said=said, scored=[scored for each in pieces for scored in each.scored])
 
 

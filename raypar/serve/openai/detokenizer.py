@@ -9,7 +9,7 @@ LONGEST_CHARACTER = 4  # In tokens.
 UNFINISHED = "\ufffd"
 
 
-class Text:
+class Detokenizer:
     """Its pieces add up to what the tokenizer decodes of all the tokens together.
 
     A run of `byte_tokens` is held back until it ends, since one wrong byte makes the tokenizer replace all of it.

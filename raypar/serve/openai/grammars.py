@@ -18,7 +18,7 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 _LITERALS = ("const", "enum", "default", "examples")
 
 
-class Form(NamedTuple):
+class JsonForm(NamedTuple):
     """A fixed start, JSON of a schema, and a fixed end."""
 
     start: str
@@ -26,7 +26,7 @@ class Form(NamedTuple):
     end: str
 
 
-def grammar_of(forms: Sequence[Form], field: str, may_start_with_space: bool = False) -> str:
+def grammar_of(forms: Sequence[JsonForm], field: str, may_start_with_space: bool = False) -> str:
     """Return a grammar in Lark's syntax, for text that is any of the `forms`. A refusal names the request's `field`."""
     if sum(len(json.dumps(form.schema, separators=(",", ":"))) for form in forms) > MOST_BYTES:
         raise Refusal(400, f"The schema is larger than the limit of {MOST_BYTES:,} bytes.", field)

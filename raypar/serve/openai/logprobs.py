@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from raypar.serve.choices import Scored
-from raypar.serve.language import Language
+from raypar.serve.openai.choices import ScoredToken
+from raypar.serve.openai.tokenization import ServedTokenizer
 
 LOWEST = -9999.0  # JSON has no infinity.
 
 
-class Logprobs:
+class LogprobsFormatter:
     """Writes scored tokens as the chat route has them, or as the completions route does."""
 
-    def __init__(self, model: Language) -> None:
+    def __init__(self, model: ServedTokenizer) -> None:
         self._bytes_of = model.bytes_of
 
-    def for_chat(self, scored: Sequence[Scored]) -> dict[str, Any]:
+    def for_chat(self, scored: Sequence[ScoredToken]) -> dict[str, Any]:
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._bytes_of(token))}
 
@@ -27,7 +27,7 @@ class Logprobs:
         ]
         return {"content": content, "refusal": None}
 
-    def for_completion(self, scored: Sequence[Scored]) -> dict[str, Any]:
+    def for_completion(self, scored: Sequence[ScoredToken]) -> dict[str, Any]:
         return {
             "tokens": [self._name(each.token) for each in scored],
             "token_logprobs": [_finite(each.logprob) for each in scored],
@@ -35,7 +35,7 @@ class Logprobs:
             "text_offset": [each.offset for each in scored],
         }
 
-    def _by_name(self, scored: Scored) -> dict[str, float | None] | None:
+    def _by_name(self, scored: ScoredToken) -> dict[str, float | None] | None:
         """Return the likeliest tokens by their text, and the chosen one. Of two with one text, the likelier stays."""
         if scored.logprob is None:
             return None

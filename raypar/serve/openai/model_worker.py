@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raypar.errors import CheckpointError
-from raypar.nn.core.info import info_of
+from raypar.nn.shards.info import info_of
 from raypar.rank.marks import readonly, split, stateful
 from raypar.rank.state import current
 
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from raypar.nn import Answer
 
 FIRST_VERSION = "base"
-WORKER = "worker"  # The name that a replica's `Worker` is published under.
+WORKER = "worker"  # The name that a replica's `ModelWorker` is published under.
 
 
-class Turn(NamedTuple):
+class StepRequest(NamedTuple):
     """One dp replica's next step."""
 
     number: int  # The ranks begin anew at 0, and all requests must then join.
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
     allowed: dict[int, bytes]  # A bit for each token that may come next.
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     """The new tokens of each request, and the version of the weights that made them."""
 
     answers: dict[int, Answer]
@@ -35,7 +35,7 @@ class Stepped(NamedTuple):
 
 
 @dataclass
-class Version:
+class WeightsVersion:
     """The version of the weights that a worker has."""
 
     name: str = FIRST_VERSION
@@ -43,7 +43,7 @@ class Version:
 
 
 @stateful()
-class Worker:
+class ModelWorker:
     """Loads the model, and steps its engine.
 
     Its requests are no state: the Serve replica has all their tokens, and sends them again after any failure.
@@ -63,7 +63,7 @@ class Worker:
                 f"{name} has no weights for {random[0]}, so its answers would be random. Train it first."
             )
         self.source = name, revision
-        self.version = Version()
+        self.version = WeightsVersion()
         self.runner: Any = nn.Engine(self.model, cache_bytes) if generates else nn.pipeline(self.model)
         self._requests: dict[int, int] = {}  # The engine's ids, by key.
         self._next_turn = 0
@@ -75,7 +75,7 @@ class Worker:
 
     @readonly
     @split(join="list")
-    def step(self, turns: list[Turn]) -> Stepped | None:
+    def step(self, turns: list[StepRequest]) -> StepResult | None:
         """Let requests join and leave, and run one step.
 
         Returns None if this object has been rebuilt and lost its requests.
@@ -100,7 +100,7 @@ class Worker:
             for key, bits in allowed.items()
         }
         new = self.runner.step(masks)
-        return Stepped({key: new[each] for key, each in self._requests.items() if each in new}, self.version.name)
+        return StepResult({key: new[each] for key, each in self._requests.items() if each in new}, self.version.name)
 
     @readonly
     @split(empty="skip")

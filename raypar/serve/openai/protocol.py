@@ -60,7 +60,7 @@ IGNORED = frozenset(
 )
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     """A part of a request in which an unknown field is an error."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
@@ -101,18 +101,18 @@ class Strict(BaseModel):
             raise Refusal(400, f"{place}: {first['msg']}.", name) from None
 
 
-class StreamOptions(Strict):
+class StreamOptions(StrictModel):
     include_usage: bool = False
 
 
-class JsonSchema(Strict):
+class JsonSchema(StrictModel):
     name: str = ""
     description: str = ""
     rules: Annotated[dict[str, Any], Field(alias="schema")] = {}
     strict: bool = True  # It is enforced either way.
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(StrictModel):
     type: Literal["json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -122,7 +122,7 @@ class ResponseFormat(Strict):
         return self.json_schema.rules if self.json_schema else {"type": "object"}
 
 
-class Generation(Strict):
+class GenerationRequest(StrictModel):
     """The options that the completions route and the chat route share."""
 
     model: str
@@ -166,7 +166,7 @@ class Generation(Strict):
         }
 
 
-class Completion(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: str | Annotated[Items[int] | Items[str] | Items[Items[int]], Field(min_length=1)]
     echo: bool = False
     logprobs: Top | None = None
@@ -182,7 +182,7 @@ class Completion(Generation):
         return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
 
-class Part(Strict):
+class ContentPart(StrictModel):
     type: Literal["text", "refusal"]
     text: str
 
@@ -193,15 +193,15 @@ class Part(Strict):
         return validate({"type": fields["type"], "text": fields["refusal"]} if is_refusal else fields)
 
 
-class Called(Strict):
+class FunctionCall(StrictModel):
     name: str
     arguments: str
 
 
-class ToolCall(Strict):
+class ToolCall(StrictModel):
     id: str
     type: Literal["function"] = "function"
-    function: Called
+    function: FunctionCall
     index: int = 0  # A client that has joined a stream's pieces leaves it in.
 
     def for_template(self) -> dict[str, Any]:
@@ -212,9 +212,9 @@ class ToolCall(Strict):
         return {"id": self.id, "type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
 
 
-class Message(Strict):
+class ChatMessage(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Part] | None = None
+    content: str | Items[ContentPart] | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
@@ -241,16 +241,16 @@ class Message(Strict):
         }
 
 
-class Function(Strict):
+class FunctionDefinition(StrictModel):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False  # A required call keeps to its schema either way.
 
 
-class Tool(Strict):
+class ToolDefinition(StrictModel):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
     _given: dict[str, Any] = PrivateAttr()  # A template may show it as JSON, in the client's order.
 
     @model_validator(mode="wrap")
@@ -261,22 +261,22 @@ class Tool(Strict):
         return tool
 
 
-class Allowed(Strict):
+class AllowedToolList(StrictModel):
     mode: Literal["auto", "required"]
-    tools: Annotated[Items[Tool], Field(max_length=128)]
+    tools: Annotated[Items[ToolDefinition], Field(max_length=128)]
 
 
-class AllowedTools(Strict):
+class AllowedTools(StrictModel):
     type: Literal["allowed_tools"]
-    allowed_tools: Allowed
+    allowed_tools: AllowedToolList
 
 
-class Chat(Generation):
-    messages: Annotated[Items[Message], Field(min_length=1)]
+class ChatCompletionRequest(GenerationRequest):
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Top = 0
-    tools: Annotated[Items[Tool], Field(max_length=128)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
+    tools: Annotated[Items[ToolDefinition], Field(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolDefinition | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -296,9 +296,9 @@ class Chat(Generation):
     def must_call_tools(self) -> bool:
         return self._mode == "required"
 
-    def allowed_functions(self) -> list[Function]:
+    def allowed_functions(self) -> list[FunctionDefinition]:
         """Return the functions that the answer may call."""
-        named = [self.tool_choice] if isinstance(self.tool_choice, Tool) else self.tools
+        named = [self.tool_choice] if isinstance(self.tool_choice, ToolDefinition) else self.tools
         if isinstance(self.tool_choice, AllowedTools):
             named = self.tool_choice.allowed_tools.tools
         known = {each.function.name: each.function for each in self.tools}
@@ -313,11 +313,15 @@ class Chat(Generation):
     def _mode(self) -> str:
         choice = self.tool_choice
         return (
-            choice if isinstance(choice, str) else "required" if isinstance(choice, Tool) else choice.allowed_tools.mode
+            choice
+            if isinstance(choice, str)
+            else "required"
+            if isinstance(choice, ToolDefinition)
+            else choice.allowed_tools.mode
         )
 
 
-class Classification(Strict):
+class ClassificationRequest(StrictModel):
     model: str | None = None
     input: str | Annotated[Items[str], Field(min_length=1, max_length=1024)]
 

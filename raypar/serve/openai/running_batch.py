@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from raypar.errors import RayparError
-from raypar.serve.choices import Choice
 from raypar.serve.host import LOST, Host
+from raypar.serve.openai.choices import Choice
+from raypar.serve.openai.model_worker import StepRequest
 from raypar.serve.web import queue_full
-from raypar.serve.worker import Turn
 
 GRAMMAR_THREADS = 4
 MASK_WAIT_SECONDS = 0.02
 
 
-class Engine:
+class RunningBatch:
     """Steps the engine on the ranks for as long as there are requests.
 
     Each choice keeps all its tokens, so after a failure the ranks can go on from just there.
@@ -89,7 +89,7 @@ class Engine:
         self._turn, self._known = 0, set()  # Unless this step succeeds.
         running = [choice for each in batches for choice in each]
         turns = [
-            Turn(
+            StepRequest(
                 number,
                 len(batches),
                 [each.key for each in batch],

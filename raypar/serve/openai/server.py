@@ -16,20 +16,20 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from raypar.errors import UsageError
-from raypar.extras import require_extra
-from raypar.serve.arguments import Arguments
-from raypar.serve.batching import Batcher, Limits
-from raypar.serve.completions import Answer
-from raypar.serve.engine import Engine
+from raypar.serve.batcher import Batcher, BatchLimits
 from raypar.serve.host import Host
-from raypar.serve.keys import key_for
-from raypar.serve.language import Language
+from raypar.serve.openai.api_key import key_for
+from raypar.serve.openai.arguments import Arguments
+from raypar.serve.openai.completions import CompletionResponse
+from raypar.serve.openai.model_worker import WORKER, ModelWorker
+from raypar.serve.openai.protocol import ChatCompletionRequest, ClassificationRequest, CompletionRequest
+from raypar.serve.openai.running_batch import RunningBatch
+from raypar.serve.openai.tokenization import ServedTokenizer
+from raypar.serve.openai.weight_update import load_newest
 from raypar.serve.replica import Replica
-from raypar.serve.running import listening_host
-from raypar.serve.schemas import Chat, Classification, Completion
-from raypar.serve.updating import load_newest
+from raypar.serve.runner import listening_host
 from raypar.serve.web import Refusal, error_response, queue_full, read_body
-from raypar.serve.worker import WORKER, Worker
+from raypar.util.extras import require_extra
 
 LARGE_BYTES = 32 << 10
 
@@ -55,7 +55,7 @@ def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
     return config, tokenizer, not kind.endswith("Classification")
 
 
-class Server(Replica):
+class OpenAIServer(Replica):
     """One Serve replica of the application: it checks the key, reads the request, and gives it to the running batch."""
 
     def __init__(self, arguments: Arguments) -> None:
@@ -66,25 +66,25 @@ class Server(Replica):
         self._config, self._tokenizer, generates = describe_model(arguments.model, arguments.revision)
         most = arguments.max_context or 2**62
         options = (arguments.model, arguments.dtype, arguments.revision, generates, arguments.cache_bytes)
-        self._host = Host(self._blueprint, Worker, options, {})
+        self._host = Host(self._blueprint, ModelWorker, options, {})
         self._host.world.publish(WORKER, self._host.handle)
         load_newest(self._host.world, serve.get_replica_context().app_name)
         self._large_requests = ThreadPoolExecutor(1)
         self._routes: dict[str, Any]
         if generates:
             ends, contexts = zip(*self._host.handle.limits(), strict=True)
-            self._language = Language(self._name, self._config, self._tokenizer, min(most, *contexts), ends[0])
-            self._engine = Engine(self._host, arguments.max_batch_size, arguments.max_queued)
+            self._language = ServedTokenizer(self._name, self._config, self._tokenizer, min(most, *contexts), ends[0])
+            self._engine = RunningBatch(self._host, arguments.max_batch_size, arguments.max_queued)
             self._routes = {
-                "/v1/completions": (Completion, self._complete),
-                "/v1/chat/completions": (Chat, self._complete),
+                "/v1/completions": (CompletionRequest, self._complete),
+                "/v1/chat/completions": (ChatCompletionRequest, self._complete),
             }
         else:
             size = arguments.max_batch_size * self._blueprint.layout.dp
-            self._batcher = Batcher(functools.partial(self._host.call, "classify"), Limits(size, 0))
+            self._batcher = Batcher(functools.partial(self._host.call, "classify"), BatchLimits(size, 0))
             self._context = min(most, self._config.max_position_embeddings, self._tokenizer.model_max_length)
             self._room = size + arguments.max_queued
-            self._routes = {"/classify": (Classification, self._classify)}
+            self._routes = {"/classify": (ClassificationRequest, self._classify)}
 
     async def __call__(self, request: Request) -> Response:
         try:
@@ -122,19 +122,19 @@ class Server(Replica):
         response: Response = await answer(body, path, aside)
         return response
 
-    async def _complete(self, request: Chat | Completion, path: str, aside: Aside) -> Response:
+    async def _complete(self, request: ChatCompletionRequest | CompletionRequest, path: str, aside: Aside) -> Response:
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._host.request(path))
-            answer = await aside(Answer, request, self._language, self._engine.room)
+            answer = await aside(CompletionResponse, request, self._language, self._engine.room)
             stack.callback(answer.abandon)
             self._engine.add(answer.choices)
             self._host.meters.tokens["prompt"] += answer.prompt_tokens
             if not request.stream:
                 return JSONResponse(await answer.whole())
             await answer.begun()
-            return _Events(answer, stack.pop_all())
+            return _EventStream(answer, stack.pop_all())
 
-    async def _classify(self, request: Classification, path: str, aside: Aside) -> Response:
+    async def _classify(self, request: ClassificationRequest, path: str, aside: Aside) -> Response:
         if self._host.meters.requests >= self._room:
             raise queue_full()
         async with self._host.request(path):
@@ -161,10 +161,10 @@ class Server(Replica):
             )
 
 
-class _Events(StreamingResponse):
+class _EventStream(StreamingResponse):
     """A streamed response. However it ends, its request leaves the batch."""
 
-    def __init__(self, answer: Answer, cleanup: contextlib.AsyncExitStack) -> None:
+    def __init__(self, answer: CompletionResponse, cleanup: contextlib.AsyncExitStack) -> None:
         super().__init__(answer.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         self._answer = answer
         self._cleanup = cleanup

@@ -10,11 +10,11 @@ from typing import Any
 
 import llguidance
 
-from raypar.serve.schemas import Chat
+from raypar.serve.openai.protocol import ChatCompletionRequest
 from raypar.serve.web import Refusal
 
 
-class Language:
+class ServedTokenizer:
     """A served model's tokenizer and chat template, with the model's limits."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, context: int, end_tokens: Collection[int]) -> None:
@@ -48,7 +48,7 @@ class Language:
 
         return decode
 
-    def chat_prompt(self, request: Chat) -> tuple[str, list[int]]:
+    def chat_prompt(self, request: ChatCompletionRequest) -> tuple[str, list[int]]:
         """Return a chat's text and tokens. A special token's text in a message stays text, so no user can forge a turn."""
         from jinja2 import TemplateError
 
@@ -74,7 +74,7 @@ class Language:
     def template_mentions(self, word: str) -> bool:
         return word in str(self.tokenizer.chat_template)
 
-    def _template_variables(self, request: Chat) -> dict[str, Any]:
+    def _template_variables(self, request: ChatCompletionRequest) -> dict[str, Any]:
         variables = dict(request.chat_template_kwargs)
         reserved = {
             "messages",

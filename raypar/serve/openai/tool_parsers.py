@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from raypar.serve.grammars import Form
-from raypar.serve.language import Language
-from raypar.serve.schemas import Chat, Function
+from raypar.serve.openai.grammars import JsonForm
+from raypar.serve.openai.protocol import ChatCompletionRequest, FunctionDefinition
+from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.web import Refusal
 
 CALL_TAG = "<tool_call>"
@@ -30,7 +30,7 @@ TAGGED: dict[str, Any] = {
 }
 
 
-class Said(NamedTuple):
+class ParsedText(NamedTuple):
     """A stretch of an answer, sorted into content, reasoning and calls."""
 
     content: str = ""
@@ -38,31 +38,31 @@ class Said(NamedTuple):
     calls: Sequence[dict[str, Any]] = ()
 
 
-class Plain:
+class TextParser:
     """Parses an answer that can call no tool."""
 
-    def read(self, text: str, is_last: bool) -> Said:
-        return Said(text)
+    def read(self, text: str, is_last: bool) -> ParsedText:
+        return ParsedText(text)
 
 
-class Required(Plain):
+class RequiredCallParser(TextParser):
     """Parses an answer that a grammar makes one call of. If it is cut short, it is returned as text."""
 
     def __init__(self) -> None:
         self._text = ""
 
-    def read(self, text: str, is_last: bool) -> Said:
+    def read(self, text: str, is_last: bool) -> ParsedText:
         self._text += text
         try:
-            return Said(calls=[_call(json.loads(self._text))]) if is_last else Said()
+            return ParsedText(calls=[_call(json.loads(self._text))]) if is_last else ParsedText()
         except ValueError:
-            return Said(self._text)
+            return ParsedText(self._text)
 
 
-class Auto(Plain):
+class AutoCallParser(TextParser):
     """Parses an answer in the model's own format. From a call that is malformed on, the rest is returned as text."""
 
-    def __init__(self, request: Chat, prompt: str, model: Language) -> None:
+    def __init__(self, request: ChatCompletionRequest, prompt: str, model: ServedTokenizer) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
         template = _response_template(model)
@@ -79,9 +79,9 @@ class Auto(Plain):
         self._unsent = ""
         self._is_after_reasoning = False
 
-    def read(self, text: str, is_last: bool) -> Said:
+    def read(self, text: str, is_last: bool) -> ParsedText:
         if self._parser is None:
-            return Said(text)
+            return ParsedText(text)
         self._unsent += text
         try:
             events = self._parser.feed(text) + (self._parser.finalize()[1] if is_last else [])
@@ -91,7 +91,7 @@ class Auto(Plain):
             calls = [_call(each["function"]) for each in closed]
         except (ValueError, LookupError, TypeError):
             self._parser = None
-            return Said(self._unsent)
+            return ParsedText(self._unsent)
         chunks = [each for each in events if each["type"] == "region_chunk" and each["field"] != "tool_calls"]
         for each in chunks:
             self._unsent = self._unsent.partition(each["text"])[2] if each["text"] else self._unsent
@@ -101,16 +101,16 @@ class Auto(Plain):
         if self._is_after_reasoning or reasoning:  # The blank line between the two belongs to neither.
             content = content.lstrip()
             self._is_after_reasoning = not content
-        return Said(content, reasoning, calls)
+        return ParsedText(content, reasoning, calls)
 
 
-def form_of(function: Function, end: str = "}") -> Form:
+def form_of(function: FunctionDefinition, end: str = "}") -> JsonForm:
     """Describe a call of this function, for a grammar."""
     schema = function.parameters or {"additionalProperties": False}
-    return Form(f'{{"name": {json.dumps(function.name)}, "arguments": ', {"type": "object", **schema}, end)
+    return JsonForm(f'{{"name": {json.dumps(function.name)}, "arguments": ', {"type": "object", **schema}, end)
 
 
-def tagged_forms(request: Chat, model: Language) -> list[Form]:
+def tagged_forms(request: ChatCompletionRequest, model: ServedTokenizer) -> list[JsonForm]:
     """What may follow `CALL_TAG` where the model decides on calls. It is empty if nothing is to be enforced."""
     functions = request.allowed_functions()
     if len(functions) == len(request.tools) and not any(function.strict for function in functions):
@@ -123,14 +123,14 @@ def tagged_forms(request: Chat, model: Language) -> list[Form]:
     return [form_of(each if each.strict else each.model_copy(update=any_arguments), "}\n") for each in functions]
 
 
-def has_reasoning(model: Language) -> bool:
+def has_reasoning(model: ServedTokenizer) -> bool:
     """Whether the model writes reasoning that is to be kept apart from its answer."""
     fields = (_response_template(model) or TAGGED)["fields"]
     others = [field for name, field in fields.items() if name not in ("content", "tool_calls")]
     return any(field.get("open") != "<think>" or model.template_mentions("think>") for field in others)
 
 
-def _response_template(model: Language) -> Any:
+def _response_template(model: ServedTokenizer) -> Any:
     from transformers.cli.serving.utils import get_response_template
 
     return get_response_template(model.tokenizer, model.config)

@@ -18,7 +18,7 @@ NAMESPACE = "raypar-weights"
 WATCH_SECONDS = 0.5
 
 
-class Chunk(NamedTuple):
+class WeightChunk(NamedTuple):
     """One block of one tensor, in the object store."""
 
     key: str
@@ -26,13 +26,13 @@ class Chunk(NamedTuple):
     data: Ref[Any]
 
 
-class Release(NamedTuple):
+class WeightRelease(NamedTuple):
     """One version of all the weights."""
 
     version: str
     model: tuple[str, str | None]  # The name and the revision of the model that these weights replace.
     forms: dict[str, tuple[tuple[int, ...], str]]  # By key: the whole tensor's shape and type.
-    chunks: list[Chunk]
+    chunks: list[WeightChunk]
     number: int = 0  # Later ones have higher numbers.
 
 
@@ -40,7 +40,7 @@ class WeightStore:
     """One detached actor for each application that has had an update. It ends when the application is deleted."""
 
     def __init__(self, app: str) -> None:
-        self._newest: Release | None = None
+        self._newest: WeightRelease | None = None
         self._is_lost = ray.get_runtime_context().was_current_actor_reconstructed
         threading.Thread(target=_end_with, args=(app, ray.get_runtime_context().current_actor), daemon=True).start()
 
@@ -48,10 +48,10 @@ class WeightStore:
         """Take over a block's bytes. An object lasts only as long as the process that put it, so this one puts it again."""
         return [actors.put(data)]
 
-    def publish(self, release: Release) -> None:
+    def publish(self, release: WeightRelease) -> None:
         self._newest = release._replace(number=time.time_ns())
 
-    def newest(self) -> Release | None:
+    def newest(self) -> WeightRelease | None:
         if self._newest is None and self._is_lost:
             raise RayparError(
                 "The newest weights were lost with the process that kept them. Call update_weights again."
@@ -68,7 +68,7 @@ def store_of(app: str) -> Actor[WeightStore]:
     return store
 
 
-def newest_of(app: str, seconds: float) -> Release | None:
+def newest_of(app: str, seconds: float) -> WeightRelease | None:
     try:
         store = ray.get_actor(app, NAMESPACE)
     except ValueError:  # There has been no update.

@@ -8,19 +8,19 @@ from typing import Any
 from ray import serve
 
 from raypar.errors import RankDied, UsageError, WorldClosed
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.rpc import actors
 from raypar.serve.host import world_prefix
-from raypar.serve.weight_store import Release, WeightStore, newest_of, store_of
-from raypar.serve.weights import Weights, offer, require_fit_of
-from raypar.serve.worker import WORKER
+from raypar.serve.openai.model_worker import WORKER
+from raypar.serve.openai.weight_store import WeightRelease, WeightStore, newest_of, store_of
+from raypar.serve.openai.weight_transfer import UpdatedWeights, offer, require_fit_of
 from raypar.world.discovery import names
 from raypar.world.handle import Handle
 from raypar.world.launch import attach
 from raypar.world.world import World
 
 DEPLOYMENT = "Model"
-WEIGHTS = "weights"  # The name that a replica's `Weights` is published under.
+WEIGHTS = "weights"  # The name that a replica's `UpdatedWeights` is published under.
 
 
 def update_weights(trainer: Handle, version: str, *, app: str | None = None, attribute: str = "model") -> None:
@@ -46,7 +46,7 @@ def update_weights(trainer: Handle, version: str, *, app: str | None = None, att
     forms, chunks = by_rank[0][0], [chunk for _, own in by_rank for chunk in own]
     first = attach(replicas[0])
     model = first.run(require_fit_of, _worker_of(first), forms)[0]
-    actors.get(actors.call(store, WeightStore.publish, Release(version, model, forms, chunks)))
+    actors.get(actors.call(store, WeightStore.publish, WeightRelease(version, model, forms, chunks)))
     for name in _replicas_of(app):  # One that is not among these yet will find the release as it starts.
         try:
             load_newest(attach(name), app)
@@ -59,7 +59,7 @@ def load_newest(replica: World, app: str) -> None:
     """Give a Serve replica's world the application's newest weights, if there has been an update."""
     if (release := newest_of(app, replica._session.options.start_timeout)) is not None:
         if (weights := _published(replica, WEIGHTS)) is None:
-            replica.publish(WEIGHTS, weights := replica.spawn(Weights, _worker_of(replica)))
+            replica.publish(WEIGHTS, weights := replica.spawn(UpdatedWeights, _worker_of(replica)))
         weights.receive(release)
 
 

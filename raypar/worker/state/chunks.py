@@ -1,6 +1,6 @@
-"""Moving a snapshot's bytes between a rank and the keeper on its node.
+"""Moving a snapshot's bytes between a rank and the snapshot store on its node.
 
-A chunk is shared memory that the keeper owns, so it outlives the rank, and Ray's object store does not limit it.
+A chunk is shared memory that the snapshot store owns, so it outlives the rank, and Ray's object store does not limit it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch import Tensor
 from raypar.ipc import segments
 from raypar.ipc.tensors import memory_of, wait_for_copy
 from raypar.protocol.refs import Actor
-from raypar.protocol.state import KeepsChunks
+from raypar.protocol.state import StoresChunks
 from raypar.rpc import actors
 
 CHUNK_BYTES = 1 << 30  # Unless one storage is larger.
@@ -29,7 +29,7 @@ ALIGNMENT = 64
 Storage = torch.UntypedStorage
 
 
-class Place(NamedTuple):
+class ChunkPlace(NamedTuple):
     """Where one storage's bytes are in a chunk."""
 
     chunk: str
@@ -38,7 +38,7 @@ class Place(NamedTuple):
     size: int
 
 
-class Chunks:
+class ChunkWriter:
     """Packs storages into chunks, and remembers those that need not be written again.
 
     It outlives the process's place in a world.
@@ -49,18 +49,18 @@ class Chunks:
 
     @classmethod
     @functools.cache
-    def of_this_process(cls) -> Chunks:
+    def of_this_process(cls) -> ChunkWriter:
         return cls()
 
     def store(
-        self, groups: Sequence[Sequence[Storage]], checksums: Mapping[Storage, int], keeper: Actor[KeepsChunks]
-    ) -> dict[Storage, Place]:
+        self, groups: Sequence[Sequence[Storage]], checksums: Mapping[Storage, int], snapshot_store: Actor[StoresChunks]
+    ) -> dict[Storage, ChunkPlace]:
         """Write storages to the node's store, and return where each is.
 
-        No chunk mixes `groups`. One whose `checksums` the keeper has already is not even read.
+        No chunk mixes `groups`. One whose `checksums` the snapshot store has already is not even read.
         """
         earlier, self._names = self._names, {}
-        places: dict[Storage, Place] = {}
+        places: dict[Storage, ChunkPlace] = {}
         chunks: dict[str, list[Storage]] = {}
         for storages in (each for group in groups for each in _packed(group)):
             name = uuid.uuid4().hex
@@ -70,25 +70,25 @@ class Chunks:
             *starts, size = np.cumsum([0, *(-(-each.nbytes() // ALIGNMENT) * ALIGNMENT for each in storages)]).tolist()
             chunks[name] = storages
             places |= {
-                each: Place(name, size or 1, at, each.nbytes()) for each, at in zip(storages, starts, strict=True)
+                each: ChunkPlace(name, size or 1, at, each.nbytes()) for each, at in zip(storages, starts, strict=True)
             }
-        write({name: {each: places[each] for each in storages} for name, storages in chunks.items()}, keeper)
+        write({name: {each: places[each] for each in storages} for name, storages in chunks.items()}, snapshot_store)
         return places
 
 
-def write(chunks: Mapping[str, Mapping[Storage, Place]], keeper: Actor[KeepsChunks]) -> None:
+def write(chunks: Mapping[str, Mapping[Storage, ChunkPlace]], snapshot_store: Actor[StoresChunks]) -> None:
     """Fill new chunks in the store's memory."""
     sizes = {name: next(iter(places.values())).chunk_size for name, places in chunks.items()}
-    paths = actors.get(actors.call(keeper, KeepsChunks.allocate, sizes))
+    paths = actors.get(actors.call(snapshot_store, StoresChunks.allocate, sizes))
     for name, path in paths.items():
-        with _opened(path, os.O_WRONLY, keeper) as descriptor:
+        with _opened(path, os.O_WRONLY, snapshot_store) as descriptor:
             _copy_out(chunks[name], descriptor)
-    actors.get(actors.call(keeper, KeepsChunks.seal, list(paths)))
+    actors.get(actors.call(snapshot_store, StoresChunks.seal, list(paths)))
 
 
-def read(name: str, size: int, home: Actor[KeepsChunks], source: Actor[KeepsChunks]) -> Any:
-    """A read-only array of a chunk's bytes. `home` is this node's keeper, which fetches it if it must."""
-    path = actors.get(actors.call(home, KeepsChunks.fetch, name, size, source))
+def read(name: str, size: int, home: Actor[StoresChunks], source: Actor[StoresChunks]) -> Any:
+    """A read-only array of a chunk's bytes. `home` is this node's snapshot store, which fetches it if it must."""
+    path = actors.get(actors.call(home, StoresChunks.fetch, name, size, source))
     with _opened(path, os.O_RDONLY, home) as descriptor:
         return np.frombuffer(segments.attach(descriptor, size, writable=False).toreadonly(), np.uint8)
 
@@ -98,11 +98,11 @@ def bytes_in(storage: Storage) -> Tensor:
 
 
 @contextlib.contextmanager
-def _opened(path: str, flags: int, keeper: Actor[KeepsChunks]) -> Iterator[int]:
+def _opened(path: str, flags: int, snapshot_store: Actor[StoresChunks]) -> Iterator[int]:
     try:
         descriptor = os.open(path, flags)
     except OSError:
-        actors.get(actors.call(keeper, KeepsChunks.seal, []))  # If it has died, that is the error to raise.
+        actors.get(actors.call(snapshot_store, StoresChunks.seal, []))  # If it has died, that is the error to raise.
         raise
     try:
         yield descriptor
@@ -125,7 +125,7 @@ def _packed(storages: Sequence[Storage]) -> Iterator[list[Storage]]:
         yield chunk
 
 
-def _copy_out(places: Mapping[Storage, Place], descriptor: int) -> None:
+def _copy_out(places: Mapping[Storage, ChunkPlace], descriptor: int) -> None:
     """Write storages into a chunk. A GPU is waited for once for each `STAGE_BYTES`."""
     staged: list[tuple[Tensor, int]] = []
     stage, used = None, 0

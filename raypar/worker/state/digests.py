@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from raypar.ipc.tensors import wait_for_copy
-from raypar.nn.core.fingerprints import are_alike, read_together, sketch, strongly_folded
+from raypar.nn.checks.fingerprints import are_alike, read_together, sketch, strongly_folded
 from raypar.patches import torch_internals
 from raypar.patches.torch_internals import DisableTorchFunction, local_part
 from raypar.rank.part import Part
-from raypar.worker.state.survey import LEAST_ADDRESS, Survey
+from raypar.worker.state.object_graph import LEAST_ADDRESS, ObjectGraph
 
 WHOLE_BYTES = 64 << 20  # A model's tensors are read whole up to this size in all, and so are the others.
 WINDOW = 1024  # Otherwise so many elements of each are.
@@ -36,11 +36,11 @@ class Digest(NamedTuple):
     floats: dict[int, Any]  # Those that the call has changed, by their number in the section.
 
 
-class Reading:
+class ObjectDigests:
     """The digests of one object at one moment. It keeps nothing of that object alive."""
 
     def __init__(
-        self, survey: Survey, with_values: bool, may_round: bool = False, most_bytes: float = WHOLE_BYTES
+        self, survey: ObjectGraph, with_values: bool, may_round: bool = False, most_bytes: float = WHOLE_BYTES
     ) -> None:
         sections = survey.sections
         self.is_whole = survey.is_whole  # Whether any change would show, given the next.
@@ -57,7 +57,7 @@ class Reading:
             for key, (plain, _) in tokens.items()
         }
 
-    def since(self, earlier: Reading) -> dict[Key, Digest]:
+    def since(self, earlier: ObjectDigests) -> dict[Key, Digest]:
         """Return the digests for the log, with the floats that differ from the `earlier` ones."""
         found = {}
         for key, digest in self.digests.items():
@@ -66,7 +66,7 @@ class Reading:
             found[key] = digest._replace(floats=changed)
         return found
 
-    def adopt(self, key: Key, later: Reading) -> None:
+    def adopt(self, key: Key, later: ObjectDigests) -> None:
         """Take a section from a `later` reading, which may have read no values."""
         if key in later.digests:
             self.digests[key], self.marks[key], self.floats[key] = (
@@ -77,7 +77,7 @@ class Reading:
         else:
             del self.digests[key]
 
-    def changes(self, earlier: Reading) -> Iterator[Key]:
+    def changes(self, earlier: ObjectDigests) -> Iterator[Key]:
         """Yield the sections that differ. Values count only where both have read them."""
         for key in {**earlier.digests, **self.digests}:
             old, new = earlier.digests.get(key), self.digests.get(key)
@@ -91,7 +91,7 @@ class Reading:
                 yield key
 
     def _read_tensors(
-        self, survey: Survey, may_round: bool, most_bytes: float
+        self, survey: ObjectGraph, may_round: bool, most_bytes: float
     ) -> tuple[dict[Key, int], dict[Key, Any]]:
         """Return each section's checksum of its tensors, and their sketches if a replay may round differently."""
         with torch.no_grad(), DisableTorchFunction():
@@ -130,7 +130,7 @@ class Reading:
         return None if local.is_meta else local if local.layout is torch.strided else local.to_dense()
 
 
-def put_floats(survey: Survey, committed: Mapping[Key, Digest | None]) -> bool:
+def put_floats(survey: ObjectGraph, committed: Mapping[Key, Digest | None]) -> bool:
     """Give floats and dates the values that the call first left, since they may be a clock's. Says if any differed."""
     has_differed = False
     for key, digest in committed.items():

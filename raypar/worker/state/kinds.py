@@ -31,15 +31,15 @@ from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
 from raypar.data import loaders
-from raypar.data.sampling import Sampler
+from raypar.data.distributed_sampler import Sampler
 from raypar.nn.inference.engine import Engine
-from raypar.nn.training.pipelining import Pipeline
-from raypar.nn.weights.saving import Saving
+from raypar.nn.training.pipeline import Pipeline
+from raypar.nn.weights.saver import Saving
 from raypar.nn.weights.state import holder_of_state
 from raypar.patches.torch_internals import MultiProcessingDataLoaderIter, SingleProcessDataLoaderIter, WrappedHook
 from raypar.rank.state import current
 from raypar.rows.columns import is_a
-from raypar.sources import Origin, origin_of
+from raypar.util.sources import Origin, origin_of
 
 Contents = dict[Hashable, Any]
 
@@ -54,7 +54,7 @@ HOOK_TABLES = tuple(name for name, value in vars(nn.Module()).items() if "hook" 
 _MODULES_OWN = frozenset((*TABLES, *HOOK_TABLES, "training", "_non_persistent_buffers_set", "_is_full_backward_hook"))
 # What libraries note on a module for this process alone.
 _NOTES = "__composable", "_dynamo"
-_LOCAL_HOOKS = "raypar.rank.repair", "torch.distributed."
+_LOCAL_HOOKS = "raypar.rank.ddp_reset", "torch.distributed."
 # Objects of these packages are made once, and calls do not change them.
 _CONSTANT = (
     *("datasets.", "logging.", "pyarrow.", "ray.", "raypar.", "re.", "sentencepiece.", "tiktoken.", "tokenizers."),
@@ -62,7 +62,7 @@ _CONSTANT = (
 )
 # Those of these are made of attributes alone, as a user's are.
 _OPEN = (
-    *("argparse.", "types.", "raypar.data.", "raypar.nn.inference.engine.", "raypar.serve.worker."),
+    *("argparse.", "types.", "raypar.data.", "raypar.nn.inference.engine.", "raypar.serve.openai.model_worker."),
     *("torch.amp.", "torch.cpu.amp.", "torch.cuda.amp.", "torch.optim.", "torch.utils.data."),
 )
 _SYMBOLS = enum.Enum, pathlib.PurePath, range, slice, np.dtype, torch.device, torch.dtype, torch.layout, torch.Size
@@ -72,7 +72,7 @@ _dtype_name = functools.cache(str)
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class ObjectKind:
     """How the objects of some classes are read and written."""
 
     name: str
@@ -85,7 +85,7 @@ class Kind:
         return self.name
 
 
-def kind_of(value: Any) -> Kind:
+def kind_of(value: Any) -> ObjectKind:
     """Return the kind of any Python value."""
     kind = _kind_of_class(type(value))  # type: ignore[arg-type]
     if kind is ARRAY and value.dtype.hasobject:
@@ -145,7 +145,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind_of_class(cls: type) -> Kind:
+def _kind_of_class(cls: type) -> ObjectKind:
     """Choose a kind by a class's bases, its package, and how it pickles."""
     if issubclass(cls, (*_SYMBOLS, *_NAMED, Saving)):
         return SYMBOL
@@ -294,7 +294,9 @@ def attributes_of(tensor: Tensor) -> Contents:
 
 def _read_tensor(tensor: Tensor) -> Contents:
     contents: Contents = dict(zip(_FORM, form_of(tensor), strict=True))
-    return contents | {GRAD: tensor.grad if tensor.is_leaf else None, VALUES: Values(tensor)} | attributes_of(tensor)
+    return (
+        contents | {GRAD: tensor.grad if tensor.is_leaf else None, VALUES: TensorValues(tensor)} | attributes_of(tensor)
+    )
 
 
 def _write_tensor(tensor: Tensor, contents: Contents) -> None:
@@ -323,7 +325,7 @@ def _has_values(tensor: Tensor, saved: Tensor) -> bool:
     return is_plain and (not tensor.is_floating_point() or 0 in tensor.stride()) and tensor.equal(saved)
 
 
-class Values:
+class TensorValues:
     """A tensor's elements. They come back as a read-only view of the snapshot, on the CPU."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -429,38 +431,38 @@ def _read_symbol(value: Any) -> Contents:
     return {"<name>": getattr(value, "__name__", "") if isinstance(value, (*_NAMED, Saving)) else repr(value)}
 
 
-LEAF = Kind("LEAF", lambda value: {})  # It stays as the constructor has made it.
-SYMBOL = Kind("SYMBOL", _read_symbol, has_identity=False)
-REDUCED = Kind("REDUCED", _read_reduced, has_identity=False)
-TUPLE = Kind("TUPLE", lambda value: {}, has_identity=False)
-CONTAINER = Kind("CONTAINER", _read_container, _write_container)
-OBJECT = Kind("OBJECT", _read_object, _write_object)
-INNER_OBJECT = Kind("INNER_OBJECT", _read_object, _write_object, is_inner=True)
-OBJECT_AND_STATE_DICT = Kind("OBJECT_AND_STATE_DICT", _read_with_state_dict, _write_object)
-BY_STATE_DICT = Kind("BY_STATE_DICT", lambda it: {STATE_DICT: it.state_dict()}, lambda it, contents: None)
-MODULE = Kind("MODULE", _read_module, _write_module)
-OPTIMIZER = Kind("OPTIMIZER", _read_optimizer, _write_optimizer)
-OPTIMIZER_SETTINGS = Kind("OPTIMIZER_SETTINGS", lambda it: {"param_groups": it.param_groups})
-TENSOR = Kind("TENSOR", _read_tensor, _write_tensor)
-ARRAY = Kind("ARRAY", lambda it: {VALUES: it.copy()}, lambda it, contents: np.copyto(it, contents[VALUES]))
-RANDOM = Kind("RANDOM", _read_draws, _write_draws)
-FUNCTION = Kind("FUNCTION", _read_function)
-METHOD = Kind("METHOD", lambda it: {"__self__": it.__self__, "__func__": it.__func__}, has_identity=False)
-PARTIAL = Kind("PARTIAL", _read_partial, _write_partial)
-CELL = Kind("CELL", _read_cell, _write_cell)
-WRAPPED_HOOK = Kind("WRAPPED_HOOK", lambda it: {"hook": it.hook}, has_identity=False)
-HANDLE = Kind("HANDLE", lambda it: {NUMBER: it.id}, lambda it, contents: setattr(it, "id", contents[NUMBER]))
-PIPELINE = Kind("PIPELINE", lambda it: {"model": it.model, "_loss": it._loss})
-ENGINE = Kind("ENGINE", _read_engine, _write_engine, is_inner=True)
-SAMPLER = Kind(
+LEAF = ObjectKind("LEAF", lambda value: {})  # It stays as the constructor has made it.
+SYMBOL = ObjectKind("SYMBOL", _read_symbol, has_identity=False)
+REDUCED = ObjectKind("REDUCED", _read_reduced, has_identity=False)
+TUPLE = ObjectKind("TUPLE", lambda value: {}, has_identity=False)
+CONTAINER = ObjectKind("CONTAINER", _read_container, _write_container)
+OBJECT = ObjectKind("OBJECT", _read_object, _write_object)
+INNER_OBJECT = ObjectKind("INNER_OBJECT", _read_object, _write_object, is_inner=True)
+OBJECT_AND_STATE_DICT = ObjectKind("OBJECT_AND_STATE_DICT", _read_with_state_dict, _write_object)
+BY_STATE_DICT = ObjectKind("BY_STATE_DICT", lambda it: {STATE_DICT: it.state_dict()}, lambda it, contents: None)
+MODULE = ObjectKind("MODULE", _read_module, _write_module)
+OPTIMIZER = ObjectKind("OPTIMIZER", _read_optimizer, _write_optimizer)
+OPTIMIZER_SETTINGS = ObjectKind("OPTIMIZER_SETTINGS", lambda it: {"param_groups": it.param_groups})
+TENSOR = ObjectKind("TENSOR", _read_tensor, _write_tensor)
+ARRAY = ObjectKind("ARRAY", lambda it: {VALUES: it.copy()}, lambda it, contents: np.copyto(it, contents[VALUES]))
+RANDOM = ObjectKind("RANDOM", _read_draws, _write_draws)
+FUNCTION = ObjectKind("FUNCTION", _read_function)
+METHOD = ObjectKind("METHOD", lambda it: {"__self__": it.__self__, "__func__": it.__func__}, has_identity=False)
+PARTIAL = ObjectKind("PARTIAL", _read_partial, _write_partial)
+CELL = ObjectKind("CELL", _read_cell, _write_cell)
+WRAPPED_HOOK = ObjectKind("WRAPPED_HOOK", lambda it: {"hook": it.hook}, has_identity=False)
+HANDLE = ObjectKind("HANDLE", lambda it: {NUMBER: it.id}, lambda it, contents: setattr(it, "id", contents[NUMBER]))
+PIPELINE = ObjectKind("PIPELINE", lambda it: {"model": it.model, "_loss": it._loss})
+ENGINE = ObjectKind("ENGINE", _read_engine, _write_engine, is_inner=True)
+SAMPLER = ObjectKind(
     "SAMPLER",
     lambda it: {"<place>": it._place()},
     lambda it, contents: it._set_place(contents["<place>"]),
     is_inner=True,
 )
-LOADER_ITERATOR = Kind("LOADER_ITERATOR", lambda it: loaders.describe(it), has_identity=False)
+LOADER_ITERATOR = ObjectKind("LOADER_ITERATOR", lambda it: loaders.describe(it), has_identity=False)
 
-_BY_BASE: tuple[tuple[Any, Kind], ...] = (
+_BY_BASE: tuple[tuple[Any, ObjectKind], ...] = (
     (Tensor, TENSOR),
     (nn.Module, MODULE),
     (Optimizer, OPTIMIZER),

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from raypar.rpc.functions import ATOMS
 from raypar.worker.state import kinds
-from raypar.worker.state.kinds import Contents, Kind
+from raypar.worker.state.kinds import Contents, ObjectKind
 
 # Each call is followed by a survey, so one does not go through a whole dataset.
 MOST_ITEMS = 30_000  # In containers outside modules and optimizers.
@@ -44,16 +44,16 @@ class Section:
     part: str
     tokens: list[Any] = field(default_factory=list)  # Plain values, which are equal in any process if the state is.
     marks: list[int] = field(default_factory=list)  # Identities and versions, which hold only in this process.
-    tensors: list[tuple[str, Tensor]] = field(default_factory=list)  # Each after its `Node.role`.
+    tensors: list[tuple[str, Tensor]] = field(default_factory=list)  # Each after its `GraphNode.role`.
     floats: list[tuple[Any, Any, Any]] = field(default_factory=list)  # Each after its dict or list, and its key.
 
 
-class Node(NamedTuple):
+class GraphNode(NamedTuple):
     """One thing in the graph, with the way by which it was first reached."""
 
     value: Any
-    kind: Kind
-    parent: Node | None
+    kind: ObjectKind
+    parent: GraphNode | None
     key: Hashable
     section: Section
     role: str = ""  # In a model: "weights", "gradients", or an optimizer's name for it.
@@ -69,7 +69,7 @@ class Node(NamedTuple):
         return f"{self.parent.path}[{key!r}]" if is_item else f"{self.parent.path}.{key}"
 
 
-class Survey:
+class ObjectGraph:
     """All that some attributes hold, found by one walk.
 
     Modules are walked first, and tensors outside them last. So a thing's path does not depend on the layout.
@@ -80,7 +80,7 @@ class Survey:
         rounds: Iterable[Contents],
         stops: Mapping[int, Hashable],
         named: Container[int] = (),
-        kind_of: Callable[[Any], Kind] = kinds.kind_of,
+        kind_of: Callable[[Any], ObjectKind] = kinds.kind_of,
         most_items: float = MOST_ITEMS,
         skipped: Container[Hashable] = kinds.UNDIGESTED,
         holder: Container[Hashable] = (),
@@ -89,14 +89,14 @@ class Survey:
 
         `stops` has the names of what is not to be looked into, and `named` is what keeps its identity. Both are by id.
         """
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, GraphNode] = {}
         self.sections: dict[tuple[str, str], Section] = {}
         self.is_whole = True
         self._stops, self._named, self._kind_of, self._skipped = stops, named, kind_of, skipped
         self._items_left = most_items
-        self._modules: deque[Node] = deque()
-        self._others: deque[Node] = deque()
-        self._tensors: deque[Node] = deque()
+        self._modules: deque[GraphNode] = deque()
+        self._others: deque[GraphNode] = deque()
+        self._tensors: deque[GraphNode] = deque()
         was_enabled = gc.isenabled()
         gc.disable()  # Its many nodes are no garbage, and would bring about full collections.
         try:
@@ -128,7 +128,7 @@ class Survey:
         return self.sections[attribute, part]
 
     def _add(
-        self, value: Any, parent: Node | None, key: Any, section: Section, role: str = "", holder: Any = None
+        self, value: Any, parent: GraphNode | None, key: Any, section: Section, role: str = "", holder: Any = None
     ) -> None:
         """Note one value: a plain one as a token, and any other as a node to be walked."""
         cls = type(value)
@@ -156,7 +156,7 @@ class Survey:
         is_temporary = parent is not None and (
             parent.is_temporary or key == kinds.STATE_DICT or parent.kind is kinds.REDUCED
         )
-        node = Node(value, kind, parent, key, section, role, is_temporary)
+        node = GraphNode(value, kind, parent, key, section, role, is_temporary)
         if kind is kinds.SYMBOL:
             section.tokens.append(kind.read(value))
         elif kind is kinds.TUPLE:  # Whether two are one object is an accident.
@@ -185,7 +185,7 @@ class Survey:
                 section = self._section(node.section.attribute, INNER) if is_inner else node.section
                 self._slots(node, node.kind.read(node.value), section)
 
-    def _slots(self, node: Node, contents: Mapping[Any, Any], section: Section) -> None:
+    def _slots(self, node: GraphNode, contents: Mapping[Any, Any], section: Section) -> None:
         attributes = getattr(node.value, "__dict__", {})
         for key, value in contents.items():
             if key == kinds.STATE:
@@ -194,7 +194,7 @@ class Survey:
                 section.tokens.append(key)
                 self._add(value, node, key, section, holder=attributes if key in attributes else None)
 
-    def _module(self, node: Node) -> None:
+    def _module(self, node: GraphNode) -> None:
         module, section = node.value, node.section
         inner = self._section(section.attribute, INNER)
         buffers = self._section(section.attribute, BUFFERS) if section.part == OWN and module._buffers else section
@@ -214,7 +214,7 @@ class Survey:
                 own.tokens.append(key[1])
                 self._add(value, node, key, own, "buffers")
 
-    def _optimizers_state(self, node: Node, state: Mapping[Any, Any]) -> None:
+    def _optimizers_state(self, node: GraphNode, state: Mapping[Any, Any]) -> None:
         """Walk an optimizer's state in the order of the parameters, and not in that of their first steps."""
         parameters = [each for group in node.value.param_groups for each in group["params"]]
         others = [key for key in state if not isinstance(key, Tensor)]
@@ -225,7 +225,7 @@ class Survey:
                 node.section.tokens += number, str(slot)
                 self._add(slots[slot], node, f"state[{number}][{slot!r}]", node.section, str(slot) or "state")
 
-    def _tensor(self, node: Node) -> None:
+    def _tensor(self, node: GraphNode) -> None:
         tensor, section = node.value, node.section
         section.tensors.append((node.role, tensor))
         if not node.is_temporary:
@@ -242,7 +242,7 @@ class Survey:
         if self._affords(array.nbytes / BYTES_PER_ITEM / 16):
             section.tokens.append(zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
 
-    def _items(self, node: Node, container: Any) -> None:
+    def _items(self, node: GraphNode, container: Any) -> None:
         """Walk a container's items. A long one is read in bulk, or only at its end."""
         section, size = node.section, len(container)
         is_dict, is_set = isinstance(container, dict), isinstance(container, set | frozenset)

@@ -22,10 +22,17 @@ from raypar.errors import UsageError
 from raypar.layout.geometry import Geometry
 from raypar.layout.grid import DENSE_AXES
 from raypar.worker.state import kinds
-from raypar.worker.state.digests import Reading
-from raypar.worker.state.objects import Entry, StatefulObject, stored_contents
-from raypar.worker.state.pickling import Pickler, Reader, Scope, Stored, Unpickler, Writer
-from raypar.worker.state.survey import OWN, Survey, attribute_of
+from raypar.worker.state.digests import ObjectDigests
+from raypar.worker.state.object_graph import OWN, ObjectGraph, attribute_of
+from raypar.worker.state.serializer import (
+    PickleScope,
+    StatePickler,
+    StateUnpickler,
+    StorageCollector,
+    StorageReader,
+    StoredTensor,
+)
+from raypar.worker.state.stateful_object import NamedContents, StatefulObject, stored_contents
 
 Slot = tuple[Any, Hashable]  # A thing's name, or None for the stateful object itself; and a key of its contents.
 # Ranks may differ in these. Only one rank of a replica reads its data.
@@ -34,7 +41,7 @@ _REMOVED = "<removed>"
 MOST_MERGED = 1024  # A longer dict or list is carried whole, if calls have changed any of its items.
 
 
-class Changed(NamedTuple):
+class ChangedSlot(NamedTuple):
     """A slot that calls have changed since the constructor."""
 
     attribute: str
@@ -43,26 +50,26 @@ class Changed(NamedTuple):
     untouched: list[Any]  # Of a dict's or a list's items: the keys of those that are as the constructor made them.
 
 
-class Description(NamedTuple):
+class PortableState(NamedTuple):
     """One rank's part of an object, in a form that can be carried to another layout."""
 
     title: str
     strict: tuple[str, ...] | None  # As in its mark.
-    changed: dict[Slot, Changed]
+    changed: dict[Slot, ChangedSlot]
     digests: dict[Slot, int]  # Of the slots that ranks must agree on, if any has changed them.
     seeds: dict[Slot, int]  # For each random generator, the digest of its state as the constructor left it.
-    depends_on: dict[str, set[str]]  # By attribute, in the order of `values`. See `Pickler.depends_on`.
+    depends_on: dict[str, set[str]]  # By attribute, in the order of `values`. See `StatePickler.depends_on`.
     weights: int  # As in `Baseline`.
-    values: Stored  # For each attribute, a pickle of the changed slots that are not `plain`.
+    values: StoredTensor  # For each attribute, a pickle of the changed slots that are not `plain`.
 
 
 class Baseline:
     """The digest of each slot of one object as its constructor left it, and the slots that have differed since."""
 
-    def __init__(self, stateful: StatefulObject, scope: Scope, has_loaded: bool) -> None:
+    def __init__(self, stateful: StatefulObject, scope: PickleScope, has_loaded: bool) -> None:
         """If the constructor `has_loaded` a checkpoint, it does not do so again, and its tensors are to be carried."""
         entries = [
-            Entry(each, kind := stateful.kind_of(each), stored_contents(each, kind, scope))
+            NamedContents(each, kind := stateful.kind_of(each), stored_contents(each, kind, scope))
             for each in stateful.named.values()
         ]
         slots = _slots(stateful, entries)
@@ -77,8 +84,13 @@ class Baseline:
 
 
 def describe(
-    stateful: StatefulObject, baseline: Baseline, survey: Survey, scope: Scope, entries: list[Entry], writer: Writer
-) -> Description:
+    stateful: StatefulObject,
+    baseline: Baseline,
+    survey: ObjectGraph,
+    scope: PickleScope,
+    entries: list[NamedContents],
+    writer: StorageCollector,
+) -> PortableState:
     """Find which slots calls have changed, and pickle those by attribute."""
     slots = _slots(stateful, entries)
     present = {None, *(stateful.names.get(id(each.value)) for each in entries)}
@@ -100,11 +112,11 @@ def describe(
             baseline.changed.add(slot)
         if slot in baseline.changed:
             plain = pickle.dumps(value) if is_inner and _is_plain(value, key, scope) else None
-            changed[slot] = Changed(attribute, is_inner, plain, _untouched(value, baseline.items.get(slot), scope))
+            changed[slot] = ChangedSlot(attribute, is_inner, plain, _untouched(value, baseline.items.get(slot), scope))
             values[attribute] |= {} if changed[slot].plain else {slot: value}
         if key not in _UNCOMPARED and (not is_inner or (slot in changed and not changed[slot].plain)):
             digests[slot] = _digest(value, scope, _UNCOMPARED)
-    pickler, depends_on = Pickler(writer, scope), {}
+    pickler, depends_on = StatePickler(writer, scope), {}
     for attribute, own in values.items():
         pickler.depends_on = depends_on[attribute] = set[str]()
         pickler.shapes = []
@@ -114,7 +126,9 @@ def describe(
     pickler.dump(None)
     seeds = {slot: each for slot, each in baseline.digests.items() if slot[1] == kinds.DRAWS}
     strict = stateful.mark.attributes
-    return Description(stateful.title, strict, changed, digests, seeds, depends_on, baseline.weights, pickler.stored())
+    return PortableState(
+        stateful.title, strict, changed, digests, seeds, depends_on, baseline.weights, pickler.stored()
+    )
 
 
 def changing_axes(old: Geometry, new: Geometry) -> list[str]:
@@ -132,7 +146,7 @@ def source_of(rank: int, old: Geometry, new: Geometry) -> int:
 class Remapping:
     """All ranks' descriptions of one object. Making it raises unless they can be carried to the `new` layout."""
 
-    def __init__(self, descriptions: Sequence[Description], old: Geometry, new: Geometry) -> None:
+    def __init__(self, descriptions: Sequence[PortableState], old: Geometry, new: Geometry) -> None:
         self._descriptions, self._old, self._new = descriptions, old, new
         self._axes = changing_axes(old, new)
         self._only_dp = self._axes in ([], ["dp"]) and (old.ep, old._size("etp")) == (new.ep, new._size("etp"))
@@ -147,7 +161,9 @@ class Remapping:
                         attribute, f"a call has made a part of {attribute} for this layout. Do that in the constructor."
                     )
 
-    def entries(self, stateful: StatefulObject, baseline: Baseline, reader: Reader) -> tuple[list[Entry], Unpickler]:
+    def entries(
+        self, stateful: StatefulObject, baseline: Baseline, reader: StorageReader
+    ) -> tuple[list[NamedContents], StateUnpickler]:
         """What to write into the object, which has just been built. `reader` is that of this rank's source."""
         source = self._descriptions[source_of(stateful.me.rank, self._old, self._new)]
         for attribute, needs in source.depends_on.items():
@@ -172,7 +188,7 @@ class Remapping:
             found = stateful.named.get(name)
             return Tensor() if found is None or isinstance(found, Tensor) else found
 
-        unpickler = Unpickler(source.values, reader, resolve)
+        unpickler = StateUnpickler(source.values, reader, resolve)
         for attribute in source.depends_on:
             starts, own = len(unpickler.starts), unpickler.load()
             if attribute in self._dropped:
@@ -192,7 +208,9 @@ class Remapping:
                 entries.append(self._entry(stateful, baseline, name, own))
         return entries, unpickler
 
-    def _entry(self, stateful: StatefulObject, baseline: Baseline, name: Any, own: dict[Hashable, Any]) -> Entry:
+    def _entry(
+        self, stateful: StatefulObject, baseline: Baseline, name: Any, own: dict[Hashable, Any]
+    ) -> NamedContents:
         """Merge the carried slots of one thing into what the constructor has given it."""
         value = stateful.instance if name is None else stateful.named[name]
         kind = stateful.root_kind if name is None else stateful.kind_of(value)
@@ -205,8 +223,8 @@ class Remapping:
             raise UsageError(f"{name[1]} is outside any module, and its shape depends on the layout.")
         if kind is kinds.RANDOM and (seed := self._own_seed(stateful.me.rank, (name, kinds.DRAWS), baseline, contents)):
             kinds.reseed(value, seed)
-            return Entry(value, kind, kind.read(value))
-        return Entry(value, kind, contents)
+            return NamedContents(value, kind, kind.read(value))
+        return NamedContents(value, kind, contents)
 
     def _own_seed(self, rank: int, slot: Slot, baseline: Baseline, contents: Any) -> int | None:
         """If the constructor has seeded a generator differently from the source's, it must not draw what that will."""
@@ -247,13 +265,13 @@ class Remapping:
         self._dropped.add(attribute)
 
 
-def _slots(stateful: StatefulObject, entries: Sequence[Entry]) -> dict[Slot, Any]:
+def _slots(stateful: StatefulObject, entries: Sequence[NamedContents]) -> dict[Slot, Any]:
     named = ((stateful.names.get(id(each.value)), each) for each in entries if each.kind.write is not None)
     parts = itertools.chain([(None, stateful.contents())], ((name, each.contents) for name, each in named if name))
     return {(name, key): value for name, contents in parts for key, value in contents.items()}
 
 
-def _item_digests(items: Any, scope: Scope) -> dict[Any, int]:
+def _item_digests(items: Any, scope: PickleScope) -> dict[Any, int]:
     """Return the digest of each item of a short dict or list, by its key."""
     if isinstance(items, set) or len(items) > MOST_MERGED:
         return {}
@@ -261,7 +279,7 @@ def _item_digests(items: Any, scope: Scope) -> dict[Any, int]:
     return {key: _digest(value, scope, kinds.UNDIGESTED) for key, value in pairs if type(key) in (str, int)}
 
 
-def _untouched(items: Any, at_birth: dict[Any, int] | None, scope: Scope) -> list[Any]:
+def _untouched(items: Any, at_birth: dict[Any, int] | None, scope: PickleScope) -> list[Any]:
     """The keys of the items that no call has changed. In a list that has changed its length, none keeps its meaning."""
     if not at_birth or (isinstance(items, list) and len(items) != len(at_birth)):
         return []
@@ -288,12 +306,12 @@ def _follow_weights(shapes: Sequence[tuple[int, ...]], stateful: StatefulObject)
     return sum(len(shape) for shape in shapes if shape in known) > 1 or not flat.isdisjoint(shapes)
 
 
-def _is_list_of_groups(node: Any, scope: Scope) -> bool:
+def _is_list_of_groups(node: Any, scope: PickleScope) -> bool:
     """An optimizer's settings go with its shards, by the parameters' names."""
     return bool(node.key == "param_groups" and node.parent and id(node.parent.value) in scope.cut_anew)
 
 
-def _is_plain(value: Any, key: Hashable, scope: Scope) -> bool:
+def _is_plain(value: Any, key: Hashable, scope: PickleScope) -> bool:
     try:
         return (
             id(value) not in scope.names and key not in (kinds.DRAWS, kinds.HOOK_IDS) and bool(marshal.dumps(value, 2))
@@ -302,19 +320,19 @@ def _is_plain(value: Any, key: Hashable, scope: Scope) -> bool:
         return False
 
 
-def _digest(value: Any, scope: Scope, skipped: Container[Hashable]) -> int:
+def _digest(value: Any, scope: PickleScope, skipped: Container[Hashable]) -> int:
     """Things with names count by those alone, and an optimizer whose state is stored as shards by its settings."""
-    if isinstance(value, kinds.Values):
+    if isinstance(value, kinds.TensorValues):
         value = value.tensor.detach()
     try:
         plain: Any = scope.names.get(id(value), value)
         return zlib.crc32(marshal.dumps(plain, 2))
     except ValueError:
 
-        def kind_of(held: Any) -> kinds.Kind:
+        def kind_of(held: Any) -> kinds.ObjectKind:
             kind = kinds.kind_of(held)
             return kinds.OPTIMIZER_SETTINGS if kind is kinds.OPTIMIZER and id(held) in scope.cut_anew else kind
 
-        survey = Survey([{"": value}], scope.names, kind_of=kind_of, most_items=math.inf, skipped=skipped)
-        digests = Reading(survey, with_values=True, most_bytes=math.inf).digests
+        survey = ObjectGraph([{"": value}], scope.names, kind_of=kind_of, most_items=math.inf, skipped=skipped)
+        digests = ObjectDigests(survey, with_values=True, most_bytes=math.inf).digests
         return zlib.crc32(repr([each[:2] for each in digests.values()]).encode())

@@ -14,15 +14,15 @@ import torch
 from torch import nn
 
 from raypar.layout.geometry import Geometry
-from raypar.nn.core import generators
-from raypar.nn.weights import saving
+from raypar.nn.rng import generators
+from raypar.nn.weights import saver
 from raypar.rank.context import Rank
 from raypar.rank.modes import Modes, read_modes, restore_modes
 from raypar.worker.contexts import Contexts
-from raypar.worker.state.objects import StatefulObject
+from raypar.worker.state.stateful_object import StatefulObject
 
 
-class _Ambient(NamedTuple):
+class _RngAndModes(NamedTuple):
     generators: bytes
     of_views: dict[str, dict[tuple[str, ...], bytes]]  # By layout and axes: those of `Rank.generator`.
     size: int  # Of the world.
@@ -41,15 +41,15 @@ def read(contexts: Contexts, objects: Mapping[str, StatefulObject]) -> bytes:
         if me.generators and me is not root
     }
     training = {key: bytes(module.training for module in _modules(each)) for key, each in objects.items()}
-    ambient = _Ambient(
-        read_generators(root), of_views, root.world_size, read_modes(), training, saving.unsettled(), contexts.apart
+    rng_state = _RngAndModes(
+        read_generators(root), of_views, root.world_size, read_modes(), training, saver.unsettled(), contexts.apart
     )
-    return pickle.dumps(ambient)
+    return pickle.dumps(rng_state)
 
 
-def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, StatefulObject]) -> None:
+def write(rng_state: bytes, contexts: Contexts, objects: Mapping[str, StatefulObject]) -> None:
     """Put back what `read` has returned."""
-    saved: _Ambient = pickle.loads(ambient)
+    saved: _RngAndModes = pickle.loads(rng_state)
     root = contexts.root
     for me in contexts.values():
         for axes, each in me.generators.items():  # It may have been made since.
@@ -60,20 +60,20 @@ def write(ambient: bytes, contexts: Contexts, objects: Mapping[str, StatefulObje
             contexts[layout].generator(*axes).set_state(_tensor(state))
     contexts.apart = contexts.apart or saved.apart
     restore_modes(saved.modes)
-    saving.recall(saved.save)
+    saver.recall(saved.save)
     for key in saved.training.keys() & objects.keys():
         for module, flag in zip(_modules(objects[key]), saved.training[key], strict=False):
             module.training = bool(flag)
 
 
-def carry(ambients: list[bytes], source: int, old: Geometry, contexts: Contexts) -> None:
+def carry(rng_states: list[bytes], source: int, old: Geometry, contexts: Contexts) -> None:
     """Go on under another layout, from what all the `old` ranks had. Call it on every rank."""
-    saved: list[_Ambient] = [pickle.loads(each) for each in ambients]
+    saved: list[_RngAndModes] = [pickle.loads(each) for each in rng_states]
     contexts.apart = carry_generators(
         [each.generators for each in saved], source, old, contexts.root, saved[source].apart
     )
     restore_modes(saved[source].modes)
-    saving.recall(saved[source].save)
+    saver.recall(saved[source].save)
 
 
 def read_generators(me: Rank) -> bytes:

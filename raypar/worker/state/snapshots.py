@@ -15,27 +15,27 @@ import torch
 
 from raypar.errors import UsageError
 from raypar.layout.geometry import Geometry
-from raypar.nn.core import host, ops
-from raypar.nn.core.fingerprints import strong_checksums
-from raypar.nn.weights.state import State
+from raypar.nn.checks.fingerprints import strong_checksums
+from raypar.nn.collectives import host, mappings
+from raypar.nn.weights.state import ModelState
 from raypar.patches.torch_internals import local_part
-from raypar.protocol.state import Part, RestorePlan, SnapshotPlan
+from raypar.protocol.state import RestorePlan, SnapshotPart, SnapshotPlan
 from raypar.rank import torn
 from raypar.rank.context import Rank
 from raypar.rank.state import acting_as
-from raypar.wording import amount_of_bytes
-from raypar.worker.state import chunks, kinds, remapping, shards
-from raypar.worker.state.chunks import Place, Storage
+from raypar.util.messages import amount_of_bytes
+from raypar.worker.state import chunks, kinds, relayout, weight_blocks
+from raypar.worker.state.chunks import ChunkPlace, Storage
 from raypar.worker.state.digests import Digest, Key
-from raypar.worker.state.objects import StatefulObject
-from raypar.worker.state.pickling import Pickler, Reader, Stored, Unpickler, Writer
-from raypar.worker.state.remapping import Baseline, Description, Remapping
+from raypar.worker.state.relayout import Baseline, PortableState, Remapping
+from raypar.worker.state.serializer import StatePickler, StateUnpickler, StorageCollector, StorageReader, StoredTensor
+from raypar.worker.state.stateful_object import StatefulObject
 
 LEAST_SHARED_BYTES = 4 << 10  # Replicas each keep a smaller storage.
 LEAST_COMPARED_BYTES = 1 << 20  # A smaller one outside the models is stored again, whether it has changed or not.
 
 
-class Birth(NamedTuple):
+class ConstructorInputs(NamedTuple):
     """What a constructor depended on, beside its arguments."""
 
     generators: bytes  # As it began.
@@ -44,98 +44,105 @@ class Birth(NamedTuple):
 
 
 @dataclass
-class Kept:
+class TrackedObject:
     """A stateful object, with what is needed to build it again."""
 
     stateful: StatefulObject
-    birth: Birth
+    birth: ConstructorInputs
     baseline: Baseline
 
 
-class Saved(NamedTuple):
+class StoredObject(NamedTuple):
     """One stateful object in one rank's part of a snapshot."""
 
-    graph: Stored
-    shards: dict[str, shards.Shards]
-    description: Description | None
-    birth: Birth
+    graph: StoredTensor
+    shards: dict[str, weight_blocks.StoredShards]
+    description: PortableState | None
+    birth: ConstructorInputs
     loose: set[str]
     digests: dict[Key, Digest]
 
 
-class Index(NamedTuple):
+class PartIndex(NamedTuple):
     """What a rank's part of a snapshot holds, and where its storages are."""
 
-    objects: dict[str, Saved]
-    ambient: bytes
-    places: list[Place | int]  # By storage. A number is the rank of the replica that has it, under the same number.
+    objects: dict[str, StoredObject]
+    rng_state: bytes
+    places: list[
+        ChunkPlace | int
+    ]  # By storage. A number is the rank of the replica that has it, under the same number.
 
 
-def take(objects: Mapping[str, Kept], ambient: bytes, plan: SnapshotPlan, me: Rank) -> Part:
+def take(objects: Mapping[str, TrackedObject], rng_state: bytes, plan: SnapshotPlan, me: Rank) -> SnapshotPart:
     """Write this rank's part of a snapshot to its node's store."""
     began = time.monotonic()
-    writer = Writer()
+    writer = StorageCollector()
     surveys = {key: each.stateful.survey() for key, each in objects.items()}
-    states = {key: shards.states_in(survey) for key, survey in surveys.items()}
+    states = {key: weight_blocks.states_in(survey) for key, survey in surveys.items()}
     stored = {
-        key: {path: shards.store(each, writer, plan.portable) for path, each in states[key].items()} for key in objects
+        key: {path: weight_blocks.store(each, writer, plan.portable) for path, each in states[key].items()}
+        for key in objects
     }
     of_models = list(writer.storages)
     saved, reached = {}, set[int]()
     for key, kept in objects.items():
         stateful = kept.stateful
-        scope = stateful.scope(surveys[key], shards.covered_by(states[key]))
-        (pickler := Pickler(writer, scope)).dump(pickle.dumps(kept.baseline))
+        scope = stateful.scope(surveys[key], weight_blocks.covered_by(states[key]))
+        (pickler := StatePickler(writer, scope)).dump(pickle.dumps(kept.baseline))
         entries = stateful.store(pickler, scope)
         description = (
-            remapping.describe(stateful, kept.baseline, surveys[key], scope, entries, writer) if plan.portable else None
+            relayout.describe(stateful, kept.baseline, surveys[key], scope, entries, writer) if plan.portable else None
         )
         stateful.reading = stateful.read(surveys[key])
         birth = kept.birth._replace(extras=None) if stateful.rebuilds_a_model() else kept.birth
-        saved[key] = Saved(pickler.stored(), stored[key], description, birth, stateful.loose, stateful.reading.digests)
+        saved[key] = StoredObject(
+            pickler.stored(), stored[key], description, birth, stateful.loose, stateful.reading.digests
+        )
         reached |= pickler.reached.keys()
     refusal = None if plan.target is None else _refusal(saved, plan.target, me)
     every_state = [state for each in states.values() for state in each.values()]
     places, size, growth = _store_storages(list(writer.storages), len(of_models), every_state, plan, me)
-    index = torch.frombuffer(bytearray(pickle.dumps(Index(saved, ambient, places))), dtype=torch.uint8)
-    place = Place(uuid.uuid4().hex, len(index), 0, len(index))
-    chunks.write({place.chunk: {index.untyped_storage(): place}}, plan.keeper)
+    index = torch.frombuffer(bytearray(pickle.dumps(PartIndex(saved, rng_state, places))), dtype=torch.uint8)
+    place = ChunkPlace(uuid.uuid4().hex, len(index), 0, len(index))
+    chunks.write({place.chunk: {index.untyped_storage(): place}}, plan.snapshot_store)
     for kept in objects.values():
         kept.stateful.forget_all_but(reached)
-    sizes = {each.chunk: each.chunk_size for each in (place, *places) if isinstance(each, Place)}
+    sizes = {each.chunk: each.chunk_size for each in (place, *places) if isinstance(each, ChunkPlace)}
     seconds = (time.monotonic() - began) * (size + growth + 1) / (size + 1)
-    return Part(
+    return SnapshotPart(
         place.chunk, sizes, (plan.node,), frozenset(objects), seconds, _footprint(objects, me), plan.target, refusal
     )
 
 
-class Restoring:
+class SnapshotReader:
     """A snapshot, as one rank reads it: its own part, or under another layout what it needs of all parts."""
 
     def __init__(self, plan: RestorePlan, me: Rank) -> None:
         self._plan, self._me = plan, me
         self.old = None if plan.layout == me.geometry._plain() else plan.layout
-        self.source = me.rank if self.old is None else remapping.source_of(me.rank, self.old, me.geometry)
+        self.source = me.rank if self.old is None else relayout.source_of(me.rank, self.old, me.geometry)
         self.ranks = [me.rank] if self.old is None else range(self.old.world_size)
-        self._indexes: dict[int, Index] = {}
+        self._indexes: dict[int, PartIndex] = {}
         self._chunks: dict[str, Any] = {}
 
-    def index(self, rank: int) -> Index:
+    def index(self, rank: int) -> PartIndex:
         if rank not in self._indexes:
             source = self._plan.sources[rank]
             self._indexes[rank] = pickle.loads(self._chunk(rank, source.contents, source.size))
         return self._indexes[rank]
 
-    def load(self, key: str, kept: Kept) -> None:
+    def load(self, key: str, kept: TrackedObject) -> None:
         """Write one object's stored state into it."""
         stateful = kept.stateful
         parts = {rank: self.index(rank).objects[key] for rank in self.ranks}
-        readers = {rank: Reader(functools.partial(self._bytes_of, rank), self._me.device) for rank in self.ranks}
+        readers = {rank: StorageReader(functools.partial(self._bytes_of, rank), self._me.device) for rank in self.ranks}
         stateful.loose |= parts[self.source].loose
         with acting_as(stateful.me), _naming_layouts(stateful.title, self.old, self._me.geometry):
-            blocks = shards.Blocks(stateful.title, {rank: each.shards for rank, each in parts.items()}, self.old)
+            blocks = weight_blocks.SnapshotBlocks(
+                stateful.title, {rank: each.shards for rank, each in parts.items()}, self.old
+            )
             if self.old is None:
-                unpickler = Unpickler(parts[self.source].graph, readers[self.source], stateful.find)
+                unpickler = StateUnpickler(parts[self.source].graph, readers[self.source], stateful.find)
                 kept.baseline = pickle.loads(unpickler.load())
                 entries = stateful.load(unpickler)
             else:
@@ -143,7 +150,7 @@ class Restoring:
                 mapping = Remapping(descriptions, self.old, self._me.geometry)
                 entries, unpickler = mapping.entries(stateful, kept.baseline, readers[self.source])
             stateful.write(entries)
-            states = shards.states_in(stateful.survey(checked=False))
+            states = weight_blocks.states_in(stateful.survey(checked=False))
             if self.old is not None:
                 blocks.require_fit(states, self._me)
             for path, state in states.items():
@@ -162,13 +169,13 @@ class Restoring:
     def _chunk(self, rank: int, name: str, size: int) -> Any:
         if name not in self._chunks:
             assert self._plan.home is not None
-            self._chunks[name] = chunks.read(name, size, self._plan.home, self._plan.sources[rank].keeper)
+            self._chunks[name] = chunks.read(name, size, self._plan.home, self._plan.sources[rank].snapshot_store)
         return self._chunks[name]
 
 
 def _store_storages(
-    storages: Sequence[Storage], of_models: int, states: Sequence[State], plan: SnapshotPlan, me: Rank
-) -> tuple[list[Place | int], int, int]:
+    storages: Sequence[Storage], of_models: int, states: Sequence[ModelState], plan: SnapshotPlan, me: Rank
+) -> tuple[list[ChunkPlace | int], int, int]:
     """Write the storages that this rank is to keep, and return where each of all is.
 
     The first so many are `of_models`. Also returns this rank's bytes, and those that the first step will add.
@@ -189,7 +196,7 @@ def _store_storages(
     groups: dict[Any, list[Storage]] = {}
     for each in own:
         groups.setdefault(each if each in large else (each in frozen, each in owners), []).append(each)
-    places = chunks.Chunks.of_this_process().store(list(groups.values()), checksums, plan.keeper)
+    places = chunks.ChunkWriter.of_this_process().store(list(groups.values()), checksums, plan.snapshot_store)
     return [places.get(each) or owners[each] for each in storages], fixed + changing, growth
 
 
@@ -227,7 +234,7 @@ def _growth(optimizer: Any) -> int:
     )
 
 
-def _footprint(objects: Mapping[str, Kept], me: Rank) -> float:
+def _footprint(objects: Mapping[str, TrackedObject], me: Rank) -> float:
     """The share of its GPU that this rank needs. An engine's cache takes what there is, and so does not count."""
     if me.device.type != "cuda":
         return 0.0
@@ -236,7 +243,7 @@ def _footprint(objects: Mapping[str, Kept], me: Rank) -> float:
     return used / (torch.cuda.mem_get_info()[1] * me.process.gpu_share)
 
 
-def _refusal(objects: Mapping[str, Saved], target: Geometry, me: Rank) -> str | None:
+def _refusal(objects: Mapping[str, StoredObject], target: Geometry, me: Rank) -> str | None:
     """Say why the state could not be mapped to `target`, if it could not.
 
     It is not raised, since the caller that takes the snapshot may not be the one that wants the new layout.
@@ -244,10 +251,10 @@ def _refusal(objects: Mapping[str, Saved], target: Geometry, me: Rank) -> str | 
     try:
         for each in objects.values():
             assert each.description is not None
-            descriptions, parts = zip(*ops.all_objects((each.description, each.shards), me.group()), strict=True)
+            descriptions, parts = zip(*mappings.all_objects((each.description, each.shards), me.group()), strict=True)
             with _naming_layouts(each.description.title, me.geometry, target):
                 Remapping(descriptions, me.geometry, target)
-                shards.Blocks(each.description.title, dict(enumerate(parts)), me.geometry)
+                weight_blocks.SnapshotBlocks(each.description.title, dict(enumerate(parts)), me.geometry)
     except UsageError as error:
         return str(error)
     return None

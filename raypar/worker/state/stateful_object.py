@@ -22,14 +22,14 @@ from torch.optim import Optimizer
 from raypar.errors import CheckpointError, UsageError, describe_exception, did_you_mean
 from raypar.nn.inference.engine import Engine
 from raypar.patches.torch_internals import pytree
-from raypar.rank.marks import Stateful
+from raypar.rank.marks import StatefulMark
 from raypar.rank.state import current
 from raypar.worker.contexts import Contexts
-from raypar.worker.state import kinds, pickling
-from raypar.worker.state.digests import Digest, Key, Reading, put_floats
-from raypar.worker.state.kinds import Contents, Kind
-from raypar.worker.state.pickling import Pickler, Scope, Writer
-from raypar.worker.state.survey import BUFFERS, INNER, OWN, Node, Survey, attribute_of
+from raypar.worker.state import kinds, serializer
+from raypar.worker.state.digests import Digest, Key, ObjectDigests, put_floats
+from raypar.worker.state.kinds import Contents, ObjectKind
+from raypar.worker.state.object_graph import BUFFERS, INNER, OWN, GraphNode, ObjectGraph, attribute_of
+from raypar.worker.state.serializer import PickleScope, StatePickler, StorageCollector
 
 Name = tuple[str, str, str]  # The stateful object's key, the path in it, and the class's name.
 # Objects of these hold nothing that a call could lose.
@@ -37,15 +37,15 @@ _STATELESS = "_contextvars", "_thread", "raypar", "torch._", "torch.cuda", "torc
 _SIGNALS = "Barrier", "Condition", "Event", "Semaphore"
 
 
-class Entry(NamedTuple):
+class NamedContents(NamedTuple):
     """What is to be written into a thing that has a name."""
 
     value: Any
-    kind: Kind
+    kind: ObjectKind
     contents: Contents
 
 
-class Surroundings:
+class RankObjects:
     """What a rank's stateful objects may point to, and is no part of any of them."""
 
     def __init__(self, contexts: Contexts) -> None:
@@ -75,14 +75,14 @@ class Surroundings:
                 return me if what == "context" else getattr(me, what)(*axes)
         owner = self.objects[name[0]]
         if name not in owner.named and cls is not None:
-            owner.give_name(pickling.empty(cls), name)
+            owner.give_name(serializer.empty(cls), name)
         return owner.named[name]
 
 
 class StatefulObject:
     """The names, the latest digests and the rules of one stateful object."""
 
-    def __init__(self, key: str, instance: Any, mark: Stateful, surroundings: Surroundings) -> None:
+    def __init__(self, key: str, instance: Any, mark: StatefulMark, surroundings: RankObjects) -> None:
         """`instance` has just been built. Call `reread` next."""
         self.key, self.instance, self.mark = key, instance, mark
         self.title = type(instance).__name__
@@ -95,13 +95,13 @@ class StatefulObject:
         self.roots: list[nn.Module] = []
         self._surroundings = surroundings
         self.root_kind = kinds.MODULE if isinstance(instance, nn.Module) else kinds.OBJECT
-        self._kinds: dict[int, Kind] = {}  # Where the class does not tell.
+        self._kinds: dict[int, ObjectKind] = {}  # Where the class does not tell.
         self._with_fsdp: list[Any] = []
         self._hidden: dict[int, object] = {}
         self._tried: set[int] = set()
         self._scribbled: set[Key] = set()  # By readonly calls, since the last snapshot.
         self._is_new = True
-        self.reading: Reading
+        self.reading: ObjectDigests
         for name in (*(mark.attributes or ()), *mark.rebuilt):
             if not hasattr(instance, name):
                 raise UsageError(
@@ -116,7 +116,7 @@ class StatefulObject:
         self._name_all(self.survey())
         self._is_new = False
 
-    def reread(self) -> Survey:
+    def reread(self) -> ObjectGraph:
         """Take new digests, and return the graph that they are of."""
         self.reading = self.read(survey := self.survey())
         return survey
@@ -125,7 +125,7 @@ class StatefulObject:
         """Whether the mark says that it is state. Where that has a list, the others are kept as far as they can be."""
         return self.mark.attributes is None or attribute in self.mark.attributes
 
-    def kind_of(self, value: Any) -> Kind:
+    def kind_of(self, value: Any) -> ObjectKind:
         """Return a value's kind, as this object has settled it."""
         if (kind := self._kinds.get(id(value))) is not None:
             return kind
@@ -151,7 +151,7 @@ class StatefulObject:
             key: each for key, each in self.root_kind.read(self.instance).items() if attribute_of(key) not in left_out
         }
 
-    def survey(self, checked: bool = True) -> Survey:
+    def survey(self, checked: bool = True) -> ObjectGraph:
         """Walk the object, and return its graph.
 
         If `checked`, it raises if the object holds anything that could not come back.
@@ -214,19 +214,21 @@ class StatefulObject:
                 found[key] = old, new
         return found
 
-    def scope(self, survey: Survey, cut_anew: Iterable[int] = ()) -> Scope:
+    def scope(self, survey: ObjectGraph, cut_anew: Iterable[int] = ()) -> PickleScope:
         """Collect what a pickle of this object is to refer to by name."""
         peers = (each.names for each in self._surroundings.objects.values())
         names = {**ChainMap[int, Any](self.names, *peers), **self._surroundings.names()}
         own = (
             node.value for node in survey.nodes.values() if id(node.value) in self.names and node.kind is kinds.TENSOR
         )
-        tensors = {each.untyped_storage(): each for each in own if pickling.is_plain(each)}
-        return Scope(names, tensors, {id(node.value): node.value for node in survey.nodes.values()}, set(cut_anew))
+        tensors = {each.untyped_storage(): each for each in own if serializer.is_plain(each)}
+        return PickleScope(
+            names, tensors, {id(node.value): node.value for node in survey.nodes.values()}, set(cut_anew)
+        )
 
-    def store(self, pickler: Pickler, scope: Scope) -> list[Entry]:
+    def store(self, pickler: StatePickler, scope: PickleScope) -> list[NamedContents]:
         """Pickle all that it holds. Returns what there was of things with names."""
-        entries: dict[int, Entry] = {}
+        entries: dict[int, NamedContents] = {}
         outside = self._surroundings.names()
         self._dump(pickler, "", self.contents())
         while due := [
@@ -234,16 +236,19 @@ class StatefulObject:
         ]:
             for value in due:
                 kind = self.kind_of(value)
-                entry = entries[id(value)] = Entry(value, kind, stored_contents(value, kind, scope))
+                entry = entries[id(value)] = NamedContents(value, kind, stored_contents(value, kind, scope))
                 self._dump(pickler, scope.names[id(value)][1], tuple(entry))  # type: ignore[index]
         pickler.dump(None)
         self._scribbled.clear()
         return list(entries.values())
 
-    def load(self, unpickler: pickling.Unpickler) -> list[Entry]:
+    def load(self, unpickler: serializer.StateUnpickler) -> list[NamedContents]:
         """The counterpart of `store`. Returns what `write` takes, with the object itself last."""
         contents = unpickler.load()
-        return [*(Entry(*each) for each in iter(unpickler.load, None)), Entry(self.instance, self.root_kind, contents)]
+        return [
+            *(NamedContents(*each) for each in iter(unpickler.load, None)),
+            NamedContents(self.instance, self.root_kind, contents),
+        ]
 
     def find(self, name: Any, cls: type | None) -> Any:
         try:
@@ -252,7 +257,7 @@ class StatefulObject:
             self.must_be_rebuilt = True
             raise CheckpointError(f"The constructor of {self.title} has made no {name[1]} this time.") from None
 
-    def write(self, entries: list[Entry]) -> None:
+    def write(self, entries: list[NamedContents]) -> None:
         """Write stored contents back: all but the tensors that are stored as shards, and what `finish` does."""
         left_out = {*self.mark.rebuilt, *self.loose}
         own = self.root_kind.read(self.instance)
@@ -275,7 +280,7 @@ class StatefulObject:
             if kind is kinds.OPTIMIZER and kinds.STATE not in contents:
                 kinds.drop_stray_slots(value)
 
-    def finish(self, entries: list[Entry]) -> None:
+    def finish(self, entries: list[NamedContents]) -> None:
         """Give the objects that are stored by their `state_dict()` that back, once all else is."""
         for value, kind, contents in entries:
             if kind is kinds.BY_STATE_DICT:
@@ -306,7 +311,7 @@ class StatefulObject:
         )
         return self.mark.attributes == () or any(isinstance(each, nn.Module | Tensor) for each in held)
 
-    def _survey(self) -> Survey:
+    def _survey(self) -> ObjectGraph:
         # After a forward pass, FSDP leaves the outermost module's weights gathered.
         for module in self._with_fsdp:
             module.reshard()
@@ -314,7 +319,7 @@ class StatefulObject:
         strict = {key: each for key, each in contents.items() if self.is_strict(attribute_of(key))}
         rounds = strict, {key: each for key, each in contents.items() if key not in strict}
         holder = getattr(self.instance, "__dict__", {})
-        survey = Survey(rounds, self._surroundings.names(), self.names, self.kind_of, holder=holder)
+        survey = ObjectGraph(rounds, self._surroundings.names(), self.names, self.kind_of, holder=holder)
         self.roots = list(survey.roots().values())
         if self._is_new and not self._with_fsdp:
             self._with_fsdp = [
@@ -323,21 +328,21 @@ class StatefulObject:
             return self._survey() if self._with_fsdp else survey
         return survey
 
-    def read(self, survey: Survey, with_values: bool = True) -> Reading:
+    def read(self, survey: ObjectGraph, with_values: bool = True) -> ObjectDigests:
         # What an engine's cache holds changes the shapes of its products, and so how they round.
         may_round = self.me.device.type == "cuda" or any(
             isinstance(node.value, Engine) for node in survey.nodes.values()
         )
-        return Reading(survey, with_values, may_round)
+        return ObjectDigests(survey, with_values, may_round)
 
-    def _name_all(self, survey: Survey) -> None:
+    def _name_all(self, survey: ObjectGraph) -> None:
         """Name all that the constructor has made, by its path."""
         tensors = (node.value for node in survey.nodes.values() if node.kind is kinds.TENSOR)
         fixed_hooks = {id(table) for each in tensors for table in kinds.hook_tables_of(each)}
         for identity, node in survey.nodes.items():
             if node.kind is kinds.HANDLE and id(node.value.hooks_dict_ref()) in fixed_hooks:
                 node = node._replace(kind=kinds.LEAF)  # It keeps the number that the constructor's hook has now.
-            if node.kind.has_identity and not node.is_temporary and not pickling.is_importable(node.value):
+            if node.kind.has_identity and not node.is_temporary and not serializer.is_importable(node.value):
                 self.give_name(node.value, (self.key, node.path, type(node.value).__name__))
                 if node.kind is not kinds.kind_of(node.value):
                     self._kinds[identity] = node.kind
@@ -348,7 +353,7 @@ class StatefulObject:
                     self._kinds[id(hooks)] = kinds.LEAF
         self._kinds = {identity: kind for identity, kind in self._kinds.items() if identity in self.names}
 
-    def _unstorable(self, survey: Survey) -> Iterator[tuple[Node, str]]:
+    def _unstorable(self, survey: ObjectGraph) -> Iterator[tuple[GraphNode, str]]:
         """Yield each thing that could not come back after a failure, with the reason."""
         if self._is_new:
             for node in survey.nodes.values():
@@ -372,7 +377,7 @@ class StatefulObject:
                 yield from ((node, why) for why in [self._why_not_pickled([node.value], survey)] if why)
         self._tried = {id(node.value) for node in new if not node.is_temporary}
 
-    def _why_not_kept(self, node: Node) -> str | None:
+    def _why_not_kept(self, node: GraphNode) -> str | None:
         """Say why something cannot simply stay as the constructor makes it, if it cannot."""
         cls = type(node.value)
         if isinstance(node.value, GeneratorType):
@@ -383,17 +388,17 @@ class StatefulObject:
             return None
         return None if kinds.kind_of(node.value) is kinds.LEAF else self._why_not_pickled([node.value])
 
-    def _why_not_pickled(self, values: list[Any], survey: Survey | None = None) -> str | None:
+    def _why_not_pickled(self, values: list[Any], survey: ObjectGraph | None = None) -> str | None:
         """Try to pickle these values, and return why that fails, if it does."""
-        scope = Scope(self._surroundings.names())
+        scope = PickleScope(self._surroundings.names())
         if survey is not None and self._is_new:  # These are about to get names.
-            scope = Scope(
+            scope = PickleScope(
                 {**{identity: "" for identity, node in survey.nodes.items() if node.kind.has_identity}, **scope.names}
             )
         elif survey is not None:
             scope = self.scope(survey)
         try:
-            (pickler := Pickler(writer := Writer(), scope)).dump(values)
+            (pickler := StatePickler(writer := StorageCollector(), scope)).dump(values)
             # Some objects of libraries can be pickled, and not read back.
             if self._is_new and kinds.kind_of(values[0]) is kinds.REDUCED and not (writer.storages or pickler.reached):
                 pickle.loads(cloudpickle.dumps(values))
@@ -403,7 +408,7 @@ class StatefulObject:
             )
         return None
 
-    def _dump(self, pickler: Pickler, path: str, value: Any) -> None:
+    def _dump(self, pickler: StatePickler, path: str, value: Any) -> None:
         try:
             pickler.dump(value)
         except (pickle.PicklingError, TypeError, AttributeError, UsageError) as error:
@@ -413,18 +418,18 @@ class StatefulObject:
             ) from None
 
 
-def stored_contents(value: Any, kind: Kind, scope: Scope) -> Contents:
+def stored_contents(value: Any, kind: ObjectKind, scope: PickleScope) -> Contents:
     """Return a thing's contents, without what is stored as shards."""
     contents = kind.read(value)
     if id(value) in scope.cut_anew:
         contents.pop(kinds.VALUES, None)
         contents.pop(kinds.STATE, None)
-        if isinstance(value, Tensor) and pickling.has_ordinary_gradient(value):
+        if isinstance(value, Tensor) and serializer.has_ordinary_gradient(value):
             contents[kinds.GRAD] = None
     return contents
 
 
-def _is_needed(culprit: Node, survey: Survey) -> bool:
+def _is_needed(culprit: GraphNode, survey: ObjectGraph) -> bool:
     """Whether leaving its attribute out would lose weights, or a position in the data."""
     roles = (
         role for key, each in survey.sections.items() if key[0] == culprit.section.attribute for role, _ in each.tensors
@@ -434,7 +439,7 @@ def _is_needed(culprit: Node, survey: Survey) -> bool:
 
 def _why_hidden(value: Any) -> str:
     if isinstance(value, GeneratorType):
-        return pickling.WHY_NO_GENERATOR
+        return serializer.WHY_NO_GENERATOR
     if isinstance(value, Tensor):
         return "a call has added or removed one of its hooks. Register it in the constructor, and let it read a flag"
     return f"a call has changed this {type(value).__name__} in a way that cannot be stored. Do that in the constructor"

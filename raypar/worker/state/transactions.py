@@ -10,36 +10,38 @@ from typing import Any, NamedTuple
 
 from raypar.data import loaders
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.core import unread, writes
-from raypar.nn.weights import saving
+from raypar.nn.shards import deferred_reads, write_counts
+from raypar.nn.weights import saver
 from raypar.protocol.calls import Access, CallId, Change, Drop, Restore, Spawn, StartStream, StepStream, Task
 from raypar.protocol.refs import Actor
-from raypar.protocol.state import Part, PlansUpkeep, RestorePlan, Step, Stuck
-from raypar.rank.marks import Stateful, stateful_of
+from raypar.protocol.state import PlansUpkeep, ReplayStep, RestorePlan, SnapshotPart, Stuck
+from raypar.rank.marks import StatefulMark, stateful_of
 from raypar.rpc import actors
-from raypar.sources import imported_libraries
+from raypar.util.sources import imported_libraries
 from raypar.worker.contexts import Contexts
-from raypar.worker.objects import Objects
-from raypar.worker.state import ambient, shards, snapshots
+from raypar.worker.spawned import SpawnedObjects
+from raypar.worker.state import rng_and_modes, snapshots, weight_blocks
 from raypar.worker.state.digests import is_rounding
-from raypar.worker.state.objects import StatefulObject, Surroundings
-from raypar.worker.state.remapping import Baseline
-from raypar.worker.state.snapshots import Birth, Kept, Restoring
+from raypar.worker.state.relayout import Baseline
+from raypar.worker.state.snapshots import ConstructorInputs, SnapshotReader, TrackedObject
+from raypar.worker.state.stateful_object import RankObjects, StatefulObject
 
 
 class _Before(NamedTuple):
     """How things stood as the latest call began."""
 
     changed_in: CallId | None
-    ambient: bytes
+    rng_state: bytes
     save: Any
-    writes: writes.Counts
+    writes: write_counts.WriteCounts
 
 
-class Transactions:
+class RankTransactions:
     """Follows each call on one rank, and takes the snapshots and makes the restores that the coordinator plans."""
 
-    def __init__(self, objects: Objects, contexts: Contexts, coordinator: Actor[PlansUpkeep], group: int) -> None:
+    def __init__(
+        self, objects: SpawnedObjects, contexts: Contexts, coordinator: Actor[PlansUpkeep], group: int
+    ) -> None:
         self.links_tried: set[str] = set()
         self.stuck: Stuck | None = None  # Where the latest restore is, or has failed.
         self._objects = objects
@@ -48,14 +50,14 @@ class Transactions:
         self._journal = self._me.process.journal
         self._coordinator = coordinator
         self._group = group
-        self._surroundings = Surroundings(contexts)
+        self._surroundings = RankObjects(contexts)
         self._stateful = self._surroundings.objects
-        self._kept: dict[str, Kept] = {}
+        self._kept: dict[str, TrackedObject] = {}
         self._streams: set[str] = set()  # The open ones that use stateful objects.
         self._changed_in: CallId | None = None
-        self._ambient = b""  # As the last call that succeeded here left it.
-        self._before = _Before(None, b"", None, writes.counts())
-        self._harmless: CallId | None = None  # The latest call, if it has changed nothing but the ambient.
+        self._rng_state = b""  # As the last call that succeeded here left it.
+        self._before = _Before(None, b"", None, write_counts.counts())
+        self._harmless: CallId | None = None  # The latest call, if it has changed nothing but the generators and modes.
         self._written: set[str] = set()  # The objects that the latest call which may write has changed.
         self._written_in: CallId | None = None
         self._birth = b""  # The generators, as the latest constructor began.
@@ -69,11 +71,11 @@ class Transactions:
     def begin(self, call: CallId, task: Task, last_failed: CallId | None) -> None:
         """Before a call: undo a harmless failure of the last one, and note how things stand."""
         if self._harmless and self._harmless == last_failed:
-            self._changed_in, self._ambient = self._before.changed_in, self._before.ambient
-            if self._stateful and self._ambient:
-                ambient.write(self._ambient, self._contexts, self._stateful)
+            self._changed_in, self._rng_state = self._before.changed_in, self._before.rng_state
+            if self._stateful and self._rng_state:
+                rng_and_modes.write(self._rng_state, self._contexts, self._stateful)
         self._harmless = None
-        self._before = _Before(self._changed_in, self._ambient, saving.unsettled(), writes.counts())
+        self._before = _Before(self._changed_in, self._rng_state, saver.unsettled(), write_counts.counts())
         self._journal.has_read, self._journal.extras, self._journal.commits = False, None, None
         if task.access is Access.WRITE:
             self._changed_in = call
@@ -81,7 +83,7 @@ class Transactions:
 
     def before_constructor(self) -> None:
         """Note what a stateful object's constructor starts from, so that it can run again alike."""
-        self._birth = ambient.read_generators(self._me)
+        self._birth = rng_and_modes.read_generators(self._me)
         self._journal.extras, self._journal.commits = [], self._journal.commits or {}
 
     def end(self, call: CallId, task: Task) -> Change | None:
@@ -94,15 +96,15 @@ class Transactions:
             raise UsageError(f"{task.name} is marked readonly, but changed {path}. That is undone. Remove the mark.")
         if not spawned and (task.access is not Access.WRITE or self._is_unchanged()):
             self._harmless = call
-        self._ambient = ambient.read(self._contexts, self._stateful)
+        self._rng_state = rng_and_modes.read(self._contexts, self._stateful)
         # A replay draws the same numbers, but does not save again.
-        is_replayed = task.access is Access.WRITE and saving.unsettled() == self._before.save
-        changed = self._ambient if not is_replayed and self._ambient != self._before.ambient else b""
+        is_replayed = task.access is Access.WRITE and saver.unsettled() == self._before.save
+        changed = self._rng_state if not is_replayed and self._rng_state != self._before.rng_state else b""
         is_in_stream = task.access and isinstance(task.action, StartStream | StepStream | Drop)
         if not (task.access is Access.WRITE or spawned or changed or is_in_stream):
             return None
         self._changed_in = call
-        return change._replace(ambient=changed, used_link=self._me.process.groups.used_link, spawned=spawned)
+        return change._replace(rng_state=changed, used_link=self._me.process.groups.used_link, spawned=spawned)
 
     def fail(self, call: CallId, task: Task) -> None:
         """Note a call that has raised.
@@ -131,14 +133,14 @@ class Transactions:
         """The objects that are here, but must be built again before they can be restored."""
         return {key for key, each in self._stateful.items() if each.must_be_rebuilt or key not in self._kept}
 
-    def take_snapshot(self) -> Part:
+    def take_snapshot(self) -> SnapshotPart:
         modules = imported_libraries() if self._me.rank == 0 else []
         plan = actors.get(
             actors.call(self._coordinator, PlansUpkeep.plan_snapshot, self._group, self._me.rank, modules)
         )
         self._release(self._stateful.keys() - set(plan.keys))
-        self._ambient = ambient.read(self._contexts, self._stateful)
-        return snapshots.take({key: self._kept[key] for key in plan.keys}, self._ambient, plan, self._me)
+        self._rng_state = rng_and_modes.read(self._contexts, self._stateful)
+        return snapshots.take({key: self._kept[key] for key in plan.keys}, self._rng_state, plan, self._me)
 
     def restore(self, perform: Callable[[Task], None]) -> bool:
         """Run the constructors that are due, load the snapshot, and replay the log.
@@ -168,7 +170,7 @@ class Transactions:
         finally:
             self._me.process.replay.clear()
         self.stuck = None
-        self._ambient = ambient.read(self._contexts, self._stateful)
+        self._rng_state = rng_and_modes.read(self._contexts, self._stateful)
         return not self._has_rounded
 
     def _after_write(self) -> Change:
@@ -181,7 +183,7 @@ class Transactions:
         return Change(
             digests=pickle.dumps({key: digests for key, (digests, _) in found.items()}),
             # If the objects of the call before are lost, that is not replayed, and so draws nothing.
-            ambient_before=self._before.ambient if len(found) > 1 and self._written != earlier else b"",
+            rng_state_before=self._before.rng_state if len(found) > 1 and self._written != earlier else b"",
             is_replayable=not self._journal.has_read
             and not any(each.has_lost_weights for each in self._stateful.values()),
             awaits_backward=any(each.awaits_backward for each in readings),
@@ -189,7 +191,7 @@ class Transactions:
 
     def _is_unchanged(self) -> bool:
         """Whether the latest call is certain to have changed no object."""
-        now, before = writes.counts(), self._before.writes
+        now, before = write_counts.counts(), self._before.writes
         readings = [each.reading for each in self._stateful.values()]
         may_be_missed = now.data_reads != before.data_reads and any(each.samples_weights for each in readings)
         is_seen = all(each.is_whole for each in readings) and not may_be_missed
@@ -198,7 +200,7 @@ class Transactions:
     def _changed_by_reading(self, call: CallId) -> str | None:
         """Name the attribute that a readonly call has changed, if any."""
         earlier, self._changed_in = self._changed_in, call  # Until all are known to be unchanged.
-        may_be_unversioned = writes.counts().data_reads != self._before.writes.data_reads
+        may_be_unversioned = write_counts.counts().data_reads != self._before.writes.data_reads
         for each in self._stateful.values():
             if attribute := each.after_read(with_values=may_be_unversioned):
                 return f"{each.title}.{attribute}"
@@ -207,7 +209,7 @@ class Transactions:
 
     def _load(self, plan: RestorePlan, perform: Callable[[Task], Any]) -> None:
         """Bring every object to the state in the snapshot, and check its digests."""
-        snapshot = Restoring(plan, self._me)
+        snapshot = SnapshotReader(plan, self._me)
         saved = snapshot.index(snapshot.source).objects
         for key, task in plan.objects.items():
             self.stuck = Stuck(frozenset([key]), "its constructor")
@@ -228,13 +230,16 @@ class Transactions:
                 )
         self.stuck = None
         if snapshot.old is None:
-            ambient.write(snapshot.index(snapshot.source).ambient, self._contexts, self._stateful)
+            rng_and_modes.write(snapshot.index(snapshot.source).rng_state, self._contexts, self._stateful)
         else:
-            ambient.carry(
-                [snapshot.index(rank).ambient for rank in snapshot.ranks], snapshot.source, snapshot.old, self._contexts
+            rng_and_modes.carry(
+                [snapshot.index(rank).rng_state for rank in snapshot.ranks],
+                snapshot.source,
+                snapshot.old,
+                self._contexts,
             )
 
-    def _build(self, key: str, task: Task, snapshot: Restoring | None, perform: Callable[[Task], Any]) -> None:
+    def _build(self, key: str, task: Task, snapshot: SnapshotReader | None, perform: Callable[[Task], Any]) -> None:
         """Run an object's constructor again.
 
         The constructor draws the same numbers as at first, and reads no weights that are about to be overwritten.
@@ -243,14 +248,14 @@ class Transactions:
         birth = None if saved is None else saved.birth
         if snapshot and birth and birth.generators:
             if snapshot.old is None:
-                ambient.write_generators(birth.generators, self._me)
+                rng_and_modes.write_generators(birth.generators, self._me)
             else:
                 everyones = [snapshot.index(rank).objects[key].birth.generators for rank in snapshot.ranks]
-                ambient.carry_generators(everyones, snapshot.source, snapshot.old, self._me, {})
+                rng_and_modes.carry_generators(everyones, snapshot.source, snapshot.old, self._me, {})
         self._journal.known = None if not birth or birth.extras is None else list(birth.extras)
         self._journal.commits = dict(birth.commits) if birth else None
         try:
-            with unread.deferring() as weights:
+            with deferred_reads.deferring() as weights:
                 perform(task)
         finally:
             self._journal.known = None
@@ -263,17 +268,17 @@ class Transactions:
             overwritten = [each for root in stateful.roots for each in root.parameters()]
         weights.read_all_but(overwritten)
 
-    def _replay(self, step: Step, which: str, perform: Callable[[Task], None]) -> None:
+    def _replay(self, step: ReplayStep, which: str, perform: Callable[[Task], None]) -> None:
         """Run one call of the log again, and raise unless it leaves the digests that it left at first."""
         where = f"the replay of {step.task.name}, {which}" if step.task else which
         self.stuck = Stuck(step.objects, where)
-        steps = writes.counts().optimizer_steps
-        if step.ambient_before:
-            ambient.write(step.ambient_before, self._contexts, {})
+        steps = write_counts.counts().optimizer_steps
+        if step.rng_state_before:
+            rng_and_modes.write(step.rng_state_before, self._contexts, {})
         if step.task is not None:
             self._note_stream(step.task)
             perform(step.task)
-        steps = writes.counts().optimizer_steps - steps
+        steps = write_counts.counts().optimizer_steps - steps
         committed = pickle.loads(step.digests) if step.digests else {}
         for key in committed.keys() & self._stateful.keys():
             self.stuck = Stuck(frozenset([key]), where)
@@ -285,18 +290,18 @@ class Transactions:
                     f"{self._stateful[key].title}.{min(differing)[0]} has come out differently. The call depends on "
                     "something that has changed since, such as a file. Pass that as an argument, or use stateful(every=1)."
                 )
-        if step.ambient:
-            ambient.write(step.ambient, self._contexts, self._stateful)
+        if step.rng_state:
+            rng_and_modes.write(step.rng_state, self._contexts, self._stateful)
 
-    def _adopt(self, key: str) -> Stateful | None:
+    def _adopt(self, key: str) -> StatefulMark | None:
         """Begin to track an object that has just been built, if its class is marked stateful."""
         instance = self._objects.get(key)
         if mark := stateful_of(type(instance)):
             stateful = StatefulObject(key, instance, mark, self._surroundings)
             survey, extras = stateful.reread(), self._journal.extras
-            scope = stateful.scope(survey, shards.covered_by(shards.states_in(survey)))
-            birth = Birth(self._birth, extras, self._journal.commits or {})
-            self._kept[key] = Kept(stateful, birth, Baseline(stateful, scope, bool(extras)))
+            scope = stateful.scope(survey, weight_blocks.covered_by(weight_blocks.states_in(survey)))
+            birth = ConstructorInputs(self._birth, extras, self._journal.commits or {})
+            self._kept[key] = TrackedObject(stateful, birth, Baseline(stateful, scope, bool(extras)))
         self._birth, self._journal.extras, self._journal.commits = b"", None, None
         return mark
 

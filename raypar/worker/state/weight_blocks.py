@@ -16,72 +16,72 @@ from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
 from raypar.layout.geometry import Geometry
-from raypar.nn.core import ops
-from raypar.nn.core.fingerprints import ROUNDING, read_together
-from raypar.nn.core.inventory import Held
-from raypar.nn.core.replicas import disagreement
+from raypar.nn.checks.fingerprints import ROUNDING, read_together
+from raypar.nn.checks.replicas import disagreement
+from raypar.nn.collectives import mappings
+from raypar.nn.shards.inventory import LocalShard
 from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
-from raypar.nn.weights.state import MODEL, OPTIMIZER, Form, State, require_fit
+from raypar.nn.weights.state import MODEL, OPTIMIZER, ModelState, TensorMeta, require_fit
 from raypar.patches.torch_internals import local_part
 from raypar.rank.context import Rank
 from raypar.worker.state import kinds
-from raypar.worker.state.pickling import (
-    Pickler,
-    Reader,
-    Scope,
-    Stored,
-    Unpickler,
-    Writer,
+from raypar.worker.state.object_graph import ObjectGraph
+from raypar.worker.state.serializer import (
+    PickleScope,
+    StatePickler,
+    StateUnpickler,
+    StorageCollector,
+    StorageReader,
+    StoredTensor,
     has_ordinary_gradient,
     is_plain,
 )
-from raypar.worker.state.survey import Survey
 
 GRADIENT = "gradient/"
 SAMPLES = 4  # Along each dimension of a block.
 
 
-class Piece(NamedTuple):
+class StoredBlock(NamedTuple):
     """One block of one tensor, in a snapshot."""
 
-    stored: Stored
+    stored: StoredTensor
     is_owned: bool  # The pieces of any two ranks that are so are either the same or apart.
     sample: list[float]  # For comparing copies. Empty if they may differ, or will not be compared.
 
 
-class Shards(NamedTuple):
+class StoredShards(NamedTuple):
     """One rank's part of a module or an optimizer."""
 
-    forms: dict[str, Form]
-    pieces: dict[str, dict[Box, Piece]]
-    small: Stored  # A pickled dict by name: of an optimizer's settings, or of a module's extra states.
+    forms: dict[str, TensorMeta]
+    pieces: dict[str, dict[Box, StoredBlock]]
+    small: StoredTensor  # A pickled dict by name: of an optimizer's settings, or of a module's extra states.
 
 
-def states_in(survey: Survey) -> dict[str, State]:
-    """By path, with the modules first. One that `State` cannot describe is left out, and is stored as any other object."""
+def states_in(survey: ObjectGraph) -> dict[str, ModelState]:
+    """By path, with the modules first. One that `ModelState` cannot describe is stored as any other object is."""
     modules = {
         path: module
         for path, module in survey.roots().items()
         if all(is_plain(local_part(each)) for each in (*module.parameters(), *module.buffers()))
     }
-    found = {path: State(module) for path, module in modules.items()}
+    found = {path: ModelState(module) for path, module in modules.items()}
     for node in survey.nodes.values():
         if node.kind is kinds.OPTIMIZER and not node.is_temporary:
             trained = {each for group in node.value.param_groups for each in group["params"]}
             owners = [each for each in modules.values() if not trained.isdisjoint(each.parameters())]
             held = {each for owner in owners for each in owner.parameters()}
             if held >= trained and _is_by_parameter(kinds.slots_of(node.value), trained):
-                found[node.path] = State(owners[0] if len(owners) == 1 else nn.ModuleList(owners), node.value)
+                found[node.path] = ModelState(owners[0] if len(owners) == 1 else nn.ModuleList(owners), node.value)
     return found
 
 
-def covered_by(states: Mapping[str, State]) -> set[int]:
+def covered_by(states: Mapping[str, ModelState]) -> set[int]:
     """The ids of the tensors and optimizers whose values these store."""
     tensors = {id(each.tensor) for state in states.values() if not state.has_optimizer for each in state.held.values()}
     return tensors | {id(state.optimizer) for state in states.values() if state.has_optimizer}
 
 
-def store(state: State, writer: Writer, with_samples: bool) -> Shards:
+def store(state: ModelState, writer: StorageCollector, with_samples: bool) -> StoredShards:
     """Add the blocks of a module or an optimizer to a snapshot."""
     small = state.describe(on_cpu=False) if state.has_optimizer else state.extra_states()
     held = _with_prefix(state.held, OPTIMIZER) if state.has_optimizer else state.held | _gradients(state)
@@ -90,20 +90,25 @@ def store(state: State, writer: Writer, with_samples: bool) -> Shards:
     places = [(key, box) for key in owned if with_samples and not is_buffer[key] for box in owned[key]]
     samples = dict(zip(places, read_together([_sample(owned[key][box]) for key, box in places]), strict=True))
     pieces = {
-        key: {box: Piece(writer.add(data), box in owned[key], samples.get((key, box), [])) for box, data in own.items()}
+        key: {
+            box: StoredBlock(writer.add(data), box in owned[key], samples.get((key, box), []))
+            for box, data in own.items()
+        }
         for key, own in blocks.items()
     }
-    (pickler := Pickler(writer, Scope({}))).dump(small)
-    return Shards({key: Form(each.shape, each.tensor.dtype) for key, each in held.items()}, pieces, pickler.stored())
+    (pickler := StatePickler(writer, PickleScope({}))).dump(small)
+    return StoredShards(
+        {key: TensorMeta(each.shape, each.tensor.dtype) for key, each in held.items()}, pieces, pickler.stored()
+    )
 
 
-class Blocks:
+class SnapshotBlocks:
     """Where the blocks of one object's modules and optimizers are, among the parts of a snapshot."""
 
-    def __init__(self, title: str, parts: Mapping[int, Mapping[str, Shards]], old: Geometry | None) -> None:
+    def __init__(self, title: str, parts: Mapping[int, Mapping[str, StoredShards]], old: Geometry | None) -> None:
         """`parts` is by rank and path. With an `old` layout it has all ranks', and this raises if their copies differ."""
         self._title, self._parts, self._old = title, parts, old
-        self._forms: defaultdict[str, dict[str, Form]] = defaultdict(dict)  # By path.
+        self._forms: defaultdict[str, dict[str, TensorMeta]] = defaultdict(dict)  # By path.
         self._holders: defaultdict[tuple[str, str], dict[Box, list[int]]] = defaultdict(dict)  # By path and key.
         for rank, part in parts.items():
             for path, shards in part.items():
@@ -115,7 +120,7 @@ class Blocks:
             for box, ranks in by_box.items():
                 self._require_alike(path, key, {rank: parts[rank][path].pieces[key][box].sample for rank in ranks})
 
-    def require_fit(self, states: Mapping[str, State], me: Rank) -> None:
+    def require_fit(self, states: Mapping[str, ModelState], me: Rank) -> None:
         """Raise unless the models that were built under a new layout take just the stored tensors.
 
         Call it on every rank, though stages may hold different modules.
@@ -125,12 +130,12 @@ class Blocks:
             for path, each in states.items()
             if path in self._forms and not each.has_optimizer
         }
-        by_rank = ops.all_objects(own, me.group())
+        by_rank = mappings.all_objects(own, me.group())
         for path in sorted({path for each in by_rank for path in each}):
             answers = [each.get(path, (None, [])) for each in by_rank]
             require_fit(f"The state of {self._title}", self._forms[path], answers)
 
-    def fill(self, path: str, state: State, readers: Mapping[int, Reader], me: Rank) -> None:
+    def fill(self, path: str, state: ModelState, readers: Mapping[int, StorageReader], me: Rank) -> None:
         """Write the stored values into one module or optimizer."""
         if path not in self._forms:
             raise CheckpointError(f"The snapshot of {self._title} has no {path}.")
@@ -138,7 +143,7 @@ class Blocks:
         small: dict[str, Any] = {}
         for rank in sorted(self._parts, key=lambda rank: (rank == me.rank, -rank)):
             if path in self._parts[rank]:
-                small |= Unpickler(self._parts[rank][path].small, readers[rank], lambda name, cls: None).load()
+                small |= StateUnpickler(self._parts[rank][path].small, readers[rank], lambda name, cls: None).load()
         if state.has_optimizer:
             state.expect(forms)
             self._copy(path, _with_prefix(state.held, OPTIMIZER), readers, me)
@@ -153,7 +158,9 @@ class Blocks:
         state.set_extra_states(small)
 
     @torch.no_grad()
-    def _copy(self, path: str, wanted: Mapping[str, Held], readers: Mapping[int, Reader], me: Rank) -> None:
+    def _copy(
+        self, path: str, wanted: Mapping[str, LocalShard], readers: Mapping[int, StorageReader], me: Rank
+    ) -> None:
         """Fill each wanted block from the stored ones that overlap it, taking this rank's own first."""
         for key, blocks in boxes_of(wanted, owned=False).items():
             missing = sum(each.numel() for each in blocks.values())
@@ -197,7 +204,7 @@ def _is_by_parameter(state: Mapping[Any, Any], trained: set[Tensor]) -> bool:
     )
 
 
-def _gradients(state: State) -> dict[str, Held]:
+def _gradients(state: ModelState) -> dict[str, LocalShard]:
     with_grad = ((key, each) for key, each in state.held.items() if has_ordinary_gradient(each.tensor))
     return {_gradient_key(key): each._replace(tensor=each.tensor.grad) for key, each in with_grad}  # type: ignore[arg-type]
 
@@ -206,7 +213,7 @@ def _gradient_key(key: str) -> str:
     return GRADIENT + key.removeprefix(MODEL)
 
 
-def _with_prefix(held: Mapping[str, Held], prefix: str) -> dict[str, Held]:
+def _with_prefix(held: Mapping[str, LocalShard], prefix: str) -> dict[str, LocalShard]:
     return {key: each for key, each in held.items() if key.startswith(prefix)}
 
 

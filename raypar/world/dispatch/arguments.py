@@ -39,7 +39,7 @@ class Shares(PerRank):
     columns: frozenset[str]
 
 
-class Arguments:
+class PackedArguments:
     """One call's pickled arguments: a payload that all ranks get, and one more for each per-rank value."""
 
     def __init__(

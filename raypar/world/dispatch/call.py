@@ -22,20 +22,20 @@ from raypar.protocol.calls import (
     Task,
 )
 from raypar.protocol.refs import Ref
-from raypar.protocol.registry import Kind
-from raypar.rank.marks import Mark, stateful_of
+from raypar.protocol.registry import SpawnKind
+from raypar.rank.marks import CallMark, stateful_of
 from raypar.rows import batches
 from raypar.rpc import actors, codec
-from raypar.wording import name_ranks
-from raypar.world.dispatch.arguments import Arguments, Sender
+from raypar.util.messages import name_ranks
+from raypar.world.dispatch.arguments import PackedArguments, Sender
 from raypar.world.dispatch.job import Job
 from raypar.world.dispatch.shape import Shape
-from raypar.world.dispatch.splitting import split_batch
+from raypar.world.dispatch.splitter import split_batch
 from raypar.world.future import Delivery
 
 END = object()  # In the place of a stream's next value.
-_LASTING = frozenset((Kind.STATEFUL, Kind.REBUILT))
-_MAY_CHANGE = frozenset((Kind.STATEFUL, Kind.HOLDER))
+_LASTING = frozenset((SpawnKind.STATEFUL, SpawnKind.REBUILT))
+_MAY_CHANGE = frozenset((SpawnKind.STATEFUL, SpawnKind.HOLDER))
 
 
 class Call:
@@ -49,12 +49,12 @@ class Call:
         sender: Sender,
         shape: Shape,
         name: str,
-        mark: Mark,
+        mark: CallMark,
         function: Any,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         lasting: bool = False,
-        kind: Kind = Kind.PLAIN,
+        kind: SpawnKind = SpawnKind.PLAIN,
     ) -> None:
         """`function` may be a `Method`, of an object of this `kind`. A `lasting` call is kept, to be made again."""
         self.name = name
@@ -62,7 +62,7 @@ class Call:
         self._mark = mark
         self._idle_replicas: set[int] = set()  # Those with no rows, if they are skipped, or whose stream has ended.
         self._function: Function = function if isinstance(function, Method) else sender.functions.get(function)
-        self._arguments: Arguments | None = None
+        self._arguments: PackedArguments | None = None
         self._handles: Sequence[Any] = ()  # A stream keeps the objects among its arguments alive until it ends.
         kinds = {function.key: kind} if isinstance(function, Method) else {}
         if mark.kind == "split":
@@ -71,13 +71,13 @@ class Call:
             self._idle_replicas.update(empty if mark.empty == "skip" else ())
         if args or kwargs or self._function is None:
             unpickled = function if self._function is None else None
-            self._arguments = Arguments(sender, name, shape.size, unpickled, args, kwargs, lasting)
+            self._arguments = PackedArguments(sender, name, shape.size, unpickled, args, kwargs, lasting)
             kinds |= {key: each._raypar_kind for key, each in self._arguments.handles.items()}
         self._objects = frozenset(kinds)
         self._kinds = {*kinds.values()}
         self._repeatable = _LASTING.issuperset(self._kinds) and bool(kinds or (lasting and stateful_of(function)))
         self._replayable = self._repeatable and not (self._arguments and self._arguments.has_refs)
-        self.access = Access.NONE if self._kinds <= {Kind.PLAIN} else Access.READ
+        self.access = Access.NONE if self._kinds <= {SpawnKind.PLAIN} else Access.READ
         if self._kinds & _MAY_CHANGE and not mark.readonly:
             self.access = Access.WRITE
 
@@ -90,15 +90,19 @@ class Call:
     def spawning(self, key: str) -> Job:
         """Make the job that keeps the call's result on the ranks under `key`.
 
-        Its result is the new object's methods, its `Kind`, and its mark if it is stateful.
+        Its result is the new object's methods, its `SpawnKind`, and its mark if it is stateful.
         """
 
         def describe(replies: list[Reply]) -> Any:
             mark = replies[0].change and replies[0].change.spawned
             holds_state = bool(self._kinds & _MAY_CHANGE)
             if not mark:
-                return self._result(replies), Kind.HOLDER if holds_state else Kind.PLAIN, None
-            return self._result(replies), Kind.STATEFUL if mark.attributes != () or holds_state else Kind.REBUILT, mark
+                return self._result(replies), SpawnKind.HOLDER if holds_state else SpawnKind.PLAIN, None
+            return (
+                self._result(replies),
+                SpawnKind.STATEFUL if mark.attributes != () or holds_state else SpawnKind.REBUILT,
+                mark,
+            )
 
         return self._job(Spawn(self._function, key), describe)
 
@@ -122,7 +126,7 @@ class Call:
             job.size = arguments.size
         return job
 
-    def _tasks(self, action: Action, store_result: bool, arguments: Arguments | None, world: Shape) -> list[Task]:
+    def _tasks(self, action: Action, store_result: bool, arguments: PackedArguments | None, world: Shape) -> list[Task]:
         """Return each rank's task, under the layout that the world has now."""
         shape = self._shape = self._made_for.on(world)
         if arguments is not None:
@@ -157,7 +161,7 @@ class Call:
             tasks = [idle if shape.replica_of[rank] in self._idle_replicas else each for rank, each in enumerate(tasks)]
         return tasks
 
-    def _portable(self, action: Action, arguments: Arguments | None) -> Task | None:
+    def _portable(self, action: Action, arguments: PackedArguments | None) -> Task | None:
         """Return one task that suits any rank of any layout, or None if the call depends on this one."""
         payloads = arguments.for_any_rank() if arguments else []
         if payloads is None or self._made_for.is_view or self._idle_replicas or self._mark.empty == "skip":
@@ -238,7 +242,7 @@ class _Tasks(NamedTuple):
     call: Call
     action: Action
     store_result: bool
-    arguments: Arguments | None
+    arguments: PackedArguments | None
 
     def under(self, world: Shape) -> Sequence[Task]:
         return self.call._tasks(self.action, self.store_result, self.arguments, world)

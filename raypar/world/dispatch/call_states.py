@@ -14,8 +14,8 @@ from typing import NamedTuple
 from raypar.comm.records import BALANCE_MODULUS
 from raypar.errors import RayparError
 from raypar.protocol.calls import Outcome, Reply
-from raypar.protocol.leases import Report
-from raypar.protocol.options import Options
+from raypar.protocol.leases import CallReport
+from raypar.protocol.options import LaunchOptions
 
 FIRST_POLL_SECONDS = 0.1
 RETRY_SECONDS = 0.02
@@ -70,12 +70,12 @@ class Failed(NamedTuple):
     root_cause: RayparError
 
 
-class Unknown:
+class ReplyLost:
     """A reply was lost, although no rank has failed."""
 
 
 Open = Running | Unbalanced | Failing
-Ended = Succeeded | Refused | Failed | Unknown
+Ended = Succeeded | Refused | Failed | ReplyLost
 
 
 def on_replies(state: Open, replies: Replies, now: float) -> Open | Succeeded:
@@ -89,7 +89,9 @@ def on_replies(state: Open, replies: Replies, now: float) -> Open | Succeeded:
     return Unbalanced(poll_at=now) if replies.balance else Succeeded()
 
 
-def on_report(state: Open, report: Report, replies: Replies, age: float, now: float, options: Options) -> Open | Ended:
+def on_report(
+    state: Open, report: CallReport, replies: Replies, age: float, now: float, options: LaunchOptions
+) -> Open | Ended:
     """Take a step on the coordinator's report. `age` is the time since the call was sent."""
     sent_after_restart = report.replaced_for > age
     if sent_after_restart or (report.refused and report.root_cause is None):
@@ -102,5 +104,5 @@ def on_report(state: Open, report: Report, replies: Replies, age: float, now: fl
         pause = max(min(0.25, age / 4), 0.05, options.round_seconds / 2)
         return state._replace(poll_at=now + pause)
     if report.finished or age > options.collective_timeout:
-        return Unknown()
+        return ReplyLost()
     return state._replace(poll_at=now + RETRY_SECONDS)

@@ -15,7 +15,7 @@ from raypar.ipc.sockets import Address
 from raypar.protocol.calls import CallId, Outcome, RayReply, Reply, RunsCalls, Task
 from raypar.protocol.leases import Lease
 from raypar.protocol.refs import Ref
-from raypar.rpc import actors, framing
+from raypar.rpc import actors, wire_format
 from raypar.rpc.connection import Connection, Frame, NeedsRay, NodeUnreachable, connect
 
 MOST_ATTEMPTS = 3  # After that, a rank's port counts as closed.
@@ -81,7 +81,7 @@ class Channel:
                 continue
             try:
                 if id(task) not in frames:
-                    frames[id(task)] = framing.pack_task(call.number, task)
+                    frames[id(task)] = wire_format.pack_task(call.number, task)
                 direct.connection.send(frames[id(task)])
             except (NeedsRay, OSError) as error:
                 if direct.serving or isinstance(error, OSError):
@@ -109,7 +109,7 @@ class Channel:
             if frame is None:
                 self._due_directly.append(rank)
             else:
-                replies[rank] = framing.unpack_reply(frame)
+                replies[rank] = wire_format.unpack_reply(frame)
         if self._due_through_ray:
             replies |= self._receive_through_ray(max(0.0, deadline - time.monotonic()))
         if not self._due_directly and not self._due_through_ray:

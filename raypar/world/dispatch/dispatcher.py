@@ -16,14 +16,14 @@ from concurrent.futures import CancelledError, InvalidStateError
 from typing import Any, NamedTuple
 
 from raypar.errors import CallSkipped, UsageError
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.layout.geometry import Geometry
 from raypar.protocol.calls import Task
 from raypar.rpc import actors
 from raypar.world.coordinator_client import TICK_SECONDS, Tick, no_tick
 from raypar.world.dispatch.job import Alike, Job
-from raypar.world.dispatch.skipping import Setback, Skips
-from raypar.world.dispatch.transactions import Transactions
+from raypar.world.dispatch.skips import Setback, Skips
+from raypar.world.dispatch.transactions import CallerTransactions
 from raypar.world.future import Future, next_moment, running_future
 
 
@@ -44,7 +44,7 @@ class Dispatcher:
     Locks are taken only by `with`, which Ctrl-C cannot leave half done.
     """
 
-    def __init__(self, transactions: Transactions) -> None:
+    def __init__(self, transactions: CallerTransactions) -> None:
         self._transactions = transactions
         self._queue: deque[_Queued] = deque()
         self._skips = Skips()

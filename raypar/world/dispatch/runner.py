@@ -12,8 +12,8 @@ from typing import NamedTuple
 from raypar.errors import RankError, RayparError, SlowRankWarning, unpickle_exception
 from raypar.protocol.calls import CallId, Output, Reply, Task
 from raypar.protocol.leases import Lease
-from raypar.sources import callers_stacklevel
-from raypar.wording import headline
+from raypar.util.messages import headline
+from raypar.util.sources import callers_stacklevel
 from raypar.world.coordinator_client import CoordinatorClient, Tick, no_tick
 from raypar.world.dispatch import call_states
 from raypar.world.dispatch.call_states import Ended, Failed, Open, Refused, Replies, Running, Succeeded
@@ -50,7 +50,7 @@ class Calling(NamedTuple):
     call: CallId
 
 
-class Finished(NamedTuple):
+class FinishedCall(NamedTuple):
     """A call that has succeeded on every rank."""
 
     call: CallId
@@ -92,7 +92,7 @@ class CallRunner:
             self._state = NoLease()
             channel.close()
 
-    def run(self, tasks: Sequence[Task], tick: Tick = no_tick, sink: Sink | None = None) -> Finished | None:
+    def run(self, tasks: Sequence[Task], tick: Tick = no_tick, sink: Sink | None = None) -> FinishedCall | None:
         """Under the `lease`: return every rank's reply, or raise the call's root cause. None if the lease was over."""
         assert isinstance(self._state, Holding)
         channel, calls, contended = self._state
@@ -109,7 +109,7 @@ class CallRunner:
             raise
         if isinstance(ending, Succeeded):
             self._state = Holding(channel, call.number)
-            return Finished(call, [replies[rank] for rank in range(len(tasks))], sent_at)
+            return FinishedCall(call, [replies[rank] for rank in range(len(tasks))], sent_at)
         if not isinstance(ending, Refused | Failed):
             self._abandon()
             raise RayparError(f"Ray lost a part of this call, so it may or may not have run: {channel.lost}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from raypar.cluster.placement import has_cpu_for_tasks
 from raypar.errors import PlacementError, UsageError
-from raypar.rank.marks import Mark, PerRank
+from raypar.rank.marks import CallMark, PerRank
 from raypar.rows.batches import Batch
 from raypar.rows.columns import is_a
 from raypar.rows.tree import node_of
@@ -19,7 +19,7 @@ from raypar.world.dispatch.shape import Shape
 from raypar.world.future import Future
 
 
-def split_batch(name: str, mark: Mark, shape: Shape, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
+def split_batch(name: str, mark: CallMark, shape: Shape, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
     """Replace each argument that is marked for it by its shares, and return the replicas that get no rows."""
     places = _places_to_split(mark, args, kwargs)
     if not places:
@@ -45,7 +45,7 @@ def split_batch(name: str, mark: Mark, shape: Shape, args: list[Any], kwargs: di
     return [replica for replica, (start, stop) in enumerate(bounds) if start == stop]
 
 
-def _cut_on_ranks(name: str, mark: Mark, given: Mapping[str, Any]) -> dict[str, Any]:
+def _cut_on_ranks(name: str, mark: CallMark, given: Mapping[str, Any]) -> dict[str, Any]:
     """Leave the split to the ranks, for arguments whose values the caller does not have."""
     if mark.empty == "skip":
         raise UsageError(f"{name} has empty='skip', so its rows must be counted here. Pass future.result() instead.")
@@ -53,7 +53,7 @@ def _cut_on_ranks(name: str, mark: Mark, given: Mapping[str, Any]) -> dict[str, 
     return {parameter: Deferred(operator.getitem, share, parameter) for parameter in given}
 
 
-def _dataset_shards(name: str, mark: Mark, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+def _dataset_shards(name: str, mark: CallMark, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
     """Give each replica a shard of a Ray dataset."""
     if len(given) > 1 or mark.weights is not None:
         raise UsageError(f"{name} got a Ray dataset, which must be all that it splits, with no weights. Use its zip().")
@@ -75,7 +75,7 @@ def _holds_future(value: Any) -> bool:
     return isinstance(value, Future) or (type(value) is tuple and any(isinstance(each, Future) for each in value))
 
 
-def _places_to_split(mark: Mark, args: list[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def _places_to_split(mark: CallMark, args: list[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """For each parameter to split that was given: `args` or `kwargs`, and where in it."""
     if not mark.names and not mark.positional:
         return {"the first argument": (args, 0)} if args else {}

@@ -18,12 +18,12 @@ from raypar.protocol.calls import Access, Drop, Restore, Spawn, Task, Upkeep
 from raypar.protocol.leases import Lease
 from raypar.protocol.registry import Recipe
 from raypar.protocol.startup import RankInfo
-from raypar.protocol.state import Entry, Receipt, Verdict
-from raypar.wording import headline
+from raypar.protocol.state import LogEntry, Receipt, Verdict
+from raypar.util.messages import headline
 from raypar.world.coordinator_client import CoordinatorClient, Tick, no_tick
 from raypar.world.dispatch.call import result_in
 from raypar.world.dispatch.job import Job
-from raypar.world.dispatch.runner import CallRunner, Finished
+from raypar.world.dispatch.runner import CallRunner, FinishedCall
 from raypar.world.dispatch.shape import Shape
 from raypar.world.display.echo import Silence
 
@@ -33,7 +33,7 @@ MOST_UPKEEP_DEATHS = 5  # In the restores and snapshots around one call.
 log = logging.getLogger(__name__)
 
 
-class Transactions:
+class CallerTransactions:
     """Runs jobs under a lease, and commits those that change state. A call that changes no state passes straight through."""
 
     def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
@@ -145,7 +145,9 @@ class Transactions:
 
     def _may_try_again(self, error: RayparError) -> bool:
         """Whether to go on after a snapshot or a restore has failed in this way."""
-        if isinstance(error, RankDied) or isinstance(error.__cause__, ray.exceptions.RayError):  # Or a keeper has died.
+        if isinstance(error, RankDied) or isinstance(
+            error.__cause__, ray.exceptions.RayError
+        ):  # Or a snapshot store has died.
             self._upkeep_deaths += 1
             can_go_on = self._client.options.heals or not isinstance(error, RankDied)
             return can_go_on and self._upkeep_deaths < MOST_UPKEEP_DEATHS
@@ -173,7 +175,7 @@ class Transactions:
             self._note(self._client.commit_upkeep(finished.call, [result_in(each) for each in finished.replies]))
             log.info("The %s took %.2f s", name, time.monotonic() - finished.sent_at)
 
-    def _commit(self, job: Job, tasks: Sequence[Task], finished: Finished, tick: Tick) -> bool:
+    def _commit(self, job: Job, tasks: Sequence[Task], finished: FinishedCall, tick: Tick) -> bool:
         """Commit a call that has changed state. Returns False if the call has been undone, and is to run again."""
         entry = self._entry(job, tasks, finished)
         tick()
@@ -195,14 +197,14 @@ class Transactions:
         self._uncommitted = receipt.verdict is Verdict.REFUSED
         return receipt.verdict
 
-    def _entry(self, job: Job, tasks: Sequence[Task], finished: Finished) -> Entry:
+    def _entry(self, job: Job, tasks: Sequence[Task], finished: FinishedCall) -> LogEntry:
         """Make the log's entry for a call that has succeeded."""
         changes = {rank: each.change for rank, each in enumerate(finished.replies) if each.change}
         first = tasks[0]
-        ambient = {rank: each.ambient for rank, each in changes.items() if each.ambient}
+        rng_state = {rank: each.rng_state for rank, each in changes.items() if each.rng_state}
         seconds = time.monotonic() - finished.sent_at
-        entry = Entry(
-            finished.call, self._runner.name, first.access, job.objects, (), None, ambient, job.stream, seconds
+        entry = LogEntry(
+            finished.call, self._runner.name, first.access, job.objects, (), None, rng_state, job.stream, seconds
         )
         if isinstance(first.action, Spawn):
             mark = changes[0].spawned if 0 in changes else None
@@ -221,9 +223,9 @@ class Transactions:
             tasks=tasks,
             portable=portable,
             size=job.size
-            + sum(len(each.ambient) + len(each.digests) + len(each.ambient_before) for each in changes.values()),
+            + sum(len(each.rng_state) + len(each.digests) + len(each.rng_state_before) for each in changes.values()),
             digests={rank: each.digests for rank, each in changes.items()},
-            ambient_before={rank: each.ambient_before for rank, each in changes.items() if each.ambient_before},
+            rng_state_before={rank: each.rng_state_before for rank, each in changes.items() if each.rng_state_before},
             awaits_backward=any(each.awaits_backward for each in changes.values()),
         )
 

@@ -15,20 +15,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Protocol
 
 from raypar.errors import RayparError, UsageError
-from raypar.ipc.waiting import wait_until
+from raypar.ipc.polling import wait_until
 from raypar.protocol.calls import CallId, Output
-from raypar.protocol.debugging import (
+from raypar.protocol.debugger import (
     DebugCommand,
+    DebuggerPrompt,
     EndPostMortem,
     GetPrompt,
-    Prompt,
     SendLine,
     SendSources,
     SkipBreakpoints,
     StartPostMortem,
 )
-from raypar.tracebacks import current_shell, with_cell_names
-from raypar.wording import fold, name_ranks
+from raypar.util.messages import fold, name_ranks
+from raypar.util.tracebacks import current_shell, with_cell_names
 from raypar.world.display.echo import Sink
 
 HOLD_SECONDS = 2.0
@@ -51,7 +51,9 @@ _open_consoles: list[Console] = []
 class Debuggers(Protocol):
     """The coordinator, as a console sees it."""
 
-    def debug(self, command: DebugCommand, ranks: Collection[int]) -> tuple[dict[int, Prompt], dict[int, Output]]: ...
+    def debug(
+        self, command: DebugCommand, ranks: Collection[int]
+    ) -> tuple[dict[int, DebuggerPrompt], dict[int, Output]]: ...
 
     def hold(self) -> None: ...
 
@@ -77,7 +79,7 @@ class Console:
     def __init__(self, debuggers: Debuggers, size: int, sink: Sink) -> None:
         self._debuggers = debuggers
         self._sink = sink
-        self._prompts = dict.fromkeys(range(size), Prompt())
+        self._prompts = dict.fromkeys(range(size), DebuggerPrompt())
         self._shown: dict[int, int] = {}  # How much of each rank's output has been.
         self._rank: int | None = None  # The one that the prompt is for. None once all have been told to go on.
         self._last_line = ""
@@ -123,7 +125,7 @@ class Console:
 
     def _settle(self) -> bool:
         """Whether there is a rank to prompt for, or none is stopped any more. A death ends every stop."""
-        own = Prompt() if self._rank is None else self._prompts[self._rank]
+        own = DebuggerPrompt() if self._rank is None else self._prompts[self._rank]
         ready = self._ready()
         if self._rank is not None:
             self._show(self._rank)
@@ -223,7 +225,7 @@ class Console:
         ranks = list(self._prompts) if ranks is None else ranks
         if isinstance(command, SendLine):
             for rank in ranks:  # Until it answers, which one that holds the GIL cannot.
-                self._prompts[rank] = Prompt(stopped=True, busy=True)
+                self._prompts[rank] = DebuggerPrompt(stopped=True, busy=True)
                 self._shown[rank] = 0
         prompts, output = self._debuggers.debug(command, ranks)
         self._prompts |= prompts

@@ -13,7 +13,7 @@ from raypar.layout.svg import BLANK, shade
 from raypar.protocol.commands import Vitals
 from raypar.protocol.leases import Event
 from raypar.protocol.startup import RankInfo
-from raypar.wording import amount_of_bytes
+from raypar.util.messages import amount_of_bytes
 
 _HUES = MappingProxyType({"idle": 0.36, "busy": 0.58, "stopped": 0.8, "silent": 0.11, "dead": 0.0})
 

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from raypar.tracebacks import current_shell
+from raypar.util.tracebacks import current_shell
 
 Tell = Callable[[str], None]
 

@@ -23,20 +23,20 @@ from raypar.data import loaders
 from raypar.errors import UsageError
 from raypar.ipc import tensors
 from raypar.nn.inference.engine import Answer, Engine
-from raypar.nn.weights.saving import EarlierSaving, Saving
+from raypar.nn.weights.saver import EarlierSaving, Saving
 from raypar.patches.torch_internals import DisableTorchFunction, local_part
 from raypar.rank.part import Part
 from raypar.rank.state import current
 from raypar.rows.columns import is_a
 from raypar.rpc.functions import ATOMS
-from raypar.worker.state import kinds, views
+from raypar.worker.state import kinds, numpy_views
 
 WHY_NO_GENERATOR = (
     "it is a generator, whose position cannot be stored. An iterator of a DataLoader's or of a list's can"
 )
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor, as a view of one of a snapshot's storages."""
 
     storage: int
@@ -47,7 +47,7 @@ class Stored(NamedTuple):
     on_device: bool
 
 
-class Scope(NamedTuple):
+class PickleScope(NamedTuple):
     """What a pickle refers to, and does not hold. Objects are known by their ids."""
 
     names: Mapping[int, Hashable]
@@ -81,21 +81,21 @@ def is_importable(value: Any) -> bool:
     return found is value
 
 
-class Writer:
+class StorageCollector:
     """Collects the storages of all that it pickles. Tensors that share one do so again when they are read."""
 
     def __init__(self) -> None:
         self.storages: dict[torch.UntypedStorage, int] = {}  # Torch has one such object for each storage.
 
-    def add(self, tensor: Tensor) -> Stored:
+    def add(self, tensor: Tensor) -> StoredTensor:
         with DisableTorchFunction():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         index = self.storages.setdefault(tensor.untyped_storage(), len(self.storages))
         offset = int(tensor.storage_offset())
-        return Stored(index, tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), not tensor.is_cpu)
+        return StoredTensor(index, tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), not tensor.is_cpu)
 
 
-class Reader:
+class StorageReader:
     """Turns stored tensors back into real ones."""
 
     def __init__(self, bytes_of: Callable[[int], Any], device: torch.device) -> None:
@@ -104,11 +104,11 @@ class Reader:
         self._device = device
         self._copies: dict[int, Tensor] = {}
 
-    def view(self, stored: Stored) -> Tensor:
+    def view(self, stored: StoredTensor) -> Tensor:
         """Return a read-only tensor on the snapshot's own memory."""
         return _view(self._raw(stored.storage), *stored[1:5])
 
-    def copy(self, stored: Stored) -> Tensor:
+    def copy(self, stored: StoredTensor) -> Tensor:
         """Return a tensor of its own, on its device. Those that shared a storage share one again."""
         if stored.storage not in self._copies:
             raw = self._raw(stored.storage)
@@ -122,10 +122,10 @@ class Reader:
             return torch.from_numpy(self._bytes_of(storage))
 
 
-class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class StatePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Pickles a stateful object's contents. Several values may be dumped in turn, and then share what they have in common."""
 
-    def __init__(self, writer: Writer, scope: Scope) -> None:
+    def __init__(self, writer: StorageCollector, scope: PickleScope) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, 5)
         self.reached: dict[int, Any] = {}  # The objects that it has referred to by name.
@@ -136,7 +136,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._scope = scope
         self._templates: set[FunctionType] = set()
 
-    def stored(self) -> Stored:
+    def stored(self) -> StoredTensor:
         """Return the pickle as one more stored tensor, since it may hold a dataset."""
         return self._writer.add(torch.frombuffer(self._file.getbuffer(), dtype=torch.uint8))
 
@@ -158,7 +158,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if isinstance(obj, nn.parallel.DistributedDataParallel) or hasattr(type(obj), "_get_fsdp_state"):
             raise UsageError("DDP and FSDP cannot be stored. Apply them in the constructor")
         match obj:
-            case kinds.Values():
+            case kinds.TensorValues():
                 return self._tensor(obj.tensor, "view")
             case Tensor():
                 return self._tensor(obj, "copy")
@@ -181,7 +181,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 return EarlierSaving, (obj._folder, obj._save.name)
             case Engine():
                 return self._started_later(obj, _start_engine, kinds.ENGINE.read(obj))
-        if views.is_ordinary(obj):
+        if numpy_views.is_ordinary(obj):
             self.shapes.append(obj.shape)
             return self._anchors.reduced(obj)
         if kinds.kind_of(obj) is kinds.LOADER_ITERATOR:
@@ -194,7 +194,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
     def _tensor(self, tensor: Any, how: str) -> Any:
         """Reduce a tensor to its place among the storages. It comes back as a "view" of the snapshot, or as a "copy"."""
-        wrap = kinds.Values if how == "view" else lambda each: each
+        wrap = kinds.TensorValues if how == "view" else lambda each: each
         if isinstance(tensor, Part):
             return Part.of, (wrap(tensor.plain()), tensor.axis)
         contents = kinds.TENSOR.read(tensor) | {kinds.VALUES: None}
@@ -208,7 +208,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         stored = self._writer.add(tensor)
         self.shapes.append(stored.shape)
         base = self._base_of(tensor.untyped_storage()) if how == "copy" else None
-        data = _Call(_call_reader, how, stored) if base is None else _Call(_view, base, *stored[1:5])
+        data = _DeferredCall(_call_reader, how, stored) if base is None else _DeferredCall(_view, base, *stored[1:5])
         return _as_class, (type(tensor) if how == "copy" else Tensor, data), *rest
 
     def _base_of(self, storage: torch.UntypedStorage) -> Any:
@@ -217,11 +217,13 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return self._scope.tensors.get(storage)
         start, size = storage.data_ptr(), storage.nbytes()
         anchor = self._anchors.around(start, start + size)
-        return None if anchor is None else _Call(views.tensor_in, anchor, start - anchor.ctypes.data, size)
+        return (
+            None if anchor is None else _DeferredCall(numpy_views.tensor_in, anchor, start - anchor.ctypes.data, size)
+        )
 
     @functools.cached_property
-    def _anchors(self) -> views.Anchors:
-        return views.Anchors(self._scope.objects.values(), self._scope.names)
+    def _anchors(self) -> numpy_views.Anchors:
+        return numpy_views.Anchors(self._scope.objects.values(), self._scope.names)
 
     def _closure(self, function: Any) -> Any:
         """Reduce a closure so that it keeps its cells, which others may share, and its module's globals. cloudpickle
@@ -243,10 +245,10 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return object.__new__, (type(obj),), (start, state), None, None, _start_later
 
 
-class Unpickler(pickle.Unpickler):
-    """Reads what a `Pickler` wrote."""
+class StateUnpickler(pickle.Unpickler):
+    """Reads what a `StatePickler` wrote."""
 
-    def __init__(self, stored: Stored, reader: Reader, resolve: Callable[[Any, type | None], Any]) -> None:
+    def __init__(self, stored: StoredTensor, reader: StorageReader, resolve: Callable[[Any, type | None], Any]) -> None:
         """`resolve` is given a name, and the class of which an empty object would do in its place."""
         super().__init__(io.BytesIO(tensors.memory_of(reader.view(stored))))
         self.starts: list[Callable[[], None]] = []  # To be called once all else is restored.
@@ -277,7 +279,7 @@ class _IdOf(NamedTuple):
     value: Any
 
 
-class _Call:
+class _DeferredCall:
     """It is unpickled as the result of this call."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -287,12 +289,12 @@ class _Call:
         return self._reduced
 
 
-def _call_reader(how: str, stored: Stored) -> Tensor:
-    raise NotImplementedError("An `Unpickler` puts its own in this one's place.")
+def _call_reader(how: str, stored: StoredTensor) -> Tensor:
+    raise NotImplementedError("An `StateUnpickler` puts its own in this one's place.")
 
 
 def _start_later(obj: Any, state: Any) -> None:
-    raise NotImplementedError("An `Unpickler` puts its own in this one's place.")
+    raise NotImplementedError("An `StateUnpickler` puts its own in this one's place.")
 
 
 def _start_engine(engine: Engine, contents: kinds.Contents) -> None:
