@@ -40,7 +40,8 @@ def bench(
             for axis in ("tp", "cp", "dp", "pp", "ep"):
                 for name, size in SIZES if getattr(chosen, axis) > 1 else ():
                     slowest = max(
-                        world.run(measures.all_reduce, axis, size, _repeats(size)), key=lambda each: each["seconds"]
+                        world.run(measures.all_reduce, axis, size, _repeats(size)),
+                        key=lambda figures: figures["seconds"],
                     )
                     rows.append({"what": f"all_reduce over {axis}", "size": name, **slowest})
     if as_json:

@@ -45,11 +45,11 @@ def doctor(
             chosen, found, recovery, **options, collective_timeout=timeout, start_timeout=timeout
         )
     if as_json:
-        report = {"nodes": nodes, "axes": axes, "findings": [each._asdict() for each in found]}
+        report = {"nodes": nodes, "axes": axes, "findings": [finding._asdict() for finding in found]}
         print(json.dumps(report | {"recovery_seconds": recovered} if recovery else report))
     else:
         _show(nodes, axes, recovered, found)
-    raise typer.Exit(any(each.level == "error" for each in found))
+    raise typer.Exit(any(finding.level == "error" for finding in found))
 
 
 def _examine_nodes(timeout: float) -> list[dict[str, Any]]:
@@ -104,7 +104,7 @@ def _exercise(
         if gpus:
             if recovery and sum(gpus) == 1:  # One rank alone would make no communicator.
                 options["ranks_per_gpu"] = max(2, options["ranks_per_gpu"])
-            gpus = [each * options["ranks_per_gpu"] for each in gpus]
+            gpus = [count * options["ranks_per_gpu"] for count in gpus]
             layout = Layout.fit(sum(gpus), tp=math.gcd(*gpus))
         elif count > 1:
             layout = Layout(dp=count)
@@ -124,8 +124,8 @@ def _exercise(
                         for rank, both in enumerate(zip(small, large, strict=True))
                         if not all(r["correct"] for r in both)
                     ]
-                    latency = max(each["seconds"] for each in small)
-                    bandwidth = min(each["bandwidth"] for each in large)
+                    latency = max(figures["seconds"] for figures in small)
+                    bandwidth = min(figures["bandwidth"] for figures in large)
                     axes.append(
                         {
                             "axis": axis,
@@ -150,9 +150,9 @@ def _exercise(
                 recovered, problems = check_recovery(world)
                 found += problems
         found += [
-            DoctorFinding("warning", str(each.message), "See docs/clusters.md.")
-            for each in told
-            if "raypar" in each.category.__module__
+            DoctorFinding("warning", str(message.message), "See docs/clusters.md.")
+            for message in told
+            if "raypar" in message.category.__module__
         ]
     except UsageError:
         raise
@@ -182,9 +182,9 @@ def _show(
             interfaces = f"{node['interface']}, for NCCL {node['nccl_interface'] or 'its own choice'}"
             out.print(f"  devices: {devices}; /dev/shm: {shm:.1f} GiB; interface: {interfaces}")
     table = Table("axis", "ranks", "sum", "latency", "bandwidth", box=None)
-    for each in axes:
-        figures = f"{each['latency'] * 1e6:,.0f} µs", f"{each['bandwidth'] / 1e9:.2f} GB/s"
-        table.add_row(each["axis"], str(each["size"]), "right" if each["correct"] else "WRONG", *figures)
+    for axis in axes:
+        figures = f"{axis['latency'] * 1e6:,.0f} µs", f"{axis['bandwidth'] / 1e9:.2f} GB/s"
+        table.add_row(axis["axis"], str(axis["size"]), "right" if axis["correct"] else "WRONG", *figures)
     if axes:
         out.print(table)
     if recovered is not None:

@@ -33,7 +33,9 @@ def node_facts() -> dict[str, Any]:
     from raypar.comm.cuda.cupy_check import cupy_problem
     from raypar.rank.setup import interface_of
 
-    installed = {(each.name or "").lower(): each.version for each in importlib.metadata.distributions()}
+    installed = {
+        (distribution.name or "").lower(): distribution.version for distribution in importlib.metadata.distributions()
+    }
     cupy = [f"{name} {version}" for name, version in installed.items() if name.partition("-cuda")[0] == "cupy"]
     has_nccl = torch.distributed.is_nccl_available()
     address = ray.util.get_node_ip_address()
@@ -102,14 +104,17 @@ def about_nodes(nodes: Sequence[Mapping[str, Any]], collectives: str) -> Iterato
 
 def about_speeds(speeds: Sequence[Mapping[str, float]], nodes: Sequence[str]) -> Iterator[DoctorFinding]:
     """Name the ranks and links that are far slower than the others of their kind."""
-    usual = statistics.median_low(each["compute"] for each in speeds)
-    for rank, each in enumerate(speeds):
-        if each["compute"] > SLOW * usual:
-            what = f"Rank {rank} (node {nodes[rank]}) computes {each['compute'] / usual:.1f} times as slowly as the others."
+    usual = statistics.median_low(speed["compute"] for speed in speeds)
+    for rank, measured in enumerate(speeds):
+        if measured["compute"] > SLOW * usual:
+            ratio = measured["compute"] / usual
+            what = f"Rank {rank} (node {nodes[rank]}) computes {ratio:.1f} times as slowly as the others."
             yield DoctorFinding("warning", what, "Look for other processes on its device, and for thermal throttling.")
     for crosses in (False, True):
         links = {
-            r: each["link"] for r, each in enumerate(speeds) if "link" in each and (nodes[r] != nodes[r + 1]) == crosses
+            r: speed["link"]
+            for r, speed in enumerate(speeds)
+            if "link" in speed and (nodes[r] != nodes[r + 1]) == crosses
         }
         for rank, seconds in links.items():
             if seconds > SLOW * statistics.median_low(links.values()):

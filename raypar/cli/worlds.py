@@ -51,8 +51,8 @@ def status(address: Address = None, as_json: Annotated[bool, typer.Option("--jso
         for world in worlds:
             if world["problem"]:
                 print(f"{world['name']}: {world['problem']}")
-            for each in world.get("events", [])[-LATEST_EVENTS:]:
-                print(f"{world['name']}: {Event(**each)}")
+            for event in world.get("events", [])[-LATEST_EVENTS:]:
+                print(f"{world['name']}: {Event(**event)}")
 
 
 def stacks(name: Name, address: Address = None) -> None:
@@ -132,5 +132,5 @@ def _describe(name: str) -> dict[str, Any] | None:
         "age": str(timedelta(seconds=round(time.time() - summary.since))),
         "problem": summary.problem,
         "spares": summary.spares,
-        "events": [dataclasses.asdict(each) for each in summary.events],
+        "events": [dataclasses.asdict(event) for event in summary.events],
     }

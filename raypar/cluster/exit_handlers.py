@@ -42,8 +42,14 @@ def flush_files(close: bool = False) -> None:
     """
     kept = {sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__}
     kinds = {kind for kind in set(map(type, gc.get_objects())) if issubclass(kind, io.IOBase)}
-    files = [each for each in gc.get_objects() if type(each) in kinds and not isinstance(each, io.RawIOBase)]
-    for file in sorted(files, key=lambda each: (not isinstance(each, io.TextIOBase), type(each).__module__ == "_io")):
+    files = [
+        candidate
+        for candidate in gc.get_objects()
+        if type(candidate) in kinds and not isinstance(candidate, io.RawIOBase)
+    ]
+    for file in sorted(
+        files, key=lambda stream: (not isinstance(stream, io.TextIOBase), type(stream).__module__ == "_io")
+    ):
         with contextlib.suppress(Exception):  # It may be closed already, or half built.
             if file.writable() and file not in kept and file.fileno() > 2:
                 file.close() if close else file.flush()

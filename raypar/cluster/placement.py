@@ -66,15 +66,15 @@ def survey() -> dict[str, ClusterNode]:
     free = state.available_resources_per_node()
     leaving = draining()
     return {
-        each["NodeID"]: ClusterNode(
-            each["NodeID"],
-            each["NodeManagerAddress"],
-            each["Resources"],
-            free.get(each["NodeID"], {}),
-            EMBEDDED_LABEL in each.get("Labels", {}),
+        node["NodeID"]: ClusterNode(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["Resources"],
+            free.get(node["NodeID"], {}),
+            EMBEDDED_LABEL in node.get("Labels", {}),
         )
-        for each in ray.nodes()
-        if each["Alive"] and each["NodeID"] not in leaving
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] not in leaving
     }
 
 
@@ -95,16 +95,16 @@ def one_by_one(options: LaunchOptions, reservation: Reservation) -> list[Reserva
     ]
     singles = [reservation._replace(group=group, bundles=[0]) for group in groups]
     if not all(group.wait(TAKEOVER_SECONDS) for group in groups):
-        for each in singles:
-            each.release()
+        for single in singles:
+            single.release()
         raise PlacementError(f"Another job took the room for {options.layout} as it was being reserved. Try again.")
     return singles
 
 
 def release_all(options: LaunchOptions) -> None:
     """Free what an earlier life of this world's coordinator had reserved."""
-    for key, each in placement_group_table().items():
-        if each["name"].startswith(f"{GROUP_PREFIX}{options.name}:") and each["state"] != "REMOVED":
+    for key, group in placement_group_table().items():
+        if group["name"].startswith(f"{GROUP_PREFIX}{options.name}:") and group["state"] != "REMOVED":
             remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(key))))
 
 
@@ -115,7 +115,7 @@ def has_cpu_for_tasks() -> bool:
         for bundle, node in group["bundles_to_node_id"].items():
             if group["state"] == "CREATED" and node in free:
                 free[node] -= group["bundles"][bundle].get("CPU", 0)
-    return any(each >= 1 for each in free.values()) or any(each.get("CPU", 0) >= 1 for each in _growth())
+    return any(cpus >= 1 for cpus in free.values()) or any(node_type.get("CPU", 0) >= 1 for node_type in _growth())
 
 
 def bundles_for(options: LaunchOptions) -> tuple[list[dict[str, float]], str]:
@@ -127,7 +127,7 @@ def bundles_for(options: LaunchOptions) -> tuple[list[dict[str, float]], str]:
     room = [_room(options, node.total, demand) for node in nodes.values()]
     plan = placement_policy.plan_bundles(
         layout,
-        room + [_room(options, each, demand) for each in growth] * layout.world_size,
+        room + [_room(options, node_type, demand) for node_type in growth] * layout.world_size,
         options.ranks_per_gpu,
     )
     if plan is None:
@@ -139,7 +139,7 @@ def bundles_for(options: LaunchOptions) -> tuple[list[dict[str, float]], str]:
 def _device_and_demand(
     options: LaunchOptions, nodes: Mapping[str, ClusterNode], growth: list[Mapping[str, float]]
 ) -> tuple[str, dict[str, float]]:
-    has_gpus = any(each.get("GPU") for each in (*(node.total for node in nodes.values()), *growth))
+    has_gpus = any(resources.get("GPU") for resources in (*(node.total for node in nodes.values()), *growth))
     device = placement_policy.choose_device(options, has_gpus)
     return device, placement_policy.rank_demand(options, device, all(node.embedded for node in nodes.values()))
 
@@ -173,7 +173,7 @@ def _in_own_group(
         options.ranks_per_gpu,
     )
     wait = SETTLE_SECONDS
-    if plan is None and (largest := max((_room(options, each, demand) for each in growth), default=0)):
+    if plan is None and (largest := max((_room(options, node_type, demand) for node_type in growth), default=0)):
         block = placement_policy.bundle_block(layout, options.ranks_per_gpu)
         plan = placement_policy.BundlePlan(block if largest >= block else 1, "PACK")
         wait = options.start_timeout

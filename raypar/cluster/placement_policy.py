@@ -71,7 +71,7 @@ def plan_bundles(layout: Geometry, capacities: Sequence[int], ranks_per_gpu: int
     block = bundle_block(layout, ranks_per_gpu)
     if max(capacities, default=0) >= size:
         return BundlePlan(1, "STRICT_PACK")
-    if sum(each // block * block for each in capacities) >= size:
+    if sum(capacity // block * block for capacity in capacities) >= size:
         return BundlePlan(block, "PACK")
     return BundlePlan(1, "PACK") if sum(capacities) >= size else None
 
@@ -127,12 +127,12 @@ def assign(
             grids = ((axis, expert if axis.startswith("e") else dense) for axis in Coords._fields)
             partition = {axis: grid.line(rank, axis) for axis, grid in grids}
             assignments.append(Assignment(rank, neighbours, node_rank, gpus, threads, partition))
-    return sorted(assignments, key=lambda each: each.rank)
+    return sorted(assignments, key=lambda assignment: assignment.rank)
 
 
 def split_tp_group(assignments: Sequence[Assignment]) -> Sequence[int] | None:
     """The first tp group that crosses nodes, if any does."""
-    groups = (each.partition["tp"] for each in assignments)
+    groups = (assignment.partition["tp"] for assignment in assignments)
     return next((g for g in groups if len({assignments[rank].node_rank for rank in g}) > 1), None)
 
 

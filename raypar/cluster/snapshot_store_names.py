@@ -18,11 +18,11 @@ def snapshot_stores_of(identity: str) -> dict[str, Any]:
     """Return a world's stores, by node."""
     named: Any = ray.util.list_named_actors(all_namespaces=True)
     found = {}
-    for each in named:
-        world, _, node = each["name"].partition(":")
-        if each["namespace"] == NAMESPACE and world == identity:
+    for actor in named:
+        world, _, node = actor["name"].partition(":")
+        if actor["namespace"] == NAMESPACE and world == identity:
             with contextlib.suppress(ValueError):  # It has died since it was listed.
-                found[node] = ray.get_actor(each["name"], NAMESPACE)
+                found[node] = ray.get_actor(actor["name"], NAMESPACE)
     return found
 
 

@@ -54,7 +54,7 @@ class Collectives(ABC):
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions
     ) -> dist.Work | None:
         for index, input in enumerate(inputs):
-            self.allgather([[each[index] for each in outputs]], [input], opts)
+            self.allgather([[output[index] for output in outputs]], [input], opts)
         return None
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> dist.Work | None:
@@ -115,7 +115,7 @@ class Collectives(ABC):
             or parts[self._me].numel() != own.numel()
             or any(part.dtype != own.dtype for part in parts)
         ):
-            found = f"{len(parts)} parts of {[each.numel() for each in parts]} {parts[0].dtype}"
+            found = f"{len(parts)} parts of {[part.numel() for part in parts]} {parts[0].dtype}"
             raise ValueError(
                 f"Each of {self._size} ranks needs a part, and this one's {own.numel()} {own.dtype}; got {found}."
             )
@@ -123,7 +123,7 @@ class Collectives(ABC):
     def _equal_parts(self, parts: Sequence[Tensor], own: Tensor) -> dict[int, Tensor]:
         self._require(parts, own)
         if any(part.numel() != own.numel() for part in parts):
-            raise ValueError(f"Every part must have {own.numel()} elements, not {[each.numel() for each in parts]}.")
+            raise ValueError(f"Every part must have {own.numel()} elements, not {[part.numel() for part in parts]}.")
         return dict(enumerate(parts))
 
 

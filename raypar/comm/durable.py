@@ -85,11 +85,11 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllgatherOptions, opts)
-        flat = [tensor for each in outputs for tensor in each]
+        flat = [tensor for output in outputs for tensor in output]
 
         def gather(on: Collectives, out: list[Tensor], of: list[Tensor]) -> dist.Work | None:
             parts = iter(out)
-            return on.allgather_coalesced([[next(parts) for _ in each] for each in outputs], of, opts)
+            return on.allgather_coalesced([[next(parts) for _ in output] for output in outputs], of, opts)
 
         operation = Operation(gather, flat, inputs, not opts.asyncOp)
         return self._issue(operation, opts, "all_gather_coalesced", shapes(inputs))
@@ -177,7 +177,7 @@ class DurableGroup(_ProcessGroup):  # type: ignore[misc]
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         opts = _options(c10d.AllToAllOptions, opts)
         operation = Operation(lambda on, out, of: on.alltoall(out, of, opts), outputs, inputs, not opts.asyncOp)
-        sent, expected = [each.numel() for each in inputs], [each.numel() for each in outputs]
+        sent, expected = [tensor.numel() for tensor in inputs], [output.numel() for output in outputs]
         return self._all_to_all(operation, opts, "all_to_all", kind(inputs[0]), sent, expected)
 
     # Newer torch's names for the same.

@@ -110,7 +110,9 @@ class FlightRecorder:
         """Return a copy of the record, for a dump."""
         with self._lock:
             tallies = {lane: copy.copy(tally) for lane, tally in self._tallies.items()}
-            return Traffic(time.monotonic(), tallies, list(self._recent), [copy.copy(each) for each in self._pending])
+            return Traffic(
+                time.monotonic(), tallies, list(self._recent), [copy.copy(record) for record in self._pending]
+            )
 
     def _count(self, record: OpRecord) -> None:
         """Number an operation within its lane, and add it to the balance."""

@@ -69,7 +69,7 @@ class LinkFabric(Fabric):
         """The oldest operation that is waited for, and for how long. Wakes it if the other side has failed."""
         epoch = self.used
         self.connections.poll()
-        pending = [] if self.stale else [each for each in epoch.recorder.pending() if each.waited]
+        pending = [] if self.stale else [record for record in epoch.recorder.pending() if record.waited]
         if not pending:
             return None
         if self._is_current(epoch.number):

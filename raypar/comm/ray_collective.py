@@ -209,12 +209,12 @@ def _shared(arrays: Sequence[Any]) -> Iterator[list[Tensor]]:
         if not isinstance(arrays[0], Tensor | np.ndarray) and (stream := types.cp.cuda.get_current_stream().ptr):
             stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream)))
         yield [
-            each
-            if isinstance(each, Tensor)
-            else torch.from_numpy(each)
-            if isinstance(each, np.ndarray)
-            else torch.from_dlpack(each)
-            for each in arrays
+            array
+            if isinstance(array, Tensor)
+            else torch.from_numpy(array)
+            if isinstance(array, np.ndarray)
+            else torch.from_dlpack(array)
+            for array in arrays
         ]
 
 

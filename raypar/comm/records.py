@@ -85,7 +85,7 @@ class OpRecord:
         """The other ranks that take part. For a receive from any source, those that could."""
         ends = (self.lane.source, self.lane.target)
         everyone = self.group.members if None in ends else ends
-        return [each for each in everyone if each is not None and each != rank]
+        return [member for member in everyone if member is not None and member != rank]
 
     def __str__(self) -> str:
         what = self.signature

@@ -120,7 +120,7 @@ class Router:
         """Start all the messages of this thread's batch together."""
         self._current()
         batch, messages = self._batches.pop(threading.get_ident())
-        if len({each.tensor.device for each in messages}) > 1:
+        if len({message.tensor.device for message in messages}) > 1:
             raise ValueError("The tensors of one batch of sends and receives must all be on one device.")
         batch.end(self._exchange(messages) if messages else [])
         return batch

@@ -93,7 +93,7 @@ class Usage:
             for label, seconds in ticks[number].items():
                 axis = label.removesuffix(" host")
                 sums[(number - first) * count // (wanted.stop - first)][_AXES.get(axis, axis)] += seconds
-        return [Times(each.pop(IN_CALLS, 0.0), dict(each)) for each in sums]
+        return [Times(seconds.pop(IN_CALLS, 0.0), dict(seconds)) for seconds in sums]
 
 
 def _add(ticks: dict[int, Tick], label: str, start: float, end: float) -> None:

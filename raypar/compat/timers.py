@@ -86,8 +86,12 @@ class Timers:
         everyone: list[Any] = [own] * comms.get_world_size()
         if len(everyone) > 1:
             dist.all_gather_object(everyone, own)
-        seconds = {name: [each[name] for each in everyone if name in each] for rank in everyone for name in rank}
-        return {name: Spread(min(each), max(each), sum(each) / len(each)) for name, each in seconds.items()}
+        seconds = {
+            name: [timings[name] for timings in everyone if name in timings] for rank in everyone for name in rank
+        }
+        return {
+            name: Spread(min(by_rank), max(by_rank), sum(by_rank) / len(by_rank)) for name, by_rank in seconds.items()
+        }
 
     def log(self, names: Iterable[str] | None = None, normalizer: float = 1.0, reset: bool = True, **_: Any) -> None:
         """Print `stats` on rank 0, in milliseconds divided by `normalizer`. Call it on every rank."""

@@ -36,7 +36,7 @@ async def stop_call(group: WorkerGroup, with_output: bool) -> AbortResult:
     """Take all three steps for the running call."""
     tell = Abort(STOP_SECONDS, with_output=with_output)
     answers = await group.ask(tell, STOP_SECONDS + group.answer_seconds())
-    if not any(each.communicators for each in answers.values()):
+    if not any(answer.communicators for answer in answers.values()):
         return AbortResult(answers)
     answers |= await group.ask(tell, SILENT_SECONDS, group.absent_from(answers))
     untold = group.absent_from(answers)
@@ -48,7 +48,7 @@ async def stop_call(group: WorkerGroup, with_output: bool) -> AbortResult:
 async def stop_again(group: WorkerGroup, ranks: Sequence[int]) -> dict[int, RecorderDump]:
     """Repeat the abort, for ranks that had not left the call when `stop_call` returned."""
     answers = await group.ask(Abort(STOP_SECONDS, communicators=True), 1.0 + group.answer_seconds(), ranks)
-    with_communicators = [rank for rank, each in answers.items() if each.communicators]
+    with_communicators = [rank for rank, answer in answers.items() if answer.communicators]
     return answers | await _abort_communicators(group, with_communicators, with_output=False)
 
 
@@ -94,14 +94,16 @@ async def _abort_communicators(group: WorkerGroup, ranks: Sequence[int], with_ou
 
 def damage(answers: Mapping[int, RecorderDump], untold: Sequence[int]) -> str:
     """Say what an abort of NCCL has left untrustworthy, or return nothing."""
-    records = {rank: (*each.traffic.recent, *each.traffic.pending) for rank, each in answers.items()}
-    cut = {rank: [record for record in each.traffic.pending if record.on_device] for rank, each in answers.items()}
-    ranks = sorted(rank for rank, each in answers.items() if cut[rank] or each.link_cut_short)
-    latest = max((each.call for each in answers.values() if each.call), default=None)
-    in_call = {rank: each for rank, each in answers.items() if each.call == latest}
-    if any(record.on_device for each in records.values() for record in each) and mismatches.disagreement(in_call):
+    records = {rank: (*answer.traffic.recent, *answer.traffic.pending) for rank, answer in answers.items()}
+    cut = {rank: [record for record in answer.traffic.pending if record.on_device] for rank, answer in answers.items()}
+    ranks = sorted(rank for rank, answer in answers.items() if cut[rank] or answer.link_cut_short)
+    latest = max((answer.call for answer in answers.values() if answer.call), default=None)
+    in_call = {rank: answer for rank, answer in answers.items() if answer.call == latest}
+    if any(
+        record.on_device for rank_records in records.values() for record in rank_records
+    ) and mismatches.disagreement(in_call):
         why = "NCCL does not compare what ranks pass to it, so an operation may have ended with garbage"
-    elif any(record.in_graph for each in cut.values() for record in each):
+    elif any(record.in_graph for rank_records in cut.values() for record in rank_records):
         why = "A CUDA graph's collectives were cut short, and the rest of the graph ran on garbage"
     elif ranks and untold:
         why = f"NCCL was aborted before {name_ranks(untold)} could be told, so an operation may have left garbage"

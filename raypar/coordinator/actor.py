@@ -274,8 +274,10 @@ class Coordinator:
         group = (await self._running()).supervisor.group
         summary = await self.summary()
         vitals = await group.vitals()
-        ago = min((each.idle_for for each in vitals.values() if each.idle_for is not None), default=0.0)
-        answering = [rank for rank, each in vitals.items() if each.state not in ("silent", "dead")]
+        ago = min(
+            (rank_vitals.idle_for for rank_vitals in vitals.values() if rank_vitals.idle_for is not None), default=0.0
+        )
+        answering = [rank for rank, rank_vitals in vitals.items() if rank_vitals.state not in ("silent", "dead")]
         return summary, vitals, await group.ask(GetTimes(seconds, ago, periods), 2 + group.answer_seconds(), answering)
 
     @request
@@ -306,9 +308,9 @@ class Coordinator:
         record = self._world.record
         restored = record.ledger.snapshot.recipes if record.ledger.snapshot else {}
         return {
-            key: each
-            for key, each in self._registry.recipes.items()
-            if not (each.stateful or key in record.gone or (key in restored and not each.dropped))
+            key: recipe
+            for key, recipe in self._registry.recipes.items()
+            if not (recipe.stateful or key in record.gone or (key in restored and not recipe.dropped))
         }
 
     @request
@@ -392,7 +394,7 @@ class Coordinator:
         snapshot_stores = SnapshotStores(self._options, never, owner)
         found = None if is_first else await snapshot_stores.take_over()
         record = found or WorldRecord(self._options.layout, self._options.layout, self._registry)
-        if found is None and any(each.stateful for each in self._registry.recipes.values()):
+        if found is None and any(recipe.stateful for recipe in self._registry.recipes.values()):
             record.lose_state("the coordinator has died, and so has the actor that had a copy of its log")
         self._registry = record.registry
         self._world = Lifecycle(self._options, record, snapshot_stores, self._handle)
@@ -413,7 +415,7 @@ class Coordinator:
     def _begin(self, death: RankDied | None) -> None:
         owner = self._world.snapshot_stores.owner
         assert owner is not None
-        self._owner_watch = [asyncio.create_task(self._end_with(each, owner.is_launcher)) for each in owner.refs]
+        self._owner_watch = [asyncio.create_task(self._end_with(ref, owner.is_launcher)) for ref in owner.refs]
         self._world.start(death)
         self._set_up.set()
         if self._options.heals:

@@ -103,8 +103,8 @@ def on_abort_answers(
         state = Recovering(frozenset(ranks), Idle(warning=warning))
     if not isinstance(state, Recovering):
         return state
-    stopped = {rank: each for rank, each in answers.items() if not each.running and not each.communicators}
-    group_count = max([state.then.group_count, *(each.group_count for each in stopped.values())])
+    stopped = {rank: answer for rank, answer in answers.items() if not answer.running and not answer.communicators}
+    group_count = max([state.then.group_count, *(dump.group_count for dump in stopped.values())])
     then = replace(state.then, group_count=group_count)
     left = state.left - stopped.keys()
     return Recovering(frozenset(left), then) if left else then

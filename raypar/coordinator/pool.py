@@ -77,14 +77,14 @@ class Pool:
             workers = list(map(self._create, slots))
             try:
                 deadline = time.monotonic() + self._options.start_timeout
-                located = [actors.call(each, Worker.locate, self._options.name) for each in workers]
+                located = [actors.call(worker, Worker.locate, self._options.name) for worker in workers]
                 locations = await self.steps.from_all("started", located, deadline)
             except BaseException:
                 for worker in workers:
                     ray.kill(worker)
                 await self._release_unused()
                 raise
-            started = [WorkerProcess(*each) for each in zip(workers, slots, locations, strict=True)]
+            started = [WorkerProcess(*fields) for fields in zip(workers, slots, locations, strict=True)]
             self._living += started
             self.spares += started
 
@@ -99,14 +99,14 @@ class Pool:
     def prepare_spares(self) -> list[asyncio.Task[bool]]:
         """Have the spares import what the ranks have. Each future ends with that, or with the spare's death."""
         futures = []
-        for each in self.spares:
-            if each.modules < len(self.modules):
-                each.modules = len(self.modules)
+        for spare in self.spares:
+            if spare.modules < len(self.modules):
+                spare.modules = len(self.modules)
                 neighbours = (
-                    other.location for other in self._living if other.location.node_id == each.location.node_id
+                    other.location for other in self._living if other.location.node_id == spare.location.node_id
                 )
                 gpus = [gpu for other in neighbours for gpu in other.gpu_ids]
-                prepared = actors.call(each.worker, Worker.prepare, self._options, gpus, self.modules)
+                prepared = actors.call(spare.worker, Worker.prepare, self._options, gpus, self.modules)
                 futures.append(asyncio.ensure_future(_succeeds(prepared)))
         return futures
 
@@ -125,23 +125,23 @@ class Pool:
 
     def would_strand(self, staying: Iterable[WorkerProcess]) -> bool:
         """Whether these alone would hold on to others' room, since a placement group is freed only as a whole."""
-        slots = [each.slot.reservation for each in staying]
+        slots = [process.slot.reservation for process in staying]
         return any(
-            0 < sum(slot is each for slot in slots) < len(each.bundles)
-            for each in self._reservations
-            if each.owned and each.demand != {"CPU": placement_policy.SHARED_CPU}
+            0 < sum(slot is reservation for slot in slots) < len(reservation.bundles)
+            for reservation in self._reservations
+            if reservation.owned and reservation.demand != {"CPU": placement_policy.SHARED_CPU}
         )
 
     async def end(self, processes: Collection[WorkerProcess], frozen: Collection[WorkerProcess] = ()) -> None:
         """Kill these processes, and wait until they are gone. Their room stays reserved."""
-        for each in processes:
-            ray.kill(each.worker)
-        self.spares = [each for each in self.spares if each not in processes]
-        self._living = [each for each in self._living if each not in processes]
+        for process in processes:
+            ray.kill(process.worker)
+        self.spares = [spare for spare in self.spares if spare not in processes]
+        self._living = [process for process in self._living if process not in processes]
         # Ray calls an actor dead before its process is gone, and is slow to end one that is frozen.
-        lingering = [each.location for each in processes if each in frozen or probe.is_here(each.location)]
-        await asyncio.gather(*(probe.on_node(each, probe.end, None) for each in lingering))
-        self._vacant += [(each.slot, each.location.node_id) for each in processes]
+        lingering = [process.location for process in processes if process in frozen or probe.is_here(process.location)]
+        await asyncio.gather(*(probe.on_node(location, probe.end, None) for location in lingering))
+        self._vacant += [(process.slot, process.location.node_id) for process in processes]
 
     async def empty(self) -> None:
         """End all processes, and free all room."""
@@ -152,7 +152,7 @@ class Pool:
     async def _pass_over_the_lost(self) -> None:
         """Forget the spares that have died, and the room on nodes that are gone."""
         self.nodes = await asyncio.to_thread(placement.survey)
-        lost = [each for each in self.spares if each.location.node_id not in self.nodes or _has_died(each)]
+        lost = [spare for spare in self.spares if spare.location.node_id not in self.nodes or _has_died(spare)]
         await self.end(lost)
         self._vacant = [(slot, node) for slot, node in self._vacant if node in self.nodes]
         await self._release_unused()
@@ -171,7 +171,7 @@ class Pool:
         if options.heals and reservation.owned and count > 1:
             made = await asyncio.to_thread(placement.one_by_one, options, reservation)
         self._reservations += made
-        return [Slot(each, bundle) for each in made for bundle in each.bundles]
+        return [Slot(reservation, bundle) for reservation in made for bundle in reservation.bundles]
 
     def _create(self, slot: Slot) -> Actor[Worker]:
         resources = dict(slot.reservation.demand)
@@ -188,11 +188,11 @@ class Pool:
         return worker
 
     async def _release_unused(self) -> None:
-        slots = [*(each.slot for each in self._living), *(slot for slot, _ in self._vacant)]
-        used = {id(each.reservation) for each in slots}
-        unused = [each for each in self._reservations if id(each) not in used]
-        self._reservations = [each for each in self._reservations if id(each) in used]
-        await asyncio.gather(*(asyncio.to_thread(each.release) for each in unused))
+        slots = [*(process.slot for process in self._living), *(slot for slot, _ in self._vacant)]
+        used = {id(slot.reservation) for slot in slots}
+        unused = [reservation for reservation in self._reservations if id(reservation) not in used]
+        self._reservations = [reservation for reservation in self._reservations if id(reservation) in used]
+        await asyncio.gather(*(asyncio.to_thread(reservation.release) for reservation in unused))
 
 
 _WORKER: Any = ray.remote(Worker)

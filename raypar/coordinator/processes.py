@@ -36,7 +36,7 @@ class Processes:
 
     def __init__(self, options: LaunchOptions, pool: Pool, members: Sequence[WorkerProcess]) -> None:
         self.members = members
-        self.workers = [each.worker for each in members]
+        self.workers = [member.worker for member in members]
         self.infos: list[RankInfo] = []
         self.endpoints: list[Address | None] = []
         self.secret = secrets.token_bytes(32)
@@ -44,7 +44,7 @@ class Processes:
         self.dissolved = asyncio.Event()
         self._options = options
         self._pool = pool
-        self._locations = [each.location for each in members]
+        self._locations = [member.location for member in members]
         self._joins: list[Ref[Joined]] = []
         self._lifelines: list[Ref[None]] = []
 
@@ -60,7 +60,7 @@ class Processes:
         (port,) = await pool.steps.from_all("joined", hosting, deadline, self._locations)
         setting = Setting(
             device=pool.device,
-            nodes=len({each.node_id for each in self._locations}),
+            nodes=len({location.node_id for location in self._locations}),
             store=(self._locations[0].address, port),
             secret=secrets.token_bytes(16),
             call_secret=self.secret,
@@ -77,13 +77,13 @@ class Processes:
             self.endpoints.append(joined.endpoint)
         # Whatever this process sends to an actor from now on queues behind the lifeline, until that has run.
         end = actors.call(coordinator, EndsGroups.until_dissolved, group)
-        self._lifelines = [actors.call(each, Worker.lifeline, end) for each in self.workers]
+        self._lifelines = [actors.call(worker, Worker.lifeline, end) for worker in self.workers]
 
     async def joined(self) -> list[int]:
         """After a start that has failed, return the ranks that did their part of it."""
-        joins = [asyncio.wrap_future(each.future()) for each in self._joins]
+        joins = [asyncio.wrap_future(join.future()) for join in self._joins]
         done = (await asyncio.wait(joins, timeout=EXIT_SECONDS))[0] if joins else ()
-        return [rank for rank, each in enumerate(joins) if each in done and not each.exception()]
+        return [rank for rank, join in enumerate(joins) if join in done and not join.exception()]
 
     async def death_of(self, rank: int) -> Exception:
         """Returns Ray's error when the rank dies."""

@@ -27,7 +27,7 @@ class StartSteps:
         self._futures: list[asyncio.Future[Any]] = []  # Of the step that is under way.
 
     def progress(self) -> str:
-        done = sum(each.done() for each in self._futures)
+        done = sum(future.done() for future in self._futures)
         return f"{done} of {len(self._futures)} ranks {self._name}" if self._futures else "reserving resources"
 
     async def from_all(

@@ -183,9 +183,9 @@ class Supervisor:
         if group.first_death.done():
             return
         if snapshots:
-            speaker = max(snapshots.values(), key=lambda each: each.failure is not None)
+            speaker = max(snapshots.values(), key=lambda dump: dump.failure is not None)
             self._causes = RootCauses(speaker.layout, group.processes.infos, self._after_death)
-        report.finished = len(snapshots) == len(group.ranks) and not any(each.running for each in snapshots.values())
+        report.finished = len(snapshots) == len(group.ranks) and not any(dump.running for dump in snapshots.values())
         match watching.diagnose(snapshots, group.silences(), time.monotonic()):
             case monitor.InDebugger():
                 report.stopped = True
@@ -208,9 +208,11 @@ class Supervisor:
         """Ask only the ranks that have gone quiet, and those that have output."""
         now = time.monotonic()
         members = list(enumerate(self.group.members))
-        quiet = [rank for rank, each in members if watching.has_missed_heartbeats(each.heartbeat, each.heard_at, now)]
+        quiet = [
+            rank for rank, member in members if watching.has_missed_heartbeats(member.heartbeat, member.heard_at, now)
+        ]
         self.group.tell(Ping(), [rank for rank in quiet if not self.group.members[rank].commands])
-        if with_output and (printing := [rank for rank, each in members if each.heartbeat.has_output]):
+        if with_output and (printing := [rank for rank, member in members if member.heartbeat.has_output]):
             await self.group.ask(Ping(with_output=True), self.group.answer_seconds(), printing)
 
     async def _on_raised(self, call: CallId, before: dict[int, RecorderDump], with_output: bool) -> None:
@@ -221,7 +223,7 @@ class Supervisor:
         if silent and not isinstance(found, mismatches.Mismatch):
             # A lost connection is never the root cause, and torch's own groups report one as the program's error.
             # A peer has probably died, which Ray is about to notice.
-            if self._options.heals or not any(each.own for each in found.values()):
+            if self._options.heals or not any(failure.own for failure in found.values()):
                 await self.group.ask(Ping(), min(self._options.collective_timeout, 60.0), silent)
             elif not self._options.recover:
                 await self.group.ask(Ping(), 2.0, silent)
@@ -321,7 +323,7 @@ class Supervisor:
                 return True
             heartbeats = (await self._ask_all(Ping())).values()
             latest = _last_started(leased.lease, heartbeats).number
-            if latest > started or any(each.running for each in heartbeats):
+            if latest > started or any(heartbeat.running for heartbeat in heartbeats):
                 started = latest
                 active_at = time.monotonic()
             return latest >= leased.calls
@@ -336,9 +338,11 @@ class Supervisor:
         began = time.monotonic()
 
         async def has_ended() -> bool:
-            unfinished = [rank for rank, each in enumerate(self.group.heartbeats()) if not each.has_left(last)]
+            unfinished = [
+                rank for rank, heartbeat in enumerate(self.group.heartbeats()) if not heartbeat.has_left(last)
+            ]
             answers = await self.group.ask(Ping(), self.group.answer_seconds(), unfinished)
-            if time.monotonic() - began > SEND_SECONDS and any(each.call != last for each in answers.values()):
+            if time.monotonic() - began > SEND_SECONDS and any(answer.call != last for answer in answers.values()):
                 await self.cancel(last)
             report = await self.poll(last, suspect=False, with_output=False)
             if report.stopped and time.monotonic() - max(began, self._held_at) > ABSENT_SECONDS:
@@ -361,7 +365,7 @@ class Supervisor:
         group.tell(Abort(abort.STOP_SECONDS, communicators=True, with_output=True))  # Else their kernels spin on.
         # The death outranks what recover=False made of the lost connections that it caused.
         died = self._causes.died(rank, error, output)
-        vars(died)["used_link"] = any(each.used_link and each.failure for each in stopped.values())
+        vars(died)["used_link"] = any(dump.used_link and dump.failure for dump in stopped.values())
         self._enter(group_states.on_loss(self.state, died, outranks=True))
 
     def _give_up_frozen(self, seconds: float) -> None:
@@ -403,9 +407,14 @@ class Supervisor:
 
 
 def _of_call(call: CallId, snapshots: dict[int, RecorderDump]) -> dict[int, RecorderDump]:
-    return {rank: each for rank, each in snapshots.items() if each.call == call}
+    return {rank: dump for rank, dump in snapshots.items() if dump.call == call}
 
 
 def _last_started(lease: int, heartbeats: Iterable[Heartbeat]) -> CallId:
     """The last call of the lease that any of these ranks has started. Its number is 0 if there is none."""
-    return max([CallId(lease, 0), *(each.call for each in heartbeats if each.call and each.call.lease == lease)])
+    return max(
+        [
+            CallId(lease, 0),
+            *(heartbeat.call for heartbeat in heartbeats if heartbeat.call and heartbeat.call.lease == lease),
+        ]
+    )

@@ -127,7 +127,7 @@ class WorkerGroup:
         answers = self.tell(command, ranks)
         if answers:
             await asyncio.wait(answers.values(), timeout=seconds)
-        return {rank: each.result() for rank, each in answers.items() if each.done() and not each.cancelled()}
+        return {rank: answer.result() for rank, answer in answers.items() if answer.done() and not answer.cancelled()}
 
     def answer_seconds(self) -> float:
         """How long to wait for ranks before going on without some. It grows with their number and their latency."""
@@ -204,9 +204,9 @@ class WorkerGroup:
         """Have the ranks flush their files and run their exit handlers. One that is frozen or stuck is passed over."""
         heartbeats = await self.ask(Pause(), max(1.0, self.answer_seconds()))
         idle = list(heartbeats)
-        if any(each.running for each in heartbeats.values()):
+        if any(heartbeat.running for heartbeat in heartbeats.values()):
             snapshots = await self.ask(Abort(STOP_SECONDS), STOP_SECONDS + self.answer_seconds(), heartbeats)
-            idle = [rank for rank, each in snapshots.items() if not each.running]
+            idle = [rank for rank, dump in snapshots.items() if not dump.running]
         self.take_output()
         await self.ask(Exit(EXIT_SECONDS, with_output=True), EXIT_SECONDS + self.answer_seconds(), idle)
 

@@ -98,18 +98,21 @@ class _Template:
         pattern, _ = templates._get_control_token_patterns(self._control_tokens)
         # A special token's text stays text, as the server has it; but the assistant's own are what it is to write.
         self._messages = [
-            each if each["role"] == "assistant" else templates.mark_control_tokens(each, pattern)
-            for each in conversation.messages
+            message if message["role"] == "assistant" else templates.mark_control_tokens(message, pattern)
+            for message in conversation.messages
         ]
         self._variables = templates.mark_control_tokens(conversation.variables, pattern)
         if "developer" not in self._source:
             self._messages = [
-                each | {"role": "system"} if each["role"] == "developer" else each for each in self._messages
+                message | {"role": "system"} if message["role"] == "developer" else message
+                for message in self._messages
             ]
         if re.search(r"\+ *\w+(\.function\.arguments|\['function'\]\['arguments'\]) *\+", self._source):
             self._messages = list(map(_with_arguments_as_text, self._messages))
         reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
-        named = {name for each in self._messages for name in each} - _KNOWN_FIELDS | self._variables.keys() - {"tools"}
+        named = {name for message in self._messages for name in message} - _KNOWN_FIELDS | self._variables.keys() - {
+            "tools"
+        }
         if unknown := sorted(name for name in named if name not in self._source or name in reserved):
             raise ValueError(f"it has {unknown[0]}, which this model's chat template does not read")
 

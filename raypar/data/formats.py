@@ -61,13 +61,13 @@ def read_record(record: Any) -> Conversation | Continuation:
             return Continuation(prompt, completion)
         prompt = _as_messages(prompt, "user")
         given, first_learnt = prompt + _as_messages(completion, "assistant"), len(prompt)
-    if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
+    if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
         raise ValueError(f"it has no list of messages. A record has {_FORMS}")
     given = [*given[:-1], *(thought | last for last in given[-1:])]
     system = [{"role": "system", "content": instruction}] if instruction else []
     messages, weights = zip(*map(_message, system + given), strict=True) if given else ((), ())
     learnt = [
-        at for at, each in enumerate(messages) if each["role"] == "assistant" and at >= len(system) + first_learnt
+        at for at, message in enumerate(messages) if message["role"] == "assistant" and at >= len(system) + first_learnt
     ]
     if not learnt:
         raise ValueError("it has no message of the assistant's to learn from")
@@ -106,7 +106,7 @@ def _message(given: Message) -> tuple[Message, bool]:
     if content is None and not calls and not reasoning:
         raise ValueError("a message has no content")
     weights = [rest.pop(name, 1) for name in _WEIGHTS]
-    if any(each not in (0, 1) for each in weights):
+    if any(weight not in (0, 1) for weight in weights):
         raise ValueError("a message's weight must be 0 or 1")
     message = {"role": _ROLES[role], "content": content or "", **rest}
     if calls:
@@ -137,7 +137,7 @@ def _variables(record: dict[str, Any]) -> dict[str, Any]:
     variables = dict(record.get("chat_template_kwargs", {}))
     variables |= {name: record[name] for name in ("documents", "reasoning_effort") if record.get(name)}
     if tools := _parsed(record.get("tools") or record.get("functions") or [], "tools"):
-        variables["tools"] = [each if "function" in each else {"type": "function", "function": each} for each in tools]
+        variables["tools"] = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return variables
 
 

@@ -101,7 +101,7 @@ def resume(iterator: Any, start: LoaderPosition) -> None:
     loader = start.loader
     now = _moment_of(loader)
     if start.replicas != _replicas_of(loader):
-        sampler = next((each for each in _sources_of(loader) if isinstance(each, Sampler)), None)
+        sampler = next((source for source in _sources_of(loader) if isinstance(source, Sampler)), None)
         if sampler is None:
             raise UsageError("A DistributedSampler's position means nothing at another dp. Use raypar.data.sampler.")
         sampler._pass.begun = False  # So that it goes on from its position.
@@ -123,12 +123,12 @@ def resume(iterator: Any, start: LoaderPosition) -> None:
 def _sources_of(loader: DataLoader[Any]) -> list[Any]:
     """Return the samplers and generators that decide a loader's order."""
     samplers = [loader.sampler, getattr(loader.batch_sampler, "sampler", None), loader.batch_sampler]
-    found = [*samplers, loader.generator, *(getattr(each, "generator", None) for each in samplers)]
-    return list({id(each): each for each in found if each is not None}.values())
+    found = [*samplers, loader.generator, *(getattr(sampler, "generator", None) for sampler in samplers)]
+    return list({id(source): source for source in found if source is not None}.values())
 
 
 def _replicas_of(loader: DataLoader[Any]) -> int:
-    return next((each.num_replicas for each in _sources_of(loader) if isinstance(each, DistributedSampler)), 1)
+    return next((source.num_replicas for source in _sources_of(loader) if isinstance(source, DistributedSampler)), 1)
 
 
 def _moment_of(loader: DataLoader[Any]) -> _ShuffleState:

@@ -65,7 +65,9 @@ class Batches:
 
     def _sampler(self) -> Sampler | None:
         holders = getattr(self._source, "batch_sampler", None), self._source
-        return next((it for each in holders if isinstance(it := getattr(each, "sampler", None), Sampler)), None)
+        return next(
+            (sampler for holder in holders if isinstance(sampler := getattr(holder, "sampler", None), Sampler)), None
+        )
 
 
 class _BatchIterator:
@@ -131,12 +133,12 @@ class _BatchIterator:
 def _filled_up(found: list[Any], readers: ProcessGroup) -> list[Any]:
     """A replica that has run out gets a batch like another's, with no rows."""
     try:
-        empty = [without_rows(each) for each in found]
+        empty = [without_rows(batch) for batch in found]
     except UsageError:
         empty = []
     everyones: list[Any] = [None] * readers.size()
     dist.all_gather_object(everyones, empty, group=readers)
-    if not (like := [each for theirs in everyones for each in theirs]):
+    if not (like := [sample for theirs in everyones for sample in theirs]):
         raise UsageError(
             "One replica's data has ended before another's, and cannot be filled up with batches of no rows, since its "
             "items have no rows. Yield batches, or pass drop_last=True to leave the others' last items out."

@@ -26,7 +26,7 @@ class Doorbell:
     """One direction of one pair. Keep it for as long as its `ring` or `take` is in use."""
 
     def __init__(self, memory: memoryview) -> None:
-        self.headers = [memory[each] for each in HEADERS]
+        self.headers = [memory[header] for header in HEADERS]
         self._memory = (ctypes.c_char * 64).from_buffer(memory)
         # Python's own wrapper, on a semaphore that has no name. It takes a fifth of the time of a call through ctypes.
         if (wrapper := getattr(_multiprocessing, "SemLock", None)) is None:

@@ -16,8 +16,8 @@ def product(sizes: Mapping[str, int]) -> str:
 
 def divisors(number: int) -> list[int]:
     """Return all the divisors of a number, in rising order."""
-    low = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*low, *(number // each for each in low)})
+    low = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*low, *(number // divisor for divisor in low)})
 
 
 def nearest(

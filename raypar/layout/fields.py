@@ -44,7 +44,7 @@ def short_name(written: object, known: Iterable[str], what: str = "layout field"
     if name == "edp":
         raise LayoutError("edp cannot be set: it is what is left, world_size / (etp·ep·pp). Set ep or etp instead.")
     spellings = [*known, *(long for long, short in LONG_NAMES.items() if short in known)]
-    swapped = [each for each in known if sorted(each) == sorted(name)]
+    swapped = [candidate for candidate in known if sorted(candidate) == sorted(name)]
     hint = f" Did you mean {swapped[0]!r}?" if swapped else did_you_mean(name, spellings)
     raise LayoutError(f"Unknown {what} {clip(written)}.{hint} Choose from {', '.join(known)}.")
 

@@ -181,7 +181,7 @@ class Layout(Geometry, BaseModel):
             {"order": DEFAULT_ORDER},
         ]
         if keep_size:
-            changes = [each for each in changes if "pp" not in each and "dp" not in each]
+            changes = [change for change in changes if "pp" not in change and "dp" not in change]
         options = [option for change in changes if (option := self._if_valid({**values, **change}))]
         if self.world_size <= MAX_WORLD_SIZE and self.world_size % (stage * self.pp):
 

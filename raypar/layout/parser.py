@@ -113,7 +113,7 @@ def _json(text: str) -> Any:
 
 def _toml(text: str) -> Any:
     def convert(value: Any) -> Any:
-        return _Table([(key, convert(each)) for key, each in value.items()]) if isinstance(value, dict) else value
+        return _Table([(key, convert(inner)) for key, inner in value.items()]) if isinstance(value, dict) else value
 
     return convert(tomllib.loads(text))
 
@@ -126,7 +126,7 @@ def _yaml(text: str) -> Any:
         if isinstance(node, yaml.ScalarNode):
             return node.value
         if isinstance(node, yaml.SequenceNode):
-            return [each.value if isinstance(each, yaml.ScalarNode) else None for each in node.value[:16]]
+            return [child.value if isinstance(child, yaml.ScalarNode) else None for child in node.value[:16]]
         if depth == 0:
             return _Table([])
         keys = [convert(key, 0) for key, _ in node.value]

@@ -46,7 +46,7 @@ def ranks_picture(
     has_experts = layout.ep > 1 or layout.etp is not None
     axes = [axis for axis in Coords._fields if layout._size(axis) > 1 and (has_experts or axis in DENSE_AXES)]
     bands = [*(_groups(layout, axis) for axis in axes), *more]
-    shown = {node: kept for node, ranks in nodes.items() if (kept := [each for each in ranks if each < MOST_DRAWN])}
+    shown = {node: kept for node, ranks in nodes.items() if (kept := [rank for rank in ranks if rank < MOST_DRAWN])}
     (_labelled if size <= MOST_LABELLED else _panels)(drawing, shown, bands, 44)
     return drawing.finish(title)
 
@@ -65,7 +65,7 @@ def _groups(layout: Geometry, axis: str) -> Band:
         count > 4 and stride > 1
     )
     picked = [0, 1, len(numbers) // 2 + 2, len(numbers) - 1] * (len(numbers) > 8 and layout.world_size > MOST_LABELLED)
-    fills = [colour(picked.index(each) if each in picked else each) for each in of_rank]
+    fills = [colour(picked.index(value) if value in picked else value) for value in of_rank]
     return Band(axis, caption, fills, [*map(_letters, of_rank)], [*map(_letters, picked)])
 
 
@@ -96,7 +96,7 @@ def _labelled(drawing: Drawing, nodes: Mapping[str, Sequence[int]], bands: Seque
                 for row, band in enumerate(bands):
                     drawing.box(at, y + 38 + 22 * row, step - 2, 20, band.fills[rank], band.labels[rank])
             x += width + 8
-    for row, band in enumerate(each for each in bands if each.caption):
+    for row, band in enumerate(band for band in bands if band.caption):
         drawing.text(1, y + height + 18 + 15 * row, f"{band.name}: {band.caption}")
 
 

@@ -77,7 +77,7 @@ def colour(index: int) -> str:
 
 
 def shade(hue: float, lightness: float) -> str:
-    return "#" + "".join(f"{round(each * 255):02x}" for each in colorsys.hls_to_rgb(hue % 1, lightness, 0.68))
+    return "#" + "".join(f"{round(channel * 255):02x}" for channel in colorsys.hls_to_rgb(hue % 1, lightness, 0.68))
 
 
 def _plain(words: str) -> str:

@@ -86,7 +86,8 @@ class Namespace:
     def _bundle(self, value: Any) -> wire.Bundle:
         data = self._formatter.format(value)[0] if self._formatter else {"text/plain": repr(value)}
         return {
-            kind: base64.b64encode(each).decode() if isinstance(each, bytes) else each for kind, each in data.items()
+            kind: base64.b64encode(content).decode() if isinstance(content, bytes) else content
+            for kind, content in data.items()
         }
 
     @functools.cached_property

@@ -39,7 +39,7 @@ class Lines:
     def shown(self) -> list[str]:
         cut = self._count - len(self._first) - len(self._last)
         notice = [f"... {cut:,} lines are cut here; Ray's log folder has them all ...".encode()] if cut else []
-        return [_text(each) for each in (*self._first, *notice, *self._last, *self._open.values())]
+        return [_text(line) for line in (*self._first, *notice, *self._last, *self._open.values())]
 
 
 @dataclass(eq=False)
@@ -62,9 +62,9 @@ def folded(by_rank: Mapping[int, Sequence[str]]) -> str:
     if len(entries) > MOST_LINES:
         notice = _FoldedLine(f"... {len(entries) - MOST_LINES:,} lines are cut here; Ray's log folder has them all ...")
         entries = [*entries[: MOST_LINES // 2], notice, *entries[-MOST_LINES // 2 :]]
-    tags = [f"[{label(each.ranks)}]" if each.ranks else "" for each in entries]
+    tags = [f"[{label(entry.ranks)}]" if entry.ranks else "" for entry in entries]
     width = min(16, max(map(len, tags), default=0))
-    return "\n".join(f"{tag:{width}} {each.text}".rstrip() for tag, each in zip(tags, entries, strict=True))
+    return "\n".join(f"{tag:{width}} {entry.text}".rstrip() for tag, entry in zip(tags, entries, strict=True))
 
 
 def label(ranks: Iterable[int]) -> str:
@@ -76,7 +76,7 @@ def label(ranks: Iterable[int]) -> str:
     if len(ordered) > 4 and len(steps := {b - a for a, b in itertools.pairwise(ordered)}) == 1 and steps != {1}:
         return f"ranks {ordered[0]}, {ordered[1]}, ..., {ordered[-1]}"
     runs = [
-        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda each: each[1] - each[0])
+        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
     ]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     listed = ", ".join(words) if len(words) <= 6 else f"{', '.join(words[:4])} and others, {len(ordered)} in all"
@@ -86,8 +86,8 @@ def label(ranks: Iterable[int]) -> str:
 def _merged(entries: list[_FoldedLine], lines: Sequence[str], ranks: list[int]) -> list[_FoldedLine]:
     """Fold more ranks' lines into those so far."""
     places: defaultdict[str, deque[int]] = defaultdict(deque)
-    for index, each in enumerate(entries):
-        places[each.text].append(index)
+    for index, entry in enumerate(entries):
+        places[entry.text].append(index)
     merged: list[_FoldedLine] = []
     own: list[_FoldedLine] = []
     done = 0
@@ -110,9 +110,9 @@ def _in_turns(entries: list[_FoldedLine]) -> list[_FoldedLine]:
     """Sort lines by how far their ranks have come. That keeps every rank's order."""
     reached = Counter[int]()
     turns = {}
-    for each in entries:
-        turns[each] = max(reached[rank] for rank in each.ranks) + 1
-        dict.update(reached, dict.fromkeys(each.ranks, turns[each]))
+    for entry in entries:
+        turns[entry] = max(reached[rank] for rank in entry.ranks) + 1
+        dict.update(reached, dict.fromkeys(entry.ranks, turns[entry]))
     return sorted(entries, key=turns.__getitem__)
 
 

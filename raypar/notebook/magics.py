@@ -129,14 +129,14 @@ class RayparMagics(Magics):
 
     def _pull(self, line: str) -> None:
         names, chosen = self._variables(line)
-        rows = [each for each in self._call(Namespace.pull, names, chosen) if each is not None]
+        rows = [row for row in self._call(Namespace.pull, names, chosen) if row is not None]
         for name, values in zip(names, zip(*rows, strict=True), strict=True):
             self.shell.user_ns[name] = values[0] if len(chosen) == 1 and "--ranks" in line else list(values)
 
     def _variables(self, line: str) -> tuple[list[str], list[int]]:
         listed, _, ranks = line.partition("#")[0].partition("--ranks")
         names = listed.replace(",", " ").split()
-        if not names or not all(each.isidentifier() for each in names):
+        if not names or not all(name.isidentifier() for name in names):
             raise UsageError("Name the variables, and perhaps the ranks: %raypar pull x y --ranks 0")
         return names, select(ranks.lstrip("="), self._world.layout)
 
@@ -149,7 +149,7 @@ class RayparMagics(Magics):
     def _only_world(self) -> World:
         """Find the one world among the variables, for a notebook that calls `raypar.launch` itself."""
         worlds = {
-            each.name: each for each in self.shell.user_ns.values() if isinstance(each, World) and each._is_open()
+            value.name: value for value in self.shell.user_ns.values() if isinstance(value, World) and value._is_open()
         }
         if len(worlds) != 1:
             raise UsageError("Say which world: run `%raypar use world` first, or call world.debug().")

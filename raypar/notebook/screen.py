@@ -54,9 +54,11 @@ class Screen:
         changed, self._changed = self._changed, {}
         for key in changed:
             if isinstance(key, int):
-                self._put(key, {"text/plain": folded({rank: each.shown() for rank, each in self._texts[key].items()})})
+                self._put(
+                    key, {"text/plain": folded({rank: lines.shown() for rank, lines in self._texts[key].items()})}
+                )
             elif wire.SLICES in (first := next(iter(self._pictures[key].values()))):
-                svg, words = slices_picture({rank: each[wire.SLICES] for rank, each in self._pictures[key].items()})
+                svg, words = slices_picture({rank: bundle[wire.SLICES] for rank, bundle in self._pictures[key].items()})
                 self._put(key, {"image/svg+xml": svg, "text/plain": words})
             else:
                 self._put((key, "label"), {"text/plain": f"[{label(self._pictures[key])}]"})

@@ -26,7 +26,9 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
         shard = shards_of(value).get("weight")
     else:
         models = [
-            each for each in variables if isinstance(each, torch.nn.Module) and isinstance(value, torch.nn.Parameter)
+            variable
+            for variable in variables
+            if isinstance(variable, torch.nn.Module) and isinstance(value, torch.nn.Parameter)
         ]
         found = ((layer, *named) for model in models for layer in model.modules() for named in shards_of(layer).items())
         tensor = value
@@ -35,7 +37,7 @@ def held_of(value: Any, variables: Iterable[Any]) -> dict[str, Any] | None:
         return None
     held = LocalShard(tensor, shard)
     boxes = [[(at, at + size) for at, size in zip(offsets, data.shape, strict=True)] for offsets, data in held.blocks()]
-    partial = any(each.is_partial() for each in getattr(tensor, "placements", ()))
+    partial = any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
     return {
         "title": f"{str(tensor.dtype).removeprefix('torch.')}{list(held.shape)}{', as partial sums' * partial}",
         "shape": held.shape,
@@ -47,7 +49,7 @@ def slices_picture(by_rank: Mapping[int, Mapping[str, Any]]) -> tuple[str, str]:
     """Draw the ranks' slices. Returns the SVG, and the same in words."""
     first = next(iter(by_rank.values()))
     shape = first["shape"]
-    boxes = [(rank, box) for rank, each in sorted(by_rank.items()) for box in each["boxes"]]
+    boxes = [(rank, box) for rank, slices in sorted(by_rank.items()) for box in slices["boxes"]]
     cuts = [sorted({0, size, *(edge for _, box in boxes for edge in box[dim])}) for dim, size in enumerate(shape)]
     dims = sorted(sorted(range(len(shape)), key=lambda dim: -len(cuts[dim]))[:2])
     rows = list(itertools.pairwise(cuts[dims[0]]))[:MOST_CUTS] if len(dims) == 2 else [(0, 1)]

@@ -49,22 +49,26 @@ class DryRun(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        weights = [each for each in given if self._is_weight(each)]
+        given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        weights = [tensor for tensor in given if self._is_weight(tensor)]
         if func.is_view or not weights or not func._schema.returns:
             result = func(*args, **kwargs)
         else:
             result = self._without_values(func, args, kwargs, weights, is_weight=len(weights) == len(given))
-        known = {each.untyped_storage() for each in given}
-        for each in pytree.tree_leaves(result):
-            if isinstance(each, Tensor) and not self._is_weight(each) and each.untyped_storage() not in known:
-                self._count(each)
+        known = {tensor.untyped_storage() for tensor in given}
+        for returned in pytree.tree_leaves(result):
+            if (
+                isinstance(returned, Tensor)
+                and not self._is_weight(returned)
+                and returned.untyped_storage() not in known
+            ):
+                self._count(returned)
         return result
 
     def _without_values(self, func: Any, args: Any, kwargs: Any, weights: list[Tensor], is_weight: bool) -> Any:
         """Work out the shape of an operation's result on the meta device, and count its arithmetic."""
         args, kwargs = pytree.tree_map_only(
-            Tensor, lambda it: torch.empty(it.shape, dtype=it.dtype, device="meta"), (args, kwargs)
+            Tensor, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), (args, kwargs)
         )
         shaped = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
         if "mm" in func.__name__:

@@ -43,8 +43,8 @@ class _EchoGroup(_ProcessGroup):  # type: ignore[misc]
         return self._sent(tensors[0], 1)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        for each in outputs[0]:
-            each.detach().copy_(inputs[0].detach())
+        for output in outputs[0]:
+            output.detach().copy_(inputs[0].detach())
         return self._sent(inputs[0], self.size() - 1)
 
     def alltoall_base(self, output: Tensor, input: Tensor, *args: Any) -> dist.Work:

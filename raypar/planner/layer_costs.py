@@ -47,7 +47,7 @@ class CostProfiler:
 
     def __init__(self, layers: Sequence[nn.Module], experts: Sequence[nn.Module], dry: DryRun) -> None:
         kinds: dict[Hashable, LayerCost] = {}
-        self._profile = ModelCosts([kinds.setdefault(_kind(each), LayerCost()) for each in layers])
+        self._profile = ModelCosts([kinds.setdefault(_kind(layer), LayerCost()) for layer in layers])
         self._layers = layers
         self._experts = experts
         self._dry = dry
@@ -96,15 +96,15 @@ class CostProfiler:
             for number, layer in enumerate(self._layers):
                 layer.forward = partial(self._forward, number, layer.forward)
                 stack.callback(delattr, layer, "forward")
-            for each in self._experts:
-                stack.enter_context(each.register_forward_pre_hook(on_experts))
+            for expert in self._experts:
+                stack.enter_context(expert.register_forward_pre_hook(on_experts))
             yield
 
     def _forward(self, number: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
         """Run a layer, unless one of its kind has run. Then it passes the latest output on."""
         profile, dry = self._profile, self._dry
         cost = profile.layers[number]
-        if not any(profile.layers[each] is cost for each in self._has_run):
+        if not any(profile.layers[earlier] is cost for earlier in self._has_run):
             if not self._has_run:
                 profile.before.kept = dry.live - self._start
                 self._input.append(_first_tensor((args, kwargs)))
@@ -134,8 +134,8 @@ class CostProfiler:
 
 
 def _kind(layer: nn.Module) -> Hashable:
-    return type(layer), *((name, each.shape) for name, each in layer.named_parameters())
+    return type(layer), *((name, parameter.shape) for name, parameter in layer.named_parameters())
 
 
 def _first_tensor(values: Any) -> Tensor:
-    return next(each for each in pytree.tree_leaves(values) if isinstance(each, Tensor))
+    return next(leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor))

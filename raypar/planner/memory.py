@@ -124,20 +124,22 @@ class Sizer:
         with acting_as(self._groups.rank_in(Layout(tp=tp))):
             if tp > 1:
                 tensor_parallel(model, check=False)
-            self._experts = [each for each in model.modules() if isinstance(each, StackedExperts) or can_shard(each)]
+            self._experts = [
+                module for module in model.modules() if isinstance(module, StackedExperts) or can_shard(module)
+            ]
             self._dry.furnish(model.eval())
             self._cache = self._cache_by_layer()
         self._layers = list(model.get_submodule(outline.layers))
-        self._held = [each for each in inventory(model).values() if isinstance(each.tensor, nn.Parameter)]
-        self._of_experts = {each for module in self._experts for each in module.parameters()}
+        self._held = [shard for shard in inventory(model).values() if isinstance(shard.tensor, nn.Parameter)]
+        self._of_experts = {parameter for module in self._experts for parameter in module.parameters()}
         self._stages: dict[int, list[list[LocalShard]]] = {}  # By pp, and then by stage.
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(each.shape) for each in self._held)
+        return sum(math.prod(shard.shape) for shard in self._held)
 
     def can_hold(self, layout: Layout) -> bool:
-        has_experts = layout.ep == 1 or any(each.num_experts >= layout.ep for each in self._experts)
+        has_experts = layout.ep == 1 or any(expert.num_experts >= layout.ep for expert in self._experts)
         shares_tokens = layout.cp == 1 or (self._workload.train and is_causal(self._model))
         return layout.pp <= len(self._layers) and has_experts and shares_tokens
 
@@ -145,18 +147,18 @@ class Sizer:
         """Size a layout by its fullest rank."""
         # Ranks of one tp group differ where a size does not divide. Of dp, cp and ep, the first has the most.
         shares = {
-            tuple(each.shard.sizes[at] for each in self._held if each.shard): at for at in reversed(range(self._tp))
+            tuple(shard.shard.sizes[at] for shard in self._held if shard.shard): at for at in reversed(range(self._tp))
         }
         stages = [self._on_stage(layout, stage, at) for stage in range(layout.pp) for at in sorted(shares.values())]
-        fullest = max(stages, key=lambda each: each.total)
-        seconds = max(each._guessed_seconds for each in stages)
-        return dataclasses.replace(fullest, sent=max(each.sent for each in stages), _guessed_seconds=seconds)
+        fullest = max(stages, key=lambda row: row.total)
+        seconds = max(row._guessed_seconds for row in stages)
+        return dataclasses.replace(fullest, sent=max(row.sent for row in stages), _guessed_seconds=seconds)
 
     def _on_stage(self, layout: Layout, stage: int, index: int) -> Row:
         workload = self._workload
         profile = self._profile(layout.cp)
         numbers = partition_layers(len(self._layers), layout.pp)[stage][0]
-        layers = [profile.layers[each] for each in numbers]
+        layers = [profile.layers[number] for number in numbers]
         is_last = stage == layout.pp - 1
         parts = layers + [profile.before] * (stage == 0) + [profile.after] * is_last
         holding = self._holding(layout, stage, index)
@@ -167,11 +169,13 @@ class Sizer:
             in_flight = min(sequences, layout.pp - stage)
             activations = max(self._activations(profile, layers, in_flight, is_last), holding.update)
             # The dry run has no gradients of weights, which take as long as a forward pass. So does a checkpoint's.
-            operations = (2.0 if workload.checkpointing else 1.5) * sequences * sum(each.operations for each in parts)
+            operations = (2.0 if workload.checkpointing else 1.5) * sequences * sum(part.operations for part in parts)
             seconds = speed.training_seconds(layout, sequences, operations, sent)
         else:
             activations = profile.layer_peak
-            cache = sum(self._cache[each] for each in numbers) * sequences * pages_for(workload.tokens) * PAGE_TOKENS
+            cache = (
+                sum(self._cache[number] for number in numbers) * sequences * pages_for(workload.tokens) * PAGE_TOKENS
+            )
             seconds = speed.decoding_seconds(layout, len(layers), holding.weights + cache, sent)
         trained = holding.weights * workload.train
         optimizer = holding.optimizer * workload.train
@@ -197,11 +201,11 @@ class Sizer:
 
         With one sequence in a microbatch. Under 1F1B, an earlier stage has more of them in flight.
         """
-        kept = sum(each.kept for each in layers)
+        kept = sum(layer.kept for layer in layers)
         running = profile.layer_peak
         if self._workload.checkpointing:
-            kept = sum(each.output for each in layers)
-            running += max(each.kept for each in layers)
+            kept = sum(layer.output for layer in layers)
+            running += max(layer.kept for layer in layers)
         return in_flight * (profile.before.kept + kept) + max(running, profile.head_peak * is_last)
 
     def _sent(self, layout: Layout, stage: int, parts: Sequence[LayerCost], holding: _Holding) -> dict[str, float]:
@@ -210,8 +214,8 @@ class Sizer:
         directions = 2 if workload.train else 1
         neighbours = (stage < layout.pp - 1) + (workload.train and stage > 0)
         again = 1.5 if workload.checkpointing else 1
-        each_pass = {axis: again * sum(each.sent[axis] for each in parts) for axis in ("tp", "cp")}
-        each_pass["ep"] = again * 2 * directions * sum(each.routed for each in parts) * (1 - 1 / layout.ep)
+        each_pass = {axis: again * sum(part.sent[axis] for part in parts) for axis in ("tp", "cp")}
+        each_pass["ep"] = again * 2 * directions * sum(part.routed for part in parts) * (1 - 1 / layout.ep)
         each_pass["pp"] = neighbours * parts[0].output
         sent = {axis: size * self._passes(layout) for axis, size in each_pass.items()}
         if workload.train:
@@ -234,7 +238,7 @@ class Sizer:
     def _holding(self, layout: Layout, stage: int, index: int) -> _Holding:
         weights = optimizer = update = experts = copied = tied = 0
         by_stage = self._by_stage(layout.pp)
-        elsewhere = {id(each) for other in {0, layout.pp - 1} - {stage} for each in by_stage[other]}
+        elsewhere = {id(shard) for other in {0, layout.pp - 1} - {stage} for shard in by_stage[other]}
         for held in by_stage[stage]:
             shape = list(held.shape)
             is_expert = held.tensor in self._of_experts

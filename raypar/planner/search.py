@@ -52,17 +52,17 @@ class Plan:
         train = self._workload.train
         sizes = ["weights", *(["gradients", "optimizer"] if train else ["cache"]), "activations", "total"]
         sizes += ["snapshots"] * train
-        largest = max(each.total for each in self.rows[:most_rows])
+        largest = max(row.total for row in self.rows[:most_rows])
         unit, name = (2**30, "GiB") if largest > 2 * 2**30 else (2**20, "MiB")
         rows = []
         for row in self.rows[:most_rows]:
-            amounts = [f"{getattr(row, each) / unit:,.1f}" for each in sizes]
+            amounts = [f"{getattr(row, heading) / unit:,.1f}" for heading in sizes]
             rows.append([str(row.layout), str(row.rank), *amounts, amount_of_bytes(row.sent), _verdict(row)])
         table = text_table(["layout", "rank", *sizes, "sent", ""], rows)
         more = [f"... and {len(self.rows) - most_rows} more"] * (len(self.rows) > most_rows)
         legend = f"In {name}, on the fullest rank. Its total must fit in {USABLE:.0%} of the memory."
         legend += " Snapshots lie in the host's." * train
-        if not all(each.snapshots_fit for each in self.rows[:most_rows] if each.fits):
+        if not all(row.snapshots_fit for row in self.rows[:most_rows] if row.fits):
             host = amount_of_bytes(self._workload.host_memory)
             legend += f"\nWhere they do not fit on nodes with {host}, a stateful trainer is refused. Use more nodes."
         return "\n".join([self._title, table, *more, legend, self._advice()])
@@ -125,17 +125,17 @@ def plan(
         rows: list[Row] = []
         for _, layouts in itertools.groupby(sorted(sizers.layouts(devices), key=_width), _width):
             rows += sizers.rows(layouts)
-            if any(each.fits for each in rows):
+            if any(row.fits for row in rows):
                 break
     if not rows:
         raise UsageError(
             f"No layout of {devices} ranks suits this model and a batch of {batch}. Use fewer, or a larger batch."
         )
     rows.sort(
-        key=lambda each: (
-            not each.fits,
-            each.fits and not each.snapshots_fit,
-            each._guessed_seconds if each.fits else each.total,
+        key=lambda row: (
+            not row.fits,
+            row.fits and not row.snapshots_fit,
+            row._guessed_seconds if row.fits else row.total,
         )
     )
     pick = rows[0].layout if rows[0].fits else None
@@ -143,7 +143,7 @@ def plan(
         from raypar.planner.benchmark import measured
 
         timed = measured(rows[:MOST_MEASURED], workload, {} if measure is True else dict(measure))
-        rows[:MOST_MEASURED] = sorted(timed, key=lambda each: each.seconds or math.inf)
+        rows[:MOST_MEASURED] = sorted(timed, key=lambda row: row.seconds or math.inf)
         pick = rows[0].layout if rows[0].seconds else None
     return Plan(rows, pick, _title(name, sizers.whole.parameters, devices, workload), workload)
 
@@ -163,10 +163,12 @@ class _Sizers:
             dp, rest = divmod(devices, tp * cp * pp)
             if not rest and dp <= self._workload.batch and tp <= MOST_TP:
                 layouts = (Layout(tp=tp, cp=cp, dp=dp, pp=pp, ep=ep) for ep in divisors(dp))
-                yield from (each for each in layouts if _width(each) <= MOST_WIDTH and self.whole.can_hold(each))
+                yield from (
+                    layout for layout in layouts if _width(layout) <= MOST_WIDTH and self.whole.can_hold(layout)
+                )
 
     def rows(self, layouts: Iterable[Layout]) -> list[Row]:
-        return [sizer.row(each) for each in layouts if (sizer := self._sizer(each.tp))]
+        return [sizer.row(layout) for layout in layouts if (sizer := self._sizer(layout.tp))]
 
     def _sizer(self, tp: int) -> Sizer | None:
         """Return the sizer for this tp, or None if the model cannot be sharded so."""

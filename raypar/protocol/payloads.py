@@ -26,10 +26,10 @@ class Payload(NamedTuple):
 
     def copy(self) -> Payload:
         """A payload that no longer shares memory with the arrays that it was made of."""
-        return Payload(self.data, [bytes(each) for each in self.buffers], self.refs) if self.buffers else self
+        return Payload(self.data, [bytes(buffer) for buffer in self.buffers], self.refs) if self.buffers else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        buffers = [each if type(each) is bytes else pickle.PickleBuffer(each) for each in self.buffers]
+        buffers = [buffer if type(buffer) is bytes else pickle.PickleBuffer(buffer) for buffer in self.buffers]
         return Payload, (bytes(self.data), buffers, self.refs)
 
 

@@ -60,8 +60,8 @@ class Registry:
         if key in self.recipes:
             self.recipes[key].dropped = True
         needed: set[str] = set()
-        for each, recipe in reversed(list(self.recipes.items())):
-            if recipe.dropped and each not in needed:
-                del self.recipes[each]
+        for other, recipe in reversed(list(self.recipes.items())):
+            if recipe.dropped and other not in needed:
+                del self.recipes[other]
             else:
                 needed |= recipe.needs

@@ -65,8 +65,8 @@ def _reset_fsdp(model: Any) -> None:
         model.reset_iter_state()
         return
     # Torch 2.11 has no reset.
-    for each in (*groups, *root._state_ctx.all_states):
-        each._training_state = type(each._training_state).IDLE
+    for holder in (*groups, *root._state_ctx.all_states):
+        holder._training_state = type(holder._training_state).IDLE
     for group in groups:
         group._post_forward_indices.clear()
         group._partial_reduce_output = group._all_reduce_state = None

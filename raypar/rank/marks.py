@@ -88,7 +88,7 @@ def split(*names: Any, join: str = "cat", empty: str = "call", weights: Callable
 
     def decorate(fn: F) -> F:
         parameters = inspect.signature(getattr(fn, "__func__", fn)).parameters
-        open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         for name in names:
             if name not in parameters and not open_ended:
                 raise UsageError(
@@ -118,7 +118,7 @@ def stateful(*attributes: Any, every: int | None = None, rebuilt: Iterable[str] 
     if len(attributes) == 1 and not isinstance(attributes[0], str):
         return _mark_stateful(StatefulMark(None, None), attributes[0])
     rebuilt = (rebuilt,) if isinstance(rebuilt, str) else tuple(rebuilt)
-    if not all(isinstance(each, str) and each.isidentifier() for each in (*attributes, *rebuilt)):
+    if not all(isinstance(name, str) and name.isidentifier() for name in (*attributes, *rebuilt)):
         raise UsageError('stateful takes the names of attributes, as in @raypar.stateful(rebuilt=["writer"]).')
     if both := set(attributes) & set(rebuilt):
         raise UsageError(f"{min(both)} cannot be both state and rebuilt.")
@@ -164,7 +164,7 @@ def mark_of(fn: Any) -> CallMark:
     if mark.kind != "split":
         return mark
     parameters = inspect.signature(fn).parameters.values()
-    return replace(mark, positional=tuple(each.name for each in parameters if each.kind in _POSITIONAL))
+    return replace(mark, positional=tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL))
 
 
 def methods_of(instance: Any) -> dict[str, CallMark]:

@@ -43,8 +43,8 @@ class Part(Tensor):
         with DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             given = pytree.tree_leaves((args, kwargs))
-            part = next((each for each in given if isinstance(each, Part)), None)
-            is_new = type(result) is Tensor and not any(result is each for each in given)
+            part = next((argument for argument in given if isinstance(argument, Part)), None)
+            is_new = type(result) is Tensor and not any(result is argument for argument in given)
             if not is_new or part is None or result.layout is not torch.strided:
                 return result
             is_copy = result.numel() % max(1, part.elements) == 0 and result.numel() >= part.elements

@@ -69,7 +69,7 @@ class Rendezvous:
         """The file in which rank 0 leaves its port. Its name is the same for all children of one launcher."""
         parents = psutil.Process().parents()
         starter = next(
-            (each for each in parents if each.name().startswith(("hydra", "mpi", "orte", "prte", "slurmstep"))),
+            (parent for parent in parents if parent.name().startswith(("hydra", "mpi", "orte", "prte", "slurmstep"))),
             parents[0],
         )
         folder = Path(tempfile.gettempdir(), f"raypar-{os.getuid()}")
@@ -173,10 +173,10 @@ def _reachable(host: str, port: int, is_one_node: bool) -> tuple[str, int]:
         return address, port
     chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     found = [
-        each.address
+        address.address
         for name, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-        if each.family == socket.AF_INET and (name == chosen if chosen else not each.address.startswith("127."))
+        for address in addresses
+        if address.family == socket.AF_INET and (name == chosen if chosen else not address.address.startswith("127."))
     ]
     if len(found) != 1:
         raise UsageError(

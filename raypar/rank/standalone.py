@@ -101,7 +101,7 @@ def join(rank: int, size: int, device: str = "auto", timeout: float = TIMEOUT, s
     node = os.environ.get("GROUP_RANK") if "TORCHELASTIC_RUN_ID" in os.environ else None
     store.set(f"node/{rank}", f"{secrets.randbits(63)} {node or socket.gethostname()}")
     seeds, nodes = zip(
-        *(each.split(b" ", 1) for each in store.multi_get([f"node/{r}" for r in range(size)])), strict=True
+        *(line.split(b" ", 1) for line in store.multi_get([f"node/{r}" for r in range(size)])), strict=True
     )
     neighbours = tuple(peer for peer in range(size) if nodes[peer] == nodes[rank])
     local_rank = neighbours.index(rank)

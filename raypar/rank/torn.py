@@ -90,7 +90,7 @@ class UpdateWatch:
         if _call[0].updated or _call[0].updates:
             _call[0] = _CallUpdates()
         watched = self._parameters if self._parameters and not is_transaction else ()
-        self._before = [(weakref.ref(each), _version_of(each), _gradient_of(each)) for each in watched]
+        self._before = [(weakref.ref(tensor), _version_of(tensor), _gradient_of(tensor)) for tensor in watched]
 
     def after_failure(self, why: str, has_garbage: bool) -> None:
         """Mark the weights that the failed call has torn, and fill its gradients with NaN if they may be garbage.
@@ -172,7 +172,7 @@ def _refuse_forward(module: nn.Module, args: Any) -> None:
 def _refuse_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     require_sound(_parameters_of(optimizer))
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))  # It clears the gradients itself.
-    for grad in (each.grad for each in _parameters_of(optimizer) if _spoilt and not has_closure):
+    for grad in (parameter.grad for parameter in _parameters_of(optimizer) if _spoilt and not has_closure):
         if grad is not None and grad in _spoilt:
             if grad.isnan().any():
                 raise UsageError(
@@ -198,7 +198,7 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def _writes_of(optimizer: Optimizer) -> int:
     """A number that grows with each write to an optimizer's parameters or state."""
     slots = [slot for state in optimizer.state.values() if isinstance(state, dict) for slot in state.values()]
-    return sum(_version_of(each) for each in (*_parameters_of(optimizer), *slots) if isinstance(each, Tensor))
+    return sum(_version_of(tensor) for tensor in (*_parameters_of(optimizer), *slots) if isinstance(tensor, Tensor))
 
 
 def _version_of(tensor: Tensor) -> int:

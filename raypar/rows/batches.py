@@ -32,7 +32,7 @@ class Batch:
         self._trees = {name: _parse(name, value) for name, value in arguments.items()}
         if parts > 1:  # With one part, rows and fields come to the same.
             self._settle_sequences()
-        lengths = {each.path: len(each.value) for each in self._columns()}
+        lengths = {column.path: len(column.value) for column in self._columns()}
         if len(set(lengths.values())) > 1:
             told = ", ".join(f"{name} has {length}" for name, length in lengths.items())
             raise UsageError(f"What is split must have equal numbers of rows, but {told}.")
@@ -56,7 +56,7 @@ class Batch:
 
     def paths(self) -> frozenset[str]:
         """Return the paths of the leaves, for `recut`."""
-        return frozenset(each.path for each in self._columns())
+        return frozenset(column.path for column in self._columns())
 
     def _columns(self) -> list[_Column]:
         return [column for tree in self._trees.values() for column in _leaves(tree)]
@@ -66,32 +66,33 @@ class Batch:
 
         A short list or tuple of arrays that look alike may be rows or fields. The other columns' length can tell.
         """
-        doubtful = [each for each in self._columns() if is_ambiguous(each.value)]
-        paths = {each.path for each in doubtful}
-        lengths = {len(each.value) for each in self._columns() if each.path not in paths}
-        for each in doubtful:
-            may_be_fields = len(each.value[0]) in lengths
-            if may_be_fields == (len(each.value) in lengths):
+        doubtful = [column for column in self._columns() if is_ambiguous(column.value)]
+        paths = {column.path for column in doubtful}
+        lengths = {len(column.value) for column in self._columns() if column.path not in paths}
+        for suspect in doubtful:
+            may_be_fields = len(suspect.value[0]) in lengths
+            if may_be_fields == (len(suspect.value) in lengths):
                 raise UsageError(
-                    f"{each.path} is a {type(each.value).__name__} of {len(each.value)} arrays of {len(each.value[0])} "
+                    f"{suspect.path} is a {type(suspect.value).__name__} of {len(suspect.value)} "
+                    f"arrays of {len(suspect.value[0])} "
                     "rows each, which could be the rows of a batch or its fields. Pass raypar.Rows(...) to share the "
                     "arrays out, or raypar.Fields(...) to cut each of them, as a DataLoader's batch needs."
                 )
             if may_be_fields:
-                self._trees = {name: _open(tree, each) for name, tree in self._trees.items()}
+                self._trees = {name: _open(tree, suspect) for name, tree in self._trees.items()}
 
     def _weigh(self, weights: Callable[..., Any]) -> list[float]:
         """Call the user's `weights`, and check what it returns."""
         wanted = f"split's weights must return one number, 0 or more, for each of the {self.rows} rows"
         try:
             given = weights(*self._arguments.values())
-            numbers = [float(each) for each in (given.tolist() if hasattr(given, "tolist") else given)]
+            numbers = [float(weight) for weight in (given.tolist() if hasattr(given, "tolist") else given)]
         except Exception as error:
             example = "weights=lambda texts: [len(each) for each in texts]"
             raise UsageError(f"{wanted}, as {example} does. It gave {describe_exception(error)}.") from error
         if len(numbers) != self.rows:
             raise UsageError(f"{wanted}, but it returned {len(numbers)}.")
-        if wrong := [each for each in numbers if not 0 <= each < math.inf]:
+        if wrong := [number for number in numbers if not 0 <= number < math.inf]:
             raise UsageError(f"{wanted}, but it returned {wrong[0]}.")
         return numbers
 
@@ -99,13 +100,15 @@ class Batch:
 def recut(shares: Sequence[Any], path: str, columns: Collection[str], part: int, parts: int) -> Any:
     """One of `parts` shares of the argument that was cut into `shares` before. `columns` are its `Batch.paths()`."""
     if path in columns and (kind := kind_of(shares[0])):
-        whole = kind.join([each for each in shares if len(each)] or shares[:1])
+        whole = kind.join([share for share in shares if len(share)] or shares[:1])
         return kind.cut(whole, *share_bounds(len(whole), parts)[part])
     if shares[0] is None:
         return None
-    first, *_ = nodes = [node_of(each) or as_fields(each) for each in shares]
-    by_field = {key: [each.fields[key] for each in nodes] for key in first.fields}
-    return first.rebuild({key: recut(each, f"{path}[{key!r}]", columns, part, parts) for key, each in by_field.items()})
+    first, *_ = nodes = [node_of(share) or as_fields(share) for share in shares]
+    by_field = {key: [node.fields[key] for node in nodes] for key in first.fields}
+    return first.rebuild(
+        {key: recut(values, f"{path}[{key!r}]", columns, part, parts) for key, values in by_field.items()}
+    )
 
 
 def without_rows(batch: Any) -> Any:
@@ -127,10 +130,10 @@ def join(parts: Sequence[Any], path: str = "the result") -> Any:
     nodes = [node_of(part) or (as_fields(part) if isinstance(part, tuple) else None) for part in full]
     if nodes[0] is not None:
         fields = [node.fields for node in nodes if node is not None]
-        if len(fields) < len(full) or any(each.keys() != fields[0].keys() for each in fields):
+        if len(fields) < len(full) or any(field.keys() != fields[0].keys() for field in fields):
             different = "tuples of different lengths; rows go in a list" if type(first) is tuple else "different keys"
             raise _unjoinable(path, f"replicas returned {different}")
-        return nodes[0].rebuild({key: join([each[key] for each in fields], f"{path}[{key!r}]") for key in fields[0]})
+        return nodes[0].rebuild({key: join([field[key] for field in fields], f"{path}[{key!r}]") for key in fields[0]})
     if (kind := kind_of(first)) is None:
         raise _unjoinable(path, f"it is a single {type(first).__name__}, not rows")
     try:
@@ -157,13 +160,13 @@ def _parse(path: str, value: Any) -> Tree:
 
 
 def _with_trees(path: str, node: FieldsNode) -> FieldsNode:
-    return node._replace(fields={key: _parse(f"{path}[{key!r}]", each) for key, each in node.fields.items()})
+    return node._replace(fields={key: _parse(f"{path}[{key!r}]", field) for key, field in node.fields.items()})
 
 
 def _leaves(tree: Tree) -> Iterator[_Column]:
     if isinstance(tree, FieldsNode):
-        for each in tree.fields.values():
-            yield from _leaves(each)
+        for field in tree.fields.values():
+            yield from _leaves(field)
     elif tree is not None:
         yield tree
 
@@ -171,14 +174,14 @@ def _leaves(tree: Tree) -> Iterator[_Column]:
 def _build(tree: Tree, leaf: Callable[[_Column], Any]) -> Any:
     """Rebuild a tree's containers, with each column replaced by what `leaf` makes of it."""
     if isinstance(tree, FieldsNode):
-        return tree.rebuild({key: _build(each, leaf) for key, each in tree.fields.items()})
+        return tree.rebuild({key: _build(field, leaf) for key, field in tree.fields.items()})
     return None if tree is None else leaf(tree)
 
 
 def _open(tree: Tree, column: _Column) -> Tree:
     """The same tree, with this column taken as fields."""
     if isinstance(tree, FieldsNode):
-        return tree._replace(fields={key: _open(each, column) for key, each in tree.fields.items()})
+        return tree._replace(fields={key: _open(field, column) for key, field in tree.fields.items()})
     return _with_trees(column.path, as_fields(column.value)) if tree is column else tree
 
 
@@ -189,10 +192,10 @@ def is_plainly_fields(value: Any) -> bool:
     """
     if type(value) not in (list, tuple) or len(value) > MOST_FIELDS or not any(map(is_array, value)):
         return False
-    if len({_look(each) for each in value}) == 1 or not all(kind_of(each) or node_of(each) for each in value):
+    if len({_look(item) for item in value}) == 1 or not all(kind_of(item) or node_of(item) for item in value):
         return False
     try:
-        return len({len(column.value) for each in value for column in _leaves(_parse("", each))}) == 1
+        return len({len(column.value) for item in value for column in _leaves(_parse("", item))}) == 1
     except UsageError:
         return False
 
@@ -202,9 +205,9 @@ def is_ambiguous(value: Any) -> bool:
     if type(value) not in (list, tuple) or not 0 < len(value) <= MOST_FIELDS:
         return False
     # A DataLoader makes a tuple of a field's strings.
-    if not all(is_array(each) or (type(each) is tuple and set(map(type, each)) == {str}) for each in value):
+    if not all(is_array(item) or (type(item) is tuple and set(map(type, item)) == {str}) for item in value):
         return False
-    is_likely = len(value) <= MOST_LIKELY_FIELDS or len({str(getattr(each, "dtype", "")) for each in value}) > 1
+    is_likely = len(value) <= MOST_LIKELY_FIELDS or len({str(getattr(item, "dtype", "")) for item in value}) > 1
     return is_likely and len(set(map(len, value))) == 1
 
 

@@ -63,8 +63,8 @@ def _mapping_like(original: Any, fields: ByKey) -> Any:
 
 def _dataclass(original: Any) -> FieldsNode:
     declared = dataclasses.fields(original)
-    arguments = [each.name for each in declared if each.init]
-    names = [each.name for each in declared if each.init or kind_of(getattr(original, each.name, None))]
+    arguments = [field.name for field in declared if field.init]
+    names = [field.name for field in declared if field.init or kind_of(getattr(original, field.name, None))]
 
     def rebuild(fields: ByKey) -> Any:
         rebuilt = dataclasses.replace(original, **{name: fields[name] for name in arguments})

@@ -23,7 +23,7 @@ class Deferred:
 
 def result_from(combine: Callable[[list[Any]], Any], refs: Sequence[Ref[Any]]) -> Any:
     """A call's result, from those of its ranks."""
-    return combine([actors.get(each) for each in refs])
+    return combine([actors.get(ref) for ref in refs])
 
 
 def share_of(arguments: Mapping[str, Any], weights: Callable[..., Any] | None) -> dict[str, Any]:

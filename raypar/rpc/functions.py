@@ -58,7 +58,7 @@ class FunctionPickler:
         if kind in ATOMS and (kind not in (str, bytes) or len(value) < 1024):
             return kind, repr(value)  # As values, 1 equals True and 0.0 equals -0.0.
         if kind is tuple and len(value) < 32 and depth < 8:
-            return tuple(self._key(each, depth + 1) for each in value)
+            return tuple(self._key(item, depth + 1) for item in value)
         if (
             value is _MISSING
             or kind is CallMark
@@ -79,7 +79,7 @@ class FunctionPickler:
         if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
             captured += [function.__defaults__, *(function.__kwdefaults__ or {}).items(), *function.__dict__.items()]
         # Code objects that differ only in their file compare equal, so go by identity.
-        return (id(code), code, *[self._key(each, depth + 1) for each in captured])
+        return (id(code), code, *[self._key(inner, depth + 1) for inner in captured])
 
 
 class FunctionLoader:

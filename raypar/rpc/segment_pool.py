@@ -68,8 +68,8 @@ def _write(descriptor: int, parts: Sequence[bytes | memoryview]) -> list[tuple[i
     """
     spans = []
     offset = 0
-    for each in parts:
-        part = memoryview(each)
+    for chunk in parts:
+        part = memoryview(chunk)
         spans.append((offset, offset + len(part)))
         while part:
             written = os.pwrite(descriptor, part, offset)

@@ -22,7 +22,7 @@ class _InSegment(NamedTuple):
 
 def pack_task(number: int, task: Task) -> Frame:
     descriptors: list[int] = []
-    arguments = [_detach(each, descriptors) for each in task.arguments]
+    arguments = [_detach(argument, descriptors) for argument in task.arguments]
     head = _pack_head(task.name, task.layout, task.action, task.wants_result, task.store_result, task.access)
     return Frame(pickle.dumps((number, head, arguments), 5), descriptors)
 
@@ -32,7 +32,7 @@ def unpack_task(frame: Frame) -> tuple[int, Task]:
     task = _unpack_head(head)
     if arguments:
         descriptors = iter(frame.descriptors)
-        task = task._replace(arguments=[_attach(each, descriptors) for each in arguments])
+        task = task._replace(arguments=[_attach(argument, descriptors) for argument in arguments])
     return number, task
 
 

@@ -47,10 +47,12 @@ def batch(
 
     def decorate(method: F) -> F:
         parameters = list(inspect.signature(method).parameters.values())[1:]
-        named = all(each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters)
+        named = all(
+            parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) for parameter in parameters
+        )
         if not parameters or not named or inspect.isgeneratorfunction(inspect.unwrap(method)):
             raise UsageError(f"{name_of(method)} cannot be batched: it must take named arguments, and return a list.")
-        marked = split(*(each.name for each in parameters), empty=empty)(method)
+        marked = split(*(parameter.name for parameter in parameters), empty=empty)(method)
         setattr(marked, ATTRIBUTE, BatchLimits(max_batch_size, batch_wait_timeout_s))
         return marked
 
@@ -91,27 +93,27 @@ class Batcher:
 
     async def _run(self, requests: list[_WaitingRequest]) -> None:
         """Run one batch. The call is stopped if all its clients have gone."""
-        if not (requests := [each for each in requests if not each.answer.done()]):
+        if not (requests := [request for request in requests if not request.answer.done()]):
             return
         running = asyncio.create_task(self._results(requests))
-        abandoned = asyncio.gather(*(each.answer for each in requests), return_exceptions=True)
+        abandoned = asyncio.gather(*(request.answer for request in requests), return_exceptions=True)
         await asyncio.wait([running, abandoned], return_when=asyncio.FIRST_COMPLETED)
         if running.cancel() or running.cancelled():  # Every client has gone.
             return
         error = running.exception()
-        for index, each in enumerate(requests):
+        for index, waiting in enumerate(requests):
             if error is not None and len(requests) > 1 and not isinstance(error, LOST):
-                await self._run([each])
-            elif not each.answer.done():
-                each.answer.set_exception(error) if error else each.answer.set_result(running.result()[index])
+                await self._run([waiting])
+            elif not waiting.answer.done():
+                waiting.answer.set_exception(error) if error else waiting.answer.set_result(running.result()[index])
 
     async def _results(self, requests: list[_WaitingRequest]) -> Any:
         results = await self._call(
-            **{name: Rows(each.arguments[name] for each in requests) for name in requests[0].arguments}
+            **{name: Rows(request.arguments[name] for request in requests) for name in requests[0].arguments}
         )
         if not (isinstance(results, list) or getattr(results, "ndim", 0) > 0) or len(results) != len(requests):
             raise UsageError(
                 f"A batched method must return a list or tensor of one result for each of its {len(requests)} requests."
             )
         # A row of a tensor would take the whole batch with it to its client.
-        return [each.clone() for each in results] if hasattr(results, "clone") else results
+        return [result.clone() for result in results] if hasattr(results, "clone") else results

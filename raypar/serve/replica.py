@@ -36,7 +36,9 @@ class Replica:
 
 def replica_for(kind: type, blueprint: Blueprint) -> type[Replica]:
     """Make a class with the methods of `kind`, each of which calls the ranks."""
-    methods = dict(inspect.getmembers_static(kind, lambda each: inspect.isfunction(getattr(each, "__func__", each))))
+    methods = dict(
+        inspect.getmembers_static(kind, lambda member: inspect.isfunction(getattr(member, "__func__", member)))
+    )
     own_check = methods.pop("check_health", None)
 
     def start(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -48,8 +50,8 @@ def replica_for(kind: type, blueprint: Blueprint) -> type[Replica]:
         if await self._host.check() and own_check is not None and not self._host.meters.requests:
             await self._host.call("check_health")
 
-    public = {name: each for name, each in methods.items() if name == "__call__" or not name.startswith("_")}
-    members = {name: _forwarded(name, getattr(each, "__func__", each)) for name, each in public.items()}
+    public = {name: method for name, method in methods.items() if name == "__call__" or not name.startswith("_")}
+    members = {name: _forwarded(name, getattr(method, "__func__", method)) for name, method in public.items()}
     if "__call__" in members:
         members["__call__"] = _with_http(members["__call__"])
     members |= {"__init__": start, "check_health": check_health}
@@ -135,9 +137,9 @@ async def _lines(first: list[Any], rest: Any) -> AsyncIterator[str]:
 
 
 def _json(value: Any) -> str:
-    def plain(each: Any) -> Any:
+    def plain(inner: Any) -> Any:
         from fastapi.encoders import jsonable_encoder
 
-        return each.tolist() if hasattr(each, "tolist") else jsonable_encoder(each)
+        return inner.tolist() if hasattr(inner, "tolist") else jsonable_encoder(inner)
 
     return json.dumps(value, default=plain)

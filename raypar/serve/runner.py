@@ -32,7 +32,9 @@ def deploy_now(app: serve.Application, **options: Any) -> DeploymentHandle:
         return serve.run(app, **options)
     except RuntimeError as error:
         status = serve.status().applications.get(options.get("name", "default"))
-        causes = [each.message for each in status.deployments.values() if each.message] if status else []
+        causes = (
+            [deployment.message for deployment in status.deployments.values() if deployment.message] if status else []
+        )
         if not causes:
             raise
         raise _NotDeployed(f"{error}\n{causes[0]}") from None

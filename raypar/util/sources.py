@@ -51,7 +51,7 @@ def imported_libraries() -> list[str]:
 def callers_stacklevel() -> int:
     """For `warnings.warn`: the level of the code that called raypar, if that is on this thread."""
     origins = (origin_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((level for level, each in enumerate(origins, 1) if each not in Origin.RAYPAR | Origin.PYTHON), 1)
+    return next((level for level, origin in enumerate(origins, 1) if origin not in Origin.RAYPAR | Origin.PYTHON), 1)
 
 
 @functools.cache

@@ -24,11 +24,11 @@ def current_shell() -> Any:
 def for_ipython(error: BaseException) -> list[str]:
     """Return the lines that IPython shows for an error: its message, and then the user's own frames."""
     frames = [
-        each
-        for each in traceback.extract_tb(error.__traceback__)
-        if origin_of(each.filename) not in Origin.RAYPAR and not any(part in each.filename for part in _PLUMBING)
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if origin_of(frame.filename) not in Origin.RAYPAR and not any(part in frame.filename for part in _PLUMBING)
     ]
-    frames = [each for each in frames if not (each.line or "").startswith("get_ipython().run_")]
+    frames = [frame for frame in frames if not (frame.line or "").startswith("get_ipython().run_")]
     told = "\n".join([f"\x1b[31m{type(error).__name__}\x1b[39m: {error}", *getattr(error, "__notes__", ())])
     called = f"\n\nCalled from:\n{''.join(traceback.format_list(frames))}" if frames else ""
     return with_cells(told + called).splitlines()

@@ -13,7 +13,7 @@ from raypar.ipc import sockets
 from raypar.protocol.calls import CallId, Outcome, RayReply, Reply, Task
 from raypar.protocol.payloads import INLINE_BYTES, Payload
 from raypar.protocol.startup import Location
-from raypar.rpc import frames
+from raypar.rpc import wire_format
 from raypar.rpc.connection import HELLO, Connection, NeedsRay
 from raypar.rpc.segment_pool import SegmentPool
 
@@ -36,7 +36,7 @@ class Caller:
             return None
         if frame is None:
             return None
-        number, task = frames.unpack_task(frame)
+        number, task = wire_format.unpack_task(frame)
         return CallId(self._lease, number), task
 
     def send(self, call: CallId, reply: Reply, store_result: bool) -> None:
@@ -53,7 +53,7 @@ class Caller:
             if isinstance(reply.result, Payload):
                 reply = reply._replace(result=reply.result.copy())  # So that the result's tensors can be freed.
                 self.last_reply = RayReply(call, reply)
-            self._connection.send(frames.pack_reply(reply))
+            self._connection.send(wire_format.pack_reply(reply))
         except (OSError, NeedsRay):
             self._connection = None
 
@@ -61,7 +61,7 @@ class Caller:
         shared = self._pool.write(result) if connection.is_local and not store else None
         if shared is None:
             raise NeedsRay
-        connection.send(frames.pack_reply(reply._replace(result=shared)))
+        connection.send(wire_format.pack_reply(reply._replace(result=shared)))
         self._pool.recycle([shared])  # A caller reads one reply before it sends its next call.
         lost = Reply(Outcome.UNSENDABLE, balance=reply.balance, problem="large value (the socket closed)")
         self.last_reply = RayReply(call, lost)  # A large result is not kept while the rank is idle.

@@ -211,7 +211,7 @@ class Control:
             link.abort("A call failed in one of the two worlds; that call's error has the cause.")
         if command.communicators:
             self._abort_communicators(command.seconds)
-        has_communicators = any(each.connections.live for each in groups.fabrics)
+        has_communicators = any(fabric.connections.live for fabric in groups.fabrics)
         gate.stop(0 if has_communicators else command.seconds)
         if self._on_nccl and not has_communicators and not gate.running:
             runtime.raise_sticky_error(self._executor.device)
@@ -220,7 +220,7 @@ class Control:
     def _abort_communicators(self, seconds: float) -> None:
         """Abort all of this rank's NCCL communicators at once, and wait up to `seconds` for that."""
         deadline = time.monotonic() + seconds
-        every = [each.connections for each in self._executor.groups.fabrics]
+        every = [fabric.connections for fabric in self._executor.groups.fabrics]
         for connections in every:
             connections.begin_abort()
         for connections in every:

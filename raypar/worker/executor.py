@@ -153,7 +153,7 @@ class Executor:
         )
 
     def open_waits(self) -> list[Interval]:
-        return [wait for each in self.groups.fabrics if not each.stale for wait in each.open_waits()]
+        return [wait for fabric in self.groups.fabrics if not fabric.stale for wait in fabric.open_waits()]
 
     def failure_of(self, call: CallId | None) -> Failure | None:
         failure = self._failure
@@ -277,12 +277,12 @@ class Executor:
 
     def _load(self, arguments: Sequence[Argument]) -> tuple[Any, Sequence[Any], dict[str, Any]]:
         function, args, kwargs = self._decode(arguments[0], arguments)
-        return function, list(map(codec.fetch, args)), {name: codec.fetch(each) for name, each in kwargs.items()}
+        return function, list(map(codec.fetch, args)), {name: codec.fetch(arg) for name, arg in kwargs.items()}
 
     def _decode(self, argument: Argument, arguments: Sequence[Argument]) -> Any:
         if isinstance(argument, Recut):
             me = state.current()
-            shares = [self._decode(each, arguments) for each in argument.shares]
+            shares = [self._decode(share, arguments) for share in argument.shares]
             return recut(shares, argument.parameter, argument.columns, me.coords.dp, me.geometry.dp)
         return codec.decode(argument, functools.partial(self._resolve, arguments))
 
@@ -321,7 +321,7 @@ class Executor:
         """Describe an exception for the coordinator, and say whether it is this rank's own or follows from an abort."""
         at = time.time()
         fault = self._fault()
-        on_garbage = any(each.connections.aborting for each in self.groups.fabrics if not each.stale)
+        on_garbage = any(fabric.connections.aborting for fabric in self.groups.fabrics if not fabric.stale)
         own = not (self.gate.interrupted or fault or on_garbage)
         link_fault = fault if fault and fault.startswith("On link") else ""
         report = traceback.TracebackException.from_exception(error)

@@ -75,7 +75,7 @@ class Observer:
         if frame is not None and frame.f_code.co_name in _WAITS_FOR_FUTURES and hasattr(time, "pthread_getcpuclockid"):
             snapshot.waits_on_futures = origin_of(frame.f_code.co_filename) is Origin.TORCH
             snapshot.cpu_time = time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
-        snapshot.communicators = sum(each.connections.live for each in groups.fabrics)
+        snapshot.communicators = sum(fabric.connections.live for fabric in groups.fabrics)
         if snapshot.running:
             snapshot.link_wait = self._link_wait()
             snapshot.failure = snapshot.failure or self._link_failure()
@@ -90,9 +90,9 @@ class Observer:
         if not self._executor.gate.running:
             return "Idle.\n"
         innermost_first = reversed(traceback.extract_stack(frame))
-        in_call = list(takewhile(lambda each: origin_of(each.filename) is not Origin.WORKER, innermost_first))
-        above_comm = takewhile(lambda each: origin_of(each.filename) is not Origin.COMM, reversed(in_call))
-        shown = [each for each in above_comm if origin_of(each.filename) not in Origin.RAYPAR | Origin.RUNPY]
+        in_call = list(takewhile(lambda summary: origin_of(summary.filename) is not Origin.WORKER, innermost_first))
+        above_comm = takewhile(lambda summary: origin_of(summary.filename) is not Origin.COMM, reversed(in_call))
+        shown = [summary for summary in above_comm if origin_of(summary.filename) not in Origin.RAYPAR | Origin.RUNPY]
         return "".join(traceback.format_list(shown)) or "Loading the call's arguments.\n"
 
     def vitals(self) -> Vitals:
@@ -107,7 +107,7 @@ class Observer:
     def _stalled_for(self, recorder: FlightRecorder, pending: list[OpRecord]) -> float:
         """How long the rank has been waiting with no operation starting or ending."""
         now = time.monotonic()
-        is_waiting = any((each.waited or each.has_future) and not each.side_thread for each in pending)
+        is_waiting = any((record.waited or record.has_future) and not record.side_thread for record in pending)
         progress = (recorder.call, recorder.ended, len(pending)) if is_waiting else None
         if progress is None or progress != self._progress:
             self._progress = progress
@@ -146,7 +146,7 @@ class Observer:
 
     def _links_with_work_on_device(self) -> list[LinkFabric]:
         links = (link for link, _ in list(self._executor.groups.links.values()) if not link.stale)
-        return [link for link in links if any(each.unfinished() for each in list(link.connections.open))]
+        return [link for link in links if any(connection.unfinished() for connection in list(link.connections.open))]
 
 
 def _main_frame() -> FrameType | None:
@@ -159,6 +159,6 @@ def _may_communicate(thread: threading.Thread, frame: FrameType | None) -> bool:
         return False
     if not thread.daemon:
         return True
-    origins = {origin_of(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)}
-    is_housekeeping = any(each in _HOUSEKEEPERS for each in origins) and not origins & {Origin.USER, Origin.LIBRARY}
+    origins = {origin_of(caller.f_code.co_filename) for caller, _ in traceback.walk_stack(frame)}
+    is_housekeeping = any(origin in _HOUSEKEEPERS for origin in origins) and not origins & {Origin.USER, Origin.LIBRARY}
     return not is_housekeeping and not isinstance(thread, threading._DummyThread)

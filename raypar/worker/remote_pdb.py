@@ -122,7 +122,7 @@ class RemotePdb(pdb.Pdb):
         A post-mortem starts in the innermost frame of the user's own.
         """
         stack, index = super().get_stack(f, t)
-        shown = [each for each in stack if origin_of(each[0].f_code.co_filename) not in _HIDDEN or each[0] is f]
+        shown = [entry for entry in stack if origin_of(entry[0].f_code.co_filename) not in _HIDDEN or entry[0] is f]
         if not shown:
             return stack, index
         own = [at for at, (frame, _) in enumerate(shown) if origin_of(frame.f_code.co_filename) is Origin.USER]

@@ -21,13 +21,13 @@ def connect(a: World, b: World, name: str) -> None:
     options = a._session.options, b._session.options
     if options[0].identity == options[1].identity:
         raise UsageError("These are two views of the same processes, which share their groups already.")
-    if not all(each.recover for each in options):
+    if not all(option.recover for option in options):
         raise UsageError("A link is a durable group, so both worlds need recover=True.")
     backend = "nccl" if all(world.run(_backend)[0] == "nccl" for world in (a, b)) else "gloo"
-    carrier = "ray" if all(each.collectives == "ray" for each in options) else "torch"
+    carrier = "ray" if all(option.collectives == "ray" for option in options) else "torch"
     size = a.layout.world_size + b.layout.world_size
     secret = secrets.token_bytes(16)
-    healing = [each._session.client for each in (a, b) if each._session.options.heals]
+    healing = [world._session.client for world in (a, b) if world._session.options.heals]
     store = healing[0].link_store() if healing else a.run(_store_address)[0]
     for world, first in ((a, 0), (b, a.layout.world_size)):
         session = world._session

@@ -23,7 +23,7 @@ CLOSE_SECONDS = 30.0
 def names() -> list[str]:
     """List the names of the cluster's worlds."""
     named: Any = ray.util.list_named_actors(all_namespaces=True)
-    return sorted(each["name"] for each in named if each["namespace"] == NAMESPACE)
+    return sorted(actor["name"] for actor in named if actor["namespace"] == NAMESPACE)
 
 
 def coordinator_of(name: str) -> Actor[Coordinator]:

@@ -100,7 +100,7 @@ class Session:
 
     def shares_memory(self) -> bool:
         """Whether all ranks are on this node, so that arguments can go through shared memory."""
-        return self.options.channel == "auto" and all(each.node_id == self.client.node for each in self.infos)
+        return self.options.channel == "auto" and all(info.node_id == self.client.node for info in self.infos)
 
     def remember(self, key: str, recipe: Recipe) -> None:
         """Keep a spawned object's recipe, here and in the coordinator."""
@@ -163,7 +163,7 @@ class Session:
             self.client, self.infos
         )  # Not the queue's: a call there may be stuck until this is done.
         recipes = self.client.recipes()
-        builder.calls = 1 + sum(1 + each.dropped for each in recipes.values())
+        builder.calls = 1 + sum(1 + recipe.dropped for recipe in recipes.values())
         builder.run(Job("restart", Alike(Task("restart", "", None))))  # The stateful objects are restored first.
         errors = []
         for recipe in recipes.values():

@@ -48,7 +48,7 @@ class Stats:
     @property
     def slow(self) -> list[int]:
         """The ranks that compute longer than their peers, and so hold them up."""
-        return [each.rank for each in self.ranks if each.excess]
+        return [rank.rank for rank in self.ranks if rank.excess]
 
     def __repr__(self) -> str:
         return self._text(MOST_ROWS)
@@ -59,23 +59,23 @@ class Stats:
 
     def _shares(self) -> dict[str, list[float]]:
         """By the heading of a column, each rank's share of the time."""
-        axes = sorted({axis for each in self.ranks for axis in each.waiting})
-        columns = {"computing": [each.computing for each in self.ranks]}
-        columns |= {f"waits: {axis}": [each.waiting.get(axis, 0.0) for each in self.ranks] for axis in axes}
-        return {heading: [each / (self.seconds or 1.0) for each in column] for heading, column in columns.items()}
+        axes = sorted({axis for rank in self.ranks for axis in rank.waiting})
+        columns = {"computing": [rank.computing for rank in self.ranks]}
+        columns |= {f"waits: {axis}": [rank.waiting.get(axis, 0.0) for rank in self.ranks] for axis in axes}
+        return {heading: [seconds / (self.seconds or 1.0) for seconds in column] for heading, column in columns.items()}
 
     def _text(self, most_rows: int) -> str:
         shares = self._shares()
-        busiest = sorted(self.ranks, key=lambda each: (-each.excess, -each.computing))[:most_rows]
+        busiest = sorted(self.ranks, key=lambda stats: (-stats.excess, -stats.computing))[:most_rows]
         rows = [
             [
-                str(each.rank),
-                each.state,
-                *(f"{column[each.rank]:.0%}" if self.seconds else "-" for column in shares.values()),
-                amount_of_bytes(each.memory),
-                "slow" if each.excess else "",
+                str(stats.rank),
+                stats.state,
+                *(f"{column[stats.rank]:.0%}" if self.seconds else "-" for column in shares.values()),
+                amount_of_bytes(stats.memory),
+                "slow" if stats.excess else "",
             ]
-            for each in sorted(busiest)
+            for stats in sorted(busiest)
         ]
         lines = [f"{self._name}: {self._layout}, {self._caption}"]
         lines.append(text_table(["rank", "state", *shares, "memory", ""], rows))
@@ -84,7 +84,7 @@ class Stats:
         return "\n".join([*lines, *self._findings()])
 
     def _repr_svg_(self) -> str:
-        vitals = [Vitals(each.state, each.memory) for each in self.ranks]
+        vitals = [Vitals(rank.state, rank.memory) for rank in self.ranks]
         return stats_picture(
             self._name, self._layout, self._infos, self._caption, self._shares(), vitals, self.slow, self._findings()
         )
@@ -96,7 +96,7 @@ class Stats:
         found = "No rank holds the others up."
         if slow := self.slow:
             peers = "the other stages, which may have less work" if self._layout.pp == len(self.ranks) else "its peers"
-            worst = max(self.ranks, key=lambda each: each.excess)
+            worst = max(self.ranks, key=lambda stats: stats.excess)
             found = (
                 f"Slow: {name_ranks(slow)}. Rank {worst.rank}, on node {self._infos[worst.rank].node}, computes "
                 f"{worst.excess:.0%} longer than {peers}."
@@ -117,8 +117,8 @@ def summarise(
 
     `periods` has, for each rank that has answered, its times in the same periods.
     """
-    totals = {rank: _total(each) for rank, each in periods.items()}
-    seconds = max((each.in_calls for each in totals.values()), default=0.0)
+    totals = {rank: _total(period) for rank, period in periods.items()}
+    seconds = max((total.in_calls for total in totals.values()), default=0.0)
     excesses = slow_ranks(layout, periods)
     ranks = []
     for rank in range(layout.world_size):
@@ -128,7 +128,7 @@ def summarise(
     idle = 0.0
     if layout.pp > 1 and seconds:  # A stage that has returned before the last is idle too.
         idle = (
-            statistics.fmean(each.waiting.get("pp", 0.0) + seconds - each.in_calls for each in totals.values())
+            statistics.fmean(total.waiting.get("pp", 0.0) + seconds - total.in_calls for total in totals.values())
             / seconds
         )
     return Stats(ranks, seconds, min(idle, 1.0), name, layout, infos)
@@ -136,7 +136,7 @@ def summarise(
 
 def _total(periods: Sequence[Times]) -> Times:
     waiting: defaultdict[str, float] = defaultdict(float)
-    for each in periods:
-        for axis, seconds in each.waiting.items():
+    for period in periods:
+        for axis, seconds in period.waiting.items():
             waiting[axis] += seconds
-    return Times(sum(each.in_calls for each in periods), dict(waiting))
+    return Times(sum(period.in_calls for period in periods), dict(waiting))

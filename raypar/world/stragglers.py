@@ -22,7 +22,7 @@ def slow_ranks(layout: Geometry, periods: Mapping[int, Sequence[Times]]) -> dict
     One pause is no fault, so half of the least excess must also show in each half of the time. Single periods cannot
     be compared for that, since a pipeline's stages compute at different moments.
     """
-    lengths = [max(each.in_calls for each in same) for same in zip(*periods.values(), strict=True)]
+    lengths = [max(times.in_calls for times in same) for same in zip(*periods.values(), strict=True)]
     in_calls = sum(lengths)
     least_seconds = max(LEAST_SHARE * in_calls, LEAST_SECONDS)
     if in_calls < least_seconds:
@@ -31,7 +31,7 @@ def slow_ranks(layout: Geometry, periods: Mapping[int, Sequence[Times]]) -> dict
     def excesses(start: float, end: float, least: float) -> dict[int, float]:
         weights = _tapered(lengths, start * in_calls, end * in_calls)
         computing = {
-            rank: sum(weight * each.computing for weight, each in zip(weights, own, strict=True))
+            rank: sum(weight * times.computing for weight, times in zip(weights, own, strict=True))
             for rank, own in periods.items()
         }
         return {

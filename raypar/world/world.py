@@ -68,7 +68,7 @@ class World:
         if self._session.options.heals:
             self._refresh()
         layout = self._shape.on(self._session.shape).layout
-        return [dataclasses.replace(each, coords=layout.coords(each.rank)) for each in self._session.infos]
+        return [dataclasses.replace(info, coords=layout.coords(info.rank)) for info in self._session.infos]
 
     @property
     def events(self) -> list[Event]:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import raypar
-from raypar.ipc import sockets, spin
+from raypar.ipc import busy_wait, sockets
 from raypar.protocol.payloads import INLINE_BYTES
 from raypar.rpc.connection import HELLO, MOST_BYTES
 from raypar.rpc.functions import FunctionPickler
@@ -62,8 +62,8 @@ def test_a_connection_goes_with_its_lease_or_its_caller(world):
 
 def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(monkeypatch):
     clock, log = [100.0], []
-    monkeypatch.setattr(spin, "monotonic", lambda: clock[0])
-    pacer = spin.AdaptiveSpin()
+    monkeypatch.setattr(busy_wait, "monotonic", lambda: clock[0])
+    pacer = busy_wait.AdaptiveSpin()
 
     def wait(seconds):
         def taking(name):
@@ -74,7 +74,7 @@ def test_a_wait_spins_only_after_a_quick_one_and_rests_after_a_lost_time_slice(m
         return log.pop()
 
     assert [wait(each) for each in (0.1, 1e-5, 1e-5, 0.01, 1e-5)] == ["sleep", "sleep", "spin", "spin", "sleep"]
-    clock[0] += spin.MOST_REST_SECONDS
+    clock[0] += busy_wait.MOST_REST_SECONDS
     assert wait(1e-5) == "spin"
 
 

@@ -48,7 +48,7 @@ class CpuBackend:
 
     def collective(self, operation: Operation, record: OpRecord) -> dist.Work:
         # Gloo orders CUDA tensors after the issuing thread's stream, so those stay in that thread.
-        if operation.blocking or not all(each.is_cpu for each in operation.outputs):
+        if operation.blocking or not all(output.is_cpu for output in operation.outputs):
             record.waited = True
             if self._queue:
                 with self._wake:
@@ -73,7 +73,7 @@ class CpuBackend:
 
     def exchange(self, messages: Sequence[P2PMessage]) -> list[dist.Work]:
         p2p = self._p2p
-        return [p2p.send(*each) if each.record.op == "send" else p2p.receive(*each) for each in messages]
+        return [p2p.send(*message) if message.record.op == "send" else p2p.receive(*message) for message in messages]
 
     def planned_all_reduce(self, tensor: torch.Tensor, op: str, lane: Lane, timeout: float) -> bool:
         """Run a blocking all-reduce from a cached plan, and return True.

@@ -98,8 +98,8 @@ class Handshake:
                 answers.append((int.from_bytes(data + sockets.read(peer, 8 - len(data))), descriptors))
         except OSError:
             for _, descriptors in answers:
-                for each in descriptors:
-                    os.close(each)
+                for passed in descriptors:
+                    os.close(passed)
             self._lost(position)
         return answers
 
@@ -120,7 +120,7 @@ class Handshake:
         members = list(enumerate(self._group.members))
         found = [(index, epoch.dial(rank, name, sockets.CHECKS)) for index, rank in members if rank > me]
         found += [(index, epoch.answer(rank, name)) for index, rank in members if rank < me]
-        self.peers = [Peer(index, peer, select.poll()) for index, peer in sorted(found, key=lambda each: each[0])]
+        self.peers = [Peer(index, peer, select.poll()) for index, peer in sorted(found, key=lambda pair: pair[0])]
         for peer in self.peers:
             peer.poller.register(peer.socket, select.POLLIN)
         return self.peers

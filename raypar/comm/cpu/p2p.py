@@ -82,7 +82,7 @@ class P2P:
         group = digest(record.group.key)
         with self._lock:
             self._epoch.check()
-            message = next((each for each in self._arrived[group] if _fits(each, record)), None)
+            message = next((arrival for arrival in self._arrived[group] if _fits(arrival, record)), None)
             if message is None:
                 self._posted[group].append(work)
                 return work
@@ -134,7 +134,7 @@ class P2P:
     def _claim(self, group: int, message: _Incoming) -> PendingWork | None:
         """Find the receive for a message. If there is none and its bytes are in, keep it for later."""
         with self._lock:
-            work = next((each for each in self._posted[group] if _fits(message, each.record)), None)
+            work = next((work for work in self._posted[group] if _fits(message, work.record)), None)
             if work is not None:
                 self._posted[group].remove(work)
             elif message.early is not None:

@@ -55,8 +55,8 @@ def suits(operation: Operation) -> bool:
     """Whether shared memory can run this. It depends only on what the members have compared, so all decide alike."""
     op = operation.reduce_op
     return all(
-        each.is_cpu and not each.is_sparse and (op is None or op in _COMBINE.get(each.dtype, ()))
-        for each in operation.outputs
+        output.is_cpu and not output.is_sparse and (op is None or op in _COMBINE.get(output.dtype, ()))
+        for output in operation.outputs
     )
 
 
@@ -71,16 +71,16 @@ def connect(handshake: Handshake, position: int) -> SharedTransport | None:
     memory = []
     try:
         answers = handshake.swap(0, own)
-        descriptors += [each for _, theirs in answers for each in theirs]
+        descriptors += [peer_descriptors for _, theirs in answers for peer_descriptors in theirs]
         if len(descriptors) == len(peers) + 1:
             with contextlib.suppress(OSError):
-                mapped = [segments.attach(each, SEGMENT_BYTES, writable=True) for each in descriptors]
+                mapped = [segments.attach(descriptor, SEGMENT_BYTES, writable=True) for descriptor in descriptors]
                 for peer in peers:
                     _doorbell(mapped[0], peer.position).create()
                 memory = mapped
     finally:
-        for each in descriptors:
-            os.close(each)
+        for passed in descriptors:
+            os.close(passed)
     if not all([memory, *(count for count, _ in handshake.swap(len(memory)))]):
         return None
     handshake.use_doorbells(
@@ -107,14 +107,14 @@ class SharedTransport(Collectives):
         self._memory = memory
         self._slot_bytes = HALF_BYTES // self._size // 64 * 64
         self._half = 0
-        self._bases = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in memory]
+        self._bases = [ctypes.addressof(ctypes.c_char.from_buffer(view)) for view in memory]
         self._views: dict[tuple[int, torch.dtype, int, int], list[Tensor]] = {}
 
     def run(self, operation: Operation, record: OpRecord) -> None:
         """Run one operation. It shakes hands at least once, even if it moves no data."""
         self._record = record
         self._met = False
-        if any(each.is_inference() for each in operation.outputs) and not torch.is_inference_mode_enabled():
+        if any(output.is_inference() for output in operation.outputs) and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
                 return self.run(operation, record)
         operation.run(self, dist.Work.wait)
@@ -132,7 +132,7 @@ class SharedTransport(Collectives):
             return self._in_shares(like.dtype, like.numel(), op)
         plain = self._size == 2 and op != "avg"
         combine: Any = _COMBINE[like.dtype][op]
-        slots = [[each.view(like.shape) for each in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
+        slots = [[slot.view(like.shape) for slot in self._slots(like.dtype, 0, like.numel(), half)] for half in (0, 1)]
 
         def all_reduce(tensor: Tensor, record: OpRecord) -> None:
             half = self._half
@@ -167,13 +167,13 @@ class SharedTransport(Collectives):
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: c10d.ReduceScatterOptions
     ) -> None:
-        self._reduce_scatter(_flat(outputs[0]), [_flat(each) for each in inputs[0]], reduction(opts.reduceOp))
+        self._reduce_scatter(_flat(outputs[0]), [_flat(tensor) for tensor in inputs[0]], reduction(opts.reduceOp))
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions) -> None:
         self._reduce_scatter(_flat(output), self._shares(_flat(input)), reduction(opts.reduceOp))
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions) -> None:
-        self._all_gather([_flat(each) for each in outputs[0]], _flat(inputs[0]))
+        self._all_gather([_flat(tensor) for tensor in outputs[0]], _flat(inputs[0]))
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> None:
         self._all_gather(self._shares(_flat(output)), _flat(input))
@@ -225,7 +225,7 @@ class SharedTransport(Collectives):
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
         self._require(inputs, output)
         step = self._slot_bytes // output.itemsize
-        for start in range(0, max(each.numel() for each in inputs), step):
+        for start in range(0, max(tensor.numel() for tensor in inputs), step):
             self._post(inputs, start, step)
             part = output[start : start + step]
             parts = list(self._slots(part.dtype, self._me * self._slot_bytes, part.numel()))
@@ -236,8 +236,8 @@ class SharedTransport(Collectives):
     def _all_gather(self, outputs: Sequence[Tensor], input: Tensor) -> None:
         self._require(outputs, input)
         step = HALF_BYTES // input.itemsize
-        for start in range(0, max(each.numel() for each in outputs), step):
-            parts = [each[start : start + step] for each in outputs]
+        for start in range(0, max(output.numel() for output in outputs), step):
+            parts = [output[start : start + step] for output in outputs]
             slots = [self._slots(input.dtype, 0, part.numel())[member] for member, part in enumerate(parts)]
             slots[self._me].copy_(input[start : start + step])
             self._meet()
@@ -249,10 +249,10 @@ class SharedTransport(Collectives):
         self._require(inputs, outputs[self._me])
         step = self._slot_bytes // inputs[0].itemsize
         start = 0
-        longest = max(each.numel() for each in inputs)
+        longest = max(tensor.numel() for tensor in inputs)
         while start == 0 or start < longest:
             self._post(inputs, start, step, own_too=True)
-            parts = [each[start : start + step] for each in outputs]
+            parts = [output[start : start + step] for output in outputs]
             offset = self._me * self._slot_bytes
             slots = [self._slots(part.dtype, offset, part.numel())[member] for member, part in enumerate(parts)]
             self._meet()
@@ -264,9 +264,9 @@ class SharedTransport(Collectives):
 
     def _post(self, inputs: Sequence[Tensor], start: int, step: int, own_too: bool = False) -> None:
         """Write one round's part for each peer into that peer's slot."""
-        for member, each in enumerate(inputs):
+        for member, tensor in enumerate(inputs):
             if member != self._me or own_too:
-                part = each[start : start + step]
+                part = tensor[start : start + step]
                 self._slots(part.dtype, member * self._slot_bytes, part.numel())[self._me].copy_(part)
 
     def _combine(self, parts: Sequence[Tensor], out: Tensor, op: str, spare: Tensor) -> None:
@@ -300,7 +300,7 @@ class SharedTransport(Collectives):
             start = half * HALF_BYTES + offset
             with torch.inference_mode(False):
                 views = self._views[key] = [
-                    torch.frombuffer(each, dtype=dtype, count=count or 1, offset=start)[:count] for each in self._memory
+                    torch.frombuffer(view, dtype=dtype, count=count or 1, offset=start)[:count] for view in self._memory
                 ]
         return views
 

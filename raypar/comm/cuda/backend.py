@@ -102,12 +102,12 @@ class NcclBackend:
             by_peer[peer].append(message)
         # Every rank takes its peers in rising order, so ranks that all connect at once never wait in a circle.
         peers = sorted(by_peer)
-        records = {peer: [each.record for each in by_peer[peer]] for peer in peers}
+        records = {peer: [message.record for message in by_peer[peer]] for peer in peers}
         try:
             connections = {peer: self._pair_connection(peer, records[peer]) for peer in peers}
             return [self._exchange_with(peer, connections[peer], by_peer[peer]) for peer in peers]
         except Exception as error:
-            self._refused(error, [each.record for each in messages])
+            self._refused(error, [message.record for message in messages])
 
     def abort(self) -> None:
         """The host's waits watch the epoch. `NcclConnections` aborts the communicators, all together and later."""
@@ -157,7 +157,7 @@ class NcclBackend:
                     copy_elements(message.tensor, transfer.tensor)
 
         return self._queue_aside(
-            connection, run, [each.record for each in messages], [each.tensor for each in messages]
+            connection, run, [message.record for message in messages], [message.tensor for message in messages]
         )
 
     def _capture(self, connection: NcclConnection, records: Sequence[OpRecord]) -> None:

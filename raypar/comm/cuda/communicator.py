@@ -83,9 +83,11 @@ class SingleRankCommunicator(Collectives):
         copy_elements(receives[0], sends[0])
 
     def exchange(self, transfers: Sequence[NcclTransfer]) -> None:
-        sent = [each.tensor for each in transfers if each.is_send]
-        received = [each.tensor for each in transfers if not each.is_send]
-        if [(each.dtype, each.numel()) for each in sent] != [(each.dtype, each.numel()) for each in received]:
+        sent = [transfer.tensor for transfer in transfers if transfer.is_send]
+        received = [transfer.tensor for transfer in transfers if not transfer.is_send]
+        if [(tensor.dtype, tensor.numel()) for tensor in sent] != [
+            (tensor.dtype, tensor.numel()) for tensor in received
+        ]:
             raise ValueError("On NCCL, a rank's sends to itself need matching receives in the same batch_isend_irecv.")
         for target, source in zip(received, sent, strict=True):
             copy_elements(target, source)

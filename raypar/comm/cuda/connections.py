@@ -58,10 +58,12 @@ class NcclConnections:
         """Block the host until the `wanted` operations have truly ended, or raise `Aborted`."""
         if torch.cuda.is_current_stream_capturing():
             return
-        chosen = {each: _begin_waiting(list(filter(wanted, each.unfinished()))) for each in list(self.open)}
+        chosen = {
+            connection: _begin_waiting(list(filter(wanted, connection.unfinished()))) for connection in list(self.open)
+        }
         for connection, records in chosen.items():
             connection.wait_for(records)
-        if any(record.waited for each in chosen for record in each.unfinished()):
+        if any(record.waited for connection in chosen for record in connection.unfinished()):
             # Those are other threads'. They count too if this thread's stream is behind them.
             poll_until(torch.cuda.current_stream().record_event().query, self._epoch)
             self._epoch.check()
@@ -71,7 +73,7 @@ class NcclConnections:
         """How many communicators have yet to be aborted."""
         with self._lock:
             if self._aborts is None:
-                return sum(each.size > 1 for each in self.open)
+                return sum(connection.size > 1 for connection in self.open)
             return sum(thread.is_alive() for thread in self._aborts)
 
     @property
@@ -84,7 +86,7 @@ class NcclConnections:
         self._epoch.abort()
         with self._lock:
             if self._aborts is None:
-                steps = [each.abort for each in self.open if each.size > 1]
+                steps = [connection.abort for connection in self.open if connection.size > 1]
                 if steps:
                     steps.append(lambda: graphs.release(list(self.open)))
                 self._aborts = [_thread(step) for step in steps]

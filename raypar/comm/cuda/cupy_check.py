@@ -30,6 +30,6 @@ def require_cupy() -> None:
     """Raise a UsageError, with the command that installs it, unless the right CuPy is here."""
     import importlib.metadata
 
-    installed = (each.name for each in importlib.metadata.distributions())
+    installed = (distribution.name for distribution in importlib.metadata.distributions())
     if problem := cupy_problem(installed, torch.version.cuda):
         raise UsageError(problem)

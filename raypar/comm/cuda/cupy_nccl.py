@@ -80,8 +80,8 @@ class CupyCarrier:
 
     def all_gather(self, outputs: list[Tensor], input: Tensor) -> None:
         input = input.contiguous()
-        if len({each.nbytes for each in outputs}) > 1:
-            addresses = [_address(each) for each in outputs]
+        if len({output.nbytes for output in outputs}) > 1:
+            addresses = [_address(output) for output in outputs]
             with self.batch():
                 for root, (output, at) in enumerate(zip(outputs, addresses, strict=True)):
                     self._handle.broadcast(_address(input), at, output.nbytes, nccl.NCCL_UINT8, root, self._stream())
@@ -97,13 +97,13 @@ class CupyCarrier:
     def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: dist.ReduceOp) -> None:
         at = _address(output)
         how = _arithmetic(output, op)
-        if len({each.nbytes for each in inputs}) > 1:
-            inputs = [each.contiguous() for each in inputs]
+        if len({tensor.nbytes for tensor in inputs}) > 1:
+            inputs = [tensor.contiguous() for tensor in inputs]
             with self.batch():
                 for root, input in enumerate(inputs):
                     self._handle.reduce(_address(input), at, input.numel(), *how, root, self._stream())
             return
-        whole = inputs[0] if _adjacent(inputs) else torch.cat([each.detach().reshape(-1) for each in inputs])
+        whole = inputs[0] if _adjacent(inputs) else torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
         with _backend_errors():
             self._handle.reduceScatter(_address(whole), at, output.numel(), *how, self._stream())
 
@@ -157,4 +157,4 @@ def _address(tensor: Tensor) -> int:
 def _adjacent(parts: list[Tensor]) -> bool:
     """Whether parts of one size lie end to end, so that NCCL can use them as they are."""
     start = parts[0].data_ptr()
-    return all(each.is_contiguous() and each.data_ptr() == start + i * each.nbytes for i, each in enumerate(parts))
+    return all(part.is_contiguous() and part.data_ptr() == start + i * part.nbytes for i, part in enumerate(parts))

@@ -38,7 +38,7 @@ def capture(connection: NcclConnection, records: Sequence[OpRecord]) -> None:
 def release(connections: Collection[NcclConnection]) -> None:
     """Reset every graph that holds an operation of these connections."""
     for graph, captured in list(_graphs.items()):
-        if any(each in connections for each in captured):
+        if any(connection in connections for connection in captured):
             _released.add(graph)
             del _graphs[graph]
             graph.reset()
@@ -92,7 +92,7 @@ def _replay(original: Method[[]]) -> Method[[]]:
 
 def _reopen(connection: NcclConnection, captured: Sequence[OpRecord]) -> list[OpRecord]:
     """Record the captured operations anew, for one replay."""
-    records = [copy.copy(each) for each in captured]
+    records = [copy.copy(record) for record in captured]
     for record in records:
         connection.epoch.recorder.open(record)
         record.in_graph = True

@@ -24,12 +24,12 @@ class Mismatch(NamedTuple):
 def first_failures(before: Dumps, after: Dumps) -> Mismatch | dict[int, Failure]:
     """Why a call failed, from snapshots taken `before` and `after` its abort, which makes other ranks raise too."""
     snapshots = {**before, **after}
-    failures = {rank: each.failure for rank, each in snapshots.items() if each.failure}
+    failures = {rank: dump.failure for rank, dump in snapshots.items() if dump.failure}
     if own := {rank: failure for rank, failure in failures.items() if failure.own}:
         return own
     if across := {rank: failure.summary for rank, failure in failures.items() if failure.link_mismatch}:
         return Mismatch("The two worlds of a link disagree", across)
-    return disagreement(snapshots) or {rank: each.failure for rank, each in before.items() if each.failure}
+    return disagreement(snapshots) or {rank: dump.failure for rank, dump in before.items() if dump.failure}
 
 
 def disagreement(snapshots: Dumps) -> Mismatch | None:
@@ -81,7 +81,7 @@ def desertion(snapshots: Dumps, graph: WaitGraph) -> Mismatch | None:
 def deadlocked(deadlock: Deadlock) -> Mismatch:
     """Describe a deadlock as a mismatch."""
     calls = {rank: f"waited in {record}" for rank, record in deadlock.ranks.items()}
-    needs_batch = deadlock.on_device and all(each.is_message for each in deadlock.ranks.values())
+    needs_batch = deadlock.on_device and all(wait.is_message for wait in deadlock.ranks.values())
     return Mismatch("Ranks wait for each other in different operations", calls, BATCH_HINT if needs_batch else "")
 
 
@@ -99,7 +99,7 @@ def _tallies(snapshots: Dumps, unsure: set[Lane]) -> dict[Lane, dict[int, LaneTa
                 lanes[lane][rank] = tally
     for rank, snapshot in snapshots.items():
         # A receive from any source is counted only once its message is in. Until then the send has no known match.
-        for record in {each.lane: each for each in snapshot.traffic.pending if not each.seq}.values():
+        for record in {record.lane: record for record in snapshot.traffic.pending if not record.seq}.values():
             for peer in record.partners(rank):
                 lanes.pop(record.lane._replace(source=peer), None)
     return lanes
@@ -108,8 +108,8 @@ def _tallies(snapshots: Dumps, unsure: set[Lane]) -> dict[Lane, dict[int, LaneTa
 def _side_lanes(snapshots: Dumps) -> set[Lane]:
     """Lanes used by a background thread. That may straddle two calls, so counts within one prove nothing."""
     traffic = [snapshot.traffic for snapshot in snapshots.values()]
-    counted = {lane for each in traffic for lane, tally in each.tallies.items() if tally.side_thread}
-    return counted | {record.lane for each in traffic for record in each.pending if record.side_thread}
+    counted = {lane for rank_traffic in traffic for lane, tally in rank_traffic.tallies.items() if tally.side_thread}
+    return counted | {record.lane for rank_traffic in traffic for record in rank_traffic.pending if record.side_thread}
 
 
 def _splits_differ(sides: Mapping[int, OpRecord]) -> bool:
@@ -120,6 +120,6 @@ def _splits_differ(sides: Mapping[int, OpRecord]) -> bool:
 
 def _deserted(calls: dict[int, str], absent: list[int], snapshots: Dumps) -> Mismatch:
     for rank in absent:
-        recent = [each for each in snapshots[rank].traffic.recent if each.call == snapshots[rank].call]
+        recent = [record for record in snapshots[rank].traffic.recent if record.call == snapshots[rank].call]
         calls[rank] = "returned without it" + (f"; its last was {recent[-1]}" if recent else "")
     return Mismatch("A rank returned without an operation that its peers issued", dict(sorted(calls.items())))

@@ -66,8 +66,8 @@ CallFinding = InDebugger | Raised | Mismatch | Late | LinkTimeout | Frozen | Slo
 
 def has_succeeded(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
     """Whether all ranks have returned from the call, and every collective has met its match."""
-    returned = all(each.has_left(call) and not each.failed for each in heartbeats)
-    return returned and sum(each.balance for each in heartbeats) % BALANCE_MODULUS == 0
+    returned = all(heartbeat.has_left(call) and not heartbeat.failed for heartbeat in heartbeats)
+    return returned and sum(heartbeat.balance for heartbeat in heartbeats) % BALANCE_MODULUS == 0
 
 
 def looks_stuck(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
@@ -75,14 +75,14 @@ def looks_stuck(call: CallId, heartbeats: Sequence[Heartbeat]) -> bool:
 
     While any rank is at work, it is normal for the others to wait.
     """
-    in_call = [each for each in heartbeats if each.call == call]
-    if any(each.failed or each.overdue for each in in_call):
+    in_call = [heartbeat for heartbeat in heartbeats if heartbeat.call == call]
+    if any(heartbeat.failed or heartbeat.overdue for heartbeat in in_call):
         return True
-    running = [each for each in in_call if each.running]
-    if len(in_call) < len(heartbeats) or any(each.stalled_for < BRIEF_SECONDS for each in running):
+    running = [heartbeat for heartbeat in in_call if heartbeat.running]
+    if len(in_call) < len(heartbeats) or any(heartbeat.stalled_for < BRIEF_SECONDS for heartbeat in running):
         return False
     some_returned = len(running) < len(in_call)
-    return some_returned or min(each.stalled_for for each in running) > STALL_SECONDS
+    return some_returned or min(heartbeat.stalled_for for heartbeat in running) > STALL_SECONDS
 
 
 class CallMonitor:
@@ -111,7 +111,7 @@ class CallMonitor:
 
         The longer a call looks stuck without a finding, the rarer the dumps.
         """
-        if any(each.stopped and each.call == self.call for each in heartbeats):
+        if any(heartbeat.stopped and heartbeat.call == self.call for heartbeat in heartbeats):
             return True
         is_silent = any(seconds > self._options.patience for seconds in silences.values())
         if not (is_silent or looks_stuck(self.call, heartbeats)):
@@ -126,10 +126,10 @@ class CallMonitor:
 
     def diagnose(self, snapshots: Dumps, silences: Mapping[int, float], now: float) -> CallFinding:
         """Find from a dump what is wrong with the call, if anything is."""
-        if any(each.stopped for each in snapshots.values()):
+        if any(dump.stopped for dump in snapshots.values()):
             self.hold(now)
             return InDebugger()
-        if any(each.failure for each in snapshots.values()):
+        if any(dump.failure for dump in snapshots.values()):
             return Raised()
         if mismatch := mismatches.disagreement(snapshots):
             return mismatch
@@ -165,7 +165,7 @@ def lateness(
     """A timeout if one is due, or else what deserves a warning. No wait counts as longer than `most` seconds."""
     waits = [wait if wait.seconds < most else wait._replace(seconds=most) for wait in graph.waits()]
     if overdue := [wait for wait in waits if wait.seconds > wait.record.timeout]:
-        wait = max(overdue, key=lambda each: (each.misses_a_peer, each.seconds))
+        wait = max(overdue, key=lambda wait: (wait.misses_a_peer, wait.seconds))
         late = graph.laggards(wait)
         members = wait.record.group.members
         silent = [rank for rank in members if rank not in graph.snapshots]
@@ -179,7 +179,7 @@ def lateness(
             return LinkTimeout(rank, what) if seconds > options.collective_timeout else Slow("link", what)
     if frozen := [rank for rank, seconds in silences.items() if seconds > options.collective_timeout]:
         return Frozen(frozen)
-    longest = max(waits, key=lambda each: each.seconds, default=None)
+    longest = max(waits, key=lambda wait: wait.seconds, default=None)
     if longest is not None and longest.seconds > options.patience:
         operation_id = longest.record.lane, longest.record.call, longest.record.seq
         return Slow(operation_id, f"{describe_wait(longest, graph.laggards(longest))} {_SEE_STACKS}")

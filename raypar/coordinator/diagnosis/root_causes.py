@@ -43,7 +43,7 @@ class RootCauses:
         """
         first, *others = (self._one(rank, failures[rank]) for rank in sorted(failures, key=lambda r: failures[r].at))
         message = str(first)
-        for summary, ranks in fold((each.rank, failures[each.rank].summary) for each in others).items():
+        for summary, ranks in fold((other.rank, failures[other.rank].summary) for other in others).items():
             message += f"\nAlso raised on {name_ranks(ranks)}: {textwrap.shorten(summary, 200)}"
         return RankError(message, **{**vars(first), "others": tuple(others)})
 

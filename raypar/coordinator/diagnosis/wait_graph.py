@@ -89,7 +89,7 @@ class WaitGraph:
 
     def deadlock(self) -> Deadlock | None:
         """Find the ranks that each wait for another of them."""
-        blocked = {rank: each.blocked_in for rank, each in self._ranks.items() if each.blocked_in}
+        blocked = {rank: pending.blocked_in for rank, pending in self._ranks.items() if pending.blocked_in}
         needs = {rank: _Need(self.absent(rank, record), any_one=not record.seq) for rank, record in blocked.items()}
         returned = {rank for rank, snapshot in self.snapshots.items() if not snapshot.running}
         stuck = {rank: blocked[rank] for rank in sorted(_never_released(needs, returned))}
@@ -97,14 +97,14 @@ class WaitGraph:
             return None
         # A rank that waits on futures may be computing in between, which its CPU time shows.
         state = tuple(
-            (rank, each.started, each.waited or self.snapshots[rank].cpu_time) for rank, each in stuck.items()
+            (rank, record.started, record.waited or self.snapshots[rank].cpu_time) for rank, record in stuck.items()
         )
-        return Deadlock(stuck, state, all(each.on_device for each in stuck.values()))
+        return Deadlock(stuck, state, all(record.on_device for record in stuck.values()))
 
     def _find_absent(self, rank: int, record: OpRecord) -> list[int]:
         if record.seq:
             sides = record.partners(rank) if record.is_message else record.group.members
-            return [each for each in sides if each not in self._ranks or not self._ranks[each].has_reached(record)]
+            return [side for side in sides if side not in self._ranks or not self._ranks[side].has_reached(record)]
         # A receive from any source lacks nobody once some rank has sent more than this one has received from it.
         senders = record.partners(rank)
         for sender in senders:
@@ -187,8 +187,8 @@ def _communicator(record: OpRecord) -> Hashable:
 
 def _waited_for(snapshot: RecorderDump) -> OpRecord | None:
     own = [record for record in snapshot.traffic.pending if snapshot.running and not record.side_thread]
-    by_future = (each for each in own if each.has_future and snapshot.waits_on_futures)
-    return min((each for each in own if each.waited), key=_waiting_since, default=None) or next(by_future, None)
+    by_future = (record for record in own if record.has_future and snapshot.waits_on_futures)
+    return min((record for record in own if record.waited), key=_waiting_since, default=None) or next(by_future, None)
 
 
 def _waiting_since(record: OpRecord) -> float:

@@ -83,7 +83,9 @@ class Moves:
             return False
         self._record.unfit.add(layout)
         smaller = [
-            each for each in self._world.layouts_down_from(self._record.wanted) if each.world_size <= layout.world_size
+            candidate
+            for candidate in self._world.layouts_down_from(self._record.wanted)
+            if candidate.world_size <= layout.world_size
         ]
         if smaller:
             self._world.move(smaller[0], f"the stateful objects could not be built under {layout}: {why}")
@@ -113,16 +115,18 @@ class Moves:
         world = self._world
         layout = self._record.layout
         leaving = await asyncio.to_thread(placement.draining) if world.options.heals else set()
-        if moving := sum(each.node_id in leaving for each in running.supervisor.group.processes.infos):
+        if moving := sum(info.node_id in leaving for info in running.supervisor.group.processes.infos):
             if new := await self._first_with_room(world.layouts_down_from(layout), layout.world_size - moving):
                 await self._between_calls(running)
                 world.snapshot_stores.has_lost_one = True
                 world.move(new, "Ray is draining a node")
         elif is_quiet and world.phase is running:
             larger = [
-                each for each in world.layouts_down_from(self._record.wanted) if each.world_size > layout.world_size
+                candidate
+                for candidate in world.layouts_down_from(self._record.wanted)
+                if candidate.world_size > layout.world_size
             ]
-            larger = [each for each in larger if each not in running.commits.refusals]
+            larger = [candidate for candidate in larger if candidate not in running.commits.refusals]
             if not self._obstacle() and (new := await self._first_with_room(larger, layout.world_size)):
                 await self._move(running, new, self._record.wanted, "there is room again")
             elif world.phase is running:

@@ -19,7 +19,7 @@ def smaller_layouts(layout: Geometry, min_dp: int, snapshot: StateSnapshot | Non
     The best first. dp drops as far as `min_dp`, and then tp or pp does, while the model would still fit. Of two that
     are as large, the one with the smaller pp is better, since its stages are idle for less of the time.
     """
-    fewer_replicas = [each for dp in range(layout.dp - 1, min_dp - 1, -1) for each in _changed(layout, dp=dp)]
+    fewer_replicas = [candidate for dp in range(layout.dp - 1, min_dp - 1, -1) for candidate in _changed(layout, dp=dp)]
     base = (fewer_replicas or [layout])[-1]
     footprint = (
         max(part.footprint for part in snapshot.parts) * snapshot.layout.tp * snapshot.layout.pp if snapshot else 0
@@ -27,7 +27,7 @@ def smaller_layouts(layout: Geometry, min_dp: int, snapshot: StateSnapshot | Non
     sizes = itertools.product(range(layout.tp, 0, -1), range(layout.pp, 0, -1))
     fitting = [(tp, pp) for tp, pp in sizes if (tp, pp) != (layout.tp, layout.pp) and footprint <= FULLEST * tp * pp]
     fitting.sort(key=lambda size: (-size[0] * size[1], size[1]))
-    return [*fewer_replicas, *(each for tp, pp in fitting for each in _changed(base, tp=tp, pp=pp))]
+    return [*fewer_replicas, *(candidate for tp, pp in fitting for candidate in _changed(base, tp=tp, pp=pp))]
 
 
 def _changed(layout: Geometry, **sizes: int) -> Iterator[Geometry]:

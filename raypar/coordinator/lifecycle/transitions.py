@@ -163,7 +163,7 @@ class Lifecycle:
         if self._options.on_death != "shrink" or (snapshot and ledger.obstacle(snapshot.recipes.values())):
             return [layout]
         smaller = smaller_layouts.smaller_layouts(layout, self._options.min_dp, snapshot)
-        return [each for each in (layout, *smaller) if each not in self.record.unfit]
+        return [candidate for candidate in (layout, *smaller) if candidate not in self.record.unfit]
 
     async def back_up(self) -> None:
         if self._options.heals or self.snapshot_stores.by_node:
@@ -219,7 +219,7 @@ class Lifecycle:
         kept: dict[int, WorkerProcess] = {}
         for attempts_left in reversed(range(MOST_ATTEMPTS)):
             # If a new process has died as it started, there is no group yet, and the others are still waiting.
-            waiting = {rank: each for rank, each in kept.items() if self.group is None and self.pool.has(each)}
+            waiting = {rank: process for rank, process in kept.items() if self.group is None and self.pool.has(process)}
             kept = waiting | await self._dissolve(keep=self._options.recover)
             try:
                 members = await self._place(kept, layouts)
@@ -234,7 +234,7 @@ class Lifecycle:
             self.record.note(
                 "resize", range(len(members)), f"{before} became {self.record.layout} in {took}: {reason}."
             )
-        elif new := [rank for rank, each in enumerate(members) if each not in earlier]:
+        elif new := [rank for rank, member in enumerate(members) if member not in earlier]:
             pids = ", ".join(str(members[rank].location.pid) for rank in new[:8])
             self.record.note(
                 "replacement", new, f"{name_ranks(new).capitalize()} went to process {pids} in {took}: {reason}."
@@ -244,8 +244,8 @@ class Lifecycle:
         """Choose the layout, and each rank's process. Under the same layout, the `kept` stay at their ranks."""
         pool = self.pool
         leaving = await asyncio.to_thread(placement.draining)
-        await pool.end([each for each in kept.values() if each.location.node_id in leaving])
-        kept = {rank: each for rank, each in kept.items() if each.location.node_id not in leaving}
+        await pool.end([process for process in kept.values() if process.location.node_id in leaving])
+        kept = {rank: process for rank, process in kept.items() if process.location.node_id not in leaving}
         if layouts[0].world_size < self.record.layout.world_size and pool.would_strand(
             [*kept.values()][: layouts[0].world_size]
         ):
@@ -301,8 +301,8 @@ class Lifecycle:
         )
         self.phase = running = GroupRunning(Supervisor(group), commits)
         self._watcher = asyncio.create_task(self._watch(running))
-        for each in infos:
-            log.info("Rank %d is process %d on node %s, with %s", each.rank, each.pid, each.node, each.device)
+        for info in infos:
+            log.info("Rank %d is process %d on node %s, with %s", info.rank, info.pid, info.node, info.device)
 
     async def _watch(self, running: GroupRunning) -> None:
         """Wait until a rank is lost, and then heal the world if its options say so."""
@@ -341,7 +341,9 @@ class Lifecycle:
 
 
 def _numbered(layout: Geometry, processes: Sequence[WorkerProcess]) -> list[WorkerProcess]:
-    return [processes[index] for index in placement_policy.number_ranks(layout, [each.location for each in processes])]
+    return [
+        processes[index] for index in placement_policy.number_ranks(layout, [process.location for process in processes])
+    ]
 
 
 def _restarted() -> RankDied:

@@ -111,7 +111,7 @@ class Commits:
         self, caller: str, lease: int, positions: Sequence[Position], last_failed: CallId | None
     ) -> Upkeep | None:
         """As a lease begins, decide from where the ranks stand whether they must first be restored, or take a snapshot."""
-        changed = max((each.changed_in or NO_CALL for each in positions), default=NO_CALL)
+        changed = max((position.changed_in or NO_CALL for position in positions), default=NO_CALL)
 
         async def is_settled() -> bool:
             return changed <= max(self._committed, self._pending.call if self._pending else NO_CALL)
@@ -181,7 +181,7 @@ class Commits:
             is_urgent = (
                 self.target is not None
                 or self._snapshot_needs_refresh()
-                or not any(each.second for each in homes.values())
+                or not any(home.second for home in homes.values())
             )
             if pending is not None and loggable is not None and loggable.call == pending.call and not is_urgent:
                 await self._log(loggable)
@@ -202,8 +202,8 @@ class Commits:
             self._pending = self._loggable = self._homes = None
             self._committed, self._is_inexact = call, False
             await self._free_the_earlier(snapshot)
-            if self.target is not None and all(each.target == self.target for each in parts):
-                if refusal := next((each.refusal for each in parts if each.refusal), None):
+            if self.target is not None and all(part.target == self.target for part in parts):
+                if refusal := next((part.refusal for part in parts if part.refusal), None):
                     log.warning("%s", refusal)
                     self.refusals[self.target] = refusal
                     self.target = None
@@ -216,12 +216,12 @@ class Commits:
 
         async def choose_homes() -> dict[str, PartHomes]:
             nodes = await asyncio.to_thread(placement.survey)
-            return await self._snapshot_stores.homes([each.node_id for each in self._infos], nodes)
+            return await self._snapshot_stores.homes([info.node_id for info in self._infos], nodes)
 
         self._homes = self._homes or asyncio.create_task(choose_homes())
         homes = (await asyncio.shield(self._homes))[self._infos[rank].node_id]
         recipes = self._record.registry.recipes | self._spawned()
-        keys = [key for key, each in recipes.items() if each.stateful and key not in self._record.gone]
+        keys = [key for key, recipe in recipes.items() if recipe.stateful and key not in self._record.gone]
         snapshot_store: Any = homes.snapshot_store
         portable = self._elastic or self.target is not None
         return SnapshotPlan(keys, self._infos[rank].node_id, snapshot_store, homes.room, portable, self.target)
@@ -234,19 +234,19 @@ class Commits:
             return RestorePlan(links, {}, (), record.layout, {}, (), ())
         to_build = {key for key in ledger.with_needs(self._missing(), snapshot.recipes) if self._is_missing(key)}
         objects = {
-            key: each.task_for(rank, record.layout) if key in to_build else None
-            for key, each in snapshot.recipes.items()
+            key: recipe.task_for(rank, record.layout) if key in to_build else None
+            for key, recipe in snapshot.recipes.items()
             if key not in self._ledger.lost
         }
         ranks = (
             record.layout.group_of(rank, "dp", "cp") if snapshot.layout == record.layout else range(len(self._sources))
         )
-        living = {key for key, each in record.registry.recipes.items() if not each.dropped} - record.gone.keys()
+        living = {key for key, recipe in record.registry.recipes.items() if not recipe.dropped} - record.gone.keys()
         drop = to_build - snapshot.keys - living
-        arguments = {each for key in to_build for each in snapshot.recipes[key].needs}
+        arguments = {need for key in to_build for need in snapshot.recipes[key].needs}
         steps = self._ledger.steps(rank, record.layout)
         home: Any = await self._snapshot_stores.on(self._infos[rank].node_id)
-        sources = {each: self._sources[each] for each in ranks}
+        sources = {rank: self._sources[rank] for rank in ranks}
         return RestorePlan(links, objects, arguments, snapshot.layout, sources, steps, drop, home)
 
     async def _log(self, entry: LogEntry) -> None:
@@ -331,7 +331,7 @@ class Commits:
         return dict([self._pending.spawned] if self._pending and self._pending.spawned else ())
 
     def _is_missing(self, key: str) -> bool:
-        return any(key not in each.keys for each in self._positions)
+        return any(key not in position.keys for position in self._positions)
 
     def _missing(self) -> list[str]:
         """List the snapshot's objects that some rank does not have."""
@@ -341,7 +341,7 @@ class Commits:
 
     def _missing_links(self) -> list[str]:
         links = [name for name, tasks in self._record.links.items() if tasks[0].layout == str(self._record.layout)]
-        return [name for name in links if any(name not in each.links for each in self._positions)]
+        return [name for name in links if any(name not in position.links for position in self._positions)]
 
     def _chunks(self) -> set[str]:
         return {name for part in (self._ledger.snapshot.parts if self._ledger.snapshot else ()) for name in part.chunks}
@@ -382,12 +382,12 @@ async def by_value(tasks: Sequence[Task], portable: Task | None) -> tuple[list[T
 
     async def value_of(argument: Any) -> Any:
         if isinstance(argument, Recut):
-            return argument._replace(shares=[await value_of(each) for each in argument.shares])
+            return argument._replace(shares=[await value_of(share) for share in argument.shares])
         if isinstance(argument, ray.ObjectRef) and argument not in values:
             values[argument] = await argument
         return values[argument] if isinstance(argument, ray.ObjectRef) else argument
 
     async def own(task: Task) -> Task:
-        return task._replace(arguments=[await value_of(each) for each in task.arguments])
+        return task._replace(arguments=[await value_of(argument) for argument in task.arguments])
 
-    return [await own(each) for each in tasks], portable and await own(portable)
+    return [await own(task) for task in tasks], portable and await own(portable)

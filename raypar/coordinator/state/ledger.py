@@ -78,7 +78,7 @@ class Ledger:
         is_open = entry.stream is not None and not _is(entry, Drop)
         if is_open or self.streams - {entry.stream}:
             return False
-        if entry.awaits_backward and sum(each.awaits_backward for each in self.log[-MOST_PUT_OFF:]) < MOST_PUT_OFF:
+        if entry.awaits_backward and sum(entry.awaits_backward for entry in self.log[-MOST_PUT_OFF:]) < MOST_PUT_OFF:
             return False
         written = entry.objects if entry.access is Access.WRITE else frozenset()
         if entry.stream is None and _is(entry, Drop):
@@ -110,8 +110,8 @@ class Ledger:
             self.streams.remove(entry.stream)
             if entry.access is Access.READ:  # Its steps were needed only to resume it.
                 entries, self.log, self.size = self.log, [], 0
-                for each in entries:
-                    self._append(_without_tasks(each) if each.stream == entry.stream else each)
+                for logged in entries:
+                    self._append(_without_tasks(logged) if logged.stream == entry.stream else logged)
 
     def accept(self, entry: LogEntry) -> None:
         """Note that a call counts, whether or not the log holds it."""
@@ -137,8 +137,10 @@ class Ledger:
     def catch_up(self, snapshot: StateSnapshot, taken_in: CallId) -> None:
         """Go on from a snapshot that calls have followed while it was being copied."""
         self.snapshot = snapshot
-        self.log = [each for each in self.log if each.call.lease >> 32 == taken_in.lease >> 32 and each.call > taken_in]
-        self.size = sum(each.size for each in self.log)
+        self.log = [
+            entry for entry in self.log if entry.call.lease >> 32 == taken_in.lease >> 32 and entry.call > taken_in
+        ]
+        self.size = sum(entry.size for entry in self.log)
 
     def steps(self, rank: int, layout: Geometry) -> list[ReplayStep]:
         """Return one rank's part of the log, for a replay under `layout`.
@@ -153,15 +155,15 @@ class Ledger:
             same = old.ranks(tp=at.tp, cp=at.cp, dp=at.dp, pp=at.pp)[0]
         return [
             ReplayStep(
-                task_for(each.tasks, each.portable, rank, layout, old)
-                if each.tasks and not each.objects & self.lost
+                task_for(entry.tasks, entry.portable, rank, layout, old)
+                if entry.tasks and not entry.objects & self.lost
                 else None,
-                each.objects,
-                each.rng_state_before.get(own, b""),
-                each.rng_state.get(same, b""),
-                each.digests.get(own, b""),
+                entry.objects,
+                entry.rng_state_before.get(own, b""),
+                entry.rng_state.get(same, b""),
+                entry.digests.get(own, b""),
             )
-            for each in self.log
+            for entry in self.log
         ]
 
     def _append(self, entry: LogEntry) -> None:
@@ -174,7 +176,7 @@ class Ledger:
 
     def _intervals(self) -> dict[str, int]:
         recipes = self.snapshot.recipes.items() if self.snapshot else ()
-        return {key: each.stateful.every for key, each in recipes if each.stateful and each.stateful.every}
+        return {key: recipe.stateful.every for key, recipe in recipes if recipe.stateful and recipe.stateful.every}
 
     def _timed(self, entry: LogEntry) -> float:
         return entry.seconds if entry.access is Access.WRITE and entry.objects - self._intervals().keys() else 0.0
@@ -200,11 +202,11 @@ def with_needs(keys: Iterable[str], recipes: Mapping[str, Recipe]) -> dict[str, 
 def obstacle(recipes: Collection[Recipe]) -> str | None:
     """Why these objects cannot be built under another layout, if they cannot."""
     why = "was spawned with per_rank values or through with_layout, so it needs its layout"
-    return next((f"{each.name} {why}" for each in recipes if each.portable is None), None)
+    return next((f"{recipe.name} {why}" for recipe in recipes if recipe.portable is None), None)
 
 
 def _is(entry: LogEntry, kind: type) -> bool:
-    return any(isinstance(each.action, kind) for each in entry.tasks)
+    return any(isinstance(task.action, kind) for task in entry.tasks)
 
 
 def _without_tasks(entry: LogEntry) -> LogEntry:

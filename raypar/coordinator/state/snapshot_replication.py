@@ -64,7 +64,7 @@ class SnapshotStores:
         ).items():
             self._watch(node, snapshot_store)
         backups = await asyncio.gather(
-            *(_answer(actors.call(each, SnapshotStore.backup)) for each in self.by_node.values())
+            *(_answer(actors.call(snapshot_store, SnapshotStore.backup)) for snapshot_store in self.by_node.values())
         )
         if (backup := next(filter(None, backups), None)) is None:
             return None
@@ -83,7 +83,7 @@ class SnapshotStores:
         coordinator's node if that is another, and only while it fits there.
         """
         ranks = Counter(of_ranks)
-        ring = [each for each in ranks if each in nodes]
+        ring = [rank for rank in ranks if rank in nodes]
         ring += [self._here] if len(ring) < 2 and self._here not in ring else []
         after = dict(zip(ring, [*ring[1:], ring[0]], strict=True))
         second = {node: after.get(node, ring[0]) for node in ranks}
@@ -168,10 +168,13 @@ class SnapshotStores:
         """
         snapshot_stores = dict(self.by_node)
         held = await asyncio.gather(
-            *(_answer(actors.call(each, SnapshotStore.keep_only, names)) for each in snapshot_stores.values())
+            *(
+                _answer(actors.call(snapshot_store, SnapshotStore.keep_only, names))
+                for snapshot_store in snapshot_stores.values()
+            )
         )
         answers = dict(zip(snapshot_stores, held, strict=True))
-        return {node: each for node, each in answers.items() if each is not None and node in self.by_node}
+        return {node: answer for node, answer in answers.items() if answer is not None and node in self.by_node}
 
     def end_all_but(self, nodes: Collection[str]) -> None:
         """End the stores of all other nodes. One with nothing to keep would stop its node from being taken away."""

@@ -114,9 +114,9 @@ class SnapshotStore:
 
     def _memory_for(self, size: int) -> int:
         """Return a descriptor of shared memory of this size: some that has been used before, if any fits."""
-        fitting = [each for each in self._spare if size / 2 <= os.fstat(each).st_size <= 2 * size]
+        fitting = [spare for spare in self._spare if size / 2 <= os.fstat(spare).st_size <= 2 * size]
         if fitting:
-            self._spare.remove(descriptor := min(fitting, key=lambda each: abs(os.fstat(each).st_size - size)))
+            self._spare.remove(descriptor := min(fitting, key=lambda spare: abs(os.fstat(spare).st_size - size)))
         else:
             descriptor = os.memfd_create("raypar-snapshot")
         os.ftruncate(descriptor, size)

@@ -58,7 +58,7 @@ class WorldRecord:
         """Drop all that is known of a spawned object."""
         self.registry.forget(key)
         self.gone = {key: why for key, why in self.gone.items() if key in self.registry.recipes}
-        if not any(each.stateful for each in self.registry.recipes.values()):
+        if not any(recipe.stateful for recipe in self.registry.recipes.values()):
             self.ledger.start_from(None)  # So that an object that cannot be restored can still be dropped.
 
     def lose_state(self, why: str) -> None:

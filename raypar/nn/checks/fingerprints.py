@@ -51,7 +51,7 @@ def strongly_folded(tensor: Tensor) -> Tensor:
 def strong_checksums(tensors: Iterable[Tensor]) -> list[int]:
     """Return checksums that are strong enough for taking one tensor in the place of another. It waits for a GPU once."""
     vectors = _on_host([strongly_folded(tensor) for tensor in tensors])
-    return [int.from_bytes(hashlib.blake2b(bytes_of(each), digest_size=16).digest()) for each in vectors]
+    return [int.from_bytes(hashlib.blake2b(bytes_of(vector), digest_size=16).digest()) for vector in vectors]
 
 
 def read_together(vectors: Sequence[Tensor]) -> list[list[Any]]:

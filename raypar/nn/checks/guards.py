@@ -121,8 +121,8 @@ def _refusing_to_save(title: str, original: Callable[..., Any]) -> Callable[...,
     def save(*args: Any, **kwargs: Any) -> Any:
         leaves = pytree.tree_leaves(args[0] if args else kwargs.get(name))
         if sys._getframe(2).f_globals.get("__package__", "") not in _OWN_WRITERS:
-            plain = [each for each in leaves if type(each) is Tensor]
-            others = [each for each in leaves if type(each) is not Tensor]
+            plain = [leaf for leaf in leaves if type(leaf) is Tensor]
+            others = [leaf for leaf in leaves if type(leaf) is not Tensor]
             _require_whole(title, SAVE_REMEDY, [*others, *parts.originals_of(plain)])
         return original(*args, **kwargs)
 

@@ -28,7 +28,7 @@ def require_same_input(input: Tensor, me: Rank) -> None:
     # Shapes go between the hosts, since NCCL would hang on the next collective of different sizes.
     shapes = host.all_sizes(digest(str(input.shape)) >> 2, me, "tp")
     if len(set(shapes)) > 1:
-        raise _different(me, next(index for index, each in enumerate(shapes) if each != shapes[0]))
+        raise _different(me, next(index for index, shape in enumerate(shapes) if shape != shapes[0]))
     check = _Sketches(mappings.gathered(sketch(input)[None], 0, [1] * len(shapes), me.group("tp")), me)
     if is_on_gpu:
         me.process.deferred_checks[id(check)] = check
@@ -47,8 +47,8 @@ class _Sketches:
 
     def run(self) -> None:
         sketches = self.by_peer.tolist()
-        for index, each in enumerate(sketches):
-            if not are_alike(sketches[0], each):
+        for index, theirs in enumerate(sketches):
+            if not are_alike(sketches[0], theirs):
                 raise _different(self.me, index)
 
 

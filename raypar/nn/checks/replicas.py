@@ -44,7 +44,7 @@ def check_replicas(model: nn.Module) -> None:
 
     Copies must agree in every bit, but for a GPU's rounding over tp and pp. A pipeline checks every 256 steps.
     """
-    parameters = {name: each for name, each in inventory(model).items() if isinstance(each.tensor, nn.Parameter)}
+    parameters = {name: shard for name, shard in inventory(model).items() if isinstance(shard.tensor, nn.Parameter)}
     if differing := _compare(parameters, rank_of(model))[0]:
         raise _differs(list(differing), *next(iter(differing.values())))
 
@@ -56,16 +56,16 @@ def agree(held: Mapping[str, LocalShard], me: Rank, first_replica: bool = False)
     Of a model that has only just been built, with no seed, the first replica's weights are as good as any.
     """
     if not first_replica:
-        require_sound(each.tensor for each in held.values())
+        require_sound(shard.tensor for shard in held.values())
     differing, first_here = _compare(held, me)
-    buffers = [key for key, each in held.items() if _may_differ(key, each)]
+    buffers = [key for key, shard in held.items() if _may_differ(key, shard)]
     answers = mappings.all_objects((buffers, _is_new_and_unseeded(held, me)), me.group()) if differing else []
     allowed = {key for keys, _ in answers for key in keys}
     if not first_replica and (wrong := [key for key in differing if key not in allowed]):
         if not all(is_new for _, is_new in answers):
             raise _differs(wrong, *differing[wrong[0]])
         warnings.warn("Each rank has built other random weights, and the first one's are taken.", stacklevel=3)
-    offered = {key: each for key, each in held.items() if key not in differing or key in first_here}
+    offered = {key: shard for key, shard in held.items() if key not in differing or key in first_here}
     return Agreed(offered, allowed & set(differing))
 
 
@@ -130,8 +130,8 @@ def disagreement(by_rank: Mapping[int, Fingerprint], layout: Geometry) -> tuple[
 def require_distinct(modules: Iterable[nn.Module], me: Rank) -> None:
     """Raise if tp ranks have drawn the same values for different shards of a weight. Call it on all of them."""
     weights = [(shard, getattr(module, name)) for module in modules for name, shard in shards_of(module).items()]
-    plain = [(shard, each) for shard, each in weights if type(each) is nn.Parameter and each.ndim == 2]
-    starts = read_together([each.detach().reshape(-1)[:SAMPLED].double() for _, each in plain])
+    plain = [(shard, weight) for shard, weight in weights if type(weight) is nn.Parameter and weight.ndim == 2]
+    starts = read_together([weight.detach().reshape(-1)[:SAMPLED].double() for _, weight in plain])
     own = {tuple(start): shard.spans[shard.index] for (shard, _), start in zip(plain, starts, strict=True)}
     own = {start: spans for start, spans in own.items() if len(set(start)) > max(3, len(start) // 2)}
     first, *others = mappings.all_objects(own, me.host_group("tp"))
@@ -150,7 +150,7 @@ def _compare(held: Mapping[str, LocalShard], me: Rank) -> tuple[dict[str, tuple[
 
 
 def blocks_by_place(held: Mapping[str, LocalShard]) -> dict[Place, Tensor]:
-    return {(key, offsets, tuple(data.shape)): data for key, each in held.items() for offsets, data in each.blocks()}
+    return {(key, offsets, tuple(data.shape)): data for key, shard in held.items() for offsets, data in shard.blocks()}
 
 
 def _may_differ(key: str, held: LocalShard) -> bool:
@@ -159,9 +159,11 @@ def _may_differ(key: str, held: LocalShard) -> bool:
 
 def _is_new_and_unseeded(held: Mapping[str, LocalShard], me: Rank) -> bool:
     """Whether the weights are still the random ones. Torch counts a tensor's writes, and initialising is the first."""
-    parameters = [each.tensor for each in held.values() if isinstance(each.tensor, nn.Parameter)]
-    is_trained = any(key.startswith("optimizer/") for key in held) or any(each.grad is not None for each in parameters)
-    is_changed = any(each.is_inference() or each._version > 1 for each in parameters)
+    parameters = [shard.tensor for shard in held.values() if isinstance(shard.tensor, nn.Parameter)]
+    is_trained = any(key.startswith("optimizer/") for key in held) or any(
+        parameter.grad is not None for parameter in parameters
+    )
+    is_changed = any(parameter.is_inference() or parameter._version > 1 for parameter in parameters)
     return me.process.is_unseeded and not is_trained and not is_changed
 
 

@@ -76,7 +76,7 @@ def copy_to_tp_region(tensor: Tensor, group: ProcessGroup) -> Tensor:
 def reduce_from_tp_region(partial: Tensor, group: ProcessGroup) -> Tensor:
     """End sharded work. Forward: the sum over `group`, which may overwrite `partial`. Backward: nothing."""
     if is_tracked(partial):
-        return paired(partial, lambda each: summed(each, group), _same)
+        return paired(partial, lambda tensor: summed(tensor, group), _same)
     all_reduce(partial, group)
     return partial
 
@@ -127,14 +127,14 @@ def gather(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup, 
         total = summed(grad, group) if losses_add else grad
         return total.narrow(dim, sum(sizes[: group.rank()]), sizes[group.rank()]).contiguous()
 
-    return paired(tensor, lambda each: gathered(each, dim, sizes, group), back)
+    return paired(tensor, lambda tensor: gathered(tensor, dim, sizes, group), back)
 
 
 def split(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
     """Forward: a copy of this rank's slice of a replicated tensor, so that the whole can be freed. Backward: `gathered`."""
     start, size = sum(sizes[: group.rank()]), sizes[group.rank()]
     return paired(
-        tensor, lambda each: each.narrow(dim, start, size).clone(), lambda grad: gathered(grad, dim, sizes, group)
+        tensor, lambda tensor: tensor.narrow(dim, start, size).clone(), lambda grad: gathered(grad, dim, sizes, group)
     )
 
 
@@ -148,7 +148,7 @@ def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group
         dist.all_to_all_single(result, tensor.contiguous(), list(coming), list(going), group=group)
         return result
 
-    return paired(rows, lambda each: move(each, sent, received), lambda grad: move(grad, received, sent))
+    return paired(rows, lambda tensor: move(tensor, sent, received), lambda grad: move(grad, received, sent))
 
 
 def all_objects(value: Any, group: ProcessGroup) -> list[Any]:

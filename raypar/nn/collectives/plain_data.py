@@ -23,7 +23,11 @@ _NUMPY: tuple[Any, ...] = (
     np.dtype,
     *{type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"},
     # numpy 1 and 2 pickle under different names.
-    *((each, f"numpy.{core}.multiarray.{each.__name__}") for each in (_SCALAR, _ARRAY) for core in ("core", "_core")),
+    *(
+        (function, f"numpy.{core}.multiarray.{function.__name__}")
+        for function in (_SCALAR, _ARRAY)
+        for core in ("core", "_core")
+    ),
 )
 
 
@@ -37,7 +41,7 @@ def dumps(value: Any) -> bytes:
 def load(source: Path | io.BytesIO) -> Any:
     """Read what `dumps` wrote. Only tensors, arrays and plain containers are allowed."""
     allowed = torch.serialization.get_safe_globals()  # The block would take these away too, when it ends.
-    with torch.serialization.safe_globals([each for each in _NUMPY if each not in allowed]):
+    with torch.serialization.safe_globals([safe for safe in _NUMPY if safe not in allowed]):
         return torch.load(source, map_location="cpu", weights_only=True)
 
 
@@ -60,9 +64,9 @@ def require_storable(name: str, value: Any) -> None:
     if isinstance(value, Part):
         raise UsageError(f"{name} is one rank's part of a model. Give it a checkpoint of its own, as a module.")
     if isinstance(value, Mapping | list | tuple):
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             require_storable(f"A key of {name}", key)
-            require_storable(f"{name}[{key!r}]", each)
+            require_storable(f"{name}[{key!r}]", inner)
     raise UsageError(
         f"{name} is a {type(value).__name__}, but a checkpoint may hold only numbers, strings, tensors, arrays, and lists "
         "and dicts of them. For an object such as a scheduler, pass its state_dict()."

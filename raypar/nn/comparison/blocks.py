@@ -59,7 +59,7 @@ def _without_head(children: dict[str, nn.Module], path: str) -> list[nn.Module]:
 
     A model may end in a column layer, as for `vocab_cross_entropy`. That is a block by itself.
     """
-    weighted = [each for each in children.values() if next(each.parameters(), None) is not None]
+    weighted = [child for child in children.values() if next(child.parameters(), None) is not None]
     has_head = not path and isinstance(weighted[-1], ColumnLinear) and not any(map(_is_open, weighted[:-1]))
     return weighted[:-1] if has_head else weighted
 
@@ -68,8 +68,10 @@ def _is_open(module: nn.Module) -> bool:
     """Whether it takes or gives only this rank's features. So does a list of layers, which cannot be run by itself."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return any(map(_is_open, module.children()))
-    return any(isinstance(each, ColumnLinear) and not each.gather for each in module.modules()) != _has_rows(module)
+    return any(isinstance(module, ColumnLinear) and not module.gather for module in module.modules()) != _has_rows(
+        module
+    )
 
 
 def _has_rows(module: nn.Module) -> bool:
-    return any(isinstance(each, RowLinear) for each in module.modules())
+    return any(isinstance(module, RowLinear) for module in module.modules())

@@ -68,7 +68,7 @@ class _Comparer:
         self._stages: Any = info_of(model).stages
         self._watch = NanWatch(self._stages.layers if self._stages else ())
         self._parameters = {
-            name: each for name, each in inventory(model).items() if isinstance(each.tensor, nn.Parameter)
+            name: shard for name, shard in inventory(model).items() if isinstance(shard.tensor, nn.Parameter)
         }
         self._compared: set[str] = set()
         self._unchecked: dict[str, str] = {}
@@ -81,8 +81,8 @@ class _Comparer:
 
     def check_weights(self) -> None:
         """Look for NaN in the weights, and for copies that differ between ranks."""
-        for number, (name, each) in enumerate(self._parameters.items()):
-            if not each.tensor.isfinite().all():
+        for number, (name, parameter) in enumerate(self._parameters.items()):
+            if not parameter.tensor.isfinite().all():
                 path, _, leaf = name.rpartition(".")
                 order = Phase.WEIGHTS, 0, self.me.coords.pp, number
                 advice = "An earlier step has put it there. Call nn.compare before that step, with its batch."
@@ -99,9 +99,9 @@ class _Comparer:
     def check_stored_gradients(self) -> None:
         """Look for gradients that differ between replicas, as they do before they are reduced."""
         held = {
-            name: each._replace(tensor=grad)
-            for name, each in self._parameters.items()
-            if (grad := each.tensor.grad) is not None
+            name: parameter._replace(tensor=grad)
+            for name, parameter in self._parameters.items()
+            if (grad := parameter.tensor.grad) is not None
         }
         advice = "Call nn.reduce_gradients before the optimizer's step, or use a pipeline, which does."
         self._check_copies(held, (Phase.STORED_GRADIENTS,), "gradient", "the .grad that its {} has now", advice)
@@ -152,7 +152,9 @@ class _Comparer:
             except Unrunnable as why:
                 self._unchecked[block.name or "The model"] = str(why)
         place = self._watch.place()
-        self.findings += [each._replace(order=(each.order[0], *place, *each.order[1:])) for each in trial.findings]
+        self.findings += [
+            finding._replace(order=(finding.order[0], *place, *finding.order[1:])) for finding in trial.findings
+        ]
         self._largest_error = max(self._largest_error, trial.largest_error)
 
     def _run_stages(self, batch: Any) -> None:
@@ -175,7 +177,7 @@ class _Comparer:
 
     def _run_directly(self, batch: Any) -> None:
         batch = dict(batch) if isinstance(batch, Mapping) else batch[0] if isinstance(batch, tuple) else batch
-        batch = pytree.tree_map_only(Tensor, lambda each: each.to(self.me.device, copy=True), batch)
+        batch = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self.me.device, copy=True), batch)
         if isinstance(batch, dict) and is_transformers(self._model) and hasattr(self._model.config, "use_cache"):
             batch.setdefault("use_cache", False)
         output = self._model(**batch) if isinstance(batch, dict) else self._model(batch)
@@ -186,14 +188,14 @@ class _Comparer:
 
 def _any_loss(output: Any) -> Tensor:
     """Return something to call `backward` on: the model's own loss, or else a sum of its output with random weights."""
-    first = next((each for each in tensors_in(output) if each.requires_grad), torch.zeros(()))
+    first = next((tensor for tensor in tensors_in(output) if tensor.requires_grad), torch.zeros(()))
     generator = torch.Generator(first.device).manual_seed(0)
     return (first * torch.randn(first.shape, generator=generator, device=first.device)).sum() if first.ndim else first
 
 
 def _default_tolerance(model: nn.Module) -> float:
     device = rank_of(model).device.type
-    is_narrow = any(each.is_floating_point() and each.itemsize < 4 for each in model.parameters())
+    is_narrow = any(parameter.is_floating_point() and parameter.itemsize < 4 for parameter in model.parameters())
     has_tf32 = device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return NARROW_TOLERANCE if is_narrow or has_tf32 or torch.is_autocast_enabled(device) else TOLERANCE
 
@@ -201,8 +203,8 @@ def _default_tolerance(model: nn.Module) -> float:
 @contextlib.contextmanager
 def _as_it_was(model: nn.Module) -> Iterator[None]:
     """For a block, the model is in eval mode and has no gradients."""
-    modes = {each: each.training for each in model.modules()}
-    gradients = {each: each.grad for each in model.parameters()}
+    modes = {module: module.training for module in model.modules()}
+    gradients = {parameter: parameter.grad for parameter in model.parameters()}
     try:
         for module in modes:
             module.training = False

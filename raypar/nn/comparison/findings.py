@@ -68,20 +68,25 @@ class RankReport(NamedTuple):
 
 def conclude(reports: Sequence[RankReport]) -> Comparison:
     """Merge the ranks' reports into one result, which names the earliest finding."""
-    unchecked = {path: why for each in reports for path, why in each.unchecked.items()}
+    unchecked = {path: why for report in reports for path, why in report.unchecked.items()}
     notes = [f"{path} could not be run whole, and is not checked: {why}" for path, why in list(unchecked.items())[:1]]
     notes += [f"Nor could {len(unchecked) - 1} other blocks."] * (len(unchecked) > 1)
-    first = min((each for report in reports for each in report.findings), key=lambda each: each.order, default=None)
+    first = min(
+        (finding for report in reports for finding in report.findings), key=lambda finding: finding.order, default=None
+    )
     if first is None:
-        largest = max(each.largest_error for each in reports)
-        count = len(frozenset().union(*(each.compared for each in reports)))
+        largest = max(report.largest_error for report in reports)
+        count = len(frozenset().union(*(report.compared for report in reports)))
         agreed = f"{count} sharded blocks agree with the whole ones, to {largest:.1g}. " if count else ""
         text = f"No difference found. {agreed}All copies of each weight are alike, and there is no NaN."
         return Comparison(None, None, largest, [], unchecked, "\n".join([text, *notes]))
     alike = {
-        rank: each.error for rank, report in enumerate(reports) for each in report.findings if each[1:4] == first[1:4]
+        rank: finding.error
+        for rank, report in enumerate(reports)
+        for finding in report.findings
+        if finding[1:4] == first[1:4]
     }
-    error = max((each for each in alike.values() if each is not None), default=None)
+    error = max((difference for difference in alike.values() if difference is not None), default=None)
     amount = "" if error is None else f", by {error:.2g} of its norm,"
     text = f"{first.module or 'The model'}: {first.what}{amount} on {name_ranks(list(alike))}. {first.advice}"
     return Comparison(first.module, first.kind, error, list(alike), unchecked, "\n".join([text, *notes]))

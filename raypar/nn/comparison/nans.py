@@ -68,19 +68,21 @@ class NanWatch:
         The operations that have made these tensors, and are not watched yet, belong to the module at `path`.
         """
         layer, step = self.place()
-        nodes = [each.grad_fn for each in tensors]
+        nodes = [tensor.grad_fn for tensor in tensors]
         while nodes:
             if (node := nodes.pop()) is not None and node not in self._nodes:
                 self._nodes.add(node)
                 hook = partial(self._on_gradient, path, (Phase.BACKWARD, -layer, -step), node.name())
                 self._handles.enter_context(node.register_hook(hook))
-                nodes += [each for each, _ in node.next_functions]
+                nodes += [node for node, _ in node.next_functions]
 
     def _on_gradient(
         self, path: str, order: tuple[int, ...], operation: str, made: Sequence[Any], given: Sequence[Any]
     ) -> None:
         def are_finite(gradients: Sequence[Any]) -> bool:
-            return all(each.isfinite().all() for each in gradients if each is not None and not each.is_sparse)
+            return all(
+                gradient.isfinite().all() for gradient in gradients if gradient is not None and not gradient.is_sparse
+            )
 
         if not are_finite(made) and are_finite(given):
             what = "NaN or infinity first appears in its backward pass"

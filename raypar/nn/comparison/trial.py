@@ -51,9 +51,11 @@ class _BlockCopy:
     """A copy of the block, with its own copy of the arguments. Parameters are those of `given`."""
 
     def __init__(self, module: nn.Module, args: Any, kwargs: Any, given: dict[int, Tensor]) -> None:
-        leaves = {id(each): each.detach().requires_grad_(each.requires_grad) for each in tensors_in(args, kwargs)}
-        self.inputs = [each for each in leaves.values() if each.requires_grad]
-        known = given | {key: each.clone() for key, each in leaves.items()}  # A module may work in place.
+        leaves = {
+            id(tensor): tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors_in(args, kwargs)
+        }
+        self.inputs = [leaf for leaf in leaves.values() if leaf.requires_grad]
+        known = given | {key: leaf.clone() for key, leaf in leaves.items()}  # A module may work in place.
         self.module, self._args, self._kwargs = copy.deepcopy((module, args, kwargs), known)
         self.seen: dict[str, _Seen] = {}  # By module, in the order in which they end.
 
@@ -124,22 +126,22 @@ class BlockTrial:
             for name, parameter in layer.named_parameters(recurse=False):
                 wholes[id(parameter)] = nn.Parameter(whole_copy.gathered(layer, name).detach(), parameter.requires_grad)
         try:
-            own = _BlockCopy(module, args, kwargs, {id(each): each for each in module.parameters()})
+            own = _BlockCopy(module, args, kwargs, {id(parameter): parameter for parameter in module.parameters()})
             full = _BlockCopy(module, args, kwargs, wholes)
         except (RayparError, TypeError, RuntimeError) as error:
             raise Unrunnable(f"copying it gave {describe_exception(error)}") from None
         entry = own.module if self._block.entry is module else next(own.module.children())
         entry._forward_pre_hooks.clear()  # They have run already.
         sequence_parallel.remove_hooks(entry)
-        for each in full.module.modules():
-            whole_copy.silence(each)
+        for submodule in full.module.modules():
+            whole_copy.silence(submodule)
         whole_copy.make_whole(full.module, getattr)
         return own, full
 
     def _check_input(self, inputs: Sequence[Tensor]) -> None:
         for tensor in inputs:
             sketches = mappings.all_objects((tensor.shape, sketch(tensor).tolist()), self._me.group("tp"))
-            if not all(shape == sketches[0][0] and are_alike(sketches[0][1], each) for shape, each in sketches):
+            if not all(shape == sketches[0][0] and are_alike(sketches[0][1], sketch) for shape, sketch in sketches):
                 what = "its input differs between the ranks of a tp group,"
                 self.findings.append(Finding((Phase.FORWARD, 0), "input", self._block.name, what, _UNEQUAL))
 
@@ -149,7 +151,7 @@ class BlockTrial:
         Inner outputs are looked at only to place a fault: equal shapes there need not mean the same heads.
         """
         error = relative_error(result, self._own_part("", result, expected, is_result=True))
-        if any(mappings.all_objects(any(is_unsound(each.output) for each in own.values()), self._me.group("tp"))):
+        if any(mappings.all_objects(any(is_unsound(seen.output) for seen in own.values()), self._me.group("tp"))):
             return  # The NaN is the finding, and a difference only follows from it.
         if error <= self._tolerance:
             self.largest_error = max(self.largest_error, error)
@@ -178,11 +180,11 @@ class BlockTrial:
         if isinstance(layer, ColumnLinear):
             return right if layer.gather else _features(layer, right, layer._repeats)
         kind = ColumnLinear if is_result else RowLinear
-        for each in (layer, *self._modules.values()) if given.ndim and given.shape != right.shape else ():
-            if isinstance(each, kind):
-                shard = shards_of(each)["weight"]
+        for candidate in (layer, *self._modules.values()) if given.ndim and given.shape != right.shape else ():
+            if isinstance(candidate, kind):
+                shard = shards_of(candidate)["weight"]
                 if (shard.sizes[shard.index], shard.shape[shard.dim]) == (given.size(-1), right.size(-1)):
-                    return _features(each, right)
+                    return _features(candidate, right)
         return right
 
     def _check_gradients(self, output: Tensor, expected: Tensor, own: _BlockCopy, full: _BlockCopy) -> None:
@@ -197,7 +199,7 @@ class BlockTrial:
         own_seed = self._own_part("", output, seed, is_result=True)
         if own_seed.shape != output.shape:
             return
-        names = [name for name, each in own.module.named_parameters() if each.requires_grad]
+        names = [name for name, parameter in own.module.named_parameters() if parameter.requires_grad]
         given = _gradients(output, own_seed, own, names)
         right = _gradients(expected, seed, full, names)
         floor = min(1.0, 100 * self._tolerance) * max(map(_typical_size, right[: len(names)]), default=0.0)
@@ -208,8 +210,8 @@ class BlockTrial:
             position = -ends.index(path) if path in ends else 0  # The backward pass begins at the end.
             self._check_gradient(position, path, leaf, advice, self._parameter_error(name, both[0], both[1], floor))
         first = "" if self._block.entry is self._block.module else next(iter(self._block.module._modules))
-        for each in zip(given[len(names) :], right[len(names) :], strict=True):
-            self._check_gradient(1, first, "input", _ENTRANCE, relative_error(*each))
+        for pair in zip(given[len(names) :], right[len(names) :], strict=True):
+            self._check_gradient(1, first, "input", _ENTRANCE, relative_error(*pair))
 
     def _check_gradient(self, position: int, path: str, of: str, advice: str, error: float) -> None:
         if error > self._tolerance:
@@ -225,7 +227,7 @@ class BlockTrial:
             given = mappings.summed(given, device_group(self._me, "edp"))
             right = mappings.summed(right, device_group(self._me, "dp", "cp"))
         blocks = LocalShard(given, shard).blocks()
-        return max((relative_error(each.data, right[each.place], floor) for each in blocks), default=0.0)
+        return max((relative_error(block.data, right[block.place], floor) for block in blocks), default=0.0)
 
     def _add(self, order: tuple[int, ...], kind: FindingKind, name: str, what: str, advice: str, error: float) -> None:
         path = without_wrappers(f"{joined(self._block.path, name)}.").rstrip(".")

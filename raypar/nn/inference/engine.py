@@ -146,13 +146,13 @@ class Engine:
         self._agree()
         self._is_stale = True  # Until this step has ended.
         self.wake()
-        ended = {number: Answer() for number, each in self._requests.items() if each.reported >= each.most}
+        ended = {number: Answer() for number, request in self._requests.items() if request.reported >= request.most}
         self._finish(ended)
         if self._cache:
             self._cache.grow(*self._scheduler.demand())
             self._scheduler.grow(self._cache.pages)
         segments = self._scheduler.plan()
-        wanted = [(each.request, at + 1) for each in segments for at in each.predicting]
+        wanted = [(segment.request, at + 1) for segment in segments for at in segment.predicting]
         logits = self._logits(segments)
         answers: dict[int, Answer] = {}
         for (request, position), result in zip(wanted, self._choose(logits, wanted, allowed or {}), strict=True):
@@ -191,10 +191,10 @@ class Engine:
 
     def _ids(self, tokens: Any, name: str, check: bool = True) -> list[int]:
         try:
-            ids = [operator.index(each) for each in tokens]
+            ids = [operator.index(token) for token in tokens]
         except TypeError:
             raise UsageError(f"{name} is not a list of token ids. Pass tokenizer(texts).input_ids.") from None
-        if check and (wrong := [each for each in ids if not 0 <= each < self._vocabulary]):
+        if check and (wrong := [token for token in ids if not 0 <= token < self._vocabulary]):
             raise UsageError(f"{name} has the token {wrong[0]}, which is outside the vocabulary of {self._vocabulary}.")
         return ids
 
@@ -203,7 +203,10 @@ class Engine:
         if self._forward.changes.found(self._has_new_requests, self._was_idle and bool(self._requests)):
             self._is_stale = True
             self._forward.refresh()
-        summaries = [(len(each.tokens), each.tokens[-1], each.most, each.reported) for each in self._requests.values()]
+        summaries = [
+            (len(request.tokens), request.tokens[-1], request.most, request.reported)
+            for request in self._requests.values()
+        ]
         state = hash(tuple(summaries)) >> 2
         pages = self._cache.pages if self._cache else 0
         is_stale, highest, negated, negated_pages = host.highest(
@@ -226,7 +229,7 @@ class Engine:
     def _logits(self, segments: list[Segment]) -> Tensor | None:
         """Run the step's segments through the model. Only the last stage gets the logits."""
         if self._cache is None:
-            microbatches = [[each] for each in segments]
+            microbatches = [[segment] for segment in segments]
         else:
             microbatches = microbatches_of(segments, self._me.size("pp"))
         if self._spans_replicas:
@@ -294,6 +297,6 @@ def _record(request: Request, position: int, result: list[float], answer: Answer
 def _spans_replicas(model: Any) -> bool:
     """Whether a forward pass needs the other dp replicas, for their experts or FSDP's shards."""
     layout = rank_of(model).layout
-    has_experts = any(info_of(each).holds_experts for each in model.modules())
+    has_experts = any(info_of(module).holds_experts for module in model.modules())
     are_spread = layout.ep > 1 or layout._size("etp") not in (1, layout.tp)
     return (has_experts and are_spread) or any(map(is_dtensor, model.parameters()))

@@ -77,7 +77,7 @@ def rollout(
     checked = [engine._checked(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
     replicas = me.host_group("dp")
     given = mappings.all_objects((digest(f"{n} {checked}"), draw_seed() if seed is None else seed), replicas)
-    if len({each for each, _ in given}) > 1:
+    if len({source for source, _ in given}) > 1:
         raise UsageError(
             "The replicas were given different prompts. rollout shares them out itself, so do not split them."
         )
@@ -93,7 +93,7 @@ def rollout(
     finally:
         for request in list(engine._requests):
             engine.cancel(request)
-    shares = mappings.all_objects([vars(each) for each in answers.values()], replicas)
+    shares = mappings.all_objects([vars(answer) for answer in answers.values()], replicas)
     found = [Answer(**fields) for share in shares for fields in share]
     return [found[at : at + n] for at in range(0, len(found), n)]
 
@@ -103,16 +103,16 @@ def _steps(engine: Engine, requests: list[int], together: bool) -> Iterator[list
 
     Requests run ahead while another is read or waits for room, so their tokens are held back.
     """
-    held: dict[int, deque[int]] = {each: deque() for each in requests}
+    held: dict[int, deque[int]] = {request: deque() for request in requests}
     while True:
-        is_behind = any(not held[each] for each in engine._requests)
+        is_behind = any(not held[request] for request in engine._requests)
         flags: list[int] = [is_behind, any(held.values())]
         any_behind, any_held = host.highest(flags, engine._me, *(["dp"] if together else []))
         if any_behind:
             for request, new in engine.step().items():
                 held[request] += new.tokens
         elif any_held:
-            yield [each.popleft() if each else None for each in held.values()]
+            yield [queue.popleft() if queue else None for queue in held.values()]
         else:
             return
 

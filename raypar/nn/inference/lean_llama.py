@@ -39,8 +39,12 @@ class LeanLlama:
         """Whether the lean layers are sure to compute what this model's modules do."""
         if model.config.model_type not in KINDS:
             return False
-        for each in (model, model.base_model):  # Their `forward` may be raypar's own wrapper, which changes no value.
-            if each._forward_hooks or each._forward_pre_hooks or not type(each).__module__.startswith("transformers."):
+        for module in (model, model.base_model):  # Their `forward` may be raypar's own wrapper, which changes no value.
+            if (
+                module._forward_hooks
+                or module._forward_pre_hooks
+                or not type(module).__module__.startswith("transformers.")
+            ):
                 return False
         return all(map(_is_unchanged, model.base_model.layers.modules()))
 

@@ -52,32 +52,37 @@ class ModelChanges:
     def _read_structure(self) -> list[object]:
         """List the modules and their hooks, and note where the tensors are."""
         self.modules = list(self._model.modules())
-        self._adapted = [vars(each) for each in self.modules if "_disable_adapters" in vars(each)]
+        self._adapted = [vars(module) for module in self.modules if "_disable_adapters" in vars(module)]
         self._with_buffers = [module._buffers for module in self.modules if module._buffers]
         self._with_parameters = [module._parameters for module in self.modules if module._parameters]
         return [
-            (each, *each._forward_hooks, *each._forward_pre_hooks, vars(each).get("forward")) for each in self.modules
+            (module, *module._forward_hooks, *module._forward_pre_hooks, vars(module).get("forward"))
+            for module in self.modules
         ]
 
     def _read_versions(self) -> list[object]:
         """Return all that is cheap to read, and changes with the weights."""
-        self._parameters = [each for table in self._with_parameters for each in table.values() if each is not None]
+        self._parameters = [
+            parameter for table in self._with_parameters for parameter in table.values() if parameter is not None
+        ]
         return [
             write_counts.counts().optimizer_steps,
             read_autocast(),
-            [each.data_ptr() for each in self._parameters],
-            [each._version for each in self._parameters if not each.is_inference()],
-            [repr([each.get(name) for name in _ADAPTER_SETTINGS]) for each in self._adapted],
+            [parameter.data_ptr() for parameter in self._parameters],
+            [parameter._version for parameter in self._parameters if not parameter.is_inference()],
+            [repr([attributes.get(name) for name in _ADAPTER_SETTINGS]) for attributes in self._adapted],
         ]
 
     def _read_buffers(self) -> list[Tensor]:
         """Fold the buffers into one tensor on the host and one on the device, which is not waited for."""
-        buffers = _with_values([each for table in self._with_buffers for each in table.values() if each is not None])
-        by_place = ([folded(each) for each in buffers if each.is_cpu is is_cpu] for is_cpu in (True, False))
+        buffers = _with_values(
+            [tensor for table in self._with_buffers for tensor in table.values() if tensor is not None]
+        )
+        by_place = ([folded(buffer) for buffer in buffers if buffer.is_cpu is is_cpu] for is_cpu in (True, False))
         return [torch.cat(vectors) for vectors in by_place if vectors]
 
 
 def _with_values(tensors: list[Any]) -> list[Tensor]:
     """Return the local parts of the tensors that have memory. FSDP may have freed a gathered parameter's."""
-    local = (each.to_local() if is_dtensor(each) else each for each in tensors if not each.is_sparse)
-    return [each for each in local if each.untyped_storage().nbytes()]
+    local = (tensor.to_local() if is_dtensor(tensor) else tensor for tensor in tensors if not tensor.is_sparse)
+    return [tensor for tensor in local if tensor.untyped_storage().nbytes()]

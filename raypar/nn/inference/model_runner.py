@@ -69,10 +69,10 @@ class ModelRunner:
         An empty microbatch only takes part in the collectives.
         """
         attentions = [
-            None if cache is None else PagedAttention(cache, each, self.me.device) if each else CacheProbe()
-            for each in microbatches
+            None if cache is None else PagedAttention(cache, microbatch, self.me.device) if microbatch else CacheProbe()
+            for microbatch in microbatches
         ]
-        return self._run([self._inputs(*each) for each in zip(microbatches, attentions, strict=True)])
+        return self._run([self._inputs(*pair) for pair in zip(microbatches, attentions, strict=True)])
 
     def _probe(self) -> Cache | None:
         """Run one token to learn what the cache must hold. None if some layer cannot use the cache."""
@@ -87,13 +87,13 @@ class ModelRunner:
         positions: list[int] = []
         is_long: list[int] = []
         rows: list[int] = []
-        for each in segments:
-            rows += [len(ids) + at - each.start for at in each.predicting]
-            ids += each.request.tokens[each.start : each.stop]
-            positions += range(each.start, each.stop)
-            is_long += [each.request.is_long] * each.size
+        for segment in segments:
+            rows += [len(ids) + at - segment.start for at in segment.predicting]
+            ids += segment.request.tokens[segment.start : segment.stop]
+            positions += range(segment.start, segment.stop)
+            is_long += [segment.request.is_long] * segment.size
         columns = [ids or [0], positions or [0], is_long or [0], rows or [0]]
-        joined = torch.tensor([each for column in columns for each in column], device="cpu")
+        joined = torch.tensor([number for column in columns for number in column], device="cpu")
         *tokens, places = host.upload(joined, self.me.device).split_with_sizes(list(map(len, columns)))
         return _Inputs(tokens[0][None], tokens[1][None], tokens[2][None], places, len(rows), attention)
 
@@ -105,7 +105,7 @@ class ModelRunner:
         with _evaluating(self.changes.modules), _without_cudnn_attention():
             passes.run(passes.plan)
         passes.finish()
-        logits = [each[0, : microbatches[at].wanted] for (_, at), each in passes.outputs.items()]
+        logits = [output[0, : microbatches[at].wanted] for (_, at), output in passes.outputs.items()]
         return None if not logits else logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def _run_chunk(self, chunk: int, hidden: Tensor | None, inputs: _Inputs) -> Tensor:
@@ -149,7 +149,9 @@ def _over_pages(
     Not every model passes arguments on to it, so the step is in a context variable.
     """
     forward, attention = _running.get()
-    if any(isinstance(each, Tensor) for each in (attention_mask, *others.values())) or query.size(2) != key.size(2):
+    if any(isinstance(argument, Tensor) for argument in (attention_mask, *others.values())) or query.size(
+        2
+    ) != key.size(2):
         forward._is_understood = False
     layer = getattr(module, "layer_idx", None) or 0
     window = others.get("sliding_window", forward._windows.get(layer))
@@ -161,7 +163,7 @@ def _windows(model: Any) -> dict[int, int]:
     from transformers.cache_utils import get_layer_types_and_kwargs
 
     settings = [] if is_causal(model) else get_layer_types_and_kwargs(model.config.get_text_config())[1]
-    return {layer: each["sliding_window"] for layer, each in enumerate(settings) if "sliding_window" in each}
+    return {layer: setting["sliding_window"] for layer, setting in enumerate(settings) if "sliding_window" in setting}
 
 
 @contextlib.contextmanager
@@ -181,11 +183,11 @@ def _without_cudnn_attention() -> Iterator[None]:
 @contextlib.contextmanager
 def _evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Put the modules in eval mode for a block, even while the model is being trained between steps."""
-    training = [vars(each) for each in modules if each.training]
+    training = [vars(module) for module in modules if module.training]
     try:
-        for each in training:
-            each["training"] = False
+        for attributes in training:
+            attributes["training"] = False
         yield
     finally:
-        for each in training:
-            each["training"] = True
+        for attributes in training:
+            attributes["training"] = True

@@ -72,9 +72,9 @@ class PagedAttention:
         self._cache = cache
         self._segments = segments
         self._device = device
-        self._firsts = np.cumsum([0, *(each.size for each in segments)])
+        self._firsts = np.cumsum([0, *(segment.size for segment in segments)])
         self._new_slots = self._upload(
-            np.concatenate([each.request.slots[each.start : each.stop] for each in segments])
+            np.concatenate([segment.request.slots[segment.start : segment.stop] for segment in segments])
         )
         self._plans: dict[int | None, tuple[list[_PaddedBatch], Tensor | None]] = {}  # By window.
         self._uses: Counter[int] = Counter()
@@ -98,9 +98,9 @@ class PagedAttention:
     def _plan(self, window: int | None, dtype: torch.dtype) -> tuple[list[_PaddedBatch], Tensor | None]:
         """The batches, and where each packed token is among their outputs."""
         segments = self._segments
-        oldest = [max(0, each.start + 1 - window) if window else 0 for each in segments]
-        shapes = [(each.size, each.stop - first) for each, first in zip(segments, oldest, strict=True)]
-        is_plain = len(groups := group(shapes)) == 1 and len({each.size for each in segments}) == 1
+        oldest = [max(0, segment.start + 1 - window) if window else 0 for segment in segments]
+        shapes = [(segment.size, segment.stop - first) for segment, first in zip(segments, oldest, strict=True)]
+        is_plain = len(groups := group(shapes)) == 1 and len({segment.size for segment in segments}) == 1
         batches = []
         order = np.empty(self._firsts[-1], np.int64)
         done = 0
@@ -147,7 +147,7 @@ def group(shapes: Sequence[tuple[int, int]]) -> list[list[int]]:
         else:
             groups.append([at])
             largest.append(shapes[at])
-    return [sorted(each) for each in groups]
+    return [sorted(group) for group in groups]
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
@@ -163,7 +163,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: 
         found = functional.scaled_dot_product_attention(query, keys, values, mask, scale=options.scale)
         return found.reshape(count, heads, -1)
     if query.is_cuda:  # Its fused kernels take shared heads or a mask, but not both.
-        keys, values = (each.repeat_interleave(heads // each.size(1), 1) for each in (keys, values))
+        keys, values = (tensor.repeat_interleave(heads // tensor.size(1), 1) for tensor in (keys, values))
     found = functional.scaled_dot_product_attention(
         query.transpose(1, 2), keys, values, mask, scale=options.scale, enable_gqa=heads > keys.size(1)
     )

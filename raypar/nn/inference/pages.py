@@ -56,10 +56,10 @@ class PageAllocator:
 
     def take(self, shared: Sequence[int], more: int) -> list[int] | None:
         """These pages and `more` new ones, or None if there is no room."""
-        if more + sum(each in self._idle for each in shared) > self.free:
+        if more + sum(page in self._idle for page in shared) > self.free:
             return None
-        for each in shared:
-            self._idle.pop(each, None)
+        for shared_page in shared:
+            self._idle.pop(shared_page, None)
         pages = [*shared, *(self._new() for _ in range(more))]
         self._users.update(pages)
         return pages
@@ -72,14 +72,14 @@ class PageAllocator:
 
     def release(self, pages: Sequence[int]) -> None:
         """Give up one request's use of these pages."""
-        for each in reversed(pages):  # So that a prefix loses its end first.
-            self._users[each] -= 1
-            if not self._users[each]:
-                del self._users[each]
-                if each in self._keys:
-                    self._idle[each] = None
+        for page in reversed(pages):  # So that a prefix loses its end first.
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                if page in self._keys:
+                    self._idle[page] = None
                 else:
-                    self._empty.append(each)
+                    self._empty.append(page)
 
     def _new(self) -> int:
         """Take an empty page, or else evict the prefix that has been unused for longest."""

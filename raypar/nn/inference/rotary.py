@@ -20,7 +20,7 @@ class LongRope:
     """Gives each request the rotary embedding for its own length."""
 
     def __init__(self, model: Any) -> None:
-        self._modules = [each for each in model.modules() if "longrope" in str(vars(each).get("rope_type"))]
+        self._modules = [module for module in model.modules() if "longrope" in str(vars(module).get("rope_type"))]
         self.longest_short: float = min(map(_original_length, self._modules), default=math.inf)
 
     @contextlib.contextmanager
@@ -29,7 +29,7 @@ class LongRope:
 
         def by_request(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> tuple[Tensor, ...]:
             def under(changed: Tensor) -> Any:
-                others = {name: each for name, each in kwargs.items() if name != "position_ids"}
+                others = {name: arg for name, arg in kwargs.items() if name != "position_ids"}
                 return module.forward(*args[:1], changed, *args[2:], **others)
 
             short = under(positions.clamp(max=self.longest_short - 1))
@@ -39,8 +39,8 @@ class LongRope:
             )
 
         with contextlib.ExitStack() as stack:
-            for each in self._modules:
-                stack.enter_context(each.register_forward_hook(by_request, with_kwargs=True))
+            for rotary in self._modules:
+                stack.enter_context(rotary.register_forward_hook(by_request, with_kwargs=True))
             yield
 
 
@@ -48,5 +48,9 @@ def _original_length(module: Any) -> int:
     settings = module.config.rope_parameters
     by_layer_type = [settings] if "rope_type" in settings else filter(None, settings.values())
     return int(
-        min(each["original_max_position_embeddings"] for each in by_layer_type if each["rope_type"] == "longrope")
+        min(
+            settings["original_max_position_embeddings"]
+            for settings in by_layer_type
+            if settings["rope_type"] == "longrope"
+        )
     )

@@ -68,7 +68,7 @@ def choose(logits: Tensor, rows: Sequence[LogitsRow], top: int) -> Tensor:
     """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scores = _adjusted(logits, rows)
-    drawn = [at for at, each in enumerate(rows) if each.known is None and each.sampling.temperature]
+    drawn = [at for at, row in enumerate(rows) if row.known is None and row.sampling.temperature]
     if len(drawn) == len(rows):
         tokens = _draw(scores, rows)
     else:
@@ -76,21 +76,21 @@ def choose(logits: Tensor, rows: Sequence[LogitsRow], top: int) -> Tensor:
         if drawn:
             places = _upload(drawn, logits)
             tokens.index_copy_(0, places, _draw(scores.index_select(0, places), [rows[at] for at in drawn]))
-    if any(each.known is not None for each in rows):
-        known = _upload([-1 if each.known is None else each.known for each in rows], logits)
+    if any(row.known is not None for row in rows):
+        known = _upload([-1 if row.known is None else row.known for row in rows], logits)
         tokens = tokens.where(known < 0, known)
     logprobs = logits.log_softmax(1)
     columns = [tokens[:, None], logprobs.gather(1, tokens[:, None]), *(logprobs.topk(top)[::-1] if top else ())]
-    return torch.cat([each.double() for each in columns], 1)
+    return torch.cat([column.double() for column in columns], 1)
 
 
 def _adjusted(logits: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
     """Add the penalties and biases, and ban the tokens that a grammar does not allow."""
     width = logits.size(1)
-    if offsets := {at * width + token: by for at, each in enumerate(rows) for token, by in each.offsets.items()}:
+    if offsets := {at * width + token: by for at, row in enumerate(rows) for token, by in row.offsets.items()}:
         amounts = _upload(list(offsets.values()), logits, logits.dtype)
         logits = logits.flatten().index_add(0, _upload(list(offsets), logits), amounts).view_as(logits)
-    if masks := {at: each.allowed.numpy()[:width] for at, each in enumerate(rows) if each.allowed is not None}:
+    if masks := {at: row.allowed.numpy()[:width] for at, row in enumerate(rows) if row.allowed is not None}:
         banned = np.zeros(logits.shape, bool)
         for at, allowed in masks.items():
             banned[at] = np.pad(~allowed, (0, width - len(allowed)), constant_values=True)
@@ -105,9 +105,7 @@ def _draw(scores: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
     Rounding changes such a draw only if the best two are all but tied, whereas it moves every boundary of a cumulative
     sum. With two levels, a row needs noise for about twice the square root of the vocabulary's size.
     """
-    temperatures = _upload(
-        [[max(each.sampling.temperature, LOWEST_TEMPERATURE)] for each in rows], scores, scores.dtype
-    )
+    temperatures = _upload([[max(row.sampling.temperature, LOWEST_TEMPERATURE)] for row in rows], scores, scores.dtype)
     scores = _truncated((scores - scores.amax(1, keepdim=True)).div_(temperatures), rows)
     size = 1 << scores.size(1).bit_length() // 2
     blocks = functional.pad(scores, (0, -scores.size(1) % size), value=-math.inf).view(len(rows), -1, size)
@@ -121,9 +119,9 @@ def _truncated(scores: Tensor, rows: Sequence[LogitsRow]) -> Tensor:
     """Keeps the `top_k` best of each row, and of those the fewest that have a share of `top_p`. Ties stay."""
     width = scores.size(1)
     limits = {
-        at: (min(each.sampling.top_k or width, width), each.sampling.top_p)
-        for at, each in enumerate(rows)
-        if each.sampling.top_k or each.sampling.top_p < 1
+        at: (min(row.sampling.top_k or width, width), row.sampling.top_p)
+        for at, row in enumerate(rows)
+        if row.sampling.top_k or row.sampling.top_p < 1
     }
     if not limits:
         return scores
@@ -142,7 +140,7 @@ def _gumbel(rows: Sequence[LogitsRow], count: int) -> Tensor:
 
     It depends only on the row's seed and position: not on the batch or the device, nor on whether this is a retry.
     """
-    uniform = [np.random.default_rng(digest(f"{each.sampling.seed} {each.position}")).random(count) for each in rows]
+    uniform = [np.random.default_rng(digest(f"{row.sampling.seed} {row.position}")).random(count) for row in rows]
     return torch.from_numpy(-np.log(-np.log(np.maximum(uniform, np.finfo(float).tiny))))
 
 

@@ -77,8 +77,8 @@ class Scheduler:
 
     def reset(self, requests: Collection[Request], pages: int) -> None:
         """Forget what the cache holds, and begin again with these."""
-        for each in requests:
-            each.pages = []
+        for request in requests:
+            request.pages = []
         self._pages = PageAllocator(pages)
         self._waiting = deque(requests)
         self._running = []
@@ -86,9 +86,9 @@ class Scheduler:
     def demand(self) -> tuple[int, int, int]:
         """In pages: what the next step could use, what its largest request needs, and what holds unused prefixes."""
         waiting = list(itertools.islice(self._waiting, MOST_RUNNING - len(self._running)))
-        added = sum(pages_for(len(each.tokens)) - len(each.pages) for each in self._running)
-        admitted = sum(pages_for(len(each.tokens)) for each in waiting)
-        largest = max((pages_for(len(each.tokens)) for each in (*self._running, *waiting)), default=0)
+        added = sum(pages_for(len(request.tokens)) - len(request.pages) for request in self._running)
+        admitted = sum(pages_for(len(request.tokens)) for request in waiting)
+        largest = max((pages_for(len(request.tokens)) for request in (*self._running, *waiting)), default=0)
         return self._pages.count - self._pages.free + added + admitted, largest, self._pages.idle
 
     def grow(self, pages: int) -> None:
@@ -102,7 +102,9 @@ class Scheduler:
         A segment may attend to pages that an earlier one in the list fills, so they must run in order or together.
         """
         if not self._pages.count:
-            return [Segment(each, 0, len(each.tokens)) for each in itertools.islice(self._waiting, MOST_RUNNING)]
+            return [
+                Segment(request, 0, len(request.tokens)) for request in itertools.islice(self._waiting, MOST_RUNNING)
+            ]
         segments = []
         budget = self._prompt_tokens
         for request in list(self._running):
@@ -169,7 +171,7 @@ class Scheduler:
 
 def microbatches_of(segments: list[Segment], count: int) -> list[list[Segment]]:
     """Cut them into up to `count` lists with about as many tokens each, in order."""
-    size = -(-sum(each.size for each in segments) // count)
+    size = -(-sum(segment.size for segment in segments) // count)
     found: list[list[Segment]] = []
     room = 0
     for request, start, stop in segments:

@@ -70,7 +70,7 @@ def attend_across(
         or query.size(2) != key.size(2)
         or key.shape[:3] != value.shape[:3]
     ):
-        shapes = ", ".join(str(list(each.shape)) for each in (query, key, value))
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (query, key, value))
         raise UsageError(f"Expected [batch, heads, tokens, size] with equal tokens and whole groups, not {shapes}.")
     if mask is not None and mask.ndim > 2 and mask.size(-3) != 1:
         raise UsageError(
@@ -83,7 +83,7 @@ def attend_across(
     counts = [stop - start for start, stop in share_bounds(heads, len(lengths))]
     sent, received = [count * own for count in counts], [counts[index] * length for length in lengths]
 
-    key, value = (each.repeat_interleave(heads // each.size(1), 1) for each in (key, value))
+    key, value = (tensor.repeat_interleave(heads // tensor.size(1), 1) for tensor in (key, value))
     rows = torch.cat([query, key, value], -1).permute(1, 2, 0, 3).flatten(0, 1)  # [heads·own, batch, sizes]
     parts = mappings.all_to_all(rows, sent, received, group).split(received)
     whole = torch.cat([part.unflatten(0, (counts[index], n)) for part, n in zip(parts, lengths, strict=True)], 1)

@@ -41,7 +41,7 @@ def dispatch(tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
 
 def combine(outputs: Sequence[Tensor], dispatched: Dispatched, weights: Tensor) -> Tensor:
     """Bring back the experts' outputs, given in the order of `inputs`, and sum each token's by its `[..., k]` weights."""
-    got, wanted = [len(each) for each in outputs], [len(each) for each in dispatched.inputs.values()]
+    got, wanted = [len(output) for output in outputs], [len(tensor) for tensor in dispatched.inputs.values()]
     if got != wanted or weights.shape != dispatched.choices:
         raise UsageError(
             f"combine needs outputs of {wanted} rows and weights of {list(dispatched.choices)}, "

@@ -86,7 +86,7 @@ class ColumnLinear(ShardedLayer):
         for count in counts:
             own = even_groups(units_needed(count, heads, me.size("tp"))[me.coords.tp])
             first = order[-1] + 1 if order else 0
-            order += [first + each for each in own] if first else own
+            order += [first + index for index in own] if first else own
             self.units.append(len(own))
         self._repeats = unit_columns(order, unit).to(me.device) if len(order) > order[-1] + 1 else None
 

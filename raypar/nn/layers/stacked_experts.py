@@ -86,10 +86,10 @@ class StackedExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         me = rank_of(self)
         tp = me.group("tp")
-        given = (each.flatten(0, -2) for each in (hidden_states, top_k_index, top_k_weights))
+        given = (tensor.flatten(0, -2) for tensor in (hidden_states, top_k_index, top_k_weights))
         if self._is_over_tp:
             output = mappings.reduce_from_tp_region(
-                self._partial(*(mappings.copy_to_tp_region(each, tp) for each in given)), tp
+                self._partial(*(mappings.copy_to_tp_region(tensor, tp) for tensor in given)), tp
             )
         else:
             # The tp ranks take a share of their tokens each, and then the etp ranks pool their shares.
@@ -97,7 +97,8 @@ class StackedExperts(nn.Module):
             by_tp = share_sizes(hidden_states.shape[:-1].numel(), me.size("tp"))
             by_etp = host.all_sizes(by_tp[me.coords.tp], me, "etp")
             pooled = (
-                mappings.gather(mappings.split(each, 0, by_tp, tp), 0, by_etp, etp, losses_add=True) for each in given
+                mappings.gather(mappings.split(tensor, 0, by_tp, tp), 0, by_etp, etp, losses_add=True)
+                for tensor in given
             )
             own = mappings.split(mappings.reduce_from_tp_region(self._partial(*pooled), etp), 0, by_etp, etp)
             output = mappings.gather(own, 0, by_tp, tp)
@@ -110,13 +111,13 @@ class StackedExperts(nn.Module):
         layers = zip(dispatched.inputs.values(), self._layers(self._up), self._layers("down_proj"), strict=True)
         outputs = [functional.linear(activate(functional.linear(rows, *up)), *down) for rows, up, down in layers]
         wide = torch.promote_types(tokens.dtype, weights.dtype)
-        return combine([each.to(wide) for each in outputs], dispatched, weights)
+        return combine([output.to(wide) for output in outputs], dispatched, weights)
 
     def _layers(self, name: str) -> list[tuple[Tensor, Tensor | None]]:
         """Each own expert's weight and bias. Indexing would give each a gradient as large as the whole stack."""
         stack = getattr(self, name)
         weights = (stack.mT if self.is_transposed else stack).unbind()
         if (bias := getattr(self, f"{name}_bias", None)) is None:
-            return [(each, None) for each in weights]
+            return [(weight, None) for weight in weights]
         bias = functional.pad(bias, self._around_bias) if name == "down_proj" else bias
         return list(zip(weights, bias.unbind(), strict=True))

@@ -30,9 +30,9 @@ class ConvertedFiles(TensorFiles):
         self._latest: dict[str, torch.Tensor] = {}
         self.homes = {}
         mapping = transformers_internals.conversions_of(model)
-        renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
-        converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        renamings = [transform for transform in mapping if isinstance(transform, loading.WeightRenaming)]
+        converters = [transform for transform in mapping if isinstance(transform, loading.WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         wanted = model.state_dict()
         for key in sorted(files.homes, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
@@ -45,7 +45,7 @@ class ConvertedFiles(TensorFiles):
             else:
                 self._renamed[name := name if name in wanted else key] = key
                 self.homes[name] = files.homes[key]
-        self.used = [each for each in mapping if each.was_used()]  # `save_pretrained` undoes these.
+        self.used = [transform for transform in mapping if transform.was_used()]  # `save_pretrained` undoes these.
 
     def shape(self, key: str) -> tuple[int, ...]:
         slices = self._slices(key)
@@ -71,9 +71,9 @@ class ConvertedFiles(TensorFiles):
     def _convert(self, first: str, sources: slice) -> dict[str, torch.Tensor]:
         """Run the converter that makes the tensor `first`, on a slice of its sources."""
         converter = copy.deepcopy(self._converters[first])  # Converting uses it up.
-        converter.collected_tensors = {key: each[sources] for key, each in converter.collected_tensors.items()}
+        converter.collected_tensors = {key: tensors[sources] for key, tensors in converter.collected_tensors.items()}
         made = converter.convert(first, model=self._model, config=self._model.config)
-        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
 def as_published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -81,7 +81,8 @@ def as_published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torc
     reverted = transformers_internals.weight_converters().revert_weight_conversion(model, tensors)
     # safetensors takes no two views of one tensor.
     return {
-        key: each if each._base is None and is_plain(each) else as_plain(each.clone()) for key, each in reverted.items()
+        key: tensor if tensor._base is None and is_plain(tensor) else as_plain(tensor.clone())
+        for key, tensor in reverted.items()
     }
 
 
@@ -90,7 +91,11 @@ def converted_together(model: Any, keys: Iterable[str]) -> dict[str, str]:
     loading = transformers_internals.weight_converters()
     if (mapping := getattr(model, "_weight_conversions", None)) is None:
         mapping = transformers_internals.conversions_of(model, add_legacy=False)
-    converters = [each.reverse_transform() for each in reversed(mapping) if isinstance(each, loading.WeightConverter)]
+    converters = [
+        transform.reverse_transform()
+        for transform in reversed(mapping)
+        if isinstance(transform, loading.WeightConverter)
+    ]
     return {key: loading.apply_converters(key, converters)[0] for key in keys}
 
 
@@ -118,7 +123,7 @@ def _only_stacks(converter: Any) -> bool:
     """Whether each row of its result is made of one expert's tensors."""
     loading = transformers_internals.weight_converters()
     first, *rest = converter.operations
-    keeps_rows = all(type(each) is loading.Concatenate and each.dim > 0 for each in rest)
+    keeps_rows = all(type(operation) is loading.Concatenate and operation.dim > 0 for operation in rest)
     return type(first) is loading.MergeModulelist and first.dim == 0 and keeps_rows
 
 

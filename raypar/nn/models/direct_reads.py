@@ -51,16 +51,18 @@ class _Reads(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        layers = [(path, each) for path, each in model.named_modules() if isinstance(each, ShardedLayer)]
-        self._names = {id(getattr(each, name)): f"{path}.{name}" for path, each in layers for name in shards_of(each)}
+        layers = [(path, module) for path, module in model.named_modules() if isinstance(module, ShardedLayer)]
+        self._names = {
+            id(getattr(layer, name)): f"{path}.{name}" for path, layer in layers for name in shards_of(layer)
+        }
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and getattr(func, "__name__", "") not in _HARMLESS:
-            for each in pytree.tree_leaves((args, kwargs)):
-                if id(each) in self._names and not _is_in_sharded_layer():
+            for leaf in pytree.tree_leaves((args, kwargs)):
+                if id(leaf) in self._names and not _is_in_sharded_layer():
                     raise UsageError(
-                        f"The model computes with {self._names[id(each)]} without calling its module, but this rank "
+                        f"The model computes with {self._names[id(leaf)]} without calling its module, but this rank "
                         "holds only a part of that. Call the module, or leave it out of the plan."
                     )
         return result

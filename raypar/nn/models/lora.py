@@ -73,7 +73,7 @@ def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
         known = set(model.parameters())
 
         def start_alike() -> None:
-            added = nn.ParameterList(each for each in model.parameters() if each not in known)
+            added = nn.ParameterList(parameter for parameter in model.parameters() if parameter not in known)
             make_equal(added, rank_of(model), "tp", "cp", "dp")
 
         if not parts.axes_of(model) & {"tp", "pp", "ep", "etp"}:
@@ -105,7 +105,7 @@ def _as_whole(model: nn.Module) -> Iterator[None]:
             model.set_submodule(path, stand_in)
         yield
     finally:
-        for path, stand_in in [each for each in model.named_modules() if each[1] in layers]:
+        for path, stand_in in [module for module in model.named_modules() if module[1] in layers]:
             model.set_submodule(path, layer := layers[stand_in][1])
             for name, parameter in layer.named_parameters():
                 parameter.requires_grad_(stand_in.get_parameter(name).requires_grad)
@@ -176,12 +176,12 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
     stages = info_of(model).stages
     tied = {name for first in stages.tied for name in stages.names[first]} if stages else set()
     for path, module in model.named_modules():
-        is_copied = any(path.endswith(each) for each in config.modules_to_save or ())
+        is_copied = any(path.endswith(suffix) for suffix in config.modules_to_save or ())
         if is_copied and (parts.axes_of(module) & {"tp"} or f"{path}.weight" in tied):
             raise UsageError(
                 f"{path} is sharded or tied, so it cannot be in modules_to_save. Put it in target_modules."
             )
-        is_target = any(f".{path}.weight".endswith(f".{each}") for each in config.target_parameters or ())
+        is_target = any(f".{path}.weight".endswith(f".{target}") for target in config.target_parameters or ())
         if is_target and isinstance(module, ShardedLayer):
             raise UsageError(f"{path} is a sharded layer. Put it in target_modules, and not in target_parameters.")
 
@@ -219,7 +219,7 @@ def _own_factors(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_delta_factors(wrapper: Any, adapter_name: str) -> Any:
         left, right, scaling = original(wrapper, adapter_name)
         if shard := shards_of(base := wrapper.get_base_layer()).get(wrapper.parameter_name):
-            left, right = (mappings.copy_to_tp_region(each, rank_of(base).group("tp")) for each in (left, right))
+            left, right = (mappings.copy_to_tp_region(factor, rank_of(base).group("tp")) for factor in (left, right))
             left = shard.part_of(left) if shard.dim == 1 else left[slice(*shard.experts)]  # type: ignore[misc]
             right = shard.part_of(right) if shard.dim == 2 else right[slice(*shard.experts)]  # type: ignore[misc]
         return left, right, scaling

@@ -25,12 +25,14 @@ class Outline(NamedTuple):
 def outline_of(model: Any) -> Outline | None:
     """Return a model's outline: its family's, or else a guess from its largest `ModuleList`. None if it has no layers."""
     if (family := family_of(model)) is not None:
-        return Outline(base_prefix(model) + family.layers, tuple(base_prefix(model) + each for each in family.before))
+        return Outline(base_prefix(model) + family.layers, tuple(base_prefix(model) + name for name in family.before))
     if isinstance(model, nn.Sequential):
         return Outline("")
     if is_transformers(model) and model.config.is_encoder_decoder:
         return None
-    lists = {path: each for path, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)}
+    lists = {
+        path: module for path, module in model.named_modules() if isinstance(module, nn.ModuleList) and len(module)
+    }
     if not lists:
         return None
     layers = max(lists, key=lambda path: len(list(lists[path].parameters())))
@@ -46,7 +48,7 @@ def outside(module: nn.Module, known: list[str], prefix: str = "") -> list[str]:
     found = []
     for name, child in module._modules.items():
         if child is not None and (path := prefix + name) not in known:
-            if any(each.startswith(f"{path}.") for each in known):
+            if any(other.startswith(f"{path}.") for other in known):
                 found += outside(child, known, f"{path}.")
             elif next(child.parameters(), None) is not None:
                 found.append(path)

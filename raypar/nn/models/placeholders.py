@@ -73,7 +73,7 @@ class StageEntry(Placeholder):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.require_not_entered()
         self._is_entered = True
-        return self._call(*args[1:], **{name: each for name, each in kwargs.items() if name != "hidden_states"})
+        return self._call(*args[1:], **{name: arg for name, arg in kwargs.items() if name != "hidden_states"})
 
 
 class FakeEmbedding(Placeholder):

@@ -45,12 +45,14 @@ def on_first_input(model: nn.Module, me: Rank) -> None:
         if isinstance(layer, ColumnLinear) and not layer.gather:
             names = path.split(".")
             outer = (".".join(names[:depth]) for depth in reversed(range(len(names))))
-            if (block := next((each for each in outer if _is_block(model.get_submodule(each))), None)) is not None:
+            if (
+                block := next((outer_path for outer_path in outer if _is_block(model.get_submodule(outer_path))), None)
+            ) is not None:
                 blocks[block] = None
     claimed: set[nn.Module] = set()
     for path in sorted(blocks, key=len, reverse=True):  # A row layer belongs to the innermost block around it.
         module = model.get_submodule(path)
-        rows = {name: each for name, each in module.named_modules() if isinstance(each, RowLinear)}
+        rows = {name: module for name, module in module.named_modules() if isinstance(module, RowLinear)}
         rows = {name: row for name, row in rows.items() if row not in claimed}
         claimed.update(rows.values())
         check = _BlockCheck(path, module, list(rows), me)
@@ -71,7 +73,7 @@ def suspended() -> Iterator[None]:
 
 def _is_block(module: nn.Module) -> bool:
     has_forward = type(module).forward is not nn.Module.forward
-    return has_forward and any(isinstance(each, RowLinear) for each in module.modules())
+    return has_forward and any(isinstance(module, RowLinear) for module in module.modules())
 
 
 class _BlockCheck:
@@ -176,7 +178,7 @@ class _BlockCheck:
     def _has_equal_draws(self) -> bool:
         inputs, output = self._trial(is_whole=False, with_draws=True)
         columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
-        shared = [sketch(each).tolist() for each in columns + _tensors_in(output)[: self._ends_in_row(inputs)]]
+        shared = [sketch(tensor).tolist() for tensor in columns + _tensors_in(output)[: self._ends_in_row(inputs)]]
         first, *others = mappings.all_objects(shared, self._me.host_group("tp"))
         return all(len(first) == len(theirs) and all(map(are_alike, first, theirs)) for theirs in others)
 
@@ -188,22 +190,22 @@ class _BlockCheck:
         # Activation checkpointing must not count what the copy saves.
         with suspended(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             arguments = _copy(nn.Module(), self._arguments)[1]
-            given = [each.requires_grad_() for each in _tensors_in(arguments)[:1] if each.is_floating_point()]
+            given = [tensor.requires_grad_() for tensor in _tensors_in(arguments)[:1] if tensor.is_floating_point()]
             inputs, output = self._trial(False, True, arguments)
-            outputs = [each for each in _tensors_in(output)[: self._ends_in_row(inputs)] if each.requires_grad]
+            outputs = [tensor for tensor in _tensors_in(output)[: self._ends_in_row(inputs)] if tensor.requires_grad]
             whole = dict(zip([f"the input of {self._name('')}"], given, strict=False))
-            whole = {self._name(name): each for name, each in _whole_parameters(self._block)} | whole
+            whole = {self._name(name): tensor for name, tensor in _whole_parameters(self._block)} | whole
             if not outputs or not whole:
                 return
             total = (outputs[0] * torch.ones_like(outputs[0]).cumsum(-1).cos()).sum()
             gradients = torch.autograd.grad(total, list(whole.values()), allow_unused=True, materialize_grads=True)
-        sketches = [sketch(each.to_dense()).tolist() for each in gradients]
+        sketches = [sketch(gradient.to_dense()).tolist() for gradient in gradients]
         first, *others = mappings.all_objects(sketches, self._me.host_group("tp"))
         least = 1e-3 * max(
-            each[0] for each in first
+            pair[0] for pair in first
         )  # A gradient that is zero but for rounding differs by all its size.
         for name, (tolerance, *sums), *theirs in zip(whole, first, *others, strict=True):
-            if not all(are_alike([max(tolerance, least), *sums], each) for each in theirs):
+            if not all(are_alike([max(tolerance, least), *sums], peer_values) for peer_values in theirs):
                 raise UsageError(
                     f"The plan is wrong: {name} is whole, but works on this rank's features alone, so its gradient would "
                     f"be partial. A parameter may go into a module with the style 'shared'. {_GATHER} {_ESCAPE}"
@@ -214,7 +216,7 @@ class _BlockCheck:
 
         It may also be a column layer, and return this rank's features.
         """
-        last = next((each for name in reversed(inputs) if shards_of(each := self._block.get_submodule(name))), None)
+        last = next((module for name in reversed(inputs) if shards_of(module := self._block.get_submodule(name))), None)
         return isinstance(last, RowLinear)
 
     def _trial(self, is_whole: bool, with_draws: bool, arguments: Any = None) -> tuple[dict[str, Tensor], Any]:
@@ -261,9 +263,11 @@ def _copy(block: nn.Module, arguments: Any) -> Any:
     It shares the parameters, and any attribute that cannot be copied, such as a lock or an open file.
     """
     modules = list(block.modules())
-    kept: dict[int, Any] = {id(each): each for each in block.parameters()}
+    kept: dict[int, Any] = {id(parameter): parameter for parameter in block.parameters()}
     attributes = [value for module in modules for name, value in vars(module).items() if name != "_modules"]
-    kept |= {id(each): each.detach().clone() for each in _tensors_in(arguments, attributes) if id(each) not in kept}
+    kept |= {
+        id(tensor): tensor.detach().clone() for tensor in _tensors_in(arguments, attributes) if id(tensor) not in kept
+    }
     for value in attributes:
         try:
             copy.deepcopy(value, kept | {id(module): module for module in modules})
@@ -275,13 +279,17 @@ def _copy(block: nn.Module, arguments: Any) -> Any:
 def _whole_parameters(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Yield the parameters that are trained, and whose gradients nothing sums over tp."""
     if not shards_of(block) and not has_gradients_summed(block):
-        yield from ((prefix + name, each) for name, each in block.named_parameters(recurse=False) if each.requires_grad)
+        yield from (
+            (prefix + name, parameter)
+            for name, parameter in block.named_parameters(recurse=False)
+            if parameter.requires_grad
+        )
         for name, child in block.named_children():
             yield from _whole_parameters(child, f"{prefix}{name}.")
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:
-    return [each for each in pytree.tree_leaves(values) if isinstance(each, Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor | None) -> bool:
@@ -296,5 +304,5 @@ def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor | None) ->
         return own.shape != expected.shape or bool((own - expected).norm() > tolerance * expected.norm())
     names = name.split(".")
     is_summed = any(has_gradients_summed(block.get_submodule(".".join(names[:end]))) for end in range(len(names) + 1))
-    is_trained = any(each.requires_grad for each in module.parameters(recurse=False))
+    is_trained = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
     return own.shape != whole.shape and is_trained and not is_summed and not shards_of(module)

@@ -78,14 +78,18 @@ def from_pretrained(
     files = ConvertedFiles(files, copy.deepcopy(model))
     model._weight_conversions = files.used
     _untie_unequal(model, name, files)
-    keys = {each: _key(held.names, files.homes, base_prefix(model)) for each, held in inventory(model).items()}
+    keys = {
+        tensor_name: _key(held.names, files.homes, base_prefix(model)) for tensor_name, held in inventory(model).items()
+    }
     require_all_used(model, name, _unused(model, files), is_changed=bool(settings))
-    _start_new_head(model, name, [each for each, key in keys.items() if key is None], is_chosen=kind is not None)
+    _start_new_head(
+        model, name, [tensor_name for tensor_name, key in keys.items() if key is None], is_chosen=kind is not None
+    )
     shard_and_allocate(model, plan, sequence_parallel, check)
     me.process.journal.has_read = True
     tensors = inventory(model).items()
-    for each, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
-        if (key := keys[each]) is not None:
+    for key_in_model, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
+        if (key := keys[key_in_model]) is not None:
             deferred_reads.read_into(
                 held.tensor, functools.partial(files.read, key, held._replace(tensor=held.tensor.detach()))
             )
@@ -123,7 +127,7 @@ def skeleton_of(
 
 def skeleton_like(model: Any) -> Any:
     """The whole of a model that may be sharded or cut into stages, with no memory."""
-    kind = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
+    kind = next(base for base in type(model).__mro__ if not base.__name__.startswith("FSDP"))
     with torch.device("meta"):
         return kind(copy.deepcopy(model.config))
 
@@ -202,7 +206,7 @@ def _dtype(given: torch.dtype | str | None, config: Any, files: TensorFiles) -> 
     """Choose the model's type: the given one, or the config's, or that of its first floating tensor."""
     wanted: Any = config.dtype if given in (None, "auto") else given
     if wanted is None:
-        wanted = next(each for each in map(files.dtype, files.homes) if each.is_floating_point)
+        wanted = next(stored for stored in map(files.dtype, files.homes) if stored.is_floating_point)
     return floating_type(wanted)
 
 
@@ -252,14 +256,22 @@ def _start_new_head(model: Any, name: str, missing: list[str], is_chosen: bool) 
     """
     prefix = base_prefix(model)
     is_new = is_chosen and type(model).__name__ not in (model.config.architectures or ()) and not model.can_generate()
-    if lost := [each for each in missing if (each.startswith(prefix) or not is_new) and ".pooler." not in f".{each}"]:
+    if lost := [
+        tensor_name
+        for tensor_name in missing
+        if (tensor_name.startswith(prefix) or not is_new) and ".pooler." not in f".{tensor_name}"
+    ]:
         raise CheckpointError(f"The files of {name} lack {len(lost)} of the model's weights, such as {lost[0]}.")
     update_info(model, random_weights=missing)
     if missing:
         warnings.warn(f"{name} has no weights for {', '.join(missing)}. They are random: train them.", stacklevel=3)
     with seeded(current().process.seed, torch.device("cpu")), torch.no_grad():
-        for path in dict.fromkeys(each.rpartition(".")[0] for each in missing):
-            _allocate(model, torch.device("cpu"), [each for each in missing if each.rpartition(".")[0] == path])
+        for path in dict.fromkeys(tensor_name.rpartition(".")[0] for tensor_name in missing):
+            _allocate(
+                model,
+                torch.device("cpu"),
+                [tensor_name for tensor_name in missing if tensor_name.rpartition(".")[0] == path],
+            )
             model._init_weights(model.get_submodule(path))
 
 
@@ -279,8 +291,8 @@ def _key(names: tuple[str, ...], files: Collection[str], prefix: str) -> str | N
         """A base model's files have no prefix, a head's have one, and the first BERTs' have TensorFlow's names."""
         for name in names:
             others = [key for key in files if key.partition(".")[2] == name] if not prefix else []
-            for each in (name, name.removeprefix(prefix), *others):
-                yield each
-                yield each.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            for candidate in (name, name.removeprefix(prefix), *others):
+                yield candidate
+                yield candidate.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
 
-    return next((each for each in spellings() if each in files), None)
+    return next((spelling for spelling in spellings() if spelling in files), None)

@@ -62,8 +62,8 @@ def _require_closed_blocks(model: nn.Module, layer: nn.Module) -> None:
     if next(layer.parameters(recurse=False), None) is not None:
         raise _refused(model, "its layers have parameters outside their blocks")
     for name, child in layer.named_children():
-        has_columns = any(isinstance(each, ColumnLinear) and not each.gather for each in child.modules())
-        has_rows = any(isinstance(each, RowLinear) for each in child.modules())
+        has_columns = any(isinstance(module, ColumnLinear) and not module.gather for module in child.modules())
+        has_rows = any(isinstance(module, RowLinear) for module in child.modules())
         if has_columns != has_rows or isinstance(child, nn.ModuleList) or not (name in _BLOCKS or _is_by_token(child)):
             raise _refused(model, f"its layers' {name} is no block that takes and returns whole tokens")
 

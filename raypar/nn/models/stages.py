@@ -58,7 +58,7 @@ class Stages:
         if self.count > max(1, len(self._layers)):
             raise UsageError(f"{len(self._layers)} layers cannot fill {self.count} stages. Use a smaller pp or vpp.")
         partition = partition_layers(len(self._layers), self._pp, vpp) if self._layers else [[range(0)]]
-        self.chunks = {turn * self._pp + self._stage: each for turn, each in enumerate(partition[self._stage])}
+        self.chunks = {turn * self._pp + self._stage: layers for turn, layers in enumerate(partition[self._stage])}
         homes = homes_of(model, outline, partition)
 
         self.names: dict[str, tuple[str, ...]] = {}  # All the names of each tied tensor, by any of them.
@@ -75,7 +75,7 @@ class Stages:
             if self._stage not in stages:
                 model.set_submodule(path, RemoteModule(model.get_submodule(path)))
         # Only a stage need fit on the device, so the program could not have moved the model there.
-        if all(each.is_cpu and not is_dtensor(each) for each in model.parameters()):
+        if all(parameter.is_cpu and not is_dtensor(parameter) for parameter in model.parameters()):
             model.to(me.device)
         update_info(model, stages=self, rank=me)
         if self._pp > 1:

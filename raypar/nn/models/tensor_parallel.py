@@ -51,7 +51,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     """
     me = current()
     family = family_of(model) if plan is None else None
-    if any(shards_of(each) or info_of(each).stages for each in model.modules()):
+    if any(shards_of(module) or info_of(module).stages for module in model.modules()):
         raise UsageError("This model is sharded already. Call tensor_parallel once, and before pipeline.")
     if is_peft(model) and plan is None:
         raise UsageError("Shard the model first, and then pass it to peft.get_peft_model.")
@@ -77,11 +77,11 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     if check and not is_trusted:
         plan_check.on_first_input(model, me)
     for parent in model.modules():
-        columns = [each for each in parent.children() if isinstance(each, ColumnLinear)]
+        columns = [child for child in parent.children() if isinstance(child, ColumnLinear)]
         entrance = SharedInput(len(columns))
-        for each in columns:
-            each.entrance = entrance
-    if first := next((each for each in model.modules() if isinstance(each, ColumnLinear | VocabEmbedding)), None):
+        for column in columns:
+            column.entrance = entrance
+    if first := next((module for module in model.modules() if isinstance(module, ColumnLinear | VocabEmbedding)), None):
         first.checks_input = me.size("tp") > 1
     base: Any = getattr(model, "base_model", model)
     if family is not None:
@@ -117,11 +117,13 @@ def _published(model: nn.Module, tp: int) -> Plan:
 def _warn_of_whole_blocks(model: nn.Module) -> None:
     """Warn if a notable share of the parameters stays whole on every rank."""
     whole = {
-        name: each.tensor.numel() for name, each in inventory(model).items() if each.tensor.ndim > 1 and not each.shard
+        name: shard.tensor.numel()
+        for name, shard in inventory(model).items()
+        if shard.tensor.ndim > 1 and not shard.shard
     }
     if current().size("tp") == 1:
         whole = {name: size for name, size in whole.items() if ".experts." in name}
-    total = sum(math.prod(each.shape) for each in inventory(model).values())
+    total = sum(math.prod(shard.shape) for shard in inventory(model).values())
     if sum(whole.values()) > NOTABLE_SHARE * total and not current().rank:
         warnings.warn(
             f"{sum(whole.values()) / total:.0%} of this model cannot be cut for this layout, and stays whole on every "
@@ -141,7 +143,7 @@ _STYLES: Any = MappingProxyType(
 
 def _matches(model: nn.Module, plan: Plan) -> dict[str, tuple[nn.Module, Style]]:
     """Return, by path, each module that the plan names, with its style."""
-    modules = {path: each for path, each in model.named_modules(remove_duplicate=False) if path}
+    modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if path}
     found: dict[str, tuple[nn.Module, Style]] = {}
     for pattern, style in plan.items():
         if not callable(style) and not (isinstance(style, str) and style in _STYLES):
@@ -166,14 +168,14 @@ def _build(path: str, module: nn.Module, style: Style) -> nn.Module:
 def _tie(slots: dict[Any, list[tuple[str, nn.Module, str]]], built: dict[int, nn.Module]) -> None:
     """Make weights that were tied in the whole model one parameter again in the sharded layers."""
     changes = []
-    for places in (each for each in slots.values() if len(each) > 1):
+    for places in (slot for slot in slots.values() if len(slot) > 1):
         by_shard = defaultdict(list)
         for path, module, name in places:
             now = built.get(id(module), module)
             if name in shards_of(now) or isinstance(now, nn.Linear | nn.Embedding):
                 by_shard[shards_of(now).get(name)].append((path, getattr(now, name)))
         if len(by_shard) > 1:
-            paths = " and ".join(each[0][0] for each in by_shard.values())
+            paths = " and ".join(uses[0][0] for uses in by_shard.values())
             raise UsageError(
                 f"{paths} are one tied weight, but the plan shards them differently. Leave both out of it."
             )

@@ -47,7 +47,7 @@ def experts_plan(model: nn.Module) -> dict[str, Any]:
     """Return the plan for a model's stacked experts. It is empty if the layout leaves them whole."""
     layout = current().layout
     is_spread = layout.ep * layout._size("etp") > 1
-    return {path: StackedExperts for path, each in model.named_modules() if is_spread and can_shard(each)}
+    return {path: StackedExperts for path, module in model.named_modules() if is_spread and can_shard(module)}
 
 
 def is_transformers_own(model: nn.Module) -> bool:
@@ -85,16 +85,24 @@ def _base_of(model: Any) -> nn.Module:
 
 def _attention(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | None:
     """Plan a block by heads, if it is plain attention with enough of them."""
-    columns, rows, norms = (_with_style(planned, each) for each in ("colwise", "rowwise", _NORM))
+    columns, rows, norms = (_with_style(planned, style) for style in ("colwise", "rowwise", _NORM))
     if columns != _PROJECTIONS or len(rows) != 1 or not _is_all_planned(block, columns | rows, norms):
         return None
     unit = getattr(block, "head_dim", 0)
     # A block that counts its heads itself would not follow a rank's own number.
-    if not unit or not hasattr(block, "num_key_value_groups") or any(hasattr(block, each) for each in _HEAD_COUNTS):
+    if (
+        not unit
+        or not hasattr(block, "num_key_value_groups")
+        or any(hasattr(block, attribute) for attribute in _HEAD_COUNTS)
+    ):
         return None
-    query, key, value, out = (block.get_submodule(each).weight.shape for each in ("q_proj", "k_proj", "v_proj", *rows))
+    query, key, value, out = (
+        block.get_submodule(projection).weight.shape for projection in ("q_proj", "k_proj", "v_proj", *rows)
+    )
     heads = out[1] // unit
-    is_by_head = all(each.shape == (unit,) for name in norms for each in block.get_submodule(name).parameters())
+    is_by_head = all(
+        parameter.shape == (unit,) for name in norms for parameter in block.get_submodule(name).parameters()
+    )
     if query[0] != out[1] or key[0] != value[0] or heads < tp or not is_by_head:
         return None
     plan: dict[str, Any] = dict.fromkeys(columns, partial(ColumnLinear, unit=unit, heads=heads))
@@ -103,11 +111,11 @@ def _attention(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any
 
 def _mlp(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | None:
     """Plan a block by features, if it is a plain MLP."""
-    columns, rows = (_with_style(planned, each) for each in ("colwise", "rowwise"))
+    columns, rows = (_with_style(planned, style) for style in ("colwise", "rowwise"))
     if len(rows) != 1 or not 1 <= len(columns) <= 2 or not _is_all_planned(block, columns | rows, set()):
         return None
     width = block.get_submodule(*rows).in_features
-    if {block.get_submodule(each).out_features for each in columns} != {width} or width < tp:
+    if {block.get_submodule(column).out_features for column in columns} != {width} or width < tp:
         return None
     if getattr(block, "activation_sparsity", 0):  # Gemma 3n's keeps only the largest of all its features.
         return None
@@ -117,7 +125,7 @@ def _mlp(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | No
 def _gathered(block: nn.Module, planned: Mapping[str, str], tp: int) -> dict[str, Any]:
     """Plan each of a block's linear layers by itself, with its output gathered."""
     layers = {name: block.get_submodule(name) for name in planned}
-    return {name: GATHERED for name, each in layers.items() if is_linear(each) and len(each.weight) >= tp}  # type: ignore[arg-type]
+    return {name: GATHERED for name, layer in layers.items() if is_linear(layer) and len(layer.weight) >= tp}  # type: ignore[arg-type]
 
 
 def _vocabulary(model: Any, paths: Mapping[nn.Module, str]) -> dict[str, Any]:
@@ -134,13 +142,13 @@ def _vocabulary(model: Any, paths: Mapping[nn.Module, str]) -> dict[str, Any]:
 
 
 def _with_style(planned: Mapping[str, str], style: str) -> set[str]:
-    return {name for name, each in planned.items() if each == style}
+    return {name for name, planned_style in planned.items() if planned_style == style}
 
 
 def _is_all_planned(block: nn.Module, linears: set[str], norms: set[str]) -> bool:
     """Whether the block has no weights but those of these plain linear layers and norms."""
     owners = {name.partition(".")[0] for name, _ in (*block.named_parameters(), *block.named_buffers())}
-    return owners <= linears | norms and all(is_linear(block.get_submodule(each)) for each in linears)
+    return owners <= linears | norms and all(is_linear(block.get_submodule(linear)) for linear in linears)
 
 
 def is_linear(module: Any) -> bool:

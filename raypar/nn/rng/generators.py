@@ -23,10 +23,10 @@ Axes = dict[str, list[str]]  # By the name of a generator.
 def states(me: Rank) -> dict[str, Any]:
     """Return the state of each random generator, by name. "raypar/cpu/tp-dp" is that of `me.generator("tp", "dp")`."""
     found: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-    for kind, each in zip(("cpu", "cuda"), default_generators(me.device), strict=False):
-        found[f"torch/{kind}"] = each.get_state()
-    for axes, each in me.generators.items():
-        found[f"raypar/{me.device.type}/{'-'.join(axes)}"] = each.get_state()
+    for kind, generator in zip(("cpu", "cuda"), default_generators(me.device), strict=False):
+        found[f"torch/{kind}"] = generator.get_state()
+    for axes, generator in me.generators.items():
+        found[f"raypar/{me.device.type}/{'-'.join(axes)}"] = generator.get_state()
     return found
 
 
@@ -96,7 +96,9 @@ def _seed(me: Rank, name: str, seed: int) -> None:
         case ["numpy"]:
             np.random.seed(seed % 2**32)
         case ["torch", kind]:
-            for generator in (each for each in default_generators(me.device) if each.device.type == kind):
+            for generator in (
+                generator for generator in default_generators(me.device) if generator.device.type == kind
+            ):
                 generator.manual_seed(seed)
         case ["raypar", kind, axes] if kind == me.device.type:
             me.generator(*filter(None, axes.split("-"))).manual_seed(seed)

@@ -53,8 +53,8 @@ class DeferredReads(TorchFunctionMode):
 
     def _among(self, values: Any) -> set[torch.UntypedStorage]:
         leaves = pytree.tree_leaves(values) if self.reads else ()
-        dense = (each for each in leaves if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided)
-        return {each.untyped_storage() for each in dense} & self.reads.keys()
+        dense = (leaf for leaf in leaves if type(leaf) in (Tensor, nn.Parameter) and leaf.layout is torch.strided)
+        return {tensor.untyped_storage() for tensor in dense} & self.reads.keys()
 
     def _read(self, storages: Iterable[torch.UntypedStorage]) -> None:
         for storage in storages:

@@ -70,11 +70,11 @@ def inventory(model: nn.Module) -> dict[str, LocalShard]:
     """Parameters and persistent buffers, under the names that they have in the whole model."""
     model = unwrapped(model)
     tied = _tied_over_stages(model)
-    experts = {id(each) for parent in model.modules() if info_of(parent).holds_experts for each in parent.modules()}
+    experts = {id(module) for parent in model.modules() if info_of(parent).holds_experts for module in parent.modules()}
     found = {}
     for tensor, places in slots_by_tensor(model).items():
         path, module, name = places[0]
-        names = tied.get(path) or tuple(each[0] for each in places)
+        names = tied.get(path) or tuple(place[0] for place in places)
         found[names[0]] = LocalShard(tensor, shards_of(module).get(name), names, id(module) in experts)
     return found
 
@@ -84,7 +84,7 @@ def _tied_over_stages(model: nn.Module) -> dict[str, tuple[str, ...]]:
     for path, module in model.named_modules():
         if stages := info_of(module).stages:
             prefix = without_wrappers(f"{path}." if path else "")
-            return {prefix + name: tuple(prefix + each for each in names) for name, names in stages.names.items()}
+            return {prefix + name: tuple(prefix + name for name in names) for name, names in stages.names.items()}
     return {}
 
 

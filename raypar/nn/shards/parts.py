@@ -55,7 +55,8 @@ def originals_of(tensors: list[Tensor]) -> list[Tensor]:
         for module, axis in list(_modules.items())
         if module not in _taken_on_purpose
         for part in _parts(module, axis)
-        if _memory(part) in views or (axis == "tp" and any(_start_alike(part, each) for each in by_shape[part.shape]))
+        if _memory(part) in views
+        or (axis == "tp" and any(_start_alike(part, tensor) for tensor in by_shape[part.shape]))
     ]
 
 
@@ -63,7 +64,7 @@ def _start_alike(part: Tensor, other: Tensor) -> bool:
     """Whether two tensors begin with the same few values, and those are varied enough to mean something."""
     if type(part) not in (Tensor, nn.Parameter) or part.is_meta:
         return False
-    first, second = (each.detach().reshape(-1)[:SAMPLED].to("cpu", other.dtype) for each in (part, other))
+    first, second = (tensor.detach().reshape(-1)[:SAMPLED].to("cpu", other.dtype) for tensor in (part, other))
     return len(first.unique()) > 3 and first.equal(second)
 
 
@@ -85,7 +86,9 @@ def register_state(optimizer: torch.optim.Optimizer, axes: set[str]) -> None:
 def axes_of(value: Any) -> set[str]:
     """The axes over which anything in `value` is cut: a module, a weight, its gradient or state, or a container."""
     given = _memories(value)
-    by_state = (axes for each, axes in list(_optimizers.items()) if given & _memories(list(each.state.values())))
+    by_state = (
+        axes for optimizer, axes in list(_optimizers.items()) if given & _memories(list(optimizer.state.values()))
+    )
     return set(modules_of(value).values()).union(*by_state, (part.axis for part in parts_in(value)))
 
 
@@ -124,7 +127,7 @@ def _parts(module: nn.Module, axis: str) -> Iterator[Tensor]:
 def _memories(value: Any) -> set[int | None]:
     """The identities of the storages of all tensors in `value`."""
     with DisableTorchFunction():  # This needs no values, so weights that are `unread` may stay so.
-        return {_memory(each) for each in _tensors(value)} - {None}
+        return {_memory(tensor) for tensor in _tensors(value)} - {None}
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -92,7 +92,9 @@ class OverlappedReducer:
 
     def __init__(self, parameters: Sequence[Tensor], group: ProcessGroup) -> None:
         self._group = group
-        self._buckets = list(buckets_of((each for each in reversed(parameters) if each.is_contiguous()), BUCKET_BYTES))
+        self._buckets = list(
+            buckets_of((parameter for parameter in reversed(parameters) if parameter.is_contiguous()), BUCKET_BYTES)
+        )
         self._ready: set[Tensor] = set()
         self._sent: list[_Sent] = []
         self._had_gradient: list[bool] = []
@@ -118,7 +120,7 @@ class OverlappedReducer:
         for bucket, sent in zip(self._buckets, self._sent, strict=True):
             sent.work.wait()
             sums += zip(bucket, unflatten(sent.flat, bucket), strict=True)
-        return dict(each for each, count in zip(sums, users.tolist(), strict=True) if count)
+        return dict(pair for pair, count in zip(sums, users.tolist(), strict=True) if count)
 
     def _on_ready(self, parameter: Tensor) -> None:
         self._ready.add(parameter)
@@ -127,8 +129,8 @@ class OverlappedReducer:
 
     def _send_next(self) -> None:
         bucket = self._buckets[len(self._sent)]
-        self._had_gradient += [each.grad is not None for each in bucket]
-        flat = flatten([torch.zeros_like(each) if each.grad is None else each.grad for each in bucket])
+        self._had_gradient += [tensor.grad is not None for tensor in bucket]
+        flat = flatten([torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in bucket])
         for parameter in bucket:
             parameter.grad = None
         self._sent.append(_Sent(flat, dist.all_reduce(flat, group=self._group, async_op=True)))
@@ -143,7 +145,7 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """Undo `flatten`, as views. torch's own function loses the shape of an empty tensor."""
     parts = torch_internals.unflatten_dense_tensors(flat, like)
-    return [part if part.numel() else part.view_as(each) for part, each in zip(parts, like, strict=True)]
+    return [part if part.numel() else part.view_as(tensor) for part, tensor in zip(parts, like, strict=True)]
 
 
 def buckets_of(tensors: Iterable[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:

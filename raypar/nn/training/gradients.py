@@ -33,8 +33,8 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     total number of tokens.
     """
     me = rank_of(model)
-    held = [each for each in inventory(model).values() if each.tensor.requires_grad]
-    if isinstance(model, DistributedDataParallel) or any(is_dtensor(each.tensor) for each in held):
+    held = [shard for shard in inventory(model).values() if shard.tensor.requires_grad]
+    if isinstance(model, DistributedDataParallel) or any(is_dtensor(shard.tensor) for shard in held):
         raise UsageError("DDP, FSDP and DTensor reduce their own gradients. Use them or reduce_gradients, not both.")
     counts = torch.tensor([int(tokens), model not in _compared], device=me.device)
     mappings.all_reduce(counts, device_group(me, "dp", "cp"))
@@ -44,10 +44,10 @@ def reduce_gradients(model: nn.Module, tokens: int | Tensor) -> int:
     total = max(1, count)
     _sum_tied(without_peft(unwrapped(model)), me)
     layout = me.layout
-    _sum([each.tensor for each in held if not each.is_expert], me, ("dp", "cp"), total)
+    _sum([shard.tensor for shard in held if not shard.is_expert], me, ("dp", "cp"), total)
     # All tp ranks of a share send its tokens to whole experts, which so see each token tp times.
-    _sum([each.tensor for each in held if each.is_expert and not each.shard], me, ("etp", "edp"), total * layout.tp)
-    sharded = [(each.tensor, each.shard) for each in held if each.is_expert and each.shard]
+    _sum([shard.tensor for shard in held if shard.is_expert and not shard.shard], me, ("etp", "edp"), total * layout.tp)
+    sharded = [(shard.tensor, shard.shard) for shard in held if shard.is_expert and shard.shard]
     if any(shard.experts is None for _, shard in sharded) and layout.groups("etp") != layout.groups("tp"):
         raise UsageError(f"Experts that are sharded over tp need etp groups equal to tp's, unlike {layout}.")
     _sum([tensor for tensor, _ in sharded], me, ("edp",), total)
@@ -63,14 +63,14 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     me = rank_of(model)
     norm_type = float(norm_type)
     held = [
-        each._replace(tensor=each.tensor.grad) for each in inventory(model).values() if each.tensor.grad is not None
+        shard._replace(tensor=shard.tensor.grad) for shard in inventory(model).values() if shard.tensor.grad is not None
     ]
     stages = info_of(unwrapped(model)).stages
     norms = [torch.zeros((), dtype=torch.float64, device=me.device)]
-    for each in held:
-        if _counts_here(each, me) and (stages is None or stages.counts_here(each.names[0])):
-            wide = torch.promote_types(each.tensor.dtype, torch.float32)
-            parts = [block.data for block in each.blocks(owned=True) if block.data.numel()]
+    for local in held:
+        if _counts_here(local, me) and (stages is None or stages.counts_here(local.names[0])):
+            wide = torch.promote_types(local.tensor.dtype, torch.float32)
+            parts = [block.data for block in local.blocks(owned=True) if block.data.numel()]
             norms += [torch.linalg.vector_norm(part, norm_type, dtype=wide).to(norms[0]) for part in parts]
     # A sum of one slot per rank, since a maximum across ranks may lose a NaN.
     by_rank = norms[0].new_zeros(me.world_size)
@@ -79,7 +79,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     total: Tensor = torch.linalg.vector_norm(by_rank, norm_type).float()
     if max_norm < math.inf:
         factor = (max_norm / (total + 1e-6)).clamp(max=1)
-        for block in (block for each in held for block in each.blocks()):
+        for block in (block for shard in held for block in shard.blocks()):
             block.data.mul_(factor.to(block.data.device))
     return total
 
@@ -140,11 +140,11 @@ def _sum(parameters: list[Tensor], me: Rank, axes: tuple[str, ...], divisor: int
         return
     group = device_group(me, *axes)
     if group.size() > 1:
-        used = torch.tensor([int(each.grad is not None) for each in parameters], device=me.device)
+        used = torch.tensor([int(parameter.grad is not None) for parameter in parameters], device=me.device)
         dist.all_reduce(used, group=group)
         for parameter, users in zip(parameters, used.tolist(), strict=True):
             if users and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-    grads = [each.grad.div_(divisor) for each in parameters if each.grad is not None]
+    grads = [parameter.grad.div_(divisor) for parameter in parameters if parameter.grad is not None]
     if group.size() > 1:
         in_buckets(grads, partial(dist.all_reduce, group=group))

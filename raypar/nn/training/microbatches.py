@@ -40,8 +40,8 @@ def unambiguous(batch: Any) -> Any:
 def cut(batch: Any, count: int) -> list[Any]:
     """Cut a batch into `count` microbatches by rows. A list is taken to be cut already."""
     if isinstance(batch, list):
-        for each in batch:
-            rows_of(each)
+        for item in batch:
+            rows_of(item)
         return batch
     return [map_tensors(batch, itemgetter(slice(*rows))) for rows in share_bounds(rows_of(batch), count)]
 
@@ -49,15 +49,18 @@ def cut(batch: Any, count: int) -> list[Any]:
 def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Apply a function to a tensor, or to each in a tuple or a dict."""
     if isinstance(batch, Mapping):
-        return {name: change(each) for name, each in batch.items()}
+        return {name: change(value) for name, value in batch.items()}
     return tuple(map(change, batch)) if isinstance(batch, tuple) else change(batch)
 
 
 def rows_of(batch: Any) -> int:
     """Return the number of rows in a batch, or raise if it is none."""
     values = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else [batch]
-    if not all(isinstance(each, Tensor) and each.ndim for each in values) or len({len(each) for each in values}) != 1:
-        forms = [list(each.shape) if isinstance(each, Tensor) else type(each).__name__ for each in values]
+    if (
+        not all(isinstance(value, Tensor) and value.ndim for value in values)
+        or len({len(value) for value in values}) != 1
+    ):
+        forms = [list(value.shape) if isinstance(value, Tensor) else type(value).__name__ for value in values]
         found = dict(zip(batch, forms, strict=True)) if isinstance(batch, Mapping) else forms
         raise UsageError(f"A batch is a tensor, or a tuple or dict of tensors with equal numbers of rows, not {found}.")
     return len(next(iter(values)))

@@ -43,7 +43,7 @@ class Objective:
 
     def place_all(self, batches: list[Any]) -> list[Microbatch]:
         """Put microbatches on the device. An empty one stays, since it still takes part in its layers' collectives."""
-        return [self.place(each) for each in batches]
+        return [self.place(batch) for batch in batches]
 
     def place(self, batch: Any) -> Microbatch:
         return Microbatch(map_tensors(batch, lambda tensor: host.upload(tensor, self.me.device)))
@@ -84,7 +84,7 @@ class TransformersObjective(Objective):
     def __init__(self, model: Any, me: Rank) -> None:
         super().__init__(model, me)
         # The batch's other keys are for the loss. `seq_idx` numbers packed documents for state-space layers.
-        taken = (inspect.signature(each.forward).parameters for each in (model, model.base_model))
+        taken = (inspect.signature(module.forward).parameters for module in (model, model.base_model))
         self._taken = {"position_ids", "seq_idx"}.union(*taken) - {"labels", "shift_labels"}
         self._checked: set[frozenset[str]] = set()  # The sets of keys on which its own loss has been the default one.
 
@@ -93,7 +93,7 @@ class TransformersObjective(Objective):
 
         transformers cannot run on no rows. Replicas that hold each other's experts must run equally often.
         """
-        placed = [self.place(each) for each in batches if rows_of(each)]
+        placed = [self.place(batch) for batch in batches if rows_of(batch)]
         layout = self.me.layout
         if layout.dp > 1 and (layout.ep > 1 or layout.groups("etp") != layout.groups("tp")):
             missing = max(host.all_sizes(len(placed), self.me, "dp")) - len(placed)

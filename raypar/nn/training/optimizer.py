@@ -93,10 +93,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._master_weights = MasterWeights()
         self._masters: dict[Tensor, Tensor] = {}  # By parameter.
         self._has_seen_reduced_gradients = False
-        trained = [each for each in model.parameters() if each.requires_grad]
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # A stage may have nothing to train.
         super().__init__([{"params": trained}] if params is None else list(params) or [{"params": []}], {})
-        groups = [self._inner_group(each) for each in self.param_groups]
+        groups = [self._inner_group(group) for group in self.param_groups]
         is_sliced = bool(self._groups())
         needs_trial = is_sliced or parts.axes_of(trained) & {"tp", "etp"}
         if needs_trial and not is_elementwise(partial(cls, **options), self._me.device):
@@ -170,14 +170,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _inner_group(self, group: dict[str, Any]) -> dict[str, Any]:
         """Slice a group's parameters, and return the group of their masters for the inner optimizer."""
-        held = {each.tensor: each for each in inventory(self._model).values()}
+        held = {shard.tensor: shard for shard in inventory(self._model).values()}
         for parameter in group["params"]:
             if parameter not in held or is_dtensor(parameter):
                 raise UsageError("nn.optimizer takes the model's own parameters, once it is sharded, and without FSDP.")
             slicing = self._slicings[parameter] = self._slicing(held[parameter])
             self._masters[parameter] = self._master_weights.add(slicing.of(parameter.detach()), self._master_dtype)
         self._master_weights.arrange(self._own_weights())
-        return {**_options(group), "params": [self._masters[each] for each in group["params"]]}
+        return {**_options(group), "params": [self._masters[parameter] for parameter in group["params"]]}
 
     def _slicing(self, held: LocalShard) -> _Slicing:
         """Decide how one parameter is shared out."""
@@ -190,7 +190,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _groups(self) -> list[ProcessGroup]:
         """List the process groups that parameters are sliced over."""
-        return list(dict.fromkeys(each.group for each in self._slicings.values() if each.group))
+        return list(dict.fromkeys(slicing.group for slicing in self._slicings.values() if slicing.group))
 
     def _require_reduced_gradients(self) -> None:
         """Raise unless all replicas have the same gradients.
@@ -224,7 +224,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for outer, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
             inner.update(_options(outer))
         weights = self._own_weights()
-        grads = [None if each.grad is None else slicing.of(each.grad) for each, slicing in self._slicings.items()]
+        grads = [None if tensor.grad is None else slicing.of(tensor.grad) for tensor, slicing in self._slicings.items()]
         try:
             self._master_weights.prepare(weights, grads)
             self.inner.step()
@@ -236,7 +236,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _send_slices(self) -> None:
         for group in self._groups():
-            shared = {parameter: each.dim for parameter, each in self._slicings.items() if each.group is group}
+            shared = {parameter: slicing.dim for parameter, slicing in self._slicings.items() if slicing.group is group}
             all_gather_slices(shared, group)
             settle(self._me.process)  # An abort after this step has ended must find no garbage in the weights.
 

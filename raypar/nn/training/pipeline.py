@@ -110,7 +110,7 @@ class Pipeline:
         self._objective.uses_default_loss = False
         microbatches = self._objective.place_all(cut(batch, self._count))
         passes = ObjectivePasses(
-            self._stages, self._objective, microbatches, lambda *it: outputs.append(self._output(*it))
+            self._stages, self._objective, microbatches, lambda *result: outputs.append(self._output(*result))
         )
         passes.run(passes.plan)
         passes.finish()
@@ -118,7 +118,7 @@ class Pipeline:
 
     def _accumulate(self, microbatches: list[Microbatch], balance: RouterLoss | None) -> Tensor:
         """Work out this step's gradients apart from the earlier ones, which are reduced already, and add them."""
-        earlier = {each: each.grad for each in self.model.parameters()}
+        earlier = {parameter: parameter.grad for parameter in self.model.parameters()}
         try:
             for parameter in earlier:
                 parameter.grad = None
@@ -132,7 +132,7 @@ class Pipeline:
             raise
         for parameter, grad in earlier.items():
             early = sums[parameter].div_(max(1, count)) if parameter in sums else None
-            terms = [each for each in (grad, early, parameter.grad) if each is not None]
+            terms = [tensor for tensor in (grad, early, parameter.grad) if tensor is not None]
             parameter.grad = functools.reduce(Tensor.add_, terms) if terms else None
         return totals
 
@@ -142,9 +142,9 @@ class Pipeline:
             return []
         held = inventory(self._objective.model)
         return [
-            each.tensor
-            for name, each in held.items()
-            if each.tensor.requires_grad and not each.is_expert and name not in self._stages.tied
+            shard.tensor
+            for name, shard in held.items()
+            if shard.tensor.requires_grad and not shard.is_expert and name not in self._stages.tied
         ]
 
     def _losses(

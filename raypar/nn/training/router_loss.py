@@ -45,9 +45,9 @@ class RouterLoss:
         self._index: int = recorder.index
         place = f".{recorder.layer_name.strip('.')}." if recorder.layer_name else ""
         self._routers = [
-            each
-            for path, each in model.named_modules()
-            if isinstance(each, recorder.target_class) and place in f".{path}."
+            module
+            for path, module in model.named_modules()
+            if isinstance(module, recorder.target_class) and place in f".{path}."
         ]
         self._sums = torch.zeros(2, self._experts, dtype=torch.float64, device=me.device)  # Choices; probabilities.
         self._slopes: Tensor | None = None

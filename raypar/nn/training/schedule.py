@@ -37,14 +37,16 @@ def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> t
     'run send run send receive run receive run'
     """
     timed = []
-    for each, (start, end) in _simulate(pp, vpp, microbatches, backward).items():
-        home = each.chunk % pp
-        following = each.moved(1)
+    for stage_pass, (start, end) in _simulate(pp, vpp, microbatches, backward).items():
+        home = stage_pass.chunk % pp
+        following = stage_pass.moved(1)
         if home == stage:
-            timed.append(((start, pp), ScheduleStep("run", each)))  # After the messages that are ready when it starts.
+            timed.append(
+                ((start, pp), ScheduleStep("run", stage_pass))
+            )  # After the messages that are ready when it starts.
         if 0 <= following.chunk < pp * vpp:
             if home == stage:
-                timed.append(((end, home), ScheduleStep("send", each)))
+                timed.append(((end, home), ScheduleStep("send", stage_pass)))
             if following.chunk % pp == stage:
                 timed.append(((end, home), ScheduleStep("receive", following)))
     return tuple(step for _, step in sorted(timed))
@@ -53,7 +55,11 @@ def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> t
 def _simulate(pp: int, vpp: int, microbatches: int, backward: bool) -> dict[Pass, tuple[int, int]]:
     """When each pass starts and ends, if a backward pass takes twice as long as a forward one."""
     queues = [
-        deque(each for each in one_forward_one_backward(stage, pp, vpp, microbatches) if each.forward or backward)
+        deque(
+            stage_pass
+            for stage_pass in one_forward_one_backward(stage, pp, vpp, microbatches)
+            if stage_pass.forward or backward
+        )
         for stage in range(pp)
     ]
     times: dict[Pass, tuple[int, int]] = {}
@@ -81,6 +87,6 @@ def one_forward_one_backward(stage: int, pp: int, vpp: int, microbatches: int) -
     forwards = [Pass(True, turn * pp + stage, microbatch) for turn, microbatch in order]
     backwards = [Pass(False, (vpp - 1 - turn) * pp + stage, microbatch) for turn, microbatch in order]
     ahead = pp - 1 - stage if vpp == 1 else 2 * (pp - 1 - stage) + (vpp - 1) * pp
-    steady = [each for pair in zip(forwards[ahead:], backwards, strict=False) for each in pair]
+    steady = [stage_pass for pair in zip(forwards[ahead:], backwards, strict=False) for stage_pass in pair]
     passes = forwards[:ahead] + steady + backwards[len(steady) // 2 :]
-    return [each for each in passes if each.microbatch < microbatches]
+    return [stage_pass for stage_pass in passes if stage_pass.microbatch < microbatches]

@@ -34,10 +34,10 @@ def own(model: Any, with_embeddings: bool = True) -> dict[str, LocalShard]:
     state = model.state_dict(keep_vars=True)
     how = "auto" if with_embeddings and not is_cut else False
     named = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=how)
-    by_tensor = {id(each.tensor): each for each in held.values()}
+    by_tensor = {id(shard.tensor): shard for shard in held.values()}
     found = {key: by_tensor[id(tensor)] for key, tensor in named.items()}
     if with_embeddings and is_cut:  # PEFT knows neither sharded layers, nor those of other stages.
-        found |= {key: each for key, each in held.items() if _EMBEDDING.search(key)}
+        found |= {key: shard for key, shard in held.items() if _EMBEDDING.search(key)}
     return found
 
 
@@ -71,8 +71,8 @@ def config_of(model: Any) -> Any:
     layers = model.get_base_model().named_modules()
     adapted = [
         path
-        for path, each in layers
-        if model.active_adapter in getattr(each, "r", ()) and not hasattr(each, "parameter_name")
+        for path, layer in layers
+        if model.active_adapter in getattr(layer, "r", ()) and not hasattr(layer, "parameter_name")
     ]
     fields = (
         config.target_modules,
@@ -84,7 +84,7 @@ def config_of(model: Any) -> Any:
     targets, paths, parameters, ranks, alphas = zip(
         *mappings.all_objects(fields, rank_of(model).host_group("pp")), strict=True
     )
-    if any(each != config.target_modules for each in targets):
+    if any(target != config.target_modules for target in targets):
         config.target_modules = set().union(*paths)
     config.target_parameters = sorted(set().union(*parameters)) or None
     config.rank_pattern, config.alpha_pattern = dict(ChainMap(*ranks)), dict(ChainMap(*alphas))
@@ -94,10 +94,14 @@ def config_of(model: Any) -> Any:
 def load(folder: Path, model: Any) -> None:
     """Read an adapter that PEFT or `export` wrote into a sharded model."""
     files = TensorFiles([str(folder / WEIGHTS)])
-    held = own(model, with_embeddings=False) | {key: each for key, each in _by_key(model).items() if key in files.homes}
-    shapes = {key: each.shape for key, each in held.items()}
+    held = own(model, with_embeddings=False) | {
+        key: shard for key, shard in _by_key(model).items() if key in files.homes
+    }
+    shapes = {key: shard.shape for key, shard in held.items()}
     wanted = {
-        key: shape for each in mappings.all_objects(shapes, rank_of(model).group()) for key, shape in each.items()
+        key: shape
+        for rank_shapes in mappings.all_objects(shapes, rank_of(model).group())
+        for key, shape in rank_shapes.items()
     }
     stored = {key: files.shape(key) for key in files.homes}
     if wrong := sorted(key for key in wanted | stored if wanted.get(key) != stored.get(key)):
@@ -105,14 +109,14 @@ def load(folder: Path, model: Any) -> None:
             f"The adapter in {folder} does not fit this model's, at {wrong[0]}. Nothing has been changed. "
             "Make the model with peft.get_peft_model(model, peft.LoraConfig.from_pretrained(folder))."
         )
-    with torn.updating([each.tensor for each in held.values()], "nn.load"):
-        for key, each in held.items():
-            files.read(key, each)
+    with torn.updating([shard.tensor for shard in held.values()], "nn.load"):
+        for key, local in held.items():
+            files.read(key, local)
 
 
 def _by_key(model: Any) -> dict[str, LocalShard]:
     """Return the model's tensors by this stage's keys in a `state_dict()`, so a tied weight may have several."""
-    held = {each.tensor: each for each in inventory(model).values()}
+    held = {shard.tensor: shard for shard in inventory(model).values()}
     return {path: held[tensor] for tensor, places in slots_by_tensor(model).items() for path, _, _ in places}
 
 

@@ -25,7 +25,7 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, held: Mapping[str, LocalShard], blocks: Blocks) -> Listing:
-        return cls({key: (each.shape, each.tensor.dtype, tuple(blocks[key])) for key, each in held.items()})
+        return cls({key: (shard.shape, shard.tensor.dtype, tuple(blocks[key])) for key, shard in held.items()})
 
 
 class Catalog:
@@ -91,10 +91,10 @@ def boxes_of(held: Mapping[str, LocalShard], owned: bool) -> Blocks:
     def box(offsets: tuple[int, ...], data: Tensor) -> Box:
         return tuple((start, start + size) for start, size in zip(offsets, data.shape, strict=True))
 
-    return {key: {box(*block): block.data for block in each.blocks(owned)} for key, each in held.items()}
+    return {key: {box(*block): block.data for block in shard.blocks(owned)} for key, shard in held.items()}
 
 
 def view_of(blocks: Mapping[Box, Tensor], box: Box) -> Tensor:
     """`box` of the whole tensor, which lies within one of `blocks`."""
-    outer = next(each for each in blocks if overlap(each, box) == box)
+    outer = next(block for block in blocks if overlap(block, box) == box)
     return blocks[outer][tuple(slice(b[0] - o[0], b[1] - o[0]) for o, b in zip(outer, box, strict=True))]

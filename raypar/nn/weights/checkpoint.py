@@ -70,10 +70,10 @@ def save(
     random_states = generators.states(me)
     prepared, settings, extra_states = _prepare(folder, state, me, extra, random_states)
     told: list[_SaveIntent] = mappings.all_objects(prepared, me.group())
-    if problems := [f"{each.problem} (Found on rank {rank}.)" for rank, each in enumerate(told) if each.problem]:
+    if problems := [f"{intent.problem} (Found on rank {rank}.)" for rank, intent in enumerate(told) if intent.problem]:
         raise UsageError(f"Nothing was saved. {problems[0]}")
     require_finite(state.held, f"the checkpoint in {folder}" if (folder / manifest.NAME).exists() else None, me)
-    owners = owners_of([each.extra for each in told])
+    owners = owners_of([intent.extra for intent in told])
     agreed = replicas.agree(state.held, me, first_replica)
     own = {
         "generators": random_states,
@@ -202,7 +202,7 @@ def _prepare(
             manifest.make_room(folder)
     except UsageError as error:
         return _SaveIntent(str(error), ""), {}, {}
-    sums = {name: zlib.crc32(plain_data.dumps(each)) for name, each in random_states.items()}
+    sums = {name: zlib.crc32(plain_data.dumps(random_state)) for name, random_state in random_states.items()}
     return (
         _SaveIntent("", manifest.new_save(), sums, None if extra is None else digest_of(extra)),
         settings,
@@ -212,13 +212,15 @@ def _prepare(
 
 def _common(random_states: Mapping[str, Any], told: Sequence[_SaveIntent]) -> dict[str, Any]:
     """The generators that all ranks have in one state."""
-    return {name: own for name, own in random_states.items() if len({each.generators.get(name) for each in told}) == 1}
+    return {
+        name: own for name, own in random_states.items() if len({intent.generators.get(name) for intent in told}) == 1
+    }
 
 
 def _require_whole(folder: Path, listed: manifest.Manifest, needed: Sequence[str], me: Rank) -> None:
     """Raise on all ranks if a file is missing or has changed. The ranks share the reading."""
     own = sorted(listed.files)[me.rank :: me.world_size]
-    faults = [f"{manifest.NAME} does not list {each}" for each in needed if each not in listed.files]
+    faults = [f"{manifest.NAME} does not list {file_name}" for file_name in needed if file_name not in listed.files]
     faults += filter(None, (manifest.damage(folder / listed.save / file, listed.files[file]) for file in own))
-    if faults := [fault for each in mappings.all_objects(faults, me.group()) for fault in each]:
+    if faults := [fault for rank_faults in mappings.all_objects(faults, me.group()) for fault in rank_faults]:
         raise CheckpointError(f"The checkpoint {folder} is damaged: {faults[0]}. {manifest.REMEDY}")

@@ -52,7 +52,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, held: Mapping[str, LocalShard]) -> None:
         super().__init__()
         self.blocks = {
-            MetadataIndex(key, block.offsets): block for key, each in held.items() for block in each.blocks()
+            MetadataIndex(key, block.offsets): block for key, shard in held.items() for block in shard.blocks()
         }
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
@@ -115,7 +115,9 @@ class DcpReader:
         metadata = _read_metadata(folder / METADATA)
         self._reader.set_up_storage_reader(metadata, False)
         self._stored = metadata.state_dict_metadata
-        self.forms = {key: TensorMeta(tuple(each.size), each.properties.dtype) for key, each in self._stored.items()}
+        self.forms = {
+            key: TensorMeta(tuple(stored.size), stored.properties.dtype) for key, stored in self._stored.items()
+        }
 
     def fill(self, held: Mapping[str, LocalShard]) -> None:
         planner = _LoadPlanner(held)
@@ -149,9 +151,11 @@ def _read_metadata(file: Path) -> Any:
     )
     try:
         metadata = plain_data.unpack(
-            file.read_bytes(), {f"{each.__module__}.{each.__name__}": each for each in classes}
+            file.read_bytes(), {f"{allowed.__module__}.{allowed.__name__}": allowed for allowed in classes}
         )
-        if outside := [each.relative_path for each in metadata.storage_data.values() if "/" in each.relative_path]:
+        if outside := [
+            location.relative_path for location in metadata.storage_data.values() if "/" in location.relative_path
+        ]:
             raise ValueError(f"it names a file in another folder, {outside[0]}")
     except Exception as error:
         raise CheckpointError(f"{file} is not one that nn.save wrote: {describe_exception(error)}.") from None

@@ -31,8 +31,8 @@ def _first_diverged(held: Mapping[str, LocalShard]) -> str | None:
     """Return the key of the first tensor that has NaN or infinity, if any."""
     blocks = [
         (key, torch.view_as_real(data) if data.is_complex() else data)
-        for key, each in held.items()
-        for _, data in each.blocks()
+        for key, shard in held.items()
+        for _, data in shard.blocks()
         if data.numel() and data.itemsize > 1 and (data.is_floating_point() or data.is_complex())
     ]
     extremes = read_together([torch.stack(data.aminmax()).double() for _, data in blocks])

@@ -74,7 +74,7 @@ def export(
             homes: dict[str, str] = {}
             for file, own in files.items():
                 tensors = {key: torch.empty(form.shape, dtype=form.dtype, device="cpu") for key, form in own.items()}
-                offer.deliver({key: LocalShard(each) for key, each in tensors.items()})
+                offer.deliver({key: LocalShard(tensor) for key, tensor in tensors.items()})
                 tensors = as_published(base, tensors) if is_published else tensors
                 save_file(tensors, draft / file, {"format": "pt"})
                 homes |= dict.fromkeys(tensors, file)
@@ -91,7 +91,7 @@ def export(
 
 def is_export(folder: Path) -> bool:
     """Whether a folder holds a model's or an adapter's safetensors."""
-    return any((folder / each).is_file() for each in (WEIGHTS, INDEX, adapters.WEIGHTS))
+    return any((folder / file_name).is_file() for file_name in (WEIGHTS, INDEX, adapters.WEIGHTS))
 
 
 def load(folder: Path, model: nn.Module, state: ModelState) -> None:
@@ -107,19 +107,21 @@ def load(folder: Path, model: nn.Module, state: ModelState) -> None:
         raise CheckpointError(f"{folder / INDEX} is damaged: {describe_exception(error)}. Export it again.") from None
     if is_transformers(state.module):
         files = ConvertedFiles(files, skeleton_like(state.module))
-    held = {name: each for each in state.held.values() for name in each.names if name in files.homes}
+    held = {name: shard for shard in state.held.values() for name in shard.names if name in files.homes}
     forms = {
         MODEL + name: TensorMeta(files.shape(name), torch.float32) for name in files.homes
     }  # Any type is converted.
-    stored_as = {MODEL + each.names[0]: name for name, each in reversed(held.items())}  # A tied one has several names.
+    stored_as = {
+        MODEL + shard.names[0]: name for name, shard in reversed(held.items())
+    }  # A tied one has several names.
     why = state.mismatch(
         forms | {key: forms[MODEL + name] for key, name in stored_as.items()}, {}
     ) or state.extra_mismatch(files.homes)
     keys = [*state.keys(), *(MODEL + name for name in held)]
     require_fit(f"The export in {folder}", forms, mappings.all_objects((why, keys), rank_of(model).group()))
     with torn.updating(model.parameters(), "nn.load"):
-        for key, each in state.held.items():
-            files.read(stored_as.get(key, key.removeprefix(MODEL)), each)
+        for key, local in state.held.items():
+            files.read(stored_as.get(key, key.removeprefix(MODEL)), local)
     state.set_extra_states({key: files.whole(key) for key in files.homes if key.endswith("_extra_state")})
 
 
@@ -131,9 +133,9 @@ def _entries(model: nn.Module) -> dict[str, LocalShard]:
     state = ModelState(model)
     state.require_complete()
     entries = {
-        name: each
-        for each in state.held.values()
-        for name in ([kept_name(state.module, each.names)] if is_transformers(state.module) else each.names)
+        name: shard
+        for shard in state.held.values()
+        for name in ([kept_name(state.module, shard.names)] if is_transformers(state.module) else shard.names)
     }
     for key, value in state.extra_states().items():
         if not isinstance(value, torch.Tensor):

@@ -40,7 +40,7 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
     if merge and old:
         if not is_peft(old.module) or old.has_optimizer:
             raise UsageError("merge=True is for a model from peft.get_peft_model, without its optimizer.")
-        old.held = {MODEL + name: each for name, each in adapters.merged(old.module).items()}
+        old.held = {MODEL + name: shard for name, shard in adapters.merged(old.module).items()}
     settings = mappings.merged(old.describe() if old else {}, group)
     extra_states = mappings.merged(old.extra_states() if old else {}, group)
     offer = ReshardPlan(agree(old.held, rank_of(old.module)).held if old else {}, group)

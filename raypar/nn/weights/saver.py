@@ -96,7 +96,7 @@ class Saving:
         for file, data in self._small.items():
             write_durably(self._save / file, data)
         stamps = {file: manifest.stamp(self._save / file) for file in (written.file, *self._small)}
-        return plain_data.pack(_Receipt(written, {file: (each.size, each.crc32) for file, each in stamps.items()}))
+        return plain_data.pack(_Receipt(written, {file: (stamp.size, stamp.crc32) for file, stamp in stamps.items()}))
 
     def _write_alone(self, lock: contextlib.ExitStack) -> None:
         """The thread's work: write, leave a receipt in the folder, and commit if that was the last."""
@@ -112,23 +112,23 @@ class Saving:
 
     def _commit_if_last(self) -> None:
         files = [self._save / f"rank_{rank}.done" for rank in range(self._me.world_size)]
-        if all(each.exists() for each in files):
+        if all(file.exists() for file in files):
             try:
                 (self._save / "committing").touch(exist_ok=False)
             except FileExistsError:
                 return
-            self._commit([each.read_bytes() for each in files])
+            self._commit([file.read_bytes() for file in files])
 
     def _commit(self, packed: list[bytes]) -> None:
         """Write the metadata and the manifest, from all ranks' receipts."""
         from raypar.nn.weights.dcp_files import METADATA
 
-        receipts: list[_Receipt] = [plain_data.unpack(each) for each in packed]
-        self._writing.finish(each.written for each in receipts)
+        receipts: list[_Receipt] = [plain_data.unpack(data) for data in packed]
+        self._writing.finish(receipt.written for receipt in receipts)
         stamps = {
             file: manifest.Stamp(size=size, crc32=crc32)
-            for each in receipts
-            for file, (size, crc32) in each.stamps.items()
+            for receipt in receipts
+            for file, (size, crc32) in receipt.stamps.items()
         }
         stamps[METADATA] = manifest.stamp(self._save / METADATA)
         manifest.commit(self._folder, self._listed.model_copy(update={"files": stamps}))
@@ -207,7 +207,7 @@ def finish_earlier(me: Rank) -> None:
     told = mappings.all_objects(saving and (str(saving._folder), saving._failure()), me.group())
     _settled.extend([saving._save.name] if saving else [])
     background_save.saves.clear()
-    if not (started := [each for each in told if each]):
+    if not (started := [note for note in told if note]):
         return
     problems = [why for _, why in started if why]
     if not problems:

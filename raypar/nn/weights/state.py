@@ -38,12 +38,12 @@ class ModelState:
                 f"Expected a model and its optimizer, not {type(model).__name__} and {type(optimizer).__name__}."
             )
         self.module = unwrapped(model)
-        self._entries = {without_wrappers(key): each for key, each in self.module.state_dict(keep_vars=True).items()}
+        self._entries = {without_wrappers(key): entry for key, entry in self.module.state_dict(keep_vars=True).items()}
         self._model = inventory(model)
-        self.held = {MODEL + name: each for name, each in self._model.items()}
+        self.held = {MODEL + name: shard for name, shard in self._model.items()}
         self.optimizer = optimizer
         self._optimizer = holder_of_state(optimizer)
-        self._names = {each.tensor: name for name, each in self._model.items()}
+        self._names = {shard.tensor: name for name, shard in self._model.items()}
         self._groups = self._names_in(self._optimizer)
 
     @property
@@ -56,7 +56,7 @@ class ModelState:
 
     def require_complete(self) -> None:
         """Raise if `state_dict()` has something that would be lost."""
-        known = {name for each in self._model.values() for name in each.names} | set(self._with_extra_state())
+        known = {name for shard in self._model.values() for name in shard.names} | set(self._with_extra_state())
         for key, value in self._entries.items():
             if key not in known and not (isinstance(value, Tensor) and value in self._names):
                 raise UsageError(
@@ -89,7 +89,7 @@ class ModelState:
     def buffers(self, keys: Iterable[str]) -> dict[str, list[Tensor]]:
         """Return copies of this rank's blocks of these tensors."""
         return {
-            key: [each.data.to("cpu", copy=True) for each in self.held[key].blocks()]
+            key: [block.data.to("cpu", copy=True) for block in self.held[key].blocks()]
             for key in keys
             if key in self.held
         }

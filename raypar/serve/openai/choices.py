@@ -88,7 +88,7 @@ class Choice:
         self._echoed: list[ScoredToken] = []
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         # A special token has no text in an answer, but a stop string or a model's format for calls may need it.
-        self._named = {token: text for token, text in model.special.items() if any(text in each for each in stops)}
+        self._named = {token: text for token, text in model.special.items() if any(text in stop for stop in stops)}
         decode = model.decoder(model.special if isinstance(reader, AutoCallParser) else self._named)
         self._text = Detokenizer(
             decode, stops, () if isinstance(request, ChatCompletionRequest) else prompt.tokens, model.byte_tokens
@@ -126,8 +126,8 @@ class Choice:
         tops = new.top_logprobs or [{}] * len(new.tokens)
         scored = list(map(ScoredToken, new.tokens, new.logprobs, tops))
         missing = self._to_score and self._to_score - len(self._echoed)
-        for each in scored[:missing]:
-            self._echoed.append(each._replace(offset=self._prompt.offsets[len(self._echoed)]))
+        for token in scored[:missing]:
+            self._echoed.append(token._replace(offset=self._prompt.offsets[len(self._echoed)]))
         if made := scored[missing:]:
             self._add(made[0]._replace(offset=len(self._prompt.echo or "") + self._text.length), version)
         elif new.finish_reason:
@@ -172,8 +172,8 @@ class Choice:
         """Parse new text for calls and reasoning, and send the result to the request."""
         said = self._reader.read(text, reason is not None)
         content = said.content
-        for each in self._named.values():
-            content = content.replace(each, "")
+        for special in self._named.values():
+            content = content.replace(special, "")
         if len(self.tokens) <= 1:
             content, scored = (self._prompt.echo or "") + content, self._echoed + scored
             self._to_score = 0

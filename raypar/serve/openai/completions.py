@@ -42,10 +42,10 @@ class CompletionResponse:
         given = [tokens] if isinstance(request, ChatCompletionRequest) else request.prompts
         if (count := len(given) * request.n) > room:
             raise Refusal(400, f"This asks for {count:,} choices, and the server holds {room} at a time.", "n")
-        if wrong := [each for each in request.sampling()["logit_bias"] if each >= model.vocabulary]:
+        if wrong := [token for token in request.sampling()["logit_bias"] if token >= model.vocabulary]:
             raise Refusal(400, f"There is no token {wrong[0]}. The last is {model.vocabulary - 1}.", "logit_bias")
         prompts = list(map(self._prompt, given))
-        self.prompt_tokens = sum(len(each.tokens) for each in prompts)
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         seed = secrets.randbits(63) if request.seed is None else request.seed
         guide = grammar and GrammarGuide(model.matcher(*grammar[:2]), grammar[2])
         self.choices = [
@@ -66,8 +66,8 @@ class CompletionResponse:
 
     def abandon(self) -> None:
         """Tell the batch that the client has gone."""
-        for each in self.choices:
-            each.wanted = False
+        for choice in self.choices:
+            choice.wanted = False
 
     async def begun(self) -> None:
         """Wait for the first token. Until then a failure can still have its own status."""
@@ -75,15 +75,15 @@ class CompletionResponse:
 
     async def whole(self) -> dict[str, Any]:
         """Wait for all choices, and return the body of an answer that is not streamed."""
-        pieces = [each async for each in self._all()]
+        pieces = [delta async for delta in self._all()]
         by_choice: list[list[ChoiceDelta]] = [[] for _ in self.choices]
-        for each in pieces:
-            by_choice[each.choice].append(each)
+        for piece in pieces:
+            by_choice[piece.choice].append(piece)
 
         def choices() -> list[dict[str, Any]]:
-            return [self._choice(_joined(each), "message", True) for each in by_choice]
+            return [self._choice(_joined(deltas), "message", True) for deltas in by_choice]
 
-        version = ",".join(dict.fromkeys(each.version for each in pieces))
+        version = ",".join(dict.fromkeys(delta.version for delta in pieces))
         found = await asyncio.to_thread(choices) if self._logprobs else choices()
         return self._body("chat.completion", found, version, usage=self._usage())
 
@@ -180,10 +180,10 @@ class CompletionResponse:
         if self._logprobs:
             logprobs = (self._logprobs.for_chat if self._is_chat else self._logprobs.for_completion)(scored)
         if field == "delta":
-            calls = [{"index": at, **each} for at, each in enumerate(calls, self._calls[index])]
+            calls = [{"index": at, **call} for at, call in enumerate(calls, self._calls[index])]
             self._calls[index] += len(calls)
         extras = {"role": first and "assistant", "reasoning_content": reasoning, "tool_calls": calls}
-        message = {name: each for name, each in extras.items() if each} | {
+        message = {name: value for name, value in extras.items() if value} | {
             "content": content or (None if calls else "")
         }
         said = {field: message} if self._is_chat else {"text": content}
@@ -196,7 +196,7 @@ class CompletionResponse:
 
     def _usage(self) -> dict[str, int]:
         read = self.prompt_tokens
-        made = sum(len(each.tokens) for each in self.choices)
+        made = sum(len(choice.tokens) for choice in self.choices)
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
@@ -211,9 +211,11 @@ def _decoded(tokens: list[int], model: ServedTokenizer) -> tuple[str, list[int]]
 
 
 def _joined(pieces: Sequence[ChoiceDelta]) -> ChoiceDelta:
-    contents, reasonings, calls = zip(*(each.said for each in pieces), strict=True)
-    said = tool_parsers.ParsedText("".join(contents), "".join(reasonings), [call for each in calls for call in each])
-    return pieces[-1]._replace(said=said, scored=[scored for each in pieces for scored in each.scored])
+    contents, reasonings, calls = zip(*(delta.said for delta in pieces), strict=True)
+    said = tool_parsers.ParsedText(
+        "".join(contents), "".join(reasonings), [call for delta_calls in calls for call in delta_calls]
+    )
+    return pieces[-1]._replace(said=said, scored=[scored for delta in pieces for scored in delta.scored])
 
 
 def _event(body: dict[str, Any]) -> str:

@@ -26,9 +26,11 @@ class Detokenizer:
         self.length = 0  # Of the text of all whole characters so far, held back or not.
         self._decode = decode
         self._byte_tokens = byte_tokens
-        self._stops = [each for each in stops if each]
+        self._stops = [stop for stop in stops if stop]
         contexts = [list(prompt[-CONTEXT_TOKENS - more :]) for more in range(LONGEST_CHARACTER)]
-        self._tokens = next((each for each in contexts if not decode(each).startswith(UNFINISHED)), contexts[0])
+        self._tokens = next(
+            (context for context in contexts if not decode(context).startswith(UNFINISHED)), contexts[0]
+        )
         self._read = len(self._tokens)  # The text of these tokens is known.
         self._read_length = 0
         self._is_in_run = False
@@ -55,7 +57,7 @@ class Detokenizer:
         certain = new if final else new.rstrip(UNFINISHED)
         self.length = max(self.length, self._read_length + len(certain))
         text = self._held + certain
-        if ends := [(at + len(each), at) for each in self._stops if (at := text.find(each)) >= 0]:
+        if ends := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(ends)[1]]
         if not final and (not new or certain != new or self._is_in_run):
@@ -64,6 +66,6 @@ class Detokenizer:
         self._read = len(self._tokens)
         self._read_length = self.length
         starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), 0 if final else len(text))
-        cut = next((at for at in starts if any(each.startswith(text[at:]) for each in self._stops)), len(text))
+        cut = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
         self._held = text[cut:]
         return text[:cut]

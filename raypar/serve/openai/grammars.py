@@ -44,8 +44,8 @@ def _require_shallow(schema: Any, field: str) -> None:
     references: dict[str, int] = {}
     level = [schema]
     for depth in range(1, MOST_DEPTH + 1):
-        references |= {str(each["$ref"]): depth for each in level if isinstance(each, dict) and "$ref" in each}
-        inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        references |= {str(node["$ref"]): depth for node in level if isinstance(node, dict) and "$ref" in node}
+        inner = (value for node in level for value in (node.values() if isinstance(node, dict) else node))
         level = [value for value in inner if isinstance(value, dict | list)]
     if level:
         raise Refusal(400, f"The schema is nested deeper than the limit of {MOST_DEPTH} levels.", field)

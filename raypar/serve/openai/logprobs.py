@@ -21,18 +21,18 @@ class LogprobsFormatter:
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._bytes_of(token))}
 
-        tops = ([entry(*each) for each in token.top.items()] for token in scored)
+        tops = ([entry(*pair) for pair in token.top.items()] for token in scored)
         content = [
-            entry(each.token, each.logprob) | {"top_logprobs": top} for each, top in zip(scored, tops, strict=True)
+            entry(token.token, token.logprob) | {"top_logprobs": top} for token, top in zip(scored, tops, strict=True)
         ]
         return {"content": content, "refusal": None}
 
     def for_completion(self, scored: Sequence[ScoredToken]) -> dict[str, Any]:
         return {
-            "tokens": [self._name(each.token) for each in scored],
-            "token_logprobs": [_finite(each.logprob) for each in scored],
-            "top_logprobs": [self._by_name(each) for each in scored],
-            "text_offset": [each.offset for each in scored],
+            "tokens": [self._name(token.token) for token in scored],
+            "token_logprobs": [_finite(token.logprob) for token in scored],
+            "top_logprobs": [self._by_name(token) for token in scored],
+            "text_offset": [token.offset for token in scored],
         }
 
     def _by_name(self, scored: ScoredToken) -> dict[str, float | None] | None:

@@ -100,7 +100,9 @@ class ModelWorker:
             for key, bits in allowed.items()
         }
         new = self.runner.step(masks)
-        return StepResult({key: new[each] for key, each in self._requests.items() if each in new}, self.version.name)
+        return StepResult(
+            {key: new[request] for key, request in self._requests.items() if request in new}, self.version.name
+        )
 
     @readonly
     @split(empty="skip")
@@ -110,13 +112,13 @@ class ModelWorker:
         from torch.nn.utils.rnn import pad_sequence
 
         config = self.model.config
-        rows = [torch.tensor(each) for each in ids]
+        rows = [torch.tensor(tokens) for tokens in ids]
         batches = [
             {
-                "input_ids": pad_sequence(each, True, config.pad_token_id or 0),
-                "attention_mask": pad_sequence([torch.ones_like(row) for row in each], True),
+                "input_ids": pad_sequence(group, True, config.pad_token_id or 0),
+                "attention_mask": pad_sequence([torch.ones_like(row) for row in group], True),
             }
-            for each in ([rows] if config.pad_token_id is not None else [[row] for row in rows])
+            for group in ([rows] if config.pad_token_id is not None else [[row] for row in rows])
         ]
         if (outputs := self.runner(batches)) is None:
             return None

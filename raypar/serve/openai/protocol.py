@@ -72,7 +72,7 @@ class StrictModel(BaseModel):
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None and name not in IGNORED}
-        known = {each.alias or name for name, each in cls.model_fields.items()}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         first_unknown = next((name for name in given if name not in known), None)
         return {name: value for name, value in given.items() if name in known or name == first_unknown}
 
@@ -96,7 +96,7 @@ class StrictModel(BaseModel):
                     400, f"The option {name!r} is not supported.{hint}", name, "unsupported_parameter"
                 ) from None
             place = ".".join(
-                str(each)[:100] for each in first["loc"] if "[" not in str(each) and "str" not in str(each).split("-")
+                str(step)[:100] for step in first["loc"] if "[" not in str(step) and "str" not in str(step).split("-")
             )
             raise Refusal(400, f"{place}: {first['msg']}.", name) from None
 
@@ -231,13 +231,13 @@ class ChatMessage(StrictModel):
         text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content or ())
         extras = {
             "name": self.name,
-            "tool_calls": [each.for_template() for each in self.tool_calls],
+            "tool_calls": [tool_call.for_template() for tool_call in self.tool_calls],
             "tool_call_id": self.tool_call_id,
             **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning),  # Templates differ in its name.
         }
         role = "system" if self.role == "developer" and not knows_developer else self.role
         return {"role": role, "content": text + (self.refusal or "")} | {
-            name: each for name, each in extras.items() if each
+            name: value for name, value in extras.items() if value
         }
 
 
@@ -301,13 +301,13 @@ class ChatCompletionRequest(GenerationRequest):
         named = [self.tool_choice] if isinstance(self.tool_choice, ToolDefinition) else self.tools
         if isinstance(self.tool_choice, AllowedTools):
             named = self.tool_choice.allowed_tools.tools
-        known = {each.function.name: each.function for each in self.tools}
-        if not named or any(each.function.name not in known for each in named):
+        known = {tool.function.name: tool.function for tool in self.tools}
+        if not named or any(tool.function.name not in known for tool in named):
             raise Refusal(400, "tool_choice asks for a call, but tools has no such function.", "tool_choice")
-        return [known[each.function.name] for each in named]
+        return [known[tool.function.name] for tool in named]
 
     def tools_for_template(self) -> list[dict[str, Any]] | None:
-        return [each._given for each in self.tools if self._mode != "none"] or None
+        return [tool._given for tool in self.tools if self._mode != "none"] or None
 
     @property
     def _mode(self) -> str:

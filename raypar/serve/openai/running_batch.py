@@ -43,7 +43,10 @@ class RunningBatch:
 
     def add(self, choices: Sequence[Choice]) -> None:
         """Queue a request's choices, or refuse them all if there is no room."""
-        if sum(choice.wanted for each in (self._waiting, *self._running) for choice in each) + len(choices) > self.room:
+        if (
+            sum(choice.wanted for batch in (self._waiting, *self._running) for choice in batch) + len(choices)
+            > self.room
+        ):
             raise queue_full()
         for choice in choices:
             choice.key = next(self._keys)
@@ -53,10 +56,10 @@ class RunningBatch:
 
     async def _work(self) -> None:
         while self._waiting or any(self._running):  # The last step has no requests, and frees their pages.
-            self._running = [[choice for choice in each if choice.wanted] for each in self._running]
+            self._running = [[choice for choice in batch if choice.wanted] for batch in self._running]
             self._follow_layout()
             self._admit()
-            running = [choice for each in self._running for choice in each]
+            running = [choice for batch in self._running for choice in batch]
             self._lost.intersection_update(running)
             try:
                 if not await self._step(self._running):
@@ -70,7 +73,7 @@ class RunningBatch:
     def _follow_layout(self) -> None:
         """If dp has changed, the ranks have lost all requests, and so those are shared out anew."""
         if len(self._running) != (replicas := self._host.world.layout.dp):
-            self._waiting.extendleft(reversed([choice for each in self._running for choice in each]))
+            self._waiting.extendleft(reversed([choice for batch in self._running for choice in batch]))
             self._running = [[] for _ in range(replicas)]
 
     def _admit(self) -> None:
@@ -81,20 +84,21 @@ class RunningBatch:
 
     async def _step(self, batches: list[list[Choice]]) -> bool:
         """Make one token for each running choice. Returns False if a rank has been replaced, so that no step has run."""
-        allowed = await self._masks([choice for each in batches for choice in each])
+        allowed = await self._masks([choice for batch in batches for choice in batch])
         batches = [
-            [each for each in batch if each.wanted and (each in allowed or not each.is_guided)] for batch in batches
+            [choice for choice in batch if choice.wanted and (choice in allowed or not choice.is_guided)]
+            for batch in batches
         ]
         number, known = self._turn, self._known
         self._turn, self._known = 0, set()  # Unless this step succeeds.
-        running = [choice for each in batches for choice in each]
+        running = [choice for batch in batches for choice in batch]
         turns = [
             StepRequest(
                 number,
                 len(batches),
-                [each.key for each in batch],
-                {each.key: each.arguments() for each in batch if each not in known},
-                {each.key: allowed[each] for each in batch if each in allowed},
+                [choice.key for choice in batch],
+                {choice.key: choice.arguments() for choice in batch if choice not in known},
+                {choice.key: allowed[choice] for choice in batch if choice in allowed},
             )
             for batch in batches
         ]
@@ -102,7 +106,7 @@ class RunningBatch:
             return False
         self._turn, self._known = number + 1, set(running)
         for batch, (answers, version) in zip(batches, results, strict=True):
-            for choice in (each for each in batch if each.wanted and each.key in answers):
+            for choice in (choice for choice in batch if choice.wanted and choice.key in answers):
                 if made := choice.take(answers[choice.key], version):
                     self._host.meters.tokens["generated"] += made
                     self._lost.discard(choice)
@@ -128,7 +132,7 @@ class RunningBatch:
     async def _recover(self, suspects: list[Choice], error: Exception) -> None:
         """Find which choice has failed a step, by running each alone. Those that get a token join the batch again."""
         self._lost.clear()
-        for choice in (each for each in suspects if each.wanted):
+        for choice in (suspect for suspect in suspects if suspect.wanted):
             try:
                 if isinstance(error, LOST) or (len(suspects) == 1 and not isinstance(error, _KillsRanks)):
                     raise error

@@ -24,7 +24,9 @@ class ServedTokenizer:
         self.context = context
         self.vocabulary: int = config.get_text_config().vocab_size
         self.end_tokens = {*end_tokens, tokenizer.eos_token_id} - {None}
-        self.special = {number: each.content for number, each in tokenizer.added_tokens_decoder.items() if each.special}
+        self.special = {
+            number: added.content for number, added in tokenizer.added_tokens_decoder.items() if added.special
+        }
         # SentencePiece spells what it has no piece for in these, and decodes a whole run of them at once.
         self.byte_tokens = {tokenizer.backend_tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)} - {None}
 
@@ -43,7 +45,7 @@ class ServedTokenizer:
         """Return a function from tokens to text. It leaves out the special tokens, except those that are `shown`."""
 
         def decode(ids: list[int]) -> str:
-            kept = [each for each in ids if each in shown or each not in self.special]
+            kept = [token for token in ids if token in shown or token not in self.special]
             return str(self.tokenizer.backend_tokenizer.decode(kept, skip_special_tokens=False))
 
         return decode
@@ -57,7 +59,7 @@ class ServedTokenizer:
         if len(request.messages) >= self.context:
             told = f"There are more messages than this model's context of {self.context:,} has tokens."
             raise Refusal(400, told, "messages", "context_length_exceeded")
-        messages = [each.for_template(self.template_mentions("developer")) for each in request.messages]
+        messages = [message.for_template(self.template_mentions("developer")) for message in request.messages]
         tools, variables = request.tools_for_template(), self._template_variables(request)
         self._require_plain_keys([messages, tools, variables])
         apply = functools.partial(self.tokenizer.apply_chat_template, messages, add_generation_prompt=True, **variables)
@@ -110,9 +112,9 @@ class ServedTokenizer:
     def _control_tokens(self) -> list[str]:
         added = self.tokenizer.added_tokens_decoder.values()
         return [
-            each.content
-            for each in added
-            if each.special or (each.content.strip() and self.template_mentions(each.content))
+            token.content
+            for token in added
+            if token.special or (token.content.strip() and self.template_mentions(token.content))
         ]
 
     def matcher(self, grammar: str, field: str) -> llguidance.LLMatcher:

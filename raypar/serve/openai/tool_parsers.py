@@ -86,18 +86,18 @@ class AutoCallParser(TextParser):
         try:
             events = self._parser.feed(text) + (self._parser.finalize()[1] if is_last else [])
             closed = (
-                each["value"] for each in events if (each["type"], each["field"]) == ("region_close", "tool_calls")
+                event["value"] for event in events if (event["type"], event["field"]) == ("region_close", "tool_calls")
             )
-            calls = [_call(each["function"]) for each in closed]
+            calls = [_call(event["function"]) for event in closed]
         except (ValueError, LookupError, TypeError):
             self._parser = None
             return ParsedText(self._unsent)
-        chunks = [each for each in events if each["type"] == "region_chunk" and each["field"] != "tool_calls"]
-        for each in chunks:
-            self._unsent = self._unsent.partition(each["text"])[2] if each["text"] else self._unsent
+        chunks = [event for event in events if event["type"] == "region_chunk" and event["field"] != "tool_calls"]
+        for chunk in chunks:
+            self._unsent = self._unsent.partition(chunk["text"])[2] if chunk["text"] else self._unsent
         self._unsent = "" if calls else self._unsent
-        content = "".join(each["text"] for each in chunks if each["field"] == "content")
-        reasoning = "".join(each["text"] for each in chunks if each["field"] != "content")
+        content = "".join(chunk["text"] for chunk in chunks if chunk["field"] == "content")
+        reasoning = "".join(chunk["text"] for chunk in chunks if chunk["field"] != "content")
         if self._is_after_reasoning or reasoning:  # The blank line between the two belongs to neither.
             content = content.lstrip()
             self._is_after_reasoning = not content
@@ -120,7 +120,10 @@ def tagged_forms(request: ChatCompletionRequest, model: ServedTokenizer) -> list
         told = f"strict and allowed_tools cannot be enforced in the way that {model.name} writes its calls."
         raise Refusal(400, f"{told} Leave them out, or require a call.", "tools")
     any_arguments = {"parameters": {"type": "object"}}
-    return [form_of(each if each.strict else each.model_copy(update=any_arguments), "}\n") for each in functions]
+    return [
+        form_of(function if function.strict else function.model_copy(update=any_arguments), "}\n")
+        for function in functions
+    ]
 
 
 def has_reasoning(model: ServedTokenizer) -> bool:

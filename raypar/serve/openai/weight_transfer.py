@@ -32,7 +32,7 @@ def offer(trainer: Any, attribute: str, store: Actor[WeightStore]) -> tuple[Form
     model = unwrapped(getattr(trainer, attribute))
     me = rank_of(model)
     held = (
-        {MODEL + name: each for name, each in adapters.merged(model).items()}
+        {MODEL + name: shard for name, shard in adapters.merged(model).items()}
         if is_peft(model)
         else ModelState(model).held
     )
@@ -84,7 +84,7 @@ class UpdatedWeights:
             return
         wanted = boxes_of(ModelState(self.model).held, owned=False)
         for key, box, data in release.chunks:
-            if commons := [each for own in wanted.get(key, ()) if (each := overlap(own, box)) is not None]:
+            if commons := [shared_box for own in wanted.get(key, ()) if (shared_box := overlap(own, box)) is not None]:
                 stored = actors.get(data, CHUNK_SECONDS)
                 tensor = filled(stored, release.forms[key][1], [stop - start for start, stop in box])
                 for common in commons:

@@ -62,17 +62,23 @@ class ChunkWriter:
         earlier, self._names = self._names, {}
         places: dict[Storage, ChunkPlace] = {}
         chunks: dict[str, list[Storage]] = {}
-        for storages in (each for group in groups for each in _packed(group)):
+        for storages in (packed for group in groups for packed in _packed(group)):
             name = uuid.uuid4().hex
-            if all(each in checksums for each in storages):
-                contents = tuple((each.nbytes(), checksums[each]) for each in storages)
+            if all(storage in checksums for storage in storages):
+                contents = tuple((storage.nbytes(), checksums[storage]) for storage in storages)
                 name = self._names[contents] = earlier.pop(contents, name)
-            *starts, size = np.cumsum([0, *(-(-each.nbytes() // ALIGNMENT) * ALIGNMENT for each in storages)]).tolist()
+            *starts, size = np.cumsum(
+                [0, *(-(-storage.nbytes() // ALIGNMENT) * ALIGNMENT for storage in storages)]
+            ).tolist()
             chunks[name] = storages
             places |= {
-                each: ChunkPlace(name, size or 1, at, each.nbytes()) for each, at in zip(storages, starts, strict=True)
+                storage: ChunkPlace(name, size or 1, at, storage.nbytes())
+                for storage, at in zip(storages, starts, strict=True)
             }
-        write({name: {each: places[each] for each in storages} for name, storages in chunks.items()}, snapshot_store)
+        write(
+            {name: {storage: places[storage] for storage in storages} for name, storages in chunks.items()},
+            snapshot_store,
+        )
         return places
 
 

@@ -45,12 +45,12 @@ class ObjectDigests:
         sections = survey.sections
         self.is_whole = survey.is_whole  # Whether any change would show, given the next.
         self.samples_weights = False  # Then a write to a part of one shows only if torch has counted it.
-        tokens = {key: _without_addresses(each.tokens) for key, each in sections.items()}
-        self.marks = {key: hash((*each.marks, *tokens[key][1])) for key, each in sections.items()}
-        self.floats = {key: [value for _, _, value in each.floats] for key, each in sections.items()}
-        tensors = [pair for each in sections.values() for pair in each.tensors]
-        self.weights = {id(each) for role, each in tensors if role == "weights"}
-        self.awaits_backward = any(_awaits_backward(each) for role, each in tensors if not role and each.grad_fn)
+        tokens = {key: _without_addresses(section.tokens) for key, section in sections.items()}
+        self.marks = {key: hash((*section.marks, *tokens[key][1])) for key, section in sections.items()}
+        self.floats = {key: [value for _, _, value in section.floats] for key, section in sections.items()}
+        tensors = [pair for section in sections.values() for pair in section.tensors]
+        self.weights = {id(tensor) for role, tensor in tensors if role == "weights"}
+        self.awaits_backward = any(_awaits_backward(tensor) for role, tensor in tensors if not role and tensor.grad_fn)
         values, sketches = self._read_tensors(survey, may_round, most_bytes) if with_values else ({}, {})
         self.digests = {
             key: Digest(zlib.crc32(marshal.dumps(plain, 2)), values.get(key), sketches.get(key, {}), {})
@@ -101,13 +101,15 @@ class ObjectDigests:
                 for role, tensor in section.tensors
                 if (local := self._plain(tensor)) is not None
             ]
-            self.samples_weights = sum(each.nbytes for _, role, each in found if role) > most_bytes
-            samples_others = sum(each.nbytes for _, role, each in found if not role) > most_bytes
+            self.samples_weights = sum(tensor.nbytes for _, role, tensor in found if role) > most_bytes
+            samples_others = sum(tensor.nbytes for _, role, tensor in found if not role) > most_bytes
             self.is_whole &= not samples_others
             groups: defaultdict[tuple[Key, str, Any, bool], list[Tensor]] = defaultdict(list)
-            for key, role, each in found:
-                is_sampled = (self.samples_weights if role else samples_others) and each.numel() > WINDOW
-                groups[key, role, each.dtype, each.is_cpu].append(_window(each) if is_sampled else each)
+            for key, role, candidate in found:
+                is_sampled = (self.samples_weights if role else samples_others) and candidate.numel() > WINDOW
+                groups[key, role, candidate.dtype, candidate.is_cpu].append(
+                    _window(candidate) if is_sampled else candidate
+                )
             folds, drawn = [], []
             for tensors in groups.values():
                 folds.append(strongly_folded(flat := torch_internals.flatten_dense_tensors(tensors)))
@@ -152,8 +154,8 @@ def is_rounding(first: Digest, second: Digest, steps: int) -> bool:
 
 def _without_addresses(tokens: list[Any]) -> tuple[list[Any], list[int]]:
     """Split the tokens into those that are the same in any process, and the `id()`s that an object has noted."""
-    if addresses := [each for each in tokens if type(each) is int and each > LEAST_ADDRESS]:
-        tokens = [each for each in tokens if type(each) is not int or each <= LEAST_ADDRESS]
+    if addresses := [token for token in tokens if type(token) is int and token > LEAST_ADDRESS]:
+        tokens = [token for token in tokens if type(token) is not int or token <= LEAST_ADDRESS]
     return tokens, addresses
 
 
@@ -167,7 +169,7 @@ def _awaits_backward(tensor: Tensor) -> bool:
                     return True
             except RuntimeError:
                 return False
-        nodes += [each for each, _ in node.next_functions if each]  # type: ignore[union-attr]
+        nodes += [node for node, _ in node.next_functions if node]  # type: ignore[union-attr]
     return False
 
 

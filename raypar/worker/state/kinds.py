@@ -123,14 +123,14 @@ def slots_of(optimizer: Optimizer) -> Any:
 
 
 def hook_tables_of(tensor: Tensor) -> list[dict[int, Any]]:
-    return [each for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if each]
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
 
 
 def drop_stray_slots(optimizer: Optimizer) -> None:
     """Remove an optimizer's state for the parameters that are no longer in its groups."""
     holder = holder_of_state(optimizer) or optimizer
-    trained = {each for group in holder.param_groups for each in group["params"]}
-    for parameter in [each for each in holder.state if isinstance(each, Tensor) and each not in trained]:
+    trained = {parameter for group in holder.param_groups for parameter in group["params"]}
+    for parameter in [tensor for tensor in holder.state if isinstance(tensor, Tensor) and tensor not in trained]:
         del holder.state[parameter]
 
 
@@ -191,13 +191,13 @@ def _write_object(value: Any, contents: Contents) -> None:
         elif hasattr(value, name):
             object.__delattr__(value, name)
     if hasattr(value, "__dict__"):
-        _refill(vars(value), {key: each for key, each in contents.items() if key not in (*slots, ITEMS, STATE_DICT)})
+        _refill(vars(value), {key: value for key, value in contents.items() if key not in (*slots, ITEMS, STATE_DICT)})
 
 
 def _read_with_state_dict(value: Any) -> Contents:
     """Return an object's attributes and its `state_dict()`, unless it holds a model, whose tensors that would only repeat."""
     contents = _read_object(value)
-    holds_model = any(isinstance(each, nn.Module | Optimizer) for each in contents.values())
+    holds_model = any(isinstance(value, nn.Module | Optimizer) for value in contents.values())
     return contents if holds_model else contents | {STATE_DICT: value.state_dict()}
 
 
@@ -405,7 +405,7 @@ def _read_reduced(value: Any) -> Contents:
         parts = value.__reduce_ex__(4)
     except Exception:
         return {}
-    items = (list(each or ()) for each in parts[3:5])
+    items = (list(part or ()) for part in parts[3:5])
     return {"<name>": parts} if isinstance(parts, str) else {"<parts>": (*parts[1:3], *items)}
 
 
@@ -413,7 +413,7 @@ def _read_engine(engine: Engine) -> Contents:
     """Return an engine's arguments and requests. Its cache is left out, so unfinished requests are read again."""
     if not vars(engine):  # It is yet to be started.
         return {}
-    tokens = [tuple(each.tokens) for each in engine._requests.values()]
+    tokens = [tuple(request.tokens) for request in engine._requests.values()]
     return {
         "<made of>": engine._arguments,
         "<tokens>": tokens,
@@ -439,28 +439,36 @@ CONTAINER = ObjectKind("CONTAINER", _read_container, _write_container)
 OBJECT = ObjectKind("OBJECT", _read_object, _write_object)
 INNER_OBJECT = ObjectKind("INNER_OBJECT", _read_object, _write_object, is_inner=True)
 OBJECT_AND_STATE_DICT = ObjectKind("OBJECT_AND_STATE_DICT", _read_with_state_dict, _write_object)
-BY_STATE_DICT = ObjectKind("BY_STATE_DICT", lambda it: {STATE_DICT: it.state_dict()}, lambda it, contents: None)
+BY_STATE_DICT = ObjectKind(
+    "BY_STATE_DICT", lambda holder: {STATE_DICT: holder.state_dict()}, lambda holder, contents: None
+)
 MODULE = ObjectKind("MODULE", _read_module, _write_module)
 OPTIMIZER = ObjectKind("OPTIMIZER", _read_optimizer, _write_optimizer)
-OPTIMIZER_SETTINGS = ObjectKind("OPTIMIZER_SETTINGS", lambda it: {"param_groups": it.param_groups})
+OPTIMIZER_SETTINGS = ObjectKind("OPTIMIZER_SETTINGS", lambda optimizer: {"param_groups": optimizer.param_groups})
 TENSOR = ObjectKind("TENSOR", _read_tensor, _write_tensor)
-ARRAY = ObjectKind("ARRAY", lambda it: {VALUES: it.copy()}, lambda it, contents: np.copyto(it, contents[VALUES]))
+ARRAY = ObjectKind(
+    "ARRAY", lambda array: {VALUES: array.copy()}, lambda array, contents: np.copyto(array, contents[VALUES])
+)
 RANDOM = ObjectKind("RANDOM", _read_draws, _write_draws)
 FUNCTION = ObjectKind("FUNCTION", _read_function)
-METHOD = ObjectKind("METHOD", lambda it: {"__self__": it.__self__, "__func__": it.__func__}, has_identity=False)
+METHOD = ObjectKind(
+    "METHOD", lambda method: {"__self__": method.__self__, "__func__": method.__func__}, has_identity=False
+)
 PARTIAL = ObjectKind("PARTIAL", _read_partial, _write_partial)
 CELL = ObjectKind("CELL", _read_cell, _write_cell)
-WRAPPED_HOOK = ObjectKind("WRAPPED_HOOK", lambda it: {"hook": it.hook}, has_identity=False)
-HANDLE = ObjectKind("HANDLE", lambda it: {NUMBER: it.id}, lambda it, contents: setattr(it, "id", contents[NUMBER]))
-PIPELINE = ObjectKind("PIPELINE", lambda it: {"model": it.model, "_loss": it._loss})
+WRAPPED_HOOK = ObjectKind("WRAPPED_HOOK", lambda wrapper: {"hook": wrapper.hook}, has_identity=False)
+HANDLE = ObjectKind(
+    "HANDLE", lambda handle: {NUMBER: handle.id}, lambda handle, contents: setattr(handle, "id", contents[NUMBER])
+)
+PIPELINE = ObjectKind("PIPELINE", lambda pipeline: {"model": pipeline.model, "_loss": pipeline._loss})
 ENGINE = ObjectKind("ENGINE", _read_engine, _write_engine, is_inner=True)
 SAMPLER = ObjectKind(
     "SAMPLER",
-    lambda it: {"<place>": it._place()},
-    lambda it, contents: it._set_place(contents["<place>"]),
+    lambda sampler: {"<place>": sampler._place()},
+    lambda sampler, contents: sampler._set_place(contents["<place>"]),
     is_inner=True,
 )
-LOADER_ITERATOR = ObjectKind("LOADER_ITERATOR", lambda it: loaders.describe(it), has_identity=False)
+LOADER_ITERATOR = ObjectKind("LOADER_ITERATOR", lambda iterator: loaders.describe(iterator), has_identity=False)
 
 _BY_BASE: tuple[tuple[Any, ObjectKind], ...] = (
     (Tensor, TENSOR),

@@ -20,14 +20,14 @@ class Anchors:
 
     def __init__(self, objects: Iterable[Any], named: Container[int]) -> None:
         by_owner = defaultdict(list)
-        for each in filter(is_ordinary, objects):
-            by_owner[id(owner_of(each))].append(each)
+        for candidate in filter(is_ordinary, objects):
+            by_owner[id(owner_of(candidate))].append(candidate)
         chosen = []
         for arrays in by_owner.values():
             if type(owner := owner_of(arrays[0])) is np.ndarray:
                 is_shared = len(arrays) > 1 or id(owner) in named
-                dense = [each for each in ([owner, *arrays] if is_shared else arrays) if each.flags.forc]
-                chosen += sorted(dense, key=lambda each: (id(each) in named, each.nbytes, each is owner))[-1:]
+                dense = [array for array in ([owner, *arrays] if is_shared else arrays) if array.flags.forc]
+                chosen += sorted(dense, key=lambda array: (id(array) in named, array.nbytes, array is owner))[-1:]
         self._arrays = sorted(chosen, key=byte_bounds)
         self._bounds = list(map(byte_bounds, self._arrays))
 

@@ -216,7 +216,7 @@ class ObjectGraph:
 
     def _optimizers_state(self, node: GraphNode, state: Mapping[Any, Any]) -> None:
         """Walk an optimizer's state in the order of the parameters, and not in that of their first steps."""
-        parameters = [each for group in node.value.param_groups for each in group["params"]]
+        parameters = [parameter for group in node.value.param_groups for parameter in group["params"]]
         others = [key for key in state if not isinstance(key, Tensor)]
         for number, key in enumerate((*parameters, *others)):
             slots = state.get(key, {})
@@ -249,7 +249,7 @@ class ObjectGraph:
         section.tokens.append(size)
         if is_set:  # Its order may differ in another process.
             if not self._read_in_bulk(section, set(container), size):
-                self.is_whole &= all(id(each) in self._named for each in container)
+                self.is_whole &= all(id(item) in self._named for item in container)
                 section.marks += sorted(map(id, container))
             return
         is_simple = size <= LONG and _SMALL.issuperset(map(type, container.values() if is_dict else container))

@@ -69,8 +69,8 @@ class Baseline:
     def __init__(self, stateful: StatefulObject, scope: PickleScope, has_loaded: bool) -> None:
         """If the constructor `has_loaded` a checkpoint, it does not do so again, and its tensors are to be carried."""
         entries = [
-            NamedContents(each, kind := stateful.kind_of(each), stored_contents(each, kind, scope))
-            for each in stateful.named.values()
+            NamedContents(entry, kind := stateful.kind_of(entry), stored_contents(entry, kind, scope))
+            for entry in stateful.named.values()
         ]
         slots = _slots(stateful, entries)
         self.digests = {slot: _digest(value, scope, kinds.UNDIGESTED) for slot, value in slots.items()}
@@ -93,7 +93,7 @@ def describe(
 ) -> PortableState:
     """Find which slots calls have changed, and pickle those by attribute."""
     slots = _slots(stateful, entries)
-    present = {None, *(stateful.names.get(id(each.value)) for each in entries)}
+    present = {None, *(stateful.names.get(id(entry.value)) for entry in entries)}
     slots |= {
         slot: _REMOVED for slot in (*baseline.digests, *baseline.changed) if slot not in slots and slot[0] in present
     }
@@ -124,7 +124,7 @@ def describe(
         if not all(changed[slot].is_inner for slot in own) and _follow_weights(pickler.shapes, stateful):
             depends_on[attribute].add("weights")
     pickler.dump(None)
-    seeds = {slot: each for slot, each in baseline.digests.items() if slot[1] == kinds.DRAWS}
+    seeds = {slot: digest for slot, digest in baseline.digests.items() if slot[1] == kinds.DRAWS}
     strict = stateful.mark.attributes
     return PortableState(
         stateful.title, strict, changed, digests, seeds, depends_on, baseline.weights, pickler.stored()
@@ -154,8 +154,8 @@ class Remapping:
         for first, *others in old.groups(*self._axes) if self._axes else ():
             for rank in others:
                 self._compare(first, rank)
-        for each in descriptions:
-            for attribute, needs in each.depends_on.items():
+        for description in descriptions:
+            for attribute, needs in description.depends_on.items():
                 if "groups" in needs or ("shards" in needs and not self._only_dp):
                     self._refuse(
                         attribute, f"a call has made a part of {attribute} for this layout. Do that in the constructor."
@@ -174,10 +174,10 @@ class Remapping:
                     "them in a second model that the constructor makes, which is cut anew as the first is.",
                 )
         values = {
-            slot: pickle.loads(each.plain)
+            slot: pickle.loads(change.plain)
             for description in (*reversed(self._descriptions), source)
-            for slot, each in description.changed.items()
-            if each.plain and each.attribute not in self._dropped
+            for slot, change in description.changed.items()
+            if change.plain and change.attribute not in self._dropped
         }
         attribute = ""
 
@@ -215,9 +215,9 @@ class Remapping:
         value = stateful.instance if name is None else stateful.named[name]
         kind = stateful.root_kind if name is None else stateful.kind_of(value)
         contents = {
-            key: each
-            for key, each in (kind.read(value) | own).items()
-            if not (isinstance(each, str) and each == _REMOVED)
+            key: inner
+            for key, inner in (kind.read(value) | own).items()
+            if not (isinstance(inner, str) and inner == _REMOVED)
         }
         if isinstance(saved := own.get(kinds.VALUES), Tensor) and saved.shape != contents["<shape>"]:
             raise UsageError(f"{name[1]} is outside any module, and its shape depends on the layout.")
@@ -237,19 +237,19 @@ class Remapping:
     def _compare(self, first: int, second: int) -> None:
         """Refuse or drop what calls have left different on two ranks that the new layout merges."""
         ours, theirs = self._descriptions[first], self._descriptions[second]
-        for slot, each in (ours.changed | theirs.changed).items():
+        for slot, change in (ours.changed | theirs.changed).items():
             if ours.digests.get(slot) == theirs.digests.get(slot):
                 continue
             is_structure = isinstance(slot[1], tuple)
-            if self._only_dp and not is_structure and (each.is_inner or not self._is_strict(each.attribute)):
+            if self._only_dp and not is_structure and (change.is_inner or not self._is_strict(change.attribute)):
                 continue
-            if each.is_inner and not is_structure and ours.strict is not None:
+            if change.is_inner and not is_structure and ours.strict is not None:
                 self._dropped.add(slot)
                 continue
             key = attribute_of(slot[1])
             path = key if slot[0] is None else slot[0][1] if key.startswith("<") else f"{slot[0][1]}.{key}"
             self._refuse(
-                each.attribute,
+                change.attribute,
                 f"{path} differs between ranks {first} and {second}. Keep it equal on all ranks, or name it in "
                 "stateful(rebuilt=[...]). Shards are cut anew only in modules and optimizers that the constructor has made.",
             )
@@ -259,15 +259,17 @@ class Remapping:
 
     def _refuse(self, attribute: str, why: str) -> None:
         """Raise for an attribute that must be state. Any other is left as the constructor makes it."""
-        is_trained = any("optimizer" in each.depends_on.get(attribute, ()) for each in self._descriptions)
+        is_trained = any("optimizer" in description.depends_on.get(attribute, ()) for description in self._descriptions)
         if self._is_strict(attribute) or is_trained:
             raise UsageError(why)
         self._dropped.add(attribute)
 
 
 def _slots(stateful: StatefulObject, entries: Sequence[NamedContents]) -> dict[Slot, Any]:
-    named = ((stateful.names.get(id(each.value)), each) for each in entries if each.kind.write is not None)
-    parts = itertools.chain([(None, stateful.contents())], ((name, each.contents) for name, each in named if name))
+    named = ((stateful.names.get(id(entry.value)), entry) for entry in entries if entry.kind.write is not None)
+    parts = itertools.chain(
+        [(None, stateful.contents())], ((name, contents.contents) for name, contents in named if name)
+    )
     return {(name, key): value for name, contents in parts for key, value in contents.items()}
 
 
@@ -335,4 +337,4 @@ def _digest(value: Any, scope: PickleScope, skipped: Container[Hashable]) -> int
 
         survey = ObjectGraph([{"": value}], scope.names, kind_of=kind_of, most_items=math.inf, skipped=skipped)
         digests = ObjectDigests(survey, with_values=True, most_bytes=math.inf).digests
-        return zlib.crc32(repr([each[:2] for each in digests.values()]).encode())
+        return zlib.crc32(repr([digest[:2] for digest in digests.values()]).encode())

@@ -36,11 +36,11 @@ def read(contexts: Contexts, objects: Mapping[str, StatefulObject]) -> bytes:
     """Pickle the generators and modes as they are now. Equal states give equal bytes."""
     root = contexts.root
     of_views = {
-        layout: {axes: each.get_state().numpy().tobytes() for axes, each in me.generators.items()}
+        layout: {axes: generator.get_state().numpy().tobytes() for axes, generator in me.generators.items()}
         for layout, me in contexts.items()
         if me.generators and me is not root
     }
-    training = {key: bytes(module.training for module in _modules(each)) for key, each in objects.items()}
+    training = {key: bytes(module.training for module in _modules(stateful)) for key, stateful in objects.items()}
     rng_state = _RngAndModes(
         read_generators(root), of_views, root.world_size, read_modes(), training, saver.unsettled(), contexts.apart
     )
@@ -52,8 +52,8 @@ def write(rng_state: bytes, contexts: Contexts, objects: Mapping[str, StatefulOb
     saved: _RngAndModes = pickle.loads(rng_state)
     root = contexts.root
     for me in contexts.values():
-        for axes, each in me.generators.items():  # It may have been made since.
-            each.manual_seed(me._seed(axes))
+        for axes, generator in me.generators.items():  # It may have been made since.
+            generator.manual_seed(me._seed(axes))
     write_generators(saved.generators, root)
     for layout, states in saved.of_views.items() if saved.size == root.world_size else ():
         for axes, state in states.items():
@@ -68,9 +68,9 @@ def write(rng_state: bytes, contexts: Contexts, objects: Mapping[str, StatefulOb
 
 def carry(rng_states: list[bytes], source: int, old: Geometry, contexts: Contexts) -> None:
     """Go on under another layout, from what all the `old` ranks had. Call it on every rank."""
-    saved: list[_RngAndModes] = [pickle.loads(each) for each in rng_states]
+    saved: list[_RngAndModes] = [pickle.loads(rng_state) for rng_state in rng_states]
     contexts.apart = carry_generators(
-        [each.generators for each in saved], source, old, contexts.root, saved[source].apart
+        [modes.generators for modes in saved], source, old, contexts.root, saved[source].apart
     )
     restore_modes(saved[source].modes)
     saver.recall(saved[source].save)
@@ -80,8 +80,8 @@ def read_generators(me: Rank) -> bytes:
     states = generators.states(me)
     return pickle.dumps(
         {
-            name: each.numpy().tobytes() if isinstance(each, torch.Tensor) else pickle.dumps(each)
-            for name, each in states.items()
+            name: state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+            for name, state in states.items()
         }
     )
 
@@ -97,7 +97,7 @@ def carry_generators(
 
     Returns the axes along which each is known to differ, including those in `apart`.
     """
-    found = generators.differing_axes([pickle.loads(each) for each in saved], old)
+    found = generators.differing_axes([pickle.loads(data) for data in saved], old)
     apart = {name: sorted({*found.get(name, ()), *apart.get(name, ())}) for name in sorted({*found, *apart})}
     generators.carry(me, _states_in(saved[source]), old, old.coords(source), apart)
     return apart
@@ -105,8 +105,8 @@ def carry_generators(
 
 def _states_in(saved: bytes) -> dict[str, Any]:
     return {
-        name: pickle.loads(each) if name in ("python", "numpy") else _tensor(each)
-        for name, each in pickle.loads(saved).items()
+        name: pickle.loads(state) if name in ("python", "numpy") else _tensor(state)
+        for name, state in pickle.loads(saved).items()
     }
 
 
@@ -115,4 +115,4 @@ def _tensor(data: bytes) -> torch.Tensor:
 
 
 def _modules(stateful: StatefulObject) -> Iterator[nn.Module]:
-    return (each for model in stateful.roots for each in model.modules())
+    return (module for model in stateful.roots for module in model.modules())

@@ -66,7 +66,9 @@ def has_ordinary_gradient(tensor: Tensor) -> bool:
     """Whether it has one, in its own form."""
     grad = tensor.grad if tensor.is_leaf else None
     forms = [
-        (each.dtype, each.layout, getattr(each, "placements", None)) for each in (tensor, grad) if each is not None
+        (tensor.dtype, tensor.layout, getattr(tensor, "placements", None))
+        for tensor in (tensor, grad)
+        if tensor is not None
     ]
     return len(forms) == 2 and forms[0] == forms[1]
 
@@ -194,7 +196,7 @@ class StatePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
     def _tensor(self, tensor: Any, how: str) -> Any:
         """Reduce a tensor to its place among the storages. It comes back as a "view" of the snapshot, or as a "copy"."""
-        wrap = kinds.TensorValues if how == "view" else lambda each: each
+        wrap = kinds.TensorValues if how == "view" else lambda value: value
         if isinstance(tensor, Part):
             return Part.of, (wrap(tensor.plain()), tensor.axis)
         contents = kinds.TENSOR.read(tensor) | {kinds.VALUES: None}

@@ -77,10 +77,10 @@ def take(objects: Mapping[str, TrackedObject], rng_state: bytes, plan: SnapshotP
     """Write this rank's part of a snapshot to its node's store."""
     began = time.monotonic()
     writer = StorageCollector()
-    surveys = {key: each.stateful.survey() for key, each in objects.items()}
+    surveys = {key: tracked.stateful.survey() for key, tracked in objects.items()}
     states = {key: weight_blocks.states_in(survey) for key, survey in surveys.items()}
     stored = {
-        key: {path: weight_blocks.store(each, writer, plan.portable) for path, each in states[key].items()}
+        key: {path: weight_blocks.store(state, writer, plan.portable) for path, state in states[key].items()}
         for key in objects
     }
     of_models = list(writer.storages)
@@ -100,14 +100,14 @@ def take(objects: Mapping[str, TrackedObject], rng_state: bytes, plan: SnapshotP
         )
         reached |= pickler.reached.keys()
     refusal = None if plan.target is None else _refusal(saved, plan.target, me)
-    every_state = [state for each in states.values() for state in each.values()]
+    every_state = [state for by_path in states.values() for state in by_path.values()]
     places, size, growth = _store_storages(list(writer.storages), len(of_models), every_state, plan, me)
     index = torch.frombuffer(bytearray(pickle.dumps(PartIndex(saved, rng_state, places))), dtype=torch.uint8)
     place = ChunkPlace(uuid.uuid4().hex, len(index), 0, len(index))
     chunks.write({place.chunk: {index.untyped_storage(): place}}, plan.snapshot_store)
     for kept in objects.values():
         kept.stateful.forget_all_but(reached)
-    sizes = {each.chunk: each.chunk_size for each in (place, *places) if isinstance(each, ChunkPlace)}
+    sizes = {location.chunk: location.chunk_size for location in (place, *places) if isinstance(location, ChunkPlace)}
     seconds = (time.monotonic() - began) * (size + growth + 1) / (size + 1)
     return SnapshotPart(
         place.chunk, sizes, (plan.node,), frozenset(objects), seconds, _footprint(objects, me), plan.target, refusal
@@ -139,14 +139,14 @@ class SnapshotReader:
         stateful.loose |= parts[self.source].loose
         with acting_as(stateful.me), _naming_layouts(stateful.title, self.old, self._me.geometry):
             blocks = weight_blocks.SnapshotBlocks(
-                stateful.title, {rank: each.shards for rank, each in parts.items()}, self.old
+                stateful.title, {rank: part.shards for rank, part in parts.items()}, self.old
             )
             if self.old is None:
                 unpickler = StateUnpickler(parts[self.source].graph, readers[self.source], stateful.find)
                 kept.baseline = pickle.loads(unpickler.load())
                 entries = stateful.load(unpickler)
             else:
-                descriptions: list[Any] = [each.description for each in parts.values()]
+                descriptions: list[Any] = [part.description for part in parts.values()]
                 mapping = Remapping(descriptions, self.old, self._me.geometry)
                 entries, unpickler = mapping.entries(stateful, kept.baseline, readers[self.source])
             stateful.write(entries)
@@ -180,24 +180,24 @@ def _store_storages(
 
     The first so many are `of_models`. Also returns this rank's bytes, and those that the first step will add.
     """
-    parameters = (each for state in states for each in state.module.parameters())
-    frozen = {local_part(each).untyped_storage() for each in parameters if not each.requires_grad}
+    parameters = (parameter for state in states for parameter in state.module.parameters())
+    frozen = {local_part(parameter).untyped_storage() for parameter in parameters if not parameter.requires_grad}
     has_replicas = me.geometry.dp * me.geometry.cp > 1
-    checksums = _checksums([each for each in storages[:of_models] if has_replicas or each in frozen])
+    checksums = _checksums([storage for storage in storages[:of_models] if has_replicas or storage in frozen])
     owners = _owners(storages[:of_models], checksums, me) if has_replicas else {}
-    own = [each for each in storages if owners.get(each, me.rank) == me.rank]
+    own = [storage for storage in storages if owners.get(storage, me.rank) == me.rank]
     fixed, changing = (
-        sum(each.nbytes() for each in own if (each in frozen) is is_frozen) for is_frozen in (True, False)
+        sum(storage.nbytes() for storage in own if (storage in frozen) is is_frozen) for is_frozen in (True, False)
     )
     growth = sum(_growth(state.optimizer) for state in states if state.has_optimizer)
     _require_room(fixed, changing + growth, plan.room)
-    large = dict.fromkeys(each for each in storages[of_models:] if each.nbytes() >= LEAST_COMPARED_BYTES)
+    large = dict.fromkeys(storage for storage in storages[of_models:] if storage.nbytes() >= LEAST_COMPARED_BYTES)
     checksums |= _checksums(list(large))
     groups: dict[Any, list[Storage]] = {}
-    for each in own:
-        groups.setdefault(each if each in large else (each in frozen, each in owners), []).append(each)
+    for private in own:
+        groups.setdefault(private if private in large else (private in frozen, private in owners), []).append(private)
     places = chunks.ChunkWriter.of_this_process().store(list(groups.values()), checksums, plan.snapshot_store)
-    return [places.get(each) or owners[each] for each in storages], fixed + changing, growth
+    return [places.get(storage) or owners[storage] for storage in storages], fixed + changing, growth
 
 
 def _checksums(storages: Sequence[Storage]) -> dict[Storage, int]:
@@ -210,18 +210,18 @@ def _owners(storages: Sequence[Storage], checksums: Mapping[Storage, int], me: R
     Those that all replicas have alike, each with the rank that is to keep it.
     """
     count = -host.highest([-len(storages)], me, "dp", "cp")[0]
-    own = [hash((each.nbytes(), checksums[each])) >> 2 for each in storages[:count]]
-    highest = host.highest([0, *own, *(-each for each in own)], me, "dp", "cp")[1:]
+    own = [hash((storage.nbytes(), checksums[storage])) >> 2 for storage in storages[:count]]
+    highest = host.highest([0, *own, *(-number for number in own)], me, "dp", "cp")[1:]
     shared = [
-        each
-        for at, each in enumerate(storages[:count])
-        if highest[at] == -highest[count + at] and each.nbytes() >= LEAST_SHARED_BYTES
+        storage
+        for at, storage in enumerate(storages[:count])
+        if highest[at] == -highest[count + at] and storage.nbytes() >= LEAST_SHARED_BYTES
     ]
     replicas = me.geometry.group_of(me.rank, "dp", "cp")
-    total, done, owners = sum(each.nbytes() for each in shared), 0, {}
-    for each in shared:
-        owners[each] = replicas[(done + each.nbytes() // 2) * len(replicas) // total]
-        done += each.nbytes()
+    total, done, owners = sum(storage.nbytes() for storage in shared), 0, {}
+    for common in shared:
+        owners[common] = replicas[(done + common.nbytes() // 2) * len(replicas) // total]
+        done += common.nbytes()
     return owners
 
 
@@ -230,7 +230,9 @@ def _growth(optimizer: Any) -> int:
     updater = getattr(optimizer, "inner", optimizer)
     is_due = "betas" in updater.defaults and not kinds.slots_of(updater)
     return (
-        2 * sum(local_part(each).nbytes for group in updater.param_groups for each in group["params"]) if is_due else 0
+        2 * sum(local_part(parameter).nbytes for group in updater.param_groups for parameter in group["params"])
+        if is_due
+        else 0
     )
 
 
@@ -238,7 +240,7 @@ def _footprint(objects: Mapping[str, TrackedObject], me: Rank) -> float:
     """The share of its GPU that this rank needs. An engine's cache takes what there is, and so does not count."""
     if me.device.type != "cuda":
         return 0.0
-    is_trained = any(each.stateful.mark.attributes != () for each in objects.values())
+    is_trained = any(tracked.stateful.mark.attributes != () for tracked in objects.values())
     used = torch.cuda.max_memory_allocated() if is_trained else torch.cuda.memory_allocated()
     return used / (torch.cuda.mem_get_info()[1] * me.process.gpu_share)
 
@@ -249,12 +251,14 @@ def _refusal(objects: Mapping[str, StoredObject], target: Geometry, me: Rank) ->
     It is not raised, since the caller that takes the snapshot may not be the one that wants the new layout.
     """
     try:
-        for each in objects.values():
-            assert each.description is not None
-            descriptions, parts = zip(*mappings.all_objects((each.description, each.shards), me.group()), strict=True)
-            with _naming_layouts(each.description.title, me.geometry, target):
+        for stored in objects.values():
+            assert stored.description is not None
+            descriptions, parts = zip(
+                *mappings.all_objects((stored.description, stored.shards), me.group()), strict=True
+            )
+            with _naming_layouts(stored.description.title, me.geometry, target):
                 Remapping(descriptions, me.geometry, target)
-                weight_blocks.SnapshotBlocks(each.description.title, dict(enumerate(parts)), me.geometry)
+                weight_blocks.SnapshotBlocks(stored.description.title, dict(enumerate(parts)), me.geometry)
     except UsageError as error:
         return str(error)
     return None

@@ -54,7 +54,7 @@ class RankObjects:
 
     def names(self) -> dict[int, Hashable]:
         """Return, by id, the names of the other objects and of the rank's contexts, groups and generators."""
-        found: dict[int, Hashable] = {id(each.instance): ("object", key) for key, each in self.objects.items()}
+        found: dict[int, Hashable] = {id(stateful.instance): ("object", key) for key, stateful in self.objects.items()}
         for layout, me in self.contexts.items():
             view = "" if me is self.contexts.root else layout
             found[id(me)] = "context", view
@@ -133,7 +133,7 @@ class StatefulObject:
         is_unknown = self._is_new and kind in (kinds.OBJECT, kinds.REDUCED) and not kinds.is_open(type(value))
         if is_unknown and self._why_not_pickled([value]):
             holds_model = any(
-                isinstance(each, nn.Module | Optimizer) for each in getattr(value, "__dict__", {}).values()
+                isinstance(inner, nn.Module | Optimizer) for inner in getattr(value, "__dict__", {}).values()
             )
             kind = kinds.INNER_OBJECT if holds_model else kinds.LEAF
         return kind
@@ -148,7 +148,7 @@ class StatefulObject:
             return {}
         left_out = {*self.mark.rebuilt, *self.loose}
         return {
-            key: each for key, each in self.root_kind.read(self.instance).items() if attribute_of(key) not in left_out
+            key: value for key, value in self.root_kind.read(self.instance).items() if attribute_of(key) not in left_out
         }
 
     def survey(self, checked: bool = True) -> ObjectGraph:
@@ -180,7 +180,9 @@ class StatefulObject:
     def after_write(self) -> tuple[dict[Key, Digest | None], bool]:
         """After a call that may write, return the digests for the log, and whether anything has changed."""
         earlier, self.reading = self.reading, self.read(self.survey())
-        digests = {key: None if key in self._scribbled else each for key, each in self.reading.since(earlier).items()}
+        digests = {
+            key: None if key in self._scribbled else digest for key, digest in self.reading.since(earlier).items()
+        }
         self.has_lost_weights = not self.names.keys().isdisjoint(earlier.weights - self.reading.weights)
         return digests, any(self.reading.changes(earlier))
 
@@ -188,7 +190,7 @@ class StatefulObject:
         """After a readonly call, return the attribute that it has changed and should not have, if any."""
         now = self.read(self.survey(), with_values)
         # DDP overwrites the buffers with the first replica's, in any forward pass.
-        has_ddp = any(isinstance(each, nn.parallel.DistributedDataParallel) for each in self.roots)
+        has_ddp = any(isinstance(root, nn.parallel.DistributedDataParallel) for root in self.roots)
         for key in list(now.changes(self.reading)):
             if key[1] == INNER or (key[1] == BUFFERS and has_ddp):
                 self._scribbled.add(key)
@@ -216,12 +218,12 @@ class StatefulObject:
 
     def scope(self, survey: ObjectGraph, cut_anew: Iterable[int] = ()) -> PickleScope:
         """Collect what a pickle of this object is to refer to by name."""
-        peers = (each.names for each in self._surroundings.objects.values())
+        peers = (peer.names for peer in self._surroundings.objects.values())
         names = {**ChainMap[int, Any](self.names, *peers), **self._surroundings.names()}
         own = (
             node.value for node in survey.nodes.values() if id(node.value) in self.names and node.kind is kinds.TENSOR
         )
-        tensors = {each.untyped_storage(): each for each in own if serializer.is_plain(each)}
+        tensors = {tensor.untyped_storage(): tensor for tensor in own if serializer.is_plain(tensor)}
         return PickleScope(
             names, tensors, {id(node.value): node.value for node in survey.nodes.values()}, set(cut_anew)
         )
@@ -246,7 +248,7 @@ class StatefulObject:
         """The counterpart of `store`. Returns what `write` takes, with the object itself last."""
         contents = unpickler.load()
         return [
-            *(NamedContents(*each) for each in iter(unpickler.load, None)),
+            *(NamedContents(*fields) for fields in iter(unpickler.load, None)),
             NamedContents(self.instance, self.root_kind, contents),
         ]
 
@@ -261,11 +263,13 @@ class StatefulObject:
         """Write stored contents back: all but the tensors that are stored as shards, and what `finish` does."""
         left_out = {*self.mark.rebuilt, *self.loose}
         own = self.root_kind.read(self.instance)
-        state = {key: each for key, each in entries[-1].contents.items() if attribute_of(key) not in left_out}
-        kept = {key: each for key, each in own.items() if attribute_of(key) in left_out or self.mark.attributes == ()}
+        state = {key: value for key, value in entries[-1].contents.items() if attribute_of(key) not in left_out}
+        kept = {key: value for key, value in own.items() if attribute_of(key) in left_out or self.mark.attributes == ()}
         entries = [*entries[:-1], entries[-1]._replace(contents=state | kept)]
         loading = [
-            each for each in entries if each.kind is kinds.OBJECT_AND_STATE_DICT and kinds.STATE_DICT in each.contents
+            entry
+            for entry in entries
+            if entry.kind is kinds.OBJECT_AND_STATE_DICT and kinds.STATE_DICT in entry.contents
         ]
         # Such a method may reach what is outside the attributes, but those come back as they were.
         for due in (loading, []) if loading else ([],):
@@ -295,7 +299,7 @@ class StatefulObject:
             _, path, title = self.names[identity]
             if path not in self.mark.rebuilt and not (title == "hooks" and path.rpartition(".")[0] in paths):
                 del self.named[self.names.pop(identity)]
-                self._with_fsdp = [each for each in self._with_fsdp if id(each) != identity]
+                self._with_fsdp = [module for module in self._with_fsdp if id(module) != identity]
                 self._kinds.pop(identity, None)
                 self._hidden.pop(identity, None)
         if len(self.names) != count:  # A reading has the identities of all that has a name.
@@ -305,19 +309,19 @@ class StatefulObject:
         """Whether it has one that no snapshot holds."""
         left_out = {name: getattr(self.instance, name, None) for name in (*self.mark.rebuilt, *self.loose)}
         held = (
-            each
+            leaf
             for value in left_out.values()
-            for each in pytree.tree_leaves([value, *getattr(value, "__dict__", {}).values()])
+            for leaf in pytree.tree_leaves([value, *getattr(value, "__dict__", {}).values()])
         )
-        return self.mark.attributes == () or any(isinstance(each, nn.Module | Tensor) for each in held)
+        return self.mark.attributes == () or any(isinstance(item, nn.Module | Tensor) for item in held)
 
     def _survey(self) -> ObjectGraph:
         # After a forward pass, FSDP leaves the outermost module's weights gathered.
         for module in self._with_fsdp:
             module.reshard()
-        contents = {key: each for key, each in self.contents().items() if key not in kinds.UNDIGESTED}
-        strict = {key: each for key, each in contents.items() if self.is_strict(attribute_of(key))}
-        rounds = strict, {key: each for key, each in contents.items() if key not in strict}
+        contents = {key: value for key, value in self.contents().items() if key not in kinds.UNDIGESTED}
+        strict = {key: value for key, value in contents.items() if self.is_strict(attribute_of(key))}
+        rounds = strict, {key: value for key, value in contents.items() if key not in strict}
         holder = getattr(self.instance, "__dict__", {})
         survey = ObjectGraph(rounds, self._surroundings.names(), self.names, self.kind_of, holder=holder)
         self.roots = list(survey.roots().values())
@@ -338,7 +342,7 @@ class StatefulObject:
     def _name_all(self, survey: ObjectGraph) -> None:
         """Name all that the constructor has made, by its path."""
         tensors = (node.value for node in survey.nodes.values() if node.kind is kinds.TENSOR)
-        fixed_hooks = {id(table) for each in tensors for table in kinds.hook_tables_of(each)}
+        fixed_hooks = {id(table) for tensor in tensors for table in kinds.hook_tables_of(tensor)}
         for identity, node in survey.nodes.items():
             if node.kind is kinds.HANDLE and id(node.value.hooks_dict_ref()) in fixed_hooks:
                 node = node._replace(kind=kinds.LEAF)  # It keeps the number that the constructor's hook has now.
@@ -365,7 +369,7 @@ class StatefulObject:
         for identity, before in self._hidden.items():
             if identity in survey.nodes and kinds.hidden_state_of((node := survey.nodes[identity]).value) != before:
                 yield node, _why_hidden(node.value)
-        peers = [each.names for each in self._surroundings.objects.values()]
+        peers = [peer.names for peer in self._surroundings.objects.values()]
         new = [
             node
             for identity, node in survey.nodes.items()
@@ -432,7 +436,10 @@ def stored_contents(value: Any, kind: ObjectKind, scope: PickleScope) -> Content
 def _is_needed(culprit: GraphNode, survey: ObjectGraph) -> bool:
     """Whether leaving its attribute out would lose weights, or a position in the data."""
     roles = (
-        role for key, each in survey.sections.items() if key[0] == culprit.section.attribute for role, _ in each.tensors
+        role
+        for key, section in survey.sections.items()
+        if key[0] == culprit.section.attribute
+        for role, _ in section.tensors
     )
     return (isinstance(culprit.value, Iterator) and not isinstance(culprit.value, io.IOBase)) or "weights" in roles
 

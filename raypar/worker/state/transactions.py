@@ -131,7 +131,7 @@ class RankTransactions:
 
     def lacks(self) -> set[str]:
         """The objects that are here, but must be built again before they can be restored."""
-        return {key for key, each in self._stateful.items() if each.must_be_rebuilt or key not in self._kept}
+        return {key for key, stateful in self._stateful.items() if stateful.must_be_rebuilt or key not in self._kept}
 
     def take_snapshot(self) -> SnapshotPart:
         modules = imported_libraries() if self._me.rank == 0 else []
@@ -165,8 +165,8 @@ class RankTransactions:
             self._release(self._stateful.keys() & plan.drop)
             for key in plan.drop:
                 self._objects.drop(key, collect=False)
-            for each in self._stateful.values() if plan.steps or plan.drop else ():
-                each.reread()
+            for stateful in self._stateful.values() if plan.steps or plan.drop else ():
+                stateful.reread()
         finally:
             self._me.process.replay.clear()
         self.stuck = None
@@ -177,33 +177,33 @@ class RankTransactions:
         """Take all objects' digests after a call that may have written."""
         earlier, self._written = self._written, set(self._stateful)  # Until each has been read.
         self._written_in = self._changed_in
-        found = {key: each.after_write() for key, each in self._stateful.items()}
+        found = {key: stateful.after_write() for key, stateful in self._stateful.items()}
         self._written = {key for key, (_, has_changed) in found.items() if has_changed}
-        readings = [each.reading for each in self._stateful.values()]
+        readings = [stateful.reading for stateful in self._stateful.values()]
         return Change(
             digests=pickle.dumps({key: digests for key, (digests, _) in found.items()}),
             # If the objects of the call before are lost, that is not replayed, and so draws nothing.
             rng_state_before=self._before.rng_state if len(found) > 1 and self._written != earlier else b"",
             is_replayable=not self._journal.has_read
-            and not any(each.has_lost_weights for each in self._stateful.values()),
-            awaits_backward=any(each.awaits_backward for each in readings),
+            and not any(stateful.has_lost_weights for stateful in self._stateful.values()),
+            awaits_backward=any(reading.awaits_backward for reading in readings),
         )
 
     def _is_unchanged(self) -> bool:
         """Whether the latest call is certain to have changed no object."""
         now, before = write_counts.counts(), self._before.writes
-        readings = [each.reading for each in self._stateful.values()]
-        may_be_missed = now.data_reads != before.data_reads and any(each.samples_weights for each in readings)
-        is_seen = all(each.is_whole for each in readings) and not may_be_missed
+        readings = [stateful.reading for stateful in self._stateful.values()]
+        may_be_missed = now.data_reads != before.data_reads and any(reading.samples_weights for reading in readings)
+        is_seen = all(reading.is_whole for reading in readings) and not may_be_missed
         return is_seen and not self._written and now.optimizer_steps == before.optimizer_steps
 
     def _changed_by_reading(self, call: CallId) -> str | None:
         """Name the attribute that a readonly call has changed, if any."""
         earlier, self._changed_in = self._changed_in, call  # Until all are known to be unchanged.
         may_be_unversioned = write_counts.counts().data_reads != self._before.writes.data_reads
-        for each in self._stateful.values():
-            if attribute := each.after_read(with_values=may_be_unversioned):
-                return f"{each.title}.{attribute}"
+        for stateful in self._stateful.values():
+            if attribute := stateful.after_read(with_values=may_be_unversioned):
+                return f"{stateful.title}.{attribute}"
         self._changed_in = earlier
         return None
 
@@ -265,7 +265,7 @@ class RankTransactions:
             (stateful := self._stateful[key]).loose |= saved.loose
             if saved.loose:
                 stateful.reread()
-            overwritten = [each for root in stateful.roots for each in root.parameters()]
+            overwritten = [parameter for root in stateful.roots for parameter in root.parameters()]
         weights.read_all_but(overwritten)
 
     def _replay(self, step: ReplayStep, which: str, perform: Callable[[Task], None]) -> None:

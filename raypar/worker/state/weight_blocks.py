@@ -62,14 +62,14 @@ def states_in(survey: ObjectGraph) -> dict[str, ModelState]:
     modules = {
         path: module
         for path, module in survey.roots().items()
-        if all(is_plain(local_part(each)) for each in (*module.parameters(), *module.buffers()))
+        if all(is_plain(local_part(tensor)) for tensor in (*module.parameters(), *module.buffers()))
     }
     found = {path: ModelState(module) for path, module in modules.items()}
     for node in survey.nodes.values():
         if node.kind is kinds.OPTIMIZER and not node.is_temporary:
-            trained = {each for group in node.value.param_groups for each in group["params"]}
-            owners = [each for each in modules.values() if not trained.isdisjoint(each.parameters())]
-            held = {each for owner in owners for each in owner.parameters()}
+            trained = {parameter for group in node.value.param_groups for parameter in group["params"]}
+            owners = [module for module in modules.values() if not trained.isdisjoint(module.parameters())]
+            held = {parameter for owner in owners for parameter in owner.parameters()}
             if held >= trained and _is_by_parameter(kinds.slots_of(node.value), trained):
                 found[node.path] = ModelState(owners[0] if len(owners) == 1 else nn.ModuleList(owners), node.value)
     return found
@@ -77,7 +77,9 @@ def states_in(survey: ObjectGraph) -> dict[str, ModelState]:
 
 def covered_by(states: Mapping[str, ModelState]) -> set[int]:
     """The ids of the tensors and optimizers whose values these store."""
-    tensors = {id(each.tensor) for state in states.values() if not state.has_optimizer for each in state.held.values()}
+    tensors = {
+        id(shard.tensor) for state in states.values() if not state.has_optimizer for shard in state.held.values()
+    }
     return tensors | {id(state.optimizer) for state in states.values() if state.has_optimizer}
 
 
@@ -86,7 +88,9 @@ def store(state: ModelState, writer: StorageCollector, with_samples: bool) -> St
     small = state.describe(on_cpu=False) if state.has_optimizer else state.extra_states()
     held = _with_prefix(state.held, OPTIMIZER) if state.has_optimizer else state.held | _gradients(state)
     blocks, owned = boxes_of(held, owned=False), boxes_of(held, owned=True)
-    is_buffer = {key: key.startswith(MODEL) and not isinstance(each.tensor, nn.Parameter) for key, each in held.items()}
+    is_buffer = {
+        key: key.startswith(MODEL) and not isinstance(shard.tensor, nn.Parameter) for key, shard in held.items()
+    }
     places = [(key, box) for key in owned if with_samples and not is_buffer[key] for box in owned[key]]
     samples = dict(zip(places, read_together([_sample(owned[key][box]) for key, box in places]), strict=True))
     pieces = {
@@ -98,7 +102,7 @@ def store(state: ModelState, writer: StorageCollector, with_samples: bool) -> St
     }
     (pickler := StatePickler(writer, PickleScope({}))).dump(small)
     return StoredShards(
-        {key: TensorMeta(each.shape, each.tensor.dtype) for key, each in held.items()}, pieces, pickler.stored()
+        {key: TensorMeta(shard.shape, shard.tensor.dtype) for key, shard in held.items()}, pieces, pickler.stored()
     )
 
 
@@ -126,13 +130,13 @@ class SnapshotBlocks:
         Call it on every rank, though stages may hold different modules.
         """
         own = {
-            path: (each.mismatch(self._forms[path], {}), each.keys())
-            for path, each in states.items()
-            if path in self._forms and not each.has_optimizer
+            path: (state.mismatch(self._forms[path], {}), state.keys())
+            for path, state in states.items()
+            if path in self._forms and not state.has_optimizer
         }
         by_rank = mappings.all_objects(own, me.group())
-        for path in sorted({path for each in by_rank for path in each}):
-            answers = [each.get(path, (None, [])) for each in by_rank]
+        for path in sorted({path for rank_answers in by_rank for path in rank_answers}):
+            answers = [rank_answers.get(path, (None, [])) for rank_answers in by_rank]
             require_fit(f"The state of {self._title}", self._forms[path], answers)
 
     def fill(self, path: str, state: ModelState, readers: Mapping[int, StorageReader], me: Rank) -> None:
@@ -153,7 +157,10 @@ class SnapshotBlocks:
                 held.tensor.grad = None  # So that the device never holds it twice.
                 held.tensor.grad = torch.empty_like(held.tensor)
         self._copy(
-            path, state.held | {key: each for key, each in _gradients(state).items() if key in forms}, readers, me
+            path,
+            state.held | {key: gradient for key, gradient in _gradients(state).items() if key in forms},
+            readers,
+            me,
         )
         state.set_extra_states(small)
 
@@ -163,7 +170,7 @@ class SnapshotBlocks:
     ) -> None:
         """Fill each wanted block from the stored ones that overlap it, taking this rank's own first."""
         for key, blocks in boxes_of(wanted, owned=False).items():
-            missing = sum(each.numel() for each in blocks.values())
+            missing = sum(block.numel() for block in blocks.values())
             for needed, (box, ranks) in itertools.product(blocks, self._holders[path, key].items()):
                 if (common := overlap(needed, box)) is not None:
                     source = me.rank if me.rank in ranks else ranks[me.rank % len(ranks)]
@@ -194,19 +201,19 @@ def _is_by_parameter(state: Mapping[Any, Any], trained: set[Tensor]) -> bool:
         and all(
             isinstance(name, str)
             and (
-                not isinstance(each, Tensor)
-                or not each.ndim
-                or (is_plain(local_part(each)) and each.device == parameter.device)
+                not isinstance(slot, Tensor)
+                or not slot.ndim
+                or (is_plain(local_part(slot)) and slot.device == parameter.device)
             )
-            for name, each in slots.items()
+            for name, slot in slots.items()
         )
         for parameter, slots in state.items()
     )
 
 
 def _gradients(state: ModelState) -> dict[str, LocalShard]:
-    with_grad = ((key, each) for key, each in state.held.items() if has_ordinary_gradient(each.tensor))
-    return {_gradient_key(key): each._replace(tensor=each.tensor.grad) for key, each in with_grad}  # type: ignore[arg-type]
+    with_grad = ((key, shard) for key, shard in state.held.items() if has_ordinary_gradient(shard.tensor))
+    return {_gradient_key(key): shard._replace(tensor=shard.tensor.grad) for key, shard in with_grad}  # type: ignore[arg-type]
 
 
 def _gradient_key(key: str) -> str:
@@ -214,7 +221,7 @@ def _gradient_key(key: str) -> str:
 
 
 def _with_prefix(held: Mapping[str, LocalShard], prefix: str) -> dict[str, LocalShard]:
-    return {key: each for key, each in held.items() if key.startswith(prefix)}
+    return {key: shard for key, shard in held.items() if key.startswith(prefix)}
 
 
 def _sample(block: Tensor) -> Tensor:

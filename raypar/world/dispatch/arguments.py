@@ -65,17 +65,19 @@ class PackedArguments:
         try:
             self._common = self._pack((function, args, kwargs))
             # The list grows meanwhile, if they are nested.
-            self._own = [self._pack_for_each_rank(each) if isinstance(each, PerRank) else [] for each in self._apart]
+            self._own = [
+                self._pack_for_each_rank(argument) if isinstance(argument, PerRank) else [] for argument in self._apart
+            ]
         except UsageError:
             raise
         except Exception as error:
             raise self._unsendable(args, kwargs, error) from error
-        self.futures = {index: each for index, each in enumerate(self._apart) if isinstance(each, Future)}
+        self.futures = {index: argument for index, argument in enumerate(self._apart) if isinstance(argument, Future)}
         self._portable: list[Argument | None] = [
-            Recut([own[rank] for rank in each.ranks], each.parameter, each.columns)
-            if isinstance(each, Shares)
+            Recut([own[rank] for rank in argument.ranks], argument.parameter, argument.columns)
+            if isinstance(argument, Shares)
             else None
-            for each, own in zip(self._apart, self._own, strict=True)
+            for argument, own in zip(self._apart, self._own, strict=True)
         ]
         self.has_refs |= bool(self.futures)
         self._apart = []
@@ -86,11 +88,11 @@ class PackedArguments:
         return bool(self._own)
 
     def for_rank(self, rank: int) -> list[AnyPayload]:
-        return [self._common, *(each[rank] for each in self._own)]
+        return [self._common, *(values[rank] for values in self._own)]
 
     def for_any_rank(self) -> list[Argument] | None:
         """Return the payloads in a form for any rank of any layout; or None if some were given for each rank."""
-        known = [each for each in self._portable if each is not None]
+        known = [recut for recut in self._portable if recut is not None]
         return [self._common, *known] if len(known) == len(self._portable) else None
 
     def add_results(self) -> None:
@@ -139,8 +141,8 @@ class PackedArguments:
 
     def _unsendable(self, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception) -> SerializationError:
         """Make the error for arguments that cannot be pickled, and name the one at fault."""
-        named = {**{f"argument {index + 1}": each for index, each in enumerate(args)}, **kwargs}
-        culprit = next((name for name, each in named.items() if not self._can_pickle(each)), None)
+        named = {**{f"argument {index + 1}": arg for index, arg in enumerate(args)}, **kwargs}
+        culprit = next((name for name, value in named.items() if not self._can_pickle(value)), None)
         return SerializationError(
             f"Cannot send {culprit or 'the code, or something that it refers to,'} of {self._name} to the ranks: "
             f"{describe_exception(error)}. Make such an object on the ranks, and pass what it takes to make it."
@@ -159,5 +161,7 @@ def _refs_among(arguments: Sequence[Any]) -> list[Ref[Any]]:
 
     As with Ray's own calls, only a ref that is itself an argument is waited for and replaced by its value.
     """
-    values = (value for each in arguments for value in (each.values if isinstance(each, PerRank) else (each,)))
+    values = (
+        value for argument in arguments for value in (argument.values if isinstance(argument, PerRank) else (argument,))
+    )
     return list({value for value in values if isinstance(value, ray.ObjectRef)})

@@ -72,7 +72,7 @@ class Call:
         if args or kwargs or self._function is None:
             unpickled = function if self._function is None else None
             self._arguments = PackedArguments(sender, name, shape.size, unpickled, args, kwargs, lasting)
-            kinds |= {key: each._raypar_kind for key, each in self._arguments.handles.items()}
+            kinds |= {key: handle._raypar_kind for key, handle in self._arguments.handles.items()}
         self._objects = frozenset(kinds)
         self._kinds = {*kinds.values()}
         self._repeatable = _LASTING.issuperset(self._kinds) and bool(kinds or (lasting and stateful_of(function)))
@@ -155,10 +155,10 @@ class Call:
             silent = task._replace(wants_result=False)
             tasks = [task if rank in answering else silent for rank in range(shape.size)]
         if arguments and arguments.differ_by_rank and is_as_made:
-            tasks = [each._replace(arguments=arguments.for_rank(rank)) for rank, each in enumerate(tasks)]
+            tasks = [task._replace(arguments=arguments.for_rank(rank)) for rank, task in enumerate(tasks)]
         if self._idle_replicas:
             idle = Task(self.name, shape.text, None, access=self.access)
-            tasks = [idle if shape.replica_of[rank] in self._idle_replicas else each for rank, each in enumerate(tasks)]
+            tasks = [idle if shape.replica_of[rank] in self._idle_replicas else task for rank, task in enumerate(tasks)]
         return tasks
 
     def _portable(self, action: Action, arguments: PackedArguments | None) -> Task | None:
@@ -188,10 +188,10 @@ class Call:
     def _delivery(self, replies: Sequence[Reply]) -> Delivery:
         """Make a future's result. Large values stay in the object store until they are asked for."""
         answers = [replies[rank] for rank in self._answering()]
-        outcomes = {each.outcome for each in answers}
+        outcomes = {answer.outcome for answer in answers}
 
         def refs() -> list[Any]:
-            return [each.result if each.outcome is Outcome.STORED else _stored(each) for each in answers]
+            return [answer.result if answer.outcome is Outcome.STORED else _stored(answer) for answer in answers]
 
         may_not_join = self.access is Access.WRITE and self._combiner() is batches.join  # It would then not count.
         if Outcome.STORED in outcomes and Outcome.UNSENDABLE not in outcomes and not may_not_join:

@@ -126,7 +126,7 @@ class Channel:
 
     def _receive_through_ray(self, seconds: float) -> dict[int, Reply]:
         replies = {}
-        ranks = {each.reply: rank for rank, each in self._due_through_ray.items()}
+        ranks = {call.reply: rank for rank, call in self._due_through_ray.items()}
         for ref in actors.ready(list(ranks), seconds):
             rank = ranks[ref]
             stored = self._due_through_ray.pop(rank).stored_result

@@ -188,6 +188,6 @@ def _with_causes(error: RayparError) -> RayparError:
     The coordinator leaves the ranks' own exceptions pickled, since loading one may import torch.
     """
     if isinstance(error, RankError):
-        for each in (error, *error.others):
-            each.__cause__ = unpickle_exception(vars(each).pop("packed", None))
+        for failure in (error, *error.others):
+            failure.__cause__ = unpickle_exception(vars(failure).pop("packed", None))
     return error

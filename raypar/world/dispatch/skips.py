@@ -37,7 +37,7 @@ class Skips:
     def reason_to_skip(self, author: Hashable, objects: Collection[str], submitted: int) -> Setback | None:
         """Return the failure for which a call must be skipped, if there is one."""
         known = (setback for key in objects for setback in self._setbacks.get((author, key), ()))
-        reason = max((each for each in known if submitted < each.seen_at), key=_seen_at, default=None)
+        reason = max((setback for setback in known if submitted < setback.seen_at), key=_seen_at, default=None)
         if reason is not None:
             self.add(author, objects, reason)
         return reason
@@ -47,7 +47,9 @@ class Skips:
 
         No call that was submitted before that may still be queued.
         """
-        unseen = {key: [each for each in known if each.seen_at > before] for key, known in self._setbacks.items()}
+        unseen = {
+            key: [setback for setback in known if setback.seen_at > before] for key, known in self._setbacks.items()
+        }
         self._setbacks = {key: known for key, known in unseen.items() if known}
 
 

@@ -26,17 +26,17 @@ def split_batch(name: str, mark: CallMark, shape: Shape, args: list[Any], kwargs
         raise UsageError(f"{name} splits {', '.join(mark.names) or 'its first argument'}, but got none.")
     given = {parameter: holder[key] for parameter, (holder, key) in places.items()}
     bounds: list[tuple[int, int]] = []
-    if any(is_a(each, "ray.data", "Dataset") for each in given.values()):
+    if any(is_a(value, "ray.data", "Dataset") for value in given.values()):
         shares = _dataset_shards(name, mark, shape, given)
     elif any(map(_holds_future, given.values())):
         shares = _cut_on_ranks(name, mark, given)
     else:
         batch = Batch({parameter: codec.fetch(value) for parameter, value in given.items()}, shape.layout.dp)
         bounds = batch.bounds(mark.weights)
-        cuts = [batch.cut(*each) for each in bounds]
+        cuts = [batch.cut(*bound) for bound in bounds]
         shares = {
             parameter: Shares(
-                tuple(cuts[each][parameter] for each in shape.replica_of), shape.leaders, parameter, batch.paths()
+                tuple(cuts[replica][parameter] for replica in shape.replica_of), shape.leaders, parameter, batch.paths()
             )
             for parameter in given
         }
@@ -72,7 +72,7 @@ def _dataset_shards(name: str, mark: CallMark, shape: Shape, given: Mapping[str,
 def _holds_future(value: Any) -> bool:
     if node := node_of(value):
         return any(map(_holds_future, node.fields.values()))
-    return isinstance(value, Future) or (type(value) is tuple and any(isinstance(each, Future) for each in value))
+    return isinstance(value, Future) or (type(value) is tuple and any(isinstance(item, Future) for item in value))
 
 
 def _places_to_split(mark: CallMark, args: list[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

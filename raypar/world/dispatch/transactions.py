@@ -76,7 +76,7 @@ class CallerTransactions:
                 continue
             if finished is None:
                 continue
-            has_changed = self._uncommitted = any(each.change for each in finished.replies)
+            has_changed = self._uncommitted = any(reply.change for reply in finished.replies)
             result = job.result_of(finished.replies)
             if not has_changed or self._commit(job, tasks, finished, tick):
                 job.release()
@@ -172,7 +172,7 @@ class CallerTransactions:
                 error.add_note("This happened as the stateful objects were restored. The next call will try again.")
             raise
         if finished is not None:
-            self._note(self._client.commit_upkeep(finished.call, [result_in(each) for each in finished.replies]))
+            self._note(self._client.commit_upkeep(finished.call, [result_in(reply) for reply in finished.replies]))
             log.info("The %s took %.2f s", name, time.monotonic() - finished.sent_at)
 
     def _commit(self, job: Job, tasks: Sequence[Task], finished: FinishedCall, tick: Tick) -> bool:
@@ -187,7 +187,7 @@ class CallerTransactions:
             self._uncommitted |= verdict is Verdict.PENDING
         if verdict is Verdict.ACCEPTED or not (entry.access is Access.WRITE or entry.spawned or job.repeatable):
             return True
-        if job.repeatable and not any(each.change and each.change.used_link for each in finished.replies):
+        if job.repeatable and not any(reply.change and reply.change.used_link for reply in finished.replies):
             return False
         reason = "the ranks were restored before it was committed"
         raise RankDied(f"{job.name} has been undone, and cannot run again: {reason}.", node="", reason=reason)
@@ -199,9 +199,9 @@ class CallerTransactions:
 
     def _entry(self, job: Job, tasks: Sequence[Task], finished: FinishedCall) -> LogEntry:
         """Make the log's entry for a call that has succeeded."""
-        changes = {rank: each.change for rank, each in enumerate(finished.replies) if each.change}
+        changes = {rank: reply.change for rank, reply in enumerate(finished.replies) if reply.change}
         first = tasks[0]
-        rng_state = {rank: each.rng_state for rank, each in changes.items() if each.rng_state}
+        rng_state = {rank: change.rng_state for rank, change in changes.items() if change.rng_state}
         seconds = time.monotonic() - finished.sent_at
         entry = LogEntry(
             finished.call, self._runner.name, first.access, job.objects, (), None, rng_state, job.stream, seconds
@@ -213,7 +213,7 @@ class CallerTransactions:
             )
         is_needed = first.access is Access.WRITE or (first.access and job.stream)
         if not (is_needed and job.replayable) or any(
-            each.used_link or not each.is_replayable for each in changes.values()
+            change.used_link or not change.is_replayable for change in changes.values()
         ):
             return entry
         portable = job.tasks.portable() if self._client.options.on_death == "shrink" else None
@@ -223,10 +223,15 @@ class CallerTransactions:
             tasks=tasks,
             portable=portable,
             size=job.size
-            + sum(len(each.rng_state) + len(each.digests) + len(each.rng_state_before) for each in changes.values()),
-            digests={rank: each.digests for rank, each in changes.items()},
-            rng_state_before={rank: each.rng_state_before for rank, each in changes.items() if each.rng_state_before},
-            awaits_backward=any(each.awaits_backward for each in changes.values()),
+            + sum(
+                len(change.rng_state) + len(change.digests) + len(change.rng_state_before)
+                for change in changes.values()
+            ),
+            digests={rank: change.digests for rank, change in changes.items()},
+            rng_state_before={
+                rank: change.rng_state_before for rank, change in changes.items() if change.rng_state_before
+            },
+            awaits_backward=any(change.awaits_backward for change in changes.values()),
         )
 
     def recipe(self, job: Job) -> Recipe:

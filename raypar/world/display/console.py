@@ -110,12 +110,14 @@ class Console:
             raise UsageError("debug() needs a terminal or a notebook. The error's .traceback has the frames' lines.")
         try:
             self._send(StartPostMortem())
-            stopped = {each: prompt for each, prompt in self._prompts.items() if prompt.stopped}
+            stopped = {number: prompt for number, prompt in self._prompts.items() if prompt.stopped}
             if not stopped:
                 raise UsageError("No rank has the frames of a failed call. They last only until the next call.")
             if rank is not None and rank not in stopped:
                 raise UsageError(f"Rank {rank!r} has no failed frames. Choose among {name_ranks(list(stopped))}.")
-            self._rank = min(stopped, key=lambda each: stopped[each].raised_at or math.inf) if rank is None else rank
+            self._rank = (
+                min(stopped, key=lambda number: stopped[number].raised_at or math.inf) if rank is None else rank
+            )
             self._list()
             with contextlib.suppress(bdb.BdbQuit):
                 self.attend()
@@ -129,7 +131,7 @@ class Console:
         ready = self._ready()
         if self._rank is not None:
             self._show(self._rank)
-        if own.ready or not any(each.stopped for each in self._prompts.values()):
+        if own.ready or not any(prompt.stopped for prompt in self._prompts.values()):
             return True
         if ready and (own.blocked or not own.busy):
             if self._rank is None:
@@ -186,7 +188,7 @@ class Console:
         def have_answered() -> bool:
             if waited_for := [rank for rank in ranks if self._prompts[rank].busy and not self._prompts[rank].blocked]:
                 self._send(GetPrompt())
-            return not waited_for or not any(each.stopped for each in self._prompts.values())
+            return not waited_for or not any(prompt.stopped for prompt in self._prompts.values())
 
         wait_until(have_answered, math.inf)
         for text, alike in fold((rank, self._unseen(rank)) for rank in ranks).items():
@@ -206,10 +208,10 @@ class Console:
             print(f"Stopped at {where}: {name_ranks(ranks)}")
 
     def _places(self) -> dict[str, list[int]]:
-        return fold((rank, with_cell_names(each.where)) for rank, each in self._prompts.items() if each.stopped)
+        return fold((rank, with_cell_names(prompt.where)) for rank, prompt in self._prompts.items() if prompt.stopped)
 
     def _ready(self) -> list[int]:
-        return sorted(rank for rank, each in self._prompts.items() if each.ready)
+        return sorted(rank for rank, prompt in self._prompts.items() if prompt.ready)
 
     def _show(self, rank: int) -> None:
         print(self._unseen(rank), end="", flush=True)
@@ -232,7 +234,7 @@ class Console:
         for rank in sorted(output):
             self._sink.write(rank, output[rank])
         self._sink.show()
-        if lacking := {rank: each.lacks for rank, each in prompts.items() if each.lacks}:
+        if lacking := {rank: prompt.lacks for rank, prompt in prompts.items() if prompt.lacks}:
             self._send(SendSources(_sources(lacking)), list(lacking))
 
     @contextlib.contextmanager

@@ -28,18 +28,18 @@ def world_picture(
 ) -> str:
     """Draw a world as SVG, with each rank's device, memory and state."""
     each_rank = [vitals.get(info.rank, Vitals("closed" if state == "closed" else "dead")) for info in infos]
-    states = [each.state for each in each_rank]
-    devices = [each.device for each in infos]
-    counted = ", ".join(f"{count:,} {each}" for each, count in Counter(states).items())
+    states = [vitals.state for vitals in each_rank]
+    devices = [info.device for info in infos]
+    counted = ", ".join(f"{count:,} {state}" for state, count in Counter(states).items())
     bands = [
         Band("device", "", [BLANK] * len(infos), devices),
         _memory(infos, each_rank),
-        Band("state", counted, [shade(_HUES[each], 0.72) if each in _HUES else BLANK for each in states], states),
+        Band("state", counted, [shade(_HUES[state], 0.72) if state in _HUES else BLANK for state in states], states),
     ]
     if events:
-        counts = Counter(rank for each in events if each.kind == "death" for rank in each.ranks)
-        deaths = [counts[each.rank] for each in infos]
-        fills = [shade(0.0, 0.85) if each else BLANK for each in deaths]
+        counts = Counter(rank for event in events if event.kind == "death" for rank in event.ranks)
+        deaths = [counts[info.rank] for info in infos]
+        fills = [shade(0.0, 0.85) if death else BLANK for death in deaths]
         bands.append(Band("deaths", textwrap.shorten(f"latest event, {events[-1]}", 110), fills, [*map(str, deaths)]))
     return ranks_picture(layout, _nodes(infos), bands, state, name)
 
@@ -59,30 +59,30 @@ def stats_picture(
         Band(
             title,
             "",
-            [shade(0.58 if title == "computing" else 0.11, 0.95 - 0.35 * min(each, 1.0)) for each in by_rank],
-            [f"{each:.0%}" for each in by_rank],
+            [shade(0.58 if title == "computing" else 0.11, 0.95 - 0.35 * min(share, 1.0)) for share in by_rank],
+            [f"{share:.0%}" for share in by_rank],
         )
         for title, by_rank in shares.items()
     ]
-    labels = ["slow" if each.rank in slow else "-" for each in infos]
+    labels = ["slow" if info.rank in slow else "-" for info in infos]
     verdict = Band(
-        "pace", " ".join(findings), [shade(0.0, 0.75) if each == "slow" else BLANK for each in labels], labels
+        "pace", " ".join(findings), [shade(0.0, 0.75) if label == "slow" else BLANK for label in labels], labels
     )
     return ranks_picture(layout, _nodes(infos), [*bands, _memory(infos, vitals), verdict], note, name)
 
 
 def _nodes(infos: Sequence[RankInfo]) -> dict[str, list[int]]:
     by_node = defaultdict(list)
-    for each in infos:
-        by_node[each.node_id, each.node].append(each.rank)
+    for info in infos:
+        by_node[info.node_id, info.node].append(info.rank)
     return {f"node {number}: {address}": ranks for number, ((_, address), ranks) in enumerate(by_node.items())}
 
 
 def _memory(infos: Sequence[RankInfo], vitals: Sequence[Vitals]) -> Band:
-    sizes = [each.memory for each in vitals]
+    sizes = [rank_vitals.memory for rank_vitals in vitals]
     most = max(sizes)
     where = "resident in each process" if infos[0].device == "cpu" else "reserved by torch on each GPU"
-    fills = [shade(0.75, 0.92 - 0.2 * each / (most or 1)) for each in sizes]
+    fills = [shade(0.75, 0.92 - 0.2 * size / (most or 1)) for size in sizes]
     return Band("memory", f"{where}; the most is {_size(most)}", fills, [*map(_size, sizes)])
 
 

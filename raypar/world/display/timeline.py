@@ -23,7 +23,7 @@ def timeline(ranks: Sequence[Sequence[Span]], infos: Sequence[RankInfo]) -> dict
             {"ph": "M", "pid": info.rank, "name": "process_name", "args": {"name": f"rank {info.rank} on {info.node}"}}
         )
         tracks: dict[tuple[str, int], list[Any]] = {}
-        for span in sorted(spans, key=lambda each: each.start):
+        for span in sorted(spans, key=lambda span: span.start):
             level = 0  # Asynchronous operations overlap, which spans on one track may not.
             while (track := tracks.setdefault((span.track, level), [first_track + len(tracks), 0.0]))[1] > span.start:
                 level += 1
@@ -44,7 +44,7 @@ def timeline(ranks: Sequence[Sequence[Span]], infos: Sequence[RankInfo]) -> dict
         for (name, _), (number, _) in tracks.items():
             events.append({"ph": "M", "pid": info.rank, "tid": number, "name": "thread_name", "args": {"name": name}})
     for sides in operations.values():
-        last = max(sides, key=lambda each: each["ts"])
+        last = max(sides, key=lambda event: event["ts"])
         for side in sides:
             if side is not last and (left := side["ts"] + side["dur"] - last["ts"]) > 2 * NUDGE:
                 side["args"] |= {"waited for rank": last["pid"], "waited (ms)": (last["ts"] - side["ts"]) / 1000}
