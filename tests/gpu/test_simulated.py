@@ -16,11 +16,11 @@ from tests.coordinator.test_recovery import (  # noqa: F401
 from tests.faults import FAULTS, ON_NCCL
 from tests.gpu.worlds import ones
 from tests.helpers import assert_works, beyond_the_sample
-from tests.nn.test_context_and_experts import (  # noqa: F401
+from tests.nn.layers.test_context_and_experts import (  # noqa: F401
     test_dispatch_drops_no_token_when_all_choose_one_expert,
     test_experts_match_one_process_and_are_saved_whole,
 )
-from tests.nn.test_pipeline import (  # noqa: F401
+from tests.nn.training.test_pipeline import (  # noqa: F401
     test_a_bad_batch_costs_only_its_step,
     test_a_sequential_with_its_own_loss_accumulates_over_microbatches_of_any_shape,
     test_a_step_matches_one_process,
