@@ -1,4 +1,7 @@
-"""Lists the public interface. `python -m tests.released > tests/released.json`, in a release's checkout, pins it."""
+"""Lists the public interface. `python -m tests.released > tests/released.json`, in a release's checkout, pins it.
+
+Only what the user docs show is to be pinned: the reference's names, the commands' flags, and the interfaces in `compat`.
+"""
 
 import importlib
 import inspect
@@ -46,7 +49,11 @@ def _entries(name, value, constructor=True):
     found = dict.fromkeys([name, *(f"{name}.{field}" for field in getattr(value, "model_fields", ()))])
     for base in reversed([each for each in value.__mro__ if each.__module__.startswith("raypar.")]):
         for key, member in {**dict.fromkeys(inspect.get_annotations(base)), **vars(base)}.items():
-            if not key.startswith(("_", "model_")) or key == "__call__" or (key == "__init__" and constructor):
+            if (
+                not key.startswith(("_", "model_", "extra_repr"))
+                or key == "__call__"
+                or (key == "__init__" and constructor)
+            ):
                 found[f"{name}.{key}"] = _parameters(getattr(member, "__func__", member))
     return found
 

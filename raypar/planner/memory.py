@@ -66,7 +66,7 @@ class Row:
         return self.weights + self.gradients + self.optimizer + self.activations + self.cache
 
 
-class _Holding(NamedTuple):
+class _RankBytes(NamedTuple):
     """What one rank has of the parameters."""
 
     weights: int
@@ -77,7 +77,7 @@ class _Holding(NamedTuple):
     tied: int  # The weights that other stages have too.
 
 
-def _snapshots(layout: Layout, holding: _Holding) -> int:
+def _snapshots(layout: Layout, holding: _RankBytes) -> int:
     """Return the bytes of snapshots that a rank keeps on its host.
 
     Two at a time, and with several nodes as many of another rank's. Replicas keep the weights that they share once.
@@ -208,7 +208,7 @@ class Sizer:
             running += max(layer.kept for layer in layers)
         return in_flight * (profile.before.kept + kept) + max(running, profile.head_peak * is_last)
 
-    def _sent(self, layout: Layout, stage: int, parts: Sequence[LayerCost], holding: _Holding) -> dict[str, float]:
+    def _sent(self, layout: Layout, stage: int, parts: Sequence[LayerCost], holding: _RankBytes) -> dict[str, float]:
         """Return the bytes that a rank of this stage sends in a step, by axis."""
         workload = self._workload
         directions = 2 if workload.train else 1
@@ -235,7 +235,7 @@ class Sizer:
         is_paged = not self._workload.train and any(self._cache.values())
         return min(self._workload.tokens, PROMPT_TOKENS["cuda"]) if is_paged else self._workload.tokens
 
-    def _holding(self, layout: Layout, stage: int, index: int) -> _Holding:
+    def _holding(self, layout: Layout, stage: int, index: int) -> _RankBytes:
         weights = optimizer = update = experts = copied = tied = 0
         by_stage = self._by_stage(layout.pp)
         elsewhere = {id(shard) for other in {0, layout.pp - 1} - {stage} for shard in by_stage[other]}
@@ -259,7 +259,7 @@ class Sizer:
             has_master = held.tensor.itemsize < wide
             optimizer += math.prod(shape) * wide * (2 + has_master) + 4  # AdamW's two moments, and its count of steps.
             update += math.prod(shape) * wide * (1 + has_master)
-        return _Holding(weights, optimizer, update, experts, copied, tied)
+        return _RankBytes(weights, optimizer, update, experts, copied, tied)
 
     def _by_stage(self, pp: int) -> list[list[LocalShard]]:
         if pp not in self._stages:

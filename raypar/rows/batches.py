@@ -88,7 +88,7 @@ class Batch:
             given = weights(*self._arguments.values())
             numbers = [float(weight) for weight in (given.tolist() if hasattr(given, "tolist") else given)]
         except Exception as error:
-            example = "weights=lambda texts: [len(each) for each in texts]"
+            example = "weights=lambda texts: [len(text) for text in texts]"
             raise UsageError(f"{wanted}, as {example} does. It gave {describe_exception(error)}.") from error
         if len(numbers) != self.rows:
             raise UsageError(f"{wanted}, but it returned {len(numbers)}.")

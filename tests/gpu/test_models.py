@@ -11,12 +11,12 @@ from tests import architectures
 from tests.data import test_data as data
 from tests.gpu.waits import host_waits
 from tests.gpu.worlds import on_gpus_or_long
-from tests.nn.layers import test_context_and_experts as experts
 from tests.nn.inference import test_engine as engine
-from tests.nn.training import test_finetuning as finetuning
 from tests.nn.inference import test_generation as generation
-from tests.nn.weights import test_weights as weights
+from tests.nn.layers import test_context_and_experts as experts
 from tests.nn.oracle import assert_same, on_device, own_rows, pair, step_matches_one_process, text, tiny
+from tests.nn.training import test_finetuning as finetuning
+from tests.nn.weights import test_weights as weights
 from tests.nn.weights.test_weights import losses  # noqa: F401
 
 

@@ -119,7 +119,8 @@ def test_every_suggested_layout_is_valid_and_has_the_size_that_was_asked_for(siz
     except LayoutError as error:
         _, found, suggested = str(error).partition("Layouts that fit: ")
         for each in suggested.rstrip(".").split("; ") if found else ():
-            assert Layout.parse(each).world_size == (world_size or Layout.parse(each).world_size)
+            layout = Layout.parse(each)  # It raises if the suggestion is not valid.
+            assert world_size in (None, layout.world_size)
 
 
 def test_a_whole_training_config_is_told_of_the_layout_key(tmp_path):

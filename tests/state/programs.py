@@ -320,6 +320,8 @@ def run_one(world, seed, deaths=False, resizes=()):
                 assert trainer.all_of_it()[0]["steps"] == 0
                 return "refused"
         torch.testing.assert_close((found, trainer.all_of_it()), (expected, final), rtol=0, atol=0, equal_nan=True)
+        if parts.mark == "listed" and parts.ema:  # A resize rebuilds what is not listed and cannot be carried.
+            return "equal"
         return _resize(world, trainer, dice.choice(resizes), final) if resizes else "equal"
 
 

@@ -43,9 +43,4 @@ def highest(numbers: list[int], me: Rank, *axes: str) -> list[int]:
     dist.all_reduce(shared, dist.ReduceOp.MAX, group)
     return shared.tolist()
 
-
-def from_first(value: int, me: Rank, axis: str) -> int:
-    """The first rank's `value`, along one axis."""
-    shared = torch.tensor([value], device="cpu")
-    dist.broadcast(shared, group=me.host_group(axis), group_src=0)
     return int(shared)

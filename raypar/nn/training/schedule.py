@@ -33,7 +33,7 @@ def steps(stage: int, pp: int, vpp: int, microbatches: int, backward: bool) -> t
     The whole pipeline is simulated, and both ends post each message at the simulated moment that it is ready. So all
     stages follow one order, and they would end even if every send blocked until its receive, as NCCL's may.
 
-    >>> " ".join(each.action for each in steps(0, pp=2, vpp=1, microbatches=2, backward=True))
+    >>> " ".join(step.action for step in steps(0, pp=2, vpp=1, microbatches=2, backward=True))
     'run send run send receive run receive run'
     """
     timed = []
@@ -79,7 +79,7 @@ def _simulate(pp: int, vpp: int, microbatches: int, backward: bool) -> dict[Pass
 def one_forward_one_backward(stage: int, pp: int, vpp: int, microbatches: int) -> list[Pass]:
     """1F1B, interleaved if `vpp` is above 1, for any number of microbatches.
 
-    >>> "".join("FB"[not each.forward] for each in one_forward_one_backward(0, pp=2, vpp=1, microbatches=3))
+    >>> "".join("FB"[not turn.forward] for turn in one_forward_one_backward(0, pp=2, vpp=1, microbatches=3))
     'FFBFBB'
     """
     # Interleaving takes `pp` microbatches at a time. Plan a full last round, and leave out what does not exist.

@@ -39,7 +39,7 @@ def exchange(
     Call it on every rank, with transfers by peer. Their two ends must agree in shape, type and order. A round is one
     all-to-all. Sends and receives would take an NCCL communicator for each pair.
     """
-    going, coming = ({peer: _Stream(by_peer[peer]) for peer in sorted(by_peer)} for by_peer in (sent, received))
+    going, coming = ({peer: _ByteStream(by_peer[peer]) for peer in sorted(by_peer)} for by_peer in (sent, received))
     own_bytes = max(sum(stream.size for stream in streams.values()) for streams in (going, coming))
     rounds = -(-max(mappings.all_objects(own_bytes, group)) // ROUND_BYTES)
     device = current().device if dist.get_backend(group) == "nccl" else torch.device("cpu")
@@ -54,7 +54,7 @@ def exchange(
             view.copy_(slot)
 
 
-class _Stream:
+class _ByteStream:
     """Tensors end to end, each in the order of its rows and from an aligned byte on."""
 
     def __init__(self, transfers: Sequence[Transfer]) -> None:
@@ -85,7 +85,7 @@ class _Stream:
 def elements_of(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
     """Views that together are `tensor.flatten()[start:stop]`.
 
-    >>> [each.tolist() for each in elements_of(torch.arange(9).view(3, 3).T, 2, 7)]
+    >>> [piece.tolist() for piece in elements_of(torch.arange(9).view(3, 3).T, 2, 7)]
     [[6], [[1, 4, 7]], [2]]
     """
     if start == stop:
@@ -109,7 +109,7 @@ def elements_of(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
 
 
 def _buffer(
-    streams: Mapping[int, _Stream], number: int, rounds: int, ranks: int, device: torch.device
+    streams: Mapping[int, _ByteStream], number: int, rounds: int, ranks: int, device: torch.device
 ) -> tuple[Tensor, list[int], list[tuple[Tensor, Tensor]]]:
     """Room for one round: all of it, each rank's bytes, and each view of a tensor with its slot there."""
     shares = {peer: stream.share(number, rounds) for peer, stream in streams.items()}

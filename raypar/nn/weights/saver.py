@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 _settled: deque[str] = deque(maxlen=64)  # The names of the latest saves whose outcomes have been told.
 
 
-class _Receipt(NamedTuple):
+class _WrittenFiles(NamedTuple):
     """What one rank has written."""
 
     written: Written
@@ -96,7 +96,9 @@ class Saving:
         for file, data in self._small.items():
             write_durably(self._save / file, data)
         stamps = {file: manifest.stamp(self._save / file) for file in (written.file, *self._small)}
-        return plain_data.pack(_Receipt(written, {file: (stamp.size, stamp.crc32) for file, stamp in stamps.items()}))
+        return plain_data.pack(
+            _WrittenFiles(written, {file: (stamp.size, stamp.crc32) for file, stamp in stamps.items()})
+        )
 
     def _write_alone(self, lock: contextlib.ExitStack) -> None:
         """The thread's work: write, leave a receipt in the folder, and commit if that was the last."""
@@ -123,7 +125,7 @@ class Saving:
         """Write the metadata and the manifest, from all ranks' receipts."""
         from raypar.nn.weights.dcp_files import METADATA
 
-        receipts: list[_Receipt] = [plain_data.unpack(data) for data in packed]
+        receipts: list[_WrittenFiles] = [plain_data.unpack(data) for data in packed]
         self._writing.finish(receipt.written for receipt in receipts)
         stamps = {
             file: manifest.Stamp(size=size, crc32=crc32)

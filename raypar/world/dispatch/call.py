@@ -116,7 +116,7 @@ class Call:
 
     def _job(self, action: Action, result_of: Callable[[list[Reply]], Any], store_result: bool = False) -> Job:
         arguments = self._arguments
-        job = Job(self.name, _Tasks(self, action, store_result, arguments), result_of, self._objects)
+        job = Job(self.name, _LazyTasks(self, action, store_result, arguments), result_of, self._objects)
         job.release = self._release_arguments
         job.repeatable = self._repeatable
         job.replayable = self._replayable
@@ -236,7 +236,7 @@ class Call:
             raise SerializationError(message, rank=rank) from error
 
 
-class _Tasks(NamedTuple):
+class _LazyTasks(NamedTuple):
     """A call's tasks, worked out only as it is sent."""
 
     call: Call

@@ -16,7 +16,7 @@ from raypar import nn
 from raypar.nn.weights import dcp_files, manifest
 from tests.nn.oracle import assert_same, on_device, pair, tiny
 
-FORMAT_2 = Path(__file__).with_name("checkpoint-2")
+FORMAT_2 = Path(__file__).parents[1] / "checkpoint-2"
 
 
 class Counting(torch.nn.Module):

@@ -17,7 +17,7 @@ from raypar.nn.shards.inventory import inventory
 from raypar.nn.weights import manifest, rounds
 from tests.nn.oracle import assert_same, close, on_device, own_rows, pair, text, text_for, tiny
 
-FORMAT_1 = Path(__file__).with_name("checkpoint-1")
+FORMAT_1 = Path(__file__).parents[1] / "checkpoint-1"
 
 
 class Trainer:
