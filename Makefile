@@ -77,6 +77,7 @@ docs: $(READY)
 	$(BIN)/python docs/reference.py
 	$(BIN)/raypar layout tp=4,dp=2,pp=2 --svg > docs/layout.svg
 	$(BIN)/python -m tests.notebook.test_notebooks
+	$(BIN)/python docs/pictures.py
 
 clean:
 	rm -rf .venv .venvs build dist

@@ -1,7 +1,7 @@
 """`make test-models`: every causal language model that transformers has a tp plan for, against one process.
 
 Each is tiny and random, with norms and biases perturbed. Without names on the command line, it writes
-docs/architectures.md. It fails if any is wrong, or if under 90% are right.
+docs/supported-models.md. It fails if any is wrong, or if under 90% are right.
 """
 
 import os
@@ -284,34 +284,58 @@ def outcome(world, check, name, folder, options):
 
 
 def write_page(found):
+    ratios = [float(each[-1].split()[1]) for each in found.values() if each[-1].startswith("right")]
+    kinds = {name: [each.partition(":")[0].split()[0] for each in outcomes] for name, outcomes in found.items()}
+    write_outcomes(kinds, statistics.median(ratios), max(ratios))
+
+
+def write_outcomes(kinds, median_error, most_error):
     import transformers
 
     from tests.helpers import ROOT
 
-    ratios = [float(each[-1].split()[1]) for each in found.values() if each[-1].startswith("right")]
-    by_outcome = defaultdict(list)
-    for name, outcomes in found.items():
-        by_outcome[tuple(each.partition(":")[0] for each in outcomes)].append(f"`{name}`")
-    rows = [
-        f"| {', '.join(listed)} | {' | '.join(kinds)} |" for kinds, listed in sorted(by_outcome.items(), reverse=True)
-    ]
-    (ROOT / "docs" / "architectures.md").write_text(f"""# Architectures
+    by_letter, rows = defaultdict(list), []
+    for name, outcomes in sorted(kinds.items()):
+        columns = [*LAYOUTS, *OPTIONS, ON_CUDA]
+        limits = [column for column, kind in zip(columns, outcomes, strict=True) if kind != "right"]
+        if not limits:
+            by_letter[name[0]].append(f"`{name}`")
+        elif set(outcomes) == {"untested"}:
+            rows.append(f"| `{name}` | untested |")
+        else:
+            rows.append(f"| `{name}` | {' and '.join(sorted(set(outcomes) - {'right'}))}: {'; '.join(limits)} |")
+    (ROOT / "docs" / "supported-models.md").write_text(f"""# Supported models
 
-`make test-models` writes this page. It takes each causal language model that transformers {transformers.__version__} has a tp
-plan for, tiny and random, and loads it with `nn.from_pretrained`. Its loss, logits, gradients and greedy tokens must be one
-process's, its export must have the names and tensors of `save_pretrained`, and `nn.compare` must find no difference.
-*Refused* is an error that gives the reason. *Untested* means that the sweep's small sizes make no model
-that runs and is saved, even in one process. Mixtures of experts run with their load-balancing loss. The last three columns
-are at tp=2.
+`nn.from_pretrained` shards these causal language models of transformers {transformers.__version__} without help.
+Look for the `model_type` in your model's `config.json`. BERT's family and GPT-2 have
+[raypar's own plans](models.md#tensor-parallelism), and any other model needs [a short one of yours](models.md#a-plan-of-your-own).
 
-The last is on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There the errors
-of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16. They are
-{statistics.median(ratios):.2f} times in the median, and {max(ratios):.2f} at most.
-Dropout and noise are off for that. With them on, the tp ranks must agree.
+## Right on every layout
 
-| `model_type` | {" | ".join([*LAYOUTS, *OPTIONS, ON_CUDA])} |
-| --- |{" --- |" * (len(LAYOUTS) + len(OPTIONS) + 1)}
+That is: at {", ".join(f"`{layout}`" for layout in LAYOUTS)}, and at tp=2 with sequence parallelism,
+packed rows and bfloat16.
+
+{chr(10).join("- " + ", ".join(names) for names in by_letter.values())}
+
+## Right, with limits
+
+What is *refused* raises an error that gives the reason, and all else is right. *Untested* means that the sweep's small sizes
+make no model that runs and is saved, even in one process.
+
+| `model_type` | limits |
+| --- | --- |
 {chr(10).join(rows)}
+
+## How they are tried
+
+`make test-models` writes this page. It takes each model that transformers has a tp plan for, tiny and random. Its loss,
+logits, gradients and greedy tokens must be one process's, its export must have the names and tensors of `save_pretrained`, and
+`nn.compare` must find no difference. Mixtures of experts run with their load-balancing loss.
+
+bfloat16 runs on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There the errors
+of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16. They are
+{median_error:.2f} times in the median, and {most_error:.2f} at most. Dropout and noise are off for that. With them on, the tp
+ranks must agree.
 """)
 
 

@@ -3,9 +3,15 @@ import runpy
 
 import pytest
 
+from tests.bench import report
 from tests.helpers import ROOT, beyond_the_sample, python, this_ray
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "tests" / "bench" / "README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 SAMPLE = ("layouts.md", "tutorial.md")
 
 
@@ -29,6 +35,17 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target).read_text().lower().replace("`", "")
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text, (target, anchor)
+
+
+def test_the_pictures_are_the_notebooks():
+    made = runpy.run_path(str(ROOT / "docs" / "pictures.py"))
+    for name, source in made["PICTURES"].items():
+        assert (ROOT / "docs" / name).read_text() == made["picture"](*source), "run: python docs/pictures.py"
+
+
+def test_the_headline_figures_are_the_benchmarks():
+    page = report.PAGE.read_text()
+    assert [row for row in report.headlines() if " | ".join(row[:-1]) not in page] == []
 
 
 def test_the_reference_is_up_to_date():

@@ -1,6 +1,7 @@
 """`python -m tests.bench [NAME ...]` runs benchmarks, each beside its peer, and prints a table.
 
-With no names it runs them all, and writes docs/performance.md. It exits with 1 if a target is missed.
+With no names it runs them all. Each writes its part of README.md here, and of docs/performance.md. It exits with 1 if a
+target is missed.
 """
 
 import compileall
@@ -36,16 +37,17 @@ def main():
 
     compileall.compile_dir(ROOT / "raypar", quiet=1)  # As an installed package is, and as the peers are.
     print(HEADER)
-    results = []
+    all_met = True
     for name in sys.argv[1:] or NAMES:
         if not ray.is_initialized():
             start_embedded(log_to_driver=False)
+        results = []
         for result in importlib.import_module(f"tests.bench.{name}").measure():
             print(result.row(), flush=True)
             results.append(result)
-    if not sys.argv[1:]:
-        importlib.import_module("tests.bench.report").write(results)
-    return 0 if all(result.met for result in results) else 1
+        importlib.import_module("tests.bench.report").write(name, results)
+        all_met &= all(result.met for result in results)
+    return 0 if all_met else 1
 
 
 if __name__ == "__main__":

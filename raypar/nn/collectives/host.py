@@ -42,5 +42,3 @@ def highest(numbers: list[int], me: Rank, *axes: str) -> list[int]:
     shared = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     dist.all_reduce(shared, dist.ReduceOp.MAX, group)
     return shared.tolist()
-
-    return int(shared)

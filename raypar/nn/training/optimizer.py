@@ -45,7 +45,7 @@ def optimizer(
 
     Args:
         cls: An elementwise optimizer, such as `torch.optim.AdamW`.
-        model: ShardedLayer, cut into stages and on its device already. Its gradients must be reduced before each step.
+        model: Sharded, cut into stages and on its device already. Its gradients must be reduced before each step.
         shard: Share the state out over dp and cp, and that of experts over their replicas.
         master_dtype: Narrower weights are updated through a copy of this type. With None there is no copy.
         params: Parameters or groups of them, as `cls` takes. By default, all that require a gradient.
