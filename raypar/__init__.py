@@ -1,4 +1,7 @@
-"""Megatron-style parallelism on Ray. Importing this loads neither Ray nor torch."""
+"""Megatron-style parallelism on Ray. Importing this loads neither Ray nor torch.
+
+Start with `launch` in `world`, which is the caller's side, and with `nn` for models. docs/architecture.md has the rest.
+"""
 
 from __future__ import annotations
 

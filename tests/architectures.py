@@ -308,7 +308,8 @@ def write_outcomes(kinds, median_error, most_error):
 
 `nn.from_pretrained` shards these causal language models of transformers {transformers.__version__} without help.
 Look for the `model_type` in your model's `config.json`. BERT's family and GPT-2 have
-[raypar's own plans](models.md#tensor-parallelism), and any other model needs [a short one of yours](models.md#a-plan-of-your-own).
+[raypar's own plans](models.md#tensor-parallelism), and any other model needs
+[a short one of yours](models.md#a-plan-of-your-own).
 
 ## Right on every layout
 
@@ -329,11 +330,12 @@ make no model that runs and is saved, even in one process.
 ## How they are tried
 
 `make test-models` writes this page. It takes each model that transformers has a tp plan for, tiny and random. Its loss,
-logits, gradients and greedy tokens must be one process's, its export must have the names and tensors of `save_pretrained`, and
-`nn.compare` must find no difference. Mixtures of experts run with their load-balancing loss.
+logits, gradients and greedy tokens must be one process's, its export must have the names and tensors of
+`save_pretrained`, and `nn.compare` must find no difference.
+Mixtures of experts run with their load-balancing loss.
 
-bfloat16 runs on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There the errors
-of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16. They are
+bfloat16 runs on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There
+the errors of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16. They are
 {median_error:.2f} times in the median, and {most_error:.2f} at most. Dropout and noise are off for that. With them on, the tp
 ranks must agree.
 """)

@@ -1,7 +1,7 @@
 """Data for any layout: the ranks of one dp replica get the same rows, and replicas get different ones.
 
 `distributed_sampler` shares out a dataset that has a length, and `replica_batches` any iterable. `loaders` brings a
-DataLoader's iterator back after a restore. For fine-tuning, `files` reads records, `formats` makes messages of them,
+DataLoader's iterator back after a restore. For fine-tuning, `files` reads records, `chat_formats` makes messages of them,
 and `chats` makes token ids and labels.
 """
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from raypar.data.chat_formats import REASONING, Continuation, Conversation, Message, read_record
 from raypar.data.files import read_text, records_in
-from raypar.data.formats import REASONING, Continuation, Conversation, Message, read_record
 from raypar.errors import UsageError
 from raypar.patches import transformers_internals
 

@@ -95,7 +95,8 @@ NAMES = MappingProxyType(
         "transformers": {
             "transformers:PretrainedConfig": "_attn_implementation",
             "transformers:PreTrainedModel": "_adjust_missing_and_unexpected_keys _can_record_outputs _from_config "
-            "_get_dtype_plan _init_weights _keys_to_ignore_on_save _supports_attention_backend _weight_conversions",
+            "_get_dtype_plan _init_weights _keys_to_ignore_on_save _supports_attention_backend",
+            "transformers.core_model_loading:convert_and_load_state_dict_in_model": "_weight_conversions",
             "transformers.conversion_mapping": "get_model_conversion_mapping",
             "transformers.core_model_loading": "Concatenate MergeModulelist WeightConverter WeightRenaming "
             "apply_converters dot_natural_key rename_source_key revert_weight_conversion",
@@ -138,12 +139,12 @@ def _missing(part: str) -> Iterator[str]:
 
 
 def _exists(owner: str, name: str) -> bool:
-    """An attribute of a class's objects counts if one of the class's methods uses it."""
+    """An attribute that is set at run time counts if the `owner` uses it: a function, or a method of a class."""
     try:
         found = pkgutil.resolve_name(owner)
         classes = found.__mro__ if inspect.isclass(found) else ()
         members = (getattr(member, "__func__", member) for cls in classes for member in vars(cls).values())
-        methods = map(inspect.unwrap, filter(inspect.isfunction, members))
+        methods = map(inspect.unwrap, filter(inspect.isfunction, (found, *members)))
         if not any(name in method.__code__.co_names for method in methods if inspect.isfunction(method)):
             functools.reduce(getattr, name.split("."), found)
     except (ImportError, AttributeError):

@@ -99,7 +99,7 @@ class _PayloadPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 raise TypeError("a DTensor belongs to its ranks; send its .full_tensor() or .to_local()")
             if type(tensor).__name__ == "AsyncCollectiveTensor":
                 return _same, (tensor.wait(),)
-            if is_a(tensor, "raypar.rank.part", "Part"):
+            if is_a(tensor, "raypar.rank.partial_tensor", "Part"):
                 return type(tensor).of, (tensor.plain(), tensor.axis)
             return NotImplemented  # A Parameter's own reduction comes back here with its data.
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:

@@ -23,7 +23,8 @@ def _planner(count):
         assert placement_policy.plan_bundles(
             layout, [placement_policy.capacity(node.free, demand) for node in nodes.values()]
         )
-        assignments = [each for _, each in placement_policy.number_ranks(options, "cuda", placed, nodes)]
+        ordered = [placed[index] for index in placement_policy.number_ranks(layout, placed)]
+        assignments = placement_policy.assign(options, "cuda", ordered, nodes)
         assert placement_policy.split_tp_group(assignments) is None
         return [pickle.dumps(each) for each in assignments]
 

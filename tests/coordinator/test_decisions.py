@@ -97,7 +97,7 @@ def test_no_order_of_steps_revives_a_broken_group_or_an_ended_lease():
         ([("refused", 0)], 0, CallReport(finished=True, refused=True), "Refused"),
         ([], 2, CallReport(ERROR, finished=True, replaced_for=2), "Refused"),
         ([], 2, CallReport(ERROR, finished=True, replaced_for=0.5), "Failed"),
-        ([("returned", 0)], 1, CallReport(finished=True), "Unknown"),
+        ([("returned", 0)], 1, CallReport(finished=True), "ReplyLost"),
     ],
 )
 def test_how_a_call_ends(replies, lost, report, ending):

@@ -18,7 +18,7 @@ from tests.nn.oracle import assert_same
 def samplers(rows, dp, **options):
     with pytest.MonkeyPatch.context() as patch:
         for replica in range(dp):
-            me = types.SimpleNamespace(_geometry=raypar.Layout(dp=dp), coords=types.SimpleNamespace(dp=replica))
+            me = types.SimpleNamespace(size={"dp": dp}.get, coords=types.SimpleNamespace(dp=replica))
             patch.setattr(distributed_sampler, "current", lambda me=me: me)
             yield data.sampler(range(rows), **options)
 

@@ -134,7 +134,7 @@ def test_a_70b_config_needs_no_weights_and_no_ray(tmp_path):
         ({"tokens": 1}, "tokens"),
         ({"dtype": "int8"}, "floating type"),
         ({"checkpointing": True}, "only in training"),
-        ({"devices": 11, "batch": 1}, "larger batch"),
+        ({"devices": 37, "batch": 1}, "larger batch"),
     ],
 )
 def test_what_cannot_be_planned_is_refused(tmp_path, options, words):

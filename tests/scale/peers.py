@@ -17,7 +17,6 @@ from raypar.comm.groups import Groups
 from raypar.comm.work import FinishedWork
 from raypar.layout.model import Layout
 from raypar.layout.shares import partition_layers, share_bounds, share_of
-from raypar.nn.checks.replicas import Fingerprints
 from raypar.nn.collectives import mappings, plain_data
 from raypar.nn.models.outline import outline_of
 from raypar.nn.models.stages import homes_of, stages_holding
@@ -26,8 +25,9 @@ from raypar.nn.training.optimizer import MASTER, sliced_dim
 from raypar.nn.weights import catalog
 from raypar.nn.weights.state import MODEL, OPTIMIZER
 from raypar.rank import setup, state
-from raypar.rank.context import Process, Rank
+from raypar.rank.context import Rank
 from raypar.rank.cuda_sync import guard_optimizers
+from raypar.rank.process import RankProcess
 from tests.scale import meter, models
 
 SLOTS = "exp_avg", "exp_avg_sq", MASTER
@@ -103,7 +103,7 @@ def become_rank(layout):
     groups.start(store, 0, layout.world_size)
     guard_optimizers()
     torch.autograd.set_multithreading_enabled(False)
-    state.set_current(Rank(Process(0, range(8), 0, device, 0, groups), layout))
+    state.set_current(Rank(RankProcess(0, range(8), 0, device, 0, groups), layout))
     return state.current()
 
 
@@ -171,15 +171,13 @@ def _copy(value):
 
 def fingerprints(listing, own):
     """A peer's, which agree with rank 0's `own`."""
-    other = next(iter(own.by_place.values()))
+    other = next(iter(own.values()))
     places = (
         (key, tuple(start for start, _ in box), tuple(stop - start for start, stop in box))
         for key, (_, _, boxes) in listing.boxes.items()
         for box in boxes
     )
-    return Fingerprints(
-        {place: (bits, list(sketch)) for place in places for bits, sketch in [own.by_place.get(place, other)]}
-    )
+    return {place: (bits, list(sketch)) for place in places for bits, sketch in [own.get(place, other)]}
 
 
 def volume(box):

@@ -19,7 +19,6 @@ import raypar
 from raypar import nn
 from raypar.cluster.placement_policy import ClusterNode
 from raypar.coordinator.state.snapshot_replication import SnapshotStores
-from raypar.nn.checks.replicas import Fingerprints
 from raypar.nn.collectives import mappings, plain_data
 from raypar.nn.shards.inventory import Block, inventory
 from raypar.nn.weights import catalog, dcp_files, manifest, saver
@@ -98,7 +97,7 @@ class Program:
         survey = self._stateful.survey()
         scope = self._stateful.scope(survey, weight_blocks.covered_by(weight_blocks.states_in(survey)))
         kept = snapshots.TrackedObject(
-            self._stateful, snapshots.ConstructorInputs(b"", None), Baseline(self._stateful, scope, False)
+            self._stateful, snapshots.ConstructorInputs(b"", None, {}), Baseline(self._stateful, scope, False)
         )
         plan = SnapshotPlan(["trainer"], "node 0", None, _room(self._me.world_size), False, None)
 
@@ -166,10 +165,10 @@ class Program:
     def _about_tensors(self, own, rank, listing):
         if rank == 1 and isinstance(own, catalog.Listing):
             assert listing(0, owned=True) == own, "The peers' tensors are not worked out as rank 0's are made."
+        if isinstance(own, dict) and isinstance(next(iter(own), None), tuple):  # Fingerprints, by their blocks.
+            return peers.fingerprints(listing(rank, owned=False), own)
         if isinstance(own, dict):  # The optimizer's settings, of which each stage's first rank sends as many.
             return own if rank in self._me.layout.group_of(0, "pp") else {}
-        if isinstance(own, Fingerprints):
-            return peers.fingerprints(listing(rank, owned=False), own)
         return listing(rank, owned=True) if isinstance(own, catalog.Listing) else own
 
     def _about_keys(self, own, rank, holdings):
@@ -200,7 +199,7 @@ class Program:
             (folder / own.file).write_bytes(file.getvalue())
             receipts.append(
                 plain_data.pack(
-                    saver._Receipt(own, {own.file: tuple(manifest.stamp(folder / own.file).model_dump().values())})
+                    saver._WrittenFiles(own, {own.file: tuple(manifest.stamp(folder / own.file).model_dump().values())})
                 )
             )
         return receipts

@@ -16,8 +16,9 @@ from raypar.comm.fabric import Fabric
 from raypar.comm.groups import Groups
 from raypar.comm.store import open_store
 from raypar.rank import setup, state
-from raypar.rank.context import Process, Rank
+from raypar.rank.context import Rank
 from raypar.rank.ddp_reset import DdpReset
+from raypar.rank.process import RankProcess
 from tests import conformance, models
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -26,7 +27,7 @@ store = dist.PrefixStore("test", open_store(os.environ["MASTER_ADDR"], int(os.en
 fabric = Fabric(RankSite(rank, device, "127.0.0.1", bytes(16), store, "here"), 120, "torch")
 groups, repairs = Groups(device, 120, fabric), DdpReset()
 groups.start(store, rank, size)
-state.set_current(Rank(Process(rank, range(size), 0, device, 0, groups), Layout(dp=size)))
+state.set_current(Rank(RankProcess(rank, range(size), 0, device, 0, groups), Layout(dp=size)))
 held, trainers, oracle = conformance.Groups(), [models.Trainer(style) for style in ("ddp", "fsdp")], models.Trainer()
 oracle.backward(0)
 

@@ -131,7 +131,7 @@ def test_every_kind_of_state_comes_back_and_keeps_its_aliases(world):
 
     def run(fails):
         world.run(
-            lambda: (random.seed(0), np.random.seed(0), torch.manual_seed(0), raypar.current()._generators.clear())[0]
+            lambda: (random.seed(0), np.random.seed(0), torch.manual_seed(0), raypar.current().generators.clear())[0]
         )
         kinds = world.spawn(Kinds)
         for _ in range(3):

@@ -23,7 +23,7 @@ from raypar.nn.shards import parts
 from raypar.nn.shards.info import rank_of
 from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
-from raypar.rank.part import SAVE_REMEDY, without_parts
+from raypar.rank.partial_tensor import SAVE_REMEDY, without_parts
 from raypar.rank.torn import part_of_nn_optimizer
 
 

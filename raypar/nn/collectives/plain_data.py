@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from raypar.errors import UsageError
-from raypar.rank.part import Part
+from raypar.rank.partial_tensor import Part
 
 _SCALAR: Any = np.float64(0).__reduce__()[0]
 _ARRAY: Any = np.empty(0).__reduce__()[0]

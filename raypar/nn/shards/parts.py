@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from raypar.nn.shards.info import shards_of
 from raypar.patches.torch_internals import DisableTorchFunction, local_part, pytree
-from raypar.rank.part import Part, parts_in, without_parts
+from raypar.rank.partial_tensor import Part, parts_in, without_parts
 
 # By module, the axis along which other ranks hold the rest.
 _modules: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()

@@ -25,7 +25,7 @@ from raypar.nn.training.buckets import all_gather_slices
 from raypar.nn.training.master_weights import MasterWeights
 from raypar.rank import torn
 from raypar.rank.cuda_sync import settle
-from raypar.rank.part import without_parts
+from raypar.rank.partial_tensor import without_parts
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
 _STEP = "a step of nn.optimizer"

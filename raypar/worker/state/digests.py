@@ -16,7 +16,7 @@ from raypar.ipc.tensors import wait_for_copy
 from raypar.nn.checks.fingerprints import are_alike, read_together, sketch, strongly_folded
 from raypar.patches import torch_internals
 from raypar.patches.torch_internals import DisableTorchFunction, local_part
-from raypar.rank.part import Part
+from raypar.rank.partial_tensor import Part
 from raypar.worker.state.object_graph import LEAST_ADDRESS, ObjectGraph
 
 WHOLE_BYTES = 64 << 20  # A model's tensors are read whole up to this size in all, and so are the others.

@@ -25,7 +25,7 @@ from raypar.ipc import tensors
 from raypar.nn.inference.engine import Answer, Engine
 from raypar.nn.weights.saver import EarlierSaving, Saving
 from raypar.patches.torch_internals import DisableTorchFunction, local_part
-from raypar.rank.part import Part
+from raypar.rank.partial_tensor import Part
 from raypar.rank.state import current
 from raypar.rows.columns import is_a
 from raypar.rpc.functions import ATOMS
