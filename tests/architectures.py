@@ -335,9 +335,9 @@ logits, gradients and greedy tokens must be one process's, its export must have 
 Mixtures of experts run with their load-balancing loss.
 
 bfloat16 runs on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There
-the errors of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16. They are
-{median_error:.2f} times in the median, and {most_error:.2f} at most. Dropout and noise are off for that. With them on, the tp
-ranks must agree.
+the errors of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16.
+They are {median_error:.2f} times in the median, and {most_error:.2f} at most. Dropout and noise are off for that.
+With them on, the tp ranks must agree.
 """)
 
 

@@ -169,7 +169,7 @@ def test_a_pipeline_finds_a_replica_that_has_drifted(world):
             patch.setattr(pipelining, "STEPS_PER_CHECK", 2)
             pipeline.step(text())
             model.model.norm.weight.data[0] += 1e-6 * (dist.get_rank() == 3)
-            with pytest.raises(raypar.UsageError, match=r"model\.norm\.weight differs between ranks 1 and 3"):
+            with pytest.raises(raypar.UsageError, match=r"model\.norm\.weight differs between ranks 0 and 3"):
                 pipeline.step(text())
 
     world.run(train)
