@@ -118,14 +118,14 @@ def test_the_host_does_not_wait_inside_a_microbatch_or_a_layer_of_decoding(world
             tokens = len(
                 list(nn.generate(model, [[5, 9], [4]], max_new_tokens=3, temperature=1.0, top_p=0.9, stop_tokens=[]))
             )
-        assert _count(found, "step")["pipelining.py"]  # The step's loss is read, so this check can fail.
+        assert _count(found, "step")["pipeline.py"]  # The step's loss is read, so this check can fail.
         return _count(found, "_run"), _count(found, "_steps"), tokens
 
     for rank, (in_passes, in_decoding, tokens) in enumerate(world.with_layout(layout).run(count)):
         # Without cp, transformers itself reads the attention mask in each forward pass.
         assert set(in_passes) <= (set() if "cp" in layout else {"transformers"})
         # The weights' checksums are read before the first step.
-        assert in_decoding == {"fingerprints.py": 1, "changes.py": tokens} | (
+        assert in_decoding == {"fingerprints.py": 1, "model_changes.py": tokens} | (
             {"engine.py": tokens} if rank == 2 else {}
         )
 

@@ -79,7 +79,7 @@ class ObjectKind:
     read: Callable[[Any], Contents]
     write: Callable[[Any, Contents], None] | None = None  # None if the object itself never changes.
     has_identity: bool = True  # If the constructor has made it, a restore keeps it, and does not make a copy.
-    is_inner: bool = False  # What it holds is a library's affair. See `survey.Section`.
+    is_inner: bool = False  # What it holds is a library's affair. See `object_graph.Section`.
 
     def __reduce__(self) -> str:
         return self.name
