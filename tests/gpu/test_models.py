@@ -119,7 +119,7 @@ def test_the_host_does_not_wait_inside_a_microbatch_or_a_layer_of_decoding(world
                 list(nn.generate(model, [[5, 9], [4]], max_new_tokens=3, temperature=1.0, top_p=0.9, stop_tokens=[]))
             )
         assert _count(found, "step")["pipeline.py"]  # The step's loss is read, so this check can fail.
-        return _count(found, "_run"), _count(found, "_steps"), tokens
+        return _count(found, "_take") + _count(found, "_run"), _count(found, "_steps"), tokens
 
     for rank, (in_passes, in_decoding, tokens) in enumerate(world.with_layout(layout).run(count)):
         # Without cp, transformers itself reads the attention mask in each forward pass.
