@@ -47,7 +47,7 @@ def test_ray_group_on_torchs_collectives(world):
     assert world.run(conformance.ray_collective, ("tp",)) == [2] * 4
 
 
-def test_ray_collective_over_rays_actor_calls(local_ray):
+def test_ray_collective_over_rays_actor_calls(local_ray, long):
     """The plainest path there is: Gloo under Ray collective, and no sockets for calls."""
     before = ray.util.list_named_actors(all_namespaces=True)
     with raypar.launch("tp=2,dp=2", collectives="ray", channel="ray", device="cpu") as world:
@@ -62,7 +62,8 @@ def test_ray_collective_over_rays_actor_calls(local_ray):
                     world.run(fault.run, 1)
         for style in STYLES:
             train_and_compare(world.spawn(Trainer, style), Trainer(), range(2))
-        assert sum(chaos.run(world, 40, seed=3, fatal=False).values()) == 40
+        faults = 40 if long else 8
+        assert sum(chaos.run(world, faults, seed=3, fatal=False).values()) == faults
     assert all(each in before for each in ray.util.list_named_actors(all_namespaces=True))
 
 

@@ -14,6 +14,7 @@ from raypar.nn.inference import engine as engine_module
 from raypar.nn.inference import kv_cache
 from raypar.nn.inference.generation import _extend
 from tests import architectures
+from tests.helpers import beyond_the_sample
 from tests.nn.oracle import VOCABULARY, pair, tiny
 
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [4.0, 9.0], "rope_theta": 10.0}
@@ -85,7 +86,8 @@ def test_experts_sinks_capped_logits_and_other_kinds_of_state(world, tmp_path, l
     assert world.with_layout(layout).run(check) == [is_paged] * 4
 
 
-def test_threads_that_take_their_own_rows_of_each_weight(world):
+@pytest.mark.parametrize("layout", ["dp=4", beyond_the_sample("tp=2,dp=2")])
+def test_threads_that_take_their_own_rows_of_each_weight(world, layout):
     def check():
         threads = torch.get_num_threads()
         torch.set_num_threads(2)
@@ -94,8 +96,7 @@ def test_threads_that_take_their_own_rows_of_each_weight(world):
         finally:
             torch.set_num_threads(threads)
 
-    world.with_layout("dp=4").run(check)
-    world.run(check)
+    world.with_layout(layout).run(check)
 
 
 @pytest.mark.parametrize("change", ["hook", "fsdp", "sequence_parallel"])
