@@ -85,7 +85,7 @@ _PACKAGES = ("data", "nn", "serve")
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """For `%load_ext raypar`."""
+    """Add the magics. `%load_ext raypar` calls this."""
     shell.register_magics(importlib.import_module("raypar.notebook.magics").RayparMagics)
 
 

@@ -12,7 +12,7 @@ MOST_BYTES = 8 << 20
 
 
 def log_path(name: str) -> str:
-    """On this process's node."""
+    """Return the path of a file in Ray's log folder, on this process's node."""
     return os.path.join(ray_internals.global_worker.node.get_logs_dir_path(), f"raypar-{name}")
 
 

@@ -28,7 +28,7 @@ class History:
             _trim(self._root_causes, MOST_ERRORS)
 
     def was_refused(self, call: CallId) -> bool:
-        """For a call whose lease is over: whether that ended before it."""
+        """Whether a call's lease, which is over, ended before the call."""
         return call.number > self._last_calls.get(call.lease, 0)
 
     def ended_before(self, call: CallId) -> bool:

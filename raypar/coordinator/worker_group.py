@@ -138,7 +138,7 @@ class WorkerGroup:
         return [member.heartbeat for member in self.members]
 
     def silences(self) -> dict[int, float]:
-        """For each rank that owes an answer, how long it has."""
+        """Return how long each rank has owed an answer, for those that do."""
         now = time.monotonic()
         return {rank: now - member.commands[0].at for rank, member in enumerate(self.members) if member.commands}
 
@@ -162,7 +162,7 @@ class WorkerGroup:
         return dict(output)
 
     def output_due(self) -> dict[int, asyncio.Future[Any]]:
-        """For each rank that has been asked for output and has yet to answer, that answer."""
+        """Return the awaited answer of each rank that has been asked for its output."""
         return {
             rank: posted.answer
             for rank, member in enumerate(self.members)

@@ -44,7 +44,7 @@ class DryRun(TorchDispatchMode):
                     module._parameters[name] = parameter
 
     def size_of(self, tensor: Tensor) -> float:
-        """Its bytes, with the real number of tokens."""
+        """Return a tensor's bytes, with the real number of tokens."""
         return tensor.nbytes * self._growth(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -75,7 +75,7 @@ class SnapshotPart(NamedTuple):
     chunks: Mapping[str, int]  # The sizes of all, by their ids.
     nodes: tuple[str, ...]  # Each of these nodes' snapshot stores has them all.
     keys: frozenset[str]  # Of its objects.
-    seconds: float  # That the next may be expected to take.
+    seconds: float  # How long the next snapshot may be expected to take.
     footprint: float  # The share of its GPU that the rank needs.
     target: Geometry | None  # As in the plan.
     refusal: str | None = None  # Why the state cannot be mapped to that.

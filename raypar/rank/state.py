@@ -53,7 +53,7 @@ def leave() -> None:
 
 @contextlib.contextmanager
 def acting_as(rank: Rank) -> Iterator[None]:
-    """For a block, see this process from another of its layouts."""
+    """See this process from another of its layouts, until the `with` block ends."""
     before = _current
     set_current(rank)
     try:

@@ -34,7 +34,7 @@ _refusals: list[RemovableHandle] = []  # Hooks on all modules and optimizers, wh
 class _CallUpdates:
     """What the running call has done to weights."""
 
-    updates: int = 0  # That have ended.
+    updates: int = 0  # Updates of weights that have ended.
     updated: Any = field(default_factory=WeakIdKeyDictionary)  # Their parameters, and those of any that has begun.
     steps: Any = field(default_factory=weakref.WeakKeyDictionary)  # By optimizer that is in its step: `_writes_of` it.
 

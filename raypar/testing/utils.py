@@ -134,7 +134,7 @@ def _launched() -> tuple[int, int | None]:
 
 
 def _own_launch(rank: int, size: int) -> LauncherInfo | None:
-    """For processes that the test has started and numbered itself."""
+    """Describe processes that the test has started and numbered itself, or return None under a launcher."""
     if standalone.launch().launcher:
         return None
     address = launchers.read_address(os.environ, one_node=True)

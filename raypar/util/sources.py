@@ -49,7 +49,7 @@ def imported_libraries() -> list[str]:
 
 
 def callers_stacklevel() -> int:
-    """For `warnings.warn`: the level of the code that called raypar, if that is on this thread."""
+    """Return the `stacklevel` for `warnings.warn` of the code that called raypar, if that is on this thread."""
     origins = (origin_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return next((level for level, origin in enumerate(origins, 1) if origin not in Origin.RAYPAR | Origin.PYTHON), 1)
 
@@ -69,7 +69,7 @@ def _prefixes() -> list[tuple[str, Origin]]:
 
 
 def _folder(package: str, subpackage: str = "") -> str:
-    """With a separator at the end. The package is not imported for this, and need not be installed."""
+    """Return a package's folder, with a separator at the end. The package is not imported, and need not be installed."""
     spec = importlib.util.find_spec(package)
     top = os.path.dirname(spec.origin) if spec and spec.origin else f"<no {package}>"
     return os.path.join(top, subpackage, "")

@@ -54,7 +54,7 @@ def _tapered(lengths: Sequence[float], start: float, end: float) -> list[float]:
 
 
 def _medians_of_peers(layout: Geometry, computing: Mapping[int, float]) -> dict[int, float]:
-    """For each rank in the slower half of its stage. If each stage has one rank, the other stages are its peers."""
+    """Compare each rank in the slower half of its stage with its peers, or with the other stages if it has none."""
     stages = defaultdict(list)
     for rank in sorted(computing, key=computing.__getitem__):
         stages[layout.coords(rank).pp if layout.pp < layout.world_size else 0].append(rank)

@@ -46,7 +46,7 @@ class Ledger:
     last_calls: dict[str, CallId] = field(default_factory=dict)  # Each caller's latest that was accepted.
     size: int = 0  # Of the log, in bytes.
     calls: Counter[str] = field(default_factory=Counter)  # By object: those in the log that may have changed it.
-    seconds: float = 0.0  # That those calls took, apart from the ones on objects with `every`.
+    seconds: float = 0.0  # The time of the logged calls, apart from those on objects with `every`.
     since_restore: float = 0.0  # The seconds that calls have taken since the last restore,
     between_restores: float = math.inf  # and between that and the one before.
     lost: set[str] = field(default_factory=set)  # The snapshot's objects that could not be restored.

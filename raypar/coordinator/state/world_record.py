@@ -36,7 +36,7 @@ class Owner(NamedTuple):
 
 @dataclass
 class WorldRecord:
-    """With the `Owner`, all that a coordinator needs to go on where a dead one stopped."""
+    """All that a coordinator needs, beside the `Owner`, to go on where a dead one stopped."""
 
     layout: Geometry
     wanted: Geometry  # The layout that a shrunken world grows back to.

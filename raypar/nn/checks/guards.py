@@ -33,7 +33,7 @@ class GuardedTool(NamedTuple):
     title: str
     target: str  # As in `raypar/patches/table.py`.
     remedy: str
-    argument: str | None = None  # That which must not hold a part; with None, the result.
+    argument: str | None = None  # The argument that must not hold a part; with None, the result must not.
 
 
 _CLIP = "Use raypar.nn.clip_grad_norm(model, max_norm), on every rank."

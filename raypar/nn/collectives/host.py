@@ -36,7 +36,7 @@ def all_sizes(size: int, me: Rank, axis: str) -> list[int]:
 
 
 def highest(numbers: list[int], me: Rank, *axes: str) -> list[int]:
-    """Of each number, the largest that any rank along `axes` has."""
+    """Return, for each number, the largest that any rank along `axes` has."""
     if not axes or (group := me.host_group(*axes)).size() == 1:
         return numbers
     shared = torch.tensor(numbers, dtype=torch.int64, device="cpu")

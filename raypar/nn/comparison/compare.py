@@ -202,7 +202,7 @@ def _default_tolerance(model: nn.Module) -> float:
 
 @contextlib.contextmanager
 def _as_it_was(model: nn.Module) -> Iterator[None]:
-    """For a block, the model is in eval mode and has no gradients."""
+    """Put the model in eval mode, and set its gradients aside, until the `with` block ends."""
     modes = {module: module.training for module in model.modules()}
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     try:

@@ -176,7 +176,7 @@ class BlockTrial:
         return _OWN_FEATURES if name and not shards_of(layer) else _REDUCTION
 
     def _own_part(self, name: str, given: Tensor, right: Tensor, is_result: bool = False) -> Tensor:
-        """Of the whole model's activation, the features that this rank has, if that can be told."""
+        """Cut the whole model's activation down to this rank's features, if those can be told."""
         layer = self._modules[name]
         if isinstance(layer, ColumnLinear):
             return right if layer.gather else _features(layer, right, layer._repeats)

@@ -146,7 +146,11 @@ class Engine:
         self._agree()
         self._is_stale = True  # Until this step has ended.
         self.wake()
-        ended = {number: Answer() for number, request in self._requests.items() if request.reported >= request.most}
+        ended = {
+            number: Answer()
+            for number, request in self._requests.items()
+            if request.reported >= request.max_total_tokens
+        }
         self._finish(ended)
         if self._cache:
             self._cache.grow(*self._scheduler.demand())
@@ -204,7 +208,7 @@ class Engine:
             self._is_stale = True
             self._forward.refresh()
         summaries = [
-            (len(request.tokens), request.tokens[-1], request.most, request.reported)
+            (len(request.tokens), request.tokens[-1], request.max_total_tokens, request.reported)
             for request in self._requests.values()
         ]
         state = hash(tuple(summaries)) >> 2
@@ -262,7 +266,10 @@ class Engine:
     def _finish(self, answers: Mapping[int, Answer]) -> None:
         """Mark the answers that have reached their limit, and remove every request that has ended."""
         for number, answer in answers.items():
-            if answer.finish_reason is None and self._requests[number].reported >= self._requests[number].most:
+            if (
+                answer.finish_reason is None
+                and self._requests[number].reported >= self._requests[number].max_total_tokens
+            ):
                 answer.finish_reason = "length"
             if answer.finish_reason is not None:
                 self._scheduler.remove(self._requests.pop(number))

@@ -24,7 +24,7 @@ class Request:
 
     number: int
     tokens: list[int]  # The prompt, and then the answer so far.
-    most: int  # Of those.
+    max_total_tokens: int
     reported: int  # The first so many need no more log-probabilities.
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stops: Collection[int] = ()
@@ -50,8 +50,8 @@ class Segment(NamedTuple):
 
     @property
     def predicting(self) -> range:
-        """Its positions whose logits are needed."""
-        return range(max(self.start, self.request.reported - 1), min(self.stop, self.request.most - 1))
+        """The positions in this segment whose logits are needed."""
+        return range(max(self.start, self.request.reported - 1), min(self.stop, self.request.max_total_tokens - 1))
 
 
 class Scheduler:
@@ -84,7 +84,7 @@ class Scheduler:
         self._running = []
 
     def demand(self) -> tuple[int, int, int]:
-        """In pages: what the next step could use, what its largest request needs, and what holds unused prefixes."""
+        """Count the pages that the next step could use, that its largest request needs, and that hold unused prefixes."""
         waiting = list(itertools.islice(self._waiting, MOST_RUNNING - len(self._running)))
         added = sum(pages_for(len(request.tokens)) - len(request.pages) for request in self._running)
         admitted = sum(pages_for(len(request.tokens)) for request in waiting)

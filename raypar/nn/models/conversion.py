@@ -100,7 +100,7 @@ def converted_together(model: Any, keys: Iterable[str]) -> dict[str, str]:
 
 
 def kept_name(model: Any, names: Sequence[str]) -> str:
-    """Of a tied weight's names, the one that `save_pretrained` writes."""
+    """Choose the name of a tied weight that `save_pretrained` writes."""
     copies = getattr(model, "all_tied_weights_keys", None) or {}
     return next((name for name in names if name not in copies), names[0])
 

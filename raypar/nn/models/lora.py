@@ -214,7 +214,7 @@ def _before_dropout(base: Any, *_: object) -> None:
 
 
 def _own_factors(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For stacked experts: the factors of this rank's part of the adapter's change to their weights."""
+    """Return the factors of this rank's part of an adapter's change to stacked experts' weights."""
 
     def get_delta_factors(wrapper: Any, adapter_name: str) -> Any:
         left, right, scaling = original(wrapper, adapter_name)

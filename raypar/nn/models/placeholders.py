@@ -28,7 +28,7 @@ class Placeholder(nn.Module):
 
 
 class RemoteModule(Placeholder):
-    """In the place of a module that another stage holds, so that all others keep their names."""
+    """Stands in for a module that another stage holds, so that all others keep their names."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(NOT_HERE)
@@ -43,7 +43,7 @@ class UnknownActivation(Tensor):
 
 
 class SkippedLayer(Placeholder):
-    """In the place of an earlier layer. It returns its input, or else `unknown`."""
+    """Stands in for an earlier layer. It returns its input, or else `unknown`."""
 
     def __init__(
         self, layer: nn.Module | None, unknown: UnknownActivation | None = None, first: StageEntry | None = None
@@ -77,7 +77,7 @@ class StageEntry(Placeholder):
 
 
 class FakeEmbedding(Placeholder):
-    """In the place of a module that runs before the layers. Only the shape and type of its output count.
+    """Stands in for a module that runs before the layers. Only the shape and type of its output count.
 
     That is NaN, so that any other use of it shows.
     """
@@ -100,7 +100,7 @@ class StageEnded(Exception):
 
 
 class StageExit(Placeholder):
-    """In the place of the layer after a stage's last. It ends the forward pass."""
+    """Stands in for the layer after a stage's last. It ends the forward pass."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise StageEnded(_input_of(args, kwargs))

@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
     @property
     def place(self) -> tuple[slice, ...]:
-        """Its index in the whole tensor."""
+        """The block's index in the whole tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.data.shape, strict=True))
 
 

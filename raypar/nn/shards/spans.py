@@ -74,7 +74,7 @@ class Shard:
 
 
 def units_needed(count: int, heads: int, ranks: int) -> list[Sequence[int]]:
-    """For each of a rank's `heads`, which of `count` units serves it. Fewer units than heads serve a group each."""
+    """Say which of `count` units serves each of a rank's `heads`. Fewer units than heads serve a group each."""
     if heads < ranks:
         raise UsageError(f"{heads} heads or columns cannot be shared among {ranks} ranks. Use tp={heads} or less.")
     if count < 1 or heads % count:

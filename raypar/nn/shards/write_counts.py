@@ -15,7 +15,7 @@ from raypar.patches import torch_internals
 class WriteCounts(NamedTuple):
     """How often each kind of unversioned write may have happened."""
 
-    optimizer_steps: int  # That have begun. Fused kernels tell torch nothing.
+    optimizer_steps: int  # Steps that have begun. Their fused kernels write without telling torch.
     data_reads: int  # Of any parameter's `.data`.
 
 

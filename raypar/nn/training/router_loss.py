@@ -92,7 +92,7 @@ class RouterLoss:
             routed.append(logits)
 
     def _sums_of(self, logits: Tensor, mask: Tensor | None) -> Tensor:
-        """For each expert: how often these tokens chose it, and the sum of its probabilities."""
+        """Count how often these tokens chose each expert, and sum its probabilities."""
         probabilities = logits.flatten(0, -2).softmax(-1)
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top).indices, 1)
         both = torch.stack([chosen, probabilities]).float()

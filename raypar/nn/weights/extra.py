@@ -11,7 +11,7 @@ from raypar.rank.context import Rank
 
 
 def owners_of(digests: Sequence[int | None]) -> list[int]:
-    """For each rank, the first one that has the same `extra`. One that has none takes that of the first that has any."""
+    """Find, for each rank, the first rank with the same `extra`. One with none takes the first that there is."""
     first: dict[int | None, int] = {}
     for rank, digest in enumerate(digests):
         if digest is not None:

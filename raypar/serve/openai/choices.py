@@ -46,7 +46,7 @@ class TokenizedPrompt(NamedTuple):
     tokens: list[int]
     echo: str | None  # The text that the answer is to start with.
     offsets: list[int]  # Of the tokens, in that text.
-    most: int  # New tokens.
+    max_new_tokens: int
 
 
 class GrammarGuide(NamedTuple):
@@ -106,7 +106,7 @@ class Choice:
             **self._request.sampling(),
             "prompt": self._prompt.tokens,
             "answer": self.tokens,
-            "max_new_tokens": self._prompt.most,
+            "max_new_tokens": self._prompt.max_new_tokens,
             "seed": self._seed,
             "stop_tokens": (),
             "echo": bool(self._to_score),
@@ -149,7 +149,7 @@ class Choice:
                 has_ended |= not (self._guide and self._guide.trigger)
         elif self._guide and self._guide.trigger:
             self._look_for(self._guide, new.token)
-        is_full = len(self.tokens) >= self._prompt.most
+        is_full = len(self.tokens) >= self._prompt.max_new_tokens
         text = "" if is_end else self._text.add(new.token)
         text += self._text.finish() if has_ended or is_full else ""
         reason = "stop" if has_ended or self._text.stopped else "length" if is_full else None

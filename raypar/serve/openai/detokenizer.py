@@ -10,7 +10,7 @@ UNFINISHED = "\ufffd"
 
 
 class Detokenizer:
-    """Its pieces add up to what the tokenizer decodes of all the tokens together.
+    """Decodes a stream of tokens, in pieces that add up to what the tokenizer makes of them all together.
 
     A run of `byte_tokens` is held back until it ends, since one wrong byte makes the tokenizer replace all of it.
     """

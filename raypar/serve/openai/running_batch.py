@@ -71,7 +71,7 @@ class RunningBatch:
                 await self._recover(running, error)
 
     def _follow_layout(self) -> None:
-        """If dp has changed, the ranks have lost all requests, and so those are shared out anew."""
+        """Share the requests out anew if dp has changed, since the ranks have then lost them."""
         if len(self._running) != (replicas := self._host.world.layout.dp):
             self._waiting.extendleft(reversed([choice for batch in self._running for choice in batch]))
             self._running = [[] for _ in range(replicas)]

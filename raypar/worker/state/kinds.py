@@ -60,7 +60,7 @@ _CONSTANT = (
     *("datasets.", "logging.", "pyarrow.", "ray.", "raypar.", "re.", "sentencepiece.", "tiktoken.", "tokenizers."),
     *("torch._dynamo.", "torch._C._distributed_c10d.", "torch.distributed."),
 )
-# Those of these are made of attributes alone, as a user's are.
+# Objects of these are made of attributes alone, as a user's are.
 _OPEN = (
     *("argparse.", "types.", "raypar.data.", "raypar.nn.inference.engine.", "raypar.serve.openai.model_worker."),
     *("torch.amp.", "torch.cpu.amp.", "torch.cuda.amp.", "torch.optim.", "torch.utils.data."),
@@ -118,7 +118,7 @@ def hidden_state_of(value: Any) -> object:
 
 
 def slots_of(optimizer: Optimizer) -> Any:
-    """Its `state`, by parameter."""
+    """Return an optimizer's `state`, by parameter."""
     return (holder_of_state(optimizer) or optimizer).state
 
 

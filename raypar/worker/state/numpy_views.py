@@ -16,7 +16,7 @@ from raypar.worker.state.chunks import bytes_in
 
 
 class Anchors:
-    """For each piece of numpy's memory, the one array that is stored. Whatever lies within it is stored as a view."""
+    """Choose the one array to store for each piece of numpy's memory. Whatever lies within it is stored as a view."""
 
     def __init__(self, objects: Iterable[Any], named: Container[int]) -> None:
         by_owner = defaultdict(list)

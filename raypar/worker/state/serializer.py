@@ -282,7 +282,7 @@ class _IdOf(NamedTuple):
 
 
 class _DeferredCall:
-    """It is unpickled as the result of this call."""
+    """Stands for the result of a call, which is made as it is unpickled."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduced = function, arguments

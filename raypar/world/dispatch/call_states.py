@@ -61,7 +61,7 @@ class Succeeded:
 
 
 class Refused:
-    """Its lease was over. No rank has started it or will, so it can be sent again."""
+    """The call came after its lease was over. No rank has started it or will, so it can be sent again."""
 
 
 class Failed(NamedTuple):

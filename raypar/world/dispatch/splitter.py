@@ -76,7 +76,7 @@ def _holds_future(value: Any) -> bool:
 
 
 def _places_to_split(mark: CallMark, args: list[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """For each parameter to split that was given: `args` or `kwargs`, and where in it."""
+    """Find each parameter that is to be split: in `args` or `kwargs`, and where in it."""
     if not mark.names and not mark.positional:
         return {"the first argument": (args, 0)} if args else {}
     places: dict[str, tuple[Any, Any]] = {}

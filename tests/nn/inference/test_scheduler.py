@@ -49,7 +49,7 @@ def test_every_request_ends_and_sees_only_its_own_tokens(seed):
         for request in [each.request for batch in microbatches for each in batch if each.predicting]:
             request.tokens.append(dice.randrange(2))
             request.reported += 1
-            if request.reported == request.most:
+            if request.reported == request.max_total_tokens:
                 scheduler.remove(request)
                 going.remove(request)
         if not going and not left:
