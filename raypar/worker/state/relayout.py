@@ -227,7 +227,7 @@ class Remapping:
         return NamedContents(value, kind, contents)
 
     def _own_seed(self, rank: int, slot: Slot, baseline: Baseline, contents: Any) -> int | None:
-        """Return a new seed for a generator that the constructor has seeded unlike the source's, so that they still differ."""
+        """Return a new seed for a generator that the constructor seeded unlike the source's, so that they still differ."""
         source = source_of(rank, self._old, self._new)
         is_same_place = tuple(self._old.coords(source))[:4] == tuple(self._new.coords(rank))[:4]
         if is_same_place or baseline.digests[slot] == self._descriptions[source].seeds.get(slot):
