@@ -74,7 +74,7 @@ def _signature(function: Any) -> str:
     kept = [
         each.replace(annotation=each.empty)
         for each in given
-        if each.name not in ("self", "cls") or each.kind is each.POSITIONAL_ONLY
+        if each.name != "self" or each.kind is each.POSITIONAL_ONLY
     ]
     return str(inspect.Signature(kept))
 

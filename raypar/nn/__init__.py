@@ -7,7 +7,6 @@ to a whole model. `training`, `inference`, `weights` and `comparison` use such a
 
 from raypar.layout.shares import partition_layers
 from raypar.nn.checks.replicas import check_replicas
-from raypar.nn.collectives.mappings import copy_to_tp_region, reduce_from_tp_region
 from raypar.nn.comparison.compare import compare
 from raypar.nn.inference.engine import Answer, Engine
 from raypar.nn.inference.generation import generate, rollout
@@ -40,7 +39,6 @@ __all__ = [
     "clip_grad_norm",
     "combine",
     "compare",
-    "copy_to_tp_region",
     "dispatch",
     "export",
     "from_pretrained",
@@ -52,7 +50,6 @@ __all__ = [
     "optimizer",
     "partition_layers",
     "pipeline",
-    "reduce_from_tp_region",
     "reduce_gradients",
     "reshard",
     "rollout",

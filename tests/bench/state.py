@@ -145,6 +145,25 @@ def ray_train(folder, every):
     return (folder / "ended").stat().st_mtime - (folder / "began").stat().st_mtime
 
 
+def with_kills(world, trainer):
+    """Beside the time inside the same steps, since the machine's speed may drift from one run to the next."""
+
+    def step(number):
+        if number % 50 == KILLS[0]:
+            kill(world)
+        return trainer.step()
+
+    # The interval between snapshots follows the time between failures, so the clock starts after two.
+    for number in range(KILLS[0], STEPS):
+        step(number)
+    inside = []
+    broken = timed(lambda: inside.extend(map(step, range(STEPS))))
+    most = round(1.03 / 0.88, 2)  # 88% of the speed that an unbroken run is to have.
+    return Result(
+        "the same with a kill every 50 steps", [broken], "the time inside those steps", [sum(inside)], at_most=most
+    )
+
+
 def measure():
     layouts = ("pp=2", "tp=2,dp=2")
     with tempfile.TemporaryDirectory() as temporary:
@@ -170,15 +189,8 @@ def measure():
             unbroken = timed(lambda: inside.extend(trainer.step() for _ in range(STEPS)))
             name = f"{STEPS} steps with the default snapshots and digests"
             yield Result(name, [unbroken], "the time inside those steps", [sum(inside)], at_most=1.03)
-
-            def with_kills(steps):
-                return [(step % 50 == KILLS[0] and kill(world), trainer.step()) for step in steps]
-
-            # The interval between snapshots follows the time between failures, so the clock starts after two.
-            with_kills(range(KILLS[0], STEPS))
-            broken = timed(lambda: with_kills(range(STEPS)))
-        name = "the same with a kill every 50 steps"
-        yield Result(name, [broken], "the unbroken run", [unbroken], at_most=round(1 / 0.88, 3))
+            broken = with_kills(world, trainer)
+        yield broken
         every = round(math.sqrt(2 * 50 * save / statistics.median(inside)))  # Young's optimum.
         theirs = ray_train(folder / "train", every)
-        yield Result(name, [broken], f"Ray Train, saving every {every} steps", [theirs], at_least=1)
+        yield Result(broken.name, broken.ours, f"Ray Train, saving every {every} steps", [theirs], at_least=1)

@@ -19,8 +19,7 @@ from raypar.nn.comparison.blocks import ModelBlock, joined
 from raypar.nn.comparison.findings import Finding, FindingKind, Phase, relative_error, tensors_in
 from raypar.nn.comparison.nans import is_unsound
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.layers.sharded import ShardedLayer
-from raypar.nn.models import sequence_parallel, whole_copy
+from raypar.nn.models import own_layers, sequence_parallel, whole_copy
 from raypar.nn.rng.seeds import same_draws_again
 from raypar.nn.shards.info import shards_of
 from raypar.nn.shards.inventory import LocalShard, without_wrappers
@@ -122,7 +121,7 @@ class BlockTrial:
         module = self._block.module
         wholes: dict[int, Tensor] = {}
         for layer in module.modules():
-            if isinstance(layer, ShardedLayer) and not isinstance(layer, whole_copy.KNOWN_LAYERS):
+            if own_layers.is_users(layer):
                 raise Unrunnable(f"raypar does not know what a whole {type(layer).__name__} computes")
             for name, parameter in layer.named_parameters(recurse=False):
                 wholes[id(parameter)] = nn.Parameter(whole_copy.gathered(layer, name).detach(), parameter.requires_grad)

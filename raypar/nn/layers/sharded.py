@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.nn.checks import guards
 from raypar.nn.checks.inputs import require_same_input
+from raypar.nn.collectives import mappings
 from raypar.nn.rng.tp_rng import TensorParallelRNG, outside_graphs
 from raypar.nn.shards.info import mark_shard, rank_of, shards_of, update_info
 from raypar.nn.shards.spans import Shard, Spans, spans_for
@@ -21,8 +22,8 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 class ShardedLayer(nn.Module):
     """The base of a layer whose weights are shared over tp. It is made from the whole layer, and keeps its names.
 
-    A subclass calls `register_shard` for each such weight, and has the collectives in its `forward`. Loading, checkpoints,
-    clipping and `optimizer` then know its shards.
+    A subclass calls `register_shard` for each such weight, and does its work between `copy_to_tp_region` and
+    `reduce_from_tp_region`. Loading, checkpoints, clipping and `optimizer` then know its shards.
     """
 
     weight: nn.Parameter
@@ -49,14 +50,33 @@ class ShardedLayer(nn.Module):
         `spans` has, for each tp rank, the `(start, stop)` pairs that it holds. By default the ranks' shares are
         contiguous, and differ by at most one.
         """
+        if "." in name:
+            raise UsageError(f"{name} is a child's weight. Shard the child, as in self.up = nn.ColumnLinear(whole.up).")
         if whole is not None:
             dim %= whole.ndim
             spans = spans or spans_for([whole.size(dim)], whole.size(dim), 1, self.me.size("tp"))
             mark_shard(self, name, Shard(tuple(whole.shape), dim, spans, self.me.coords.tp))
         self.register_parameter(name, None if whole is None else shards_of(self)[name].cut(whole))
 
+    def copy_to_tp_region(self, tensor: Tensor) -> Tensor:
+        """Take a tensor that is equal over tp into this rank's share of the work. Its gradient is summed over tp.
+
+        From here on each rank draws its own random numbers.
+        """
+        self._check_input(tensor)
+        if self.rng is not None:
+            self.rng.enter_sharded()
+        return mappings.copy_to_tp_region(tensor, self.me.group("tp"))
+
+    def reduce_from_tp_region(self, partial: Tensor) -> Tensor:
+        """Sum the ranks' results over tp, which may overwrite `partial`. From here on they draw the same numbers again."""
+        if self.rng is not None:
+            self.rng.leave_sharded()
+        return mappings.reduce_from_tp_region(partial, self.me.group("tp"))
+
     def extra_repr(self) -> str:
-        shard = next(iter(shards_of(self).values()))
+        if (shard := next(iter(shards_of(self).values()), None)) is None:
+            return ""
         spans = ", ".join(f"{start}:{stop}" for start, stop in shard.spans[shard.index])
         return f"{spans} along dim {shard.dim} of {list(shard.shape)}"
 

@@ -17,7 +17,7 @@ from raypar.nn.layers.attention_interface import avoid_cudnn_attention
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, SharedInput, VocabEmbedding
 from raypar.nn.layers.sharded import ShardedLayer
 from raypar.nn.layers.summed_gradients import with_gradients_summed
-from raypar.nn.models import direct_reads, plan_check
+from raypar.nn.models import direct_reads, own_layers, plan_check
 from raypar.nn.models.families import Plan, Style, family_of, is_transformers, plan_for
 from raypar.nn.models.lora import admit_peft, is_peft
 from raypar.nn.models.sequence_parallel import share_tokens
@@ -76,6 +76,11 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     remember_counts(model)
     if check and not is_trusted:
         plan_check.on_first_input(model, me)
+    users: list[Any] = list(filter(own_layers.is_users, model.modules()))
+    for layer in users:
+        layer.checks_input = layer is users[0]
+        if check:
+            own_layers.watch_whole_gradients(layer)
     for parent in model.modules():
         columns = [child for child in parent.children() if isinstance(child, ColumnLinear)]
         entrance = SharedInput(len(columns))
@@ -94,7 +99,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
         layers = [layer for layer in model.modules() if isinstance(layer, ShardedLayer)]
         rows = (layer for layer in layers if isinstance(layer, RowLinear))
         is_uneven = sequence_parallel or any(len(set(shards_of(layer)["weight"].sizes)) > 1 for layer in rows)
-        rng = TensorParallelRNG(model, me, is_uneven)
+        rng = TensorParallelRNG(model, me, is_uneven or bool(users))
         for outer in {model, base}:
             rng.wrap(outer)
         for layer in layers:
@@ -160,6 +165,8 @@ def _matches(model: nn.Module, plan: Plan) -> dict[str, tuple[nn.Module, Style]]
 def _build(path: str, module: nn.Module, style: Style) -> nn.Module:
     try:
         built: nn.Module = (style if callable(style) else _STYLES[style])(module)
+        if own_layers.is_users(built):
+            own_layers.require_same_tensors(built, module)
     except UsageError as error:
         raise UsageError(f"Cannot shard {path}: {error}") from None
     return built

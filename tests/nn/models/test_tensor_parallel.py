@@ -194,8 +194,8 @@ class ShardedMlp(nn.ShardedLayer):
         self.register_shard("down", whole.down, dim=1)
 
     def forward(self, x):
-        x = nn.copy_to_tp_region(x, self.me.group("tp"))
-        return nn.reduce_from_tp_region((x @ self.up.T).relu() @ self.down.T, self.me.group("tp"))
+        hidden = (self.copy_to_tp_region(x) @ self.up.T).relu()
+        return self.reduce_from_tp_region(hidden @ self.down.T)
 
 
 class Mlp(torch.nn.Module):
@@ -226,3 +226,50 @@ def test_a_parallel_layer_of_ones_own_trains_saves_and_loads(world, tmp_path):
         assert_same(loaded, whole)
 
     world.run(on_rank)
+
+
+class ScaledMlp(ShardedMlp):
+    """With dropout, and a whole parameter that works on this rank's features."""
+
+    def __init__(self, whole, sums_scale=True):
+        super().__init__(whole)
+        self.scale, self.drop, self.sums_scale = whole.scale, whole.drop, sums_scale
+
+    def forward(self, x):
+        self.mask = self.drop(torch.ones_like(hidden := self.copy_to_tp_region(x) @ self.up.T))
+        scale = self.copy_to_tp_region(self.scale) if self.sums_scale else self.scale
+        return self.reduce_from_tp_region((hidden * self.mask * scale).relu() @ self.down.T)
+
+
+def _scaled_model():
+    mlp = Mlp()
+    mlp.scale, mlp.drop = torch.nn.Parameter(torch.tensor(2.0)), torch.nn.Dropout(0.5)
+    return torch.nn.Sequential(mlp, torch.nn.Dropout(0.5)).to(raypar.current().device)
+
+
+def test_a_layer_of_ones_own_draws_apart_inside_and_alike_after(world):
+    def on_rank():
+        model = nn.tensor_parallel(_scaled_model(), {"0": ScaledMlp})
+        (output := model(torch.ones(32, 4, device=raypar.current().device))).sum().backward()
+        return model[0].mask.flatten()[:96].tolist(), output.tolist(), float(model[0].scale.grad)
+
+    first, second, *_ = world.run(on_rank)
+    assert first[0] != second[0] and first[1:] == second[1:]
+
+
+def test_a_layer_of_ones_own_may_not_lose_a_tensor_or_a_part_of_a_gradient(world):
+    def on_rank():
+        x = torch.ones(32, 4, device=raypar.current().device)
+        with pytest.raises(raypar.UsageError, match=r"ShardedMlp must keep .* differs in scale"):
+            nn.tensor_parallel(_scaled_model(), {"0": ShardedMlp})
+        model = nn.tensor_parallel(_scaled_model(), {"0": lambda whole: ScaledMlp(whole, sums_scale=False)})
+        with pytest.raises(raypar.UsageError, match=r"ScaledMlp\.scale is whole"):
+            model(x).sum().backward()
+
+    def on_other_inputs():
+        model = nn.tensor_parallel(_scaled_model(), {"0": ScaledMlp})
+        model(torch.full((3, 4), 1.0 + raypar.current().rank, device=raypar.current().device))
+
+    world.run(on_rank)
+    with pytest.raises(raypar.RankError, match="input"):
+        world.run(on_other_inputs)
