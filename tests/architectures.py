@@ -19,8 +19,9 @@ import torch
 from tests import loopback, standin
 
 LAYOUTS = ("tp=2", "tp=3", "pp=2", "dp=2,ep=2")
-# These run at tp=2. A refusal here does not count against the 90%.
+# These run at tp=2, but for the last. A refusal here does not count against the 90%.
 OPTIONS = {"sequence parallel": {"sequence_parallel": True}, "packed": {"is_packed": True}}
+OPTIONS["cp=2"] = {"is_packed": True, "fully_shard": True}
 ON_CUDA = "bfloat16 on simulated `cuda`"  # At tp=2 too.
 MOST_ERROR = 1.5  # Times that of one process in bfloat16.
 MEMORY_BYTES = 5 << 30  # For each rank.
@@ -313,8 +314,8 @@ Look for the `model_type` in your model's `config.json`. BERT's family and GPT-2
 
 ## Right on every layout
 
-That is: at {", ".join(f"`{layout}`" for layout in LAYOUTS)}, and at tp=2 with sequence parallelism,
-packed rows and bfloat16.
+That is: at {", ".join(f"`{layout}`" for layout in LAYOUTS)}; at tp=2 with sequence parallelism,
+packed rows and bfloat16; and at `cp=2`, fully sharded.
 
 {chr(10).join("- " + ", ".join(names) for names in by_letter.values())}
 
@@ -351,7 +352,7 @@ def main(chosen):
     with tempfile.TemporaryDirectory() as root:
         unsaved = {name: save(name, f"{root}/{name}") for name in chosen or names()}
         for title in (*LAYOUTS, *OPTIONS, ON_CUDA):
-            layout = title if title in LAYOUTS else "tp=2"
+            layout = title if "=" in title else "tp=2"
             device, check = ("cuda", compare_in_bfloat16) if title == ON_CUDA else ("cpu", compare)
             if title == ON_CUDA:
                 ray.shutdown()

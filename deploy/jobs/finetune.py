@@ -42,18 +42,18 @@ Data = torch.Tensor | list[Chat]  # A text's tokens, or chats.
 class Trainer:
     """One instance on every rank. A step happens on all ranks or on none, and runs again if a rank dies in it."""
 
-    def __init__(
-        self, name: str, dtype: str, lr: float, microbatches: int | None, checkpoint: Path, task: str, lora: int = 0
-    ) -> None:
-        self.model = nn.from_pretrained(name, dtype=dtype).train()
-        self.pipeline = nn.pipeline(self.model, microbatches=microbatches)
-        if lora:
+    def __init__(self, args: argparse.Namespace, task: str) -> None:
+        self.model = nn.from_pretrained(args.model, dtype=args.dtype, fully_shard=args.fully_shard).train()
+        self.pipeline = nn.pipeline(self.model, microbatches=args.microbatches, compile=args.compile)
+        if args.lora:
             import peft
 
-            config = peft.LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear", task_type="CAUSAL_LM")
+            config = peft.LoraConfig(
+                r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear", task_type="CAUSAL_LM"
+            )
             self.model = peft.get_peft_model(self.model, config)
-        self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=lr, fused=True)
-        self.checkpoint = checkpoint
+        self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=args.lr)
+        self.checkpoint = checkpoint = args.out / "checkpoint"
         self.task = task
         self.done = 0
         if (checkpoint / "checkpoint.json").exists():
@@ -61,7 +61,7 @@ class Trainer:
             self.done = extra["done"]
             self.task = extra.get("task", task)  # A checkpoint that does not say is taken to be of this one.
 
-    @raypar.split(join="list")  # Each replica gets its share of the rows, and returns the loss over all of them.
+    @raypar.split(join="first")  # Each replica gets its share of the rows, and returns the loss over all of them.
     def step(self, batch: Batch, fail: bool = False) -> float:
         if fail and raypar.current().rank == raypar.current().world_size - 1:
             raise RuntimeError("--fail-step asked for this.")
@@ -140,9 +140,7 @@ def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
     with raypar.launch(args.layout, **options) as world:
         task = f"{len(tokens):,} tokens with checksum {zlib.crc32(tokens.numpy().tobytes()):08x}"
         args.dtype = args.dtype or ("float32" if world.ranks[0].device == "cpu" else "bfloat16")
-        trainer = world.spawn(
-            Trainer, args.model, args.dtype, args.lr, args.microbatches, args.out / "checkpoint", task, args.lora
-        )
+        trainer = world.spawn(Trainer, args, task)
         if trainer.saved_task() != task:
             raise raypar.UsageError(
                 f"{args.out} has a run on another text than {args.file}. Choose a new --out. "
@@ -161,7 +159,7 @@ def train(data: Data, args: argparse.Namespace) -> dict[int, float]:
                     trainer.step(batch, fail=True)
                 except raypar.RankError as error:
                     print(f"{str(error).splitlines()[0]} Going on with the same weights.")
-            losses[step] = trainer.step(batch)[0]
+            losses[step] = trainer.step(batch)
             if step % args.save_every == 0 or step == args.steps:
                 trainer.save()
             for event in world.events[shown:]:
@@ -218,6 +216,8 @@ def main() -> int:
     parser.add_argument("--save-every", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--microbatches", type=int)
+    parser.add_argument("--fully-shard", action="store_true", help="share the weights out over dp and cp too")
+    parser.add_argument("--compile", action="store_true", help="compile the layers and the loss")
     parser.add_argument("--length", type=int, help="tokens in a row; by default 64 of a text, and all of a chat")
     parser.add_argument("--lora", action="store_true", help="train only an adapter on each linear layer")
     parser.add_argument("--lora-rank", type=int, default=8)

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 TICKS_PER_SECOND = 10
 HISTORY_SECONDS = 300
-IN_CALLS = ""  # In the place of an axis.
+# In the place of an axis.
+IN_CALLS, _TOKENS, _AT_PEAK = "", "#tokens", "#at peak"
 _AXES = {"pipeline": "pp", "embedding": "pp", "position_embedding": "pp"}  # By the label of a group.
 
-Tick = defaultdict[str, float]  # Seconds, by the label of a group, or IN_CALLS.
+Tick = defaultdict[str, float]  # Seconds, by the label of a group, or IN_CALLS; and the tokens.
 
 
 class Interval(NamedTuple):
@@ -29,6 +30,8 @@ class Times(NamedTuple):
 
     in_calls: float
     waiting: Mapping[str, float]  # By axis.
+    tokens: float = 0.0  # This rank's share of those that were trained on.
+    at_peak: float = 0.0  # What their arithmetic would take at the device's peak, if that is known.
 
     @property
     def computing(self) -> float:
@@ -77,6 +80,13 @@ class Usage:
             if self._call_began is not None:
                 _add(self._ticks, label, end - seconds, end)
 
+    def add_training(self, tokens: float, at_peak: float, start: float, end: float) -> None:
+        """Count a training step."""
+        with self._lock:
+            if self._call_began is not None and start < end:
+                _add(self._ticks, _TOKENS, start, end, tokens / (end - start))
+                _add(self._ticks, _AT_PEAK, start, end, at_peak / (end - start))
+
     def periods(self, start: float, end: float, count: int, open_waits: Iterable[Interval]) -> list[Times]:
         """Cut the time from the first activity after `start`, up to `end`, in `count` equal periods."""
         wanted = range(int(start * TICKS_PER_SECOND), int(end * TICKS_PER_SECOND) + 1)
@@ -93,10 +103,11 @@ class Usage:
             for label, seconds in ticks[number].items():
                 axis = label.removesuffix(" host")
                 sums[(number - first) * count // (wanted.stop - first)][_AXES.get(axis, axis)] += seconds
-        return [Times(seconds.pop(IN_CALLS, 0.0), dict(seconds)) for seconds in sums]
+        others = [[tick.pop(label, 0.0) for label in (IN_CALLS, _TOKENS, _AT_PEAK)] for tick in sums]
+        return [Times(in_calls, dict(tick), *work) for tick, (in_calls, *work) in zip(sums, others, strict=True)]
 
 
-def _add(ticks: dict[int, Tick], label: str, start: float, end: float) -> None:
+def _add(ticks: dict[int, Tick], label: str, start: float, end: float, rate: float = 1.0) -> None:
     """Spread an interval over the ticks that it covers, and forget ticks that are too old."""
     start = max(start, end - HISTORY_SECONDS)
     number = int(start * TICKS_PER_SECOND)
@@ -108,5 +119,5 @@ def _add(ticks: dict[int, Tick], label: str, start: float, end: float) -> None:
                     del ticks[old]
         number += 1
         stop = min(end, number / TICKS_PER_SECOND)
-        tick[label] += stop - start
+        tick[label] += rate * (stop - start)
         start = stop

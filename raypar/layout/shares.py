@@ -53,7 +53,7 @@ def weighted_bounds(weights: Sequence[float], parts: int) -> list[tuple[int, int
 
 def share_sizes(count: int, parts: int) -> list[int]:
     """The lengths of `share_bounds`."""
-    return [stop - start for start, stop in share_bounds(count, parts)]
+    return [(count + parts - 1 - part) // parts for part in range(parts)]
 
 
 def partition_layers(n: int, pp: int, vpp: int | None = None) -> list[list[range]]:

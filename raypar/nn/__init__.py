@@ -10,11 +10,13 @@ from raypar.nn.checks.replicas import check_replicas
 from raypar.nn.comparison.compare import compare
 from raypar.nn.inference.engine import Answer, Engine
 from raypar.nn.inference.generation import generate, rollout
+from raypar.nn.inference.training_batch import batch_of
 from raypar.nn.layers.context_parallel import gather_sequence, split_sequence, ulysses_attention
 from raypar.nn.layers.experts import Experts, combine, dispatch
 from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
 from raypar.nn.layers.loss import vocab_cross_entropy
 from raypar.nn.layers.sharded import ShardedLayer
+from raypar.nn.models.fully_sharded import fully_shard
 from raypar.nn.models.pretrained import from_pretrained
 from raypar.nn.models.tensor_parallel import tensor_parallel
 from raypar.nn.shards.parts import local_state_dict
@@ -35,6 +37,7 @@ __all__ = [
     "RowLinear",
     "ShardedLayer",
     "VocabEmbedding",
+    "batch_of",
     "check_replicas",
     "clip_grad_norm",
     "combine",
@@ -42,6 +45,7 @@ __all__ = [
     "dispatch",
     "export",
     "from_pretrained",
+    "fully_shard",
     "gather_sequence",
     "generate",
     "load",

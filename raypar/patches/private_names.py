@@ -23,11 +23,17 @@ TESTED = MappingProxyType(
 # By the part of raypar that needs them, whose first word is the library; then by the module or class that has them.
 NAMES = MappingProxyType(
     {
+        "torch with its compiler": {
+            "torch": "_inductor",
+            "torch._inductor": "aoti_compile_and_package",
+            "torch:_C._aoti": "AOTIModelContainerRunnerCpu",
+        },
         "torch": {
-            "torch": "_C _GLOBAL_DEVICE_CONTEXT _disable_dynamo _foreach_copy_ _utils",
-            "torch:_C": "DisableTorchFunction DisableTorchFunctionSubclass _dynamo",
+            "torch": "_C _GLOBAL_DEVICE_CONTEXT _disable_dynamo _foreach_copy_ _foreach_div_ _foreach_mul_ _foreach_norm "
+            "_foreach_zero_ _utils",
+            "torch:_C": "DisableTorchFunction DisableTorchFunctionSubclass _dynamo _SetExcludeDispatchKeyGuard",
             "torch:_C._dynamo.eval_frame": "set_code_exec_strategy _FrameAction _FrameExecStrategy",
-            "torch:Tensor": "_base _cdata _version _backward_hooks _post_accumulate_grad_hooks",
+            "torch:Tensor": "_base _cdata _version _backward_hooks _post_accumulate_grad_hooks _make_wrapper_subclass",
             "torch._C._distributed_c10d": "_register_work _resolve_process_group",
             "torch._ops:OpOverload": "_schema",
             "torch._utils": "_flatten_dense_tensors _unflatten_dense_tensors",
@@ -58,12 +64,13 @@ NAMES = MappingProxyType(
             "torch:_C": "_cuda_getCurrentRawStream",
             "torch.distributed:ProcessGroupNCCL": "eager_connect_single_device",
         },
+        "torch compiler": {"torch._dynamo.config": "patch skip_fwd_side_effects_in_bwd_under_checkpoint"},
         "torch checkpoints": {
             "torch.distributed.checkpoint.filesystem": "_StorageInfo",
             "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
         },
         "torch DTensor": {
-            "torch.distributed.tensor:DTensor": "_local_tensor",
+            "torch.distributed.tensor:DTensor": "_local_tensor _spec",
             "torch.distributed.tensor._redistribute": "_gen_transform_infos clear_redistribute_planner_cache",
             "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
             "torch.distributed.tensor.debug": "_clear_sharding_prop_cache",

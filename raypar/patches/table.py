@@ -116,6 +116,17 @@ PATCHES = (
         "The state of a shard is marked as a part. torch's hooks are for one optimizer, which raypar may not have seen.",
         "torch has these hooks for all optimizers, as it has for steps.",
     ),
+    Patch(
+        (
+            "torch.distributed.tensor._api:DTensor.item",
+            "torch.distributed.tensor._api:DTensor.__float__",
+            "torch.distributed.tensor._api:DTensor.__int__",
+            "torch.distributed.tensor._api:DTensor.__bool__",
+            "torch.distributed.tensor._api:DTensor.data",
+        ),
+        "On a fully sharded model, `grad.norm().item()` would be one share's, and `grad.data = x` would do nothing.",
+        "torch reduces a partial DTensor before it reads it, and assigns to the tensor inside.",
+    ),
     # LoRA on sharded layers.
     Patch(
         (

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,9 +39,24 @@ disable_dynamo = torch._disable_dynamo  # Unlike `torch.compiler.disable`, it do
 flatten_dense_tensors: Any = torch._utils._flatten_dense_tensors
 unflatten_dense_tensors: Any = torch._utils._unflatten_dense_tensors
 foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
 begin_profiler_event = torch.autograd._record_function_with_args_enter
 end_profiler_event = torch.autograd._record_function_with_args_exit
 enable_profiler_events = torch.autograd._enable_record_function
+
+
+def compile_package(program: Any, path: str, options: dict[str, Any]) -> None:
+    """Compile an exported program with AOTInductor, into an archive that has a shared library."""
+    require_private_names("torch with its compiler")
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=options)
+
+
+def load_library(path: str) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    """Return the function in such a library. torch's own loader unpacks the archive each time, and is slower to call."""
+    compiled: Any = torch._C._aoti
+    return compiled.AOTIModelContainerRunnerCpu(path, 1).run  # type: ignore[no-any-return]
 
 
 def is_profiling() -> bool:
@@ -58,9 +75,41 @@ def current_stream_handle(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turn autograd on inside an operator's kernel. Under a dispatch mode, `torch.enable_grad` alone does not."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def side_effects_under_checkpointing() -> contextlib.AbstractContextManager[Any]:
+    """A context in which `torch.compile` takes a checkpointed layer that sets attributes.
+
+    transformers' layers and raypar's do, and put them back before they end.
+    """
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    require_private_names("torch compiler")
+    patch: Any = torch._dynamo.config.patch
+    return patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # type: ignore[no-any-return]
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a DTensor's local tensor, outside autograd; and any other tensor as it is."""
+    """Return this rank's part of a DTensor or of a scattered gradient, outside autograd; and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def dtensor_like(like: Any, local: torch.Tensor) -> torch.Tensor:
+    """Make a DTensor that is spread as `like` is. `DTensor.from_local` would move an offloaded tensor to the GPU."""
+    spec = like._spec
+    meta = spec.tensor_meta._replace(dtype=local.dtype)
+    made: torch.Tensor = type(like)(local, type(spec)(spec.mesh, spec.placements, meta), requires_grad=False)
+    return made
 
 
 def local_offsets(tensor: Any) -> tuple[int, ...]:
@@ -89,8 +138,17 @@ def fsdp_roots() -> list[Any]:
     return [module for module in modules if hasattr(module, "_get_fsdp_state") and module._get_fsdp_state()._is_root]
 
 
+_first_meshes: dict[Any, Any] = {}
+
+
+def mesh_of(tensor: Any) -> Any:
+    """Return one object for all equal meshes. Which of them a DTensor has depends on what torch's caches have seen."""
+    return _first_meshes.setdefault(tensor.device_mesh, tensor.device_mesh)
+
+
 def clear_mesh_caches() -> None:
     """Make DTensor and Dynamo forget meshes and groups. They would find destroyed ones again by their ranks."""
+    _first_meshes.clear()
     if "torch.distributed.tensor" in sys.modules:
         require_private_names("torch DTensor")
         from torch.distributed.tensor import _redistribute, debug

@@ -21,7 +21,7 @@ from raypar import nn
 from raypar.comm.records import digest
 from raypar.errors import RankDied, RankError, RankTimeout
 from raypar.nn.models.pretrained import shard_and_allocate
-from raypar.nn.shards.inventory import inventory
+from raypar.nn.shards.inventory import inventory, is_fsdp
 from raypar.planner.memory import Row
 from raypar.planner.workload import Workload
 from raypar.rank.state import current
@@ -63,11 +63,11 @@ def _time_steps(workload: Workload, cache_bytes: int) -> float:
     gc.collect()  # The last layout's model.
     model = workload.skeleton()
     with _at_most(workload.memory, device):
-        shard_and_allocate(model)
-        for name, held in inventory(model.to(device)).items():
+        shard_and_allocate(model, None, workload.sequence_parallel, True, workload.fully_shard, workload.offload)
+        for name, held in inventory(model if is_fsdp(model) else model.to(device)).items():
             for offsets, block in held.blocks() if isinstance(held.tensor, torch.nn.Parameter) else ():
                 seed = digest(f"{name} {offsets}") >> 1  # Ranks that hold the same block draw the same values.
-                block.detach().normal_(0, 0.02, generator=torch.Generator(device).manual_seed(seed))
+                block.detach().normal_(0, 0.02, generator=torch.Generator(block.device).manual_seed(seed))
         return _time_training(model, workload) if workload.train else _time_decoding(model, workload, cache_bytes)
 
 

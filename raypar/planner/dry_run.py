@@ -24,6 +24,7 @@ class DryRun(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.scale = 1.0  # The tokens to count for, over those that are run.
+        self.shares = 1  # How many times `TOKENS` a rank's layers get.
         self.live = 0.0  # Bytes.
         self.peak = 0.0
         self.operations = 0.0  # Of floating point, in products with weights.
@@ -45,12 +46,15 @@ class DryRun(TorchDispatchMode):
 
     def size_of(self, tensor: Tensor) -> float:
         """Return a tensor's bytes, with the real number of tokens."""
-        return tensor.nbytes * self._growth(tensor)
+        is_flattened = tensor.ndim == 1 and tensor._base is not None
+        return tensor.nbytes * self._growth(tensor._base if is_flattened else tensor)  # type: ignore[arg-type]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         weights = [tensor for tensor in given if self._is_weight(tensor)]
+        if "out" in kwargs and self._is_weight(kwargs["out"]):  # A weight's gradient, which is counted elsewhere.
+            return kwargs["out"]
         if func.is_view or not weights or not func._schema.returns:
             result = func(*args, **kwargs)
         else:
@@ -92,9 +96,7 @@ class DryRun(TorchDispatchMode):
         """Return how many times larger a tensor is with the real number of tokens."""
         growth = 1.0
         for size in tensor.shape:
-            if size == TOKENS - 1:  # The last token has no next one to predict.
-                growth *= self.scale * TOKENS / size
-            elif size % TOKENS == 0 and size <= MOST_FOLDED * TOKENS:
+            if size % TOKENS == 0 and size <= MOST_FOLDED * TOKENS * self.shares:
                 growth *= self.scale
         return growth
 

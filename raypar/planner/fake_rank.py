@@ -47,10 +47,20 @@ class _EchoGroup(_ProcessGroup):  # type: ignore[misc]
             output.detach().copy_(inputs[0].detach())
         return self._sent(inputs[0], self.size() - 1)
 
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        output.detach().view(self.size(), -1).copy_(input.detach())
+        return self._sent(input, self.size() - 1)
+
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        output.detach().copy_(input.detach()[: len(output)])
+        return self._sent(output, self.size() - 1)
+
     def alltoall_base(self, output: Tensor, input: Tensor, *args: Any) -> dist.Work:
         output.zero_()
         return self._sent(input, 1 - 1 / self.size())
 
+    all_gather_single = _allgather_base
+    reduce_scatter_single = _reduce_scatter_base
     all_to_all_single = alltoall_base
 
     @property

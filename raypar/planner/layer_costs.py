@@ -61,9 +61,11 @@ class CostProfiler:
     def run(self, model: Any, me: Rank, groups: EchoGroups, train: bool) -> ModelCosts:
         profile, dry = self._profile, self._dry
         objective = objective_for(model, me)
-        microbatch = objective.place(
-            {"input_ids": torch.ones(1, TOKENS * me.geometry.cp, dtype=torch.int64, device="cpu")}
-        )
+        ids = torch.ones(1, TOKENS * dry.shares * me.geometry.cp, dtype=torch.int64, device="cpu")
+        microbatch = objective.place({"input_ids": ids, "shift_labels": ids})
+        if isinstance(objective, CausalLMObjective) and train:
+            objective.scores_tokens = True
+            objective.chunk_logits = int(objective.chunk_logits / dry.scale)  # So that a chunk has as many classes.
         # The engine has an attention of its own, which a fused kernel always takes.
         attention = GpuAttention() if train else contextlib.nullcontext()
         with self._watching(groups), objective.prepared(), torch.set_grad_enabled(train), attention, dry:
@@ -107,7 +109,9 @@ class CostProfiler:
         if not any(profile.layers[earlier] is cost for earlier in self._has_run):
             if not self._has_run:
                 profile.before.kept = dry.live - self._start
-                self._input.append(_first_tensor((args, kwargs)))
+                self._input.append(given := _first_tensor((args, kwargs)))
+                if given.requires_grad:
+                    given.register_hook(lambda gradient: self._switch(profile.before))
             self._has_run.append(number)
             self._switch(cost)
             entered = dry.live

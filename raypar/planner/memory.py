@@ -24,8 +24,9 @@ from raypar.nn.models.families import generates, is_causal
 from raypar.nn.models.outline import outline_of
 from raypar.nn.models.stages import homes_of, stages_holding
 from raypar.nn.models.tensor_parallel import tensor_parallel
+from raypar.nn.models.transformers_plans import keeps_documents_apart
 from raypar.nn.shards.inventory import LocalShard, inventory
-from raypar.nn.training.optimizer import sliced_dim
+from raypar.nn.training.slices import sliced_dim
 from raypar.patches import ray_internals
 from raypar.planner import speed
 from raypar.planner.dry_run import TOKENS, DryRun
@@ -69,21 +70,26 @@ class Row:
 class _RankBytes(NamedTuple):
     """What one rank has of the parameters."""
 
-    weights: int
+    weights: int  # Before FSDP has shared them out.
+    gradients: int  # Likewise, in float32 at least.
     optimizer: int
     update: int  # What the optimizer's step needs for a moment, when the activations are gone.
     experts: int  # Of the weights.
+    shared_weights: int  # Its share under FSDP.
+    shared_gradients: int
+    gathered: int  # What FSDP holds beyond those while a layer's backward pass runs.
     copied: int  # The key-value heads that tp ranks share. Their gradients are summed in each backward pass.
-    tied: int  # The weights that other stages have too.
+    tied: int  # Its slices of the gradients of the weights that other stages have too.
 
 
-def _snapshots(layout: Layout, holding: _RankBytes) -> int:
+def _snapshots(layout: Layout, holding: _RankBytes, is_shared: bool) -> int:
     """Return the bytes of snapshots that a rank keeps on its host.
 
     Two at a time, and with several nodes as many of another rank's. Replicas keep the weights that they share once.
     """
     dense = (holding.weights - holding.experts) // (layout.dp * layout.cp)
-    own = dense + holding.experts // (1 if layout.ep > 1 else layout.dp * layout.cp) + holding.optimizer
+    experts = holding.experts // (1 if layout.ep > 1 else layout.dp * layout.cp)
+    own = (holding.shared_weights if is_shared else dense + experts) + holding.optimizer
     return 2 * own * (2 if layout.world_size > speed.NODE_DEVICES else 1)
 
 
@@ -123,7 +129,7 @@ class Sizer:
         self._outline = outline
         with acting_as(self._groups.rank_in(Layout(tp=tp))):
             if tp > 1:
-                tensor_parallel(model, check=False)
+                tensor_parallel(model, sequence_parallel=workload.sequence_parallel, check=False)
             self._experts = [
                 module for module in model.modules() if isinstance(module, StackedExperts) or can_shard(module)
             ]
@@ -138,9 +144,17 @@ class Sizer:
     def parameters(self) -> int:
         return sum(math.prod(shard.shape) for shard in self._held)
 
+    def under(self, workload: Workload) -> Sizer:
+        """Return a sizer for other options, none of which changes the dry run."""
+        other = copy.copy(self)
+        other._workload = workload
+        return other
+
     def can_hold(self, layout: Layout) -> bool:
         has_experts = layout.ep == 1 or any(expert.num_experts >= layout.ep for expert in self._experts)
-        shares_tokens = layout.cp == 1 or (self._workload.train and is_causal(self._model))
+        shares_tokens = layout.cp == 1 or (
+            self._workload.train and (is_causal(self._model) or keeps_documents_apart(self._model))
+        )
         return layout.pp <= len(self._layers) and has_experts and shares_tokens
 
     def row(self, layout: Layout) -> Row:
@@ -165,9 +179,11 @@ class Sizer:
         sequences = workload.sequences(layout)
         sent = self._sent(layout, stage, parts, holding)
         cache = 0
+        is_shared = self._is_fully_sharded(layout)
         if workload.train:
             in_flight = min(sequences, layout.pp - stage)
-            activations = max(self._activations(profile, layers, in_flight, is_last), holding.update)
+            activations = self._activations(profile, layers, in_flight, is_last) + holding.gathered * is_shared
+            activations = max(activations, holding.update * (not workload.offload))
             # The dry run has no gradients of weights, which take as long as a forward pass. So does a checkpoint's.
             operations = (2.0 if workload.checkpointing else 1.5) * sequences * sum(part.operations for part in parts)
             seconds = speed.training_seconds(layout, sequences, operations, sent)
@@ -177,14 +193,17 @@ class Sizer:
                 sum(self._cache[number] for number in numbers) * sequences * pages_for(workload.tokens) * PAGE_TOKENS
             )
             seconds = speed.decoding_seconds(layout, len(layers), holding.weights + cache, sent)
-        trained = holding.weights * workload.train
+        weights = holding.shared_weights if is_shared else holding.weights
+        trained = (holding.shared_gradients if is_shared else holding.gradients) * workload.train
         optimizer = holding.optimizer * workload.train
-        snapshots = _snapshots(layout, holding) * workload.train
-        total = holding.weights + trained + optimizer + activations + cache
+        if workload.offload:
+            weights = trained = optimizer = 0
+        snapshots = _snapshots(layout, holding, is_shared) * workload.train
+        total = weights + trained + optimizer + activations + cache
         return Row(
             layout=layout,
             rank=index + stage * layout.world_size // layout.pp,
-            weights=holding.weights,
+            weights=weights,
             gradients=trained,
             optimizer=optimizer,
             activations=round(activations),
@@ -221,10 +240,17 @@ class Sizer:
         if workload.train:
             sent["tp"] += self._passes(layout) * holding.copied * all_reduce_factor(layout.tp)
             sent["pp"] += holding.tied
-            # The gradients are summed, and then each replica sends its slice of the new weights.
-            sent["dp"] = 1.5 * all_reduce_factor(layout.dp * layout.cp) * (holding.weights - holding.experts)
-            sent["dp"] += 1.5 * all_reduce_factor(layout.edp) * holding.experts
+            # The gradients are reduce-scattered and the weights all-gathered; by FSDP in each pass of each microbatch.
+            size: float = holding.gradients + holding.weights
+            size = self._passes(layout) * (size + holding.weights) if self._is_fully_sharded(layout) else size
+            of_experts = holding.experts / max(1, holding.weights)
+            sent["dp"] = size * (
+                (1 - of_experts) * (1 - 1 / (layout.dp * layout.cp)) + of_experts * (1 - 1 / layout.edp)
+            )
         return sent
+
+    def _is_fully_sharded(self, layout: Layout) -> bool:
+        return self._workload.offload or (self._workload.fully_shard and layout.dp * layout.cp > 1)
 
     def _passes(self, layout: Layout) -> float:
         """How many times the profile's tokens a replica has in a step."""
@@ -236,7 +262,8 @@ class Sizer:
         return min(self._workload.tokens, PROMPT_TOKENS["cuda"]) if is_paged else self._workload.tokens
 
     def _holding(self, layout: Layout, stage: int, index: int) -> _RankBytes:
-        weights = optimizer = update = experts = copied = tied = 0
+        weights = gradients = optimizer = update = experts = shared_weights = shared_gradients = copied = tied = 0
+        units: defaultdict[str, int] = defaultdict(int)  # FSDP's, by a layer's number. The outermost has none.
         by_stage = self._by_stage(layout.pp)
         elsewhere = {id(shard) for other in {0, layout.pp - 1} - {stage} for shard in by_stage[other]}
         for held in by_stage[stage]:
@@ -250,16 +277,27 @@ class Sizer:
                 shape[0] = share_sizes(shape[0], layout.ep)[0]
             weights += (size := math.prod(shape) * held.tensor.itemsize)
             experts += size * is_expert
-            tied += size * (id(held) in elsewhere)
-            if shape:
-                sharers = layout.edp if is_expert else layout.dp * layout.cp
-                dim = sliced_dim(shape, sharers)
-                shape[dim] = -(-shape[dim] // sharers)
             wide = max(4, held.tensor.itemsize)
             has_master = held.tensor.itemsize < wide
+            gradients += math.prod(shape) * wide
+            sharers = layout.edp if is_expert else layout.dp * layout.cp
+            if sharers > 1 or self._workload.offload:  # The weights, and their gradients in both types.
+                number = held.names[0].partition(f"{self._outline.layers}.")[2].partition(".")[0]
+                units[number] += 2 * size + math.prod(shape) * wide
+            if shape:
+                dim = 0 if self._is_fully_sharded(layout) else sliced_dim(shape, sharers)
+                shape[dim] = -(-shape[dim] // sharers)
+            shared_weights += math.prod(shape) * held.tensor.itemsize
+            shared_gradients += math.prod(shape) * wide
+            tied += math.prod(shape) * wide * (id(held) in elsewhere)
             optimizer += math.prod(shape) * wide * (2 + has_master) + 4  # AdamW's two moments, and its count of steps.
-            update += math.prod(shape) * wide * (1 + has_master)
-        return _RankBytes(weights, optimizer, update, experts, copied, tied)
+            update += (
+                math.prod(shape) * held.tensor.itemsize * has_master
+            )  # A gradient of one term is widened only then.
+        gathered = units.pop("", 0) + 2 * max(units.values(), default=0)  # The next layer is on its way.
+        return _RankBytes(
+            weights, gradients, optimizer, update, experts, shared_weights, shared_gradients, gathered, copied, tied
+        )
 
     def _by_stage(self, pp: int) -> list[list[LocalShard]]:
         if pp not in self._stages:
@@ -272,7 +310,8 @@ class Sizer:
 
     def _profile(self, cp: int) -> ModelCosts:
         if cp not in self._profiles:
-            self._dry.scale = -(-self._tokens_in_a_pass() // cp) / TOKENS
+            self._dry.shares = self._tp if self._workload.sequence_parallel else 1
+            self._dry.scale = -(-self._tokens_in_a_pass() // cp) / (TOKENS * self._dry.shares)
             me = self._groups.rank_in(Layout(tp=self._tp, cp=cp))
             with acting_as(me):
                 profiler = CostProfiler(self._layers, self._experts, self._dry)
@@ -284,7 +323,7 @@ class Sizer:
         sizes: defaultdict[int, int] = defaultdict(int)
         if not self._workload.train and generates(self._model):
             with self._dry:
-                forms = ModelRunner(self._model).forms
-            for (layer, _), form in (forms or {}).items():
+                needs = ModelRunner(self._model).needs
+            for (layer, _), (form, _) in (needs or {}).items():
                 sizes[layer] += form.shape[1:].numel() * form.itemsize
         return sizes

@@ -31,17 +31,20 @@ MOST_SHOWN = 12
 MOST_TP = 32
 MOST_WIDTH = 16
 LEAST_MEMORY = 1 << 20
+SAVINGS = "fully_shard", "checkpointing", "sequence_parallel", "offload"  # The options that save memory.
 
 
 @dataclass(frozen=True)
 class Plan:
     """What `raypar.plan` returns. It prints as a table.
 
-    `rows` has a `Row` for each layout, the best first. `layout` is the pick, or None if nothing fits.
+    `rows` has a `Row` for each layout, the best first. `layout` is the pick, or None if nothing fits. Then `remedies`
+    lists the sets of further options with which something would.
     """
 
     rows: Sequence[Row]
     layout: Layout | None
+    remedies: Sequence[tuple[str, ...]]
     _title: str
     _workload: Workload
 
@@ -70,8 +73,9 @@ class Plan:
     def _advice(self) -> str:
         if self.layout is not None:
             return f'raypar.launch("{self.layout}")'
-        could_checkpoint = self._workload.train and not self._workload.checkpointing
-        return f"No layout fits. Try {'checkpointing, ' * could_checkpoint}more devices, or fewer tokens."
+        if not self.remedies:
+            return "No layout fits. Try more devices, or fewer tokens."
+        return f"No layout fits. One would with {'; or with '.join(map(' and '.join, self.remedies))}."
 
 
 def plan(
@@ -84,6 +88,9 @@ def plan(
     batch: int | None = None,
     train: bool = False,
     checkpointing: bool = False,
+    fully_shard: bool = False,
+    offload: bool = False,
+    sequence_parallel: bool = False,
     dtype: torch.dtype | str | None = None,
     measure: bool | Mapping[str, Any] = False,
 ) -> Plan:
@@ -99,14 +106,25 @@ def plan(
         train: Plan for `nn.pipeline` and `nn.optimizer` with AdamW, with one sequence in a microbatch. Otherwise
             it is for `nn.Engine`.
         checkpointing: The model has `gradient_checkpointing_enable()`.
+        fully_shard: As for `nn.from_pretrained`.
+        offload: Likewise.
+        sequence_parallel: Likewise.
         dtype: That of the weights. By default, the config's.
         measure: Time the best three on the cluster, with random weights, and pick the fastest. A dict has options for
             `launch`.
     """
     require_extra("models")
     Layout(dp=whole_number("devices", devices))
-    if checkpointing and not train:
-        raise UsageError("Checkpointing saves memory only in training. Plan for that too, or leave it out.")
+    options = {
+        "checkpointing": checkpointing,
+        "fully_shard": fully_shard,
+        "offload": offload,
+        "sequence_parallel": sequence_parallel,
+    }
+    if not train and (chosen := [name for name, is_on in options.items() if is_on]):
+        raise UsageError(
+            f"{chosen[0].capitalize()} is planned for only in training. Plan for that too, or leave it out."
+        )
     tokens = whole_number("tokens", tokens, least=2)
     batch = devices if batch is None else whole_number("batch", batch)
     memory = _bytes(memory)
@@ -114,7 +132,7 @@ def plan(
     with _explained(f"Cannot read the config of {name}"):
         config = read_config(name, {}, {})
     kind = floating_type(config.dtype or torch.float32 if dtype in (None, "auto") else dtype)
-    workload = Workload(config, kind, tokens, batch, memory, _bytes(host_memory), train, checkpointing)
+    workload = Workload(config, kind, tokens, batch, memory, _bytes(host_memory), train, **options)
     with (
         _explained(f"Cannot build the model of {name}'s config, and run it on token ids"),
         warnings.catch_warnings(action="ignore"),
@@ -124,9 +142,10 @@ def plan(
         sizers = _Sizers(workload)
         rows: list[Row] = []
         for _, layouts in itertools.groupby(sorted(sizers.layouts(devices), key=_width), _width):
-            rows += sizers.rows(layouts)
+            rows += sizers.rows(layouts, workload)
             if any(row.fits for row in rows):
                 break
+        remedies = _remedies(sizers, workload, devices) if train and not any(row.fits for row in rows) else []
     if not rows:
         raise UsageError(
             f"No layout of {devices} ranks suits this model and a batch of {batch}. Use fewer, or a larger batch."
@@ -145,7 +164,7 @@ def plan(
         timed = measured(rows[:MOST_MEASURED], workload, {} if measure is True else dict(measure))
         rows[:MOST_MEASURED] = sorted(timed, key=lambda row: row.seconds or math.inf)
         pick = rows[0].layout if rows[0].seconds else None
-    return Plan(rows, pick, _title(name, sizers.whole.parameters, devices, workload), workload)
+    return Plan(rows, pick, remedies, _title(name, sizers.whole.parameters, devices, workload), workload)
 
 
 class _Sizers:
@@ -154,7 +173,7 @@ class _Sizers:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self.whole = Sizer(workload, 1)
-        self._by_tp: dict[int, Sizer | None] = {1: self.whole}
+        self._by_tp: dict[tuple[int, bool], Sizer | None] = {(1, False): self.whole}  # And by sequence_parallel.
 
     def layouts(self, devices: int) -> Iterator[Layout]:
         """Yield the layouts of so many devices that can hold the model."""
@@ -167,16 +186,32 @@ class _Sizers:
                     layout for layout in layouts if _width(layout) <= MOST_WIDTH and self.whole.can_hold(layout)
                 )
 
-    def rows(self, layouts: Iterable[Layout]) -> list[Row]:
-        return [sizer.row(layout) for layout in layouts if (sizer := self._sizer(layout.tp))]
+    def rows(self, layouts: Iterable[Layout], workload: Workload) -> Iterator[Row]:
+        return (sizer.under(workload).row(layout) for layout in layouts if (sizer := self._sizer(layout.tp, workload)))
 
-    def _sizer(self, tp: int) -> Sizer | None:
+    def _sizer(self, tp: int, workload: Workload) -> Sizer | None:
         """Return the sizer for this tp, or None if the model cannot be sharded so."""
-        if tp not in self._by_tp:
-            self._by_tp[tp] = None
+        if (key := (tp, workload.sequence_parallel and tp > 1)) not in self._by_tp:
+            self._by_tp[key] = None
             with contextlib.suppress(UsageError):
-                self._by_tp[tp] = Sizer(self._workload, tp)
-        return self._by_tp[tp]
+                self._by_tp[key] = Sizer(workload, tp)
+        return self._by_tp[key]
+
+
+def _remedies(sizers: _Sizers, workload: Workload, devices: int) -> list[tuple[str, ...]]:
+    """Return the smallest sets of further options with which a layout fits. Offloading is slow, and so comes last."""
+    layouts = sorted(sizers.layouts(devices), key=_width)
+
+    def fits(names: Iterable[str]) -> bool:
+        changes: dict[str, Any] = dict.fromkeys(names, True)
+        return any(row.fits for row in sizers.rows(layouts, workload._replace(**changes)))
+
+    unused = [name for name in SAVINGS if not getattr(workload, name)]
+    for names in ([name for name in unused if name != "offload"], unused):
+        if names and fits(names):
+            sets = (filter(fits, itertools.combinations(names, count)) for count in range(1, len(names) + 1))
+            return next(filter(None, map(list, sets)))
+    return []
 
 
 def _width(layout: Layout) -> int:

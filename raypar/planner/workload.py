@@ -22,6 +22,9 @@ class Workload(NamedTuple):
     host_memory: int  # Bytes on each node.
     train: bool
     checkpointing: bool
+    fully_shard: bool = False
+    offload: bool = False
+    sequence_parallel: bool = False
 
     def skeleton(self, **options: Any) -> Any:
         """Build the model on the meta device. Its buffers are zeros, since no result counts."""

@@ -80,6 +80,8 @@ class Rank:
 
         On a rank outside the "embedding" or "position_embedding" group, that is torch's `NON_GROUP_MEMBER`.
         """
+        if torch.compiler.is_compiling() and axes in self._groups:  # torch.compile cannot trace the rest.
+            return self._groups[axes]
         groups = self.process.groups
         groups.reveal()
         if not axes:

@@ -17,6 +17,7 @@ from raypar.comm.records import OpRecord
 from raypar.patches import torch_internals
 from raypar.rank.process import RankProcess
 from raypar.rank.state import current_or_none
+from raypar.rank.torn import part_of_nn_optimizer
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -38,25 +39,30 @@ def guard_optimizers() -> None:
     register_optimizer_step_pre_hook(torch_internals.disable_dynamo(_before_step))
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    if me := current_or_none():
-        settle(me.process)
-        if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": _settled(kwargs["closure"], me.process)}
-        elif len(args) > 1 and callable(args[1]):  # The first is the optimizer.
-            args = (args[0], _settled(args[1], me.process), *args[2:])
+def after_gradients(action: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """For a hook before an optimizer's step: run `action` now, and again whenever the step's closure has run."""
+
+    def following(closure: Callable[[], object]) -> Callable[[], object]:
+        def run() -> object:
+            loss = closure()
+            action()
+            return loss
+
+        return run
+
+    action()
+    if callable(kwargs.get("closure")):
+        kwargs = {**kwargs, "closure": following(kwargs["closure"])}
+    elif len(args) > 1 and callable(args[1]):  # The first is the optimizer.
+        args = (args[0], following(args[1]), *args[2:])
     return args, kwargs
 
 
-def _settled(closure: Callable[[], object], process: RankProcess) -> Callable[[], object]:
-    """Wrap an optimizer's closure, so that its collectives have ended before the step goes on."""
-
-    def run() -> object:
-        loss = closure()
-        settle(process)
-        return loss
-
-    return run
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    me = current_or_none()
+    if me is None or part_of_nn_optimizer(optimizer):  # That one settles by itself, once its replicas have met.
+        return args, kwargs
+    return after_gradients(functools.partial(settle, me.process), args, kwargs)
 
 
 def _wait(process: RankProcess, wanted: Callable[[OpRecord], bool]) -> None:
@@ -66,5 +72,6 @@ def _wait(process: RankProcess, wanted: Callable[[OpRecord], bool]) -> None:
     if process.deferred_checks and not torch.cuda.is_current_stream_capturing():
         checks = list(process.deferred_checks.values())
         process.deferred_checks.clear()
-        for check in checks:
-            check.run()
+        values = torch.cat([check.values.flatten().double() for check in checks]).cpu()  # In one transfer.
+        for check, own in zip(checks, values.split([check.values.numel() for check in checks]), strict=True):
+            check.run(own.view(check.values.shape))

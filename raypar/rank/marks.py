@@ -71,7 +71,8 @@ def split(
 def split(*names: Any, join: str = "cat", empty: str = "call", weights: Callable[..., Any] | None = None) -> Any:
     """Mark a function or method: its first argument, or the named ones, are cut into contiguous shares over `dp`.
 
-    The replicas' results are joined in order, leaf by leaf; `join="list"` returns them unjoined. A replica with no
+    The replicas' results are joined in order, leaf by leaf; `join="list"` returns them unjoined, and
+    `join="first"` only the first replica's, as for a loss that all have. A replica with no
     rows is still called, so that collectives line up, unless `empty="skip"`.
 
     `weights` is given the arguments that are split, and returns a number for each row, such as its tokens. The shares
@@ -79,8 +80,8 @@ def split(*names: Any, join: str = "cat", empty: str = "call", weights: Callable
     """
     if weights is not None and not callable(weights):
         raise UsageError("split's weights is a function, such as lambda batch: batch['attention_mask'].sum(1).")
-    if join not in ("cat", "list"):
-        raise UsageError(f"split takes join='cat' or join='list', not {join!r}.")
+    if join not in ("cat", "list", "first"):
+        raise UsageError(f"split takes join='cat', 'list' or 'first', not {join!r}.")
     if empty not in ("call", "skip"):
         raise UsageError(f"split takes empty='call' or empty='skip', not {empty!r}.")
     if len(names) == 1 and not isinstance(names[0], str):

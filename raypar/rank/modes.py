@@ -47,3 +47,11 @@ def write_autocast(autocast: Autocast) -> None:
     for device_type, (is_on, dtype) in (("cpu", autocast[:2]), ("cuda", autocast[2:])):
         torch.set_autocast_enabled(device_type, is_on)
         torch.set_autocast_dtype(device_type, dtype)
+
+
+def as_autocast_would(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Cast the operands of a matrix product that autocast does not know."""
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device) or tensors[0].dtype is torch.float64:
+        return tensors
+    return tuple(tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors)

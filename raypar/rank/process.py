@@ -15,7 +15,10 @@ from raypar.comm.groups import Groups
 class DeferredCheck(Protocol):
     """A test of values on a GPU, put off until the host has to wait for the device anyway."""
 
-    def run(self) -> None: ...
+    values: torch.Tensor
+
+    def run(self, on_host: torch.Tensor) -> None:
+        """Raise if a copy of the `values` shows a fault."""
 
 
 @dataclass
@@ -23,6 +26,7 @@ class Journal:
     """What raypar's own functions have read in the running call. Files change, so a replay must not read them again."""
 
     has_read: bool = False
+    may_be_replayed: bool = False  # The call must then round alike in any process.
     extras: list[bytes] | None = None  # In a stateful object's constructor: what each `nn.load` has returned, pickled.
     known: list[bytes] | None = None  # The same from its first run, if a snapshot is about to overwrite what it loads.
     # In a constructor, by a model's name and revision: its commit on the hub. A constructor that runs again gets the same.

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from raypar.errors import UsageError
 from raypar.patches import torch_internals
+from raypar.patches.torch_internals import local_part
 from raypar.rank.state import on_leaving
 
 _REMEDY = (
@@ -68,6 +69,25 @@ def require_sound(parameters: Iterable[Tensor]) -> None:
             del _torn[parameter]
 
 
+def spoil(gradients: Iterable[Tensor]) -> None:
+    """Fill gradients that a failure has left unfinished with NaN, and have them refused until they are cleared."""
+    for grad in gradients:
+        _spoilt[grad] = local_part(grad).detach().fill_(torch.nan).shape
+        _refuse()
+
+
+def is_spoilt(grad: Tensor) -> bool:
+    if grad in _spoilt and not local_part(grad).isnan().any():
+        del _spoilt[grad]
+    return grad in _spoilt
+
+
+def require_sound_gradients(parameters: Iterable[Tensor]) -> None:
+    """Raise if the gradient of any of these parameters is spoilt."""
+    if _spoilt and any(parameter.grad is not None and is_spoilt(parameter.grad) for parameter in parameters):
+        raise UsageError("These gradients are from a step that was cut short. Call zero_grad().")
+
+
 class UpdateWatch:
     """Follows a launched rank's calls, so that it can mark what a failed one has torn."""
 
@@ -109,8 +129,7 @@ class UpdateWatch:
             if _version_of(parameter) != version and parameter not in call.updated:
                 mark([parameter], "a call wrote to them while its NCCL operations were cut short")
             if (grad := parameter.grad) is not None and _gradient_of(parameter) != gradient and not grad.is_sparse:
-                _spoilt[grad] = grad.detach().fill_(torch.nan).shape
-                _refuse()
+                spoil([grad])
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -171,14 +190,8 @@ def _refuse_forward(module: nn.Module, args: Any) -> None:
 
 def _refuse_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     require_sound(_parameters_of(optimizer))
-    has_closure = any(map(callable, (*args[1:], *kwargs.values())))  # It clears the gradients itself.
-    for grad in (parameter.grad for parameter in _parameters_of(optimizer) if _spoilt and not has_closure):
-        if grad is not None and grad in _spoilt:
-            if grad.isnan().any():
-                raise UsageError(
-                    "These gradients are from a call whose NCCL operations were cut short. Call zero_grad()."
-                )
-            del _spoilt[grad]
+    if not any(map(callable, (*args[1:], *kwargs.values()))):  # A closure clears the gradients itself.
+        require_sound_gradients(_parameters_of(optimizer))
 
 
 def _forget() -> None:

@@ -36,11 +36,14 @@ class Stats:
 
     Each of `ranks` has `.rank`, `.state`, `.computing` in seconds, `.waiting` in seconds by axis, and `.memory` in bytes.
     `seconds` is the time in calls that the figures cover, and `pipeline_idle` the share of it in which a stage waits.
+    If `nn.pipeline` trains a language model, there are `tokens_per_second`, and `mfu` if the devices' peak is known.
     """
 
     ranks: Sequence[RankStats]
     seconds: float
     pipeline_idle: float
+    tokens_per_second: float | None
+    mfu: float | None
     _name: str = field(compare=False)
     _layout: Geometry = field(compare=False)
     _infos: Sequence[RankInfo] = field(compare=False)
@@ -101,9 +104,13 @@ class Stats:
                 f"Slow: {name_ranks(slow)}. Rank {worst.rank}, on node {self._infos[worst.rank].node}, computes "
                 f"{worst.excess:.0%} longer than {peers}."
             )
-        if self._layout.pp == 1:
-            return [found]
-        return [found, f"The pipeline's stages are idle {self.pipeline_idle:.0%} of the time."]
+        lines = [found]
+        if self._layout.pp > 1:
+            lines.append(f"The pipeline's stages are idle {self.pipeline_idle:.0%} of the time.")
+        if self.tokens_per_second:
+            of_peak = f", at {self.mfu:.0%} of the devices' peak (MFU)" if self.mfu else ""
+            lines.append(f"It trains on {self.tokens_per_second:,.0f} tokens a second{of_peak}.")
+        return lines
 
 
 def summarise(
@@ -131,7 +138,10 @@ def summarise(
             statistics.fmean(total.waiting.get("pp", 0.0) + seconds - total.in_calls for total in totals.values())
             / seconds
         )
-    return Stats(ranks, seconds, min(idle, 1.0), name, layout, infos)
+    tokens = sum(total.tokens for total in totals.values())
+    at_peak = sum(total.at_peak for total in totals.values()) / layout.world_size
+    rate, mfu = (amount / seconds if amount and seconds else None for amount in (tokens, at_peak))
+    return Stats(ranks, seconds, min(idle, 1.0), rate, mfu, name, layout, infos)
 
 
 def _total(periods: Sequence[Times]) -> Times:
@@ -139,4 +149,5 @@ def _total(periods: Sequence[Times]) -> Times:
     for period in periods:
         for axis, seconds in period.waiting.items():
             waiting[axis] += seconds
-    return Times(sum(period.in_calls for period in periods), dict(waiting))
+    tokens, at_peak = sum(period.tokens for period in periods), sum(period.at_peak for period in periods)
+    return Times(sum(period.in_calls for period in periods), dict(waiting), tokens, at_peak)

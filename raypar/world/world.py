@@ -254,3 +254,9 @@ class World:
             raise UsageError(f"Expected a function or class to run on the ranks, not a {type(fn).__name__}.")
         mark = CallMark("one") if spawns else mark_of(fn)  # One rank lists the new object's methods.
         return Call(self._session, self._shape, name_of(fn), mark, fn, args, kwargs, lasting=spawns)
+
+
+def world_of(handle: Handle) -> World:
+    """Return the world, or the view, that an object was spawned in."""
+    remote = handle._raypar_object
+    return World(remote.session, remote.shape_now().layout, remote.shape.is_view)

@@ -18,6 +18,7 @@ import transformers  # noqa: E402
 
 import raypar  # noqa: E402
 from raypar import nn  # noqa: E402
+from raypar.nn.training.throughput import peak_of  # noqa: E402
 from raypar.util.messages import headline  # noqa: E402
 
 SECONDS = 450
@@ -32,8 +33,6 @@ if IS_SIMULATED:
     SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
     SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
     TOKENS, PROMPT, NEW_TOKENS, STEPS, COPIED_BYTES = 16, 4, 5, 1, 1 << 20
-# Dense bfloat16 operations a second, from NVIDIA's data sheets, by a part of the GPU's name. The first that matches holds.
-PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
 def llama():
@@ -63,10 +62,10 @@ def median_seconds(run, warm=2):
 class Trainer:
     """With float32 masters."""
 
-    def __init__(self):
+    def __init__(self, compiled=False):
         self.model = llama()
-        self.pipeline = nn.pipeline(self.model, microbatches=MICROBATCHES)
-        self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=1e-5, fused=True)
+        self.pipeline = nn.pipeline(self.model, microbatches=MICROBATCHES, compile=compiled and not IS_SIMULATED)
+        self.optimizer = nn.optimizer(torch.optim.AdamW, self.model, lr=1e-5)
 
     def step(self):
         self.pipeline.step({"input_ids": random_ids(MICROBATCHES * ROWS, TOKENS)})
@@ -103,7 +102,7 @@ def training(make, *args):
     trainer = make(*args)
     rate = MICROBATCHES * ROWS * TOKENS / median_seconds(trainer.step)
     operations = 6 * trainer.model.num_parameters() + 12 * SIZES["num_hidden_layers"] * SIZES["hidden_size"] * TOKENS
-    peak = next((peak for name, peak in PEAKS.items() if name in torch.cuda.get_device_name()), None)
+    peak = peak_of(raypar.current().device)
     share = f"MFU {rate * operations / peak:.1%}" if peak else f"{rate * operations / 1e12:.0f} TFLOP/s"
     return f"{rate:,.0f} tokens/s, {share}, peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
 
@@ -178,6 +177,7 @@ def main():
         rows = {
             "device": on_rank(lambda: f"{torch.cuda.get_device_name()}, torch {torch.__version__}"),
             "training, raypar": on_rank(training, Trainer),
+            "training, compiled raypar": on_rank(training, Trainer, True),
             "training, transformers": on_rank(training, PlainTrainer, False),
             **{f"decoding {count}": on_rank(decoding, count) for count in (1, 32, 256)},
             "training, compiled transformers": on_rank(training, PlainTrainer, True),

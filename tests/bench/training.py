@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import statistics
 import sys
@@ -19,8 +20,9 @@ from tests.bench.common import Result, timed
 from tests.helpers import TORCHRUN, python
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS, LENGTH = 4, 128  # Of the whole batch.
-ROUNDS, WARM, STEPS = 2, 1, 3
+ROWS, LENGTH = 4, 256  # Of the whole batch.
+ROUNDS, WARM, STEPS = 2, 2, 3
+PRODUCTS = re.compile(r"aten::(add|b)?mm$|flash_attention")
 OPTIONS = {"lr": 1e-4, "fused": True}
 
 
@@ -41,11 +43,11 @@ def _timed_steps(step):
     return {"seconds": seconds[WARM:], "peak": peak.item(), "loss": loss}
 
 
-def _ours(name):
+def _our_step(name, **options):
     me = raypar.current()
-    model = nn.from_pretrained(name, dtype=torch.float32).train()
+    model = nn.from_pretrained(name, dtype=torch.float32, **options).train()
     pipeline = nn.pipeline(model)
-    optimizer = nn.optimizer(torch.optim.AdamW, model, **OPTIONS)
+    optimizer = nn.optimizer(torch.optim.AdamW, model, lr=OPTIONS["lr"])
 
     def step():
         optimizer.zero_grad()
@@ -53,7 +55,67 @@ def _ours(name):
         optimizer.step()
         return loss
 
-    return _timed_steps(step)
+    return step
+
+
+def _ours(name, **options):
+    return _timed_steps(_our_step(name, **options))
+
+
+def _over_its_products(step):
+    """A step's seconds, and those of the matrix products and attention in it, as torch's profiler records them."""
+    found = [], []
+    for _ in range(WARM):
+        step()
+    for _ in range(STEPS):
+        with torch.profiler.profile() as profile:
+            step()
+        found[0].append(timed(step))
+        found[1].append(
+            sum(event.self_cpu_time_total for event in profile.events() if PRODUCTS.search(event.name)) / 1e6
+        )
+    return found
+
+
+def _one_rank(who):
+    if who == "raypar":
+        return _over_its_products(_our_step(MODEL))
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), **OPTIONS)
+
+    def step():
+        optimizer.zero_grad()
+        model(input_ids=rows(), labels=rows(), use_cache=False).loss.backward()
+        optimizer.step()
+
+    return _over_its_products(step)
+
+
+def _kernels(out):
+    """On the simulated device, in bfloat16: the kernels of a step with clipping, raypar's and then transformers'."""
+    import standin_native as native
+
+    raypar.init()
+    ids, counts = rows()[:1, :32], []
+    for who in ("raypar", "transformers"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).train().cuda()
+        pipeline = nn.pipeline(model) if who == "raypar" else None
+        optimizer = (
+            nn.optimizer(torch.optim.AdamW, model) if pipeline else torch.optim.AdamW(model.parameters(), **OPTIONS)
+        )
+        for _ in range(2):
+            before = native.kernels()
+            if pipeline:
+                pipeline.step({"input_ids": ids})
+                nn.clip_grad_norm(model, 1.0)
+            else:
+                (loss := model(input_ids=ids.cuda(), labels=ids.cuda(), use_cache=False).loss).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                loss.item()
+            optimizer.step()
+            optimizer.zero_grad()
+        counts.append(native.kernels() - before)
+    Path(out).write_text(json.dumps(counts))
 
 
 def _theirs(peer, name, out):
@@ -66,9 +128,9 @@ def _theirs(peer, name, out):
     ids = rows() if peer == "torch's tp" else rows(dist.get_rank(), 2)
     if peer == "DDP":
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    elif peer == "FSDP2":
+    elif peer.startswith("FSDP2"):
         for each in (*model.model.layers, model):
-            fully_shard(each, mesh=mesh, reshard_after_forward=False)
+            fully_shard(each, mesh=mesh, reshard_after_forward=None if peer.endswith("resharding") else False)
     else:
         plan = {"self_attn.[qkv]_proj": ColwiseParallel(), "self_attn.o_proj": RowwiseParallel()}
         plan |= {
@@ -96,11 +158,11 @@ def _theirs(peer, name, out):
     os._exit(0)  # Freeing DDP's plain Gloo group can deadlock with that group's threads.
 
 
-def _compare(title, layout, name, peers, at_least, folder):
+def _compare(title, layout, name, peers, at_least, folder, **options):
     runs = {who: [] for who in ("raypar", *peers)}
     for _ in range(ROUNDS):
         with raypar.launch(layout, device="cpu") as world:
-            runs["raypar"].append(world.run(_ours, name)[0])
+            runs["raypar"].append(world.run(_ours, name, **options)[0])
         for peer in peers:
             ran = python(*TORCHRUN, "--nproc-per-node=2", "-m", __spec__.name, peer, name, folder / "out", seconds=240)
             assert not ran.returncode, ran.stderr
@@ -110,7 +172,8 @@ def _compare(title, layout, name, peers, at_least, folder):
     peaks = {who: [run["peak"] for run in done] for who, done in runs.items()}
     for peer in sorted(peers, key=lambda who: statistics.median(seconds[who])):
         yield Result(f"a training step of {title}, {layout}", seconds["raypar"], peer, seconds[peer], at_least=at_least)
-        yield Result("a rank's peak memory in it", peaks["raypar"], peer, peaks[peer], at_most=1, unit="MiB")
+        most = 0.7 if peer == "DDP" else 1
+        yield Result("a rank's peak memory in it", peaks["raypar"], peer, peaks[peer], at_most=most, unit="MiB")
 
 
 def _saving_and_checking(folder):
@@ -135,6 +198,17 @@ def measure():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         yield from _compare("SmolLM2-135M", "dp=2", MODEL, ("DDP", "FSDP2"), 1.1, folder)
+        yield from _compare(
+            "the same, fully sharded", "dp=2", MODEL, ("FSDP2, resharding",), 1, folder, fully_shard=True
+        )
+        for who, most in (("raypar", 1.15), ("transformers", None)):
+            with raypar.launch("dp=1", device="cpu", cpus_per_rank=2) as world:
+                steps, products = world.run(_one_rank, who)[0]
+            yield Result(f"a step of {who} on one rank", steps, "its products and attention", products, at_most=most)
+        ran = python("-m", "tests.standin", sys.executable, "-m", __spec__.name, "kernels", folder / "out", seconds=600)
+        assert not ran.returncode, ran.stderr
+        ours, theirs = json.loads((folder / "out").read_text())
+        yield Result("a step on the simulated device", [ours], "transformers", [theirs], at_most=1, unit="kernels")
         # SmolLM2's 9 and 3 heads do not divide, which torch needs.
         config = transformers.AutoConfig.from_pretrained(MODEL, num_attention_heads=8, num_key_value_heads=4)
         torch.manual_seed(0)
@@ -149,4 +223,4 @@ def measure():
 
 
 if __name__ == "__main__":
-    _theirs(*sys.argv[1:])
+    _kernels(sys.argv[2]) if sys.argv[1] == "kernels" else _theirs(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """The example jobs and the commands, each as its own program and with its own choice of device and type."""
 
+import copy
 import os
 import re
 import signal
@@ -34,9 +35,9 @@ def save_model(folder, name, **changes):
     import tokenizers
     import transformers
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.train([str(JOBS / "reviews.txt")], tokenizers.trainers.WordLevelTrainer(special_tokens=["_", "?", "$"]))
+    words.train([str(JOBS / "reviews.txt")], tokenizers.trainers.WordLevelTrainer(special_tokens=["_", "<unk>", "$"]))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", model_max_length=48)
     tokenizer.chat_template = "{% for each in messages %}{{ each.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
@@ -90,6 +91,36 @@ def test_grpo_goes_on_through_a_kill(job, tmp_path):
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
+def test_an_agent_is_trained_through_a_kill(job, tmp_path):
+    save_model(tmp_path, "llama", **WIDE_HEADS, max_position_embeddings=128)
+    options, env = job(2)
+    said = with_a_kill("tool_agent.py", "--model", tmp_path, "--steps", 5, *options, env=env)
+    assert re.findall(r"step (\d+) reward \d", said) == list("12345") and "replacement: Rank 0" in said
+
+
+def test_an_llm_mixes_adapters_and_guesses_in_bfloat16(worlds, tmp_path):
+    peft = pytest.importorskip("peft")
+    whole = tiny("qwen2", **WIDE_HEADS, use_sliding_window=True, sliding_window=5, max_window_layers=2).bfloat16()
+    whole.save_pretrained(tmp_path)
+    config = peft.LoraConfig(r=4, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    (adapted := peft.get_peft_model(copy.deepcopy(whole).float(), config)).save_pretrained(tmp_path / "adapter")
+    with worlds.launch("tp=2") as world:
+        llm = raypar.LLM(world, tmp_path, draft=tmp_path)
+        llm.load_adapter("a", tmp_path / "adapter")
+        options = {
+            "max_new_tokens": 20,
+            "repetition_penalty": 1.1,
+            "presence_penalty": 0.1,
+            "min_p": 0.01,
+            "stop_tokens": [],
+        }
+        answers = llm.generate([[5, 6, 7] * 4] * 2, adapter=[None, "a"], **options)
+    for model, answer in zip((whole.float(), adapted), answers, strict=True):
+        ids = torch.tensor([answer.prompt + answer.tokens])
+        expected = model(ids).logits[0, 11:-1].log_softmax(1).gather(1, ids[0, 12:, None])[:, 0]
+        assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.1)
+
+
 def test_serving_in_bfloat16(job, tmp_path):
     httpx = pytest.importorskip("httpx")
     pytest.importorskip("ray.serve")
@@ -136,7 +167,7 @@ def test_an_unchanged_ddp_script_with_loader_workers(job):
 @pytest.mark.skipif(GPUS, reason="on a GPU it is `make bench-gpu`")
 def test_the_gpu_benchmark_runs(job):
     done = python("-m", "tests.bench.gpu", cwd=ROOT, env=job(1)[1])
-    assert done.returncode == 0 and len(re.findall(r"(?m)^[\w, ]+: \S", done.stdout)) == 8, done.stdout + done.stderr
+    assert done.returncode == 0 and len(re.findall(r"(?m)^[\w, ]+: \S", done.stdout)) == 9, done.stdout + done.stderr
 
 
 def test_the_demo(job, tmp_path):

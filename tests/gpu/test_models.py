@@ -7,6 +7,7 @@ import torch
 
 import raypar
 from raypar import nn
+from raypar.nn.inference import kernels, layer_graphs
 from tests import architectures
 from tests.data import test_data as data
 from tests.gpu.waits import host_waits
@@ -16,6 +17,9 @@ from tests.nn.inference import test_generation as generation
 from tests.nn.layers import test_context_and_experts as experts
 from tests.nn.oracle import assert_same, on_device, own_rows, pair, step_matches_one_process, text, tiny
 from tests.nn.training import test_finetuning as finetuning
+from tests.nn.training import test_fully_sharded as fully_sharded
+from tests.nn.training import test_gradient_sums as gradient_sums
+from tests.nn.training import test_language_models as language_models
 from tests.nn.weights import test_weights as weights
 from tests.nn.weights.test_weights import losses  # noqa: F401
 
@@ -89,6 +93,31 @@ def test_a_small_cache_and_rollouts(world):
     engine.test_rollouts_have_the_trainers_log_probabilities(world, "tp=2,dp=2")
 
 
+@pytest.mark.parametrize(("layout", "name"), [("dp=4", "qwen3"), ("tp=2,pp=2", "llama")])
+def test_decoding_replays_graphs_which_outlive_an_update_but_not_a_move_of_the_weights(world, layout, name):
+    def check():
+        whole, model = pair(name, initializer_range=0.3)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kernels, "LEAST_PARAMETERS", 0)
+            patch.setattr(layer_graphs, "LEAST_STEPS", 1)
+            decoder, prompts, graphs = nn.Engine(model), engine.prompts_of(9, 2, 5), []
+            for change in (lambda data: data, torch.Tensor.neg_, torch.Tensor.neg):
+                for each in (*whole.parameters(), *model.parameters()):
+                    each.data = change(each.data)
+                requests = [decoder.add(each, max_new_tokens=len(each) + 2, stop_tokens=[]) for each in prompts]
+                for prompt, answer in zip(prompts, engine.finish(decoder, requests), strict=True):
+                    engine.assert_greedy(whole, prompt, answer)
+                graphs.append(decoder._forward.graphs)
+        assert graphs[0] is graphs[1] is not graphs[2] and all(each._graphs for each in graphs)
+
+    world.with_layout(layout).run(check)
+
+
+def test_windows_penalties_and_guesses(world):
+    engine.test_layers_with_and_without_a_window_share_a_small_cache(world, "tp=2,pp=2")
+    engine.test_echo_biases_penalties_and_masks(world)
+
+
 def test_weights_go_through_a_checkpoint_a_live_move_and_an_export(world, tmp_path, losses):  # noqa: F811
     first, second, third = (
         world.with_layout(layout).spawn(weights.Trainer, seed=seed)
@@ -118,16 +147,49 @@ def test_the_host_does_not_wait_inside_a_microbatch_or_a_layer_of_decoding(world
             tokens = len(
                 list(nn.generate(model, [[5, 9], [4]], max_new_tokens=3, temperature=1.0, top_p=0.9, stop_tokens=[]))
             )
-        assert _count(found, "step")["pipeline.py"]  # The step's loss is read, so this check can fail.
+        assert _count(found, "step")["gradient_sums.py"]  # The step's loss is read, so this check can fail.
         return _count(found, "_take") + _count(found, "_run"), _count(found, "_steps"), tokens
 
     for rank, (in_passes, in_decoding, tokens) in enumerate(world.with_layout(layout).run(count)):
-        # Without cp, transformers itself reads the attention mask in each forward pass.
-        assert set(in_passes) <= (set() if "cp" in layout else {"transformers"})
+        assert not in_passes
         # The weights' checksums are read before the first step.
         assert in_decoding == {"fingerprints.py": 1, "model_changes.py": tokens} | (
             {"engine.py": tokens} if rank == 2 else {}
         )
+
+
+@pytest.mark.parametrize(("layout", "fully_shard"), [("tp=2,dp=2", False), ("dp=2,pp=2", False), ("cp=2,dp=2", True)])
+def test_a_whole_step_reads_from_the_device_at_most_twice(world, layout, fully_shard):
+    def count():
+        model = pair("llama")[1].bfloat16()
+        pipeline = nn.pipeline(nn.fully_shard(model) if fully_shard else model, microbatches=2)
+        optimizer = nn.optimizer(torch.optim.AdamW, model)
+        for _ in range(2):
+            with host_waits() as found:
+                pipeline.step(own_rows(text()))
+                nn.clip_grad_norm(model, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+        return len(found)
+
+    assert set(world.with_layout(layout).run(count)) <= {1, 2}
+
+
+def test_offloaded_shares_stay_on_the_host(world):
+    def train():
+        whole, model = tiny("llama"), nn.fully_shard(tiny("llama"), offload=True)
+        optimizer = fully_sharded.train_both(model, whole, [text(), text(3)], microbatches=2)
+        slots = [slot for state in optimizer.state.values() for slot in state.values()]
+        assert all(tensor.is_cpu for tensor in (*model.parameters(), *slots))
+
+    world.with_layout("dp=2,pp=2").run(train)
+
+
+def test_lean_training_matches_one_process(world, tmp_path):
+    gradient_sums.test_scattered_gradients_add_up_over_steps_and_are_read_whole(world, "dp=2,pp=2,vpp=2", False)
+    gradient_sums.test_wide_slices_of_gradients_are_rolled_back(world, False)
+    language_models.test_other_families_and_more_ranks_than_heads_over_cp(world, "cp=4", "three heads", "packed")
+    fully_sharded.test_experts_are_shared_out_over_their_own_replicas(world, tmp_path, "dp=4,ep=2")
 
 
 def test_an_expert_layer_waits_once(world):

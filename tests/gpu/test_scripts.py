@@ -112,7 +112,8 @@ def test_training_and_scoring_do_not_take_cudnns_attention(worlds):
         model = pair("llama", hidden_size=72)[1].bfloat16()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             nn.pipeline(model).step(text())
-            nn.logprobs(model, {"input_ids": text()["input_ids"]}).sum().backward()
+            padded_left = {name: text()[name].flip(1) for name in ("input_ids", "attention_mask")}  # It needs a mask.
+            nn.logprobs(model, padded_left).sum().backward()
         names = " ".join(each.name for each in profile.events())
         return set(re.findall(r"_scaled_dot_product_(\w+)_attention\b", names))
 

@@ -51,7 +51,9 @@ def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path, long):
     job[1] = tmp_path / "chats.jsonl"
     job[1].write_text("\n".join(json.dumps({"messages": each}) for each in (CHAT, CHAT[:2])))
     for layout, steps in (("tp=2,pp=2", 3), ("dp=2", 5))[not long :]:
-        ran = python(*job, "--lora", "--length", "90", "--layout", layout, "--steps", steps, env=this_ray())
+        ran = python(
+            *job, "--lora", "--fully-shard", "--length", "90", "--layout", layout, "--steps", steps, env=this_ray()
+        )
         assert ran.returncode == 0 and "Largest difference" in ran.stdout, ran.stderr
         assert "«assistant<|im_end|>»" in ran.stdout and "«Ça se dit\u2028pareil.<|im_end|>»" in ran.stdout
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

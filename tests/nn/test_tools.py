@@ -270,6 +270,26 @@ def test_lora_goes_on_embeddings_and_heads_tied_or_not(world, tmp_path, layout, 
     world.with_layout(layout).run(train)
 
 
+@pytest.mark.filterwarnings("ignore:.*bias")
+@pytest.mark.parametrize(
+    ("layout", "options", "is_shared_out"), [("tp=4", {"lora_bias": True}, False), ("tp=2,dp=2", {"bias": "all"}, True)]
+)
+def test_lora_with_biases(world, tmp_path, layout, options, is_shared_out):
+    def train():
+        import peft
+
+        whole, model = (with_lora(each, target_modules=["q_proj", "k_proj"], **options) for each in pair("qwen2"))
+        nn.reshard(whole, model := nn.fully_shard(model) if is_shared_out else model)
+        whole(**text()).loss.backward()
+        nn.pipeline(model).step(own_rows(text()))
+        torch.optim.SGD(whole.parameters(), 1.0).step()
+        nn.optimizer(torch.optim.SGD, model, lr=1.0).step()
+        nn.export(tmp_path, model)
+        close(peft.PeftModel.from_pretrained(tiny("qwen2"), tmp_path)(**text()).logits, whole(**text()).logits)
+
+    world.with_layout(layout).run(train)
+
+
 def test_a_hot_swap_takes_this_ranks_parts(world, tmp_path):
     def swap():
         from peft.utils.hotswap import hotswap_adapter

@@ -22,7 +22,7 @@ OF_PYTHON = "_asdict _current_frames _DummyThread _exit _fields _getframe _is_ow
 OF_OTHERS = "_allow_stdin _fingerprint _fixtureinfo _format_columns _reloader _threading_atexits"
 # These name a module, or exist only in some supported versions or models, where the code looks first.
 UNCHECKED = """_apply_gate _private _raylet _fsdp_param_group _fsdp_param_groups _all_reduce_state _comm_ctx
-_partial_reduce_output _post_forward_indices _training_state"""
+_partial_reduce_output _post_forward_indices _training_state _inner_forward _base_layer"""
 
 
 @pytest.mark.parametrize("part", [part for part in private_names.NAMES if part != "torch with NCCL"])

@@ -4,13 +4,12 @@ import json
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import raypar
 from raypar import nn
-from raypar.comm.router import Router
 from tests import architectures
 from tests.helpers import beyond_the_sample, cli, this_ray
+from tests.nn.meters import traffic
 from tests.nn.oracle import tiny
 from tests.planner.memory import tokens
 
@@ -57,7 +56,7 @@ def saved(name, folder, **changes):
 def test_weights_gradients_and_optimizer_state_are_exact(world, tmp_path, name, layout, dtype):
     def held():
         model = nn.from_pretrained(tmp_path, dtype=dtype)
-        pipeline, optimizer = nn.pipeline(model), nn.optimizer(torch.optim.AdamW, model)
+        pipeline, optimizer = nn.pipeline(model, microbatches=2), nn.optimizer(torch.optim.AdamW, model)
         pipeline.step(tokens(2, 8))
         optimizer.step()
         state = [each for slots in optimizer.state.values() for each in slots.values()]
@@ -68,36 +67,51 @@ def test_weights_gradients_and_optimizer_state_are_exact(world, tmp_path, name, 
     assert world.with_layout(layout).run(held)[row.rank] == [row.weights, row.gradients, row.optimizer]
 
 
-@pytest.mark.parametrize("layout", ["tp=4", "cp=2,dp=2", beyond_the_sample("dp=4"), beyond_the_sample("pp=4")])
-def test_the_bytes_sent_are_those_of_a_real_step(world, tmp_path, layout):
+@pytest.mark.parametrize(
+    "layout, options",
+    [
+        ("tp=4", {}),
+        ("cp=2,dp=2", {}),
+        ("tp=2,dp=2", {"sequence_parallel": True, "fully_shard": True}),
+        beyond_the_sample("dp=4", {}),
+        beyond_the_sample("pp=4", {}),
+    ],
+)
+def test_the_bytes_sent_are_those_of_a_real_step(world, tmp_path, layout, options):
     def sent():
-        model = nn.from_pretrained(tmp_path)
+        model = nn.from_pretrained(tmp_path, **options)
         rows = 4 // raypar.current().layout.dp
         pipeline, optimizer = nn.pipeline(model, microbatches=rows), nn.optimizer(torch.optim.AdamW, model)
         pipeline.step(tokens(rows, 8))
-        counted, real = [], (Router.collective, Router.planned_all_reduce, Router.message)
-
-        def collective(router, operation, op, *args):
-            share = 1 - 1 / len(router.group.members)
-            size = sum(each.nbytes for each in (operation.inputs if "all_to_all" in op else operation.outputs))
-            counted.append(size * share * (2 if op == "all_reduce" else 1))
-            return real[0](router, operation, op, *args)
-
-        def message(router, op, tensors, *args):
-            counted.append(tensors[0].nbytes * (op == "send"))
-            return real[2](router, op, tensors, *args)
-
-        Router.collective, Router.planned_all_reduce, Router.message = collective, lambda *args: False, message
-        try:
+        with traffic() as counted:
             pipeline.step(tokens(rows, TOKENS))
             optimizer.step()
-        finally:
-            Router.collective, Router.planned_all_reduce, Router.message = real
-        dist.barrier()
-        return sum(counted)
+        return counted.total()
 
-    row = row_for(layout, saved("qwen2", tmp_path, **SMALL), train=True, tokens=TOKENS, batch=4)
+    row = row_for(layout, saved("qwen2", tmp_path, **SMALL), train=True, tokens=TOKENS, batch=4, **options)
     assert row.sent == pytest.approx(max(world.with_layout(layout).run(sent)), rel=0.05)
+
+
+def test_a_fully_sharded_ranks_shares_are_exact(world, tmp_path):
+    def held():
+        model = nn.from_pretrained(tmp_path, dtype="bfloat16", fully_shard=True)
+        optimizer = nn.optimizer(torch.optim.AdamW, model)
+        nn.pipeline(model).step(tokens(2, 8))
+        optimizer.step()
+        local = [[each.to_local() for each in (parameter, parameter.grad)] for parameter in model.parameters()]
+        state = [each for slots in optimizer.state.values() for each in slots.values()]
+        return [sum(each.nbytes for each in it) for it in (*zip(*local, strict=True), state)]
+
+    row = row_for("tp=2,dp=2", saved("llama", tmp_path), train=True, dtype="bfloat16", fully_shard=True)
+    assert world.with_layout("tp=2,dp=2").run(held)[row.rank] == [row.weights, row.gradients, row.optimizer]
+
+
+def test_it_says_which_options_would_make_a_model_fit(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 8}))
+    options = {"devices": 2, "memory": "80GiB", "tokens": 4096, "train": True}
+    plan = raypar.plan(tmp_path, **options)
+    assert plan.layout is None and "One would with offload" in str(plan)
+    assert all(raypar.plan(tmp_path, **options, **dict.fromkeys(names, True)).layout for names in plan.remedies)
 
 
 def test_the_cache_is_what_the_engine_needs(world, tmp_path):
@@ -151,7 +165,7 @@ def test_a_config_that_makes_no_model_is_refused(tmp_path):
 @pytest.mark.launches
 def test_the_command_says_when_nothing_fits_or_the_config_is_broken(tmp_path):
     done = cli("plan", saved("llama", tmp_path), "--devices", 2, "--memory", "1MiB", "--train")
-    assert done.returncode == 1 and "too large" in done.stdout and "Try checkpointing" in done.stdout
+    assert done.returncode == 1 and "too large" in done.stdout and "Try more devices" in done.stdout
     (tmp_path / "config.json").write_text("{")
     done = cli("plan", tmp_path, "--devices", 2, "--memory", "1GiB")
     assert done.returncode == 2 and "Cannot read the config" in done.stderr and "Traceback" not in done.stderr

@@ -21,7 +21,8 @@ from raypar.nn.collectives import mappings, plain_data
 from raypar.nn.models.outline import outline_of
 from raypar.nn.models.stages import homes_of, stages_holding
 from raypar.nn.shards.inventory import Block, inventory
-from raypar.nn.training.optimizer import MASTER, sliced_dim
+from raypar.nn.training.optimizer import MASTER
+from raypar.nn.training.slices import sliced_dim
 from raypar.nn.weights import catalog
 from raypar.nn.weights.state import MODEL, OPTIMIZER
 from raypar.rank import setup, state
@@ -54,6 +55,11 @@ class Echo:
 
     broadcast = allreduce
 
+    def _reduce_scatter_base(self, output, input, opts):
+        meter.events["collectives"] += 1
+
+    reduce_scatter_tensor_coalesced = allgather_into_tensor_coalesced = _reduce_scatter_base
+
     def allgather(self, outputs, inputs, opts):
         meter.events["collectives"] += 1
         with meter.paused():
@@ -62,6 +68,8 @@ class Echo:
                 (output[: len(tensor)] if tensor.ndim == 1 else output).copy_(tensor)
 
     def _allgather_base(self, output, input, opts):
+        if Echo.incoming:
+            return self.allgather([list(output.view(self._size, -1))], [input], opts)
         meter.events["collectives"] += 1
         with meter.paused():
             output.view(self._size, -1).copy_(input.view(-1))

@@ -16,4 +16,4 @@ def test_eight_billion_parameters_stay_within_the_limits():
 
 def test_the_optimizer_of_256_replicas_has_fewer_operations_than_the_model_has_tensors():
     *_, costs = limits.run(limits.WIDE)
-    assert 0 < costs["collectives"] < costs["operations"] < 291
+    assert 0 < costs["collectives"] < 30 and 0 < costs["operations"] < 30

@@ -55,8 +55,28 @@ class Event(torch._C.Event):
         return native.elapsed_time(self, end)  # torch's own takes no subclass.
 
 
+def _recorder(graph):
+    """A mode that notes each operation, to be done again on the same memory."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            def again(_):
+                for kept, new in zip(tree_leaves(results), tree_leaves(operation(*args, **kwargs or {})), strict=True):
+                    if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
+                        kept.copy_(new)
+
+            results = operation(*args, **kwargs or {})
+            if operation.namespace == "aten":
+                graph.launches.append((None, again))
+            return results
+
+    return Recorder()
+
+
 class Graph:
-    """Holds only NCCL's kernels. Other operations run as they are captured, and not when it is replayed."""
+    """Holds NCCL's kernels and torch's operations. Unlike on a GPU, torch's also run once as they are captured."""
 
     def __new__(cls, keep_graph=False):
         graph = super().__new__(cls)
@@ -67,15 +87,21 @@ class Graph:
 
     def capture_begin(self, **_):
         capturing[:] = self, threading.get_ident()
+        self._recorder = _recorder(self).__enter__()
 
     def capture_end(self):
+        vars(self).pop("_recorder").__exit__(None, None, None)
         capturing.clear()
         if self.is_spoiled:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
     def replay(self):
-        for _, launch in self.launches:
-            launch(torch.cuda.current_stream())
+        with torch.no_grad():
+            for _, launch in self.launches:
+                launch(torch.cuda.current_stream())
+
+    def pool(self):
+        return 0, 0
 
     def reset(self):
         self.launches = []

@@ -41,6 +41,35 @@ def train_under(world, faults, layouts, before_each=lambda: None, keeps_processe
     assert_one_processes_weights(world, trainer, weights)
 
 
+@raypar.stateful
+class FullySharded:
+    def __init__(self, folder):
+        self.model = nn.from_pretrained(folder, fully_shard=True)
+        self.pipeline = nn.pipeline(self.model)
+        self.optimizer = nn.optimizer(torch.optim.SGD, self.model, lr=0.3, momentum=0.9)
+
+    @raypar.split(join="first")
+    def step(self, batch):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return self.pipeline.step(batch)
+
+
+def test_fully_sharded_models_outlive_a_kill_and_resizes(elastic, tmp_path):
+    (whole := oracle.tiny("llama")).save_pretrained(tmp_path)
+    optimizer = torch.optim.SGD(whole.parameters(), lr=0.3, momentum=0.9)
+    elastic.resize("dp=2")
+    elastic.run(lambda: FullySharded(tmp_path).step(oracle.text()))  # A new process will have no such history.
+    trainers = [elastic.spawn(FullySharded, tmp_path) for _ in range(2)]
+    for event in (None, None, "kill", None, "tp=2", "cp=2"):
+        if event:
+            os.kill(pids(elastic)[1], signal.SIGKILL) if event == "kill" else elastic.resize(event)
+        optimizer.step()
+        optimizer.zero_grad()
+        (loss := whole(**oracle.text()).loss).backward()
+        oracle.close([trainer.step(oracle.text()) for trainer in trainers], [loss.item()] * 2)
+
+
 @raypar.stateful()
 class FromTheHub:
     def __init__(self, cache):

@@ -119,6 +119,7 @@ def test_split_returns_every_row_once_and_in_order(world, count, shares):
     rows = list(range(count))
     assert world.run(raypar.split(lambda rows: [-row for row in rows]), rows) == [-row for row in rows]
     assert world.run(raypar.split(join="list")(len), rows) == shares
+    assert world.run(raypar.split(join="first")(lambda rows: len(rows)), rows) == shares[0]
     assert world.run(raypar.split(join="list", empty="skip")(lambda rows: len(rows)), rows=rows) == [
         n for n in shares if n
     ]

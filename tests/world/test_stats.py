@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 import raypar
 from raypar.comm.usage import HISTORY_SECONDS, TICKS_PER_SECOND, Usage
+from raypar.nn.training import throughput
 from raypar.world.stragglers import PERIODS
 from tests.faults import ones
 from tests.helpers import DEVICE, cli, eventually, this_ray
+from tests.nn.oracle import pair, tiny
 from tests.serve.tools import metric
 
 STEP = 0.1
@@ -90,6 +92,25 @@ def test_a_pipelines_bubble_is_idle_time_and_nobodys_fault(world, layout, slow):
     if slow is None:
         # The bubble is (pp - 1) / (microbatches + pp - 1), or 0.43. The time of the messages adds to it.
         assert 0.4 < stats.pipeline_idle < 3 / 7 + 0.2 and "stages are idle" in str(stats)
+
+
+def test_a_language_models_tokens_and_share_of_the_peak(world):
+    def train():
+        model = pair("qwen2", num_hidden_layers=2)[1]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(throughput, "peak_of", lambda device: 1e9)
+            for _ in range(3):
+                raypar.nn.pipeline(model).step({"input_ids": torch.ones(2, 8, dtype=torch.int64)})
+
+    whole = tiny("qwen2", num_hidden_layers=2)
+    time.sleep(0.5)  # So that no earlier test's steps count.
+    began = time.monotonic()
+    world.run(train)
+    stats = world.stats(time.monotonic() - began + 0.2)
+    each = 6 * whole.num_parameters(exclude_embeddings=True) + 12 * 2 * 36 * 8
+    assert stats.tokens_per_second * stats.seconds == pytest.approx(3 * 2 * 2 * 8)
+    assert stats.mfu == pytest.approx(stats.tokens_per_second * each / 4e9, rel=0.1)
+    assert "tokens a second, at" in str(stats)
 
 
 def test_ddps_waits_count(world):

@@ -242,7 +242,7 @@ class SharedTransport(Collectives):
             slots[self._me].copy_(input[start : start + step])
             self._meet()
             for member, (part, slot) in enumerate(zip(parts, slots, strict=True)):
-                if member != self._me or outputs[member] is not input:
+                if member != self._me or outputs[member].data_ptr() != input.data_ptr():
                     part.copy_(slot)
 
     def _all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:

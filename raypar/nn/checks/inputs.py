@@ -35,18 +35,18 @@ def require_same_input(input: Tensor, me: Rank) -> None:
         if len(me.process.deferred_checks) > MOST_WAITING:
             settle(me.process)
     else:
-        check.run()
+        check.run(check.values)
 
 
 @dataclass
 class _Sketches:
     """The sketches of all tp ranks' inputs, which may still be on the GPU."""
 
-    by_peer: Tensor
+    values: Tensor  # By peer.
     me: Rank
 
-    def run(self) -> None:
-        sketches = self.by_peer.tolist()
+    def run(self, on_host: Tensor) -> None:
+        sketches = on_host.tolist()
         for index, theirs in enumerate(sketches):
             if not are_alike(sketches[0], theirs):
                 raise _different(self.me, index)

@@ -132,10 +132,10 @@ def require_distinct(modules: Iterable[nn.Module], me: Rank) -> None:
     weights = [(shard, getattr(module, name)) for module in modules for name, shard in shards_of(module).items()]
     plain = [(shard, weight) for shard, weight in weights if type(weight) is nn.Parameter and weight.ndim == 2]
     starts = read_together([weight.detach().reshape(-1)[:SAMPLED].double() for _, weight in plain])
-    own = {tuple(start): shard.spans[shard.index] for (shard, _), start in zip(plain, starts, strict=True)}
-    own = {start: spans for start, spans in own.items() if len(set(start)) > max(3, len(start) // 2)}
+    own = {tuple(start): shard.spans[shard.index][0][0] for (shard, _), start in zip(plain, starts, strict=True)}
+    own = {start: offset for start, offset in own.items() if len(set(start)) > max(3, len(start) // 2)}
     first, *others = mappings.all_objects(own, me.host_group("tp"))
-    if any(first.get(start, spans) != spans for theirs in others for start, spans in theirs.items()):
+    if any(first.get(start, offset) != offset for theirs in others for start, offset in theirs.items()):
         raise UsageError(
             "The tp ranks hold the same values in different shards of a weight, so the model is narrower than it seems. "
             "Initialise its weights before it is sharded, and not after."

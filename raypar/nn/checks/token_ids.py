@@ -38,7 +38,7 @@ def guard_ids(ids: Tensor, count: int, results: Tensor, me: Rank) -> Tensor:
         earlier = checks.get(count)
         extremes = torch.stack(ids.aminmax()).long()
         if isinstance(earlier, _Ids):
-            extremes = torch.stack(torch.cat([earlier.extremes, extremes]).aminmax())
+            extremes = torch.stack(torch.cat([earlier.values, extremes]).aminmax())
         checks[count] = _Ids(extremes, count)
     wrong = outside(ids, count)
     return results.masked_fill(wrong.view(*ids.shape, *[1] * (results.ndim - ids.ndim)), torch.nan)
@@ -48,8 +48,8 @@ def guard_ids(ids: Tensor, count: int, results: Tensor, me: Rank) -> Tensor:
 class _Ids:
     """A check of token ids that waits for the GPU."""
 
-    extremes: Tensor  # The least and the greatest since the last check.
+    values: Tensor  # The least and the greatest since the last check.
     count: int
 
-    def run(self) -> None:
-        require_ids(self.extremes.cpu(), self.count)
+    def run(self, on_host: Tensor) -> None:
+        require_ids(on_host, self.count)

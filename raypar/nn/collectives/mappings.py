@@ -16,11 +16,14 @@ from torch.nn import functional
 
 from raypar.ipc.tensors import bytes_of
 from raypar.nn.collectives import plain_data
-from raypar.nn.shards.spans import Shard
+from raypar.nn.shards.spans import CopiedSpans
 from raypar.patches import torch_internals
 from raypar.rank.state import current
 
 Move = Callable[[Tensor], Tensor]
+# Under the names that this version of torch does not warn of.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class _Paired(torch.autograd.Function):
@@ -63,9 +66,12 @@ def all_reduce(tensor: Tensor, group: ProcessGroup) -> None:
         dist.all_reduce(tensor, group=group)
 
 
-def all_gather_into(output: Tensor, tensor: Tensor, group: ProcessGroup) -> None:
-    """Call `all_gather_into_tensor`, under the name that this version of torch does not warn of."""
-    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor, group=group)
+def all_gather_into(output: Tensor, tensor: Tensor, group: ProcessGroup, async_op: bool = False) -> Any:
+    return _all_gather(output, tensor, group=group, async_op=async_op)
+
+
+def reduce_scatter_into(output: Tensor, tensor: Tensor, group: ProcessGroup, async_op: bool = False) -> Any:
+    return _reduce_scatter(output, tensor, group=group, async_op=async_op)
 
 
 def copy_to_tp_region(tensor: Tensor, group: ProcessGroup) -> Tensor:
@@ -81,7 +87,7 @@ def reduce_from_tp_region(partial: Tensor, group: ProcessGroup) -> Tensor:
     return partial
 
 
-def with_copies_summed(weight: Tensor, shard: Shard, group: ProcessGroup) -> Tensor:
+def with_copies_summed(weight: Tensor, copies: CopiedSpans, group: ProcessGroup) -> Tensor:
     """Use a weight of which several ranks hold the same spans, such as shared key-value heads.
 
     Forward: nothing. Backward: each copy of a span gets the sum of all copies' gradients.
@@ -89,20 +95,13 @@ def with_copies_summed(weight: Tensor, shard: Shard, group: ProcessGroup) -> Ten
 
     def back(grad: Tensor) -> Tensor:
         grad = grad.clone()
-        starts = dict(shard.pieces())
-        lengths = [stop - start for start, stop in shard.copied]
-        rows = grad.movedim(shard.dim, 0)
-        totals = rows.new_zeros(sum(lengths), *rows.shape[1:])
-        pairs = [
-            (rows[starts[span] : starts[span] + len(total)], total)
-            for span, total in zip(shard.copied, totals.split(lengths), strict=True)
-            if span in starts
-        ]
-        for own, total in pairs:
-            total.copy_(own)
+        rows = grad.movedim(copies.dim, 0)
+        totals = rows.new_zeros(copies.length, *rows.shape[1:])
+        for own, among_all, length in copies.places:
+            totals[among_all : among_all + length] = rows[own : own + length]
         dist.all_reduce(totals, group=group)
-        for own, total in pairs:
-            own.copy_(total)
+        for own, among_all, length in copies.places:
+            rows[own : own + length] = totals[among_all : among_all + length]
         return grad
 
     return paired(weight, _same, back)
@@ -112,22 +111,46 @@ def gathered(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup
     """Every rank's tensor, end to end along `dim`. Outside autograd."""
     if len(sizes) == 1:
         return tensor.clone()
-    shape = list(tensor.shape)
-    shape[dim] = max(sizes)
-    padded, *parts = (tensor.new_empty(shape) for _ in range(len(sizes) + 1))
-    padded.narrow(dim, 0, tensor.size(dim)).copy_(tensor)
-    dist.all_gather(parts, padded, group=group)
+    dim %= tensor.ndim
+    own = _padded(tensor, dim, longest := max(sizes)).contiguous()
+    parts = own.new_empty(len(sizes), *own.shape)
+    all_gather_into(parts.view(-1), own.view(-1), group)
+    if min(sizes) == longest:
+        return parts.movedim(0, dim).flatten(dim, dim + 1)
     return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
 
 
+def scattered(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
+    """This rank's slice, along `dim`, of the sum of every rank's tensor. Outside autograd."""
+    if len(sizes) == 1:
+        return tensor.clone()
+    dim %= tensor.ndim
+    if min(sizes) == (longest := max(sizes)):
+        parts = torch.unflatten(tensor, dim, (len(sizes), longest)).movedim(dim, 0).contiguous()
+    else:
+        parts = torch.stack([_padded(part, dim, longest) for part in tensor.split_with_sizes(sizes, dim)]).contiguous()
+    own = parts.new_empty(parts.shape[1:])
+    reduce_scatter_into(own.view(-1), parts.view(-1), group)
+    return own if sizes[group.rank()] == longest else own.narrow_copy(dim, 0, sizes[group.rank()])
+
+
 def gather(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup, losses_add: bool = False) -> Tensor:
-    """Forward: `gathered`. Backward: this rank's slice, of the sum if the ranks' losses add up."""
+    """Forward: `gathered`. Backward: this rank's slice; of the sum, if each rank has a term of the gradient."""
 
     def back(grad: Tensor) -> Tensor:
-        total = summed(grad, group) if losses_add else grad
-        return total.narrow(dim, sum(sizes[: group.rank()]), sizes[group.rank()]).contiguous()
+        if losses_add:
+            return scattered(grad, dim, sizes, group)
+        return grad.narrow(dim, sum(sizes[: group.rank()]), sizes[group.rank()]).contiguous()
 
-    return paired(tensor, lambda tensor: gathered(tensor, dim, sizes, group), back)
+    # Autograd forbids writing to a view that a function of ours has made.
+    return paired(tensor, lambda tensor: gathered(tensor, dim, sizes, group).detach(), back)
+
+
+def reduce_scatter(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Forward: `scattered`. Backward: `gathered`."""
+    return paired(
+        tensor, lambda tensor: scattered(tensor, dim, sizes, group), lambda grad: gathered(grad, dim, sizes, group)
+    )
 
 
 def split(tensor: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
@@ -142,12 +165,12 @@ def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group
     """Send `sent[i]` rows to rank i, and take `received[i]` from it. Backward: the way back."""
 
     def move(tensor: Tensor, going: Sequence[int], coming: Sequence[int]) -> Tensor:
-        if group.size() == 1:
-            return tensor.clone()
         result = tensor.new_empty(sum(coming), *tensor.shape[1:])
         dist.all_to_all_single(result, tensor.contiguous(), list(coming), list(going), group=group)
         return result
 
+    if group.size() == 1:
+        return rows
     return paired(rows, lambda tensor: move(tensor, sent, received), lambda grad: move(grad, received, sent))
 
 
@@ -169,6 +192,12 @@ def merged(values: Mapping[str, Any], group: ProcessGroup) -> dict[str, Any]:
     earlier = {key for keys in all_objects(list(values), group)[: group.rank()] for key in keys}
     own = {key: value for key, value in values.items() if key not in earlier}
     return {key: value for entries in all_objects(own, group) for key, value in entries.items()}
+
+
+def _padded(tensor: Tensor, dim: int, length: int) -> Tensor:
+    if tensor.size(dim) == length:
+        return tensor
+    return functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, length - tensor.size(dim)])
 
 
 def _same(tensor: Tensor) -> Tensor:

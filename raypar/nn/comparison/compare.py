@@ -24,7 +24,10 @@ from raypar.nn.shards.info import info_of, rank_of
 from raypar.nn.shards.inventory import LocalShard, inventory, is_dtensor, unwrapped
 from raypar.nn.training.causal_lm import objective_for
 from raypar.nn.training.microbatches import Microbatch, cut
+from raypar.nn.training.objectives import no_loss
 from raypar.nn.training.passes import ObjectivePasses
+from raypar.nn.training.slices import gradient_of
+from raypar.nn.training.wide_gradients import set_aside
 from raypar.patches.torch_internals import DisableTorchFunction, pytree
 
 TOLERANCE = 1e-4
@@ -99,9 +102,9 @@ class _Comparer:
     def check_stored_gradients(self) -> None:
         """Look for gradients that differ between replicas, as they do before they are reduced."""
         held = {
-            name: parameter._replace(tensor=grad)
+            name: gradient_of(parameter)
             for name, parameter in self._parameters.items()
-            if (grad := parameter.tensor.grad) is not None
+            if parameter.tensor.grad is not None
         }
         advice = "Call nn.reduce_gradients before the optimizer's step, or use a pipeline, which does."
         self._check_copies(held, (Phase.STORED_GRADIENTS,), "gradient", "the .grad that its {} has now", advice)
@@ -161,6 +164,8 @@ class _Comparer:
         objective = objective_for(self._model, self.me)
 
         def loss(result: Any, microbatch: Microbatch) -> Tensor:
+            if microbatch.is_filler:
+                return no_loss(result)
             output = objective.output(result, microbatch)
             try:
                 total = objective.loss(result, microbatch)[0]
@@ -204,15 +209,11 @@ def _default_tolerance(model: nn.Module) -> float:
 def _as_it_was(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode, and set its gradients aside, until the `with` block ends."""
     modes = {module: module.training for module in model.modules()}
-    gradients = {parameter: parameter.grad for parameter in model.parameters()}
     try:
         for module in modes:
             module.training = False
-        for parameter in gradients:
-            parameter.grad = None
-        yield
+        with set_aside(model):
+            yield
     finally:
         for module, mode in modes.items():
             module.training = mode
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient

@@ -132,7 +132,7 @@ class BlockTrial:
             raise Unrunnable(f"copying it gave {describe_exception(error)}") from None
         entry = own.module if self._block.entry is module else next(own.module.children())
         entry._forward_pre_hooks.clear()  # They have run already.
-        sequence_parallel.remove_hooks(entry)
+        sequence_parallel.on_whole_sequences(entry)
         for submodule in full.module.modules():
             whole_copy.silence(submodule)
         whole_copy.make_whole(full.module, getattr)

@@ -10,17 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Takes the layer's number, then query, key and value as [batch, heads, tokens, size], the scale, the dropout and the
-# sliding window. Returns [batch, tokens, heads, size].
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float, int | None], Tensor]
-
 
 @contextlib.contextmanager
-def own_attention(model: Any, function: Callable[..., tuple[Tensor, None]] | None = None) -> Iterator[None]:
-    """In this block, the model builds no masks, and calls `function`. By default, its forward takes `raypar_attend=`."""
+def own_attention(model: Any, function: Callable[..., tuple[Tensor, Any]]) -> Iterator[None]:
+    """In this block, the model builds no masks, and its layers call `function` for their attention."""
     from transformers import AttentionInterface
 
-    function = function or _attend
     AttentionInterface.register(name := f"raypar{function.__name__}", function)
     before = model.config._attn_implementation
     try:
@@ -41,25 +36,9 @@ def avoid_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def window_mask(length: int, window: int | None, device: torch.device) -> Tensor | None:
-    """A causal mask that looks back `window` tokens, unless that is all of them."""
-    if window is None or window >= length:
-        return None
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
+def windows_of(model: Any) -> dict[int, int]:
+    """Return the sliding window of each layer, for the models that put their window only into a mask."""
+    from transformers.cache_utils import get_layer_types_and_kwargs
 
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    *,
-    raypar_attend: Attend,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """The function that transformers calls. It passes the work on to the `raypar_attend` argument."""
-    return raypar_attend(module.layer_idx, query, key, value, scaling, dropout, sliding_window), None
+    settings = get_layer_types_and_kwargs(model.config.get_text_config())[1]
+    return {layer: setting["sliding_window"] for layer, setting in enumerate(settings) if "sliding_window" in setting}

@@ -22,13 +22,19 @@ from raypar.rank.state import current
 class Dispatched(NamedTuple):
     """What `dispatch` brought here. Only `inputs` is public: each of this rank's experts' tokens, by its number."""
 
-    inputs: dict[int, Tensor]
-    by_expert: Tensor  # The order that sorts the arrived rows.
+    rows: Tensor  # All that has arrived, expert by expert.
+    counts: Tensor  # Of each own expert's rows. It is on the host, unless there is no other ep rank.
+    own: range
+    by_expert: Tensor | None  # The order that sorts the arrived rows, unless they are sorted.
     by_target: Tensor  # The order that sorted the rows that left.
     sent: list[int]
     received: list[int]
     choices: torch.Size
     me: Rank
+
+    @property
+    def inputs(self) -> dict[int, Tensor]:
+        return dict(zip(self.own, self.rows.split_with_sizes(self.counts.tolist()), strict=True))
 
 
 def dispatch(tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
@@ -41,16 +47,21 @@ def dispatch(tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
 
 def combine(outputs: Sequence[Tensor], dispatched: Dispatched, weights: Tensor) -> Tensor:
     """Bring back the experts' outputs, given in the order of `inputs`, and sum each token's by its `[..., k]` weights."""
-    got, wanted = [len(output) for output in outputs], [len(tensor) for tensor in dispatched.inputs.values()]
+    got, wanted = [len(output) for output in outputs], dispatched.counts.tolist()
     if got != wanted or weights.shape != dispatched.choices:
         raise UsageError(
             f"combine needs outputs of {wanted} rows and weights of {list(dispatched.choices)}, "
             f"not {got} and {list(weights.shape)}."
         )
-    rows = torch.cat(list(outputs))[dispatched.by_expert.argsort()]
+    return combine_rows(torch.cat(list(outputs)), dispatched, weights.to(outputs[0].dtype))
+
+
+def combine_rows(outputs: Tensor, dispatched: Dispatched, weights: Tensor) -> Tensor:
+    """`combine`, on the outputs of all this rank's experts end to end."""
+    rows = outputs if dispatched.by_expert is None else outputs[dispatched.by_expert.argsort()]
     back = mappings.all_to_all(rows, dispatched.received, dispatched.sent, dispatched.me.group("ep"))
     chosen = back[dispatched.by_target.argsort()].view(*dispatched.choices, back.size(-1))
-    return (chosen * weights.unsqueeze(-1).to(chosen.dtype)).sum(-2)
+    return (chosen * weights.unsqueeze(-1)).sum(-2)
 
 
 class Experts(nn.ModuleDict):
@@ -84,8 +95,8 @@ def expert_bounds(experts: int, me: Rank) -> list[tuple[int, int]]:
     return share_bounds(experts, me.size("ep"))
 
 
-def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Dispatched:
-    """`dispatch`, for the rank `me`."""
+def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int, is_trusted: bool = False) -> Dispatched:
+    """`dispatch`, for the rank `me`. If the choices are trusted to name experts, one ep rank alone need not read them."""
     if tokens.shape[:-1] != choices.shape[:-1] or choices.is_floating_point():
         raise UsageError(
             f"Tokens of {list(tokens.shape)} need whole-number choices of {[*tokens.shape[:-1], 'k']}, "
@@ -99,6 +110,10 @@ def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Disp
     # The last entry counts choices that name no expert.
     counts = torch.zeros(experts + 1, dtype=torch.int64, device=flat.device)
     counts.index_add_(0, flat.long().masked_fill(wrong, experts), torch.ones_like(flat, dtype=torch.int64))
+    by_target = flat.argsort(stable=True)
+    leaving = tokens.reshape(-1, tokens.size(-1))[by_target // choices.size(-1)]
+    if is_trusted and len(bounds) == 1:
+        return Dispatched(leaving, counts[:-1], own, None, by_target, [len(flat)], [len(flat)], choices.shape, me)
     coming = mappings.all_to_all(counts[:-1], [stop - start for start, stop in bounds], [len(own)] * len(bounds), group)
     # The layer's one wait for the device. No token is dropped or padded, so the shapes depend on the choices.
     known = torch.cat([counts, coming]).cpu()
@@ -108,11 +123,7 @@ def dispatch_as(me: Rank, tokens: Tensor, choices: Tensor, experts: int) -> Disp
     if going[-1]:
         raise UsageError(f"A token chose expert {int(flat[wrong][0])}, but they are numbered 0 to {experts - 1}.")
     sent, received = [sum(going[start:stop]) for start, stop in bounds], table.sum(1).tolist()
-    by_target = flat.argsort(stable=True)
-    arrived = mappings.all_to_all(
-        tokens.reshape(-1, tokens.size(-1))[by_target // choices.size(-1)], sent, received, group
-    )
+    arrived = mappings.all_to_all(leaving, sent, received, group)
     numbers = torch.arange(len(own), device=flat.device).repeat(len(bounds))
     by_expert = numbers.repeat_interleave(coming, output_size=sum(received)).argsort(stable=True)
-    inputs = dict(zip(own, arrived[by_expert].split(table.sum(0).tolist()), strict=True))
-    return Dispatched(inputs, by_expert, by_target, sent, received, choices.shape, me)
+    return Dispatched(arrived[by_expert], table.sum(0), own, by_expert, by_target, sent, received, choices.shape, me)

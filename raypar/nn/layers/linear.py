@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.errors import UsageError
+from raypar.layout.shares import share_sizes
 from raypar.nn.checks import token_ids
 from raypar.nn.collectives import mappings
 from raypar.nn.layers.sharded import ShardedLayer, require_plain_weight
@@ -29,8 +30,9 @@ class SharedInput:
 
     def __call__(self, tensor: Tensor, group: Any) -> Tensor:
         """Return `copy_to_tp_region(tensor)`, which is the same object for all the siblings."""
-        if self._last is None or self._last[0] is not tensor or self._last[1] != tensor._version:
-            self._last = (tensor, tensor._version, mappings.copy_to_tp_region(tensor, group))
+        version = 0 if torch.compiler.is_compiling() else tensor._version  # A traced tensor has no version to compare.
+        if self._last is None or self._last[0] is not tensor or self._last[1] != version:
+            self._last = (tensor, version, mappings.copy_to_tp_region(tensor, group))
             self._left = self._siblings
         entered = self._last[2]
         self._left = self._left - 1
@@ -42,7 +44,17 @@ class SharedInput:
         return SharedInput, (self._siblings,)  # So that copying the model does not copy the cached activation.
 
 
-class ColumnLinear(ShardedLayer):
+class _ShardedLinear(ShardedLayer):
+    """What column and row layers have in common."""
+
+    bias: nn.Parameter | None
+
+    def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """This rank's own product, before any collective. The engine adds its requests' adapters here."""
+        return functional.linear(input, weight, bias)
+
+
+class ColumnLinear(_ShardedLinear):
     """A linear layer whose outputs are shared over tp. Its input is the same on every rank.
 
     Args:
@@ -54,8 +66,6 @@ class ColumnLinear(ShardedLayer):
             some of them repeated in the output so that each serves as many queries.
         gather: Return all outputs, on every rank.
     """
-
-    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -77,6 +87,8 @@ class ColumnLinear(ShardedLayer):
         spans = spans_for(counts, heads, unit, me.size("tp"))
         self.register_shard("weight", weight, int(self._transposed), spans)
         self.register_shard("bias", bias, 0, spans)
+        self._copies = shards_of(self)["weight"].copies()
+        self._sizes = shards_of(self)["weight"].sizes
         self.gather = gather
         self._options: dict[str, Any] = {"unit": unit, "parts": parts, "heads": heads, "gather": gather}
         self.entrance = SharedInput()
@@ -101,13 +113,13 @@ class ColumnLinear(ShardedLayer):
 
     def gathered(self, output: Tensor) -> Tensor:
         """All outputs, from each rank's `local` ones."""
-        return mappings.gather(output, -1, shards_of(self)["weight"].sizes, self.me.group("tp"))
+        return mappings.gather(output, -1, self._sizes, self.me.group("tp"))
 
     def _alike(self, linear: nn.Module) -> ColumnLinear:
         """Shard another layer that has as many outputs, in the same way."""
         with acting_as(self.me):
             alike = ColumnLinear(linear, **self._options)
-        alike.rng = self.rng
+        alike.rng, alike.sequence_parallel = self.rng, self.sequence_parallel
         return alike
 
     def local(self, input: Tensor) -> Tensor:
@@ -117,22 +129,19 @@ class ColumnLinear(ShardedLayer):
         bias: Tensor | None = self.bias
         if torch.is_grad_enabled():
             group = self.me.group("tp")
-            shards = shards_of(self)
-            input = self.entrance(input, group) if input.requires_grad else input
-            if shards["weight"].copied:
-                weight = mappings.with_copies_summed(weight, shards["weight"], group)
-                bias = None if bias is None else mappings.with_copies_summed(bias, shards["bias"], group)
-        output = functional.linear(input, weight.t() if self._transposed else weight, bias)
+            input = self.entrance(input, group) if input.requires_grad and not self.sequence_parallel else input
+            if self._copies.length:
+                weight = mappings.with_copies_summed(weight, self._copies, group)
+                bias = None if bias is None else mappings.with_copies_summed(bias, self._copies._replace(dim=0), group)
+        output = self._product(input, weight.t() if self._transposed else weight, bias)
         return output if self._repeats is None else output.index_select(-1, self._repeats.to(output.device))
 
 
-class RowLinear(ShardedLayer):
+class RowLinear(_ShardedLinear):
     """A linear layer whose inputs are shared over tp, as a `ColumnLinear` with the same `unit` leaves them.
 
     Its output is whole, and the same on every rank.
     """
-
-    bias: nn.Parameter | None
 
     def __init__(self, linear: nn.Module, *, unit: int = 1) -> None:
         super().__init__(linear)
@@ -147,22 +156,30 @@ class RowLinear(ShardedLayer):
         """Shard another layer that has as many inputs, in the same way."""
         with acting_as(self.me):
             alike = RowLinear(linear, unit=self._unit)
-        alike.rng = self.rng
+        alike.rng, alike.sequence_parallel = self.rng, self.sequence_parallel
         return alike
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.rng is not None:
-            self.rng.leave_sharded()
-        else:  # The program has put this layer in by hand.
+        if self.rng is None:  # The program has put this layer in by hand.
             outside_graphs(share_generators)(self.me)
+        elif self.sequence_parallel:
+            self.rng.enter_sharded()
+        else:
+            self.rng.leave_sharded()
         require_plain_weight(self)
-        weight, bias = self.weight.t() if self._transposed else self.weight, self.bias
+        weight = self.weight.t() if self._transposed else self.weight
+        bias: Tensor | None = self.bias
         if input.size(-1) != weight.size(1):
             raise UsageError(
                 f"This row layer takes {weight.size(1)} features on this rank, but got {input.size(-1)}. "
                 "Feed it from a column layer with the same unit."
             )
-        output = mappings.reduce_from_tp_region(functional.linear(input, weight), self.me.group("tp"))
+        output, group = self._product(input, weight), self.me.group("tp")
+        if self.sequence_parallel:
+            output = mappings.reduce_scatter(output, 1, share_sizes(output.size(1), group.size()), group)
+            bias = None if bias is None else mappings.copy_to_tp_region(bias, group)
+        else:
+            output = mappings.reduce_from_tp_region(output, group)
         return output if bias is None else output + bias.to(output.dtype)
 
 

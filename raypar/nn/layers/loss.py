@@ -31,14 +31,20 @@ def token_losses(logits: Tensor, target: Tensor, ignore_index: int, me: Rank) ->
         raise UsageError(
             f"Logits of {list(logits.shape)} need targets of {list(logits.shape[:-1])}, not {list(target.shape)}."
         )
-    group = me.group("tp")
     counted = target != ignore_index
     sizes = host.all_sizes(logits.size(-1), me, "tp")
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     column = target - sum(sizes[: me.coords.tp])
     nearest = column.clamp(0, logits.size(-1) - 1)
     picked = logits.gather(-1, nearest.unsqueeze(-1)).squeeze(-1).masked_fill(column != nearest, 0)
-    # Two numbers per token and rank: the log of its share of the denominator, and the target's logit if it has it.
-    both = mappings.gather(torch.stack([logits.logsumexp(-1), picked]).unsqueeze(0), 0, [1] * len(sizes), group)
-    losses = (both[:, 0].logsumexp(0) - both[:, 1].sum(0)).masked_fill(~counted, 0)
+    losses = losses_over_tp(logits.logsumexp(-1), picked, me).masked_fill(~counted, 0)
     return token_ids.guard_ids(target.masked_fill(~counted, 0), sum(sizes), losses, me)
+
+
+def losses_over_tp(log_sums: Tensor, picked: Tensor, me: Rank) -> Tensor:
+    """Return each token's loss, from two numbers of each tp rank's.
+
+    Those are the log of its share of the softmax's denominator, and the target's logit if it has that, or else 0.
+    """
+    both = mappings.gather(torch.stack([log_sums, picked]).unsqueeze(0), 0, [1] * me.size("tp"), me.group("tp"))
+    return both[:, 0].logsumexp(0) - both[:, 1].sum(0)

@@ -29,10 +29,13 @@ class ShardedLayer(nn.Module):
     weight: nn.Parameter
     rng: TensorParallelRNG | None = None
     checks_input = False  # Only a model's first layer does.
+    # A column layer's input has then been gathered from the ranks' shares of the tokens, and a row layer returns a share.
+    sequence_parallel = False
 
     def __init__(self, whole: nn.Module) -> None:
         super().__init__()
         update_info(self, rank=current())
+        self.me.group("tp")  # torch.compile finds only a group that has been made.
         self.train(whole.training)
         require_plain_weight(whole)
         # The user's hooks go on running, and their handles go on removing them.

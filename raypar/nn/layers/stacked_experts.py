@@ -12,9 +12,10 @@ from torch.nn import functional
 from raypar.layout.shares import share_bounds, share_sizes
 from raypar.nn.checks import guards
 from raypar.nn.collectives import host, mappings
-from raypar.nn.layers.experts import combine, dispatch_as, expert_bounds
+from raypar.nn.layers.experts import combine_rows, dispatch_as, expert_bounds
 from raypar.nn.shards.info import mark_shard, rank_of, update_info
 from raypar.nn.shards.spans import Shard, spans_for
+from raypar.rank.modes import as_autocast_would
 from raypar.rank.state import current
 
 _NAMES = {"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias"}
@@ -73,6 +74,8 @@ class StackedExperts(nn.Module):
         weightless._parameters = {}
         vars(self)["_weightless"] = weightless  # For its activation. It is no child.
         self._is_over_tp = me.layout.groups("etp") == me.layout.groups("tp")
+        for axis in ("tp", "ep"):
+            me.group(axis)  # torch.compile finds only a group that has been made.
         self.train(whole.training)
         self._protect()
 
@@ -106,18 +109,37 @@ class StackedExperts(nn.Module):
 
     def _partial(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """This etp rank's term of each token's output."""
-        dispatched = dispatch_as(rank_of(self), tokens, choices, self.num_experts)
+        dispatched = dispatch_as(rank_of(self), tokens, choices, self.num_experts, is_trusted=True)
+        counts = host.upload(dispatched.counts, tokens.device)
         activate = self._weightless._apply_gate if self._weightless.has_gate else self._weightless.act_fn
-        layers = zip(dispatched.inputs.values(), self._layers(self._up), self._layers("down_proj"), strict=True)
-        outputs = [functional.linear(activate(functional.linear(rows, *up)), *down) for rows, up, down in layers]
-        wide = torch.promote_types(tokens.dtype, weights.dtype)
-        return combine([output.to(wide) for output in outputs], dispatched, weights)
+        hidden = activate(self._linear(self._up, dispatched.rows, counts))
+        return combine_rows(self._linear("down_proj", hidden, counts), dispatched, weights)
 
-    def _layers(self, name: str) -> list[tuple[Tensor, Tensor | None]]:
-        """Each own expert's weight and bias. Indexing would give each a gradient as large as the whole stack."""
+    def _linear(self, name: str, rows: Tensor, counts: Tensor) -> Tensor:
+        """Put each row through its expert's layer of this name."""
         stack = getattr(self, name)
-        weights = (stack.mT if self.is_transposed else stack).unbind()
+        output = _grouped_product(rows, stack if self.is_transposed else stack.mT, counts)
         if (bias := getattr(self, f"{name}_bias", None)) is None:
-            return [(weight, None) for weight in weights]
+            return output
         bias = functional.pad(bias, self._around_bias) if name == "down_proj" else bias
-        return list(zip(weights, bias.unbind(), strict=True))
+        # Wide, since the backward pass adds up its gradient row by row.
+        wide = bias.to(torch.promote_types(bias.dtype, torch.float32))
+        return output + wide.repeat_interleave(counts, 0, output_size=len(rows)).to(output.dtype)
+
+
+def _grouped_product(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    """Multiply each run of `counts[i]` rows by `matrices[i]`, in one operation."""
+    if matrices.dtype is torch.float64:  # torch has no grouped product of that type.
+        parts = zip(rows.split_with_sizes(counts.tolist()), matrices.unbind(), strict=True)
+        return torch.cat([part @ matrix for part, matrix in parts])
+    rows, matrices = as_autocast_would(rows, matrices)
+    _, inputs, outputs = matrices.shape
+    # Each row of each operand must start at a multiple of 16 bytes, which an uneven share's may not.
+    more_inputs, more_outputs = (-size % (16 // matrices.itemsize) for size in (inputs, outputs))
+    if more_inputs or more_outputs:
+        rows, matrices = (
+            functional.pad(rows, (0, more_inputs)),
+            functional.pad(matrices, (0, more_outputs, 0, more_inputs)),
+        )
+    product = functional.grouped_mm(rows.contiguous(), matrices, offs=counts.cumsum(0, dtype=torch.int32))
+    return product[:, :outputs] if more_outputs else product

@@ -58,6 +58,8 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():  # Its guards on each `id` would fail.
+            return result
         if isinstance(result, Tensor) and getattr(func, "__name__", "") not in _HARMLESS:
             for leaf in pytree.tree_leaves((args, kwargs)):
                 if id(leaf) in self._names and not _is_in_sharded_layer():
@@ -69,9 +71,11 @@ class _Reads(TorchFunctionMode):
 
 
 def _is_in_sharded_layer() -> bool:
+    """Whether the caller is such a layer, or a compiled graph, in which layers cannot be told apart."""
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(frame.f_locals.get("self"), ShardedLayer):
+        is_compiled = frame.f_globals.get("__name__", "").startswith(("torch._functorch.", "torch.fx."))
+        if is_compiled or isinstance(frame.f_locals.get("self"), ShardedLayer):
             return True
         frame = frame.f_back
     return False

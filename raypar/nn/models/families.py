@@ -37,7 +37,9 @@ class _Local:
         vars(self).update(own, _config=config)
 
     def __getattr__(self, name: str) -> Any:
-        return object.__getattribute__(object.__getattribute__(self, "_config"), name)
+        if name == "_config" or name.startswith("__"):  # Copying asks for these before it has set anything.
+            raise AttributeError(name)
+        return getattr(self._config, name)
 
 
 def _phi3(layer: Any) -> Plan:

@@ -11,10 +11,12 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from raypar import patches
 from raypar.errors import UsageError
@@ -24,10 +26,12 @@ from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
 from raypar.nn.layers.sharded import ShardedLayer
 from raypar.nn.layers.stacked_experts import StackedExperts
 from raypar.nn.layers.summed_gradients import has_gradients_summed, with_gradients_summed
+from raypar.nn.models import fsdp
 from raypar.nn.models.placeholders import RemoteModule
 from raypar.nn.models.whole_copy import KNOWN_LAYERS
 from raypar.nn.shards import parts
 from raypar.nn.shards.info import info_of, rank_of, shards_of
+from raypar.nn.shards.inventory import is_fsdp
 from raypar.patches.private_names import require_private_names
 from raypar.rows.columns import is_a
 
@@ -46,6 +50,11 @@ def without_peft(model: Any) -> Any:
     if is_peft(model) and model.active_peft_config.is_prompt_learning:
         raise UsageError("raypar runs PEFT's LoRA, but not its learnt prompts or prefixes.")
     return model.get_base_model() if is_peft(model) else model
+
+
+def call_with_hooks(tuner: Any, model: nn.Module) -> None:
+    """Have PEFT call the model inside it. By itself it calls `forward`, which skips the hooks that FSDP works by."""
+    vars(tuner)["forward"] = model.__call__
 
 
 @functools.cache
@@ -70,9 +79,15 @@ def _on_whole_layers(original: Callable[..., None]) -> Callable[..., None]:
 
     def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         inject = functools.partial(original, tuner, model, adapter_name, *args, **kwargs)
+        if is_fsdp(model):
+            _require_no_sharded_experts(tuner.peft_config[adapter_name], model)
+            fsdp.reshard(model)
+            call_with_hooks(tuner, model)
         known = set(model.parameters())
 
         def start_alike() -> None:
+            if is_fsdp(model):
+                fsdp.make_whole(model, known, rank_of(model))
             added = nn.ParameterList(parameter for parameter in model.parameters() if parameter not in known)
             make_equal(added, rank_of(model), "tp", "cp", "dp")
 
@@ -136,7 +151,8 @@ def _stand_in(layer: Any) -> nn.Module:
             made = kind(*reversed(shards_of(layer)["weight"].shape))
     for name, own in layer._parameters.items():
         if shard := shards_of(layer).get(name):
-            own = nn.Parameter(own.new_zeros(()).expand(shard.shape), own.requires_grad)
+            zero = torch.zeros((), dtype=own.dtype, device=own.device)
+            own = nn.Parameter(zero.expand(shard.shape), own.requires_grad)
         made.register_parameter(name, own)
     return made
 
@@ -186,6 +202,18 @@ def _require_plain_lora(config: Any, model: nn.Module) -> None:
             raise UsageError(f"{path} is a sharded layer. Put it in target_modules, and not in target_parameters.")
 
 
+def _require_no_sharded_experts(config: Any, model: nn.Module) -> None:
+    """Refuse an adapter that would read the weights of experts before FSDP has gathered them."""
+    endings = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
+    for path, module in model.named_modules():
+        is_shared_out = info_of(module).holds_experts and is_fsdp(module)
+        if is_shared_out and any(f".{path}.{name}".endswith(endings) for name in module._parameters):
+            raise UsageError(
+                f"{path} is fully sharded already, so its weights cannot take an adapter. Load the model without "
+                "fully_shard, add the adapter, and then call raypar.nn.fully_shard."
+            )
+
+
 def _shard_adapter(layer: Any, name: str) -> None:
     """Cut the adapter's matrix on the layer's sharded side, in the same way as the layer."""
     base = layer.base_layer
@@ -200,17 +228,25 @@ def _shard_adapter(layer: Any, name: str) -> None:
         layer.lora_A[name] = base._alike(layer.lora_A[name])
     elif isinstance(base, ColumnLinear):
         layer.lora_B[name] = base._alike(layer.lora_B[name])
-    if base.rng is not None:
-        layer.lora_dropout[name].register_forward_pre_hook(functools.partial(_before_dropout, base))
+    if base.sequence_parallel:  # The whole matrix then serves this rank's tokens, or this rank's features, alone.
+        with_gradients_summed((layer.lora_B if isinstance(base, RowLinear) else layer.lora_A)[name], rank_of(base))
+    if base.rng is not None and isinstance(dropout := layer.lora_dropout[name], nn.Dropout):
+        # As a method, so that torch.compile takes all layers for alike. The base layer does not become a child.
+        vars(dropout).update(_base_layer=base, forward=MethodType(_dropout, dropout))
 
 
-def _before_dropout(base: Any, *_: object) -> None:
-    """Have the adapter's dropout draw as the base layer's input needs.
-
-    The base layer has just run, but the dropout is on that layer's input.
-    """
+def _dropout(dropout: Any, input: Tensor) -> Tensor:
+    """Have an adapter's dropout draw as the base layer's input needs, though that layer has run already."""
+    base = dropout._base_layer
     if base.rng is not None:
         base.rng.enter_sharded() if isinstance(base, RowLinear) else base.rng.leave_sharded()
+        if isinstance(base, RowLinear) and not base.rng.seeds_anew:
+            # Every rank draws for all the features, and keeps its own, so their generators stay in step.
+            shard = shards_of(base)["weight"]
+            start, stop = shard.spans[shard.index][0]
+            whole = functional.pad(input, (start, shard.shape[shard.dim] - stop))
+            return nn.Dropout.forward(dropout, whole)[..., start:stop]
+    return nn.Dropout.forward(dropout, input)
 
 
 def _own_factors(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -82,17 +82,20 @@ class FakeEmbedding(Placeholder):
     That is NaN, so that any other use of it shows.
     """
 
-    def __init__(self, module: nn.Module | None, hidden: Tensor, first: StageEntry) -> None:
+    def __init__(self, module: nn.Module | None, hidden: Tensor, first: StageEntry, shares_tokens: bool) -> None:
         super().__init__(module)
         self.weight = hidden.new_full((), torch.nan)  # Models look at its device and type.
         self._shape = hidden.shape
+        self._shares_tokens = shares_tokens
         self._first = [first]  # In a list, so that it is no child.
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         self._first[0].require_not_entered()
         width = getattr(self, "embedding_dim", 0)
-        is_lookup = width and args and isinstance(args[0], Tensor)
-        return self.weight.expand([*args[0].shape, width] if is_lookup else self._shape).clone()
+        given = args[0] if args and isinstance(args[0], Tensor) else None
+        if given is not None and self._shares_tokens:  # The last stage's output then has only a share of them.
+            return self.weight.expand([*given.shape[:2], width or self._shape[-1]]).clone()
+        return self.weight.expand([*given.shape, width] if width and given is not None else self._shape).clone()
 
 
 class StageEnded(Exception):

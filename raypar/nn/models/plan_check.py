@@ -29,6 +29,7 @@ from raypar.nn.rng import generators
 from raypar.nn.rng.seeds import ConstantDraws
 from raypar.nn.rng.tp_rng import outside_graphs
 from raypar.nn.shards.info import shards_of
+from raypar.nn.shards.inventory import class_of, is_fsdp
 from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
 from raypar.rank.cuda_sync import settle
@@ -273,7 +274,14 @@ def _copy(block: nn.Module, arguments: Any) -> Any:
             copy.deepcopy(value, kept | {id(module): module for module in modules})
         except Exception:
             kept[id(value)] = value
-    return copy.deepcopy((block, arguments), kept)
+    classes = {module: type(module) for module in modules if is_fsdp(module)}  # FSDP's refuse to be copied.
+    try:
+        for module in classes:
+            module.__class__ = class_of(module)
+        return copy.deepcopy((block, arguments), kept)
+    finally:
+        for module, cls in classes.items():
+            module.__class__ = cls
 
 
 def _whole_parameters(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:

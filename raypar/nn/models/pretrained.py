@@ -15,6 +15,7 @@ from torch import nn
 
 from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.nn.layers.attention_interface import avoid_cudnn_attention
+from raypar.nn.models import fully_sharded
 from raypar.nn.models.conversion import ConvertedFiles
 from raypar.nn.models.families import Plan, base_prefix, family_of
 from raypar.nn.models.stages import stages_of
@@ -25,7 +26,7 @@ from raypar.nn.models.unused_weights import require_all_used
 from raypar.nn.rng.seeds import seeded
 from raypar.nn.shards import deferred_reads
 from raypar.nn.shards.info import update_info
-from raypar.nn.shards.inventory import inventory, slots_by_tensor
+from raypar.nn.shards.inventory import class_of, inventory, is_fsdp, slots_by_tensor
 from raypar.patches import transformers_internals
 from raypar.patches.private_names import require_private_names
 from raypar.rank.state import current
@@ -43,6 +44,8 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     plan: Plan | None = None,
     sequence_parallel: bool = False,
+    fully_shard: bool = False,
+    offload: bool = False,
     check: bool = True,
     revision: str | None = None,
     **settings: Any,
@@ -55,7 +58,9 @@ def from_pretrained(
         dtype: By default, the saved model's.
         plan: As for `tensor_parallel`.
         sequence_parallel: Likewise.
-        check: Likewise.
+        fully_shard: Apply `nn.fully_shard` before any weight is read, so that a rank reads only its share.
+        offload: As for `nn.fully_shard`, which it implies.
+        check: As for `tensor_parallel`.
         revision: A branch, tag or commit on the hub.
         settings: Changes to the model's config, such as `num_labels=3` or `attn_implementation="eager"`; and
             transformers' `subfolder`, `variant`, `cache_dir`, `token`, `local_files_only`, `force_download`, `proxies`
@@ -85,7 +90,7 @@ def from_pretrained(
     _start_new_head(
         model, name, [tensor_name for tensor_name, key in keys.items() if key is None], is_chosen=kind is not None
     )
-    shard_and_allocate(model, plan, sequence_parallel, check)
+    shard_and_allocate(model, plan, sequence_parallel, check, fully_shard, offload)
     me.process.journal.has_read = True
     tensors = inventory(model).items()
     for key_in_model, held in transformers.logging.tqdm(tensors, desc="Loading weights", disable=me.rank > 0):
@@ -95,7 +100,7 @@ def from_pretrained(
             )
     if model.can_generate():
         model.generation_config = _generation_config(name, hub)
-    return model.to(me.device).eval()
+    return (model if is_fsdp(model) else model.to(me.device)).eval()
 
 
 def skeleton_of(
@@ -127,13 +132,17 @@ def skeleton_of(
 
 def skeleton_like(model: Any) -> Any:
     """The whole of a model that may be sharded or cut into stages, with no memory."""
-    kind = next(base for base in type(model).__mro__ if not base.__name__.startswith("FSDP"))
     with torch.device("meta"):
-        return kind(copy.deepcopy(model.config))
+        return class_of(model)(copy.deepcopy(model.config))
 
 
 def shard_and_allocate(
-    model: Any, plan: Plan | None = None, sequence_parallel: bool = False, check: bool = True
+    model: Any,
+    plan: Plan | None = None,
+    sequence_parallel: bool = False,
+    check: bool = True,
+    fully_shard: bool = False,
+    offload: bool = False,
 ) -> None:
     """Cut a skeleton down to this rank's part, and give that memory with no values."""
     avoid_cudnn_attention()
@@ -142,6 +151,8 @@ def shard_and_allocate(
         tensor_parallel(model, plan, sequence_parallel=sequence_parallel, check=check)
     if me.size("pp") > 1 or family_of(model):
         stages_of(model)
+    if fully_shard or offload:
+        fully_sharded.fully_shard(model, offload=offload)
     _allocate(model, me.device)
 
 

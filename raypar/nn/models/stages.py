@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,7 +28,8 @@ from raypar.nn.models.placeholders import (
     UnknownActivation,
 )
 from raypar.nn.shards.info import info_of, rank_of, update_info
-from raypar.nn.shards.inventory import is_dtensor, slots_by_tensor
+from raypar.nn.shards.inventory import is_dtensor, is_fsdp, slots_by_tensor
+from raypar.util.attributes import replaced
 
 
 class Stages:
@@ -35,7 +38,7 @@ class Stages:
     Making it cuts the model down. `stages_of` does so once for each model.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, to_device: bool) -> None:
         avoid_cudnn_attention()
         me = rank_of(model)
         self.me = me
@@ -51,6 +54,8 @@ class Stages:
                 "returning one tensor; or use a layout with pp=1."
             )
         self._is_guessed = outline.is_guessed
+        self._has_layers = bool(outline.layers) or isinstance(model, nn.Sequential)
+        self._model = model
         self._unchecked = set(range(self.count) if outline.is_guessed else ())  # The chunks that have yet to run.
         self._layers: dict[str, Any] = model.get_submodule(outline.layers)._modules
         self._before = [_place(model, path) for path in outline.before]
@@ -70,12 +75,11 @@ class Stages:
             stages = stages_holding(names, homes, self._pp)
             if len(stages) > 1 and isinstance(tensor, nn.Parameter):
                 self.tied[names[0]] = sorted(stages)
-        self.like = {name: _like(model, name) for name in self.tied}
         for path, stages in homes.items():
             if self._stage not in stages:
                 model.set_submodule(path, RemoteModule(model.get_submodule(path)))
         # Only a stage need fit on the device, so the program could not have moved the model there.
-        if all(parameter.is_cpu and not is_dtensor(parameter) for parameter in model.parameters()):
+        if to_device and all(parameter.is_cpu and not is_dtensor(parameter) for parameter in model.parameters()):
             model.to(me.device)
         update_info(model, stages=self, rank=me)
         if self._pp > 1:
@@ -93,13 +97,18 @@ class Stages:
         """All of the model's, with placeholders for those of other stages."""
         return list(self._layers.values())
 
+    @property
+    def called_layers(self) -> list[nn.Module]:
+        """This stage's layers that the model's forward pass is sure to call, each as a whole."""
+        own = (self.layers[at] for chunk in self.chunks.values() for at in chunk if self._has_layers)
+        return [layer for layer in own if type(layer).forward is not nn.Module.forward]
+
     def rename(self, new: Mapping[str, str]) -> None:
         """Take note that tied tensors have been given new names."""
         self.names = {
             new.get(key, key): tuple(new.get(name, name) for name in names) for key, names in self.names.items()
         }
         self.tied = {new.get(name, name): stages for name, stages in self.tied.items()}
-        self.like = {new.get(name, name): like for name, like in self.like.items()}
 
     def counts_here(self, name: str) -> bool:
         """Whether this is the first stage that holds a parameter, and so the one that counts it."""
@@ -114,7 +123,8 @@ class Stages:
         try:
             for table, change in changes:
                 table.update(change)
-            output = forward()
+            with self._returning_at_end():
+                output = forward()
         except StageEnded as ended:
             output = ended.args[0]
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -130,6 +140,12 @@ class Stages:
             self._unchecked.remove(chunk)
         return output
 
+    def _returning_at_end(self) -> contextlib.AbstractContextManager[None]:
+        """Have a model under FSDP return its stage's output. FSDP's hooks would not run after an exception."""
+        if not is_fsdp(self._model):
+            return contextlib.nullcontext()
+        return replaced(self._model, "forward", functools.partial(_until_end, self._model.forward))
+
     def _placeholders(self, own: range, hidden: Tensor | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Return the changes that make a forward pass run only the layers in `own`.
 
@@ -143,13 +159,21 @@ class Stages:
         unknown = torch.full_like(hidden, torch.nan).as_subclass(UnknownActivation) if self._is_guessed else None
         layers |= {key: SkippedLayer(self._layers[key], unknown, first) for key in keys[: own.start]}
         absent = self._before + [(table, key) for table, key in self._either if isinstance(table[key], RemoteModule)]
+        shares_tokens = info_of(self._model).shares_tokens
         return [
             (self._layers, layers),
-            *((table, {key: FakeEmbedding(table[key], hidden, first)}) for table, key in absent),
+            *((table, {key: FakeEmbedding(table[key], hidden, first, shares_tokens)}) for table, key in absent),
         ]
 
     def _entangled(self, why: str) -> UsageError:
         return UsageError(f"A {self._title} cannot be cut into stages: {why}. Use a layout with pp=1.")
+
+
+def _until_end(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return forward(*args, **kwargs)
+    except StageEnded as ended:
+        return ended.args[0]
 
 
 def _first_tensor(output: Any) -> Tensor:
@@ -187,16 +211,9 @@ def _home_of(name: str, homes: dict[str, set[int]]) -> set[int] | None:
     return homes.get(name)
 
 
-def stages_of(model: nn.Module) -> Stages:
+def stages_of(model: nn.Module, to_device: bool = True) -> Stages:
     """Return a model's `Stages`, and cut the model down if that has not been done."""
-    return info_of(model).stages or Stages(model)
-
-
-def _like(model: nn.Module, name: str) -> Tensor:
-    """A tensor's shape and type, without its memory."""
-    path, _, leaf = name.rpartition(".")
-    tensor: Tensor = getattr(model.get_submodule(path), leaf)
-    return tensor.detach().to("meta")
+    return info_of(model).stages or Stages(model, to_device)
 
 
 def _place(model: nn.Module, path: str) -> tuple[dict[str, Any], str]:

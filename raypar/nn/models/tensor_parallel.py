@@ -99,13 +99,13 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
         layers = [layer for layer in model.modules() if isinstance(layer, ShardedLayer)]
         rows = (layer for layer in layers if isinstance(layer, RowLinear))
         is_uneven = sequence_parallel or any(len(set(shards_of(layer)["weight"].sizes)) > 1 for layer in rows)
-        rng = TensorParallelRNG(model, me, is_uneven or bool(users))
+        rng = TensorParallelRNG(model, me, (is_uneven and not is_trusted) or bool(users))
         for outer in {model, base}:
             rng.wrap(outer)
         for layer in layers:
             layer.rng = rng
         if sequence_parallel:
-            share_tokens(model, me, rng)
+            share_tokens(model, me, rng, is_trusted)
     if family is None:
         direct_reads.watch(model)
     admit_peft()

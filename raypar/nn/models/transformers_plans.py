@@ -17,6 +17,7 @@ from torch import nn
 
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.layers.stacked_experts import StackedExperts, can_shard
+from raypar.nn.shards.inventory import class_of
 from raypar.rank.state import current
 
 _NORM = "replicated_with_grad_allreduce"
@@ -52,7 +53,7 @@ def experts_plan(model: nn.Module) -> dict[str, Any]:
 
 def is_transformers_own(model: nn.Module) -> bool:
     """Whether the model's code is part of transformers. `make test-models` tries these, and no remote code."""
-    return type(model).__module__.startswith("transformers.models.")
+    return class_of(model).__module__.startswith("transformers.models.")
 
 
 def logits_are_elementwise(model: Any) -> bool:

@@ -36,6 +36,7 @@ def make_whole(copy: nn.Module, weight: Callable[[Any, str], Any]) -> None:
     """Turn each sharded layer of a copy into the plain one, which computes with `weight(layer, name)`."""
     for module in copy.modules():
         counts = info_of(module).whole_counts or {}
+        update_info(module, sums_gradients=False)
         for place, settings in _settings(module):
             settings.update(counts.get(place, {}))
         if isinstance(module, KNOWN_LAYERS):

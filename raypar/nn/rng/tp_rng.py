@@ -32,13 +32,17 @@ _BITS = 32
 class TensorParallelRNG:
     """Forks the generators for a model's forward pass. A pass that draws nothing leaves them as they were."""
 
-    def __init__(self, model: nn.Module, me: Rank, is_uneven: bool) -> None:
+    def __init__(self, model: nn.Module, me: Rank, may_draw_unevenly: bool) -> None:
         self._me = me
         self._has_drawn = False
         self._seeded: list[Tensor] = []  # The states right after the last seeding.
-        # Seeding cuts a compiled graph in two. Without it, even shards draw equally much, and so stay in step.
-        self._cuts_graphs = is_uneven or _has_dropout(model)
+        self._cuts_graphs = may_draw_unevenly or _has_dropout(model)
         share_generators(me)
+
+    @property
+    def seeds_anew(self) -> bool:
+        """Seeding cuts a compiled graph in two. So it is left out there, if the ranks stay in step without it."""
+        return not torch.compiler.is_compiling() or self._cuts_graphs
 
     def wrap(self, module: nn.Module) -> None:
         """Have a module's forward pass run on a fork of the generators."""
@@ -47,12 +51,12 @@ class TensorParallelRNG:
 
     def enter_sharded(self) -> None:
         """From here on this rank draws its own numbers."""
-        if self._cuts_graphs or not torch.compiler.is_compiling():
+        if self.seeds_anew:
             outside_graphs(self._switch)(_REPLICATED, _SHARDED)
 
     def leave_sharded(self) -> None:
         """From here on all tp ranks draw the same numbers again."""
-        if self._cuts_graphs or not torch.compiler.is_compiling():
+        if self.seeds_anew:
             outside_graphs(self._switch)(_SHARDED, _REPLICATED)
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -74,7 +74,7 @@ def deferring() -> Iterator[DeferredReads]:
 
 def read_into(tensor: Tensor, read: Callable[[], None]) -> None:
     """Call `read`, which fills `tensor`: now, unless that is being put off."""
-    if _deferring and isinstance(tensor, nn.Parameter):
+    if _deferring and type(tensor) is nn.Parameter:  # FSDP's DTensor has no storage of its own.
         with DisableTorchFunction():
             _deferring[-1].reads[tensor.untyped_storage()] = read
     else:

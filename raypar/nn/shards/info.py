@@ -20,6 +20,8 @@ class ParallelInfo(NamedTuple):
     rank: Rank | None = None  # The context that it was sharded in.
     shards: dict[str, Shard] | None = None  # By the name of each of its own parameters that is one.
     holds_experts: bool = False  # Then all parameters in it are replicated over edp, and not over dp.
+    sums_gradients: bool = False  # Its parameters are whole, and each tp rank has a term of their gradients.
+    shares_tokens: bool = False  # On a model with sequence parallelism.
     stages: Any = None  # On a model that has been cut for a pipeline: its `Stages`.
     whole_counts: Mapping[str, Mapping[str, int]] | None = None  # Such as its number of heads, before it was sharded.
     random_weights: Sequence[str] = ()  # On a pretrained model: those that its files did not have.
@@ -30,7 +32,7 @@ _NOTHING = ParallelInfo()
 
 def info_of(module: nn.Module) -> ParallelInfo:
     """Return a module's own record, which is empty if raypar has done nothing to it."""
-    info: ParallelInfo = vars(module).get(_ATTRIBUTE, _NOTHING)
+    info: ParallelInfo = module.__dict__.get(_ATTRIBUTE, _NOTHING)
     return info
 
 

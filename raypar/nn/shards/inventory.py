@@ -115,6 +115,16 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
+def is_fsdp(module: nn.Module) -> bool:
+    """Whether torch's `fully_shard` has been applied to this module itself."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def class_of(module: nn.Module) -> type:
+    """Return a module's class as it was before `fully_shard`."""
+    return type(module).__bases__[-1] if is_fsdp(module) else type(module)
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

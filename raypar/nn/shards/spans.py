@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,14 @@ from raypar.layout.shares import share_bounds
 
 Span = tuple[int, int]
 Spans = tuple[tuple[Span, ...], ...]  # By rank.
+
+
+class CopiedSpans(NamedTuple):
+    """The spans of a tensor that several ranks hold, laid end to end."""
+
+    dim: int
+    length: int
+    places: list[tuple[int, int, int]]  # Of this rank's: where each starts in its tensor and among all, and its length.
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,15 @@ class Shard:
     def copied(self) -> list[Span]:
         """The spans that more than one rank holds."""
         return [span for span, ranks in self.holders.items() if len(ranks) > 1]
+
+    def copies(self) -> CopiedSpans:
+        """Say where this rank's share of the `copied` spans lies."""
+        own = dict(self.pieces())
+        starts = list(itertools.accumulate((stop - start for start, stop in self.copied), initial=0))
+        places = [
+            (own[span], at, span[1] - span[0]) for span, at in zip(self.copied, starts, strict=False) if span in own
+        ]
+        return CopiedSpans(self.dim, starts[-1], places)
 
     def pieces(self, owned: bool = False) -> Iterator[tuple[Span, int]]:
         """This rank's pieces, and where each starts in its tensor."""

@@ -1,11 +1,10 @@
-"""Sending many tensors in few collectives, and starting on gradients while the backward pass still runs."""
+"""Sending many tensors in few collectives."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,47 +15,110 @@ from torch.distributed import ProcessGroup
 from raypar.layout.shares import share_of
 from raypar.nn.collectives import mappings
 from raypar.patches import torch_internals
+from raypar.patches.torch_internals import c10d
 
 BUCKET_BYTES = 16 << 20
-# In an all-gather, a bucket grows with the ranks. With smaller parts for each, the latency of each hop would count.
+# A bucket grows with the ranks. With smaller parts for each, the latency of each hop would count.
 LEAST_SLICE_BYTES = 4 << 20
-MOST_GATHERED_BYTES = 1 << 30
+MOST_BUCKET_BYTES = 1 << 30
+LEAST_UNPACKED_BYTES = 128 << 10  # Of a slice. Smaller ones cost less to pack than to send one by one.
 
 
-def in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
-    """Run a collective that works in place on all of `tensors`."""
-    for bucket in buckets_of(tensors, BUCKET_BYTES):
-        flat = flatten(bucket)
-        collective(flat)
-        for tensor, part in zip(bucket, unflatten(flat, bucket), strict=True):
-            if tensor.data_ptr() != part.data_ptr():
-                tensor.copy_(part)
+class Reduction(NamedTuple):
+    """A sum over ranks that has been started."""
+
+    work: Any
+    sums: list[Tensor]  # One for each tensor that was given. They have their values once `work` has been waited for.
+
+
+def bucket_bytes(group: ProcessGroup) -> int:
+    return min(max(BUCKET_BYTES, group.size() * LEAST_SLICE_BYTES), MOST_BUCKET_BYTES)
+
+
+def needs_packing(tensor: Tensor, dim: int, ranks: int) -> bool:
+    """Whether a tensor's slices are copied into a bucket. Large equal ones that lie end to end go as they are."""
+    is_even = dim == 0 and len(tensor) % ranks == 0 and tensor.is_contiguous()
+    return not is_even or tensor.nbytes < ranks * LEAST_UNPACKED_BYTES
+
+
+def start_all_reduce(tensors: Sequence[Tensor], dtype: torch.dtype, group: ProcessGroup) -> Reduction:
+    """Begin to sum tensors over a group, in `dtype`."""
+    flat = flatten(tensors).to(dtype)
+    return Reduction(dist.all_reduce(flat, group=group, async_op=True), unflatten(flat, tensors))
+
+
+def start_unpacked_reduce_scatter(tensors: Sequence[Tensor], dtype: torch.dtype, group: Any) -> Reduction:
+    """Begin to sum tensors over a group, in `dtype`. Each rank gets an equal share of the rows of each."""
+    sent = [tensor.to(dtype).contiguous() for tensor in tensors]
+    sums = [tensor.new_empty(len(tensor) // group.size(), *tensor.shape[1:]) for tensor in sent]
+    return Reduction(group.reduce_scatter_tensor_coalesced(sums, sent, c10d.ReduceScatterOptions()), sums)
+
+
+def start_reduce_scatter(tensors: Mapping[Tensor, int], dtype: torch.dtype, group: ProcessGroup) -> Reduction:
+    """The same for slices of any size, each along the given dimension."""
+    ranks = group.size()
+    widths = [_width(tensor, dim, ranks) for tensor, dim in tensors.items()]
+    sent = next(iter(tensors)).new_empty(ranks, sum(widths), dtype=dtype)
+    sources, targets = _views(tensors, sent.split_with_sizes(widths, 1))
+    torch_internals.foreach_copy_(targets, sources)
+    received = sent.new_empty(sum(widths))
+    sums = []
+    for (tensor, dim), column in zip(tensors.items(), received.split_with_sizes(widths), strict=True):
+        shape = torch.Size(
+            share_of(size, ranks, group.rank())[1] if at == dim else size for at, size in enumerate(tensor.shape)
+        )
+        sums.append(column[: shape.numel()].view(shape))
+    return Reduction(mappings.reduce_scatter_into(received, sent.view(-1), group, async_op=True), sums)
 
 
 def all_gather_slices(tensors: Mapping[Tensor, int], group: ProcessGroup) -> None:
     """Give every rank the others' slices of these tensors, each of which is cut by `share_bounds` along a dimension.
 
-    An abort changes no rank's own slices, so it can be run again.
+    One bucket is on its way while the next is packed, and the one before is unpacked.
     """
     ranks, me = group.size(), group.rank()
-    for bucket in buckets_of(tensors, min(max(BUCKET_BYTES, ranks * LEAST_SLICE_BYTES), MOST_GATHERED_BYTES)):
-        dims = [tensors[tensor] for tensor in bucket]
+    packed = {tensor: dim for tensor, dim in tensors.items() if needs_packing(tensor, dim, ranks)}
+    works = []
+    for members in buckets_of((tensor for tensor in tensors if tensor not in packed), MOST_BUCKET_BYTES):
+        wholes = [tensor.detach() for tensor in members]
+        slices = [whole.narrow(0, *share_of(len(whole), ranks, me)) for whole in wholes]
+        works.append(group.allgather_into_tensor_coalesced(wholes, slices, c10d.AllgatherOptions()))
+    moving: deque[tuple[Any, dict[Tensor, int], Tensor]] = deque()
+
+    def unpack(work: Any, bucket: dict[Tensor, int], gathered: Tensor) -> None:
+        work.wait()
+        widths = [_width(tensor, dim, ranks) for tensor, dim in bucket.items()]
+        torch_internals.foreach_copy_(*_views(bucket, gathered.split_with_sizes(widths, 1)))
+
+    for members in buckets_of(packed, bucket_bytes(group)):
+        bucket = {tensor: tensors[tensor] for tensor in members}
         own = []
-        widths = []  # Of each tensor's longest slice, to which the others are padded.
-        for tensor, dim in zip(bucket, dims, strict=True):
-            rows = tensor.shape[dim]
-            start, length = share_of(rows, ranks, me)
-            own.append(tensor.narrow(dim, start, length))
-            widths.append(tensor.numel() // rows * -(-rows // ranks))
-            if length * ranks < rows:
-                own.append(tensor.new_zeros(tensor.numel() // rows))
+        for tensor, dim in bucket.items():
+            own.append(part := tensor.narrow(dim, *share_of(tensor.shape[dim], ranks, me)))
+            if missing := _width(tensor, dim, ranks) - part.numel():
+                own.append(tensor.new_empty(missing))
         sent = flatten(own)
         gathered = sent.new_empty(ranks, sent.numel())
-        mappings.all_gather_into(gathered.view(-1), sent, group)
-        gathered[me] = sent  # An aborted collective leaves garbage there too.
-        columns = gathered.split_with_sizes(widths, 1)
-        targets, sources = zip(*itertools.chain(*map(_by_rank, bucket, dims, columns)), strict=True)
-        torch_internals.foreach_copy_(targets, sources)
+        moving.append((mappings.all_gather_into(gathered.view(-1), sent, group, async_op=True), bucket, gathered))
+        if len(moving) > 1:
+            unpack(*moving.popleft())
+    for last in moving:
+        unpack(*last)
+    for work in works:
+        work.wait()
+    torch.autograd.graph.increment_version(list(tensors))  # A collective's writes do not count.
+
+
+def _width(tensor: Tensor, dim: int, ranks: int) -> int:
+    """Return the elements of a tensor's longest slice, to which the others are padded."""
+    rows = tensor.shape[dim]
+    return tensor.numel() // rows * -(-rows // ranks)
+
+
+def _views(tensors: Mapping[Tensor, int], columns: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Return views that cover the tensors, and their matches in `columns`, each of which has a row for each rank."""
+    wholes, slices = zip(*itertools.chain(*map(_by_rank, tensors, tensors.values(), columns)), strict=True)
+    return list(wholes), list(slices)
 
 
 def _by_rank(tensor: Tensor, dim: int, slices: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -74,66 +136,6 @@ def _by_rank(tensor: Tensor, dim: int, slices: Tensor) -> list[tuple[Tensor, Ten
         return [(tensor.view(ranks, -1), slices)]
     view = torch.unflatten(tensor, dim, (ranks, rows)).movedim(dim, 0)
     return [(view, slices.view(view.shape))]
-
-
-class _Sent(NamedTuple):
-    """A bucket whose all-reduce has been started."""
-
-    flat: Tensor
-    work: Any
-
-
-class OverlappedReducer:
-    """Sums gradients over `group`, each bucket as soon as a backward pass has filled it and all before it.
-
-    It takes the gradients away as it sends them. What a later pass adds, as reentrant checkpointing may, is left in
-    `.grad` for `reduce_gradients`.
-    """
-
-    def __init__(self, parameters: Sequence[Tensor], group: ProcessGroup) -> None:
-        self._group = group
-        self._buckets = list(
-            buckets_of((parameter for parameter in reversed(parameters) if parameter.is_contiguous()), BUCKET_BYTES)
-        )
-        self._ready: set[Tensor] = set()
-        self._sent: list[_Sent] = []
-        self._had_gradient: list[bool] = []
-
-    @contextlib.contextmanager
-    def last_pass(self) -> Iterator[None]:
-        """Hook the parameters for a step's last backward pass, in which their gradients become final."""
-        with contextlib.ExitStack() as stack:
-            for bucket in self._buckets:
-                for parameter in bucket:
-                    stack.enter_context(parameter.register_post_accumulate_grad_hook(self._on_ready))
-            yield
-
-    def finish(self) -> dict[Tensor, Tensor]:
-        """Send the remaining buckets, and return the sum of each parameter that had a gradient on any rank."""
-        while len(self._sent) < len(self._buckets):
-            self._send_next()
-        if not self._sent:
-            return {}
-        users = torch.tensor(self._had_gradient, dtype=torch.int64, device=self._sent[0].flat.device)
-        dist.all_reduce(users, group=self._group)
-        sums: list[tuple[Tensor, Tensor]] = []
-        for bucket, sent in zip(self._buckets, self._sent, strict=True):
-            sent.work.wait()
-            sums += zip(bucket, unflatten(sent.flat, bucket), strict=True)
-        return dict(pair for pair, count in zip(sums, users.tolist(), strict=True) if count)
-
-    def _on_ready(self, parameter: Tensor) -> None:
-        self._ready.add(parameter)
-        while len(self._sent) < len(self._buckets) and self._ready.issuperset(self._buckets[len(self._sent)]):
-            self._send_next()
-
-    def _send_next(self) -> None:
-        bucket = self._buckets[len(self._sent)]
-        self._had_gradient += [tensor.grad is not None for tensor in bucket]
-        flat = flatten([torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in bucket])
-        for parameter in bucket:
-            parameter.grad = None
-        self._sent.append(_Sent(flat, dist.all_reduce(flat, group=self._group, async_op=True)))
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:

@@ -3,52 +3,72 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from raypar.errors import UsageError
 from raypar.nn.checks import token_ids
 from raypar.nn.collectives import host
-from raypar.nn.layers.attention_interface import own_attention, window_mask
-from raypar.nn.layers.context_parallel import attend_across, gather_shares, own_share
-from raypar.nn.layers.linear import ColumnLinear
-from raypar.nn.layers.loss import token_losses
-from raypar.nn.models.families import family_of, is_causal, is_transformers
-from raypar.nn.models.transformers_plans import keeps_documents_apart, logits_are_elementwise
+from raypar.nn.layers import chunked_head
+from raypar.nn.layers.attention_interface import own_attention, windows_of
+from raypar.nn.layers.context_parallel import gather_shares, own_share
+from raypar.nn.models.families import generates, is_causal, is_transformers
+from raypar.nn.models.lora import without_peft
+from raypar.nn.models.transformers_plans import is_transformers_own, keeps_documents_apart, logits_are_elementwise
+from raypar.nn.shards.info import info_of
+from raypar.nn.shards.inventory import is_fsdp, unwrapped
+from raypar.nn.training import sequences
+from raypar.nn.training.context_check import ContextParallelFindings, require_tokens_apart
+from raypar.nn.training.head_probe import HeadProbe, can_skip_head
 from raypar.nn.training.microbatches import Microbatch, map_tensors
 from raypar.nn.training.objectives import (
     IGNORED,
     EncoderDecoderObjective,
     Objective,
     TransformersObjective,
-    cross_entropy,
     first_output,
 )
+from raypar.patches import torch_internals
 from raypar.rank.context import Rank
+from raypar.util.attributes import replaced
 
 
-def objective_for(model: Any, me: Rank) -> Objective:
-    """Choose the objective for a model's kind."""
-    if is_causal(model):
-        return KnownCausalLMObjective(model, me)
+def objective_for(outermost: nn.Module, me: Rank) -> Objective:
+    """Choose the objective for the kind of a model, which may be inside PEFT or `torch.compile`."""
+    model = without_peft(unwrapped(outermost))
+    if generates(model):
+        return CausalLMObjective(model, outermost, me)
     if not is_transformers(model):
-        return Objective(model, me)
+        return Objective(model, outermost, me)
     if me.size("cp") > 1:
-        raise UsageError(
-            f"Only a causal language model's sequences are shared over cp, and only in the Llama family and GPT-2, "
-            f"not a {type(model).__name__}'s."
-        )
-    if family_of(model) or not model.can_generate():
-        return TransformersObjective(model, me)
-    return EncoderDecoderObjective(model, me) if model.config.is_encoder_decoder else CausalLMObjective(model, me)
+        raise sequences.no_context_parallel(f"a {type(model).__name__} is no causal language model")
+    is_encoder_decoder = model.can_generate() and model.config.is_encoder_decoder
+    return (EncoderDecoderObjective if is_encoder_decoder else TransformersObjective)(model, outermost, me)
 
 
 class CausalLMObjective(TransformersObjective):
-    """The objective of any causal language model. Its own forward pass makes the logits, which it may scale or cap."""
+    """The objective of any causal language model.
+
+    With `scores_tokens`, the result of its forward pass is the loss at each position that has a target, if the model
+    allows. Its head then runs only on those positions, and in chunks.
+    """
+
+    chunk_logits = chunked_head.CHUNK_LOGITS
+    temperature = 1.0
+    with_entropy = False  # The losses then have a second row, of entropies with their sign turned.
+
+    def __init__(self, model: Any, outermost: nn.Module, me: Rank) -> None:
+        super().__init__(model, outermost, me)
+        self._is_tried = is_transformers_own(model) and (is_causal(model) or logits_are_elementwise(model))
+        self._over_cp = ContextParallelFindings(False, False)
+        self._windows = windows_of(model) if me.size("cp") > 1 and not is_causal(model) else {}
+        self._has_own_attention = me.size("cp") > 1 or _has_usual_attention(model)
+        me.group("cp")  # torch.compile finds only a group that has been made.
 
     @staticmethod
     def required(objective: Objective) -> CausalLMObjective:
@@ -57,84 +77,131 @@ class CausalLMObjective(TransformersObjective):
             raise UsageError(f"logprobs needs a causal language model, not a {type(objective.model).__name__}.")
         return objective
 
+    def prepared(self) -> contextlib.AbstractContextManager[Any]:
+        return own_attention(self.model, sequences.attention) if self._has_own_attention else contextlib.nullcontext()
+
+    def place_all(self, batches: list[Any]) -> list[Microbatch]:
+        if self.me.size("cp") == 1:
+            self._has_own_attention = _has_usual_attention(self.model)
+        else:
+            self._over_cp = require_tokens_apart(self.model, self.outermost, self.me, **self._without_routers)
+        return super().place_all(batches)
+
     def place(self, batch: Any) -> Microbatch:
         on_host = map_tensors(batch, Tensor.cpu)
         # On a GPU a wrong id would fail an assertion in a kernel, which no process survives.
         token_ids.require_ids(self._arguments(on_host)["input_ids"], self._vocabulary)
-        if _first_tokens(on_host).any() and not (is_causal(self.model) or keeps_documents_apart(self.model)):
+        are_apart = is_causal(self.model) or keeps_documents_apart(self.model) or self._has_own_attention
+        if _first_tokens(on_host).any() and not are_apart:
             raise UsageError(
                 f"These position_ids start again within a row, but a {type(self.model).__name__} may carry one "
                 "document into the next. Give each its own row."
             )
+        mask = on_host.get("attention_mask") if "position_ids" not in on_host else None
+        if self._over_cp.positions_follow_mask and mask is not None and _resumes(mask).any():
+            raise UsageError(
+                f"A {type(self.model).__name__} works its positions out from the mask, which it does not get over cp. "
+                "Pad on the right, or add position_ids to the batch: (attention_mask.cumsum(1) - 1).clamp(min=0)."
+            )
         return super().place(batch)._replace(on_host=on_host)
 
     def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
-        arguments = self._unmasked_if_packed(microbatch)
-        # `make test-models` has compared the losses of the models whose logits may stay sharded.
-        if not logits_are_elementwise(self.model) and _has_plain_labels(microbatch.on_host):
+        arguments = self._arguments(microbatch.on_device)
+        if (mask := self._needed_mask(microbatch.on_host)) is None:
+            arguments.pop("attention_mask", None)
+        # `make test-models` has compared the losses of the models that are tried.
+        is_tried = self._is_tried and "_loss_function" not in vars(self.model)
+        if not is_tried and self.me.size("cp") == 1 and _has_plain_labels(microbatch.on_host):
             arguments |= self._labels_to_check(microbatch)
-        with self._ungathered():
-            return self.model(**arguments, use_cache=False, **self._without_routers)
+        with contextlib.ExitStack() as stack:
+            if self._has_own_attention:
+                arguments = self._for_own_attention(arguments, mask, microbatch.on_host, stack)
+            run = functools.partial(self.outermost, **arguments, use_cache=False, **self._without_routers)
+            skips_head = self.scores_tokens and "labels" not in arguments and can_skip_head(self.model)
+            return self._scored(run, microbatch) if skips_head else run()
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
-        if (head := self._sharded_head) is None:
+        if self.me.size("cp") == 1:
             return first_output(result)
-        return head.gathered(first_output(result))
+        return gather_shares(first_output(result), 1, self.me)[:, : microbatch.on_host["input_ids"].size(1)]
+
+    def token_mask(self, microbatch: Microbatch) -> Tensor | None:
+        mask = super().token_mask(microbatch)
+        if self.me.size("cp") == 1:
+            return mask
+        return self._share(torch.ones_like(microbatch.on_device["input_ids"]) if mask is None else mask, 0)
+
+    def count(self, microbatch: Microbatch) -> int | Tensor:
+        return len(self._targets_here(microbatch)[0])
 
     def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
         if getattr(self.model.config, "z_loss_coefficient", 0):
             raise UsageError("The default loss has no z-loss. Pass loss=, or load with z_loss_coefficient=0.")
-        losses, _ = self._losses(result, microbatch)
+        if self._over_cp.has_own_loss:
+            raise UsageError(
+                f"A {type(self.model).__name__}'s own loss is not the default cross-entropy. Pass loss=, a function of "
+                "(output, microbatch) that returns (sum, count)."
+            )
+        losses = self._losses(result, microbatch)
         return self._compared((losses.sum(), len(losses)), result, microbatch)
 
     def logprobs(self, result: Any, microbatch: Microbatch) -> Tensor:
-        """Return each token's log-probability, in the shape of `input_ids`."""
+        """Return each token's log-probability, in the shape of `input_ids`; `with_entropy`, stacked on the entropies."""
         if "shift_labels" in microbatch.on_host and microbatch.on_host["shift_labels"][:, -1].ne(IGNORED).any():
             raise UsageError(
                 "Log-probabilities have no place for a target after a row's end. End shift_labels in -100."
             )
-        losses, places = self._losses(result, microbatch)
-        shape = first_output(result).shape[:2]
-        own = losses.new_zeros(shape.numel()).index_copy(0, places, -losses).view(shape)
-        whole = gather_shares(own, 1, self.me) if self.me.size("cp") > 1 else own
+        losses = self._losses(result, microbatch)
+        places = host.upload(self._targets_here(microbatch)[0], self.me.device)
+        shape = self._share(microbatch.on_host["input_ids"], 0).shape
+        own = losses.new_zeros(*losses.shape[:-1], shape.numel()).index_copy(-1, places, -losses).unflatten(-1, shape)
+        whole = gather_shares(own, own.ndim - 1, self.me) if self.me.size("cp") > 1 else own
         # Each position has scored the token after it.
-        return functional.pad(whole[:, : microbatch.on_host["input_ids"].size(1) - 1], (1, 0))
+        return functional.pad(whole[..., : microbatch.on_host["input_ids"].size(1) - 1], (1, 0))
 
-    def _losses(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, Tensor]:
-        """Return the loss at each of this rank's positions that has a target; and which those are, counted through all
-        rows.
-        """
+    def _scored(self, run: Callable[[], Any], microbatch: Microbatch) -> Any:
+        """Run the model without its head, and return the losses; or on an earlier stage, what it returns."""
+        head, probe = self.model.get_output_embeddings(), HeadProbe()
+
+        def score(result: Any) -> Any:
+            if probe.hidden is None:
+                return result
+            del head.forward
+            hidden, targets = self._at_targets(probe.hidden, microbatch)
+            squash = probe.squash_of(first_output(result)).at(self.temperature)
+            if self.with_entropy:
+                return chunked_head.by_tokens(
+                    chunked_head.with_entropy, head, hidden, targets, squash, self.chunk_logits
+                )
+            return chunked_head.head_losses(head, hidden, targets, squash, self.chunk_logits, self.is_compiled)
+
+        with replaced(head, "forward", probe.forward):
+            if not (is_fsdp(self.model) or is_fsdp(unwrapped(self.outermost))):
+                return score(run())
+            # FSDP keeps the head's weight gathered only within the model's forward pass.
+            forward, outside_graphs = self.model.forward, torch_internals.disable_dynamo(score)
+            with replaced(self.model, "forward", functools.partial(_chained, forward, outside_graphs)):
+                return run()
+
+    def _losses(self, result: Any, microbatch: Microbatch) -> Tensor:
+        """Return the loss at each of this rank's positions that has a target."""
+        if isinstance(result, Tensor):
+            return result
+        logits, targets = self._at_targets(first_output(result), microbatch)
+        score = chunked_head.with_entropy if self.with_entropy else chunked_head.cross_entropy
+        return score(logits, targets, chunked_head.UNCHANGED.at(self.temperature))
+
+    def _at_targets(self, values: Tensor, microbatch: Microbatch) -> tuple[Tensor, Tensor]:
+        """Return the rows of `[batch, tokens, size]` values whose positions have a target, and those targets."""
+        places, targets = host.upload(torch.stack(self._targets_here(microbatch)), self.me.device)
+        return values.flatten(0, 1).index_select(0, places), targets
+
+    def _targets_here(self, microbatch: Microbatch) -> tuple[Tensor, Tensor]:
+        """Return this rank's positions that have a target, counted through all rows, and those targets; on the host."""
         targets = self._share(_next_tokens(microbatch.on_host), IGNORED).flatten()
         places = targets.ne(IGNORED).nonzero().flatten()
-        targets = targets[places].long()
-        token_ids.require_ids(targets, self._vocabulary)
-        places, targets = host.upload(torch.stack([places, targets]), self.me.device)
-        logits = self._logits(first_output(result).flatten(0, 1).index_select(0, places))
-        if self._sharded_head is None:
-            return cross_entropy(logits, targets), places
-        return token_losses(logits, targets, IGNORED, self.me), places
-
-    def _logits(self, outputs: Tensor) -> Tensor:
-        """Turn the model's outputs into logits: those of this rank's classes, if the head is sharded."""
-        return outputs
-
-    @property
-    def _sharded_head(self) -> ColumnLinear | None:
-        """The head, unless the whole vocabulary has to be gathered."""
-        head = self.model.get_output_embeddings()
-        return head if isinstance(head, ColumnLinear) and head.gather and logits_are_elementwise(self.model) else None
-
-    @contextlib.contextmanager
-    def _ungathered(self) -> Iterator[None]:
-        """In this block a sharded head returns only this rank's classes."""
-        if (head := self._sharded_head) is None:
-            yield
-            return
-        try:
-            head.gather = False
-            yield
-        finally:
-            head.gather = True
+        token_ids.require_ids(targets := targets[places].long(), self._vocabulary)
+        return places, targets
 
     @property
     def _vocabulary(self) -> int:
@@ -148,80 +215,72 @@ class CausalLMObjective(TransformersObjective):
         """
         return {"output_router_logits": False} if getattr(self.model.config, "output_router_logits", False) else {}
 
-    def _unmasked_if_packed(self, microbatch: Microbatch) -> dict[str, Any]:
-        """Return the model's arguments, without `attention_mask` if rows hold several documents.
-
-        transformers keeps documents apart only if there is no mask. Padding at a row's ends needs none then.
-        """
-        arguments = self._arguments(microbatch.on_device)
-        mask = microbatch.on_host.get("attention_mask")
-        if mask is not None and _first_tokens(microbatch.on_host).any():
-            resumes = (mask[:, 1:] != 0) & (mask[:, :-1] == 0)
-            if microbatch.on_host["position_ids"][:, 1:][resumes].any():
+    def _needed_mask(self, batch: Any) -> Tensor | None:
+        """Return a batch's `attention_mask`, unless the model is to run without it."""
+        mask: Tensor | None = batch.get("attention_mask")
+        if mask is None or mask.shape != batch["input_ids"].shape:
+            return mask
+        resumes = _resumes(mask)
+        # transformers keeps documents apart only if there is no mask. Padding at a row's ends needs none then.
+        if _first_tokens(batch).any():
+            if batch["position_ids"][:, 1:][resumes].any():
                 raise UsageError("In packed rows, the position_ids must start at 0 after any padding.")
-            del arguments["attention_mask"]
-        return arguments
+            return None
+        # Padding on the right changes only its own positions' outputs. Without a mask, flash attention can run.
+        if self.scores_tokens and self._has_own_attention and not resumes.any():
+            is_scored = _next_tokens(batch).ne(IGNORED)[mask == 0].any()
+            return mask if is_scored else torch.ones_like(mask)
+        return mask
+
+    def _for_own_attention(
+        self, arguments: dict[str, Any], mask: Tensor | None, batch: Any, stack: contextlib.ExitStack
+    ) -> dict[str, Any]:
+        """Cut the arguments down to this cp rank's tokens, and describe the whole rows in the place of their mask."""
+        rows, tokens = batch["input_ids"].shape
+        length = max(tokens, self.me.size("cp"))
+        if mask is not None and mask.ndim != 2:
+            if self.me.size("cp") > 1:
+                raise UsageError(
+                    "Over cp, attention_mask has one number for each token. Pack documents by position_ids."
+                )
+            return arguments | {"raypar_sequences": sequences.Sequences(length, None, {}, self.me)}
+        arguments.pop("attention_mask", None)
+        positions = batch.get("position_ids")
+        if self.me.size("cp") > 1:
+            arguments.setdefault("position_ids", torch.arange(tokens, device=self.me.device)[None])
+            arguments = {name: self._share(value, 0) for name, value in arguments.items()}
+            highest = tokens - 1 if positions is None else int(positions.max())
+            stack.enter_context(sequences.rotating_as_far_as(self.model, highest))
+        reach = sequences.reach_of(mask, positions, rows, length)
+        return arguments | {"raypar_sequences": sequences.Sequences(length, reach, self._windows, self.me)}
 
     def _share(self, tensor: Tensor, filler: int) -> Tensor:
-        """Return this cp rank's share of the tokens."""
-        return own_share(self._padded(tensor, filler), 1, self.me).contiguous()
-
-    def _padded(self, tensor: Tensor, filler: int) -> Tensor:
-        """Pad a sequence so that every cp rank gets a token, since transformers cannot run on none."""
-        return functional.pad(tensor, (0, max(0, self.me.size("cp") - tensor.size(1))), value=filler)
+        """Return this cp rank's share of the tokens. It is padded to one, since transformers cannot run on none."""
+        padded = functional.pad(tensor, (0, max(0, self.me.size("cp") - tensor.size(1))), value=filler)
+        return own_share(padded, 1, self.me).contiguous()
 
 
-class KnownCausalLMObjective(CausalLMObjective):
-    """The objective of a family that raypar knows.
+def _chained(first: Callable[..., Any], second: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return second(first(*args, **kwargs))
 
-    Its sequences are shared over cp, and its head runs only on the positions that count.
-    """
 
-    def prepared(self) -> contextlib.AbstractContextManager[Any]:
-        return own_attention(self.model) if self.me.size("cp") > 1 else contextlib.nullcontext()
+def _has_usual_attention(model: Any) -> bool:
+    """Whether a model is of a known family, and all its layers attend causally, through transformers' own modules."""
+    if not (is_causal(model) and is_transformers_own(model)) or model.config._attn_implementation != "sdpa":
+        return False
+    usual = [
+        module
+        for module in model.modules()
+        if vars(module).get("is_causal") and is_transformers_own(module) and "forward" not in vars(module)
+    ]
+    stages = info_of(model).stages
+    layers = sum(map(len, stages.chunks.values())) if stages else model.config.num_hidden_layers
+    return len(usual) == layers and getattr(model.config, "is_causal", True) and not model.config.output_attentions
 
-    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
-        arguments = self._unmasked_if_packed(microbatch)
-        if self.me.size("cp") > 1:
-            arguments = self._own(arguments, microbatch.on_host)
-        return self.model.base_model(**arguments, use_cache=False)
 
-    def output(self, result: Any, microbatch: Microbatch) -> Any:
-        logits = self.model.lm_head(first_output(result))
-        if self.me.size("cp") == 1:
-            return logits
-        return gather_shares(logits, 1, self.me)[:, : microbatch.on_host["input_ids"].size(1)]
-
-    def _logits(self, outputs: Tensor) -> Tensor:
-        head = self._sharded_head
-        return head.local(outputs) if head else self.model.lm_head(outputs)
-
-    @property
-    def _sharded_head(self) -> ColumnLinear | None:
-        return self.model.lm_head if isinstance(self.model.lm_head, ColumnLinear) else None
-
-    def _own(self, arguments: dict[str, Any], on_host: Any) -> dict[str, Any]:
-        """Cut the arguments down to this cp rank's tokens, and add the attention that reaches the others'."""
-        ids = arguments["input_ids"]
-        seen = arguments.pop("attention_mask", None)
-        positions = arguments.setdefault("position_ids", torch.arange(ids.size(1), device=ids.device)[None])
-        length = max(ids.size(1), self.me.size("cp"))
-        allowed = None
-        if seen is not None and seen.ndim != 2:
-            raise UsageError("Over cp, attention_mask has one number for each token. Pack documents by position_ids.")
-        if seen is not None:
-            allowed = None if on_host["attention_mask"].all() else self._padded(seen, 0).bool()[:, None, None, :]
-        elif "position_ids" in on_host and (on_host["position_ids"].diff() != 1).any():
-            # Packed sequences, as transformers reads them.
-            document = self._padded(functional.pad((positions.diff() != 1).cumsum(1), (1, 0)), 0)
-            allowed = (document[:, :, None] == document[:, None, :])[:, None]
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: Any, dropout: float, window: Any) -> Tensor:
-            mask = window_mask(length, window, q.device)
-            mask = allowed if mask is None else mask if allowed is None else mask & allowed
-            return attend_across(q, k, v, True, mask, scale, dropout, self.me).transpose(1, 2)
-
-        return {**{name: self._share(value, 0) for name, value in arguments.items()}, "raypar_attend": attend}
+def _resumes(mask: Tensor) -> Tensor:
+    """Say which tokens, from the second on, come right after padding."""
+    return (mask[:, 1:] != 0) & (mask[:, :-1] == 0)
 
 
 def _first_tokens(batch: Any) -> Tensor:

@@ -51,10 +51,12 @@ class MasterWeights:
         for indices, flat in self._buckets:
             current = flatten([weights[index] for index in indices])
             torch.where(flat.to(current.dtype) == current, flat, current, out=flat)
-            if given := {index: grad for index in indices if (grad := grads[index]) is not None}:
-                narrow = list(given.values())
-                for index, wide in zip(given, unflatten(flatten(narrow).to(flat.dtype), narrow), strict=True):
-                    self.masters[index].grad = wide
+            given = {index: grad for index in indices if (grad := grads[index]) is not None}
+            if narrow := {index: grad for index, grad in given.items() if grad.dtype != flat.dtype}:
+                like = list(narrow.values())
+                given.update(zip(narrow, unflatten(flatten(like).to(flat.dtype), like), strict=True))
+            for index, grad in given.items():
+                self.masters[index].grad = grad.contiguous()
 
     def clear_gradients(self) -> None:
         for master in self.masters:

@@ -19,7 +19,7 @@ class Microbatch(NamedTuple):
 
     on_device: Any
     on_host: Any = None  # For a language model: the same, for decisions that would else wait for the device.
-    is_filler: bool = False  # It counts for nothing, and runs so that this rank's experts serve other replicas.
+    is_filler: bool = False  # It counts for nothing, and runs so that this rank's weights serve other replicas.
 
 
 def unambiguous(batch: Any) -> Any:

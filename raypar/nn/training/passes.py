@@ -16,6 +16,7 @@ from raypar.nn.training.microbatches import Microbatch
 from raypar.nn.training.objectives import Objective
 from raypar.nn.training.router_loss import RouterLoss
 from raypar.nn.training.schedule import Pass, ScheduleStep, steps
+from raypar.patches import torch_internals
 
 Conclude = Callable[[Any, Microbatch], Any]
 # Takes a chunk's number, a microbatch's, and the last stage's output if there is one. Returns the chunk's output.
@@ -84,18 +85,17 @@ class ObjectivePasses(Passes):
     ) -> None:
         def run_chunk(chunk: int, number: int, entry: Tensor | None) -> Any:
             microbatch = microbatches[number]
+            torch.clear_autocast_cache()  # Under FSDP, a gradient through an earlier pass's cast would come too late.
             with contextlib.ExitStack() as stack:
                 if balance is not None and not microbatch.is_filler:
-                    auxiliary[chunk, number] = stack.enter_context(balance.watching(microbatch))
+                    auxiliary[chunk, number] = stack.enter_context(balance.watching(objective.token_mask(microbatch)))
                 output = stages.run(chunk, entry, partial(objective.forward, microbatch, entry))
-            if chunk < stages.count - 1:
-                return output
-            return output[0].sum() * 0 if microbatch.is_filler else conclude(output, microbatch)
+            return output if chunk < stages.count - 1 else conclude(output, microbatch)
 
         super().__init__(stages, len(microbatches), run_chunk)
         self._objective = objective
         auxiliary = self._auxiliary  # A closure over `self` would keep the activations until a garbage collection.
 
     def run(self, plan: Sequence[ScheduleStep], seed: Tensor | None = None) -> None:
-        with self._objective.prepared():
+        with self._objective.prepared(), torch_internals.side_effects_under_checkpointing():
             super().run(plan, seed)

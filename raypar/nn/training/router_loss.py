@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.nn.collectives import mappings
 from raypar.nn.collectives.host import device_group
-from raypar.nn.training.microbatches import Microbatch
+from raypar.nn.shards.inventory import class_of
 from raypar.rank.context import Rank
 
 _usual: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # The models whose own loss is known to be this one.
@@ -55,10 +55,10 @@ class RouterLoss:
             self._require_usual(model)
 
     @contextlib.contextmanager
-    def watching(self, microbatch: Microbatch) -> Iterator[list[Tensor]]:
-        """Hook the routers during one microbatch's forward pass.
+    def watching(self, mask: Tensor | None) -> Iterator[list[Tensor]]:
+        """Hook the routers during one microbatch's forward pass. `mask` says which of its tokens count.
 
-        The list gets the terms whose gradients are to be added to those of the microbatch's summed loss.
+        The list gets the terms whose gradients are to be added to those of the microbatch's part of the mean loss.
         """
         terms: list[Tensor] = []
         routed: list[Tensor] = []
@@ -68,18 +68,18 @@ class RouterLoss:
             yield terms
         # This is done after the layers, since activation checkpointing would not repeat it.
         for logits in routed:
-            sums = self._sums_of(logits, microbatch.on_device.get("attention_mask"))
+            sums = self._sums_of(logits, mask)
             if self._slopes is None:
                 self._sums += sums
             elif sums.requires_grad:
-                terms.append(self._slopes @ sums[1])
+                terms.append((self._slopes * sums[1]).sum())  # Autocast would narrow a matrix product.
 
-    def settle(self, tokens: Tensor) -> Tensor:
-        """Sum the counts over all ranks, and return the loss. `tokens` is what the summed losses will be divided by."""
+    def settle(self) -> Tensor:
+        """Sum the counts over all ranks, and return the loss."""
         mappings.all_reduce(self._sums, self._me.group("pp"))
         mappings.all_reduce(self._sums, device_group(self._me, "dp", "cp"))
         slopes = self._factor * self._slopes_of(self._sums)
-        self._slopes = (slopes * tokens.clamp(min=1)).float()
+        self._slopes = slopes.float()
         return slopes @ self._sums[1]
 
     def _on_routed(self, routed: list[Tensor], router: nn.Module, args: Any, output: Any) -> None:
@@ -109,7 +109,7 @@ class RouterLoss:
         sums = self._sums_of(logits, None)
         with contextlib.suppress(TypeError, ValueError):
             theirs = _loss_function(model)((logits,), self._experts, self._top)
-            if torch.allclose(theirs, self._experts * self._slopes_of(sums) @ sums[1], rtol=1e-4):
+            if torch.allclose(theirs, self._experts * (self._slopes_of(sums) * sums[1]).sum(), rtol=1e-4):
                 _usual.add(model)
                 return
         raise UsageError(
@@ -120,4 +120,4 @@ class RouterLoss:
 
 def _loss_function(model: Any) -> Any:
     has_weight = hasattr(model, "router_aux_loss_coef")
-    return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None) if has_weight else None
+    return getattr(sys.modules[class_of(model).__module__], "load_balancing_loss_func", None) if has_weight else None

@@ -18,7 +18,9 @@ from raypar.nn.models.conversion import kept_name
 from raypar.nn.models.tensor_files import TensorFiles
 from raypar.nn.shards import parts
 from raypar.nn.shards.info import rank_of
-from raypar.nn.shards.inventory import LocalShard, inventory, slots_by_tensor
+from raypar.nn.shards.inventory import LocalShard, inventory, is_dtensor, slots_by_tensor
+from raypar.patches import torch_internals
+from raypar.patches.torch_internals import local_part
 from raypar.rank import torn
 
 WEIGHTS = "adapter_model.safetensors"
@@ -31,10 +33,12 @@ def own(model: Any, with_embeddings: bool = True) -> dict[str, LocalShard]:
 
     held = _by_key(model)
     is_cut = bool(parts.axes_of(model))
-    state = model.state_dict(keep_vars=True)
+    # PEFT would gather a DTensor, so it is shown this rank's share.
+    shown = {shard.tensor: local_part(shard.tensor) for shard in held.values() if is_dtensor(shard.tensor)}
+    state = {key: shown.get(tensor, tensor) for key, tensor in model.state_dict(keep_vars=True).items()}
     how = "auto" if with_embeddings and not is_cut else False
     named = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=how)
-    by_tensor = {id(shard.tensor): shard for shard in held.values()}
+    by_tensor = {id(shown.get(shard.tensor, shard.tensor)): shard for shard in held.values()}
     found = {key: by_tensor[id(tensor)] for key, tensor in named.items()}
     if with_embeddings and is_cut:  # PEFT knows neither sharded layers, nor those of other stages.
         found |= {key: shard for key, shard in held.items() if _EMBEDDING.search(key)}
@@ -55,7 +59,7 @@ def merged(model: Any) -> dict[str, LocalShard]:
         if len(held.names) > 1 and any(".base_layer." in name for name in held.names):
             raise UsageError(f"{key} is a tied weight with an adapter, so they cannot be merged. Export the adapter.")
         for delta in _deltas(base, key):
-            held = held._replace(tensor=nn.Parameter((held.tensor + delta).to(held.tensor.dtype), False))
+            held = held._replace(tensor=nn.Parameter(_added(held.tensor, delta), False))
         key = kept_name(base, held.names).replace(".base_layer", "")
         found[key.replace(f".modules_to_save.{model.active_adapter}.", ".")] = held
     return found
@@ -118,6 +122,17 @@ def _by_key(model: Any) -> dict[str, LocalShard]:
     """Return the model's tensors by this stage's keys in a `state_dict()`, so a tied weight may have several."""
     held = {shard.tensor: shard for shard in inventory(model).values()}
     return {path: held[tensor] for tensor, places in slots_by_tensor(model).items() for path, _, _ in places}
+
+
+def _added(weight: Tensor, delta: Tensor) -> Tensor:
+    """Add a change to a weight, in that weight's type. Under FSDP either may be a share of the rows."""
+    delta = delta.full_tensor() if is_dtensor(delta) else delta  # type: ignore[attr-defined]
+    if not is_dtensor(weight):
+        return (weight + delta).to(weight.dtype)
+    own = local_part(weight)
+    for block in LocalShard(weight).blocks():
+        own = (own + delta[block.place].to(own.device)).to(weight.dtype)
+    return torch_internals.dtensor_like(weight, own)
 
 
 def _deltas(model: nn.Module, key: str) -> Iterator[Tensor]:

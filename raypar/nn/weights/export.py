@@ -22,7 +22,7 @@ from raypar.nn.models.lora import is_peft, without_peft
 from raypar.nn.models.pretrained import skeleton_like
 from raypar.nn.models.tensor_files import INDEX, WEIGHTS, TensorFiles
 from raypar.nn.shards.info import rank_of
-from raypar.nn.shards.inventory import LocalShard, unwrapped
+from raypar.nn.shards.inventory import LocalShard, class_of, unwrapped
 from raypar.nn.weights import adapters, export_folder
 from raypar.nn.weights.divergence import require_finite
 from raypar.nn.weights.reshard import ReshardPlan
@@ -173,7 +173,7 @@ def _describe(folder: Path, model: Any, homes: Mapping[str, str], forms: Mapping
         (folder / INDEX).write_text(json.dumps(index, indent=1))
     if is_transformers(model):
         config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        config.architectures = [class_of(model).__name__]
         config.dtype = next(form.dtype for form in forms.values() if form.dtype.is_floating_point)
         if model.is_remote_code():
             from transformers.dynamic_module_utils import custom_object_save

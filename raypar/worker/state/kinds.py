@@ -34,9 +34,15 @@ from raypar.data import loaders
 from raypar.data.distributed_sampler import Sampler
 from raypar.nn.inference.engine import Engine
 from raypar.nn.training.pipeline import Pipeline
+from raypar.nn.training.wide_gradients import set_gradient
 from raypar.nn.weights.saver import Saving
 from raypar.nn.weights.state import holder_of_state
-from raypar.patches.torch_internals import MultiProcessingDataLoaderIter, SingleProcessDataLoaderIter, WrappedHook
+from raypar.patches.torch_internals import (
+    MultiProcessingDataLoaderIter,
+    SingleProcessDataLoaderIter,
+    WrappedHook,
+    mesh_of,
+)
 from raypar.rank.state import current
 from raypar.rows.columns import is_a
 from raypar.util.sources import Origin, origin_of
@@ -54,7 +60,7 @@ HOOK_TABLES = tuple(name for name, value in vars(nn.Module()).items() if "hook" 
 _MODULES_OWN = frozenset((*TABLES, *HOOK_TABLES, "training", "_non_persistent_buffers_set", "_is_full_backward_hook"))
 # What libraries note on a module for this process alone.
 _NOTES = "__composable", "_dynamo"
-_LOCAL_HOOKS = "raypar.rank.ddp_reset", "torch.distributed."
+_LOCAL_HOOKS = "raypar.rank.ddp_reset", "raypar.nn.models.fsdp_hooks", "torch.distributed."
 # Objects of these packages are made once, and calls do not change them.
 _CONSTANT = (
     *("datasets.", "logging.", "pyarrow.", "ray.", "raypar.", "re.", "sentencepiece.", "tiktoken.", "tokenizers."),
@@ -241,8 +247,9 @@ def _read_module(module: nn.Module) -> Contents:
                 contents[name] = own[name]
     if module._non_persistent_buffers_set:
         contents["<not persistent>"] = tuple(sorted(module._non_persistent_buffers_set))
-    used = filter(own.get, HOOK_TABLES)
-    if hooks := {(table, key): hook for table in used for key, hook in own[table].items() if not _is_local(hook)}:
+    hooks = {(table, key): hook for table in filter(own.get, HOOK_TABLES) for key, hook in own[table].items()}
+    local = hooks and _local_ids(module)
+    if hooks := {place: hook for place, hook in hooks.items() if place[1] not in local}:
         contents |= {HOOK_IDS: (*hooks, module._is_full_backward_hook), HOOKS: tuple(hooks.values())}
     return contents
 
@@ -257,9 +264,10 @@ def _write_module(module: nn.Module, contents: Contents) -> None:
     for key, value in (contents | dict(zip(ids, contents.get(HOOKS, ()), strict=True))).items():
         if isinstance(key, tuple):
             tables[key[0]].append((key[1], value))
+    local = _local_ids(module)
     for table, items in tables.items():
         for at, item in enumerate(own[table].items() if table in HOOK_TABLES else ()):
-            if _is_local(item[1]):
+            if item[0] in local:
                 items.insert(at, item)
         _refill(own[table], dict(items))
     RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for _, key in ids)])
@@ -267,6 +275,11 @@ def _write_module(module: nn.Module, contents: Contents) -> None:
     if not isinstance(module, DistributedDataParallel):
         kept = {name: value for name, value in own.items() if name in _MODULES_OWN or name.startswith(_NOTES)}
         _refill(own, kept | {key: value for key, value in contents.items() if isinstance(key, str) and key[0] != "<"})
+
+
+def _local_ids(module: nn.Module) -> set[int]:
+    """Return the ids of this process's hooks. torch keeps a hook's options in other tables, under the same id."""
+    return {key for table in HOOK_TABLES for key, hook in vars(module)[table].items() if _is_local(hook)}
 
 
 def _is_local(hook: Any) -> bool:
@@ -287,7 +300,7 @@ def form_of(tensor: Tensor) -> tuple[tuple[int, ...], str, str, bool]:
 def attributes_of(tensor: Tensor) -> Contents:
     """Return the attributes that the program has set on a tensor, or a DTensor's mesh."""
     if type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "device_mesh"):
-        return {"<mesh>": tensor.device_mesh}
+        return {"<mesh>": mesh_of(tensor)}
     attributes = tensor.__dict__
     return {name: value for name, value in attributes.items() if name[0] != "_"} if attributes else {}
 
@@ -316,7 +329,7 @@ def _write_tensor(tensor: Tensor, contents: Contents) -> None:
         with torch.inference_mode(tensor.is_inference()):
             tensor.detach().copy_(saved)
     if contents[GRAD] is not None:
-        tensor.grad = contents[GRAD]
+        set_gradient(tensor, contents[GRAD])
     vars(tensor).update({key: value for key, value in contents.items() if isinstance(key, str) and key[0] != "<"})
 
 

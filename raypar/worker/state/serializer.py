@@ -63,13 +63,9 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def has_ordinary_gradient(tensor: Tensor) -> bool:
-    """Whether it has one, in its own form."""
+    """Whether it has one in its own form, if perhaps of a wider type."""
     grad = tensor.grad if tensor.is_leaf else None
-    forms = [
-        (tensor.dtype, tensor.layout, getattr(tensor, "placements", None))
-        for tensor in (tensor, grad)
-        if tensor is not None
-    ]
+    forms = [(tensor.layout, getattr(tensor, "placements", None)) for tensor in (tensor, grad) if tensor is not None]
     return len(forms) == 2 and forms[0] == forms[1]
 
 
@@ -204,7 +200,11 @@ class StatePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if is_a(tensor, "torch.distributed.tensor", "DTensor"):
             self.depends_on.add("groups")
             local = wrap(tensor._local_tensor.detach())
-            return _dtensor, (local, tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()), *rest
+            return (
+                _dtensor,
+                (local, kinds.attributes_of(tensor)["<mesh>"], tensor.placements, tensor.shape, tensor.stride()),
+                *rest,
+            )
         if not is_plain(tensor):
             return NotImplemented if how == "copy" else (_same, (tensor.detach(),))
         stored = self._writer.add(tensor)

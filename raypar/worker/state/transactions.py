@@ -77,6 +77,7 @@ class RankTransactions:
         self._harmless = None
         self._before = _Before(self._changed_in, self._rng_state, saver.unsettled(), write_counts.counts())
         self._journal.has_read, self._journal.extras, self._journal.commits = False, None, None
+        self._journal.may_be_replayed = task.access is Access.WRITE or isinstance(task.action, Restore)
         if task.access is Access.WRITE:
             self._changed_in = call
         self._note_stream(task)
@@ -84,6 +85,7 @@ class RankTransactions:
     def before_constructor(self) -> None:
         """Note what a stateful object's constructor starts from, so that it can run again alike."""
         self._birth = rng_and_modes.read_generators(self._me)
+        self._journal.may_be_replayed = True
         self._journal.extras, self._journal.commits = [], self._journal.commits or {}
 
     def end(self, call: CallId, task: Task) -> Change | None:

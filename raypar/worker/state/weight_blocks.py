@@ -19,7 +19,9 @@ from raypar.layout.geometry import Geometry
 from raypar.nn.checks.fingerprints import ROUNDING, read_together
 from raypar.nn.checks.replicas import disagreement
 from raypar.nn.collectives import mappings
+from raypar.nn.shards.info import rank_of
 from raypar.nn.shards.inventory import LocalShard
+from raypar.nn.training.slices import Slicing, gradient_of, set_local_gradients, slicing_of
 from raypar.nn.weights.catalog import Box, boxes_of, overlap, view_of
 from raypar.nn.weights.state import MODEL, OPTIMIZER, ModelState, TensorMeta, require_fit
 from raypar.patches.torch_internals import local_part
@@ -55,6 +57,7 @@ class StoredShards(NamedTuple):
     forms: dict[str, TensorMeta]
     pieces: dict[str, dict[Box, StoredBlock]]
     small: StoredTensor  # A pickled dict by name: of an optimizer's settings, or of a module's extra states.
+    scattered: frozenset[str]  # The keys of the gradients of which the rank has only its slice.
 
 
 def states_in(survey: ObjectGraph) -> dict[str, ModelState]:
@@ -101,9 +104,9 @@ def store(state: ModelState, writer: StorageCollector, with_samples: bool) -> St
         for key, own in blocks.items()
     }
     (pickler := StatePickler(writer, PickleScope({}))).dump(small)
-    return StoredShards(
-        {key: TensorMeta(shard.shape, shard.tensor.dtype) for key, shard in held.items()}, pieces, pickler.stored()
-    )
+    forms = {key: TensorMeta(shard.shape, shard.tensor.dtype) for key, shard in held.items()}
+    scattered = frozenset(key for key, shard in held.items() if key.startswith(GRADIENT) and shard.within)
+    return StoredShards(forms, pieces, pickler.stored(), scattered)
 
 
 class SnapshotBlocks:
@@ -152,10 +155,15 @@ class SnapshotBlocks:
             state.expect(forms)
             self._copy(path, _with_prefix(state.held, OPTIMIZER), readers, me)
             return state.put(small)
+        scattered = {key for part in self._parts.values() if path in part for key in part[path].scattered}
+        slicings, empty = {}, {}
         for key, held in state.held.items():
-            if _gradient_key(key) in forms:
+            if (form := forms.get(_gradient_key(key))) is not None:
                 held.tensor.grad = None  # So that the device never holds it twice.
-                held.tensor.grad = torch.empty_like(held.tensor)
+                slicing = slicing_of(held, rank_of(state.module)) if _gradient_key(key) in scattered else Slicing()
+                slicings[held.tensor] = slicing
+                empty[held.tensor] = torch.empty_like(slicing.of(held.tensor), dtype=form.dtype)
+        set_local_gradients(empty, slicings)
         self._copy(
             path,
             state.held | {key: gradient for key, gradient in _gradients(state).items() if key in forms},
@@ -213,7 +221,7 @@ def _is_by_parameter(state: Mapping[Any, Any], trained: set[Tensor]) -> bool:
 
 def _gradients(state: ModelState) -> dict[str, LocalShard]:
     with_grad = ((key, shard) for key, shard in state.held.items() if has_ordinary_gradient(shard.tensor))
-    return {_gradient_key(key): shard._replace(tensor=shard.tensor.grad) for key, shard in with_grad}  # type: ignore[arg-type]
+    return {_gradient_key(key): gradient_of(shard) for key, shard in with_grad}
 
 
 def _gradient_key(key: str) -> str:

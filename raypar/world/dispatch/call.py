@@ -181,7 +181,7 @@ class Call:
 
     def _combiner(self) -> Callable[[list[Any]], Any]:
         """Return the function that makes the call's result of the answering ranks' values."""
-        if self._mark.kind == "one":
+        if self._mark.kind == "one" or (self._mark.join == "first" and self._answering()):
             return operator.itemgetter(0)
         return batches.join if self._mark.kind == "split" and self._mark.join == "cat" and self._answering() else list
 

@@ -81,6 +81,17 @@ def test_experts_train_with_their_auxiliary_loss(world, tmp_path, name, layout, 
     assert held == {(count, width) for count in counts for width in widths}
 
 
+def test_the_auxiliary_loss_under_autocast(world):
+    def train():
+        whole = architectures.tiny("mixtral")
+        model = on_device(copy.deepcopy(whole))
+        with torch.autocast(raypar.current().device.type, torch.bfloat16):
+            loss = nn.pipeline(model, microbatches=2).step(own_rows(text()))
+        assert loss == pytest.approx(whole(**text()).loss.item(), rel=0.02)
+
+    world.with_layout("dp=4").run(train)
+
+
 def test_reentrant_checkpointing_would_lose_the_auxiliary_gradient_and_is_refused(world):
     def train():
         model = architectures.tiny("mixtral").train()

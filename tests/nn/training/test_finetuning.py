@@ -20,6 +20,7 @@ from raypar.nn.shards.inventory import inventory
 from raypar.nn.training import buckets
 from raypar.nn.training.optimizer import MASTER
 from raypar.nn.weights import dcp_files, manifest
+from tests import architectures
 from tests.faults import Injected
 from tests.helpers import eventually
 from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, pair, text, tiny
@@ -90,6 +91,18 @@ def test_norms_see_only_a_share_of_the_tokens(world, name, length):
     assert world.with_layout("tp=4").run(train) == ([[2], [2], [2], [1]] if length == 7 else [[1], [1], [1], [0]])
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gemma2"])
+def test_stages_pass_on_only_a_share_of_the_tokens(world, name):
+    def train():
+        whole = tiny(name) if name == "gpt2" else architectures.tiny(name)
+        model = on_device(nn.tensor_parallel(copy.deepcopy(whole), sequence_parallel=True))
+        (loss := whole(**text()).loss).backward()
+        close(nn.pipeline(model, microbatches=3).step(text()), loss.item())
+        assert_same_step(model, whole)
+
+    world.with_layout("tp=2,pp=2,vpp=2").run(train)
+
+
 @pytest.mark.parametrize(("layout", "name"), [("tp=2,cp=2", "mistral"), ("tp=2,pp=2", "gpt2")])
 def test_packed_documents_train_as_if_each_had_its_row(world, layout, name):
     def train():
@@ -114,7 +127,7 @@ def test_gradients_are_sent_while_the_backward_pass_runs(world):
         first.register_hook(lambda _: events.append("first layer"))
         all_reduce = dist.all_reduce
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(buckets, "BUCKET_BYTES", 8 << 10)
+            patch.setattr(buckets, "MOST_BUCKET_BYTES", 8 << 10)
             patch.setattr(dist, "all_reduce", lambda *a, **k: events.append(k.get("async_op")) or all_reduce(*a, **k))
             pipeline.step(own_rows(text(3)))
         whole(**text(3)).loss.backward()
