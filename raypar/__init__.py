@@ -28,6 +28,7 @@ from raypar.errors import (
 )
 
 __all__ = [
+    "LLM",
     "CallSkipped",
     "CheckpointError",
     "CollectiveMismatch",
@@ -64,6 +65,7 @@ __all__ = [
 _HOMES = MappingProxyType(
     {
         "Fields": "rows.columns",
+        "LLM": "llm.llm",
         "Layout": "layout.model",
         "Rows": "rows.columns",
         "World": "world.world",
@@ -94,6 +96,7 @@ if TYPE_CHECKING:
     from raypar import nn as nn
     from raypar import serve as serve
     from raypar.layout.model import Layout
+    from raypar.llm.llm import LLM
     from raypar.planner.search import plan
     from raypar.rank.marks import one_result, per_rank, readonly, split, stateful
     from raypar.rank.standalone import init

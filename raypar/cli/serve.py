@@ -40,6 +40,9 @@ def serve(
     on_death: Annotated[str, typer.Option(help="replace; or shrink, to go on with fewer ranks.")] = "replace",
     spares: Annotated[int | None, typer.Option(help="Processes that wait to take a dead rank's place; 0.")] = None,
     cache_bytes: Annotated[int | None, typer.Option(help="The size of each rank's key-value cache.")] = None,
+    speculate: Annotated[bool, typer.Option(help="Guess tokens where that pays. The answers are the same.")] = True,
+    draft: Annotated[str | None, typer.Option(help="A smaller model that guesses them.")] = None,
+    adapter: Annotated[list[str] | None, typer.Option(help="NAME=FOLDER of a LoRA adapter; may be repeated.")] = None,
 ) -> None:
     """Serve a causal language model with OpenAI's routes, or a classifier at /classify."""
     given = {name: value for name, value in locals().items() if value is not None and name not in ("host", "port")}
@@ -49,9 +52,19 @@ def serve(
         given["layout"] = read_layout(layout)
         if os.path.isdir(model):
             given |= {"model": os.path.abspath(model), "served_name": served_name or model}
+        if draft and os.path.isdir(draft):
+            given["draft"] = os.path.abspath(draft)
+        given["adapters"] = dict(map(_named_folder, given.pop("adapter", ())))
         require_extra("serve")
         require_extra("models")
         _run(_checked(given), host, port)
+
+
+def _named_folder(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not name or not os.path.isdir(folder := os.path.expanduser(folder)):
+        raise UsageError(f"--adapter takes a name and a folder that exists, as in team-a=./adapter, not {text!r}.")
+    return name, os.path.abspath(folder)
 
 
 def _hide_from_command_line(key: str) -> None:

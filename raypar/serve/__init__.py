@@ -14,7 +14,7 @@ from raypar.serve.batcher import batch
 from raypar.serve.deployments import deployment
 from raypar.serve.openai.arguments import Arguments
 from raypar.serve.openai.builder import application
-from raypar.serve.openai.weight_update import update_weights
+from raypar.serve.openai.weight_update import drop_adapter, load_adapter, update_weights
 from raypar.serve.runner import run
 
-__all__ = ["Arguments", "application", "batch", "deployment", "run", "update_weights"]
+__all__ = ["Arguments", "application", "batch", "deployment", "drop_adapter", "load_adapter", "run", "update_weights"]

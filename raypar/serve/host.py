@@ -69,7 +69,7 @@ class Host:
         try:
             return await self._method(method).submit(*args, **kwargs)
         except RayparError as error:
-            raise self._noted(error) from error.__cause__
+            raise self.noted(error) from error.__cause__
 
     async def stream(self, method: str, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         steps = None
@@ -77,7 +77,7 @@ class Host:
             async for value in (steps := self._method(method).stream(*args, **kwargs)):
                 yield value
         except RayparError as error:
-            raise self._noted(error) from error.__cause__
+            raise self.noted(error) from error.__cause__
         finally:
             if steps is not None:
                 steps._free()
@@ -127,7 +127,7 @@ class Host:
     def _method(self, name: str) -> RemoteMethod:
         return vars(self.handle).get(name) or self.handle.__getattr__(name)  # `getattr` would miss "__call__".
 
-    def _noted(self, error: RayparError) -> RayparError:
+    def noted(self, error: RayparError) -> RayparError:
         """Count a failed call, and return the error to raise for it."""
         if isinstance(
             error, (WorldClosed, StateLost) if self._heals else LOST

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from raypar.errors import RankError
+from raypar.llm.errors import BadRequest
 from raypar.serve.host import LOST
 
 MOST_BODY_BYTES = 1 << 20
@@ -49,6 +50,8 @@ def error_fields(error: Exception) -> tuple[int, dict[str, Any]]:
     """Return an error's status and body. Only the log has an unexpected error, which may tell of other clients' data."""
     if isinstance(error, Refusal):
         refusal = error
+    elif isinstance(error, BadRequest):
+        refusal = Refusal(400, str(error), error.param, error.code)
     elif chosen := _http_exception(error):
         refusal = Refusal(chosen.status_code, str(chosen.detail))
     elif isinstance(error, LOST):

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import operator
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from raypar.errors import UsageError
-from raypar.nn.collectives import host
+from raypar.nn.collectives import host, mappings
+from raypar.nn.inference import speculation
+from raypar.nn.inference.adapter_mix import Adapter
+from raypar.nn.inference.cache_layout import CacheLayout
 from raypar.nn.inference.kv_cache import REPLICA, KVCache
 from raypar.nn.inference.model_runner import ModelRunner
+from raypar.nn.inference.paged_attention import PagedCache
 from raypar.nn.inference.pages import PAGE_TOKENS
+from raypar.nn.inference.requests import Request, Segment
+from raypar.nn.inference.rotary import UNLIMITED_CONTEXT, context_of
 from raypar.nn.inference.sampler import LogitsRow, SamplingParams, choose
-from raypar.nn.inference.scheduler import Request, Scheduler, Segment, microbatches_of
+from raypar.nn.inference.scheduler import Scheduler, microbatches_of
 from raypar.nn.models.families import generates
 from raypar.nn.models.lora import without_peft
 from raypar.nn.rng.seeds import draw_seed
@@ -26,22 +35,32 @@ from raypar.nn.shards.info import info_of, rank_of
 from raypar.nn.shards.inventory import is_dtensor
 
 PROMPT_TOKENS = {"cpu": 256, "cuda": 2048}  # In one step. The other requests' next tokens wait for them.
-UNLIMITED_CONTEXT = 1 << 30
 
 
 @dataclass
 class Answer:
-    """A request's tokens: from `Engine.step` the new ones, and from `rollout` all.
+    """A request's tokens: from `Engine.step` the new ones, and from `rollout` and `raypar.LLM` all.
 
     `logprobs` are the model's own, as `nn.logprobs` gives them, whatever the temperature. `top_logprobs` has each
     position's likeliest tokens, if they were asked for. `finish_reason` is "stop" after a stop token, which is the last of
     `tokens`; "length" at `max_new_tokens` or the end of the context; and None while the request goes on.
+
+    `raypar.LLM` also gives the `text`, the tokens of the `prompt`, and in `versions` the weights that made each token.
     """
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
+    text: str = ""
+    prompt: list[int] = field(default_factory=list)
+    versions: list[Any] = field(default_factory=list)
+
+    def _extend(self, new: Answer) -> None:
+        self.tokens += new.tokens
+        self.logprobs += new.logprobs
+        self.top_logprobs += new.top_logprobs
+        self.finish_reason = new.finish_reason
 
 
 class Engine:
@@ -54,28 +73,48 @@ class Engine:
         model: A causal language model of transformers, sharded or whole, with or without LoRA.
         cache_bytes: The size of each rank's key-value cache. By default it grows as requests need it, until 90% of
             this rank's part of its GPU is in use, or on a CPU to this rank's share of a quarter of the free memory.
+        speculate: Guess each request's next tokens from its own text, where that pays. A step may then give it several.
+            They are the same tokens as without, beyond rounding.
+        draft: A smaller model with the same tokenizer, on the same layout, that guesses them instead.
     """
 
-    def __init__(self, model: Any, cache_bytes: int | None = None) -> None:
-        self._arguments = model, cache_bytes
-        model = without_peft(model)
-        if not generates(model):
-            raise UsageError(f"Generation needs a causal language model of transformers, not a {type(model).__name__}.")
+    def __init__(self, model: Any, cache_bytes: int | None = None, speculate: bool = False, draft: Any = None) -> None:
+        self._arguments = model, cache_bytes, speculate, draft
+        model = _language_model(model)
         config = model.config.get_text_config()
         me = self._me = rank_of(model)
-        self._context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
+        self._context: int = context_of(config)
         self._vocabulary: int = config.vocab_size
         self._end_tokens = _end_tokens_of(model)
-        self._spans_replicas = me.size("dp") > 1 and _spans_replicas(model)
+        self._spans_replicas = _spans_replicas(model)
+        self._together = (*REPLICA, "dp") if self._spans_replicas else REPLICA
         self._chooser = me.layout.ranks(tp=0, cp=0, dp=me.coords.dp, pp=me.size("pp") - 1)[0]
         self._forward = ModelRunner(model)
         self._requests: dict[int, Request] = {}
         self._next_id = 0
-        forms = self._forward.forms
-        self._cache = None if forms is None else KVCache(forms, cache_bytes, me)
-        self._capacity = self._cache.most_pages * PAGE_TOKENS if self._cache else UNLIMITED_CONTEXT
-        pages = self._cache.pages if self._cache else None
-        self._scheduler = Scheduler(pages, PROMPT_TOKENS[me.device.type], self._forward.rope.longest_short)
+        self._speculates = speculate or draft is not None
+        if draft is not None and (self._forward.needs is None or _spans_replicas(_language_model(draft))):
+            raise UsageError(
+                "A draft cannot guess for a model with recurrent layers, nor have experts or FSDP's shards on other "
+                "replicas. Leave it out."
+            )
+        self._draft = None if draft is None else speculation.DraftProposer(_language_model(draft), model)
+        self._runners = [self._forward, *([self._draft.runner] if self._draft else [])]
+        self._cache: KVCache | None = None
+        budget = PROMPT_TOKENS[me.device.type]
+        if self._forward.needs is None:
+            self._forward.try_recurrent_states()
+            self._scheduler = Scheduler(None, budget)
+            self._capacity = UNLIMITED_CONTEXT
+        else:
+            layout = CacheLayout([runner.needs or {} for runner in self._runners], me)
+            self._locations = dict(zip(self._runners, layout.locations, strict=True))
+            self._cache = KVCache(layout.forms, cache_bytes, me)
+            if any(layout.windows):  # A small cache then holds a window and a chunk, and so any length.
+                budget = min(budget, max(1, self._cache.most_pages // (2 * len(layout.windows))) * PAGE_TOKENS)
+            self._scheduler = Scheduler(self._cache.pages, budget, self._forward.rope.longest_short, layout.windows)
+            lengths = range(1, UNLIMITED_CONTEXT + 1)
+            self._capacity = bisect.bisect(lengths, self._cache.most_pages, key=self._scheduler.most_pages)
         self._has_new_requests = False
         self._was_idle = True
         self._is_stale = True  # The cache does not hold what the scheduler thinks.
@@ -88,14 +127,17 @@ class Engine:
         temperature: float = 0.0,
         top_p: float = 1.0,
         top_k: int | None = None,
+        min_p: float = 0.0,
         seed: int | None = None,
         stop_tokens: Collection[int] | None = None,
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
         logit_bias: Mapping[int, float] | None = None,
         top_logprobs: int = 0,
         echo: bool = False,
         answer: Sequence[int] = (),
+        adapter: Adapter | None = None,
     ) -> int:
         """Queue a request, and return its id.
 
@@ -103,14 +145,17 @@ class Engine:
             prompt: Token ids, without padding.
             max_new_tokens: With None, the answer may go on to the end of the model's context.
             temperature: 0 is greedy. Above that, tokens are sampled from the likeliest `top_k`, up to a share of `top_p`.
+            min_p: Of those, only tokens that are at least this share as likely as the likeliest.
             seed: With it, a token's draw depends only on its position.
             stop_tokens: The request ends after one of these. By default, the model's end-of-text tokens.
             presence_penalty: Is taken from the logit of each token that the answer has already.
             frequency_penalty: The same, for each time that it has it.
+            repetition_penalty: Above 1, it makes the tokens of the prompt and the answer less likely, as in transformers.
             logit_bias: By token, what to add to its logit.
             top_logprobs: How many of the likeliest tokens to report at each position.
             echo: The answer starts with the prompt's own tokens but the first, and their log-probabilities.
             answer: The tokens that this request has had so far, to go on as if it had never been stopped.
+            adapter: One that `raypar.LLM` has loaded.
         """
         given = self._checked(prompt, "The prompt")
         tokens = given + self._ids(answer, "The answer")
@@ -122,26 +167,38 @@ class Engine:
         if most > self._capacity:
             raise UsageError(
                 f"This request may come to {most:,} tokens, but the cache holds {self._capacity:,}. "
-                "Lower max_new_tokens, or give nn.Engine more cache_bytes."
+                "Lower max_new_tokens, or give more cache_bytes."
             )
         bias = dict(zip(self._ids(logit_bias or {}, "logit_bias"), (logit_bias or {}).values(), strict=True))
         seed = draw_seed() + self._me.coords.dp if seed is None and temperature else seed
-        sampling = SamplingParams(temperature, top_p, top_k, seed or 0, presence_penalty, frequency_penalty, bias)
+        sampling = SamplingParams(
+            temperature, top_p, top_k, seed or 0, presence_penalty, frequency_penalty, bias, repetition_penalty, min_p
+        )
         stops = self._end_tokens if stop_tokens is None else set(self._ids(stop_tokens, "stop_tokens", check=False))
         reported = 1 if echo else len(tokens)
         self._next_id += 1
-        request = Request(self._next_id - 1, tokens, max(most, len(tokens)), reported, sampling, stops, top_logprobs)
-        request.counts = Counter(tokens[len(given) :])
+        request = Request(
+            self._next_id - 1,
+            array("q", tokens),
+            max(most, len(tokens)),
+            reported,
+            sampling,
+            stops,
+            top_logprobs,
+            len(given),
+            adapter,
+        )
         self._was_idle |= not self._requests
         self._requests[request.number] = request
         self._scheduler.add(request)
         self._has_new_requests = True
         return request.number
 
-    def step(self, allowed: Mapping[int, Tensor] | None = None) -> dict[int, Answer]:
+    def step(self, allowed: Mapping[int, Tensor | bytes | None] | None = None) -> dict[int, Answer]:
         """Run one forward pass, and return by id what is new. A request that waits or is still being read is left out.
 
-        `allowed` limits a request's next token, by id: it is a CPU tensor with a bool for each token of the vocabulary.
+        `allowed` limits a request's next token, by id: it is a CPU tensor with a bool for each token of the vocabulary,
+        or bytes with a bit for each, or None for any. Such a request gets no more than that one token in this step.
         """
         self._agree()
         self._is_stale = True  # Until this step has ended.
@@ -152,17 +209,26 @@ class Engine:
             if request.reported >= request.max_total_tokens
         }
         self._finish(ended)
+        masks = {number: _as_bits(mask) for number, mask in (allowed or {}).items()}
+        if self._speculates:
+            self._guess(masks)
         if self._cache:
             self._cache.grow(*self._scheduler.demand())
             self._scheduler.grow(self._cache.pages)
         segments = self._scheduler.plan()
-        wanted = [(segment.request, at + 1) for segment in segments for at in segment.predicting]
-        logits = self._logits(segments)
-        answers: dict[int, Answer] = {}
-        for (request, position), result in zip(wanted, self._choose(logits, wanted, allowed or {}), strict=True):
-            _record(request, position, result, answers.setdefault(request.number, Answer()))
+        if self._draft:
+            self._draft.fill(
+                segments,
+                functools.partial(self._logits, self._draft.runner),
+                lambda logits, reading: [int(result[0]) for result in self._choose(logits, reading, {})],
+            )
+        results = iter(self._choose(self._logits(self._forward, segments), segments, masks))
+        answers = {
+            segment.request.number: answer for segment in segments if (answer := self._record(segment, results)).tokens
+        }
         self._finish(answers)
-        self._forward.changes.rest()
+        for runner in self._runners:
+            runner.changes.rest()
         self._is_stale = False
         return ended | answers
 
@@ -179,12 +245,34 @@ class Engine:
         """Give the cache's memory back. Unfinished requests stay, and are read again later."""
         if self._cache:
             self._cache.release()
+        if self._forward.states:
+            self._forward.states.clear()
         self._is_stale = True
 
     def wake(self) -> None:
         """Take the memory of `cache_bytes`, as the next `step` otherwise would."""
         if self._cache:
             self._cache.take(self._cache.pages)
+
+    def compile(self, adapters: Sequence[Adapter] = ()) -> bool:
+        """Wait for the compiled layers, which otherwise are built while the processor is idle.
+
+        Returns whether this rank has them. They are for the Llama family on CPUs, and need a C++ compiler.
+        """
+        self._has_new_requests = True
+        self._agree()
+        are_ready = [runner.compile(adapters if runner is self._forward else ()) for runner in self._runners]
+        return all(are_ready)
+
+    def _goes_on(self, has_time: bool) -> bool:
+        """Whether there are requests left, and all ranks that step together have time for them."""
+        has_requests, is_late = host.highest([bool(self._requests), not has_time], self._me, *self._together)
+        return bool(has_requests and not is_late)
+
+    def _checksum(self) -> int:
+        """Sum up the weights as the last step found them, alike on all ranks that step together."""
+        own = self._forward.changes.fingerprint
+        return hash(tuple(mappings.all_objects(own, self._me.host_group(*self._together))))
 
     def _checked(self, prompt: Any, name: str) -> list[int]:
         """Return a prompt as a list of ids, once it is known to fit the vocabulary and the context."""
@@ -204,9 +292,10 @@ class Engine:
 
     def _agree(self) -> None:
         """Check that all ranks will plan the same step, and empty the cache on all if any must."""
-        if self._forward.changes.found(self._has_new_requests, self._was_idle and bool(self._requests)):
-            self._is_stale = True
-            self._forward.refresh()
+        for runner in self._runners:
+            if runner.changes.found(self._has_new_requests, self._was_idle and bool(self._requests)):
+                self._is_stale = True
+                runner.refresh()
         summaries = [
             (len(request.tokens), request.tokens[-1], request.max_total_tokens, request.reported)
             for request in self._requests.values()
@@ -228,24 +317,39 @@ class Engine:
         if is_stale:
             if self._cache:
                 self._cache.reset(-negated_pages)  # A failure may have let only some ranks grow it.
+            if self._forward.states:
+                self._forward.states.clear()
             self._scheduler.reset(self._requests.values(), -negated_pages)
 
-    def _logits(self, segments: list[Segment]) -> Tensor | None:
-        """Run the step's segments through the model. Only the last stage gets the logits."""
+    def _guess(self, limited: Collection[int]) -> None:
+        """Give each request that is decoding its guesses, or the places for the draft's."""
+        running = self._scheduler.running
+        least = speculation.least_chance(len(running), self._me.device.type)
+        for request in running if least < 1 else ():
+            if request.read + 1 == len(request.tokens) == request.reported and request.number not in limited:
+                request.guesses = (
+                    [0] * self._draft.count_for(request, least)
+                    if self._draft
+                    else speculation.guess_from_text(request, least)
+                )
+
+    def _logits(self, runner: ModelRunner, segments: list[Segment]) -> Tensor | None:
+        """Run segments through the model or its draft. Only the last stage gets the logits."""
         if self._cache is None:
             microbatches = [[segment] for segment in segments]
         else:
             microbatches = microbatches_of(segments, self._me.size("pp"))
-        if self._spans_replicas:
+        if self._spans_replicas and runner is self._forward:
             (count,) = host.highest([len(microbatches)], self._me, "dp")
             microbatches += [[]] * (count - len(microbatches))
-        cache = self._cache.tensors if self._cache else None
-        return self._forward.logits(microbatches, cache) if microbatches else None
+        pages = PagedCache(self._cache.tensors, self._locations[runner]) if self._cache else None
+        return runner.logits(microbatches, pages) if microbatches else None
 
     def _choose(
-        self, logits: Tensor | None, wanted: list[tuple[Request, int]], allowed: Mapping[int, Tensor]
+        self, logits: Tensor | None, segments: list[Segment], allowed: Mapping[int, bytes | None]
     ) -> list[list[float]]:
-        """Return a token and its log-probabilities for each `wanted` position. One rank chooses, and tells the others."""
+        """Return a token and its log-probabilities for each predicting position. One rank chooses, and tells the rest."""
+        wanted = [(segment.request, at + 1) for segment in segments for at in segment.predicting]
         if not wanted:
             return []
         top = max(request.top for request, _ in wanted)
@@ -262,6 +366,31 @@ class Engine:
                 "The model's logits are NaN. Its weights may have diverged, or its dtype overflowed."
             )
         return results.tolist()
+
+    def _record(self, segment: Segment, results: Iterator[list[float]]) -> Answer:
+        """Take a segment's results, and add the tokens to its request as far as its guesses were right."""
+        request, answer = segment.request, Answer()
+        guesses, right, is_over = request.guesses, 0, False
+        for at in segment.predicting:
+            chosen, logprob, *top = next(results)
+            if is_over:
+                continue
+            answer.tokens.append(token := int(chosen))
+            answer.logprobs.append(logprob)
+            if request.top:
+                answer.top_logprobs.append(dict(zip(map(int, top[: request.top]), top[len(top) // 2 :], strict=False)))
+            request.reported = at + 2
+            if at + 1 == len(request.tokens):
+                request.tokens.append(token)
+                answer.finish_reason = "stop" if token in request.stops else None
+                is_over = token in request.stops or right == len(guesses) or token != guesses[right]
+                right += not is_over
+        if guesses:
+            request.hits += right
+            request.misses += right < len(guesses)
+            request.guesses = []
+            self._scheduler.advance(request, right)
+        return answer
 
     def _finish(self, answers: Mapping[int, Answer]) -> None:
         """Mark the answers that have reached their limit, and remove every request that has ended."""
@@ -280,25 +409,23 @@ def _end_tokens_of(model: Any) -> set[int]:
     return set() if ends is None else {ends} if isinstance(ends, int) else set(ends)
 
 
-def _row(request: Request, position: int, allowed: Tensor | None) -> LogitsRow:
+def _language_model(model: Any) -> Any:
+    if any(getattr(config, "alora_invocation_tokens", None) for config in getattr(model, "peft_config", {}).values()):
+        raise UsageError("The engine cannot tell an activated LoRA where to begin. Generate with PEFT's own generate.")
+    if not generates(model := without_peft(model)):
+        raise UsageError(f"Generation needs a causal language model of transformers, not a {type(model).__name__}.")
+    return model
+
+
+def _as_bits(mask: Tensor | bytes | None) -> bytes | None:
+    return np.packbits(mask.numpy(), bitorder="little").tobytes() if isinstance(mask, Tensor) else mask
+
+
+def _row(request: Request, position: int, allowed: bytes | None) -> LogitsRow:
     """Say what one row of logits is for: to score a token of the prompt, or to draw a new one."""
     if position < len(request.tokens):
         return LogitsRow(request.sampling, position, request.tokens[position])
-    return LogitsRow(request.sampling, position, None, request.sampling.offsets(request.counts), allowed)
-
-
-def _record(request: Request, position: int, result: list[float], answer: Answer) -> None:
-    """Add a chosen token to its request, and to this step's answer."""
-    token, logprob, *top = int(result[0]), *result[1:]
-    answer.tokens.append(token)
-    answer.logprobs.append(logprob)
-    if request.top:
-        answer.top_logprobs.append(dict(zip(map(int, top[: request.top]), top[len(top) // 2 :], strict=False)))
-    request.reported = position + 1
-    if position == len(request.tokens):
-        request.tokens.append(token)
-        request.counts[token] += 1
-        answer.finish_reason = "stop" if token in request.stops else None
+    return LogitsRow(request.sampling, position, None, request.with_guesses, request.prompt_length, allowed)
 
 
 def _spans_replicas(model: Any) -> bool:
@@ -306,4 +433,4 @@ def _spans_replicas(model: Any) -> bool:
     layout = rank_of(model).layout
     has_experts = any(info_of(module).holds_experts for module in model.modules())
     are_spread = layout.ep > 1 or layout._size("etp") not in (1, layout.tp)
-    return (has_experts and are_spread) or any(map(is_dtensor, model.parameters()))
+    return layout.dp > 1 and ((has_experts and are_spread) or any(map(is_dtensor, model.parameters())))

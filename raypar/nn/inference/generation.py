@@ -38,7 +38,7 @@ def generate(
         together: All dp replicas generate, and go on until the last has ended, as a stream needs. With False, each
             is on its own, unless experts or FSDP span them.
     """
-    engine = Engine(model)
+    engine = Engine(model, speculate=True)
     seed = draw_seed() + engine._me.coords.dp if seed is None and temperature else seed
     options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop_tokens": stop_tokens}
     checked = [engine._checked(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
@@ -68,7 +68,7 @@ def rollout(
         seed: With it, the answers are the same under any layout. Each prompt and each of its answers draws differently.
         options: Those of `Engine.add`, such as `max_new_tokens` and `top_p`.
     """
-    engine = model if isinstance(model, Engine) else Engine(model)
+    engine = model if isinstance(model, Engine) else Engine(model, speculate=True)
     me = engine._me
     if not isinstance(n, int) or n < 1:
         raise UsageError(f"n must be 1 or more, not {n!r}.")
@@ -89,7 +89,7 @@ def rollout(
         }
         while engine.has_requests():
             for request, new in engine.step().items():
-                _extend(answers[request], new)
+                answers[request]._extend(new)
     finally:
         for request in list(engine._requests):
             engine.cancel(request)
@@ -115,10 +115,3 @@ def _steps(engine: Engine, requests: list[int], together: bool) -> Iterator[list
             yield [queue.popleft() if queue else None for queue in held.values()]
         else:
             return
-
-
-def _extend(answer: Answer, new: Answer) -> None:
-    answer.tokens += new.tokens
-    answer.logprobs += new.logprobs
-    answer.top_logprobs += new.top_logprobs
-    answer.finish_reason = new.finish_reason

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import psutil
 import torch
+from torch import Tensor
 
 from raypar.errors import UsageError
 from raypar.nn.collectives import host
-from raypar.nn.inference.paged_attention import Cache
 from raypar.nn.inference.pages import PAGE_TOKENS
 from raypar.rank.context import Rank
 
@@ -23,11 +23,11 @@ class KVCache:
     of a replica make it, and call `grow`, together.
     """
 
-    def __init__(self, forms: Cache, cache_bytes: int | None, me: Rank) -> None:
+    def __init__(self, forms: list[Tensor], cache_bytes: int | None, me: Rank) -> None:
         """`forms` are the tensors with no slots."""
         self._forms = forms
         self._me = me
-        self._page_bytes = PAGE_TOKENS * sum(form.shape[1:].numel() * form.itemsize for form in forms.values())
+        self._page_bytes = PAGE_TOKENS * sum(form.shape[1:].numel() * form.itemsize for form in forms)
         self.most_pages = self._pages_in(_spare_bytes(me) if cache_bytes is None else int(cache_bytes))
         if self.most_pages < 1:
             raise UsageError(
@@ -43,17 +43,17 @@ class KVCache:
 
     def release(self) -> None:
         """Free all the memory."""
-        self.tensors = dict(self._forms)
+        self.tensors = list(self._forms)
         self._allocated = 0
         self.reset(0)
 
     def take(self, pages: int) -> None:
         """Allocate that many, and keep what is there. One layer is copied at a time."""
         if self._allocated < pages:
-            for use in self._forms:
-                if len(old := self.tensors[use]) < pages * PAGE_TOKENS:
-                    self.tensors[use] = old.new_empty(pages * PAGE_TOKENS, *old.shape[1:])
-                    self.tensors[use][: len(old)] = old
+            for at, old in enumerate(self.tensors):
+                if len(old) < pages * PAGE_TOKENS:
+                    self.tensors[at] = old.new_empty(pages * PAGE_TOKENS, *old.shape[1:])
+                    self.tensors[at][: len(old)] = old
         self.pages = self._allocated = pages
 
     def grow(self, running: int, largest: int, idle: int) -> None:
@@ -65,7 +65,7 @@ class KVCache:
         if self.pages >= min(running + idle, limit) or (self._is_full and self.pages >= largest):
             return
         wanted = min(max(running + idle, 2 * self.pages), limit)
-        copied = max((tensor.nbytes for tensor in self.tensors.values()), default=0)
+        copied = max((tensor.nbytes for tensor in self.tensors), default=0)
         fitting = self.pages + max(0, self._pages_in(_spare_bytes(self._me) - copied))
         self._is_full = fitting < wanted
         self.take(min(max(min(wanted, fitting), largest), self.most_pages))

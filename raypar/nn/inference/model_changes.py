@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raypar.comm.records import digest
 from raypar.nn.checks.fingerprints import checksums, folded
 from raypar.nn.shards import write_counts
 from raypar.nn.shards.inventory import is_dtensor
@@ -40,6 +41,11 @@ class ModelChanges:
         buffers = self._read_buffers()
         is_same = len(buffers) == len(self._buffers) and all(map(torch.equal, buffers, self._buffers))
         return not is_same or before != (self._structure, self._versions, self._checksums)
+
+    @property
+    def fingerprint(self) -> int:
+        """Sums up the weights and the adapters' settings as they were last found, alike in any process."""
+        return digest(f"{self._checksums} {self._versions[-1]}")
 
     def rest(self) -> None:
         """Take the model as it is now for unchanged.

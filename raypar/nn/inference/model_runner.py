@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import inspect
+import itertools
 import math
+import os
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from raypar.nn.collectives import host
-from raypar.nn.inference.lean_llama import LeanLlama
+from raypar.nn.inference import kernels
+from raypar.nn.inference.adapter_mix import Adapter, MultiLoRA
+from raypar.nn.inference.cache_layout import KVCacheSpec, Use
+from raypar.nn.inference.layer_graphs import LayerGraphs
+from raypar.nn.inference.lean_layers import FEW_TOKENS
+from raypar.nn.inference.lean_llama import LeanLlama, Speedup
 from raypar.nn.inference.model_changes import ModelChanges
-from raypar.nn.inference.paged_attention import Attention, AttentionOptions, Cache, CacheProbe, PagedAttention
+from raypar.nn.inference.paged_attention import Attention, CacheProbe, PagedAttention, PagedCache, ranges
+from raypar.nn.inference.recurrent_states import RecurrentStates, are_close
+from raypar.nn.inference.requests import Request, Segment
 from raypar.nn.inference.rotary import LongRope
-from raypar.nn.inference.scheduler import Segment
-from raypar.nn.layers.attention_interface import own_attention
+from raypar.nn.layers.attention_interface import own_attention, windows_of
+from raypar.nn.layers.causal_attention import AttentionOptions
 from raypar.nn.models.families import is_causal
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.transformers_plans import keeps_documents_apart
@@ -33,9 +45,11 @@ class _Inputs(NamedTuple):
     ids: Tensor
     positions: Tensor
     is_long: Tensor
+    adapters: Tensor  # The number of each token's.
     rows: Tensor  # The places whose logits are wanted, and then perhaps one more, so that there is at least one.
     wanted: int
-    attention: Attention | None  # None for the model's own, over one whole sequence.
+    attention: Attention | None  # None for the model's own, over one sequence.
+    segments: Sequence[Segment]
 
 
 class ModelRunner:
@@ -44,58 +58,137 @@ class ModelRunner:
     Making it runs the model on one token, so all ranks that compute together make it together.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, takes_adapters: bool = True) -> None:
         self.stages = stages_of(model)
         self.me = self.stages.me
         self.rope = LongRope(model)
         self.changes = ModelChanges(model)
-        self.forms: Cache | None = None  # What the cache holds for a token, if the model can use it.
+        self.needs: dict[Use, KVCacheSpec] | None = None  # What the cache holds for a token, if the model can use it.
+        self.states: RecurrentStates | None = None
+        self.graphs: LayerGraphs | None = None
+        self._places: list[object] = []  # Where the weights were when the graphs were captured.
         self._model = model
+        self._mix = MultiLoRA(model)
+        self._takes_adapters = takes_adapters
+        self._vocabulary = model.config.get_text_config().vocab_size
         self._selects_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        self._windows = _windows(model)
+        self._windows = {} if is_causal(model) else windows_of(model)
         self._lean: LeanLlama | None = None
         self._is_understood = True
+        self._is_large = sum(parameter.numel() for parameter in model.parameters()) >= kernels.LEAST_PARAMETERS
         self.refresh()
         if is_causal(model) or (keeps_documents_apart(model) and model._supports_attention_backend):
-            self.forms = self._probe()
+            self.needs = self._probe()
 
     def refresh(self) -> None:
         """Choose anew between the lean layers and the model's own, after the model has changed."""
-        self._lean = LeanLlama(self._model, self.stages) if LeanLlama.suits(self._model) else None
+        self._mix.clear()
+        self._lean = LeanLlama(self._model, self.stages, self._mix) if LeanLlama.suits(self._model) else None
+        if self._lean is not None and self.me.device.type == "cuda":
+            before, weights = self._places, self._model.named_parameters()
+            self._places = [(name, weight.data_ptr(), weight.dtype, weight.stride()) for name, weight in weights]
+            self.graphs = self.graphs if self._places == before else None
 
-    def logits(self, microbatches: Sequence[Sequence[Segment]], cache: Cache | None) -> Tensor | None:
+    def try_recurrent_states(self) -> None:
+        """Keep each request's state from now on, if the model goes on from one as it would from the start.
+
+        Over pp it is not tried, since a model counts the tokens in its cache at a layer that only one stage has.
+        """
+        if self.me.size("pp") > 1:
+            return
+        tokens = array("q", [(7 * at + 3) % self._vocabulary for at in range(6)])
+        expected = self.logits([[Segment(Request(0, tokens, 7, 5), 0, 6)]], None)
+        self.states, request = RecurrentStates(self._model, self.rope.longest_short), Request(0, tokens, 7, 5)
+        try:
+            found = [self.logits([[Segment(request, 0, stop)]], None) for stop in (4, 5, 6)]
+            assert expected is not None
+            is_wrong = not are_close(torch.cat(found), expected, self._model.dtype)  # type: ignore[arg-type]
+        except (
+            RuntimeError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            LookupError,
+        ):  # Its cache may not take shards.
+            is_wrong = True
+        if host.highest([is_wrong], self.me, "tp", "cp")[0]:
+            self.states = None
+
+    def logits(self, microbatches: Sequence[Sequence[Segment]], pages: PagedCache | None) -> Tensor | None:
         """Run the microbatches. The last stage returns the logits of each segment's `predicting` positions.
 
         An empty microbatch only takes part in the collectives.
         """
+        if self.states is not None:
+            microbatches = [list(map(self.states.unread, microbatch)) for microbatch in microbatches]
+        adapters = {segment.request.adapter for microbatch in microbatches for segment in microbatch}
+        self._mix.prepare({adapter for adapter in adapters if adapter is not None and self._takes_adapters})
         attentions = [
-            None if cache is None else PagedAttention(cache, microbatch, self.me.device) if microbatch else CacheProbe()
+            None if pages is None else PagedAttention(pages, microbatch, self.me.device) if microbatch else CacheProbe()
             for microbatch in microbatches
         ]
-        return self._run([self._inputs(*pair) for pair in zip(microbatches, attentions, strict=True)])
+        logits = self._run([self._inputs(*pair) for pair in zip(microbatches, attentions, strict=True)])
+        self._mix.require_applied()
+        return logits
 
-    def _probe(self) -> Cache | None:
+    def _speedup(self, tokens: int) -> Speedup:
+        """Choose how the lean layers run so many tokens. Each way rounds otherwise, and a replay might get another."""
+        device = self.me.device.type
+        is_off = os.environ.get("TORCH_COMPILE_DISABLE") == "1" or self.me.process.journal.may_be_replayed
+        if is_off or not self._is_large or torch.is_autocast_enabled(device):
+            return None
+        if device == "cpu":
+            return "compiled"
+        if self._mix.is_in_use or torch.is_inference_mode_enabled():
+            return None
+        self.graphs = self.graphs or LayerGraphs()
+        return self.graphs if self.graphs.begin(tokens) else None
+
+    def compile(self, adapters: Sequence[Adapter]) -> bool:
+        """Run few tokens and many, with each adapter and with none, and wait for the kernels that those use."""
+        if self.needs is None:
+            return False
+        for adapter, count in itertools.product([None, *adapters], (1, FEW_TOKENS + 1)):
+            self._mix.prepare(set() if adapter is None else {adapter})
+            request = Request(0, array("q", [0] * count), 0, 0, adapter=adapter)
+            self._run([self._inputs([Segment(request, 0, count)], CacheProbe())])
+        return self._lean is not None and self._speedup(1) == "compiled" and self._lean.build()
+
+    def _probe(self) -> dict[Use, KVCacheSpec] | None:
         """Run one token to learn what the cache must hold. None if some layer cannot use the cache."""
         self._run([self._inputs([], probe := CacheProbe())])
         layers = sum(map(len, self.stages.chunks.values()))
-        (is_unfit,) = host.highest([not self._is_understood or len(probe.forms) < layers], self.me, "tp", "cp", "pp")
-        return None if is_unfit else probe.forms
+        (is_unfit,) = host.highest([not self._is_understood or len(probe.needs) < layers], self.me, "tp", "cp", "pp")
+        return None if is_unfit else probe.needs
 
     def _inputs(self, segments: Sequence[Segment], attention: Attention | None) -> _Inputs:
         """Pack segments into one row, and upload it in one copy."""
-        ids: list[int] = []
-        positions: list[int] = []
-        is_long: list[int] = []
-        rows: list[int] = []
-        for segment in segments:
-            rows += [len(ids) + at - segment.start for at in segment.predicting]
-            ids += segment.request.tokens[segment.start : segment.stop]
-            positions += range(segment.start, segment.stop)
-            is_long += [segment.request.is_long] * segment.size
-        columns = [ids or [0], positions or [0], is_long or [0], rows or [0]]
-        joined = torch.tensor([number for column in columns for number in column], device="cpu")
-        *tokens, places = host.upload(joined, self.me.device).split_with_sizes(list(map(len, columns)))
-        return _Inputs(tokens[0][None], tokens[1][None], tokens[2][None], places, len(rows), attention)
+        packed = segments or [Segment(Request(0, array("q", [0]), 0, 0), 0, 1)]
+        number_of = self._mix.number_of
+        facts = np.array(
+            [
+                (
+                    start,
+                    stop - start,
+                    request.reported,
+                    request.max_total_tokens,
+                    request.is_long,
+                    number_of(request.adapter),
+                )
+                for request, start, stop in packed
+            ]
+        )
+        reported, most, is_long, adapters = np.repeat(facts[:, 2:], facts[:, 1], 0).T
+        positions = ranges(facts[:, 0], facts[:, 1])
+        ids = np.frombuffer(b"".join([request.with_guesses[start:stop] for request, start, stop in packed]), np.int64)
+        ids = np.minimum(ids, self._vocabulary - 1)  # A draft model may lack the last few.
+        rows = np.flatnonzero((reported <= positions + 1) & (positions + 1 < most))
+        joined = np.concatenate([ids, positions, is_long, adapters, rows if len(rows) else [0]])
+        on_device = host.upload(torch.from_numpy(joined), self.me.device)
+        columns = on_device[: 4 * len(ids)].view(4, 1, -1)
+        return _Inputs(
+            columns[0], columns[1], columns[2], columns[3], on_device[4 * len(ids) :], len(rows), attention, segments
+        )
 
     @torch.no_grad()  # In inference mode, FSDP would keep tensors that cannot be trained with.
     def _run(self, microbatches: Sequence[_Inputs]) -> Tensor | None:
@@ -112,21 +205,37 @@ class ModelRunner:
         """Run one chunk of layers on one microbatch."""
 
         def forward() -> Any:
-            options = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
+            options: dict[str, Any] = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
             if getattr(self._model.config, "output_router_logits", False):
-                options["output_router_logits"] = False  # type: ignore[assignment]
-            positions = {} if inputs.attention is None else {"position_ids": inputs.positions}
-            logits = self._model(input_ids=inputs.ids, use_cache=False, **positions, **options)[0]
-            return logits if self._selects_rows else logits.index_select(1, inputs.rows)
+                options["output_router_logits"] = False
+            if inputs.attention is not None:
+                options["position_ids"] = inputs.positions
+            call = functools.partial(self._model, input_ids=inputs.ids, use_cache=False, **options)
+            output = (
+                self.states.run(inputs.segments[0], inputs.positions, call)
+                if self.states and inputs.segments
+                else call()
+            )
+            if isinstance(output, Tensor):  # An earlier stage's, under FSDP.
+                return output
+            return output[0] if self._selects_rows else output[0].index_select(1, inputs.rows)
 
+        self._mix.select(inputs.adapters)
         with contextlib.ExitStack() as stack:
             if inputs.attention is not None:
                 if self.rope.longest_short < math.inf:
                     stack.enter_context(self.rope.applied(inputs.positions, inputs.is_long.bool()))
                 if self._lean is not None:
-                    return self._lean.run(chunk, hidden, inputs.ids, inputs.positions, inputs.rows, inputs.attention)
+                    speedup = self._speedup(inputs.ids.size(1)) if inputs.segments else None
+                    # A capture in inference mode would leave torch's generator unfit for the program's own captures.
+                    if not isinstance(speedup, LayerGraphs):
+                        stack.enter_context(torch.inference_mode())
+                    return self._lean.run(
+                        chunk, hidden, inputs.ids, inputs.positions, inputs.rows, inputs.attention, speedup
+                    )
                 stack.enter_context(own_attention(self._model, _over_pages))
                 stack.callback(_running.reset, _running.set((self, inputs.attention)))
+            stack.enter_context(self._mix.in_modules())
             output: Tensor = self.stages.run(chunk, hidden, forward)
             return output
 
@@ -155,15 +264,8 @@ def _over_pages(
         forward._is_understood = False
     layer = getattr(module, "layer_idx", None) or 0
     window = others.get("sliding_window", forward._windows.get(layer))
-    return attention(layer, query, key, value, AttentionOptions(scaling, window, softcap, s_aux)), None
-
-
-def _windows(model: Any) -> dict[int, int]:
-    """Return the sliding window of each layer, for the models that put their window only into a mask."""
-    from transformers.cache_utils import get_layer_types_and_kwargs
-
-    settings = [] if is_causal(model) else get_layer_types_and_kwargs(model.config.get_text_config())[1]
-    return {layer: setting["sliding_window"] for layer, setting in enumerate(settings) if "sliding_window" in setting}
+    packed, new = (tensor[0].transpose(0, 1) for tensor in (query, torch.cat((key, value), 3)))
+    return attention(layer, packed, new, AttentionOptions(scaling, window, softcap, s_aux))[None], None
 
 
 @contextlib.contextmanager

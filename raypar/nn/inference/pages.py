@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 PAGE_TOKENS = 8
 
@@ -14,12 +14,12 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def key_after(previous: bytes, tokens: Sequence[int]) -> bytes:
+def key_after(previous: bytes, tokens: array[int]) -> bytes:
     """Return the key of a full page, from the key of the page before it.
 
     The key of a full page stands for its own tokens and all before them.
     """
-    return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(previous + tokens.tobytes(), digest_size=16).digest()
 
 
 class PageAllocator:
@@ -45,24 +45,24 @@ class PageAllocator:
     def idle(self) -> int:
         return len(self._idle)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of as many of the first `keys` as are here."""
-        found = []
-        for key in keys:
-            if key not in self._by_key:
-                break
-            found.append(self._by_key[key])
-        return found
+    def find(self, key: bytes) -> int | None:
+        """The page with this key, if it is here."""
+        return self._by_key.get(key)
 
-    def take(self, shared: Sequence[int], more: int) -> list[int] | None:
-        """These pages and `more` new ones, or None if there is no room."""
-        if more + sum(page in self._idle for page in shared) > self.free:
-            return None
-        for shared_page in shared:
-            self._idle.pop(shared_page, None)
-        pages = [*shared, *(self._new() for _ in range(more))]
+    def has_room(self, shared: Sequence[int], more: int) -> bool:
+        """Whether a request can have these pages, and `more` new ones."""
+        return more + sum(page in self._idle for page in shared) <= self.free
+
+    def share(self, pages: Sequence[int]) -> None:
+        """Count one more user of each of these pages."""
+        for page in pages:
+            self._idle.pop(page, None)
         self._users.update(pages)
-        return pages
+
+    def take(self) -> int:
+        """Return a new page. One must be free."""
+        self._users[page := self._new()] = 1
+        return page
 
     def publish(self, page: int, key: bytes) -> None:
         """Offer a page that has just been filled to later requests with the same prefix."""

@@ -1,6 +1,6 @@
-"""LongRoPE for packed tokens.
+"""How far a model's positions reach, and LongRoPE for packed tokens.
 
-Such a model turns all positions of a sequence at other rates once the sequence is longer than those that the model was
+A model with LongRoPE turns all positions of a sequence at other rates once the sequence is longer than those that it was
 first trained on. transformers decides that by the highest position in a batch, and here each request decides for itself.
 """
 
@@ -14,6 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+UNLIMITED_CONTEXT = 1 << 30
+
+
+def context_of(config: Any) -> int:
+    """Return the most tokens that a sequence can have. YaRN is often turned on without raising the config's own limit."""
+    context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "yarn":
+        return context
+    return max(context, int(rope.get("original_max_position_embeddings", context) * (rope.get("factor") or 1)))
 
 
 class LongRope:

@@ -4,54 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter, deque
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from array import array
+from collections import deque
+from collections.abc import Collection, Sequence
 
 from raypar.nn.inference.pages import PAGE_TOKENS, PageAllocator, key_after, pages_for
-from raypar.nn.inference.sampler import SamplingParams
+from raypar.nn.inference.requests import Request, Segment
 
 MOST_RUNNING = 256
-
-
-@dataclass(eq=False)
-class Request:
-    """One sequence that is being generated."""
-
-    number: int
-    tokens: list[int]  # The prompt, and then the answer so far.
-    max_total_tokens: int
-    reported: int  # The first so many need no more log-probabilities.
-    sampling: SamplingParams = field(default_factory=SamplingParams)
-    stops: Collection[int] = ()
-    top: int = 0
-    counts: Counter[int] = field(default_factory=Counter)  # Of the answer's tokens.
-    read: int = 0  # The first so many are in the cache, or will be after this step.
-    is_long: bool = False  # Whether they were read with the rotary embedding for long sequences.
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # Of its full pages.
-    slots: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))  # Each token's place in the cache.
-
-
-class Segment(NamedTuple):
-    """Consecutive tokens of one request."""
-
-    request: Request
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    @property
-    def predicting(self) -> range:
-        """The positions in this segment whose logits are needed."""
-        return range(max(self.start, self.request.reported - 1), min(self.stop, self.request.max_total_tokens - 1))
+MOST_UNPAGED = 32  # Without pages each request runs alone, so more would only take more memory.
 
 
 class Scheduler:
@@ -60,117 +21,182 @@ class Scheduler:
     First come, first served. If the cache is full, the latest request gives up its pages, and is read again later.
     """
 
-    def __init__(self, pages: int | None, prompt_tokens: int, longest_short: float = math.inf) -> None:
-        """With no `pages` there is no cache, and each step reads whole sequences. See `rotary` for `longest_short`."""
+    def __init__(
+        self,
+        pages: int | None,
+        prompt_tokens: int,
+        longest_short: float = math.inf,
+        windows: Sequence[int | None] = (None,),
+    ) -> None:
+        """With no `pages` there is no cache, and each segment is a whole sequence.
+
+        `windows` has the sliding window of each group of layers. See `rotary` for `longest_short`.
+        """
         self._pages = PageAllocator(pages or 0)
         self._prompt_tokens = prompt_tokens
         self._longest_short = longest_short
+        self._windows = windows
         self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+        self.running: list[Request] = []
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        self._pages.release(request.pages)
-        (self._running if request.pages else self._waiting).remove(request)
+        (self.running if request.pages else self._waiting).remove(request)
+        for pages, freed in zip(request.pages, request.freed, strict=True):
+            self._pages.release(pages[freed:])
+        request.pages, request.freed, request.guesses = [], [], []
 
     def reset(self, requests: Collection[Request], pages: int) -> None:
         """Forget what the cache holds, and begin again with these."""
         for request in requests:
-            request.pages = []
+            request.pages, request.freed, request.guesses = [], [], []
         self._pages = PageAllocator(pages)
         self._waiting = deque(requests)
-        self._running = []
+        self.running = []
+
+    def most_pages(self, tokens: int) -> int:
+        """The most pages that a request holds at once, on its way to so many tokens."""
+        whole = pages_for(tokens)
+        return sum(
+            min(whole, pages_for(window + self._prompt_tokens) + 1) if window else whole for window in self._windows
+        )
 
     def demand(self) -> tuple[int, int, int]:
         """Count the pages that the next step could use, that its largest request needs, and that hold unused prefixes."""
-        waiting = list(itertools.islice(self._waiting, MOST_RUNNING - len(self._running)))
-        added = sum(pages_for(len(request.tokens)) - len(request.pages) for request in self._running)
-        admitted = sum(pages_for(len(request.tokens)) for request in waiting)
-        largest = max((pages_for(len(request.tokens)) for request in (*self._running, *waiting)), default=0)
-        return self._pages.count - self._pages.free + added + admitted, largest, self._pages.idle
+        waiting = [len(request.tokens) for request in itertools.islice(self._waiting, MOST_RUNNING - len(self.running))]
+        running = [len(request.tokens) + len(request.guesses) for request in self.running]
+        added = sum(
+            min(pages_for(lacking), pages_for(self._prompt_tokens) + 1) * len(self._windows)
+            for request, length in zip(self.running, running, strict=True)
+            if (lacking := length - len(request.pages[0]) * PAGE_TOKENS) > 0
+        )
+        wanted = self._pages.count - self._pages.free + added + sum(map(self.most_pages, waiting))
+        return wanted, self.most_pages(max(running + waiting, default=0)), self._pages.idle
 
     def grow(self, pages: int) -> None:
         """Take note that the cache now has so many pages."""
         self._pages.count = pages
 
     def plan(self) -> list[Segment]:
-        """Return the next step's segments: a token for each request that is decoding, and chunks of prompts up to the
-        budget.
+        """Return the next step's segments: a token and its guesses for each request that is decoding, and chunks of
+        prompts up to the budget.
 
         A segment may attend to pages that an earlier one in the list fills, so they must run in order or together.
         """
         if not self._pages.count:
             return [
-                Segment(request, 0, len(request.tokens)) for request in itertools.islice(self._waiting, MOST_RUNNING)
+                Segment(request, 0, len(request.tokens)) for request in itertools.islice(self._waiting, MOST_UNPAGED)
             ]
+        for request in self.running if any(self._windows) else ():
+            self._slide(request)
         segments = []
         budget = self._prompt_tokens
-        for request in list(self._running):
-            if not (request.pages and self._grow(request)):
-                continue
-            if (unread := len(request.tokens) - request.read) == 1:
-                segments.append(self._advance(request, 1))
-            elif budget:
-                segments.append(self._advance(request, min(unread, budget)))
-                budget -= segments[-1].size
-        while budget and self._waiting and len(self._running) < MOST_RUNNING and self._admit(self._waiting[0]):
-            self._running.append(request := self._waiting.popleft())
-            segments.append(self._advance(request, min(len(request.tokens) - request.read, budget)))
-            budget -= segments[-1].size
-        return segments
+        for request in list(self.running):
+            if request.pages and request.is_long != (len(request.tokens) > self._longest_short):
+                self._preempt(request)
+            unread = len(request.tokens) - request.read
+            count = 1 if unread == 1 else min(unread, budget)
+            if count and self._make_room(request, request.read + count):
+                segments.append(self.advance(request, count))
+                budget -= count * (unread > 1)
+        while budget and self._waiting and len(self.running) < MOST_RUNNING and self._admit(self._waiting[0]):
+            self.running.append(request := self._waiting.popleft())
+            count = min(len(request.tokens) - request.read, budget)
+            self._extend(request, request.read + count)
+            segments.append(self.advance(request, count))
+            budget -= count
+        return [self._with_guesses(segment) if segment.request.guesses else segment for segment in segments]
+
+    def advance(self, request: Request, count: int) -> Segment:
+        """Count a request's next tokens as read, and publish the pages that they fill."""
+        start = request.read
+        stop = request.read = start + count
+        for at in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
+            self._extend_keys(request, at + 1)
+            for group, pages in enumerate(request.pages):
+                self._pages.publish(pages[at], request.keys[at] + bytes([group]))
+        return Segment(request, start, stop)
+
+    def _with_guesses(self, segment: Segment) -> Segment:
+        """Add as many of a request's guesses as there is room for, at no other request's cost."""
+        request = segment.request
+        room = (len(request.pages[0]) + self._pages.free // len(self._windows)) * PAGE_TOKENS
+        last = min(room, request.max_total_tokens - 1, math.inf if request.is_long else self._longest_short)
+        del request.guesses[max(0, int(last) - segment.stop) :]
+        self._extend(request, stop := segment.stop + len(request.guesses))
+        return Segment(request, segment.start, stop)
 
     def _admit(self, request: Request) -> bool:
-        """Give a waiting request its pages, sharing any prefix that is cached. False if there is no room."""
+        """Give a waiting request the pages of any prefix that is cached. False if there is no room for the rest."""
         if request.is_long != (len(request.tokens) > self._longest_short):
             request.is_long = True
             request.keys = []
-        reusable = (request.reported - 1) // PAGE_TOKENS  # The tokens after these are read for their logits.
-        self._extend_keys(request, reusable)
-        shared = self._pages.find(request.keys[:reusable])
-        if (pages := self._pages.take(shared, pages_for(len(request.tokens)) - len(shared))) is None:
+        count = (request.reported - 1) // PAGE_TOKENS  # The tokens after these pages are read for their logits.
+        self._extend_keys(request, count)
+        found = [
+            [self._pages.find(key + bytes([group])) for key in request.keys[:count]]
+            for group in range(len(self._windows))
+        ]
+        while True:
+            firsts = self._first_needed(count * PAGE_TOKENS)
+            needed = [pages[first:count] for pages, first in zip(found, firsts, strict=True)]
+            if not (
+                gaps := [first + own.index(None) for own, first in zip(needed, firsts, strict=True) if None in own]
+            ):
+                break
+            count = min(gaps)
+        shared = [page for own in needed for page in own if page is not None]
+        new = (pages_for(len(request.tokens)) - count) * len(self._windows)
+        if not self._pages.has_room(shared, min(new, self.most_pages(len(request.tokens)) - len(shared))):
             return False
-        request.pages = pages
-        request.slots = _slots_of(pages)
-        request.read = len(shared) * PAGE_TOKENS
+        self._pages.share(shared)
+        request.pages = [array("q", [page or 0 for page in pages[:count]]) for pages in found]
+        request.freed = firsts
+        request.read = count * PAGE_TOKENS
         return True
 
-    def _grow(self, request: Request) -> bool:
-        """Find room for its latest token. Returns False if it has to wait instead."""
-        if request.is_long != (len(request.tokens) > self._longest_short):
-            self._preempt(request)
-        while request.pages and len(request.tokens) > len(request.slots):
-            if pages := self._pages.take((), 1):
-                request.pages += pages
-                request.slots = np.concatenate([request.slots, _slots_of(pages)])
+    def _make_room(self, request: Request, tokens: int) -> bool:
+        """Find pages for a request's first so many tokens. Returns False if it has to wait instead."""
+        while request.pages and len(request.pages[0]) * PAGE_TOKENS < tokens:
+            if (pages_for(tokens) - len(request.pages[0])) * len(self._windows) <= self._pages.free:
+                self._extend(request, tokens)
             else:
-                self._preempt(self._running[-1])
+                self._preempt(self.running[-1])
         return bool(request.pages)
+
+    def _extend(self, request: Request, tokens: int) -> None:
+        for pages in request.pages:
+            pages.extend(self._pages.take() for _ in range(len(pages), pages_for(tokens)))
+
+    def _slide(self, request: Request) -> None:
+        """Give up the pages that have left their group's window."""
+        for group, first in enumerate(self._first_needed(request.read)):
+            if first > request.freed[group]:
+                self._pages.release(request.pages[group][request.freed[group] : first])
+                request.freed[group] = first
+
+    def _first_needed(self, position: int) -> list[int]:
+        """For each group, the first page that the token at this position attends to."""
+        return [max(0, position + 1 - window) // PAGE_TOKENS if window else 0 for window in self._windows]
 
     def _preempt(self, request: Request) -> None:
         """Take a running request's pages away, and put it first in the queue."""
         self.remove(request)
-        request.pages = []
         self._waiting.appendleft(request)
-
-    def _advance(self, request: Request, count: int) -> Segment:
-        """Schedule a request's next `count` tokens, and publish the pages that they fill."""
-        start = request.read
-        request.read += count
-        self._extend_keys(request, request.read // PAGE_TOKENS)
-        for at in range(start // PAGE_TOKENS, request.read // PAGE_TOKENS):
-            self._pages.publish(request.pages[at], request.keys[at])
-        return Segment(request, start, request.read)
 
     def _extend_keys(self, request: Request, count: int) -> None:
         for at in range(len(request.keys), count):
-            previous = request.keys[-1] if at else bytes([request.is_long])
+            adapter = request.adapter.key if request.adapter else ""
+            previous = request.keys[-1] if at else f"{request.is_long} {adapter} ".encode()
             request.keys.append(key_after(previous, request.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS]))
 
 
 def microbatches_of(segments: list[Segment], count: int) -> list[list[Segment]]:
     """Cut them into up to `count` lists with about as many tokens each, in order."""
+    if count == 1:
+        return [segments] if segments else []
     size = -(-sum(segment.size for segment in segments) // count)
     found: list[list[Segment]] = []
     room = 0
@@ -183,7 +209,3 @@ def microbatches_of(segments: list[Segment], count: int) -> list[list[Segment]]:
             room -= taken.size
             start = taken.stop
     return found
-
-
-def _slots_of(pages: list[int]) -> NDArray[np.int64]:
-    return (np.array(pages, np.int64)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()

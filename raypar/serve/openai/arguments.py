@@ -33,6 +33,9 @@ class Arguments(BaseModel):
         int, Field(ge=0, description="Processes of each replica that wait to take a dead rank's place.")
     ] = 0
     cache_bytes: Annotated[int | None, Field(ge=1, description="As for `nn.Engine`.")] = None
+    speculate: Annotated[bool, Field(description="As for `LLM`.")] = True
+    draft: Annotated[str | None, Field(description="As for `LLM`.")] = None
+    adapters: Annotated[dict[str, str], Field(description="By name, the folders of LoRA adapters, on every node.")] = {}
     max_batch_size: Annotated[int, Field(ge=1, description="Sequences in one dp replica's running batch.")] = 16
     max_queued: Annotated[int, Field(ge=0, description="Sequences that may wait in a replica. More get 503.")] = 128
     max_context: Annotated[int | None, Field(ge=2, description="Tokens in a sequence, if fewer than the model's.")] = (

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llguidance
 
-from raypar.serve.openai.detokenizer import Detokenizer
+from raypar.llm.completion import AnswerText, Completion
 from raypar.serve.openai.protocol import ChatCompletionRequest, GenerationRequest
 from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.openai.tool_parsers import AutoCallParser, ParsedText, TextParser
-from raypar.serve.web import Refusal
 
 if TYPE_CHECKING:
     from raypar.nn import Answer
-
-
-MOST_MASK_SECONDS = 0.5
+    from raypar.nn.inference.adapter_mix import Adapter
 
 
 class ScoredToken(NamedTuple):
@@ -31,13 +27,14 @@ class ScoredToken(NamedTuple):
 
 
 class ChoiceDelta(NamedTuple):
-    """What one step has added to a choice."""
+    """What one token has added to a choice."""
 
     choice: int
     said: ParsedText
     scored: Sequence[ScoredToken]
     finish_reason: str | None
     version: str
+    made: int = 1  # Tokens. A request may ask only to score its prompt.
 
 
 class TokenizedPrompt(NamedTuple):
@@ -56,8 +53,8 @@ class GrammarGuide(NamedTuple):
     trigger: str | None = None
 
 
-class Choice:
-    """One of the `n` completions of a prompt. It keeps all its tokens, so it can go on after a failure of the ranks."""
+class Choice(Completion):
+    """One of the `n` completions of a prompt, which sends each piece of its text on."""
 
     def __init__(
         self,
@@ -65,94 +62,78 @@ class Choice:
         request: GenerationRequest,
         prompt: TokenizedPrompt,
         seed: int,
+        adapter: Adapter | None,
         model: ServedTokenizer,
         reader: TextParser,
         guide: GrammarGuide | None,
         send: Callable[[ChoiceDelta | Exception], None],
     ) -> None:
-        self.key = 0
-        self.wanted = True
-        self.tokens: list[int] = []  # Those that have been generated.
+        options = {
+            **request.sampling(),
+            "max_new_tokens": prompt.max_new_tokens,
+            "seed": seed,
+            "stop_tokens": model.end_tokens,
+        }
+        super().__init__(
+            prompt.tokens, options, adapter, guide.matcher.deep_copy() if guide and not guide.trigger else None
+        )
+        self.is_streamed = request.stream
+        self.grammar_field = "response_format" if request.response_format else "tools"
         self._index = index
         self._request = request
         self._prompt = prompt
-        self._seed = seed
         self._model = model
         self._reader = reader
         self._guide = guide
-        self._matcher = guide.matcher.deep_copy() if guide and not guide.trigger else None
         self._unguided = ""  # The end of the text since the last trigger's grammar ended.
         self._send = send
         self._has_called = False
         self._to_score = len(prompt.tokens) if prompt.echo is not None and request.top is not None else 0
         self._echoed: list[ScoredToken] = []
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop
-        # A special token has no text in an answer, but a stop string or a model's format for calls may need it.
-        self._named = {token: text for token, text in model.special.items() if any(text in stop for stop in stops)}
-        decode = model.decoder(model.special if isinstance(reader, AutoCallParser) else self._named)
-        self._text = Detokenizer(
-            decode, stops, () if isinstance(request, ChatCompletionRequest) else prompt.tokens, model.byte_tokens
+        self._text = AnswerText(
+            model,
+            [request.stop] if isinstance(request.stop, str) else request.stop,
+            () if isinstance(request, ChatCompletionRequest) else prompt.tokens,
+            model.special if isinstance(reader, AutoCallParser) else (),  # A model's format for calls may need them.
         )
 
     @property
-    def is_guided(self) -> bool:
-        return self._matcher is not None
+    def needs_each_token(self) -> bool:
+        return self._guide is not None  # Any token may complete the trigger.
 
     def arguments(self) -> dict[str, Any]:
-        """Return the arguments for `nn.Engine.add`, to begin or to go on."""
         if self._to_score:
             self._echoed = [ScoredToken(self._prompt.tokens[0], None, {})]
-        return {
-            **self._request.sampling(),
-            "prompt": self._prompt.tokens,
-            "answer": self.tokens,
-            "max_new_tokens": self._prompt.max_new_tokens,
-            "seed": self._seed,
-            "stop_tokens": (),
-            "echo": bool(self._to_score),
-        }
+        return {**super().arguments(), "echo": bool(self._to_score)}
 
-    def allowed(self) -> bytes:
-        """Return a bit for each token that the grammar allows next. It may be slow, so it is called off the event loop."""
-        assert self._matcher is not None
-        began = time.thread_time()
-        bits = self._matcher.compute_bitmask()
-        if self._matcher.is_error() or time.thread_time() - began > MOST_MASK_SECONDS:
-            raise self._unenforced(self._matcher.get_error() or f"it takes over {MOST_MASK_SECONDS:g} s for a token")
-        return bits
-
-    def take(self, new: Answer, version: str) -> int:
-        """Add the new tokens of a step, and send their text on. Returns how many have been generated."""
+    def take(self, new: Answer, version: str) -> None:
         tops = new.top_logprobs or [{}] * len(new.tokens)
         scored = list(map(ScoredToken, new.tokens, new.logprobs, tops))
         missing = self._to_score and self._to_score - len(self._echoed)
         for token in scored[:missing]:
             self._echoed.append(token._replace(offset=self._prompt.offsets[len(self._echoed)]))
-        if made := scored[missing:]:
-            self._add(made[0]._replace(offset=len(self._prompt.echo or "") + self._text.length), version)
-        elif new.finish_reason:
+        for token in scored[missing:]:
+            if self.wanted:
+                self._add(token._replace(offset=len(self._prompt.echo or "") + self._text.stream.length), version)
+        if new.finish_reason and not scored[missing:]:
             self._say("", [], "length", version)
-        return len(made)
 
     def fail(self, error: Exception) -> None:
         self.wanted = False
         self._send(error)
 
     def _add(self, new: ScoredToken, version: str) -> None:
-        self.tokens.append(new.token)
+        was_guided, stream = self.is_guided, self._text.stream
+        is_complete = self._append(new.token)
         is_end = has_ended = new.token in self._model.end_tokens
-        if (matcher := self._matcher) is not None:
-            if not matcher.consume_token(new.token):
-                return self.fail(self._unenforced(matcher.get_error()))
-            if matcher.is_stopped():
-                self._matcher = None
-                has_ended |= not (self._guide and self._guide.trigger)
-        elif self._guide and self._guide.trigger:
+        if not (self._guide and self._guide.trigger):
+            has_ended |= is_complete
+        elif not was_guided:
             self._look_for(self._guide, new.token)
         is_full = len(self.tokens) >= self._prompt.max_new_tokens
-        text = "" if is_end else self._text.add(new.token)
-        text += self._text.finish() if has_ended or is_full else ""
-        reason = "stop" if has_ended or self._text.stopped else "length" if is_full else None
+        text = "" if is_end else stream.add(new.token)
+        text += stream.finish() if has_ended or is_full else ""
+        reason = "stop" if has_ended or stream.stopped else "length" if is_full else None
         self._say(text, [] if is_end and isinstance(self._request, ChatCompletionRequest) else [new], reason, version)
 
     def _look_for(self, guide: GrammarGuide, token: int) -> None:
@@ -164,22 +145,17 @@ class Choice:
             self._matcher = guide.matcher.deep_copy()
             self._matcher.consume_tokens(self._model.tokens.tokenize_str(rest.strip()))
 
-    def _unenforced(self, why: str) -> Refusal:
-        field = "response_format" if self._request.response_format else "tools"
-        return Refusal(400, f"This schema could not be enforced: {why.splitlines()[0][:300]}", field)
-
     def _say(self, text: str, scored: list[ScoredToken], reason: str | None, version: str) -> None:
         """Parse new text for calls and reasoning, and send the result to the request."""
         said = self._reader.read(text, reason is not None)
-        content = said.content
-        for special in self._named.values():
-            content = content.replace(special, "")
+        content = self._text.cleaned(said.content)
         if len(self.tokens) <= 1:
             content, scored = (self._prompt.echo or "") + content, self._echoed + scored
             self._to_score = 0
         self._has_called |= bool(said.calls)
         if said.calls and isinstance(self._request, ChatCompletionRequest) and not self._request.parallel_tool_calls:
             reason = "stop"
-        self.wanted = reason is None
+        if reason is not None:
+            self.wanted = False
         reason = "tool_calls" if reason == "stop" and self._has_called else reason
-        self._send(ChoiceDelta(self._index, said._replace(content=content), scored, reason, version))
+        self._send(ChoiceDelta(self._index, said._replace(content=content), scored, reason, version, bool(self.tokens)))

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from raypar.llm.detokenizer import Detokenizer
+from raypar.llm.grammars import JsonForm, grammar_of
+from raypar.serve.meters import Meters
 from raypar.serve.openai import tool_parsers
 from raypar.serve.openai.choices import Choice, ChoiceDelta, GrammarGuide, TokenizedPrompt
-from raypar.serve.openai.detokenizer import Detokenizer
-from raypar.serve.openai.grammars import JsonForm, grammar_of
 from raypar.serve.openai.logprobs import LogprobsFormatter
 from raypar.serve.openai.protocol import ChatCompletionRequest, CompletionRequest
 from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.web import Refusal, error_fields
+
+if TYPE_CHECKING:
+    from raypar.nn.inference.adapter_mix import Adapter
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is the rest of the context.
 
@@ -25,10 +30,19 @@ COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is the rest of the context.
 class CompletionResponse:
     """Makes the choices of one request, and turns what they send into a JSON body or into server-sent events."""
 
-    def __init__(self, request: ChatCompletionRequest | CompletionRequest, model: ServedTokenizer, room: int) -> None:
-        """This tokenizes and compiles, so it is called off the event loop. The server has `room` for so many choices."""
+    def __init__(
+        self,
+        request: ChatCompletionRequest | CompletionRequest,
+        model: ServedTokenizer,
+        adapter: Adapter | None,
+        room: int,
+        loop: asyncio.AbstractEventLoop,
+        meters: Meters,
+    ) -> None:
+        """This tokenizes and compiles, so it is called off the event `loop`. The server has `room` for so many choices."""
         self._request = request
         self._model = model
+        self._meters = meters
         self._is_chat = isinstance(request, ChatCompletionRequest)
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -54,10 +68,11 @@ class CompletionResponse:
                 request,
                 prompts[index // request.n],
                 seed + index,
+                adapter,
                 model,
                 self._reader(text),
                 guide,
-                self._pieces.put_nowait,
+                functools.partial(loop.call_soon_threadsafe, self._receive),  # type: ignore[arg-type]
             )
             for index in range(count)
         ]
@@ -162,6 +177,11 @@ class CompletionResponse:
         )
         return tool_parsers.AutoCallParser(request, prompt, self._model) if is_parsed else tool_parsers.TextParser()
 
+    def _receive(self, piece: ChoiceDelta | Exception) -> None:
+        self._pieces.put_nowait(piece)
+        if isinstance(piece, ChoiceDelta):
+            self._meters.tokens["generated"] += piece.made
+
     async def _next(self) -> ChoiceDelta:
         piece = self._first.pop() if self._first else await self._pieces.get()
         if isinstance(piece, Exception):
@@ -175,7 +195,7 @@ class CompletionResponse:
             going -= piece.finish_reason is not None
 
     def _choice(self, piece: ChoiceDelta, field: str, first: bool) -> dict[str, Any]:
-        index, (content, reasoning, calls), scored, reason, _ = piece
+        index, (content, reasoning, calls), scored, reason, *_ = piece
         logprobs = None
         if self._logprobs:
             logprobs = (self._logprobs.for_chat if self._is_chat else self._logprobs.for_completion)(scored)
@@ -191,7 +211,7 @@ class CompletionResponse:
 
     def _body(self, chat_kind: str, choices: list[dict[str, Any]], version: str, **more: Any) -> dict[str, Any]:
         kind = chat_kind if self._is_chat else "text_completion"
-        about = {"object": kind, "model": self._model.name, "system_fingerprint": version}
+        about = {"object": kind, "model": self._request.model, "system_fingerprint": version}
         return {**self._head, **about, "choices": choices, **more}
 
     def _usage(self) -> dict[str, int]:

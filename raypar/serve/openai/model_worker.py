@@ -2,36 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raypar.errors import CheckpointError
-from raypar.nn.shards.info import info_of
+from raypar.errors import UsageError
+from raypar.llm.engine_worker import load_model
 from raypar.rank.marks import readonly, split, stateful
-from raypar.rank.state import current
-
-if TYPE_CHECKING:
-    from raypar.nn import Answer
 
 FIRST_VERSION = "base"
 WORKER = "worker"  # The name that a replica's `ModelWorker` is published under.
-
-
-class StepRequest(NamedTuple):
-    """One dp replica's next step."""
-
-    number: int  # The ranks begin anew at 0, and all requests must then join.
-    replicas: int  # The dp that it was made for.
-    keys: list[int]  # Of all requests that are to go on.
-    joining: dict[int, dict[str, Any]]  # The arguments for `Engine.add`.
-    allowed: dict[int, bytes]  # A bit for each token that may come next.
-
-
-class StepResult(NamedTuple):
-    """The new tokens of each request, and the version of the weights that made them."""
-
-    answers: dict[int, Answer]
-    version: str
 
 
 @dataclass
@@ -44,65 +23,35 @@ class WeightsVersion:
 
 @stateful()
 class ModelWorker:
-    """Loads the model, and steps its engine.
+    """Holds the model, which the replica's `LLM` generates with, or which classifies."""
 
-    Its requests are no state: the Serve replica has all their tokens, and sends them again after any failure.
-    """
-
-    def __init__(self, name: str, dtype: str, revision: str | None, generates: bool, cache_bytes: int | None) -> None:
+    def __init__(self, name: str, dtype: str, revision: str | None, generates: bool, served_name: str) -> None:
         import transformers
 
         from raypar import nn
 
-        if dtype == "auto" and current().device.type == "cpu":
-            dtype = "float32"  # Most CPUs are slow with half precision.
-        kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModelForSequenceClassification
-        self.model = nn.from_pretrained(name, kind=kind, dtype=None if dtype == "auto" else dtype, revision=revision)
-        if random := info_of(self.model).random_weights:
-            raise CheckpointError(
-                f"{name} has no weights for {random[0]}, so its answers would be random. Train it first."
-            )
+        self.model = load_model(
+            name, dtype, revision, None if generates else transformers.AutoModelForSequenceClassification
+        )
         self.source = name, revision
         self.version = WeightsVersion()
-        self.runner: Any = nn.Engine(self.model, cache_bytes) if generates else nn.pipeline(self.model)
-        self._requests: dict[int, int] = {}  # The engine's ids, by key.
-        self._next_turn = 0
+        self._served_name = served_name
+        self._generates = generates
+        if not generates:
+            self._pipeline = nn.pipeline(self.model)
+
+    @property
+    def version_name(self) -> str:
+        return self.version.name
 
     @readonly
-    def limits(self) -> tuple[set[int], int]:
-        """The end-of-text tokens, and the most tokens that a sequence can have."""
-        return self.runner._end_tokens, min(self.runner._context, self.runner._capacity)
+    def require_adapter_fit(self, name: str, shapes: Mapping[str, tuple[int, int]]) -> None:
+        """Raise unless this model can serve such an adapter under this name."""
+        from raypar.nn.inference.adapter_mix import require_fit
 
-    @readonly
-    @split(join="list")
-    def step(self, turns: list[StepRequest]) -> StepResult | None:
-        """Let requests join and leave, and run one step.
-
-        Returns None if this object has been rebuilt and lost its requests.
-        """
-        import numpy as np
-        import torch
-
-        if not turns or turns[0].replicas != current().layout.dp:  # The world has shrunk or grown.
-            return None
-        ((number, _, keys, joining, allowed),) = turns
-        if number not in (0, self._next_turn):
-            return None
-        self._next_turn = number + 1
-        for key in self._requests.keys() - (set(keys) - joining.keys()):
-            self.runner.cancel(self._requests.pop(key))
-        for key, arguments in joining.items():
-            self._requests[key] = self.runner.add(**arguments)
-        masks = {
-            self._requests[key]: torch.from_numpy(
-                np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
-            ).bool()
-            for key, bits in allowed.items()
-        }
-        new = self.runner.step(masks)
-        return StepResult(
-            {key: new[request] for key, request in self._requests.items() if request in new}, self.version.name
-        )
+        if name == self._served_name or not self._generates:
+            raise UsageError(f"{name!r} is the model's own name, or the model does not generate. Choose another.")
+        require_fit(self.model, shapes)
 
     @readonly
     @split(empty="skip")
@@ -120,7 +69,7 @@ class ModelWorker:
             }
             for group in ([rows] if config.pad_token_id is not None else [[row] for row in rows])
         ]
-        if (outputs := self.runner(batches)) is None:
+        if (outputs := self._pipeline(batches)) is None:
             return None
         logits = torch.cat(outputs).float()
         if config.problem_type == "regression":

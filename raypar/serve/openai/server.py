@@ -9,7 +9,7 @@ import hmac
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray import serve
 from starlette.requests import Request
@@ -18,18 +18,23 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from raypar.errors import UsageError
 from raypar.serve.batcher import Batcher, BatchLimits
 from raypar.serve.host import Host
+from raypar.serve.openai.adapter_store import ServedAdapters
 from raypar.serve.openai.api_key import key_for
 from raypar.serve.openai.arguments import Arguments
+from raypar.serve.openai.choices import Choice
 from raypar.serve.openai.completions import CompletionResponse
 from raypar.serve.openai.model_worker import WORKER, ModelWorker
 from raypar.serve.openai.protocol import ChatCompletionRequest, ClassificationRequest, CompletionRequest
-from raypar.serve.openai.running_batch import RunningBatch
 from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.openai.weight_update import load_newest
 from raypar.serve.replica import Replica
 from raypar.serve.runner import listening_host
 from raypar.serve.web import Refusal, error_response, queue_full, read_body
 from raypar.util.extras import require_extra
+
+if TYPE_CHECKING:
+    from raypar.llm.llm import LLM
+    from raypar.nn.inference.adapter_mix import Adapter
 
 LARGE_BYTES = 32 << 10
 
@@ -65,16 +70,21 @@ class OpenAIServer(Replica):
         self._key = key_for(arguments, listening_host())
         self._config, self._tokenizer, generates = describe_model(arguments.model, arguments.revision)
         most = arguments.max_context or 2**62
-        options = (arguments.model, arguments.dtype, arguments.revision, generates, arguments.cache_bytes)
+        options = (arguments.model, arguments.dtype, arguments.revision, generates, self._name)
         self._host = Host(self._blueprint, ModelWorker, options, {})
         self._host.world.publish(WORKER, self._host.handle)
-        load_newest(self._host.world, serve.get_replica_context().app_name)
+        load_newest(self._host.world, app := serve.get_replica_context().app_name)
         self._large_requests = ThreadPoolExecutor(1)
         self._routes: dict[str, Any]
+        self._adapters = ServedAdapters(app)
+        self._room = arguments.max_batch_size * self._blueprint.layout.dp + arguments.max_queued
         if generates:
-            ends, contexts = zip(*self._host.handle.limits(), strict=True)
-            self._language = ServedTokenizer(self._name, self._config, self._tokenizer, min(most, *contexts), ends[0])
-            self._engine = RunningBatch(self._host, arguments.max_batch_size, arguments.max_queued)
+            self._llm = self._start_llm()
+            facts = self._llm._facts
+            self._language = ServedTokenizer(
+                self._name, self._config, self._tokenizer, min(most, facts.capacity), facts.end_tokens
+            )
+            self._choices: list[Choice] = []
             self._routes = {
                 "/v1/completions": (CompletionRequest, self._complete),
                 "/v1/chat/completions": (ChatCompletionRequest, self._complete),
@@ -83,8 +93,28 @@ class OpenAIServer(Replica):
             size = arguments.max_batch_size * self._blueprint.layout.dp
             self._batcher = Batcher(functools.partial(self._host.call, "classify"), BatchLimits(size, 0))
             self._context = min(most, self._config.max_position_embeddings, self._tokenizer.model_max_length)
-            self._room = size + arguments.max_queued
             self._routes = {"/classify": (ClassificationRequest, self._classify)}
+
+    def _start_llm(self) -> LLM:
+        from raypar.llm.llm import LLM  # It imports torch, which other deployments' replicas do without.
+
+        arguments = self._arguments
+        llm = LLM(
+            self._host.handle,
+            version="version_name",
+            tokenizer=self._tokenizer,
+            cache_bytes=arguments.cache_bytes,
+            max_batch_size=arguments.max_batch_size,
+            speculate=arguments.speculate,
+            draft=arguments.draft,
+        )
+        llm._batch.on_error = self._host.noted
+        for name, folder in arguments.adapters.items():
+            if name == self._name:
+                raise UsageError(f"An adapter cannot have the model's own name, {name!r}. Choose another.")
+            llm.load_adapter(name, folder)
+        self._adapters.held = llm._batch.adapters
+        return llm
 
     async def __call__(self, request: Request) -> Response:
         try:
@@ -109,25 +139,29 @@ class OpenAIServer(Replica):
         if request.method != (wanted := "GET" if lists else "POST"):
             raise Refusal(405, f"This route takes {wanted}, not {request.method}.")
         if lists:
-            self._require_model(path.removeprefix("/v1/models/") if path != "/v1/models" else None)
-            card = {"id": self._name, "object": "model", "created": self._since, "owned_by": "raypar"}
-            return JSONResponse({"object": "list", "data": [card]} if path == "/v1/models" else card)
+            return JSONResponse(await self._models(path.removeprefix("/v1/models/") if path != "/v1/models" else None))
         schema, answer = self._routes[path]
         raw = await read_body(request, self._arguments.max_body_bytes)
         # Large requests take turns on one thread, so that they cannot fill the pool that all others need.
         pool = self._large_requests if len(raw) > LARGE_BYTES else None
         aside = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
         body = await aside(schema.read, raw) if pool else schema.read(raw)
-        self._require_model(body.model)
         response: Response = await answer(body, path, aside)
         return response
 
     async def _complete(self, request: ChatCompletionRequest | CompletionRequest, path: str, aside: Aside) -> Response:
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._host.request(path))
-            answer = await aside(CompletionResponse, request, self._language, self._engine.room)
+            adapter, loop = await self._adapter_for(request.model), asyncio.get_running_loop()
+            answer = await aside(
+                CompletionResponse, request, self._language, adapter, self._room, loop, self._host.meters
+            )
             stack.callback(answer.abandon)
-            self._engine.add(answer.choices)
+            self._choices = [choice for choice in self._choices if choice.wanted]
+            if len(self._choices) + len(answer.choices) > self._room:
+                raise queue_full()
+            self._choices += answer.choices
+            self._llm._batch.add(answer.choices)
             self._host.meters.tokens["prompt"] += answer.prompt_tokens
             if not request.stream:
                 return JSONResponse(await answer.whole())
@@ -135,6 +169,7 @@ class OpenAIServer(Replica):
             return _EventStream(answer, stack.pop_all())
 
     async def _classify(self, request: ClassificationRequest, path: str, aside: Aside) -> Response:
+        await self._adapter_for(request.model)
         if self._host.meters.requests >= self._room:
             raise queue_full()
         async with self._host.request(path):
@@ -154,11 +189,28 @@ class OpenAIServer(Replica):
         usage = {"prompt_tokens": count, "total_tokens": count}
         return JSONResponse({"object": "list", "model": self._name, "data": data, "usage": usage})
 
-    def _require_model(self, name: str | None) -> None:
-        if name not in (None, self._name):
-            raise Refusal(
-                404, f"There is no model {name!r:.200}. This server has {self._name!r}.", "model", "model_not_found"
-            )
+    async def _models(self, name: str | None) -> dict[str, Any]:
+        """Describe the model or adapter of this name, or with None all of them."""
+
+        def card(own: str) -> dict[str, Any]:
+            parent = {} if own == self._name else {"parent": self._name}
+            return {"id": own, "object": "model", "created": self._since, "owned_by": "raypar", **parent}
+
+        if name is None:
+            await self._adapters.refresh()
+            return {"object": "list", "data": list(map(card, dict.fromkeys([self._name, *self._adapters.held])))}
+        await self._adapter_for(name)
+        return card(name)
+
+    async def _adapter_for(self, name: str | None) -> Adapter | None:
+        """Return the adapter that a request's `model` names, or None for the model itself."""
+        if name is None or name == self._name:
+            return None
+        await self._adapters.refresh()
+        if name not in self._adapters.held:
+            told = f"There is no model {name!r:.200}. This server has {self._name!r}, and the adapters in /v1/models."
+            raise Refusal(404, told, "model", "model_not_found")
+        return self._adapters.held[name]
 
 
 class _EventStream(StreamingResponse):

@@ -1,59 +1,25 @@
-"""A served language model's text: prompts to tokens, tokens to bytes, and grammars over them."""
+"""A served language model's prompts, from OpenAI's messages."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
-import llguidance
-
+from raypar.llm.tokenization import ModelTokenizer
 from raypar.serve.openai.protocol import ChatCompletionRequest
 from raypar.serve.web import Refusal
 
 
-class ServedTokenizer:
+class ServedTokenizer(ModelTokenizer):
     """A served model's tokenizer and chat template, with the model's limits."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, context: int, end_tokens: Collection[int]) -> None:
-        self.name = name
+        super().__init__(name, tokenizer, config.get_text_config().vocab_size, end_tokens)
         self.config = config
-        self.tokenizer = tokenizer
         self.context = context
-        self.vocabulary: int = config.get_text_config().vocab_size
-        self.end_tokens = {*end_tokens, tokenizer.eos_token_id} - {None}
-        self.special = {
-            number: added.content for number, added in tokenizer.added_tokens_decoder.items() if added.special
-        }
-        # SentencePiece spells what it has no piece for in these, and decodes a whole run of them at once.
-        self.byte_tokens = {tokenizer.backend_tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)} - {None}
-
-    def encode(self, text: str) -> tuple[list[int], list[int]]:
-        """A prompt's tokens, and where each starts in it."""
-        encoded = self.tokenizer(text, verbose=False, return_offsets_mapping=True)
-        ends = [0, *itertools.accumulate((end for _, end in encoded.offset_mapping), max)]
-        # An offset may leave out the space that its token starts with.
-        starts = [
-            min(start, before) if end else before
-            for (start, end), before in zip(encoded.offset_mapping, ends, strict=False)
-        ]
-        return list(encoded.input_ids), starts
-
-    def decoder(self, shown: Collection[int]) -> Callable[[list[int]], str]:
-        """Return a function from tokens to text. It leaves out the special tokens, except those that are `shown`."""
-
-        def decode(ids: list[int]) -> str:
-            kept = [token for token in ids if token in shown or token not in self.special]
-            return str(self.tokenizer.backend_tokenizer.decode(kept, skip_special_tokens=False))
-
-        return decode
 
     def chat_prompt(self, request: ChatCompletionRequest) -> tuple[str, list[int]]:
-        """Return a chat's text and tokens. A special token's text in a message stays text, so no user can forge a turn."""
-        from jinja2 import TemplateError
-
+        """Return a chat's text and tokens."""
         if not self.tokenizer.chat_template:
             raise Refusal(400, f"{self.name} has no chat template. Use /v1/completions.", "messages")
         if len(request.messages) >= self.context:
@@ -61,31 +27,14 @@ class ServedTokenizer:
             raise Refusal(400, told, "messages", "context_length_exceeded")
         messages = [message.for_template(self.template_mentions("developer")) for message in request.messages]
         tools, variables = request.tools_for_template(), self._template_variables(request)
-        self._require_plain_keys([messages, tools, variables])
-        apply = functools.partial(self.tokenizer.apply_chat_template, messages, add_generation_prompt=True, **variables)
-        try:
-            text: str = apply(tools=tools, tokenize=False)
-            if request.may_call_tools and text == apply(tokenize=False):
-                told = f"The chat template of {self.name} has no place for tools. Only a required call can be made."
-                raise Refusal(400, told, "tools")
-            quiet = {"verbose": False}
-            return text, apply(tools=tools, sanitize_control_tokens=True, return_dict=False, tokenizer_kwargs=quiet)
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
-            raise Refusal(400, f"The model's chat template refuses these messages: {error}", "messages") from None
-
-    def template_mentions(self, word: str) -> bool:
-        return word in str(self.tokenizer.chat_template)
+        text = self.chat(messages, tools, variables, as_text=True)
+        if request.may_call_tools and text == self.chat(messages, None, variables, as_text=True):
+            told = f"The chat template of {self.name} has no place for tools. Only a required call can be made."
+            raise Refusal(400, told, "tools")
+        return text, self.chat(messages, tools, variables)
 
     def _template_variables(self, request: ChatCompletionRequest) -> dict[str, Any]:
         variables = dict(request.chat_template_kwargs)
-        reserved = {
-            "messages",
-            "conversations",
-            "self",
-            *inspect.signature(self.tokenizer.apply_chat_template).parameters,
-        }
-        if wrong := variables.keys() & {*reserved, *self.tokenizer.special_tokens_map}:
-            raise Refusal(400, f"chat_template_kwargs cannot set {min(wrong)}.", "chat_template_kwargs")
         effort = request.reasoning_effort
         if effort == "none" and self.template_mentions("enable_thinking"):
             return {"enable_thinking": False} | variables
@@ -94,42 +43,3 @@ class ServedTokenizer:
         if effort not in (None, "none") or (effort and self.template_mentions("<think>")):
             raise Refusal(400, f"The chat template of {self.name} has no such reasoning_effort.", "reasoning_effort")
         return variables
-
-    def _require_plain_keys(self, value: Any) -> None:
-        """Refuse a key that holds a special token's text.
-
-        transformers keeps only values from becoming special tokens, and a template may show a tool's keys too.
-        """
-        for key in value if isinstance(value, dict) else ():
-            if not key.isidentifier() and any(token in key for token in self._control_tokens):
-                raise Refusal(
-                    400, f"The key {key[:100]!r} has the text of one of the model's special tokens.", "messages"
-                )
-        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            self._require_plain_keys(inner)
-
-    @functools.cached_property
-    def _control_tokens(self) -> list[str]:
-        added = self.tokenizer.added_tokens_decoder.values()
-        return [
-            token.content
-            for token in added
-            if token.special or (token.content.strip() and self.template_mentions(token.content))
-        ]
-
-    def matcher(self, grammar: str, field: str) -> llguidance.LLMatcher:
-        """Compile a grammar for this vocabulary."""
-        matcher = llguidance.LLMatcher(self.tokens, llguidance.LLMatcher.grammar_from_lark(grammar), log_level=0)
-        if matcher.is_error():
-            raise Refusal(400, f"This schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}", field)
-        return matcher
-
-    @functools.cached_property
-    def tokens(self) -> llguidance.LLTokenizer:
-        """The vocabulary, as llguidance has it. It takes about a second to make."""
-        from llguidance.hf import from_tokenizer
-
-        return from_tokenizer(self.tokenizer, max(self.vocabulary, len(self.tokenizer)), sorted(self.end_tokens))
-
-    def bytes_of(self, token: int) -> bytes:
-        return self.special[token].encode() if token in self.special else self.tokens.decode_bytes([token])

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from raypar.serve.openai.grammars import JsonForm
+from raypar.llm.grammars import JsonForm
 from raypar.serve.openai.protocol import ChatCompletionRequest, FunctionDefinition
 from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.web import Refusal

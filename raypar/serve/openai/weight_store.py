@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray import serve
@@ -14,7 +14,6 @@ from raypar.errors import RayparError
 from raypar.protocol.refs import Actor, Ref
 from raypar.rpc import actors
 
-NAMESPACE = "raypar-weights"
 WATCH_SECONDS = 0.5
 
 
@@ -36,13 +35,27 @@ class WeightRelease(NamedTuple):
     number: int = 0  # Later ones have higher numbers.
 
 
-class WeightStore:
-    """One detached actor for each application that has had an update. It ends when the application is deleted."""
+class AppStore:
+    """A detached actor that is named after an application, and ends when that is deleted."""
+
+    namespace: str
+
+    def __init__(self, app: str) -> None:
+        threading.Thread(target=_end_with, args=(app, ray.get_runtime_context().current_actor), daemon=True).start()
+
+
+T = TypeVar("T", bound=AppStore)
+
+
+class WeightStore(AppStore):
+    """Keeps the newest weights of an application that has had an update."""
+
+    namespace = "raypar-weights"
 
     def __init__(self, app: str) -> None:
         self._newest: WeightRelease | None = None
         self._is_lost = ray.get_runtime_context().was_current_actor_reconstructed
-        threading.Thread(target=_end_with, args=(app, ray.get_runtime_context().current_actor), daemon=True).start()
+        super().__init__(app)
 
     def keep(self, data: Any) -> list[Ref[Any]]:
         """Take over a block's bytes. An object lasts only as long as the process that put it, so this one puts it again."""
@@ -59,21 +72,26 @@ class WeightStore:
         return self._newest
 
 
-def store_of(app: str) -> Actor[WeightStore]:
-    """Return an application's store, which is started if there is none."""
-    factory: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(WeightStore)
-    store: Actor[WeightStore] = factory.options(
-        name=app, namespace=NAMESPACE, lifetime="detached", get_if_exists=True
-    ).remote(app)
+def store_of(kind: type[T], app: str) -> Actor[T]:
+    """Return an application's store of weights or of adapters, which is started if there is none."""
+    factory: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(kind)
+    place = {"name": app, "namespace": kind.namespace}
+    store: Actor[T] = factory.options(**place, lifetime="detached", get_if_exists=True).remote(app)
+    return store
+
+
+def existing_store(kind: type[T], app: str) -> Actor[T] | None:
+    """The same, or None if the application has never been given any."""
+    try:
+        store: Actor[T] = ray.get_actor(app, kind.namespace)
+    except ValueError:
+        return None
     return store
 
 
 def newest_of(app: str, seconds: float) -> WeightRelease | None:
-    try:
-        store = ray.get_actor(app, NAMESPACE)
-    except ValueError:  # There has been no update.
-        return None
-    return actors.get(actors.call(store, WeightStore.newest), seconds)
+    store = existing_store(WeightStore, app)
+    return None if store is None else actors.get(actors.call(store, WeightStore.newest), seconds)
 
 
 def _end_with(app: str, store: Any) -> None:

@@ -1,8 +1,9 @@
-"""`update_weights`: sending a training world's weights to every Serve replica of the OpenAI application, later ones too."""
+"""Sending new weights and adapters to every Serve replica of the OpenAI application, later ones too."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Any
 
 from ray import serve
@@ -11,13 +12,14 @@ from raypar.errors import RankDied, UsageError, WorldClosed
 from raypar.ipc.polling import wait_until
 from raypar.rpc import actors
 from raypar.serve.host import world_prefix
+from raypar.serve.openai.adapter_store import STORE_SECONDS, AdapterStore
 from raypar.serve.openai.model_worker import WORKER
 from raypar.serve.openai.weight_store import WeightRelease, WeightStore, newest_of, store_of
 from raypar.serve.openai.weight_transfer import UpdatedWeights, offer, require_fit_of
 from raypar.world.discovery import names
 from raypar.world.handle import Handle
 from raypar.world.launch import attach
-from raypar.world.world import World
+from raypar.world.world import World, world_of
 
 DEPLOYMENT = "Model"
 WEIGHTS = "weights"  # The name that a replica's `UpdatedWeights` is published under.
@@ -37,14 +39,10 @@ def update_weights(trainer: Handle, version: str, *, app: str | None = None, att
     """
     if not isinstance(trainer, Handle) or not isinstance(version, str):
         raise UsageError('update_weights takes a handle from world.spawn and a version\'s name, such as "step-100".')
-    app = app or _only_application()
-    if not (replicas := _replicas_of(app)):
-        raise UsageError(f"No replica of an application named {app!r} is running. `serve status` lists the names.")
-    session = trainer._raypar_object.session
-    store = store_of(app)
-    by_rank = World(session, session.shape.layout).run(offer, trainer, attribute, store)
+    app, first = _running(app)
+    store = store_of(WeightStore, app)
+    by_rank = world_of(trainer).run(offer, trainer, attribute, store)
     forms, chunks = by_rank[0][0], [chunk for _, own in by_rank for chunk in own]
-    first = attach(replicas[0])
     model = first.run(require_fit_of, _worker_of(first), forms)[0]
     actors.get(actors.call(store, WeightStore.publish, WeightRelease(version, model, forms, chunks)))
     for name in _replicas_of(app):  # One that is not among these yet will find the release as it starts.
@@ -55,12 +53,47 @@ def update_weights(trainer: Handle, version: str, *, app: str | None = None, att
                 raise
 
 
+def load_adapter(
+    name: str, source: str | os.PathLike[str] | Handle, *, app: str | None = None, attribute: str = "model"
+) -> None:
+    """Give the ready-made application a LoRA adapter, or replace the one of that name. Clients ask for it as their `model`.
+
+    All replicas use it for the requests that come after this, also a replica that starts later.
+
+    Args:
+        source: A folder in PEFT's format, on this machine; or a trainer in any world on the same cluster.
+        app: As for `update_weights`.
+        attribute: The trainer's attribute that has the model.
+    """
+    from raypar.llm.adapter_sources import read_adapter
+
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"An adapter's name is a text, not {name!r}.")
+    app, first = _running(app)
+    adapter = read_adapter(source, attribute)
+    _worker_of(first).require_adapter_fit(name, adapter.shapes)
+    actors.get(actors.call(store_of(AdapterStore, app), AdapterStore.put, name, adapter), STORE_SECONDS)
+
+
+def drop_adapter(name: str, *, app: str | None = None) -> None:
+    """Take an adapter from the ready-made application, if it has one of that name. Running requests go on with it."""
+    actors.get(actors.call(store_of(AdapterStore, _running(app)[0]), AdapterStore.put, name, None), STORE_SECONDS)
+
+
 def load_newest(replica: World, app: str) -> None:
     """Give a Serve replica's world the application's newest weights, if there has been an update."""
     if (release := newest_of(app, replica._session.options.start_timeout)) is not None:
         if (weights := _published(replica, WEIGHTS)) is None:
             replica.publish(WEIGHTS, weights := replica.spawn(UpdatedWeights, _worker_of(replica)))
         weights.receive(release)
+
+
+def _running(app: str | None) -> tuple[str, World]:
+    """Return an application's name, and the world of one of its replicas."""
+    app = app or _only_application()
+    if not (replicas := _replicas_of(app)):
+        raise UsageError(f"No replica of an application named {app!r} is running. `serve status` lists the names.")
+    return app, attach(replicas[0])
 
 
 def _only_application() -> str:

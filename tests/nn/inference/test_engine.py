@@ -3,6 +3,7 @@
 import collections
 import copy
 import random
+import re
 
 import pytest
 import torch
@@ -10,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import raypar
 from raypar import nn
+from raypar.nn.inference import attention_kernels, kv_cache, lean_layers
 from raypar.nn.inference import engine as engine_module
-from raypar.nn.inference import kv_cache
-from raypar.nn.inference.generation import _extend
 from tests import architectures
 from tests.helpers import beyond_the_sample
 from tests.nn.oracle import VOCABULARY, pair, tiny
@@ -29,7 +29,7 @@ def finish(engine, requests):
     answers = {each: nn.Answer() for each in requests}
     while engine.has_requests():
         for request, new in engine.step().items():
-            _extend(answers[request], new)
+            answers[request]._extend(new)
     return list(answers.values())
 
 
@@ -49,13 +49,13 @@ def assert_greedy(whole, prompt, answer):
         assert [row[token].item(), row.max().item()] == pytest.approx([logprob] * 2, abs=1e-4)
 
 
-def _crowd(name, **changes):
+def _crowd(name, pages=7, **changes):
     whole, sharded = pair(name, initializer_range=0.3, **changes)
     stem = prompts_of(17)[0]
     prompts = [stem + each for each in prompts_of(1, 9, 3, seed=1)] + prompts_of(1, 30, 7, seed=2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(engine_module.PROMPT_TOKENS, raypar.current().device.type, 11)
-        engine = nn.Engine(sharded, 7 * nn.Engine(sharded)._cache._page_bytes)
+        engine = nn.Engine(sharded, pages * nn.Engine(sharded)._cache._page_bytes, speculate=True)
     answers = finish(engine, [engine.add(each, max_new_tokens=9, stop_tokens=[]) for each in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         assert (len(answer.tokens), answer.finish_reason) == (9, "length")
@@ -65,6 +65,56 @@ def _crowd(name, **changes):
 @pytest.mark.parametrize(("layout", "name"), [("tp=2,pp=2", "mistral"), ("pp=2,vpp=2,dp=2", "gpt2")])
 def test_requests_that_crowd_a_small_cache_get_their_own_answers(world, layout, name):
     world.with_layout(layout).run(_crowd, name)
+
+
+MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
+
+
+@pytest.mark.parametrize("layout", ["tp=2,dp=2", "tp=2,pp=2"])
+def test_layers_with_and_without_a_window_share_a_small_cache(world, layout):
+    world.with_layout(layout).run(_crowd, "qwen2", 15, **MIXED_WINDOWS)
+
+
+def test_pages_that_leave_the_window_are_freed(world):
+    def check():
+        whole, model = pair("mistral", initializer_range=0.3, max_position_embeddings=200)
+        engine, (prompt,) = nn.Engine(model, 3 * nn.Engine(model)._cache._page_bytes), prompts_of(60)
+        assert_greedy(whole, prompt, answer := alone(engine, prompt, max_new_tokens=20))
+        return len(answer.tokens)
+
+    assert world.run(check) == [20] * 4
+
+
+def test_long_chunks_attend_a_few_queries_at_a_time(world):
+    def check():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(attention_kernels, "MOST_PAIRS", 70)
+            _crowd("llama")
+
+    world.run(check)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "mamba", "bamba"])
+def test_a_recurrent_model_reads_each_token_once(world, tmp_path, name):
+    def whole():
+        model = architectures.tiny(name)
+        if name == "bamba":  # Its attention needs to be told the positions.
+            config = type(model.config)(**model.config.to_diff_dict() | {"attn_layer_indices": [1]})
+            torch.manual_seed(0)
+            model = type(model)(config)
+        return model
+
+    def check():
+        model, read = nn.from_pretrained(tmp_path), []
+        engine, prompts = nn.Engine(model), prompts_of(9, 4)
+        model.get_input_embeddings().register_forward_hook(lambda _, args, __: read.append(args[0].numel()))
+        answers = finish(engine, [engine.add(each, max_new_tokens=4, stop_tokens=[]) for each in prompts])
+        for prompt, answer in zip(prompts, answers, strict=True):
+            assert_greedy(whole(), prompt, answer)
+        return read
+
+    whole().save_pretrained(tmp_path)
+    assert world.with_layout("dp=4").run(check) == [[9, 4, *[1] * 6]] * 4
 
 
 def test_a_long_neighbour_does_not_change_a_requests_rotary_scaling(world):
@@ -80,21 +130,19 @@ def test_experts_sinks_capped_logits_and_other_kinds_of_state(world, tmp_path, l
     def check():
         model = nn.from_pretrained(tmp_path)
         architectures.generate(model, architectures.tiny(name), torch.tensor(prompts_of(11)))
-        return nn.Engine(model)._forward.forms is not None
+        return nn.Engine(model)._forward.needs is not None
 
     architectures.tiny(name).save_pretrained(tmp_path)
     assert world.with_layout(layout).run(check) == [is_paged] * 4
 
 
 @pytest.mark.parametrize("layout", ["dp=4", beyond_the_sample("tp=2,dp=2")])
-def test_threads_that_take_their_own_rows_of_each_weight(world, layout):
+def test_weights_that_are_multiplied_in_blocks_of_rows(world, layout):
     def check():
-        threads = torch.get_num_threads()
-        torch.set_num_threads(2)
-        try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(lean_layers, "BLOCK_ROWS", 4)
+            patch.setattr(lean_layers, "FEW_TOKENS", 5)
             _crowd("llama", attention_bias=True)
-        finally:
-            torch.set_num_threads(threads)
 
     world.with_layout(layout).run(check)
 
@@ -143,8 +191,8 @@ def test_a_step_has_as_many_operations_for_any_batch(world, name):
             assert len(engine.step()) == count
         return collections.Counter(seen.names)
 
-    few, many = world.with_layout("dp=4").run(lambda: (operations(7), operations(63)))[0]
-    assert few == many and sum(count for name, count in few.items() if "scaled_dot_product" in name) == 5
+    few, many = world.with_layout("dp=4").run(lambda: (operations(21), operations(63)))[0]
+    assert few == many and sum(count for name, count in few.items() if re.search("scaled_dot|sampled_addmm", name)) == 5
 
 
 def test_any_change_of_the_weights_empties_the_cache(world, tmp_path):
@@ -208,7 +256,7 @@ def test_the_default_cache_grows_under_running_requests_and_keeps_to_its_room(wo
         page_bytes, engine, sizes = nn.Engine(model)._cache._page_bytes, None, []
 
         def taken():
-            return sum(each.nbytes for each in engine._cache.tensors.values()) if engine else 0
+            return sum(each.nbytes for each in engine._cache.tensors) if engine else 0
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(kv_cache, "_spare_bytes", lambda me: room * page_bytes - taken())
@@ -218,7 +266,7 @@ def test_the_default_cache_grows_under_running_requests_and_keeps_to_its_room(wo
                     prompt = waiting.pop(0)
                     asked[engine.add(prompt, max_new_tokens=12, stop_tokens=[])] = prompt, nn.Answer()
                 for request, new in engine.step().items():
-                    _extend(asked[request][1], new)
+                    asked[request][1]._extend(new)
                 sizes.append(taken() // page_bytes)
         for prompt, answer in asked.values():
             assert len(answer.tokens) == 12
@@ -234,10 +282,8 @@ def test_sleep_frees_the_cache_and_requests_go_on_after_it(world):
         engine, (prompt, other) = nn.Engine(model, 1 << 20), prompts_of(12, 5)
         kept, dropped = (engine.add(each, max_new_tokens=5, stop_tokens=[]) for each in (prompt, other))
         first = engine.step()[kept]
-        assert 1 << 19 < sum(each.nbytes for each in engine._cache.tensors.values()) <= 1 << 20
-        tensor = torch.multiprocessing.reductions.StorageWeakRef(
-            next(iter(engine._cache.tensors.values())).untyped_storage()
-        )
+        assert 1 << 19 < sum(each.nbytes for each in engine._cache.tensors) <= 1 << 20
+        tensor = torch.multiprocessing.reductions.StorageWeakRef(engine._cache.tensors[0].untyped_storage())
         engine.sleep()
         assert tensor.expired()
         engine.cancel(dropped)
@@ -264,6 +310,13 @@ def test_echo_biases_penalties_and_masks(world):
             counts = torch.tensor(made.tokens[:at], dtype=torch.int64).bincount(minlength=VOCABULARY)
             row = next_logprobs(whole, prompt + made.tokens[:at]) - 0.7 * counts - 0.5 * (counts > 0)
             assert token == (row + 3 * (torch.arange(VOCABULARY) == 7)).argmax()
+        made = alone(engine, prompt, max_new_tokens=9, repetition_penalty=1.7).tokens
+        options = {"max_new_tokens": 9, "repetition_penalty": 1.7, "do_sample": False, "eos_token_id": None}
+        assert (
+            made
+            == whole.generate(torch.tensor([prompt]), **options)[0, 19:].tolist()
+            != alone(engine, prompt, max_new_tokens=9).tokens
+        )
         request = engine.add(prompt, temperature=1.0, stop_tokens=[5])
         last = engine.step({request: torch.arange(VOCABULARY) == 5})[request]
         assert (last.tokens, last.finish_reason, engine.has_requests()) == ([5], "stop", False)
@@ -272,6 +325,9 @@ def test_echo_biases_penalties_and_masks(world):
 
 
 def test_ranks_that_disagree_and_requests_that_cannot_fit_are_errors(world):
+    import peft
+
+    activated = peft.LoraConfig(target_modules=["q_proj"], alora_invocation_tokens=[5], task_type="CAUSAL_LM")
     engine = world.spawn(lambda: nn.Engine(pair("llama")[1], 8000))
     for call, words in (
         (lambda it: it.add([4] * 20, max_new_tokens=27), "more cache_bytes"),
@@ -279,11 +335,44 @@ def test_ranks_that_disagree_and_requests_that_cannot_fit_are_errors(world):
         (lambda it: it.add([4], max_new_tokens=2, logit_bias={99: 1}), "logit_bias has the token 99"),
         (lambda it: nn.rollout(it, [[4 + raypar.current().coords.dp]]), "different prompts"),
         (lambda it: nn.Engine(pair("llama")[1], 10), "no room for one page"),
+        (lambda it: nn.Engine(peft.get_peft_model(tiny("llama"), activated)), "activated LoRA"),
         (lambda it: nn.Engine(pair("bert")[1]), "needs a causal language model"),
     ):
         with pytest.raises(raypar.RankError, match=words):
             world.run(call, engine)
     assert world.run(lambda it: len(alone(it, [4]).tokens), engine) == [4] * 4
+
+
+@raypar.stateful
+class Decoder:
+    def __init__(self):
+        self.engine = nn.Engine(pair("mistral", initializer_range=0.3)[1], speculate=True)
+        self.answer = nn.Answer()
+
+    def add(self, prompt):
+        self.engine.add(prompt, max_new_tokens=12, stop_tokens=[], logit_bias={0: 0.0})
+
+    @raypar.one_result
+    def step(self, fails=False):
+        for new in self.engine.step().values():
+            self.answer._extend(new)
+        assert not fails
+        return self.answer
+
+
+def test_a_stateful_objects_requests_outlive_a_failed_call_and_a_restart(local_ray):
+    (prompt,) = prompts_of(10)
+    with raypar.launch("tp=2") as world:
+        (decoder := world.spawn(Decoder)).add(prompt)
+        decoder.step(), decoder.step()
+        with pytest.raises(raypar.RankError):
+            decoder.step(fails=True)
+        decoder.step(), decoder.step()
+        world.restart()
+        while not (answer := decoder.step()).finish_reason:
+            pass
+    assert len(answer.tokens) == 12
+    assert_greedy(tiny("mistral", initializer_range=0.3), prompt, answer)
 
 
 def _roll(prompts, n):

@@ -91,6 +91,7 @@ def test_a_prompt_ends_at_a_stop_token_or_the_end_of_the_context(world):
         ({}, [0.1, 0.5, 0.15, 0.25]),
         ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
         ({"top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+        ({"min_p": 0.4}, [0, 2 / 3, 0, 1 / 3]),
         ({"top_p": 0}, [0, 1, 0, 0]),
         ({"temperature": 0.5}, [0.029, 0.725, 0.065, 0.181]),
         ({"temperature": 1e-300}, [0, 1, 0, 0]),

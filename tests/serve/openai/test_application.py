@@ -242,6 +242,35 @@ def test_new_weights_arrive_between_steps_and_outlive_a_ranks_and_a_replicas_dea
         assert served() == ("base", base)
 
 
+def test_model_picks_an_adapter_that_is_loaded_replaced_and_dropped_while_serving(client, tokenizer, tmp_path):
+    def served(name):
+        answer = client.completions.create(model=name, prompt=ids, max_tokens=4, temperature=0, logprobs=0)
+        assert answer.model == name
+        return pytest.approx(answer.choices[0].logprobs.token_logprobs, abs=1e-4)
+
+    ids = tokenizer("It was a dark and stormy night, and the rain fell in torrents, except").input_ids
+    with raypar.launch("dp=1") as world:
+        trainer = world.spawn(_Trainer)
+        (base,) = trainer.answer(ids)
+        trainer.adapt()
+        (first,) = trainer.answer(ids)
+        world.run(lambda it: raypar.nn.export(tmp_path, it.model), trainer)
+        raypar.serve.load_adapter("team/a", tmp_path)
+        assert [each.id for each in client.models.list()] == [MODEL, "team/a"]
+        assert (served("team/a"), served(MODEL)) == (first, base)
+        world.run(
+            lambda it: [each.data.neg_() for name, each in it.model.named_parameters() if "lora_B" in name] and 0,
+            trainer,
+        )
+        raypar.serve.load_adapter("team/a", trainer)
+        assert served("team/a") == trainer.answer(ids)[0] != pytest.approx(first, abs=1e-2)
+    with pytest.raises(raypar.RankError, match="own name"):
+        raypar.serve.load_adapter(MODEL, tmp_path)
+    raypar.serve.drop_adapter("team/a")
+    with pytest.raises(openai.NotFoundError):
+        served("team/a")
+
+
 def _watch_steps():
     """Make rank 1 raise on one token, and have every rank note the size of each step."""
     from raypar.nn import Engine

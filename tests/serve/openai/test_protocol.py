@@ -12,10 +12,10 @@ from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat_create_params
 
 import raypar
+from raypar.llm.grammars import JsonForm, grammar_of
 from raypar.serve.openai import protocol
 from raypar.serve.openai.api_key import key_for
 from raypar.serve.openai.arguments import Arguments
-from raypar.serve.openai.grammars import JsonForm, grammar_of
 from raypar.serve.openai.protocol import ChatCompletionRequest, CompletionRequest
 from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.openai.tool_parsers import AutoCallParser, tagged_forms
@@ -153,7 +153,7 @@ def chained(count, depth):
     ],
 )
 def test_a_schema_past_a_limit_is_refused(schema, words):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(raypar.UsageError, match=words):
         grammar_of([JsonForm("", schema, "")], "response_format")
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from raypar.serve.web import Refusal
+from raypar.llm.errors import BadRequest
 
 MOST_BYTES = 64 << 10  # Of all the schemas that one request has enforced.
 MOST_DEPTH = 64
@@ -29,7 +29,7 @@ class JsonForm(NamedTuple):
 def grammar_of(forms: Sequence[JsonForm], field: str, may_start_with_space: bool = False) -> str:
     """Return a grammar in Lark's syntax, for text that is any of the `forms`. A refusal names the request's `field`."""
     if sum(len(json.dumps(form.schema, separators=(",", ":"))) for form in forms) > MOST_BYTES:
-        raise Refusal(400, f"The schema is larger than the limit of {MOST_BYTES:,} bytes.", field)
+        raise BadRequest(f"The schema is larger than the limit of {MOST_BYTES:,} bytes.", field)
     space = r"/[ \n]{1,2}/?" if may_start_with_space else ""
     rules = [f"start: {space} ({' | '.join(f'form_{at}' for at in range(len(forms)))})"]
     for at, (start, schema, end) in enumerate(forms):
@@ -48,12 +48,12 @@ def _require_shallow(schema: Any, field: str) -> None:
         inner = (value for node in level for value in (node.values() if isinstance(node, dict) else node))
         level = [value for value in inner if isinstance(value, dict | list)]
     if level:
-        raise Refusal(400, f"The schema is nested deeper than the limit of {MOST_DEPTH} levels.", field)
+        raise BadRequest(f"The schema is nested deeper than the limit of {MOST_DEPTH} levels.", field)
     if sum(references.values()) > MOST_DEPTH_THROUGH_REFS:
         told = (
             f"The depths of the schema's different $refs add up to more than the limit of {MOST_DEPTH_THROUGH_REFS:,}."
         )
-        raise Refusal(400, told, field)
+        raise BadRequest(told, field)
 
 
 def _bounded(value: Any, key: str = "") -> Any:

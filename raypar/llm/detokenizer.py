@@ -43,8 +43,9 @@ class Detokenizer:
         self._is_in_run = token in self._byte_tokens or (self._is_in_run and not self._decode([token, token]))
         return self._release(final=False)
 
-    def finish(self) -> str:
-        """Return the text that was held back."""
+    def finish(self, tokens: Sequence[int] = ()) -> str:
+        """Take any last tokens, and return all the text that is left."""
+        self._tokens += tokens
         return "" if self.stopped else self._release(final=True)
 
     def _release(self, final: bool) -> str:
