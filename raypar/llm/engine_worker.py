@@ -108,8 +108,6 @@ class EngineWorker:
     @split(join="list")
     def turn(self, turns: list[Turn]) -> TurnResult | None:
         """Let requests join and leave, and run steps. Returns None if this object has been rebuilt and lost its requests."""
-        from raypar.nn import Answer
-
         if not turns or turns[0].replicas != current().layout.dp:  # The world has shrunk or grown.
             return None
         (turn,) = turns
@@ -128,14 +126,9 @@ class EngineWorker:
                 self._requests[key] = engine.add(**arguments)
             except (UsageError, TypeError) as error:
                 refused[key] = str(error)
-        answers: dict[int, Answer] = {}
         masks = {self._requests[key]: bits for key, bits in turn.allowed.items() if key in self._requests}
         has_run, end = engine.has_requests(), time.monotonic() + turn.seconds
-        while True:
-            for request, new in engine.step(masks).items():
-                answers.setdefault(request, Answer())._extend(new)
-            if not engine._goes_on(time.monotonic() < end):
-                break
+        answers = engine._run(masks, (lambda: time.monotonic() < end) if turn.seconds else None)
         return TurnResult(
             {key: answers[request] for key, request in self._requests.items() if request in answers},
             refused,

@@ -7,21 +7,18 @@ import concurrent.futures
 import functools
 import inspect
 import os
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from raypar.comm.records import digest
 from raypar.errors import UsageError, did_you_mean
 from raypar.llm.adapter_sources import read_adapter
-from raypar.llm.completion import AnswerText
 from raypar.llm.engine_worker import EngineWorker, LastingEngineWorker, LoadedModel
 from raypar.llm.errors import BadRequest
-from raypar.llm.grammars import JsonForm, grammar_of
+from raypar.llm.request_options import RequestOptions, plain
 from raypar.llm.running_batch import RunningBatch
-from raypar.llm.tokenization import ModelTokenizer
+from raypar.llm.tokenization import ModelTokenizer, required
 from raypar.llm.turns import ModelFacts
-from raypar.llm.whole_answer import WholeAnswer
 from raypar.nn.inference.adapter_mix import Adapter
 from raypar.nn.inference.engine import Answer
 from raypar.protocol.registry import SpawnKind
@@ -30,9 +27,6 @@ from raypar.world.handle import Handle
 from raypar.world.world import World, world_of
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-
-# The options that a model's generation_config may set, with their values where it does not.
-_CONFIGURED = {"temperature": 1.0, "top_p": 1.0, "top_k": None, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class LLM:
@@ -88,7 +82,7 @@ class LLM:
     @property
     def tokenizer(self) -> Any:
         """The tokenizer of transformers that it uses."""
-        return self._required_text().tokenizer
+        return required(self._text).tokenizer
 
     @property
     def adapters(self) -> list[str]:
@@ -112,20 +106,19 @@ class LLM:
         """
         if isinstance(prompts, Mapping):
             raise UsageError("generate takes a list of prompts. Of a tokenizer's result, pass its input_ids.")
-        given = [prompts] if isinstance(prompts, str) else list(_plain(prompts))
+        given = [prompts] if isinstance(prompts, str) else list(plain(prompts))
         if given and isinstance(given[0], Mapping | int):  # It is one chat, or one prompt's tokens.
             given = [given]
-        if isinstance(seed := _plain(seed), int):
+        if isinstance(seed := plain(seed), int):
             seed = [digest(f"{seed} {at}") if at else seed for at in range(len(given))]
-        values = {"max_new_tokens": max_new_tokens, "adapter": adapter, "seed": seed}
-        lists = {name: _for_each(value, len(given), name) for name, value in values.items()}
+        values = {"max_new_tokens": max_new_tokens, "seed": seed, "adapter": adapter}
+        lists = [_for_each(value, len(given), name) for name, value in values.items()]
         if unknown := sorted(options.keys() - (known := _options_of_generate())):
             raise UsageError(f"There is no option {unknown[0]!r}.{did_you_mean(unknown[0], known)}")
-        requests = []
-        for at, prompt in enumerate(given):
-            own = {name: value[at] for name, value in lists.items()}
+        shared, requests = RequestOptions(self._facts, self._text, **options), []
+        for at, (prompt, most, own_seed, name) in enumerate(zip(given, *lists, strict=True)):
             try:
-                requests.append(self._request(prompt, **options, **own))
+                requests.append(shared.request(prompt, most, own_seed, self._adapter(name)))
             except BadRequest as error:
                 raise UsageError(f"Prompt {at}: {error}") from None
         futures = [request.future for request in requests]
@@ -178,7 +171,10 @@ class LLM:
             chat_template_kwargs: Its other variables, such as `enable_thinking`.
         """
         options = {name: value for name, value in locals().items() if name not in ("self", "prompt")}
-        request = await asyncio.to_thread(self._request, prompt, **options)
+        own = options.pop("max_new_tokens"), options.pop("seed"), self._adapter(options.pop("adapter"))
+        request = await asyncio.to_thread(
+            lambda: RequestOptions(self._facts, self._text, **options).request(prompt, *own)
+        )
         self._batch.add([request])
         return await asyncio.wrap_future(request.future)
 
@@ -214,88 +210,14 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self._facts.name!r} on the ranks of {self._worker._raypar_object.shape_now().text}>"
 
-    def _adapter(self, name: str) -> Adapter:
+    def _adapter(self, name: str | None) -> Adapter | None:
+        if name is None:
+            return None
         if (adapter := self._batch.adapters.get(name)) is None:
             raise BadRequest(
                 f"No adapter is named {name!r}.{did_you_mean(str(name), self.adapters)} Load it with load_adapter."
             )
         return adapter
-
-    def _request(
-        self,
-        prompt: Any,
-        *,
-        max_new_tokens: int | None,
-        adapter: str | None,
-        seed: int | None,
-        stop: str | Sequence[str] | None = (),
-        json_schema: Any = None,
-        tools: Sequence[Any] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        stop_tokens: Iterable[int] | None = None,
-        **sampling: Any,
-    ) -> WholeAnswer:
-        """Tokenize a prompt, and settle its options. The ranks check those for sampling."""
-        prompt, config = _plain(prompt), self._facts.generation_config
-        is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-        if is_chat:
-            tokens = self._required_text().chat(list(prompt), tools, chat_template_kwargs or {})
-        elif tools or chat_template_kwargs:
-            raise BadRequest("tools and chat_template_kwargs are for a chat, and this prompt is none.")
-        else:
-            tokens = (
-                self._required_text().encode(prompt)[0] if isinstance(prompt, str) else _token_ids(prompt, self._facts)
-            )
-        facts = self._facts
-        if not 0 < len(tokens) < facts.capacity:
-            raise BadRequest(
-                f"It has {len(tokens):,} tokens, but this model and its cache take 1 to {facts.capacity - 1:,}."
-            )
-        if max_new_tokens is None:
-            max_new_tokens = min(config.get("max_new_tokens", facts.capacity), facts.capacity - len(tokens))
-        options: dict[str, Any] = {name: config.get(name, default) for name, default in _CONFIGURED.items()}
-        options |= {"temperature": 0.0} if config.get("do_sample") is False else {}
-        options |= {name: _plain(value) for name, value in sampling.items() if value is not None}
-        options |= {
-            "max_new_tokens": _plain(max_new_tokens),
-            "seed": secrets.randbits(63) if seed is None else _plain(seed),
-        }
-        if wrong := [
-            name
-            for name, value in options.items()
-            if name != "logit_bias" and not isinstance(value, int | float | None)
-        ]:
-            raise BadRequest(f"{wrong[0]} takes a number, not {options[wrong[0]]!r:.80}.")
-        options["top_k"] = None if options["top_k"] in (0, -1) else options["top_k"]  # Both mean no limit elsewhere.
-        ends = (self._text or facts).end_tokens if stop_tokens is None else _plain(stop_tokens)
-        options["stop_tokens"] = set(map(_plain, ends)) if isinstance(ends, Iterable) else {ends}
-        if not all(
-            isinstance(_plain(token), int) for token in (*options["stop_tokens"], *options.get("logit_bias", ()))
-        ):
-            raise BadRequest("stop_tokens and logit_bias take token ids, as whole numbers. Give texts as stop.")
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        if not all(isinstance(text, str) for text in stops):
-            raise BadRequest("stop takes texts. Give token ids as stop_tokens.")
-        matcher = None
-        if json_schema is not None:
-            schema = json_schema.model_json_schema() if hasattr(json_schema, "model_json_schema") else json_schema
-            if not isinstance(schema, Mapping):
-                raise BadRequest("json_schema takes a JSON schema as a dict, or a pydantic class.")
-            matcher = self._required_text().matcher(
-                grammar_of([JsonForm("", schema, "")], "json_schema"), "json_schema"
-            )
-        model = self._required_text() if stops else self._text
-        text = AnswerText(model, stops, () if is_chat else tokens) if model else None
-        return WholeAnswer(
-            tokens, options, None if adapter is None else self._adapter(adapter), matcher, text, bool(stops)
-        )
-
-    def _required_text(self) -> ModelTokenizer:
-        if self._text is None:
-            raise UsageError(
-                "This model has no tokenizer, so it takes and gives only token ids. Give LLM a tokenizer=."
-            )
-        return self._text
 
 
 def _tokenizer_for(facts: ModelFacts, given: Any, revision: str | None) -> ModelTokenizer | None:
@@ -324,24 +246,12 @@ def _options_of_generate() -> set[str]:
     return inspect.signature(LLM.generate_async).parameters.keys() - {"self", "prompt"}
 
 
-def _token_ids(prompt: Any, facts: ModelFacts) -> list[int]:
-    tokens = list(map(_plain, prompt)) if isinstance(prompt, Sequence) else [None]
-    if not all(isinstance(token, int) and 0 <= token < facts.vocabulary for token in tokens):
-        raise BadRequest(f"A prompt is a text, a list of messages, or a list of token ids below {facts.vocabulary:,}.")
-    return tokens  # type: ignore[return-value]
-
-
 def _for_each(value: Any, count: int, name: str) -> Sequence[Any]:
-    if not isinstance(values := _plain(value), Sequence) or isinstance(values, str):
+    if not isinstance(values := plain(value), Sequence) or isinstance(values, str):
         return [values] * count
     if len(values) != count:
         raise UsageError(f"{name} has {len(values)} values, for {count} prompts.")
     return values
-
-
-def _plain(value: Any) -> Any:
-    """Return an array or a tensor as a list or a number, and anything else as it is."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _on_any_node(name: str | os.PathLike[str]) -> str:

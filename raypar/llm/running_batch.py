@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from raypar.nn.inference.adapter_mix import Adapter
 
 TURN_SECONDS = 0.2  # A new request, and any other call of the world, waits for about this long.
+STREAM_SECONDS = 0.02  # The same while somebody reads the tokens as they come.
 GRAMMAR_THREADS = 4
 MASK_WAIT_SECONDS = 0.02
 
@@ -115,8 +116,10 @@ class RunningBatch:
             for batch in batches
         ]
         running = [completion for batch in batches for completion in batch]
-        if any(completion.is_streamed or completion.needs_each_token for completion in running):
+        if any(completion.needs_each_token for completion in running):
             seconds = 0.0
+        elif any(completion.is_streamed for completion in running):
+            seconds = min(seconds, STREAM_SECONDS)
         number, known, known_adapters = self._turn, self._known, self._known_adapters or [set() for _ in batches]
         self._turn, self._known, self._known_adapters = 0, set(), []  # Unless this turn succeeds.
         loaded = {adapter.key for adapter in list(self.adapters.values())}

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from raypar.errors import UsageError
 from raypar.llm.errors import BadRequest
 from raypar.util.extras import require_extra
 
@@ -113,3 +114,10 @@ class ModelTokenizer:
 
     def bytes_of(self, token: int) -> bytes:
         return self.special[token].encode() if token in self.special else self.tokens.decode_bytes([token])
+
+
+def required(text: ModelTokenizer | None) -> ModelTokenizer:
+    """Return a model's tokenizer, or say that it has none."""
+    if text is None:
+        raise UsageError("This model has no tokenizer, so it takes and gives only token ids. Give LLM a tokenizer=.")
+    return text

@@ -18,7 +18,7 @@ from raypar.layout.shares import partition_layers, share_sizes
 from raypar.nn.inference.engine import PROMPT_TOKENS
 from raypar.nn.inference.kv_cache import USABLE
 from raypar.nn.inference.model_runner import ModelRunner
-from raypar.nn.inference.pages import PAGE_TOKENS, pages_for
+from raypar.nn.inference.pages import FLASH_PAGE_TOKENS, PAGE_TOKENS
 from raypar.nn.layers.stacked_experts import StackedExperts, can_shard
 from raypar.nn.models.families import generates, is_causal
 from raypar.nn.models.outline import outline_of
@@ -189,9 +189,8 @@ class Sizer:
             seconds = speed.training_seconds(layout, sequences, operations, sent)
         else:
             activations = profile.layer_peak
-            cache = (
-                sum(self._cache[number] for number in numbers) * sequences * pages_for(workload.tokens) * PAGE_TOKENS
-            )
+            page = FLASH_PAGE_TOKENS if workload.dtype.itemsize == 2 else PAGE_TOKENS
+            cache = sum(self._cache[number] for number in numbers) * sequences * -(-workload.tokens // page) * page
             seconds = speed.decoding_seconds(layout, len(layers), holding.weights + cache, sent)
         weights = holding.shared_weights if is_shared else holding.weights
         trained = (holding.shared_gradients if is_shared else holding.gradients) * workload.train
@@ -324,6 +323,6 @@ class Sizer:
         if not self._workload.train and generates(self._model):
             with self._dry:
                 needs = ModelRunner(self._model).needs
-            for (layer, _), (form, _) in (needs or {}).items():
+            for (layer, _), (form, *_) in (needs or {}).items():
                 sizes[layer] += form.shape[1:].numel() * form.itemsize
         return sizes

@@ -205,6 +205,25 @@ def _prompts(engine, model):
     yield Result(name, [max(gaps)], "that prompt's time", [sum(gaps)], at_most=0.1)
 
 
+def _stages():
+    def seconds(is_overlapped):
+        engine = nn.Engine(nn.from_pretrained(MODEL, dtype=torch.float32), 1 << 28)
+        torch.manual_seed(0)
+        for prompt in prompts_of(8, 8):
+            engine.add(prompt, max_new_tokens=TOKENS + 1, stop_tokens=[])
+        engine.step()
+        steps = (
+            (lambda: engine._run({}, lambda: True)) if is_overlapped else lambda: [engine.step() for _ in range(TOKENS)]
+        )
+        return timed(steps) / TOKENS
+
+    with raypar.launch("pp=2", device="cpu") as world:
+        ours, drained = zip(
+            *([world.run(seconds, way)[0] for way in (True, False)] for _ in range(ROUNDS)), strict=True
+        )
+    return Result("a step of 8 sequences at pp=2", ours, "stages that wait between steps", drained, at_least=1.05)
+
+
 def _refusing():
     def refuse():
         try:
@@ -236,4 +255,5 @@ def measure():
         yield Result(
             "the host's work in a step of 256 requests", world.run(host_seconds)[0], "3 ms", [0.003], at_most=1
         )
+    yield _stages()
     yield _refusing()

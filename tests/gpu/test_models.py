@@ -7,7 +7,7 @@ import torch
 
 import raypar
 from raypar import nn
-from raypar.nn.inference import kernels, layer_graphs
+from raypar.nn.inference import flash_attention, kernels, layer_graphs
 from tests import architectures
 from tests.data import test_data as data
 from tests.gpu.waits import host_waits
@@ -90,6 +90,7 @@ def test_generation_matches_transformers(world):
 
 def test_a_small_cache_and_rollouts(world):
     engine.test_requests_that_crowd_a_small_cache_get_their_own_answers(world, "tp=2,pp=2", "mistral")
+    engine.test_stages_overlap_across_steps(world, "tp=2,pp=2", "mistral", 7)
     engine.test_rollouts_have_the_trainers_log_probabilities(world, "tp=2,dp=2")
 
 
@@ -111,6 +112,52 @@ def test_decoding_replays_graphs_which_outlive_an_update_but_not_a_move_of_the_w
         assert graphs[0] is graphs[1] is not graphs[2] and all(each._graphs for each in graphs)
 
     world.with_layout(layout).run(check)
+
+
+@pytest.mark.parametrize(("layout", "name"), [("tp=2,pp=2", "qwen2"), ("dp=4", "gpt_oss")])
+def test_16_bit_attention_reads_its_pages_in_place(world, layout, name):
+    """Over several pages and windows, with sinks and shared prefixes, it is as near to float32 as gathering is."""
+
+    def scores(model):
+        decoder, (stem,) = nn.Engine(model), engine.prompts_of(300)
+        prompts = [stem + each for each in engine.prompts_of(1, 250, seed=1)] + engine.prompts_of(3, seed=2)
+        answers = [engine.alone(decoder, stem, echo=True, max_new_tokens=0)]
+        requests = [decoder.add(each, max_new_tokens=3, logit_bias={7: 100}) for each in prompts]
+        answers += engine.finish(decoder, requests)
+        return decoder._cache.page_tokens, torch.tensor([each for answer in answers for each in answer.logprobs])
+
+    def check():
+        if name == "gpt_oss":
+            sizes = {"head_dim": 8, "max_position_embeddings": 600}
+            config = architectures.tiny(name).config
+            torch.manual_seed(0)
+            model = on_device(type(architectures.tiny(name))(type(config)(**config.to_diff_dict() | sizes)))
+        else:
+            model = pair(name, max_position_embeddings=600, **engine.HEADS_OF_8, **engine.MIXED_WINDOWS)[1]
+        exact, (page, in_place) = scores(model)[1], scores(model.bfloat16())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(flash_attention, "is_available", lambda *_: False)
+            small_page, gathered = scores(model)
+        assert (page, small_page) == (256, 8)
+        assert (in_place - exact).norm() < 1.5 * (gathered - exact).norm()
+        assert (in_place - exact)[-9:].abs().max() < 2 * (gathered - exact).abs().max()
+
+    pytest.importorskip("torch", "2.12")
+    world.with_layout(layout).run(check)
+
+
+def test_flash_attention_that_is_wrong_or_missing_is_not_used(world):
+    def check():
+        attend, found = flash_attention.FlashBatch.attend, []
+        for size, change in ((4, 1), (8, 1.2)):
+            model = pair("llama", head_dim=size)[1].bfloat16()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(flash_attention.FlashBatch, "attend", lambda *args, by=change: attend(*args) * by)
+                patch.setattr(flash_attention, "_passes_trial", flash_attention._passes_trial.__wrapped__)
+                found.append(nn.Engine(model)._cache.page_tokens)
+        return found
+
+    assert world.run(check) == [[8, 8]] * 4
 
 
 def test_windows_penalties_and_guesses(world):
@@ -148,7 +195,7 @@ def test_the_host_does_not_wait_inside_a_microbatch_or_a_layer_of_decoding(world
                 list(nn.generate(model, [[5, 9], [4]], max_new_tokens=3, temperature=1.0, top_p=0.9, stop_tokens=[]))
             )
         assert _count(found, "step")["gradient_sums.py"]  # The step's loss is read, so this check can fail.
-        return _count(found, "_take") + _count(found, "_run"), _count(found, "_steps"), tokens
+        return _count(found, "_take") + _count(found, "tick"), _count(found, "_steps"), tokens
 
     for rank, (in_passes, in_decoding, tokens) in enumerate(world.with_layout(layout).run(count)):
         assert not in_passes

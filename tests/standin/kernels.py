@@ -7,7 +7,7 @@ import warnings
 import standin_native as native
 import torch
 
-attention_calls = collections.Counter()  # Forward passes by fused kernel: "flash", "efficient" or "cudnn".
+attention_calls = collections.Counter()  # Forward passes by fused kernel: "flash", "paged", "efficient" or "cudnn".
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -19,6 +19,7 @@ def install():
         "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
         "_scaled_dot_product_cudnn_attention": _cudnn,
         "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
+        "_flash_attention_forward": _paged_flash,
         "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
         "bmm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
     }.items():
@@ -89,6 +90,29 @@ def _forward(kernel, query, key, value, bias, dropout, is_causal, scale):
 def _flash(query, key, value, dropout=0.0, is_causal=False, debug=False, *, scale=None):
     output, log_sum_exp, seed = _forward("flash", query, key, value, None, dropout, is_causal, scale)
     return output, log_sum_exp, None, None, query.size(2), key.size(2), seed, seed.clone(), query.new_empty(0)
+
+
+def _paged_flash(query, key, value, query_starts, key_starts, most_queries, most_keys, *_, **options):
+    """Only over pages, with the demands of FlashAttention 2. A sequence's last query is its last key's."""
+    attention_calls["paged"] += 1
+    table, used, left = options["block_table"], options["seqused_k"], options["window_size_left"]
+    if query.itemsize != 2 or query.size(2) % 8 or query.size(2) > 256 or key.size(1) % 256:
+        raise RuntimeError("FlashAttention takes 16 bits, heads in multiples of 8 up to 256, and pages in those of 256")
+    assert {each.dtype for each in (query_starts, key_starts, used, table)} == {torch.int32}
+    assert query.dtype == key.dtype == value.dtype and key.shape == value.shape and options["window_size_right"] == 0
+    assert len(query_starts) == len(key_starts) == len(used) + 1 == len(table) + 1
+    assert used.max() <= most_keys and query_starts.diff().max() <= most_queries
+    outputs, sums = [], []
+    for own, pages, count in zip(query.split(query_starts.diff().tolist()), table.long(), used.tolist(), strict=True):
+        places = torch.arange(0 if left < 0 else max(0, count - len(own) - left), count)
+        seen = (each[pages[places // each.size(1)], places % each.size(1)] for each in (key, value))
+        ahead = places - torch.arange(count - len(own), count)[:, None]
+        bias = torch.where((ahead > 0) | ((ahead < -left) & (left >= 0)), -math.inf, 0.0)
+        tensors = (each.transpose(0, 1)[None] for each in (own, *seen))
+        attention = _Attention(*tensors, bias, 0.0, False, options.get("scale"), None)
+        outputs.append(attention.output()[0].transpose(0, 1))
+        sums.append(attention.log_sum_exp[0])
+    return torch.cat(outputs), torch.cat(sums, 1), *(query.new_empty(0) for _ in range(3))
 
 
 def _cudnn(query, key, value, bias, with_log_sum_exp, dropout=0.0, is_causal=False, debug=False, *, scale=None):

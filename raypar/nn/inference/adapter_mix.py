@@ -79,7 +79,7 @@ class MultiLoRA:
             self.clear()
         elif not adapters <= self._numbers.keys() or 2 * len(adapters) <= len(self._numbers):
             self._stack(sorted(adapters, key=lambda adapter: adapter.key))
-        self._skipped = set(self._stacked)
+        self._skipped.update(self._stacked)
 
     def number_of(self, adapter: Adapter | None) -> int:
         return self._numbers.get(adapter, -1)
@@ -106,8 +106,11 @@ class MultiLoRA:
                 )
             yield
 
-    def require_applied(self) -> None:
-        """Raise if the step has gone past a layer that has an adapter."""
+    @contextlib.contextmanager
+    def all_applied(self) -> Iterator[None]:
+        """Raise at the end of this block if its passes have gone past a layer that has an adapter."""
+        self._skipped.clear()
+        yield
         if self._skipped:
             path = next(path for path, layer in _linear_layers(self._model).items() if layer in self._skipped)
             raise UsageError(f"This model does not call {path}, so an adapter there would do nothing. {MERGE_INSTEAD}")

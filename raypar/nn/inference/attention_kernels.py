@@ -1,6 +1,6 @@
 """Attention of one padded batch of sequences to their slots in the cache.
 
-A step of decoding on a CPU reads the cache in place. All else gathers its keys and values for torch's fused kernels.
+A step of decoding on a CPU reads the cache in place. All else here gathers its keys and values for torch's fused kernels.
 """
 
 from __future__ import annotations

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from raypar.nn.collectives import mappings
+from raypar.nn.collectives import host, mappings
+from raypar.nn.inference.pages import FLASH_PAGE_TOKENS, PAGE_TOKENS
 from raypar.rank.context import Rank
 
 MOST_GROUPS = 8  # Each costs the host some work in every step. With more, all layers are one group, and keep all pages.
@@ -26,6 +27,7 @@ class KVCacheSpec(NamedTuple):
 
     form: Tensor  # [no slots, heads, the key's size and the value's]
     window: int | None
+    takes_flash: bool
 
 
 class CacheLocation(NamedTuple):
@@ -39,6 +41,8 @@ class CacheLayout:
     """The cache's groups and tensors, for a model and perhaps its draft. A replica's ranks make it together."""
 
     def __init__(self, models: Sequence[dict[Use, KVCacheSpec]], me: Rank) -> None:
+        lacks_flash = not all(need.takes_flash for needs in models for need in needs.values())
+        self.page_tokens = PAGE_TOKENS if host.highest([lacks_flash], me, "tp", "cp", "pp")[0] else FLASH_PAGE_TOKENS
         own = [need.window or 0 for needs in models for need in needs.values()]
         counts = Counter(window for stage in mappings.all_objects(own, me.host_group("pp")) for window in stage)
         size = min(counts.values())
@@ -49,7 +53,7 @@ class CacheLayout:
         tensors: dict[object, int] = {}
         dealt: Counter[object] = Counter()
         for locations, needs in zip(self.locations, models, strict=True):
-            for use, (form, window) in needs.items():
+            for use, (form, window, _) in needs.items():
                 groups = [at for at, own_window in enumerate(self.windows) if own_window == window] or [0]
                 kind = form.shape, form.dtype
                 depth, at = divmod(dealt[kind, groups[0]], len(groups))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import operator
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,11 +19,11 @@ from raypar.errors import UsageError
 from raypar.nn.collectives import host, mappings
 from raypar.nn.inference import speculation
 from raypar.nn.inference.adapter_mix import Adapter
+from raypar.nn.inference.batch_queue import BatchQueue
 from raypar.nn.inference.cache_layout import CacheLayout
 from raypar.nn.inference.kv_cache import REPLICA, KVCache
-from raypar.nn.inference.model_runner import ModelRunner
+from raypar.nn.inference.model_runner import Microbatch, ModelRunner
 from raypar.nn.inference.paged_attention import PagedCache
-from raypar.nn.inference.pages import PAGE_TOKENS
 from raypar.nn.inference.requests import Request, Segment
 from raypar.nn.inference.rotary import UNLIMITED_CONTEXT, context_of
 from raypar.nn.inference.sampler import LogitsRow, SamplingParams, choose
@@ -109,10 +109,12 @@ class Engine:
         else:
             layout = CacheLayout([runner.needs or {} for runner in self._runners], me)
             self._locations = dict(zip(self._runners, layout.locations, strict=True))
-            self._cache = KVCache(layout.forms, cache_bytes, me)
+            self._cache = KVCache(layout.forms, cache_bytes, me, layout.page_tokens)
             if any(layout.windows):  # A small cache then holds a window and a chunk, and so any length.
-                budget = min(budget, max(1, self._cache.most_pages // (2 * len(layout.windows))) * PAGE_TOKENS)
-            self._scheduler = Scheduler(self._cache.pages, budget, self._forward.rope.longest_short, layout.windows)
+                budget = min(budget, max(1, self._cache.most_pages // (2 * len(layout.windows))) * layout.page_tokens)
+            self._scheduler = Scheduler(
+                self._cache.pages, budget, self._forward.rope.longest_short, layout.windows, layout.page_tokens
+            )
             lengths = range(1, UNLIMITED_CONTEXT + 1)
             self._capacity = bisect.bisect(lengths, self._cache.most_pages, key=self._scheduler.most_pages)
         self._has_new_requests = False
@@ -200,37 +202,7 @@ class Engine:
         `allowed` limits a request's next token, by id: it is a CPU tensor with a bool for each token of the vocabulary,
         or bytes with a bit for each, or None for any. Such a request gets no more than that one token in this step.
         """
-        self._agree()
-        self._is_stale = True  # Until this step has ended.
-        self.wake()
-        ended = {
-            number: Answer()
-            for number, request in self._requests.items()
-            if request.reported >= request.max_total_tokens
-        }
-        self._finish(ended)
-        masks = {number: _as_bits(mask) for number, mask in (allowed or {}).items()}
-        if self._speculates:
-            self._guess(masks)
-        if self._cache:
-            self._cache.grow(*self._scheduler.demand())
-            self._scheduler.grow(self._cache.pages)
-        segments = self._scheduler.plan()
-        if self._draft:
-            self._draft.fill(
-                segments,
-                functools.partial(self._logits, self._draft.runner),
-                lambda logits, reading: [int(result[0]) for result in self._choose(logits, reading, {})],
-            )
-        results = iter(self._choose(self._logits(self._forward, segments), segments, masks))
-        answers = {
-            segment.request.number: answer for segment in segments if (answer := self._record(segment, results)).tokens
-        }
-        self._finish(answers)
-        for runner in self._runners:
-            runner.changes.rest()
-        self._is_stale = False
-        return ended | answers
+        return self._run({number: _as_bits(mask) for number, mask in (allowed or {}).items()}, None)
 
     def cancel(self, request: int) -> None:
         """End a request, unless it has ended."""
@@ -264,10 +236,68 @@ class Engine:
         are_ready = [runner.compile(adapters if runner is self._forward else ()) for runner in self._runners]
         return all(are_ready)
 
-    def _goes_on(self, has_time: bool) -> bool:
-        """Whether there are requests left, and all ranks that step together have time for them."""
-        has_requests, is_late = host.highest([bool(self._requests), not has_time], self._me, *self._together)
-        return bool(has_requests and not is_late)
+    def _run(self, allowed: Mapping[int, bytes | None], has_time: Callable[[], bool] | None) -> dict[int, Answer]:
+        """Run one step; or, with no masks, steps until no request is left or some rank's `has_time` says no.
+
+        Then a microbatch's next step begins as soon as it has its tokens, so the stages do not wait for one another.
+        """
+        self._agree()
+        self._is_stale = True  # Until these steps have ended.
+        self.wake()
+        answers: defaultdict[int, Answer] = defaultdict(Answer)
+        for request in list(self._requests.values()):
+            self._finish(request, None, answers)
+        # A draft would overtake the microbatches that are inside, and write to pages that those still use.
+        overlaps = self._cache is not None and self._draft is None
+        with self._forward.queue() as queue:
+            self._plan(queue, allowed)
+            while queue or has_time:
+                if done := queue.tick():
+                    segments = done[0].segments
+                    results = iter(self._choose(done[1], segments, allowed))
+                    for segment in segments:
+                        self._record(segment, results, answers)
+                if has_time and not (queue.waiting if overlaps else queue):
+                    flags: list[int] = [bool(self._requests), not has_time()]
+                    has_requests, is_late = host.highest(flags, self._me, *self._together)
+                    if has_requests and not is_late:
+                        self._plan(queue, allowed)
+                    else:
+                        has_time = None
+        for runner in self._runners:
+            runner.changes.rest()
+        self._is_stale = False
+        return dict(answers)
+
+    def _plan(self, queue: BatchQueue[Microbatch], limited: Collection[int]) -> None:
+        """Queue the next tokens of all requests that are not waiting for one, cut so that every stage has work."""
+        if self._speculates:
+            self._guess(limited)
+        if self._cache and not self._cache.is_final:
+            self._cache.grow(*self._scheduler.demand())
+            self._scheduler.grow(self._cache.pages)
+        segments = self._scheduler.plan(may_preempt=not queue)
+        if draft := self._draft:
+            draft.fill(
+                segments,
+                lambda reading: draft.runner.logits(self._cut(reading), self._pages_of(draft.runner)),
+                lambda logits, reading: [int(result[0]) for result in self._choose(logits, reading, {})],
+            )
+        microbatches = self._cut(segments, len(queue))
+        if self._spans_replicas:
+            (count,) = host.highest([len(microbatches)], self._me, "dp")
+            microbatches += [[]] * (count - len(microbatches))
+        pages = self._pages_of(self._forward)
+        self._forward.enqueue(queue, [self._forward.microbatch(segments, pages) for segments in microbatches])
+
+    def _cut(self, segments: list[Segment], queued: int = 0) -> list[list[Segment]]:
+        if self._cache is None:
+            return [[segment] for segment in segments]
+        return microbatches_of(segments, max(1, self._me.size("pp") - queued))
+
+    def _pages_of(self, runner: ModelRunner) -> PagedCache | None:
+        cache = self._cache
+        return PagedCache(cache.tensors, self._locations[runner], cache.page_tokens) if cache else None
 
     def _checksum(self) -> int:
         """Sum up the weights as the last step found them, alike on all ranks that step together."""
@@ -333,20 +363,8 @@ class Engine:
                     else speculation.guess_from_text(request, least)
                 )
 
-    def _logits(self, runner: ModelRunner, segments: list[Segment]) -> Tensor | None:
-        """Run segments through the model or its draft. Only the last stage gets the logits."""
-        if self._cache is None:
-            microbatches = [[segment] for segment in segments]
-        else:
-            microbatches = microbatches_of(segments, self._me.size("pp"))
-        if self._spans_replicas and runner is self._forward:
-            (count,) = host.highest([len(microbatches)], self._me, "dp")
-            microbatches += [[]] * (count - len(microbatches))
-        pages = PagedCache(self._cache.tensors, self._locations[runner]) if self._cache else None
-        return runner.logits(microbatches, pages) if microbatches else None
-
     def _choose(
-        self, logits: Tensor | None, segments: list[Segment], allowed: Mapping[int, bytes | None]
+        self, logits: Tensor | None, segments: Sequence[Segment], allowed: Mapping[int, bytes | None]
     ) -> list[list[float]]:
         """Return a token and its log-probabilities for each predicting position. One rank chooses, and tells the rest."""
         wanted = [(segment.request, at + 1) for segment in segments for at in segment.predicting]
@@ -367,14 +385,17 @@ class Engine:
             )
         return results.tolist()
 
-    def _record(self, segment: Segment, results: Iterator[list[float]]) -> Answer:
+    def _record(self, segment: Segment, results: Iterator[list[float]], answers: defaultdict[int, Answer]) -> None:
         """Take a segment's results, and add the tokens to its request as far as its guesses were right."""
-        request, answer = segment.request, Answer()
-        guesses, right, is_over = request.guesses, 0, False
+        request = segment.request
+        is_latest = segment.stop >= request.read  # Or else the next chunk of its prompt is on its way.
+        guesses = request.guesses if is_latest else []
+        right, is_over, has_stopped = 0, False, False
         for at in segment.predicting:
             chosen, logprob, *top = next(results)
             if is_over:
                 continue
+            answer = answers[request.number]
             answer.tokens.append(token := int(chosen))
             answer.logprobs.append(logprob)
             if request.top:
@@ -382,26 +403,22 @@ class Engine:
             request.reported = at + 2
             if at + 1 == len(request.tokens):
                 request.tokens.append(token)
-                answer.finish_reason = "stop" if token in request.stops else None
-                is_over = token in request.stops or right == len(guesses) or token != guesses[right]
+                has_stopped = token in request.stops
+                is_over = has_stopped or right == len(guesses) or token != guesses[right]
                 right += not is_over
         if guesses:
             request.hits += right
             request.misses += right < len(guesses)
             request.guesses = []
             self._scheduler.advance(request, right)
-        return answer
+        if is_latest:
+            self._finish(request, "stop" if has_stopped else None, answers)
 
-    def _finish(self, answers: Mapping[int, Answer]) -> None:
-        """Mark the answers that have reached their limit, and remove every request that has ended."""
-        for number, answer in answers.items():
-            if (
-                answer.finish_reason is None
-                and self._requests[number].reported >= self._requests[number].max_total_tokens
-            ):
-                answer.finish_reason = "length"
-            if answer.finish_reason is not None:
-                self._scheduler.remove(self._requests.pop(number))
+    def _finish(self, request: Request, reason: Literal["stop"] | None, answers: defaultdict[int, Answer]) -> None:
+        """Remove a request if it has a `reason` to end, or has reached its limit."""
+        if reason or request.reported >= request.max_total_tokens:
+            answers[request.number].finish_reason = reason or "length"
+            self._scheduler.remove(self._requests.pop(request.number))
 
 
 def _end_tokens_of(model: Any) -> set[int]:

@@ -88,7 +88,7 @@ def rollout(
             for at in range(*share_bounds(len(checked) * n, me.size("dp"))[me.coords.dp])
         }
         while engine.has_requests():
-            for request, new in engine.step().items():
+            for request, new in engine._run({}, lambda: True).items():
                 answers[request]._extend(new)
     finally:
         for request in list(engine._requests):

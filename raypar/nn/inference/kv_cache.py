@@ -8,7 +8,6 @@ from torch import Tensor
 
 from raypar.errors import UsageError
 from raypar.nn.collectives import host
-from raypar.nn.inference.pages import PAGE_TOKENS
 from raypar.rank.context import Rank
 
 USABLE = 0.9  # Of a GPU's memory. The rest is for CUDA, NCCL, a step of generation and the gaps between tensors.
@@ -23,11 +22,12 @@ class KVCache:
     of a replica make it, and call `grow`, together.
     """
 
-    def __init__(self, forms: list[Tensor], cache_bytes: int | None, me: Rank) -> None:
+    def __init__(self, forms: list[Tensor], cache_bytes: int | None, me: Rank, page_tokens: int) -> None:
         """`forms` are the tensors with no slots."""
+        self.page_tokens = page_tokens
         self._forms = forms
         self._me = me
-        self._page_bytes = PAGE_TOKENS * sum(form.shape[1:].numel() * form.itemsize for form in forms)
+        self._page_bytes = self.page_tokens * sum(form.shape[1:].numel() * form.itemsize for form in forms)
         self.most_pages = self._pages_in(_spare_bytes(me) if cache_bytes is None else int(cache_bytes))
         if self.most_pages < 1:
             raise UsageError(
@@ -35,6 +35,11 @@ class KVCache:
             )
         self._least_pages = 1 if cache_bytes is None else self.most_pages
         self.release()
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it cannot grow any more."""
+        return self.pages >= self.most_pages
 
     def reset(self, pages: int) -> None:
         """Go on with these of its pages, whose contents no longer count."""
@@ -51,8 +56,8 @@ class KVCache:
         """Allocate that many, and keep what is there. One layer is copied at a time."""
         if self._allocated < pages:
             for at, old in enumerate(self.tensors):
-                if len(old) < pages * PAGE_TOKENS:
-                    self.tensors[at] = old.new_empty(pages * PAGE_TOKENS, *old.shape[1:])
+                if len(old) < pages * self.page_tokens:
+                    self.tensors[at] = old.new_empty(pages * self.page_tokens, *old.shape[1:])
                     self.tensors[at][: len(old)] = old
         self.pages = self._allocated = pages
 

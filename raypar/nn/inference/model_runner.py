@@ -20,6 +20,7 @@ from torch import Tensor
 from raypar.nn.collectives import host
 from raypar.nn.inference import kernels
 from raypar.nn.inference.adapter_mix import Adapter, MultiLoRA
+from raypar.nn.inference.batch_queue import BatchQueue
 from raypar.nn.inference.cache_layout import KVCacheSpec, Use
 from raypar.nn.inference.layer_graphs import LayerGraphs
 from raypar.nn.inference.lean_layers import FEW_TOKENS
@@ -34,9 +35,15 @@ from raypar.nn.layers.causal_attention import AttentionOptions
 from raypar.nn.models.families import is_causal
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.transformers_plans import keeps_documents_apart
-from raypar.nn.training.passes import Passes
 
 _running: contextvars.ContextVar[tuple[ModelRunner, Attention]] = contextvars.ContextVar("raypar_attention")
+
+
+class Microbatch(NamedTuple):
+    """Segments that go through the model together. With none, it only takes part in the collectives."""
+
+    segments: Sequence[Segment]
+    attention: Attention | None  # None for the model's own, over one sequence.
 
 
 class _Inputs(NamedTuple):
@@ -48,8 +55,6 @@ class _Inputs(NamedTuple):
     adapters: Tensor  # The number of each token's.
     rows: Tensor  # The places whose logits are wanted, and then perhaps one more, so that there is at least one.
     wanted: int
-    attention: Attention | None  # None for the model's own, over one sequence.
-    segments: Sequence[Segment]
 
 
 class ModelRunner:
@@ -115,21 +120,28 @@ class ModelRunner:
             self.states = None
 
     def logits(self, microbatches: Sequence[Sequence[Segment]], pages: PagedCache | None) -> Tensor | None:
-        """Run the microbatches. The last stage returns the logits of each segment's `predicting` positions.
+        """Run the microbatches. The last stage returns the logits of each segment's `predicting` positions."""
+        return self._run([self.microbatch(segments, pages) for segments in microbatches])
 
-        An empty microbatch only takes part in the collectives.
-        """
-        if self.states is not None:
-            microbatches = [list(map(self.states.unread, microbatch)) for microbatch in microbatches]
-        adapters = {segment.request.adapter for microbatch in microbatches for segment in microbatch}
-        self._mix.prepare({adapter for adapter in adapters if adapter is not None and self._takes_adapters})
-        attentions = [
-            None if pages is None else PagedAttention(pages, microbatch, self.me.device) if microbatch else CacheProbe()
-            for microbatch in microbatches
-        ]
-        logits = self._run([self._inputs(*pair) for pair in zip(microbatches, attentions, strict=True)])
-        self._mix.require_applied()
-        return logits
+    def microbatch(self, segments: Sequence[Segment], pages: PagedCache | None) -> Microbatch:
+        """Give some segments their attention."""
+        if pages is None:
+            return Microbatch(list(map(self.states.unread, segments)) if self.states else segments, None)
+        return Microbatch(segments, PagedAttention(pages, segments, self.me.device) if segments else CacheProbe())
+
+    @contextlib.contextmanager
+    def queue(self) -> Iterator[BatchQueue[Microbatch]]:
+        """Lend an empty queue, which must be empty again at the end. What comes out of it is logits."""
+        # In inference mode, FSDP would keep tensors that cannot be trained with.
+        with torch.no_grad(), _evaluating(self.changes.modules), _without_cudnn_attention(), self._mix.all_applied():
+            yield BatchQueue(self.stages, self._run_chunk)
+
+    def enqueue(self, queue: BatchQueue[Microbatch], microbatches: Sequence[Microbatch]) -> None:
+        """Add microbatches to a queue, and get their adapters ready."""
+        if microbatches:
+            queue.waiting += microbatches
+            adapters = {segment.request.adapter for microbatch in queue for segment in microbatch.segments}
+            self._mix.prepare({adapter for adapter in adapters if adapter is not None and self._takes_adapters})
 
     def _speedup(self, tokens: int) -> Speedup:
         """Choose how the lean layers run so many tokens. Each way rounds otherwise, and a replay might get another."""
@@ -149,19 +161,18 @@ class ModelRunner:
         if self.needs is None:
             return False
         for adapter, count in itertools.product([None, *adapters], (1, FEW_TOKENS + 1)):
-            self._mix.prepare(set() if adapter is None else {adapter})
             request = Request(0, array("q", [0] * count), 0, 0, adapter=adapter)
-            self._run([self._inputs([Segment(request, 0, count)], CacheProbe())])
+            self._run([Microbatch([Segment(request, 0, count)], CacheProbe())])
         return self._lean is not None and self._speedup(1) == "compiled" and self._lean.build()
 
     def _probe(self) -> dict[Use, KVCacheSpec] | None:
         """Run one token to learn what the cache must hold. None if some layer cannot use the cache."""
-        self._run([self._inputs([], probe := CacheProbe())])
+        self._run([Microbatch([], probe := CacheProbe())])
         layers = sum(map(len, self.stages.chunks.values()))
         (is_unfit,) = host.highest([not self._is_understood or len(probe.needs) < layers], self.me, "tp", "cp", "pp")
         return None if is_unfit else probe.needs
 
-    def _inputs(self, segments: Sequence[Segment], attention: Attention | None) -> _Inputs:
+    def _inputs(self, segments: Sequence[Segment]) -> _Inputs:
         """Pack segments into one row, and upload it in one copy."""
         packed = segments or [Segment(Request(0, array("q", [0]), 0, 0), 0, 1)]
         number_of = self._mix.number_of
@@ -186,58 +197,52 @@ class ModelRunner:
         joined = np.concatenate([ids, positions, is_long, adapters, rows if len(rows) else [0]])
         on_device = host.upload(torch.from_numpy(joined), self.me.device)
         columns = on_device[: 4 * len(ids)].view(4, 1, -1)
-        return _Inputs(
-            columns[0], columns[1], columns[2], columns[3], on_device[4 * len(ids) :], len(rows), attention, segments
-        )
+        return _Inputs(columns[0], columns[1], columns[2], columns[3], on_device[4 * len(ids) :], len(rows))
 
-    @torch.no_grad()  # In inference mode, FSDP would keep tensors that cannot be trained with.
-    def _run(self, microbatches: Sequence[_Inputs]) -> Tensor | None:
-        passes = Passes(
-            self.stages, len(microbatches), lambda chunk, at, hidden: self._run_chunk(chunk, hidden, microbatches[at])
-        )
-        with _evaluating(self.changes.modules), _without_cudnn_attention():
-            passes.run(passes.plan)
-        passes.finish()
-        logits = [output[0, : microbatches[at].wanted] for (_, at), output in passes.outputs.items()]
+    def _run(self, microbatches: Sequence[Microbatch]) -> Tensor | None:
+        logits = []
+        with self.queue() as queue:
+            self.enqueue(queue, microbatches)
+            while queue:
+                if (done := queue.tick()) and done[1] is not None:
+                    logits.append(done[1])
         return None if not logits else logits[0] if len(logits) == 1 else torch.cat(logits)
 
-    def _run_chunk(self, chunk: int, hidden: Tensor | None, inputs: _Inputs) -> Tensor:
+    def _run_chunk(self, chunk: int, hidden: Tensor | None, microbatch: Microbatch) -> Tensor:
         """Run one chunk of layers on one microbatch."""
-
-        def forward() -> Any:
-            options: dict[str, Any] = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
-            if getattr(self._model.config, "output_router_logits", False):
-                options["output_router_logits"] = False
-            if inputs.attention is not None:
-                options["position_ids"] = inputs.positions
-            call = functools.partial(self._model, input_ids=inputs.ids, use_cache=False, **options)
-            output = (
-                self.states.run(inputs.segments[0], inputs.positions, call)
-                if self.states and inputs.segments
-                else call()
-            )
-            if isinstance(output, Tensor):  # An earlier stage's, under FSDP.
-                return output
-            return output[0] if self._selects_rows else output[0].index_select(1, inputs.rows)
-
+        (segments, attention), inputs = microbatch, self._inputs(microbatch.segments)
         self._mix.select(inputs.adapters)
         with contextlib.ExitStack() as stack:
-            if inputs.attention is not None:
-                if self.rope.longest_short < math.inf:
-                    stack.enter_context(self.rope.applied(inputs.positions, inputs.is_long.bool()))
-                if self._lean is not None:
-                    speedup = self._speedup(inputs.ids.size(1)) if inputs.segments else None
-                    # A capture in inference mode would leave torch's generator unfit for the program's own captures.
-                    if not isinstance(speedup, LayerGraphs):
-                        stack.enter_context(torch.inference_mode())
-                    return self._lean.run(
-                        chunk, hidden, inputs.ids, inputs.positions, inputs.rows, inputs.attention, speedup
-                    )
-                stack.enter_context(own_attention(self._model, _over_pages))
-                stack.callback(_running.reset, _running.set((self, inputs.attention)))
-            stack.enter_context(self._mix.in_modules())
-            output: Tensor = self.stages.run(chunk, hidden, forward)
+            if attention is not None and self.rope.longest_short < math.inf:
+                stack.enter_context(self.rope.applied(inputs.positions, inputs.is_long.bool()))
+            if attention is not None and self._lean is not None:
+                speedup = self._speedup(inputs.ids.size(1)) if segments else None
+                # A capture in inference mode would leave torch's generator unfit for the program's own captures.
+                if not isinstance(speedup, LayerGraphs):
+                    stack.enter_context(torch.inference_mode())
+                output = self._lean.run(chunk, hidden, inputs.ids, inputs.positions, inputs.rows, attention, speedup)
+            else:
+                if attention is not None:
+                    stack.enter_context(own_attention(self._model, _over_pages))
+                    stack.callback(_running.reset, _running.set((self, attention)))
+                stack.enter_context(self._mix.in_modules())
+                output = self.stages.run(chunk, hidden, functools.partial(self._call_model, microbatch, inputs))
+        return output[0, : inputs.wanted] if chunk == self.stages.count - 1 else output
+
+    def _call_model(self, microbatch: Microbatch, inputs: _Inputs) -> Any:
+        options: dict[str, Any] = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
+        if getattr(self._model.config, "output_router_logits", False):
+            options["output_router_logits"] = False
+        if microbatch.attention is not None:
+            options["position_ids"] = inputs.positions
+        call = functools.partial(self._model, input_ids=inputs.ids, use_cache=False, **options)
+        if self.states and microbatch.segments:
+            output = self.states.run(microbatch.segments[0], inputs.positions, call)
+        else:
+            output = call()
+        if isinstance(output, Tensor):  # An earlier stage's, under FSDP.
             return output
+        return output[0] if self._selects_rows else output[0].index_select(1, inputs.rows)
 
 
 def _over_pages(

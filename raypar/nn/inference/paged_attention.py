@@ -1,7 +1,7 @@
 """Attention of packed tokens over the paged cache.
 
-Kernels need rectangles, so sequences of like sizes attend together, padded. Those of very different sizes, such as a
-prompt's chunk beside single tokens, go in separate batches.
+Where FlashAttention is to be had, it takes them all at once. Other kernels need rectangles, so sequences of like sizes
+attend together, padded. Those of very different sizes, such as a prompt's chunk beside single tokens, go in separate batches.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from raypar.nn.collectives import host
+from raypar.nn.inference import flash_attention
 from raypar.nn.inference.attention_kernels import PaddedBatch
 from raypar.nn.inference.cache_layout import CacheLocation, KVCacheSpec, Use
-from raypar.nn.inference.pages import PAGE_TOKENS
+from raypar.nn.inference.pages import FLASH_PAGE_TOKENS
 from raypar.nn.inference.requests import Segment
 from raypar.nn.layers.causal_attention import AttentionOptions
 
@@ -44,7 +45,8 @@ class CacheProbe:
         self._uses: Counter[int] = Counter()
 
     def __call__(self, layer: int, query: Tensor, new: Tensor, options: AttentionOptions) -> Tensor:
-        self.needs[layer, self._uses[layer]] = KVCacheSpec(new[:0], options.window or None)
+        takes_flash = flash_attention.is_available(query, new, options)
+        self.needs[layer, self._uses[layer]] = KVCacheSpec(new[:0], options.window or None, takes_flash)
         self._uses[layer] += 1
         return new[..., query.size(2) :].repeat_interleave(query.size(1) // new.size(1), 1)
 
@@ -54,13 +56,16 @@ class PagedCache(NamedTuple):
 
     tensors: Sequence[Tensor]  # Each is [slots, heads, the key's size and the value's].
     locations: Mapping[Use, CacheLocation]
+    page_tokens: int
 
 
 class _GroupPlan(NamedTuple):
     """How the layers of one group attend."""
 
     new_slots: Tensor
-    batches: list[tuple[Tensor | None, PaddedBatch]]  # With the places of its queries, or None for all, in order.
+    batches: Sequence[
+        tuple[Tensor | None, PaddedBatch | flash_attention.FlashBatch]
+    ]  # With the places of its queries, or None for all, in order.
     order: Tensor | None  # Where each packed token is among the batches' outputs.
 
 
@@ -96,13 +101,18 @@ class PagedAttention:
         oldest = np.maximum(0, starts + 1 - window) if window else np.zeros_like(starts)
         tables = [request.pages[group] for request in self._requests]
         lengths = np.fromiter(map(len, tables), np.int64, len(tables))
-        pages = self._upload(np.frombuffer(bytearray().join(tables), np.int64))
-        # With all requests' pages end to end, each token has a place, from which the device works out its slot.
-        origins = (lengths.cumsum() - lengths) * PAGE_TOKENS
-
-        def slots_at(places: Tensor) -> Tensor:
-            return pages[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
-
+        joined, page_tokens = np.frombuffer(bytearray().join(tables), np.int64), self._pages.page_tokens
+        # With all requests' pages end to end, each token has a place, from which its slot follows.
+        origins = (lengths.cumsum() - lengths) * page_tokens
+        written = ranges(origins + starts, sizes)
+        new_slots = self._upload(joined[written // page_tokens] * page_tokens + written % page_tokens)
+        if page_tokens == FLASH_PAGE_TOKENS:
+            columns = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+            block_table = joined[origins[:, None] // page_tokens + columns]
+            return _GroupPlan(
+                new_slots, [(None, flash_attention.FlashBatch(block_table, sizes, stops, self._device))], None
+            )
+        pages = self._upload(joined)
         groups = alike(sizes, stops - oldest)
         is_plain = len(groups) == 1 and sizes.min() == sizes.max()
         batches = []
@@ -113,14 +123,14 @@ class PagedAttention:
             # Padding repeats a sequence's last query and last key, since other slots may hold anything, even NaN.
             offsets = np.minimum(np.arange(size.max()), size[:, None] - 1)
             first, last = self._upload(np.stack([origins + oldest, origins + stops - 1])[:, members, None])
-            slots = slots_at((first + torch.arange(keys.max(), device=self._device)).minimum(last))
+            places = (first + torch.arange(keys.max(), device=self._device)).minimum(last)
+            slots = pages[places // page_tokens] * page_tokens + places % page_tokens
             newest = self._upload(offsets + (starts - oldest)[members, None])
             queries = None if is_plain else self._upload((firsts[members, None] + offsets).ravel())
             batches.append((queries, PaddedBatch(slots, newest, window)))
             outputs = done + np.arange(len(members)) * size.max()
             order[ranges(firsts[members], size)] = ranges(outputs, size)
             done += offsets.size
-        new_slots = slots_at(self._upload(ranges(origins + starts, sizes)))
         return _GroupPlan(new_slots, batches, None if is_plain else self._upload(order))
 
     def _upload(self, numbers: Numbers) -> Tensor:

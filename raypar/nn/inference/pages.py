@@ -8,10 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 PAGE_TOKENS = 8
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+FLASH_PAGE_TOKENS = 256  # FlashAttention takes no smaller page.
 
 
 def key_after(previous: bytes, tokens: array[int]) -> bytes:

@@ -8,7 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Collection, Sequence
 
-from raypar.nn.inference.pages import PAGE_TOKENS, PageAllocator, key_after, pages_for
+from raypar.nn.inference.pages import PAGE_TOKENS, PageAllocator, key_after
 from raypar.nn.inference.requests import Request, Segment
 
 MOST_RUNNING = 256
@@ -27,6 +27,7 @@ class Scheduler:
         prompt_tokens: int,
         longest_short: float = math.inf,
         windows: Sequence[int | None] = (None,),
+        page_tokens: int = PAGE_TOKENS,
     ) -> None:
         """With no `pages` there is no cache, and each segment is a whole sequence.
 
@@ -36,6 +37,7 @@ class Scheduler:
         self._prompt_tokens = prompt_tokens
         self._longest_short = longest_short
         self._windows = windows
+        self._page_tokens = page_tokens
         self._waiting: deque[Request] = deque()
         self.running: list[Request] = []
 
@@ -58,9 +60,10 @@ class Scheduler:
 
     def most_pages(self, tokens: int) -> int:
         """The most pages that a request holds at once, on its way to so many tokens."""
-        whole = pages_for(tokens)
+        whole = self._pages_for(tokens)
         return sum(
-            min(whole, pages_for(window + self._prompt_tokens) + 1) if window else whole for window in self._windows
+            min(whole, self._pages_for(window + self._prompt_tokens) + 1) if window else whole
+            for window in self._windows
         )
 
     def demand(self) -> tuple[int, int, int]:
@@ -68,9 +71,9 @@ class Scheduler:
         waiting = [len(request.tokens) for request in itertools.islice(self._waiting, MOST_RUNNING - len(self.running))]
         running = [len(request.tokens) + len(request.guesses) for request in self.running]
         added = sum(
-            min(pages_for(lacking), pages_for(self._prompt_tokens) + 1) * len(self._windows)
+            min(self._pages_for(lacking), self._pages_for(self._prompt_tokens) + 1) * len(self._windows)
             for request, length in zip(self.running, running, strict=True)
-            if (lacking := length - len(request.pages[0]) * PAGE_TOKENS) > 0
+            if (lacking := length - len(request.pages[0]) * self._page_tokens) > 0
         )
         wanted = self._pages.count - self._pages.free + added + sum(map(self.most_pages, waiting))
         return wanted, self.most_pages(max(running + waiting, default=0)), self._pages.idle
@@ -79,11 +82,12 @@ class Scheduler:
         """Take note that the cache now has so many pages."""
         self._pages.count = pages
 
-    def plan(self) -> list[Segment]:
+    def plan(self, may_preempt: bool = True) -> list[Segment]:
         """Return the next step's segments: a token and its guesses for each request that is decoding, and chunks of
         prompts up to the budget.
 
         A segment may attend to pages that an earlier one in the list fills, so they must run in order or together.
+        While earlier segments are still running, pass `may_preempt=False`: no request then loses its pages.
         """
         if not self._pages.count:
             return [
@@ -98,22 +102,26 @@ class Scheduler:
                 self._preempt(request)
             unread = len(request.tokens) - request.read
             count = 1 if unread == 1 else min(unread, budget)
-            if count and self._make_room(request, request.read + count):
+            if count and self._make_room(request, request.read + count, may_preempt):
                 segments.append(self.advance(request, count))
                 budget -= count * (unread > 1)
+            elif count and not may_preempt:
+                return list(
+                    map(self._with_guesses, segments)
+                )  # Later requests must not take the pages that it waits for.
         while budget and self._waiting and len(self.running) < MOST_RUNNING and self._admit(self._waiting[0]):
             self.running.append(request := self._waiting.popleft())
             count = min(len(request.tokens) - request.read, budget)
             self._extend(request, request.read + count)
             segments.append(self.advance(request, count))
             budget -= count
-        return [self._with_guesses(segment) if segment.request.guesses else segment for segment in segments]
+        return list(map(self._with_guesses, segments))
 
     def advance(self, request: Request, count: int) -> Segment:
         """Count a request's next tokens as read, and publish the pages that they fill."""
         start = request.read
         stop = request.read = start + count
-        for at in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
+        for at in range(start // self._page_tokens, stop // self._page_tokens):
             self._extend_keys(request, at + 1)
             for group, pages in enumerate(request.pages):
                 self._pages.publish(pages[at], request.keys[at] + bytes([group]))
@@ -121,8 +129,9 @@ class Scheduler:
 
     def _with_guesses(self, segment: Segment) -> Segment:
         """Add as many of a request's guesses as there is room for, at no other request's cost."""
-        request = segment.request
-        room = (len(request.pages[0]) + self._pages.free // len(self._windows)) * PAGE_TOKENS
+        if not (request := segment.request).guesses:
+            return segment
+        room = (len(request.pages[0]) + self._pages.free // len(self._windows)) * self._page_tokens
         last = min(room, request.max_total_tokens - 1, math.inf if request.is_long else self._longest_short)
         del request.guesses[max(0, int(last) - segment.stop) :]
         self._extend(request, stop := segment.stop + len(request.guesses))
@@ -133,14 +142,14 @@ class Scheduler:
         if request.is_long != (len(request.tokens) > self._longest_short):
             request.is_long = True
             request.keys = []
-        count = (request.reported - 1) // PAGE_TOKENS  # The tokens after these pages are read for their logits.
+        count = (request.reported - 1) // self._page_tokens  # The tokens after these pages are read for their logits.
         self._extend_keys(request, count)
         found = [
             [self._pages.find(key + bytes([group])) for key in request.keys[:count]]
             for group in range(len(self._windows))
         ]
         while True:
-            firsts = self._first_needed(count * PAGE_TOKENS)
+            firsts = self._first_needed(count * self._page_tokens)
             needed = [pages[first:count] for pages, first in zip(found, firsts, strict=True)]
             if not (
                 gaps := [first + own.index(None) for own, first in zip(needed, firsts, strict=True) if None in own]
@@ -148,27 +157,32 @@ class Scheduler:
                 break
             count = min(gaps)
         shared = [page for own in needed for page in own if page is not None]
-        new = (pages_for(len(request.tokens)) - count) * len(self._windows)
+        new = (self._pages_for(len(request.tokens)) - count) * len(self._windows)
         if not self._pages.has_room(shared, min(new, self.most_pages(len(request.tokens)) - len(shared))):
             return False
         self._pages.share(shared)
         request.pages = [array("q", [page or 0 for page in pages[:count]]) for pages in found]
         request.freed = firsts
-        request.read = count * PAGE_TOKENS
+        request.read = count * self._page_tokens
         return True
 
-    def _make_room(self, request: Request, tokens: int) -> bool:
+    def _make_room(self, request: Request, tokens: int, may_preempt: bool) -> bool:
         """Find pages for a request's first so many tokens. Returns False if it has to wait instead."""
-        while request.pages and len(request.pages[0]) * PAGE_TOKENS < tokens:
-            if (pages_for(tokens) - len(request.pages[0])) * len(self._windows) <= self._pages.free:
+        while request.pages and len(request.pages[0]) * self._page_tokens < tokens:
+            if (self._pages_for(tokens) - len(request.pages[0])) * len(self._windows) <= self._pages.free:
                 self._extend(request, tokens)
-            else:
+            elif may_preempt:
                 self._preempt(self.running[-1])
+            else:
+                return False
         return bool(request.pages)
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_tokens)
 
     def _extend(self, request: Request, tokens: int) -> None:
         for pages in request.pages:
-            pages.extend(self._pages.take() for _ in range(len(pages), pages_for(tokens)))
+            pages.extend(self._pages.take() for _ in range(len(pages), self._pages_for(tokens)))
 
     def _slide(self, request: Request) -> None:
         """Give up the pages that have left their group's window."""
@@ -179,7 +193,7 @@ class Scheduler:
 
     def _first_needed(self, position: int) -> list[int]:
         """For each group, the first page that the token at this position attends to."""
-        return [max(0, position + 1 - window) // PAGE_TOKENS if window else 0 for window in self._windows]
+        return [max(0, position + 1 - window) // self._page_tokens if window else 0 for window in self._windows]
 
     def _preempt(self, request: Request) -> None:
         """Take a running request's pages away, and put it first in the queue."""
@@ -190,11 +204,13 @@ class Scheduler:
         for at in range(len(request.keys), count):
             adapter = request.adapter.key if request.adapter else ""
             previous = request.keys[-1] if at else f"{request.is_long} {adapter} ".encode()
-            request.keys.append(key_after(previous, request.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS]))
+            request.keys.append(
+                key_after(previous, request.tokens[at * self._page_tokens : (at + 1) * self._page_tokens])
+            )
 
 
 def microbatches_of(segments: list[Segment], count: int) -> list[list[Segment]]:
-    """Cut them into up to `count` lists with about as many tokens each, in order."""
+    """Cut them into up to `count` lists with about as many tokens each, in order. A token stays with its guesses."""
     if count == 1:
         return [segments] if segments else []
     size = -(-sum(segment.size for segment in segments) // count)
@@ -202,10 +218,10 @@ def microbatches_of(segments: list[Segment], count: int) -> list[list[Segment]]:
     room = 0
     for request, start, stop in segments:
         while start < stop:
-            if not room:
+            if room <= 0:
                 found.append([])
                 room = size
-            found[-1].append(taken := Segment(request, start, min(stop, start + room)))
+            found[-1].append(taken := Segment(request, start, stop if request.guesses else min(stop, start + room)))
             room -= taken.size
             start = taken.stop
     return found

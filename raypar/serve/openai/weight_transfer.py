@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from raypar.llm.engine_worker import model_of
 from raypar.protocol.refs import Actor
 from raypar.rank.marks import readonly, stateful
 from raypar.rank.state import current
@@ -22,14 +23,13 @@ def offer(trainer: Any, attribute: str, store: Actor[WeightStore]) -> tuple[Form
     from raypar.nn.checks.replicas import agree
     from raypar.nn.models.lora import is_peft
     from raypar.nn.shards.info import rank_of
-    from raypar.nn.shards.inventory import unwrapped
     from raypar.nn.weights import adapters
     from raypar.nn.weights.catalog import Catalog
     from raypar.nn.weights.dcp_files import own_chunks
     from raypar.nn.weights.divergence import require_finite
     from raypar.nn.weights.state import MODEL, ModelState
 
-    model = unwrapped(getattr(trainer, attribute))
+    model = model_of(trainer, attribute)
     me = rank_of(model)
     held = (
         {MODEL + name: shard for name, shard in adapters.merged(model).items()}

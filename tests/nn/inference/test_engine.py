@@ -13,6 +13,7 @@ import raypar
 from raypar import nn
 from raypar.nn.inference import attention_kernels, kv_cache, lean_layers
 from raypar.nn.inference import engine as engine_module
+from raypar.nn.inference.batch_queue import BatchQueue
 from tests import architectures
 from tests.helpers import beyond_the_sample
 from tests.nn.oracle import VOCABULARY, pair, tiny
@@ -65,6 +66,33 @@ def _crowd(name, pages=7, **changes):
 @pytest.mark.parametrize(("layout", "name"), [("tp=2,pp=2", "mistral"), ("pp=2,vpp=2,dp=2", "gpt2")])
 def test_requests_that_crowd_a_small_cache_get_their_own_answers(world, layout, name):
     world.with_layout(layout).run(_crowd, name)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "pages"), [("pp=4", "llama", 99), ("pp=4", "mistral", 7), ("pp=2,vpp=2,dp=2", "gpt2", 9)]
+)
+def test_stages_overlap_across_steps(world, layout, name, pages):
+    def check():
+        whole, model = pair(name, initializer_range=0.3)
+        prompts = [prompts_of(17)[0] + each for each in prompts_of(1, 9, 3, seed=1)] + prompts_of(
+            1, 25, 7, 2, 2, seed=2
+        )
+        tick, busy = BatchQueue.tick, []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(engine_module.PROMPT_TOKENS, raypar.current().device.type, 11)
+            engine = nn.Engine(model, pages * nn.Engine(model)._cache._page_bytes, speculate=True)
+            patch.setattr(BatchQueue, "tick", lambda queue: busy.append(bool(queue.waiting)) or tick(queue))
+            answers = nn.rollout(engine, prompts, temperature=0, max_new_tokens=20, stop_tokens=[])
+            share = sum(busy) / len(busy)
+            echoes = nn.rollout(engine, prompts[4:], temperature=0, max_new_tokens=0, echo=True)
+        assert [answer.tokens for (answer,) in echoes] == [prompt[1:] for prompt in prompts[4:]]
+        for prompt, (answer,) in zip(prompts, answers, strict=True):
+            assert len(answer.tokens) == 20
+            assert_greedy(whole, prompt, answer)
+        return share
+
+    # Emptying 4 stages after each step would leave the first one idle for 3 ticks in 7.
+    assert min(world.with_layout(layout).run(check)) > (0.75 if pages == 99 else 0.25)
 
 
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
