@@ -76,7 +76,7 @@ class RequestOptions:
         most = min(facts.generation_config.get("max_new_tokens", facts.capacity), facts.capacity - len(tokens))
         options = self._options | {"max_new_tokens": most, "seed": secrets.randbits(63)}
         options |= _numbers({"max_new_tokens": max_new_tokens, "seed": seed})
-        text = self._text and AnswerText(self._text, self._stops, () if is_chat else tokens)
+        text = AnswerText(self._text, self._stops, () if is_chat else tokens) if self._text else None
         matcher = self._matcher and self._matcher.deep_copy()
         return WholeAnswer(tokens, options, adapter, matcher, text, bool(self._stops))
 

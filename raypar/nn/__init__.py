@@ -17,6 +17,8 @@ from raypar.nn.layers.linear import ColumnLinear, RowLinear, VocabEmbedding
 from raypar.nn.layers.loss import vocab_cross_entropy
 from raypar.nn.layers.sharded import ShardedLayer
 from raypar.nn.models.fully_sharded import fully_shard
+from raypar.nn.models.local_heads import LocalSizes
+from raypar.nn.models.plans import plan_for
 from raypar.nn.models.pretrained import from_pretrained
 from raypar.nn.models.tensor_parallel import tensor_parallel
 from raypar.nn.shards.parts import local_state_dict
@@ -33,6 +35,7 @@ __all__ = [
     "ColumnLinear",
     "Engine",
     "Experts",
+    "LocalSizes",
     "Pipeline",
     "RowLinear",
     "ShardedLayer",
@@ -54,6 +57,7 @@ __all__ = [
     "optimizer",
     "partition_layers",
     "pipeline",
+    "plan_for",
     "reduce_gradients",
     "reshard",
     "rollout",

@@ -70,7 +70,7 @@ class CostProfiler:
         attention = GpuAttention() if train else contextlib.nullcontext()
         with self._watching(groups), objective.prepared(), torch.set_grad_enabled(train), attention, dry:
             dry.peak = dry.live
-            result = objective.forward(microbatch, None)
+            result = objective.forward(microbatch)
             self._output = None
             if not train:
                 self._switch(profile.after)

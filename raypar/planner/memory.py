@@ -124,7 +124,7 @@ class Sizer:
         self._dry = DryRun()
         self._profiles: dict[int, ModelCosts] = {}  # By cp.
         self._model = model = _with_window_scaled(workload).skeleton(experts_implementation="eager")
-        if (outline := outline_of(model)) is None:
+        if (outline := outline_of(model)) is None or len(outline.lists) > 1:
             raise UsageError(f"raypar plans for one stack of layers, which a {type(model).__name__} is not.")
         self._outline = outline
         with acting_as(self._groups.rank_in(Layout(tp=tp))):
@@ -135,7 +135,7 @@ class Sizer:
             ]
             self._dry.furnish(model.eval())
             self._cache = self._cache_by_layer()
-        self._layers = list(model.get_submodule(outline.layers))
+        self._layers = list(model.get_submodule(outline.lists[0]))
         self._held = [shard for shard in inventory(model).values() if isinstance(shard.tensor, nn.Parameter)]
         self._of_experts = {parameter for module in self._experts for parameter in module.parameters()}
         self._stages: dict[int, list[list[LocalShard]]] = {}  # By pp, and then by stage.
@@ -281,7 +281,7 @@ class Sizer:
             gradients += math.prod(shape) * wide
             sharers = layout.edp if is_expert else layout.dp * layout.cp
             if sharers > 1 or self._workload.offload:  # The weights, and their gradients in both types.
-                number = held.names[0].partition(f"{self._outline.layers}.")[2].partition(".")[0]
+                number = held.names[0].partition(f"{self._outline.lists[0]}.")[2].partition(".")[0]
                 units[number] += 2 * size + math.prod(shape) * wide
             if shape:
                 dim = 0 if self._is_fully_sharded(layout) else sliced_dim(shape, sharers)
@@ -300,7 +300,7 @@ class Sizer:
 
     def _by_stage(self, pp: int) -> list[list[LocalShard]]:
         if pp not in self._stages:
-            homes = homes_of(self._model, self._outline, partition_layers(len(self._layers), pp))
+            homes = homes_of(self._outline, partition_layers(len(self._layers), pp))
             self._stages[pp] = [[] for _ in range(pp)]
             for held in self._held:
                 for stage in stages_holding(held.names, homes, pp):

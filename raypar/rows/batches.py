@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from raypar.errors import UsageError, describe_exception
 from raypar.layout.shares import share_bounds, weighted_bounds
 from raypar.rows.columns import ColumnKind, is_array, kind_of
+from raypar.rows.media import RAGGED, RaggedColumn, ragged_fields
 from raypar.rows.tree import FieldsNode, as_fields, node_of
 
 MOST_FIELDS = 16  # A longer list or tuple always holds rows.
@@ -105,6 +106,9 @@ def recut(shares: Sequence[Any], path: str, columns: Collection[str], part: int,
     if shares[0] is None:
         return None
     first, *_ = nodes = [node_of(share) or as_fields(share) for share in shares]
+    if any(ragged_fields(node.fields) for node in nodes):  # Such fields cannot be cut one by one.
+        joined = Batch({path: join(shares, path)}, parts)
+        return joined.cut(*joined.bounds()[part])[path]
     by_field = {key: [node.fields[key] for node in nodes] for key in first.fields}
     return first.rebuild(
         {key: recut(values, f"{path}[{key!r}]", columns, part, parts) for key, values in by_field.items()}
@@ -147,6 +151,8 @@ Tree = FieldsNode | _Column | None  # A node's fields are trees here.
 
 def _parse(path: str, value: Any) -> Tree:
     """Turn an argument into a tree of columns."""
+    if isinstance(value, RaggedColumn):
+        return _Column(path, value, RAGGED)
     if node := node_of(value) or (as_fields(value) if is_plainly_fields(value) else None):
         return _with_trees(path, node)
     if kind := kind_of(value):
@@ -160,7 +166,8 @@ def _parse(path: str, value: Any) -> Tree:
 
 
 def _with_trees(path: str, node: FieldsNode) -> FieldsNode:
-    return node._replace(fields={key: _parse(f"{path}[{key!r}]", field) for key, field in node.fields.items()})
+    fields = node.fields | ragged_fields(node.fields)
+    return node._replace(fields={key: _parse(f"{path}[{key!r}]", field) for key, field in fields.items()})
 
 
 def _leaves(tree: Tree) -> Iterator[_Column]:

@@ -124,7 +124,7 @@ class Holdings:
         with state.acting_as(Rank(state.current().process, layout)):
             nn.tensor_parallel(model)
         outline = outline_of(model)
-        homes = homes_of(model, outline, partition_layers(model.config.num_hidden_layers, layout.pp))
+        homes = homes_of(outline, partition_layers(model.config.num_hidden_layers, layout.pp))
         self._stages = [{} for _ in range(layout.pp)]
         for key, held in inventory(model).items():
             for stage in stages_holding(held.names, homes, layout.pp):

@@ -2,39 +2,50 @@
 
 from __future__ import annotations
 
+import pickle
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raypar.errors import UsageError
 from raypar.rank.context import Rank
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
-_MOST_DIMS = 8
+
+class Activations(NamedTuple):
+    """What one chunk of layers passes to the next."""
+
+    tensors: list[Tensor]
+    note: bytes = b""  # What they are, for the host.
+
+    @property
+    def tracked(self) -> list[Tensor]:
+        """The tensors whose gradients come back."""
+        return [tensor for tensor in self.tensors if tensor.requires_grad]
 
 
 class Arrival(NamedTuple):
-    """A receive that has been posted."""
+    """Receives that have been posted."""
 
-    work: dist.Work | None
-    tensor: Tensor
-    tracked: bool = False
+    works: list[dist.Work | None]
+    activations: Activations
+    are_tracked: list[bool]
 
-    def take(self) -> Tensor:
-        """Wait for the tensor, and return it."""
-        if self.work is not None:
-            self.work.wait()
-        return self.tensor.requires_grad_(self.tracked)
+    def take(self) -> Activations:
+        """Wait for the tensors, and return them."""
+        for work, tensor, is_tracked in zip(self.works, self.activations.tensors, self.are_tracked, strict=True):
+            if work is not None:
+                work.wait()
+            tensor.requires_grad_(is_tracked)
+        return self.activations
 
 
 class PipelineP2P:
     """Sends and receives between this stage and its two neighbours.
 
-    Neighbours must post their messages to each other in the same order: see `schedule.steps`. An activation is
-    announced by its shape, so microbatches may differ. That goes from host to host, and does not wait for the device.
+    Neighbours must post their messages to each other in the same order: see `schedule.steps`. Activations are
+    announced by their shapes, so microbatches may differ. That goes from host to host, and does not wait for the device.
     """
 
     def __init__(self, me: Rank) -> None:
@@ -47,32 +58,35 @@ class PipelineP2P:
             self._data = me.process.groups.get("pipeline", members)
             self._shapes = me.process.groups.get("pipeline", members, on_host=True)
 
-    def send_activation(self, tensor: Any) -> None:
-        if not isinstance(tensor, Tensor) or tensor.dtype not in _DTYPES or tensor.ndim > _MOST_DIMS:
-            what = f"{tensor.dtype} of {list(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise UsageError(
-                f"A stage must end in one float, int or bool tensor of up to {_MOST_DIMS} dims, not {what}."
-            )
-        header = [_DTYPES.index(tensor.dtype), tensor.requires_grad, *tensor.shape, *[-1] * (_MOST_DIMS - tensor.ndim)]
-        self._send(torch.tensor(header, device="cpu"), self._shapes, self._next)
-        self._send(tensor, self._data, self._next)
+    def send_activations(self, activations: Activations) -> None:
+        forms = [(tuple(tensor.shape), tensor.dtype, tensor.requires_grad) for tensor in activations.tensors]
+        header = torch.frombuffer(bytearray(pickle.dumps((forms, activations.note))), dtype=torch.uint8)
+        self._send(torch.tensor([len(header)], device="cpu"), self._shapes, self._next)
+        self._send(header, self._shapes, self._next)
+        for tensor in activations.tensors:
+            self._send(tensor.to(self._device), self._data, self._next)
 
-    def receive_activation(self) -> Arrival:
-        """Wait for an activation's shape, and post the receive for its values."""
-        header = torch.empty(2 + _MOST_DIMS, dtype=torch.int64, device="cpu")
+    def receive_activations(self) -> Arrival:
+        """Wait for the activations' shapes, and post the receives for their values."""
+        dist.recv(
+            length := torch.empty(1, dtype=torch.int64, device="cpu"), group=self._shapes, group_src=self._previous
+        )
+        header = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         dist.recv(header, group=self._shapes, group_src=self._previous)
-        dtype, tracked, *shape = header.tolist()
-        tensor = torch.empty([size for size in shape if size >= 0], dtype=_DTYPES[dtype], device=self._device)
-        return Arrival(dist.irecv(tensor, group=self._data, group_src=self._previous), tensor, bool(tracked))
+        forms, note = pickle.loads(header.numpy().tobytes())
+        tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype, _ in forms]
+        works = [dist.irecv(tensor, group=self._data, group_src=self._previous) for tensor in tensors]
+        return Arrival(works, Activations(tensors, note), [is_tracked for *_, is_tracked in forms])
 
-    def send_gradient(self, activation: Tensor) -> None:
-        """Send the gradient of a received activation back to the stage before."""
-        grad = torch.zeros_like(activation) if activation.grad is None else activation.grad
-        self._send(grad, self._data, self._previous)
+    def send_gradients(self, received: Activations) -> None:
+        """Send the gradients of received activations back to the stage before."""
+        for tensor in received.tracked:
+            self._send(torch.zeros_like(tensor) if tensor.grad is None else tensor.grad, self._data, self._previous)
 
-    def receive_gradient(self, activation: Tensor) -> Arrival:
-        tensor = torch.empty_like(activation, memory_format=torch.contiguous_format)
-        return Arrival(dist.irecv(tensor, group=self._data, group_src=self._next), tensor)
+    def receive_gradients(self, sent: Activations) -> Arrival:
+        tensors = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in sent.tracked]
+        works = [dist.irecv(tensor, group=self._data, group_src=self._next) for tensor in tensors]
+        return Arrival(works, Activations(tensors), [False] * len(tensors))
 
     def finish(self) -> None:
         """Wait until all sends have ended."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.models.placeholders import Placeholder
+from raypar.nn.models.placeholders import RemoteModule
 from raypar.nn.shards.info import shards_of
 
 
@@ -46,7 +46,7 @@ def _runs(children: dict[str, nn.Module], path: str) -> Iterator[ModelBlock]:
     for name, child in children.items():
         if not run and not _is_open(child):
             yield from blocks_of(child, joined(path, name))
-        elif not isinstance(child, Placeholder):
+        elif not isinstance(child, RemoteModule):
             run[name] = child
         if run and (_has_rows(child) or name == next(reversed(children))):
             first = next(iter(run))

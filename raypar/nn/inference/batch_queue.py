@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from raypar.nn.collectives.pipeline_p2p import PipelineP2P
+from raypar.nn.collectives.pipeline_p2p import Activations, PipelineP2P
 from raypar.nn.models.stages import Stages
 
 Batch = TypeVar("Batch")
@@ -21,14 +21,14 @@ class BatchQueue(Generic[Batch]):
     No message is open between ticks, so they can talk to one another there.
     """
 
-    def __init__(self, stages: Stages, run_chunk: Callable[[int, Tensor | None, Batch], Tensor]) -> None:
+    def __init__(self, stages: Stages, run_chunk: Callable[[int, Activations | None, Batch], Any]) -> None:
         """`run_chunk` takes a chunk's number, the last chunk's output if there is one, and the batch."""
         self.waiting: deque[Batch] = deque()
         self._stages = stages
         self._run_chunk = run_chunk
         self._relay = PipelineP2P(stages.me)
         self._inside: dict[int, Batch] = {}  # By the chunk that is to run it next.
-        self._hidden: dict[int, Tensor] = {}
+        self._hidden: dict[int, Activations] = {}
 
     def __iter__(self) -> Iterator[Batch]:
         yield from self._inside.values()
@@ -51,8 +51,8 @@ class BatchQueue(Generic[Batch]):
             chunk
         ) in self._inside:  # All stages post their messages in this one order, so a send that blocks does no harm.
             if chunk - 1 in own:
-                self._relay.send_activation(outputs[chunk - 1])
+                self._relay.send_activations(outputs[chunk - 1])
             if chunk in own:
-                self._hidden[chunk] = self._relay.receive_activation().take()
+                self._hidden[chunk] = self._relay.receive_activations().take()
         self._relay.finish()
         return (inside[last], outputs.get(last)) if last in inside else None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from raypar.nn.collectives import mappings
+from raypar.nn.collectives.pipeline_p2p import Activations
 from raypar.nn.inference import lean_layers
 from raypar.nn.inference.adapter_mix import MultiLoRA
 from raypar.nn.inference.kernels import Kernel
@@ -64,15 +65,15 @@ class LeanLlama:
     def run(
         self,
         chunk: int,
-        hidden: Tensor | None,
+        hidden: Activations | None,
         ids: Tensor,
         positions: Tensor,
         rows: Tensor,
         attend: Attention,
         speedup: Speedup,
-    ) -> Tensor:
+    ) -> Tensor | Activations:
         """The chunk's output; after the last, the logits of these `rows`."""
-        embedded: Tensor = self._base.embed_tokens(ids) if hidden is None else hidden
+        embedded: Tensor = self._base.embed_tokens(ids) if hidden is None else hidden.tensors[0]
         cos, sin = (angles[0, :, None].contiguous() for angles in self._base.rotary_emb(embedded, positions))
         first, second = sin.chunk(2, -1)
         sin = torch.cat((-first, second), -1)
@@ -83,7 +84,7 @@ class LeanLlama:
         for layer in self._chunks[chunk]:
             x, added = layer.run(x, added, cos, sin, attend, form, speedup)
         if chunk != self._last:
-            return (x + added)[None]
+            return Activations([(x + added)[None]])
         x = self._base.norm((x + added).index_select(0, rows)[None])
         if not self._has_plain_head:
             return self._head(x)  # type: ignore[no-any-return]

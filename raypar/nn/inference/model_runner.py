@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from raypar.nn.collectives import host
+from raypar.nn.collectives.pipeline_p2p import Activations
 from raypar.nn.inference import kernels
 from raypar.nn.inference.adapter_mix import Adapter, MultiLoRA
 from raypar.nn.inference.batch_queue import BatchQueue
@@ -208,10 +209,11 @@ class ModelRunner:
                     logits.append(done[1])
         return None if not logits else logits[0] if len(logits) == 1 else torch.cat(logits)
 
-    def _run_chunk(self, chunk: int, hidden: Tensor | None, microbatch: Microbatch) -> Tensor:
+    def _run_chunk(self, chunk: int, hidden: Activations | None, microbatch: Microbatch) -> Any:
         """Run one chunk of layers on one microbatch."""
         (segments, attention), inputs = microbatch, self._inputs(microbatch.segments)
         self._mix.select(inputs.adapters)
+        output: Any
         with contextlib.ExitStack() as stack:
             if attention is not None and self.rope.longest_short < math.inf:
                 stack.enter_context(self.rope.applied(inputs.positions, inputs.is_long.bool()))
@@ -240,7 +242,7 @@ class ModelRunner:
             output = self.states.run(microbatch.segments[0], inputs.positions, call)
         else:
             output = call()
-        if isinstance(output, Tensor):  # An earlier stage's, under FSDP.
+        if isinstance(output, Activations):  # An earlier stage's, under FSDP.
             return output
         return output[0] if self._selects_rows else output[0].index_select(1, inputs.rows)
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from raypar.errors import UsageError
 from raypar.nn.collectives.host import device_group
 from raypar.nn.models import fsdp_hooks
-from raypar.nn.models.families import family_of
+from raypar.nn.models.families import is_plain_decoder
 from raypar.nn.models.transformers_plans import is_transformers_own
 from raypar.nn.shards.info import info_of
 from raypar.nn.shards.inventory import LocalShard, is_dtensor, is_fsdp, slots_by_tensor
@@ -31,7 +31,7 @@ def shard_units(model: nn.Module, layers: list[nn.Module], me: Rank, offload: bo
 
     policy = CPUOffloadPolicy(pin_memory=me.device.type == "cuda") if offload else OffloadPolicy()
     experts = [_outermost(model, path) for path, module in model.named_modules() if info_of(module).holds_experts]
-    may_branch = not (family_of(model) and is_transformers_own(model))
+    may_branch = not (is_plain_decoder(model) and is_transformers_own(model))
     over_edp, over_dp = (_mesh(device_group(me, *axes), me) for axes in (("edp",), ("dp", "cp")))
     units = [(module, over_edp) for module in experts] + [(module, over_dp) for module in (*layers, model)]
     owners = {place[1:]: len(places) for places in slots_by_tensor(model).values() for place in places}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,100 +14,91 @@ from raypar.errors import UsageError
 NOT_HERE = "This rank holds one stage of the model. Run it through nn.pipeline(model) or nn.generate."
 
 
-class Placeholder(nn.Module):
-    """A module with no weights, in the place of one that does not run here.
+class _Weight(NamedTuple):
+    """What is known of a tensor that another stage has."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class RemoteModule(nn.Module):
+    """Stands in for a module that another stage holds, so that all others keep their names.
 
     It has the module's plain settings, such as a layer's type of attention, which the model may read.
     """
 
-    def __init__(self, module: nn.Module | None) -> None:
+    def __init__(self, module: nn.Module, with_parts: bool) -> None:
+        """`with_parts`, it also describes the module's children and weights, for `parts`."""
         super().__init__()
-        for name, value in (vars(type(module)) | vars(module)).items() if module is not None else ():
-            if isinstance(value, str | int | float) and not name.startswith("_") and name != "gradient_checkpointing":
-                setattr(self, name, value)
-
-
-class RemoteModule(Placeholder):
-    """Stands in for a module that another stage holds, so that all others keep their names."""
+        vars(self).update(_settings_of(module))
+        self._parts = _parts_of(module) if with_parts else {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(NOT_HERE)
 
+    def part(self, name: str, like: Tensor) -> Any:
+        """Return a child or a weight of the module, for code that looks at shapes, types and devices.
 
-class UnknownActivation(Tensor):
-    """NaN in the place of what another stage computes, so that any use of it shows."""
-
-    def __iter__(self) -> Iterator[Any]:
-        """Some layers return a pair. Any use of its second half fails."""
-        return iter((self, object()))
-
-
-class SkippedLayer(Placeholder):
-    """Stands in for an earlier layer. It returns its input, or else `unknown`."""
-
-    def __init__(
-        self, layer: nn.Module | None, unknown: UnknownActivation | None = None, first: StageEntry | None = None
-    ) -> None:
-        super().__init__(layer)
-        self._unknown = unknown
-        self._first = [first]  # In a list, so that it is no child.
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._first[0] is not None:
-            self._first[0].require_not_entered()
-        return _input_of(args, kwargs) if self._unknown is None else self._unknown
+        A weight is all NaN, so that any other use of it shows.
+        """
+        if name in ("dtype", "device") and name not in self._parts:
+            return getattr(like, name)
+        if name not in self._parts:
+            return getattr(self, name)
+        return _made_up(self._parts[name], like)
 
 
-class StageEntry(Placeholder):
-    """Gives a stage's first layer the last stage's output, whatever the model has made of the skipped layers'."""
+class Intercepted(nn.Module):
+    """Takes a module's place for one pass, and has its calls go to a function. All else is the module's."""
 
-    def __init__(self, layer: Any, hidden: Tensor) -> None:
-        super().__init__(layer)
-        self._call = functools.partial(layer, hidden)
-        self._is_entered = False
-
-    def require_not_entered(self) -> None:
-        if self._is_entered:
-            raise ValueError("a module runs again, or after layers that are made later than it")
+    def __init__(self, module: nn.Module, call: Callable[..., Any], unknown: nn.Parameter | None = None) -> None:
+        """`unknown` is a NaN on this rank's device. With it, a part of the model that is elsewhere still has a device."""
+        super().__init__()
+        self._modules["inner"] = module
+        self._parameters["unknown"] = unknown if isinstance(module, RemoteModule) else None
+        self._call = call
+        self.training = module.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.require_not_entered()
-        self._is_entered = True
-        return self._call(*args[1:], **{name: arg for name, arg in kwargs.items() if name != "hidden_states"})
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_modules" not in vars(self):
+            raise AttributeError(name)
+        module, unknown = self._modules["inner"], self._parameters["unknown"]
+        return getattr(module, name) if unknown is None else module.part(name, unknown)  # type: ignore[union-attr,operator]
 
 
-class FakeEmbedding(Placeholder):
-    """Stands in for a module that runs before the layers. Only the shape and type of its output count.
-
-    That is NaN, so that any other use of it shows.
-    """
-
-    def __init__(self, module: nn.Module | None, hidden: Tensor, first: StageEntry, shares_tokens: bool) -> None:
-        super().__init__(module)
-        self.weight = hidden.new_full((), torch.nan)  # Models look at its device and type.
-        self._shape = hidden.shape
-        self._shares_tokens = shares_tokens
-        self._first = [first]  # In a list, so that it is no child.
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._first[0].require_not_entered()
-        width = getattr(self, "embedding_dim", 0)
-        given = args[0] if args and isinstance(args[0], Tensor) else None
-        if given is not None and self._shares_tokens:  # The last stage's output then has only a share of them.
-            return self.weight.expand([*given.shape[:2], width or self._shape[-1]]).clone()
-        return self.weight.expand([*given.shape, width] if width and given is not None else self._shape).clone()
+def _settings_of(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in (vars(type(module)) | vars(module)).items()
+        if isinstance(value, str | int | float) and not name.startswith("_") and name != "gradient_checkpointing"
+    }
 
 
-class StageEnded(Exception):
-    """Carries the output of a stage's last layer out of the forward pass."""
+def _parts_of(module: nn.Module) -> dict[str, Any]:
+    """Describe a module's config, sizes, weights and children, but for its lists of layers."""
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if name == "config"
+        or value is None
+        or (isinstance(value, tuple | list) and all(type(at) is int for at in value))
+    }
+    for name, tensor in (module._parameters | module._buffers).items():
+        found[name] = None if tensor is None else _Weight(tuple(tensor.shape), tensor.dtype)
+    for name, child in module._modules.items():
+        if child is not None and not isinstance(child, nn.ModuleList):
+            found[name] = _settings_of(child) | _parts_of(child)
+    return {name: value for name, value in found.items() if not name.startswith("_")}
 
 
-class StageExit(Placeholder):
-    """Stands in for the layer after a stage's last. It ends the forward pass."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise StageEnded(_input_of(args, kwargs))
-
-
-def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return args[0] if args else kwargs["hidden_states"]
+def _made_up(part: Any, like: Tensor) -> Any:
+    if isinstance(part, _Weight):
+        return like.detach().to(part.dtype).expand(part.shape) if part.dtype.is_floating_point else None
+    return (
+        SimpleNamespace(**{name: _made_up(inner, like) for name, inner in part.items()})
+        if isinstance(part, dict)
+        else part
+    )

@@ -24,6 +24,7 @@ from raypar.nn.checks.inputs import require_same_input
 from raypar.nn.collectives import host, mappings
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.layers.summed_gradients import has_gradients_summed
+from raypar.nn.models.trial_model import tensors_in
 from raypar.nn.models.whole_copy import gathered, make_whole, silence
 from raypar.nn.rng import generators
 from raypar.nn.rng.seeds import ConstantDraws
@@ -124,7 +125,7 @@ class _BlockCheck:
     def _run(self) -> None:
         """Run all the comparisons on the arguments of the running pass."""
         assert self._arguments is not None
-        for tensor in _tensors_in(self._arguments)[:1]:
+        for tensor in tensors_in(self._arguments)[:1]:
             require_same_input(tensor, self._me)  # Different inputs would pass for a wrong plan.
             settle(self._me.process)
         self._level = 1 - self._level
@@ -179,7 +180,7 @@ class _BlockCheck:
     def _has_equal_draws(self) -> bool:
         inputs, output = self._trial(is_whole=False, with_draws=True)
         columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
-        shared = [sketch(tensor).tolist() for tensor in columns + _tensors_in(output)[: self._ends_in_row(inputs)]]
+        shared = [sketch(tensor).tolist() for tensor in columns + tensors_in(output)[: self._ends_in_row(inputs)]]
         first, *others = mappings.all_objects(shared, self._me.host_group("tp"))
         return all(len(first) == len(theirs) and all(map(are_alike, first, theirs)) for theirs in others)
 
@@ -191,9 +192,9 @@ class _BlockCheck:
         # Activation checkpointing must not count what the copy saves.
         with suspended(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             arguments = _copy(nn.Module(), self._arguments)[1]
-            given = [tensor.requires_grad_() for tensor in _tensors_in(arguments)[:1] if tensor.is_floating_point()]
+            given = [tensor.requires_grad_() for tensor in tensors_in(arguments)[:1] if tensor.is_floating_point()]
             inputs, output = self._trial(False, True, arguments)
-            outputs = [tensor for tensor in _tensors_in(output)[: self._ends_in_row(inputs)] if tensor.requires_grad]
+            outputs = [tensor for tensor in tensors_in(output)[: self._ends_in_row(inputs)] if tensor.requires_grad]
             whole = dict(zip([f"the input of {self._name('')}"], given, strict=False))
             whole = {self._name(name): tensor for name, tensor in _whole_parameters(self._block)} | whole
             if not outputs or not whole:
@@ -225,7 +226,7 @@ class _BlockCheck:
         found: dict[str, Tensor] = {}
 
         def record(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            for given in _tensors_in(args, kwargs)[:1]:
+            for given in tensors_in(args, kwargs)[:1]:
                 found.setdefault(name, given.clone())
 
         states = generators.states(self._me)
@@ -267,7 +268,7 @@ def _copy(block: nn.Module, arguments: Any) -> Any:
     kept: dict[int, Any] = {id(parameter): parameter for parameter in block.parameters()}
     attributes = [value for module in modules for name, value in vars(module).items() if name != "_modules"]
     kept |= {
-        id(tensor): tensor.detach().clone() for tensor in _tensors_in(arguments, attributes) if id(tensor) not in kept
+        id(tensor): tensor.detach().clone() for tensor in tensors_in(arguments, attributes) if id(tensor) not in kept
     }
     for value in attributes:
         try:
@@ -294,10 +295,6 @@ def _whole_parameters(block: nn.Module, prefix: str = "") -> Iterator[tuple[str,
         )
         for name, child in block.named_children():
             yield from _whole_parameters(child, f"{prefix}{name}.")
-
-
-def _tensors_in(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _is_wrong(block: nn.Module, name: str, own: Tensor, whole: Tensor | None) -> bool:

@@ -17,7 +17,8 @@ from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.nn.layers.attention_interface import avoid_cudnn_attention
 from raypar.nn.models import fully_sharded
 from raypar.nn.models.conversion import ConvertedFiles
-from raypar.nn.models.families import Plan, base_prefix, family_of
+from raypar.nn.models.families import base_prefix, is_plain_decoder
+from raypar.nn.models.plans import Plan
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor_files import TensorFiles
 from raypar.nn.models.tensor_parallel import tensor_parallel
@@ -149,7 +150,7 @@ def shard_and_allocate(
     me = current()
     if me.size("tp") > 1 or experts_plan(model):
         tensor_parallel(model, plan, sequence_parallel=sequence_parallel, check=check)
-    if me.size("pp") > 1 or family_of(model):
+    if me.size("pp") > 1 or is_plain_decoder(model):
         stages_of(model)
     if fully_shard or offload:
         fully_sharded.fully_shard(model, offload=offload)

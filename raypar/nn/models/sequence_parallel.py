@@ -36,9 +36,9 @@ def share_tokens(model: Any, me: Rank, rng: TensorParallelRNG, is_tried: bool) -
     Only if the model `is_tried` with its plan are its blocks known to end with their row layers.
     """
     outline = outline_of(model) if is_transformers(model) else None
-    if outline is None:
+    if outline is None or len(outline.lists) > 1:
         raise _refused(model, "it is no stack of transformers' layers")
-    layers = list(model.get_submodule(outline.layers))
+    layers = list(model.get_submodule(outline.lists[0]))
     for layer in layers:
         _require_closed_blocks(model, layer)
     update_info(model, shares_tokens=True)

@@ -9,24 +9,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from raypar.errors import RayparError, UsageError, describe_exception
 from raypar.layout.shares import partition_layers
 from raypar.nn.checks import guards
+from raypar.nn.collectives.pipeline_p2p import Activations
 from raypar.nn.layers.attention_interface import avoid_cudnn_attention
 from raypar.nn.models.lora import admit_peft
-from raypar.nn.models.outline import Outline, outline_of, outside
-from raypar.nn.models.placeholders import (
-    NOT_HERE,
-    FakeEmbedding,
-    RemoteModule,
-    SkippedLayer,
-    StageEnded,
-    StageEntry,
-    StageExit,
-    UnknownActivation,
-)
+from raypar.nn.models.outline import Outline, outline_of, traced_outline
+from raypar.nn.models.placeholders import NOT_HERE, RemoteModule
+from raypar.nn.models.stage_pass import OUT_OF_ORDER, OutOfOrder, StageEnded, StagePass
+from raypar.nn.models.trial_model import tensors_in
 from raypar.nn.shards.info import info_of, rank_of, update_info
 from raypar.nn.shards.inventory import is_dtensor, is_fsdp, slots_by_tensor
 from raypar.util.attributes import replaced
@@ -47,24 +41,21 @@ class Stages:
         vpp = me.layout.vpp or 1
         self.count = self._pp * vpp
         self._title = type(model).__name__
-        outline = outline_of(model) or (Outline("") if self.count == 1 else None)
+        outline = traced_outline(model) if self.count > 1 else outline_of(model) or Outline((), (), {}, {})
         if outline is None:
             raise UsageError(
-                f"raypar cannot find the layers of a {self._title}. Put them in a torch.nn.ModuleList, each taking and "
-                "returning one tensor; or use a layout with pp=1."
+                f"raypar cannot find the layers of a {self._title}. Put them in a torch.nn.ModuleList; or use a layout "
+                "with pp=1."
             )
-        self._is_guessed = outline.is_guessed
-        self._has_layers = bool(outline.layers) or isinstance(model, nn.Sequential)
         self._model = model
-        self._unchecked = set(range(self.count) if outline.is_guessed else ())  # The chunks that have yet to run.
-        self._layers: dict[str, Any] = model.get_submodule(outline.layers)._modules
-        self._before = [_place(model, path) for path in outline.before]
-        self._either = [_place(model, path) for path in outline.either]
-        if self.count > max(1, len(self._layers)):
-            raise UsageError(f"{len(self._layers)} layers cannot fill {self.count} stages. Use a smaller pp or vpp.")
-        partition = partition_layers(len(self._layers), self._pp, vpp) if self._layers else [[range(0)]]
+        self._outline = outline
+        self._checked: set[object] = set()  # The chunks that have run soundly, each with the calls that it replayed.
+        count = len(outline.layers)
+        if self.count > max(1, count):
+            raise UsageError(f"{count} layers cannot fill {self.count} stages. Use a smaller pp or vpp.")
+        partition = partition_layers(count, self._pp, vpp) if count else [[range(0)]]
         self.chunks = {turn * self._pp + self._stage: layers for turn, layers in enumerate(partition[self._stage])}
-        homes = homes_of(model, outline, partition)
+        homes = homes_of(outline, partition)
 
         self.names: dict[str, tuple[str, ...]] = {}  # All the names of each tied tensor, by any of them.
         self.tied: dict[str, list[int]] = {}  # For each parameter that is on several stages, those stages.
@@ -76,31 +67,34 @@ class Stages:
             if len(stages) > 1 and isinstance(tensor, nn.Parameter):
                 self.tied[names[0]] = sorted(stages)
         for path, stages in homes.items():
-            if self._stage not in stages:
-                model.set_submodule(path, RemoteModule(model.get_submodule(path)))
+            is_weightless = path in outline.places and isinstance(model.get_submodule(path), nn.Dropout)
+            if self._stage not in stages and not is_weightless:
+                model.set_submodule(path, RemoteModule(model.get_submodule(path), path in outline.places))
         # Only a stage need fit on the device, so the program could not have moved the model there.
         if to_device and all(parameter.is_cpu and not is_dtensor(parameter) for parameter in model.parameters()):
             model.to(me.device)
-        update_info(model, stages=self, rank=me)
+        self._lists = [model.get_submodule(path)._modules for path in outline.lists]
+        update_info(model, stages=self, rank=me, outline=None)
         if self._pp > 1:
-            for holder in {model, model.get_submodule(outline.layers)}:
+            for holder in {model, *map(model.get_submodule, outline.lists)}:
                 guards.protect(holder, "pp")
         admit_peft()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for layer in self._layers.values() if self._pp > 1 else ():
+        for layer in self.layers if self._pp > 1 else ():
             guards.protect(layer, "pp")  # A copy of the model is a part too.
 
     @property
     def layers(self) -> list[nn.Module]:
         """All of the model's, with placeholders for those of other stages."""
-        return list(self._layers.values())
+        return [layer for table in self._lists for layer in table.values() if layer is not None]
 
     @property
     def called_layers(self) -> list[nn.Module]:
         """This stage's layers that the model's forward pass is sure to call, each as a whole."""
-        own = (self.layers[at] for chunk in self.chunks.values() for at in chunk if self._has_layers)
+        layers = self.layers
+        own = (layers[at] for chunk in self.chunks.values() for at in chunk)
         return [layer for layer in own if type(layer).forward is not nn.Module.forward]
 
     def rename(self, new: Mapping[str, str]) -> None:
@@ -114,30 +108,33 @@ class Stages:
         """Whether this is the first stage that holds a parameter, and so the one that counts it."""
         return name not in self.tied or self.tied[name][0] == self._stage
 
-    def run(self, chunk: int, hidden: Tensor | None, forward: Callable[[], Any]) -> Any:
-        """Call `forward` so that only this chunk runs, from `hidden`. Returns its last layer's output, or the model's."""
+    def run(self, chunk: int, earlier: Activations | None, forward: Callable[[], Any]) -> Any:
+        """Call `forward` so that only this chunk runs. Returns its `Activations`, or after the last the model's output."""
         if self.count == 1:
             return forward()
-        changes = self._placeholders(self.chunks[chunk], hidden)
-        saved = [(table, dict(table)) for table, _ in changes]
+        weights = (parameter for parameter in self._model.parameters() if parameter.is_floating_point())
+        like = next(weights, torch.empty(0))
+        unknown = nn.Parameter(torch.full((), torch.nan, dtype=like.dtype, device=self.me.device), requires_grad=False)
+        this_pass = StagePass(self._outline, self.chunks[chunk], earlier, unknown)
+        is_new = not self._outline.is_certain and (chunk, this_pass.replayed) not in self._checked
         try:
-            for table, change in changes:
-                table.update(change)
-            with self._returning_at_end():
+            with this_pass.installed(self._model), self._returning_at_end():
                 output = forward()
+            this_pass.require_all_replayed()
         except StageEnded as ended:
             output = ended.args[0]
+        except OutOfOrder:
+            raise self._entangled(OUT_OF_ORDER) from None
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            if chunk in self._unchecked and (why := _fault_of_the_cut(error)):
+            if is_new and (why := _fault_of_the_cut(error)):
                 raise self._entangled(why) from error
             raise
-        finally:
-            for table, before in saved:
-                table.update(before)
-        if chunk in self._unchecked:
-            if hidden is not None and hidden.isfinite().all() and _first_tensor(output).isnan().any():
-                raise self._entangled("its layers use more of the earlier ones' work than their last output")
-            self._unchecked.remove(chunk)
+        if chunk < self.count - 1 and not isinstance(output, Activations):
+            raise self._entangled(OUT_OF_ORDER)
+        if is_new and not _has_nan(earlier):
+            if earlier and _has_nan(output):
+                raise self._entangled("its modules use more of the earlier ones' work than their outputs")
+            self._checked.add((chunk, this_pass.replayed))
         return output
 
     def _returning_at_end(self) -> contextlib.AbstractContextManager[None]:
@@ -145,25 +142,6 @@ class Stages:
         if not is_fsdp(self._model):
             return contextlib.nullcontext()
         return replaced(self._model, "forward", functools.partial(_until_end, self._model.forward))
-
-    def _placeholders(self, own: range, hidden: Tensor | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        """Return the changes that make a forward pass run only the layers in `own`.
-
-        Each is a module's table of children, and what to put in it.
-        """
-        keys = list(self._layers)
-        layers: dict[str, nn.Module] = {key: StageExit(self._layers[key]) for key in keys[own.stop :]}
-        if hidden is None or not (self._before or self._is_guessed):
-            return [(self._layers, layers | {key: SkippedLayer(self._layers[key]) for key in keys[: own.start]})]
-        first = layers[keys[own.start]] = StageEntry(self._layers[keys[own.start]], hidden)
-        unknown = torch.full_like(hidden, torch.nan).as_subclass(UnknownActivation) if self._is_guessed else None
-        layers |= {key: SkippedLayer(self._layers[key], unknown, first) for key in keys[: own.start]}
-        absent = self._before + [(table, key) for table, key in self._either if isinstance(table[key], RemoteModule)]
-        shares_tokens = info_of(self._model).shares_tokens
-        return [
-            (self._layers, layers),
-            *((table, {key: FakeEmbedding(table[key], hidden, first, shares_tokens)}) for table, key in absent),
-        ]
 
     def _entangled(self, why: str) -> UsageError:
         return UsageError(f"A {self._title} cannot be cut into stages: {why}. Use a layout with pp=1.")
@@ -176,27 +154,27 @@ def _until_end(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return ended.args[0]
 
 
-def _first_tensor(output: Any) -> Tensor:
-    tensor: Tensor = output if isinstance(output, Tensor) else output[0]
-    return tensor
+def _has_nan(output: Any) -> bool:
+    """Look at a chunk's activations, or at the model's first result. Its loss may be NaN for want of labels."""
+    if isinstance(output, Mapping):
+        output = [value for name, value in output.items() if name != "loss"]
+    return any(tensor.isnan().any() for tensor in tensors_in(output)[: None if isinstance(output, Activations) else 1])
 
 
 def _fault_of_the_cut(error: Exception) -> str | None:
     """Why a stage's first run failed, unless the placeholders cannot be the cause."""
     if str(error) == NOT_HERE:
-        return "it calls its modules in another order than it makes them"
+        return "it calls a module on another stage than the one that has its weights"
     if isinstance(error, RayparError | torch.OutOfMemoryError | dist.DistError):
         return None
     return f"running one stage gave {describe_exception(error)}"
 
 
-def homes_of(model: nn.Module, outline: Outline, partition: list[list[range]]) -> dict[str, set[int]]:
+def homes_of(outline: Outline, partition: list[list[range]]) -> dict[str, set[int]]:
     """By a module's path, the stages that keep it."""
-    last = len(partition) - 1
-    paths = [f"{outline.layers}.{key}".lstrip(".") for key in model.get_submodule(outline.layers)._modules]
-    homes = {paths[at]: {stage} for stage, chunks in enumerate(partition) for chunk in chunks for at in chunk}
-    homes |= {path: {0} for path in outline.before} | {path: {0, last} for path in outline.either}
-    return homes | {path: {last} for path in outside(model, list(homes))}
+    stage_of = {at: stage for stage, chunks in enumerate(partition) for chunk in chunks for at in chunk}
+    homes = {path: {stage_of[at]} for at, path in enumerate(outline.layers)}
+    return homes | {path: {stage_of[at] for at in places} for path, places in outline.places.items()}
 
 
 def stages_holding(names: tuple[str, ...], homes: dict[str, set[int]], pp: int) -> set[int]:
@@ -214,9 +192,3 @@ def _home_of(name: str, homes: dict[str, set[int]]) -> set[int] | None:
 def stages_of(model: nn.Module, to_device: bool = True) -> Stages:
     """Return a model's `Stages`, and cut the model down if that has not been done."""
     return info_of(model).stages or Stages(model, to_device)
-
-
-def _place(model: nn.Module, path: str) -> tuple[dict[str, Any], str]:
-    """Return the table of children that holds a module, and its key there."""
-    parent, _, key = path.rpartition(".")
-    return model.get_submodule(parent)._modules, key

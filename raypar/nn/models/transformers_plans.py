@@ -17,6 +17,7 @@ from torch import nn
 
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.layers.stacked_experts import StackedExperts, can_shard
+from raypar.nn.models.families import is_linear
 from raypar.nn.shards.inventory import class_of
 from raypar.rank.state import current
 
@@ -28,7 +29,8 @@ GATHERED = partial(ColumnLinear, gather=True)
 
 def published_plan(model: Any, tp: int) -> dict[str, Any]:
     """Return the plan that transformers has for a model, by paths from `model`. It is empty if there is none."""
-    styles = getattr(model.config, "base_model_tp_plan", None) or {}
+    if not (styles := getattr(model.config, "base_model_tp_plan", None)):
+        return {}
     paths = {module: path for path, module in model.named_modules()}
     blocks: defaultdict[nn.Module, dict[str, str]] = defaultdict(dict)
     for path, module in _base_of(model).named_modules():
@@ -41,7 +43,7 @@ def published_plan(model: Any, tp: int) -> dict[str, Any]:
     for block, planned in blocks.items():
         chosen = _attention(block, planned, tp) or _mlp(block, planned, tp) or _gathered(block, planned, tp)
         plan |= {f"{paths[block]}.{name}".lstrip("."): style for name, style in chosen.items()}
-    return plan | _vocabulary(model, paths) if styles else {}
+    return plan
 
 
 def experts_plan(model: nn.Module) -> dict[str, Any]:
@@ -74,8 +76,10 @@ def fit_heads(model: nn.Module) -> None:
     """Tell each attention whose heads are shared out how many query heads a key-value head serves on this rank."""
     blocks: Iterable[Any] = model.modules()
     for block in blocks:
-        if isinstance(query := block._modules.get("q_proj"), ColumnLinear) and not query.gather:
-            block.num_key_value_groups = query.units[0] // block.k_proj.units[0]
+        query, key = (block._modules.get(name) for name in ("q_proj", "k_proj"))
+        is_by_heads = all(isinstance(layer, ColumnLinear) and not layer.gather for layer in (query, key))
+        if is_by_heads and hasattr(block, "num_key_value_groups"):
+            block.num_key_value_groups = query.units[0] // key.units[0]
 
 
 def _base_of(model: Any) -> nn.Module:
@@ -126,20 +130,7 @@ def _mlp(block: Any, planned: Mapping[str, str], tp: int) -> dict[str, Any] | No
 def _gathered(block: nn.Module, planned: Mapping[str, str], tp: int) -> dict[str, Any]:
     """Plan each of a block's linear layers by itself, with its output gathered."""
     layers = {name: block.get_submodule(name) for name in planned}
-    return {name: GATHERED for name, layer in layers.items() if is_linear(layer) and len(layer.weight) >= tp}  # type: ignore[arg-type]
-
-
-def _vocabulary(model: Any, paths: Mapping[nn.Module, str]) -> dict[str, Any]:
-    """Plan the embedding and the output head.
-
-    An embedding that computes more than a lookup stays whole, and so then does a head that is tied to it.
-    """
-    words, head = model.get_input_embeddings(), model.get_output_embeddings()
-    is_plain = type(words).forward is nn.Embedding.forward
-    plan = {paths[words]: "vocab"} if is_plain else {}
-    if is_linear(head) and (is_plain or head.weight is not getattr(words, "weight", None)):
-        plan[paths[head]] = "vocab"
-    return plan
+    return {name: GATHERED for name, layer in layers.items() if _is_torchs(layer) and len(layer.weight) >= tp}  # type: ignore[arg-type]
 
 
 def _with_style(planned: Mapping[str, str], style: str) -> set[str]:
@@ -149,8 +140,8 @@ def _with_style(planned: Mapping[str, str], style: str) -> set[str]:
 def _is_all_planned(block: nn.Module, linears: set[str], norms: set[str]) -> bool:
     """Whether the block has no weights but those of these plain linear layers and norms."""
     owners = {name.partition(".")[0] for name, _ in (*block.named_parameters(), *block.named_buffers())}
-    return owners <= linears | norms and all(is_linear(block.get_submodule(linear)) for linear in linears)
+    return owners <= linears | norms and all(_is_torchs(block.get_submodule(linear)) for linear in linears)
 
 
-def is_linear(module: Any) -> bool:
-    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+def _is_torchs(module: nn.Module) -> bool:
+    return is_linear(module) and isinstance(module, nn.Linear)

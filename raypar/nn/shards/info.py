@@ -22,6 +22,7 @@ class ParallelInfo(NamedTuple):
     holds_experts: bool = False  # Then all parameters in it are replicated over edp, and not over dp.
     sums_gradients: bool = False  # Its parameters are whole, and each tp rank has a term of their gradients.
     shares_tokens: bool = False  # On a model with sequence parallelism.
+    outline: Any = None  # On a model that was sharded for a layout with stages: its `Outline`, from when it was whole.
     stages: Any = None  # On a model that has been cut for a pipeline: its `Stages`.
     whole_counts: Mapping[str, Mapping[str, int]] | None = None  # Such as its number of heads, before it was sharded.
     random_weights: Sequence[str] = ()  # On a pretrained model: those that its files did not have.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from raypar.nn.collectives import host
 from raypar.nn.layers import chunked_head
 from raypar.nn.layers.attention_interface import own_attention, windows_of
 from raypar.nn.layers.context_parallel import gather_shares, own_share
-from raypar.nn.models.families import generates, is_causal, is_transformers
+from raypar.nn.models.families import generates, has_towers, is_causal, is_transformers
 from raypar.nn.models.lora import without_peft
 from raypar.nn.models.transformers_plans import is_transformers_own, keeps_documents_apart, logits_are_elementwise
 from raypar.nn.shards.info import info_of
@@ -28,8 +28,8 @@ from raypar.nn.training.head_probe import HeadProbe, can_skip_head
 from raypar.nn.training.microbatches import Microbatch, map_tensors
 from raypar.nn.training.objectives import (
     IGNORED,
-    EncoderDecoderObjective,
     Objective,
+    OwnLossObjective,
     TransformersObjective,
     first_output,
 )
@@ -47,8 +47,7 @@ def objective_for(outermost: nn.Module, me: Rank) -> Objective:
         return Objective(model, outermost, me)
     if me.size("cp") > 1:
         raise sequences.no_context_parallel(f"a {type(model).__name__} is no causal language model")
-    is_encoder_decoder = model.can_generate() and model.config.is_encoder_decoder
-    return (EncoderDecoderObjective if is_encoder_decoder else TransformersObjective)(model, outermost, me)
+    return OwnLossObjective(model, outermost, me)
 
 
 class CausalLMObjective(TransformersObjective):
@@ -65,6 +64,9 @@ class CausalLMObjective(TransformersObjective):
     def __init__(self, model: Any, outermost: nn.Module, me: Rank) -> None:
         super().__init__(model, outermost, me)
         self._is_tried = is_transformers_own(model) and (is_causal(model) or logits_are_elementwise(model))
+        self._is_tried &= not has_towers(model)
+        ids = (getattr(model.config, f"{medium}_token_id", None) for medium in ("image", "video", "audio"))
+        self._placeholders = torch.tensor([id for id in ids if id is not None], dtype=torch.int64, device="cpu")
         self._over_cp = ContextParallelFindings(False, False)
         self._windows = windows_of(model) if me.size("cp") > 1 and not is_causal(model) else {}
         self._has_own_attention = me.size("cp") > 1 or _has_usual_attention(model)
@@ -88,9 +90,25 @@ class CausalLMObjective(TransformersObjective):
         return super().place_all(batches)
 
     def place(self, batch: Any) -> Microbatch:
-        on_host = map_tensors(batch, Tensor.cpu)
+        if "input_ids" not in self._arguments(batch):
+            raise UsageError("This model's batch is a dict with input_ids, and perhaps attention_mask and labels.")
+        on_host = map_tensors({name: value for name, value in batch.items() if "pixel" not in name}, Tensor.cpu)
+        ids = on_host["input_ids"]
+        if len(self._placeholders):  # They stand for an image's features, and nothing is to predict them.
+            is_placeholder = torch.isin(ids, self._placeholders)
+            if on_host.keys().isdisjoint(("labels", "shift_labels")):
+                mask = on_host.get("attention_mask", ~is_placeholder)
+                on_host["labels"] = ids.masked_fill(is_placeholder | (mask == 0), IGNORED)
+                batch = {**batch, "labels": on_host["labels"]}
+            ids = ids.masked_fill(is_placeholder, 0)
         # On a GPU a wrong id would fail an assertion in a kernel, which no process survives.
-        token_ids.require_ids(self._arguments(on_host)["input_ids"], self._vocabulary)
+        token_ids.require_ids(ids, self._vocabulary)
+        if self.me.size("cp") > 1 and any(
+            isinstance(value, Tensor) and value.shape[:2] != ids.shape
+            for name, value in self._arguments(batch).items()
+            if name not in ("attention_mask", "position_ids")
+        ):
+            raise sequences.no_context_parallel("this batch has more than tokens, such as images")
         are_apart = is_causal(self.model) or keeps_documents_apart(self.model) or self._has_own_attention
         if _first_tokens(on_host).any() and not are_apart:
             raise UsageError(
@@ -105,7 +123,7 @@ class CausalLMObjective(TransformersObjective):
             )
         return super().place(batch)._replace(on_host=on_host)
 
-    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
+    def forward(self, microbatch: Microbatch) -> Any:
         arguments = self._arguments(microbatch.on_device)
         if (mask := self._needed_mask(microbatch.on_host)) is None:
             arguments.pop("attention_mask", None)
@@ -158,6 +176,31 @@ class CausalLMObjective(TransformersObjective):
         whole = gather_shares(own, own.ndim - 1, self.me) if self.me.size("cp") > 1 else own
         # Each position has scored the token after it.
         return functional.pad(whole[..., : microbatch.on_host["input_ids"].size(1) - 1], (1, 0))
+
+    def _labels_to_check(self, microbatch: Microbatch) -> dict[str, Tensor]:
+        """Return the labels with which the model works out its own loss, until that has been compared with the default
+        one.
+        """
+        batch = microbatch.on_device
+        is_due = self.uses_default_loss and "labels" in batch and frozenset(batch) not in self._checked
+        return {"labels": batch["labels"].long()} if is_due and not batch["labels"].is_floating_point() else {}
+
+    def _compared(
+        self, loss: tuple[Tensor, int | Tensor], result: Any, microbatch: Microbatch
+    ) -> tuple[Tensor, int | Tensor]:
+        """Return the default loss, once it is known to be the model's own."""
+        theirs = result.get("loss") if isinstance(result, Mapping) else None
+        if theirs is not None and (keys := frozenset(microbatch.on_device)) not in self._checked and loss[1]:
+            ours = loss[0].detach() / loss[1]
+            tolerance = 1e-4 if first_output(result).itemsize > 2 and theirs.itemsize > 2 else 2e-2
+            if (theirs.detach() - ours).abs() > tolerance * ours.abs() + 1e-6:
+                raise UsageError(
+                    f"On a batch with {', '.join(sorted(keys))}, a {type(self.model).__name__}'s own loss is "
+                    f"{theirs.item():.4f}, but the default cross-entropy is {ours.item():.4f}. Pass loss=, a function of "
+                    "(output, microbatch) that returns (sum, count)."
+                )
+            self._checked.add(keys)
+        return loss
 
     def _scored(self, run: Callable[[], Any], microbatch: Microbatch) -> Any:
         """Run the model without its head, and return the losses; or on an earlier stage, what it returns."""

@@ -15,6 +15,7 @@ from raypar.nn.collectives import host
 from raypar.nn.layers.chunked_head import cross_entropy
 from raypar.nn.shards.inventory import is_fsdp
 from raypar.nn.training.microbatches import Microbatch, map_tensors, rows_of
+from raypar.nn.training.own_loss import LossWatch
 from raypar.rank.context import Rank
 
 Loss = Callable[[Any, Any], tuple[Tensor, int | Tensor]]
@@ -27,7 +28,7 @@ _REFUSED = (
 
 
 class Objective:
-    """Calls a module of the user's on a microbatch, which is its input, or a tuple of the input and the targets.
+    """Calls a module of the user's on a microbatch, which is its input, a tuple of that and the targets, or its keywords.
 
     Subclasses do the same for the kinds of model in transformers.
     """
@@ -35,6 +36,8 @@ class Objective:
     uses_default_loss = False
     scores_tokens = False  # Whether only a language model's losses are wanted, and not its logits.
     is_compiled = False
+    counts_ahead = True  # Whether `count` knows the default loss's number of terms before the model has run.
+    is_in_parts = True  # Whether the step's batch is cut over microbatches or replicas.
 
     def __init__(self, model: Any, outermost: nn.Module, me: Rank) -> None:
         self.model = model
@@ -56,16 +59,22 @@ class Objective:
     def place(self, batch: Any) -> Microbatch:
         return Microbatch(map_tensors(batch, lambda tensor: host.upload(tensor, self.me.device)))
 
-    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
-        """Call the model. `hidden` is the last stage's output, on any stage but the first."""
-        batch = microbatch.on_device
-        if isinstance(batch, Mapping):
+    def forward(self, microbatch: Microbatch) -> Any:
+        """Call the model."""
+        if not isinstance(batch := microbatch.on_device, Mapping):
+            return self.outermost(batch[0] if isinstance(batch, tuple) else batch)
+        taken = inspect.signature(type(self.model).forward).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+        if not (
+            arguments := {
+                name: value for name, value in batch.items() if name in taken or (takes_any and name != "labels")
+            }
+        ):
             raise UsageError(
-                f"A {type(self.model).__name__}'s batch is a tensor, or a tuple that starts with its input; not a dict."
+                f"A {type(self.model).__name__} takes none of this batch's keys, {', '.join(batch)}. Name them as its "
+                "forward does, or pass a tuple that starts with its input."
             )
-        if hidden is not None and isinstance(self.model, torch.nn.Sequential):
-            return self.outermost(hidden)
-        return self.outermost(batch[0] if isinstance(batch, tuple) else batch)
+        return self.outermost(**arguments)
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
         """Return what the user's loss function, or the caller, gets of the model's result."""
@@ -82,8 +91,9 @@ class Objective:
     def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
         """Return the default loss, as a sum and a count."""
         targets = self._classes(microbatch)
-        logits = self.output(result, microbatch).flatten(0, -2)
-        return cross_entropy(logits, targets.flatten()).sum(), self.count(microbatch)
+        output = self.output(result, microbatch)
+        logits = output if isinstance(output, Tensor) else first_output(output)
+        return cross_entropy(logits.flatten(0, -2), targets.flatten()).sum(), self.count(microbatch)
 
     @property
     def _is_fully_sharded(self) -> bool:
@@ -103,11 +113,13 @@ class Objective:
         return targets
 
     def _targets(self, batch: Any) -> Tensor | None:
+        if isinstance(batch, Mapping):
+            return batch.get("labels")
         return batch[1] if isinstance(batch, tuple) and len(batch) == 2 else None
 
 
 class TransformersObjective(Objective):
-    """The objective of a Hugging Face model. A microbatch is a dict of its arguments, with `labels`."""
+    """What the objectives of Hugging Face's models share. A microbatch is a dict of the model's arguments."""
 
     def __init__(self, model: Any, outermost: nn.Module, me: Rank) -> None:
         super().__init__(model, outermost, me)
@@ -124,58 +136,21 @@ class TransformersObjective(Objective):
         placed = [self.place(batch) for batch in batches if rows_of(batch)]
         layout = self.me.layout
         if layout.dp > 1 and (layout.ep > 1 or layout.groups("etp") != layout.groups("tp") or self._is_fully_sharded):
-            filler = self.place({"input_ids": torch.zeros(1, 1, dtype=torch.int64)})._replace(is_filler=True)
+            filler = self.place(self._filler_like(batches))._replace(is_filler=True)
             placed += [filler] * self._missing(len(placed))
         return placed
-
-    def forward(self, microbatch: Microbatch, hidden: Tensor | None) -> Any:
-        return self.outermost(**self._arguments(microbatch.on_device) | self._labels_to_check(microbatch))
 
     def output(self, result: Any, microbatch: Microbatch) -> Any:
         return first_output(result)
 
-    def count(self, microbatch: Microbatch) -> int | Tensor:
-        if "shift_labels" in microbatch.on_device:
-            raise UsageError(
-                f"shift_labels is for causal language models, not a {type(self.model).__name__}. Pass loss=."
-            )
-        return super().count(microbatch)
-
-    def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
-        return self._compared(super().loss(result, microbatch), result, microbatch)
-
-    def _labels_to_check(self, microbatch: Microbatch) -> dict[str, Tensor]:
-        """Return the labels with which the model works out its own loss, until that has been compared with the default
-        one.
-        """
-        batch = microbatch.on_device
-        is_due = self.uses_default_loss and "labels" in batch and frozenset(batch) not in self._checked
-        return {"labels": batch["labels"].long()} if is_due and not batch["labels"].is_floating_point() else {}
-
-    def _compared(
-        self, loss: tuple[Tensor, int | Tensor], result: Any, microbatch: Microbatch
-    ) -> tuple[Tensor, int | Tensor]:
-        """Return the default loss, once it is known to be the model's own."""
-        theirs = result.get("loss") if isinstance(result, Mapping) else None
-        if theirs is not None and (keys := frozenset(microbatch.on_device)) not in self._checked and loss[1]:
-            ours = loss[0].detach() / loss[1]
-            tolerance = 1e-4 if first_output(result).itemsize > 2 and theirs.itemsize > 2 else 2e-2
-            if (theirs.detach() - ours).abs() > tolerance * ours.abs() + 1e-6:
-                raise UsageError(
-                    f"On a batch with {', '.join(sorted(keys))}, a {type(self.model).__name__}'s own loss is "
-                    f"{theirs.item():.4f}, but the default cross-entropy is {ours.item():.4f}. Pass loss=, a function of "
-                    "(output, microbatch) that returns (sum, count)."
-                )
-            self._checked.add(keys)
-        return loss
-
-    def _targets(self, batch: Any) -> Tensor | None:
-        return batch.get("labels")  # type: ignore[no-any-return]
+    def _filler_like(self, batches: list[Any]) -> Any:
+        """Make a batch of one row that counts for nothing."""
+        return {"input_ids": torch.zeros(1, 1, dtype=torch.int64)}
 
     def _arguments(self, batch: Any) -> dict[str, Any]:
         """Pick the keys of a batch that the model's forward pass takes."""
-        if not isinstance(batch, Mapping) or "input_ids" not in batch:
-            raise UsageError("This model's batch is a dict with input_ids, and perhaps attention_mask and labels.")
+        if not isinstance(batch, Mapping) or self._taken.isdisjoint(batch.keys() - {"attention_mask"}):
+            raise UsageError(f"This model's batch is a dict with {self.model.main_input_name}, and perhaps labels.")
         if refused := [name for name in _REFUSED if name in batch]:
             raise UsageError(
                 f"A batch cannot have {refused[0]}. Leave it out: raypar counts the tokens itself, reads packed documents "
@@ -184,15 +159,76 @@ class TransformersObjective(Objective):
         return {name: value for name, value in batch.items() if name in self._taken}
 
 
-class EncoderDecoderObjective(TransformersObjective):
-    """The objective of an encoder-decoder, which makes its decoder's input from the labels unless the batch has that."""
+class OwnLossObjective(TransformersObjective):
+    """The objective of any Hugging Face model but a causal language model: the loss that it works out itself.
+
+    Where that has once been the cross-entropy of its labels, raypar computes it from then on, and watches nothing.
+    """
+
+    counts_ahead = False
 
     def __init__(self, model: Any, outermost: nn.Module, me: Rank) -> None:
         super().__init__(model, outermost, me)
-        self._taken.add("labels")
+        self._watch: LossWatch | None = None
+        self._settings = {"use_cache": False} if "use_cache" in self._taken else {}
+        self._has_labels = "labels" in inspect.signature(type(model).forward).parameters
 
-    def output(self, result: Any, microbatch: Microbatch) -> Any:
-        return result.logits
+    def forward(self, microbatch: Microbatch) -> Any:
+        batch = microbatch.on_device
+        if "shift_labels" in batch and self.uses_default_loss:
+            raise UsageError(
+                f"shift_labels is for causal language models, not a {type(self.model).__name__}. Pass loss=."
+            )
+        is_watched = self.uses_default_loss and _form_of(batch) not in self._checked
+        self._watch = LossWatch() if is_watched else None
+        arguments = self._settings | self._arguments(batch)
+        # An encoder-decoder makes its decoder's input from the labels.
+        if "labels" in batch and self._has_labels and (is_watched or self.model.config.is_encoder_decoder):
+            labels = batch["labels"]
+            is_whole = isinstance(labels, Tensor) and not labels.is_floating_point()
+            arguments["labels"] = labels.long() if is_whole else labels
+        with self._watch or contextlib.nullcontext():
+            return self.outermost(**arguments)
+
+    def loss(self, result: Any, microbatch: Microbatch) -> tuple[Tensor, int | Tensor]:
+        own = result.get("loss") if isinstance(result, Mapping) and self._watch else None
+        if own is None or self._watch is None:
+            return super().loss(result, microbatch)
+        count, labels = self._watch.count_of(own), microbatch.on_device.get("labels")
+        # With no targets, as in CLIP's, the rows of a batch may be one another's classes.
+        has_targets = any(name.endswith(("labels", "label", "_positions")) for name in microbatch.on_device)
+        if count is None or not has_targets:
+            if self.is_in_parts:
+                raise UsageError(
+                    f"A {type(self.model).__name__}'s own loss is no plain mean over its targets, so its parts over "
+                    "microbatches and replicas would not add up to the batch's. Pass loss=, a function of "
+                    "(output, microbatch) that returns (sum, count)."
+                )
+            return own, 1
+        logits = first_output(result)
+        if (
+            count
+            and isinstance(labels, Tensor)
+            and not labels.is_floating_point()
+            and logits.shape[:-1] == labels.shape
+        ):
+            total, terms = super().loss(result, microbatch)
+            if terms == count and torch.isclose(total.float(), own.float() * count, rtol=1e-5):
+                self._checked.add(_form_of(microbatch.on_device))
+                return total, terms
+        return own * (count or 1), int(count)
+
+    def _filler_like(self, batches: list[Any]) -> Any:
+        fields = {name: value for name, value in (batches[0] if batches else {}).items() if isinstance(value, Tensor)}
+        if not fields:
+            return super()._filler_like(batches)
+        return {name: value.new_full((1, *value.shape[1:]), "mask" in name) for name, value in fields.items()}
+
+
+def _form_of(batch: Mapping[str, Any]) -> frozenset[str]:
+    """All that may decide which loss a model takes: a batch's keys, and its labels' type and dimensions."""
+    labels = batch.get("labels")
+    return frozenset([*batch, f"{labels.dtype} {labels.ndim}" if isinstance(labels, Tensor) else ""])
 
 
 def no_loss(result: Any) -> Tensor:
@@ -203,4 +239,6 @@ def no_loss(result: Any) -> Tensor:
 
 def first_output(result: Any) -> Any:
     """Return a model's logits or hidden state: its first result that is not its loss."""
-    return next(value for name, value in result.items() if name != "loss") if isinstance(result, Mapping) else result[0]
+    if not isinstance(result, Mapping):
+        return result[0]
+    return next(value for name, value in result.items() if not name.startswith("loss"))

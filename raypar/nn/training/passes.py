@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raypar.nn.collectives.pipeline_p2p import Arrival, PipelineP2P
+from raypar.nn.collectives.pipeline_p2p import Activations, Arrival, PipelineP2P
 from raypar.nn.models.stages import Stages
 from raypar.nn.training.microbatches import Microbatch
 from raypar.nn.training.objectives import Objective
@@ -20,11 +20,11 @@ from raypar.patches import torch_internals
 
 Conclude = Callable[[Any, Microbatch], Any]
 # Takes a chunk's number, a microbatch's, and the last stage's output if there is one. Returns the chunk's output.
-RunChunk = Callable[[int, int, Tensor | None], Any]
+RunChunk = Callable[[int, int, Activations | None], Any]
 
 
 class Passes:
-    """Follows a stage's schedule, for training and for generation. There are backward passes if gradients are on."""
+    """Follows a stage's schedule. There are backward passes if gradients are on."""
 
     def __init__(self, stages: Stages, microbatches: int, run_chunk: RunChunk) -> None:
         me = stages.me
@@ -32,7 +32,7 @@ class Passes:
         self.plan = steps(me.coords.pp, me.size("pp"), len(stages.chunks), microbatches, self._backward)
         # These are keyed by chunk and microbatch, and kept until their last use.
         self.outputs: dict[tuple[int, int], Any] = {}
-        self._inputs: dict[tuple[int, int], Tensor] = {}
+        self._inputs: dict[tuple[int, int], Activations] = {}
         self._auxiliary: dict[tuple[int, int], list[Tensor]] = {}  # Further losses that a chunk has made.
         self._run_chunk = run_chunk
         self._relay = PipelineP2P(me)
@@ -52,24 +52,27 @@ class Passes:
         key = of.chunk, of.microbatch
         match action, of.forward:
             case "receive", True:
-                self._arrivals[of] = self._relay.receive_activation()
+                self._arrivals[of] = self._relay.receive_activations()
             case "run", True:
-                entry = self._arrivals.pop(of).take() if of.chunk else None
-                if entry is not None and entry.requires_grad and self._backward:
-                    self._inputs[key] = entry
-                    entry = entry.clone()  # A layer may work in place, which a leaf does not allow.
-                self.outputs[key] = self._run_chunk(*key, entry)
+                earlier = self._arrivals.pop(of).take() if of.chunk else None
+                if earlier is not None and self._backward:
+                    self._inputs[key] = earlier
+                self.outputs[key] = self._run_chunk(*key, earlier)
             case "send", True:
-                self._relay.send_activation(self.outputs[key] if self._backward else self.outputs.pop(key))
-            case "receive", False if self.outputs[key].requires_grad:
-                self._arrivals[of] = self._relay.receive_gradient(self.outputs[key])
+                self._relay.send_activations(self.outputs[key] if self._backward else self.outputs.pop(key))
+            case "receive", False:
+                self._arrivals[of] = self._relay.receive_gradients(self.outputs[key])
             case "run", False:
-                if (output := self.outputs.pop(key)).requires_grad:
-                    grad = self._arrivals.pop(of).take() if of in self._arrivals else seed
-                    terms = self._auxiliary.pop(key, [])
-                    torch.autograd.backward([output, *terms], [grad, *map(torch.ones_like, terms)])
-            case "send", False if key in self._inputs:
-                self._relay.send_gradient(self._inputs.pop(key))
+                output, terms = self.outputs.pop(key), self._auxiliary.pop(key, [])
+                grads: Sequence[Any]
+                if of in self._arrivals:
+                    outputs, grads = output.tracked, self._arrivals.pop(of).take().tensors
+                else:
+                    outputs, grads = [output] * output.requires_grad, [seed]
+                if outputs:
+                    torch.autograd.backward([*outputs, *terms], [*grads, *map(torch.ones_like, terms)])
+            case "send", False:
+                self._relay.send_gradients(self._inputs.pop(key))
 
 
 class ObjectivePasses(Passes):
@@ -83,13 +86,13 @@ class ObjectivePasses(Passes):
         conclude: Conclude,
         balance: RouterLoss | None = None,
     ) -> None:
-        def run_chunk(chunk: int, number: int, entry: Tensor | None) -> Any:
+        def run_chunk(chunk: int, number: int, earlier: Activations | None) -> Any:
             microbatch = microbatches[number]
             torch.clear_autocast_cache()  # Under FSDP, a gradient through an earlier pass's cast would come too late.
             with contextlib.ExitStack() as stack:
                 if balance is not None and not microbatch.is_filler:
                     auxiliary[chunk, number] = stack.enter_context(balance.watching(objective.token_mask(microbatch)))
-                output = stages.run(chunk, entry, partial(objective.forward, microbatch, entry))
+                output = stages.run(chunk, earlier, partial(objective.forward, microbatch))
             return output if chunk < stages.count - 1 else conclude(output, microbatch)
 
         super().__init__(stages, len(microbatches), run_chunk)

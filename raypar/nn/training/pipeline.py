@@ -54,7 +54,7 @@ def pipeline(
             optimizer after this call.
         microbatches: How many parts a batch's rows are cut into. The default is `pp`.
         loss: A function of `(output, microbatch)` that returns the *sum* of its losses and their number. The default
-            is cross-entropy: on the next token for a causal language model, and else on the labels or targets.
+            is a Hugging Face model's own, and for any other the cross-entropy of the labels or targets.
         logprobs: The output is what `nn.logprobs` gives, and not the logits, which are then never held whole.
         compile: Have `torch.compile` take each layer, once for all of a kind, and a language model's loss.
         grad_dtype: Narrower weights' gradients add up, and are reduced, in this type. With None, in their own.
@@ -111,6 +111,7 @@ class Pipeline:
         objective.uses_default_loss = self._loss is None
         objective.scores_tokens = self._loss is None or self._logprobs
         microbatches = objective.place_all(cut(batch := unambiguous(batch), self._count))
+        objective.is_in_parts = len(microbatches) > 1 or me.size("dp") > 1
         share_generators(me)
         balance = RouterLoss(objective.model, me) if is_balanced(objective.model) else None
         auxiliary: Tensor | int = 0
@@ -128,7 +129,7 @@ class Pipeline:
             fsdp.reshard(self.model)
             check_replicas(self.model)
         may_scale = not _computes_in_float16(self.model, me)
-        if count is None and self._loss is None and may_scale:
+        if count is None and self._loss is None and objective.counts_ahead and may_scale:
             count = self._over_replicas([objective.count(part) for part in microbatches if not part.is_filler])
         # A loss of the user's gives its count only as it runs. With several microbatches, that is too late for the mean.
         is_single = self._count == 1 and not isinstance(batch, list) and may_scale

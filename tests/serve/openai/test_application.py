@@ -272,18 +272,18 @@ def test_model_picks_an_adapter_that_is_loaded_replaced_and_dropped_while_servin
 
 
 def _watch_steps():
-    """Make rank 1 raise on one token, and have every rank note the size of each step."""
+    """Make rank 1 raise on one token, and have every rank note the size of each turn."""
     from raypar.nn import Engine
 
-    original = Engine.original = getattr(Engine, "original", Engine.step)
+    original = Engine.original = getattr(Engine, "original", Engine._run)
 
-    def step(self, allowed):
+    def run(self, *arguments):
         Engine.sizes.append(len(self._requests))
         if raypar.current().rank == 1 and any(POISON in each.tokens for each in self._requests.values()):
             raise ValueError("poison")
-        return original(self, allowed)
+        return original(self, *arguments)
 
-    Engine.step, Engine.sizes = step, []
+    Engine._run, Engine.sizes = run, []
 
 
 def _sizes():
