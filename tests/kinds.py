@@ -184,6 +184,8 @@ def save(case, folder):
     try:
         with warnings.catch_warnings(action="ignore"):
             model, batch = tiny(*case)
+            if case[0] == "image classification":  # In float32, rounding flips some of a convolution's ReLUs.
+                model, batch["pixel_values"] = model.double(), batch["pixel_values"].double()
             model.save_pretrained(folder)
         torch.save(batch, f"{folder}/batch.pt")
     except Exception as error:
@@ -193,6 +195,7 @@ def save(case, folder):
 def compare(case, folder):
     """On a rank. Raises an AssertionError if it is wrong, and raypar's error if it is refused."""
     import raypar
+    from raypar.nn.models.pretrained import skeleton_like
     from raypar.rows.batches import Batch
     from tests.nn.oracle import assert_same, own_rows
 
@@ -200,6 +203,8 @@ def compare(case, folder):
     batch, me = torch.load(f"{folder}/batch.pt"), raypar.current()
     try:
         whole = auto(case[0]).from_pretrained(folder)
+        for name, each in skeleton_like(whole).named_parameters():  # Loading thaws the tables that a model freezes.
+            whole.get_parameter(name).requires_grad_(each.requires_grad)
         (expected := whole(**batch)).loss.backward()
         assert whole(**batch).loss == expected.loss, "it is random in eval()"
     except Exception as error:
@@ -219,8 +224,53 @@ def compare(case, folder):
         close(pipeline.step(own), expected.loss.item())
         assert_same(model, whole, grads=True, compare=close)
     if (found := pipeline(own)) is not None:
-        close(found, own_rows(expected.logits.detach()))
+        mask = own.get("attention_mask")
+        real = mask.bool() if mask is not None and mask.shape == found.shape[:2] else ...
+        close(found[real], own_rows(expected.logits.detach())[real])
+    if whole.can_generate() and (whole.config.is_encoder_decoder or "input_ids" in batch):
+        with warnings.catch_warnings(action="ignore"):
+            _generate(model, whole, Batch({"batch": batch}, 3))
     raypar.nn.export(f"{folder}/export", model)
     architectures.assert_same_files(f"{folder}/export", folder)
     share = sum(each.numel() for each in model.parameters()) / sum(each.numel() for each in whole.parameters())
     return f"right: {share:.2f}"
+
+
+@torch.no_grad()
+def _generate(model, whole, rows):
+    """All samples are decoded together. Each token must be the likeliest in transformers' own generate, and as likely."""
+    from transformers import GenerationMixin
+
+    import raypar
+    from tests.nn.inference.test_engine import finish
+
+    samples = []
+    for at in range(3):
+        sample = {
+            key: value for key, value in rows.cut(at, at + 1)["batch"].items() if key != "labels" and value is not None
+        }
+        if "input_ids" in sample:
+            length, width = int(sample["attention_mask"].sum()), sample["input_ids"].size(1)
+            sample = {key: value[:, :length] if value.shape == (1, width) else value for key, value in sample.items()}
+        samples.append(sample)
+    engine, start = raypar.nn.Engine(model), [whole.generation_config.decoder_start_token_id]
+    prompts = [sample["input_ids"][0].tolist() if "input_ids" in sample else start for sample in samples]
+    options = {"max_new_tokens": 3, "stop_tokens": [], "logit_bias": dict.fromkeys(range(60, 64), -100)}
+    requests = [engine.add(prompt, inputs=sample, **options) for prompt, sample in zip(prompts, samples, strict=True)]
+    for sample, answer in zip(samples, finish(engine, requests), strict=True):
+        forced = iter(answer.tokens)
+        found = GenerationMixin.generate(
+            whole,
+            **sample,
+            max_new_tokens=3,
+            do_sample=False,
+            num_beams=1,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+            logits_processor=[lambda _, scores, forced=forced: torch.eye(scores.size(1))[None, next(forced)]],
+        )
+        for logits, token, logprob in zip(found.logits, answer.tokens, answer.logprobs, strict=True):
+            row = logits[0].log_softmax(0)
+            assert abs(row[token] - logprob) < 1e-3, f"generation differs: {row[token]:.4f} and {logprob:.4f}"
+            assert row.index_fill(0, torch.arange(60, 64), -100).max() - logprob < 1e-3, "another token is likelier"

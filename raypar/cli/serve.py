@@ -36,7 +36,7 @@ def serve(
     max_batch_size: Annotated[int | None, typer.Option(help="Sequences in a running batch; 16.")] = None,
     max_queued: Annotated[int | None, typer.Option(help="Sequences that may wait in a replica; 128.")] = None,
     max_context: Annotated[int | None, typer.Option(help="Tokens in a sequence, if fewer than the model's.")] = None,
-    max_body_bytes: Annotated[int | None, typer.Option(help="The largest request; 1 MiB.")] = None,
+    max_body_bytes: Annotated[int | None, typer.Option(help="The largest request; 1 MiB, or 20 with images.")] = None,
     on_death: Annotated[str, typer.Option(help="replace; or shrink, to go on with fewer ranks.")] = "replace",
     spares: Annotated[int | None, typer.Option(help="Processes that wait to take a dead rank's place; 0.")] = None,
     cache_bytes: Annotated[int | None, typer.Option(help="The size of each rank's key-value cache.")] = None,
@@ -44,7 +44,7 @@ def serve(
     draft: Annotated[str | None, typer.Option(help="A smaller model that guesses them.")] = None,
     adapter: Annotated[list[str] | None, typer.Option(help="NAME=FOLDER of a LoRA adapter; may be repeated.")] = None,
 ) -> None:
-    """Serve a causal language model with OpenAI's routes, or a classifier at /classify."""
+    """Serve a model that generates, embeds, reranks or classifies, with OpenAI's routes."""
     given = {name: value for name, value in locals().items() if value is not None and name not in ("host", "port")}
     with plain_errors():
         if api_key:
@@ -97,7 +97,7 @@ def _run(arguments: Any, host: str, port: int) -> None:
     from raypar.serve.runner import deploy_now, start
 
     key_for(arguments, host)
-    generates = describe_model(arguments.model, arguments.revision)[2]
+    task = describe_model(arguments.model, arguments.revision)[2]
     ensure_ray()
     built = build(arguments, graceful_shutdown_timeout_s=STOP_SECONDS)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
@@ -113,7 +113,9 @@ def _run(arguments: Any, host: str, port: int) -> None:
             deploy_now(built, name=NAME)
         except RuntimeError as error:
             raise RayparError(str(error)) from None
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}{'/v1' if generates else '/classify'}"
+        address = (
+            f"http://{f'[{host}]' if ':' in host else host}:{port}{'/classify' if task.name == 'classify' else '/v1'}"
+        )
         print(f"Serving {arguments.served_name or arguments.model} at {address}. Ctrl-C stops it.", flush=True)
         threading.Event().wait()
 

@@ -17,10 +17,10 @@ from torch import Tensor
 from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.llm.engine_worker import model_of
 from raypar.nn.inference.adapter_mix import MERGE_INSTEAD, Adapter
+from raypar.nn.models import adapter_files
 from raypar.nn.models.lora import is_peft
 from raypar.nn.shards.info import rank_of
 from raypar.nn.shards.inventory import Block, is_dtensor, without_wrappers
-from raypar.nn.weights import adapters
 from raypar.rank.marks import readonly
 from raypar.util.paths import local_path
 from raypar.world.handle import Handle
@@ -79,11 +79,11 @@ def _from_folder(source: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[s
     folder = Path(local_path(source))
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
-        return dict(config), safetensors.torch.load((folder / adapters.WEIGHTS).read_bytes())
+        return dict(config), safetensors.torch.load((folder / adapter_files.WEIGHTS).read_bytes())
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise CheckpointError(
             f"Cannot read an adapter from {folder}: {describe_exception(error)}. It needs the adapter_config.json "
-            f"and {adapters.WEIGHTS} that nn.export or PEFT's save_pretrained writes."
+            f"and {adapter_files.WEIGHTS} that nn.export or PEFT's save_pretrained writes."
         ) from None
 
 
@@ -106,7 +106,7 @@ def _offer(trainer: Any, attribute: str) -> tuple[dict[str, Any], list[tuple[str
         raise UsageError(f"The trainer's {attribute} has no adapter. Make it with peft.get_peft_model.")
     if len(model.active_adapters) != 1:
         raise UsageError(f"The trainer's active adapters are {model.active_adapters}. Choose one with set_adapter.")
-    config = json.loads(json.dumps(adapters.config_of(model).to_dict(), default=str))
+    config = json.loads(json.dumps(adapter_files.config_of(model).to_dict(), default=str))
     layers = model.get_base_model().named_modules()
     config[_SCALES] = {
         without_wrappers(f"{path}.")[:-1]: layer.scaling[model.active_adapter]
@@ -116,7 +116,7 @@ def _offer(trainer: Any, attribute: str) -> tuple[dict[str, Any], list[tuple[str
     coords = rank_of(model).coords
     return config, [
         (key, shard.shape, Block(block.offsets, block.data.to("cpu", copy=True)))
-        for key, shard in adapters.own(model, with_embeddings=False).items()
+        for key, shard in adapter_files.own(model, with_embeddings=False).items()
         if is_dtensor(shard.tensor) or not (coords.dp or coords.cp)
         for block in shard.blocks(owned=True)
     ]

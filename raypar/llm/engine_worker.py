@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raypar.errors import CheckpointError, UsageError, did_you_mean
-from raypar.llm.turns import ModelFacts, Turn, TurnResult
+from raypar.llm.turns import DISPLACED, ModelFacts, Turn, TurnResult
 from raypar.rank.marks import readonly, split, stateful
 from raypar.rank.state import current
 
@@ -15,17 +15,19 @@ if TYPE_CHECKING:
     from raypar.nn.inference.adapter_mix import Adapter
 
 
-def load_model(name: str, dtype: Any, revision: str | None = None, kind: Any = None) -> Any:
-    """Load a model for inference, on this rank. By default it is a causal language model."""
+def load_model(name: str, dtype: Any, revision: str | None = None, kind: str = "AutoModelForCausalLM") -> Any:
+    """Load a model for inference, on this rank. `kind` names a class of transformers."""
     import transformers
 
     from raypar import nn
+    from raypar.nn.models.lora import without_peft
     from raypar.nn.shards.info import info_of
 
     if dtype == "auto":
         dtype = "float32" if current().device.type == "cpu" else None  # Most CPUs are slow with half precision.
-    model = nn.from_pretrained(name, kind=kind or transformers.AutoModelForCausalLM, dtype=dtype, revision=revision)
-    if random := info_of(model).random_weights:
+    model = nn.from_pretrained(name, kind=getattr(transformers, kind), dtype=dtype, revision=revision)
+    # sentence-transformers does not use BERT's pooler.
+    if random := [key for key in info_of(without_peft(model)).random_weights if not key.startswith("pooler.")]:
         raise CheckpointError(f"{name} has no weights for {random[0]}, so its answers would be random. Train it first.")
     return model
 
@@ -54,8 +56,8 @@ def model_of(owner: Any, attribute: str) -> Any:
 class LoadedModel:
     """A model that nothing trains, so a new rank reads it again."""
 
-    def __init__(self, name: str, dtype: Any, revision: str | None) -> None:
-        self.model = load_model(name, dtype, revision)
+    def __init__(self, name: str, dtype: Any, revision: str | None, kind: str) -> None:
+        self.model = load_model(name, dtype, revision, kind)
 
 
 class EngineWorker:
@@ -76,17 +78,29 @@ class EngineWorker:
         self._options = cache_bytes, speculate, draft and load_model(draft, next(self._current().parameters()).dtype)
         self._adapters: dict[str, Adapter] = {}
         self._requests: dict[int, int] = {}  # The engine's ids, by key.
-        self._next_turn = 0
+        self._driver, self._next_turn = "", 0
         self._model: Any = None
         self._follow_model()
 
     @readonly
     def facts(self) -> ModelFacts:
-        engine, config = self._engine, self._model.generation_config.to_diff_dict()
+        from raypar.nn.inference.media_inputs import decoder_start
+
+        engine, config = self._engine, self._model.config
+        start = decoder_start(self._model) if engine._forward.is_encoder_decoder else []
         if self._version:
             attribute_of(self._owner, self._version)
         capacity = min(engine._context, engine._capacity)
-        return ModelFacts(self._model.config.name_or_path, engine._vocabulary, capacity, engine._end_tokens, config)
+        defaults = self._model.generation_config.to_diff_dict()
+        return ModelFacts(
+            config.name_or_path,
+            engine._vocabulary,
+            capacity,
+            engine._end_tokens,
+            defaults,
+            hasattr(config, "vision_config"),
+            start,
+        )
 
     @readonly
     def require_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
@@ -106,14 +120,16 @@ class EngineWorker:
 
     @readonly
     @split(join="list")
-    def turn(self, turns: list[Turn]) -> TurnResult | None:
+    def turn(self, turns: list[Turn]) -> TurnResult | str | None:
         """Let requests join and leave, and run steps. Returns None if this object has been rebuilt and lost its requests."""
         if not turns or turns[0].replicas != current().layout.dp:  # The world has shrunk or grown.
             return None
         (turn,) = turns
+        if turn.number and self._driver not in ("", turn.driver):
+            return DISPLACED
         if turn.number not in (0, self._next_turn):
             return None
-        self._next_turn = turn.number + 1
+        self._driver, self._next_turn = turn.driver, turn.number + 1
         self._adapters = {key: adapter or self._adapters[key] for key, adapter in turn.adapters.items()}
         self._follow_model()
         engine = self._engine

@@ -13,11 +13,14 @@ from typing import Any
 from raypar.comm.records import digest
 from raypar.errors import UsageError, did_you_mean
 from raypar.llm.adapter_sources import read_adapter
+from raypar.llm.encoder_worker import EncoderWorker
 from raypar.llm.engine_worker import EngineWorker, LastingEngineWorker, LoadedModel
 from raypar.llm.errors import BadRequest
+from raypar.llm.model_tasks import task_of
 from raypar.llm.request_options import RequestOptions, plain
 from raypar.llm.running_batch import RunningBatch
-from raypar.llm.tokenization import ModelTokenizer, required
+from raypar.llm.text_encoder import Row, TextEncoder
+from raypar.llm.tokenization import ModelTokenizer, image_processor, required
 from raypar.llm.turns import ModelFacts
 from raypar.nn.inference.adapter_mix import Adapter
 from raypar.nn.inference.engine import Answer
@@ -26,11 +29,13 @@ from raypar.util.extras import require_extra
 from raypar.world.handle import Handle
 from raypar.world.world import World, world_of
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 
 class LLM:
     """Generates with a language model on a world's ranks. Requests from any thread or task join its running batches.
+
+    A model of sentence-transformers has `embed` instead, and a cross-encoder `rerank`. A pickled copy uses the same ranks.
 
     Args:
         source: A world, to load the model `name` in. Or an object from `world.spawn`, such as a trainer, to generate
@@ -39,7 +44,7 @@ class LLM:
         attribute: The spawned object's attribute that has the model.
         version: The spawned object's attribute that names its weights, such as its count of steps. Without it,
             `Answer.versions` counts from 0 how often the engine has found other weights.
-        tokenizer: A tokenizer or its name. By default that of the model, if it has one.
+        tokenizer: A tokenizer or its name, or a processor for images and text. By default that of the model, if it has one.
         dtype: For `name`. auto is float32 on CPUs, and else the model's.
         revision: For `name`: a branch, tag or commit on the hub.
         cache_bytes: As for `nn.Engine`.
@@ -66,8 +71,15 @@ class LLM:
         require_extra("models")
         if not isinstance(max_batch_size, int) or max_batch_size < 1:
             raise UsageError(f"max_batch_size must be a whole number above 0, not {max_batch_size!r}.")
+        self._encoder: TextEncoder | None = None
         if isinstance(source, World) and name is not None:
-            source = source.spawn(LoadedModel, _on_any_node(name), dtype, revision)
+            config, task = task_of(name := _on_any_node(name), revision)
+            if task.name != "generate":
+                self._worker = source.spawn(EncoderWorker, name, dtype, revision, task)
+                tokenizer = _loaded_tokenizer(tokenizer or name, None if tokenizer else revision)
+                self._encoder = TextEncoder(config, tokenizer, task, self._worker.device()[0])
+                return
+            source = source.spawn(LoadedModel, name, dtype, revision, task.kind)
         elif not isinstance(source, Handle) or (name, dtype, revision) != (None, "auto", None):
             raise UsageError(
                 "LLM takes a world and a model's name; or else a handle from world.spawn, with no name, dtype or revision."
@@ -82,7 +94,7 @@ class LLM:
     @property
     def tokenizer(self) -> Any:
         """The tokenizer of transformers that it uses."""
-        return required(self._text).tokenizer
+        return (self._encoder or required(self._text)).tokenizer
 
     @property
     def adapters(self) -> list[str]:
@@ -107,7 +119,8 @@ class LLM:
         if isinstance(prompts, Mapping):
             raise UsageError("generate takes a list of prompts. Of a tokenizer's result, pass its input_ids.")
         given = [prompts] if isinstance(prompts, str) else list(plain(prompts))
-        if given and isinstance(given[0], Mapping | int):  # It is one chat, or one prompt's tokens.
+        first = given[0] if given else None
+        if isinstance(first, int) or (isinstance(first, Mapping) and "role" in first):  # It is one prompt.
             given = [given]
         if isinstance(seed := plain(seed), int):
             seed = [digest(f"{seed} {at}") if at else seed for at in range(len(given))]
@@ -161,7 +174,8 @@ class LLM:
         `generation_config` gives it. If that does not, tokens are sampled at a temperature of 1, from all.
 
         Args:
-            prompt: A text, a chat as a list of messages, or token ids.
+            prompt: A text; a chat, as a list of messages that may have images; token ids; or what a processor has made
+                of one sample, such as Whisper's of a sound.
             max_new_tokens: By default that of the `generation_config`, or else what the context and the cache have room for.
             stop: The answer ends once its text has one of these. Its `text` leaves that out, and its `tokens` keep it.
             json_schema: The answer is JSON of this schema, or of this pydantic class, unless its limit cuts it short.
@@ -177,6 +191,28 @@ class LLM:
         )
         self._batch.add([request])
         return await asyncio.wrap_future(request.future)
+
+    def embed(
+        self, texts: str | Iterable[str], *, prompt_name: str | None = None, dimensions: int | None = None
+    ) -> Any:
+        """Return a float32 array with a vector for each text, as sentence-transformers' `encode` does.
+
+        A text is cut to the model's `max_seq_length`. One text by itself gives one vector.
+
+        Args:
+            prompt_name: Which of the model's own prompts goes before each text, such as "query".
+            dimensions: Keep only the first so many, for a model that was trained for that.
+        """
+        encoder = self._encoder_for("embed")
+        rows = encoder.embedding_rows([texts] if isinstance(texts, str) else list(plain(texts)), prompt_name)
+        vectors = encoder.shortened(self._encoded(encoder, rows), dimensions)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def rerank(self, query: str, documents: Iterable[str]) -> list[float]:
+        """Return a cross-encoder's score for each document, in their order. The higher, the better it fits the query."""
+        encoder = self._encoder_for("classify")
+        rows = encoder.pair_rows(query, [documents] if isinstance(documents, str) else list(plain(documents)))
+        return encoder.scores(self._encoded(encoder, rows))
 
     def load_adapter(self, name: str, source: str | os.PathLike[str] | Handle, attribute: str = "model") -> None:
         """Load a LoRA adapter for the requests that name it, or replace the one of that name.
@@ -208,7 +244,24 @@ class LLM:
         self._worker.sleep()
 
     def __repr__(self) -> str:
-        return f"<LLM {self._facts.name!r} on the ranks of {self._worker._raypar_object.shape_now().text}>"
+        name = self._encoder.config.name_or_path if self._encoder else self._facts.name
+        return f"<LLM {name!r} on the ranks of {self._worker._raypar_object.shape_now().text}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_facts", "_batch", "_text") and vars(self).get("_encoder"):
+            raise UsageError(f"{self!r} does not generate. Use its embed or its rerank.")
+        raise AttributeError(f"An LLM has no {name!r}.{did_you_mean(name, dir(self))}")
+
+    def _encoder_for(self, task: str) -> TextEncoder:
+        if self._encoder is None or self._encoder.task.name != task:
+            needed = (
+                "sentence-transformers' modules.json, which says how to pool" if task == "embed" else "a cross-encoder"
+            )
+            raise UsageError(f"{self!r} cannot do this. It needs {needed}.")
+        return self._encoder
+
+    def _encoded(self, encoder: TextEncoder, rows: Sequence[Row]) -> Any:
+        return encoder.run(rows, self._worker.encode, self._worker._raypar_object.shape_now().layout.dp)
 
     def _adapter(self, name: str | None) -> Adapter | None:
         if name is None:
@@ -222,23 +275,33 @@ class LLM:
 
 def _tokenizer_for(facts: ModelFacts, given: Any, revision: str | None) -> ModelTokenizer | None:
     """Return the tokenizer that was asked for, or else the model's if it has one."""
-    import transformers
-
-    tokenizer = given
-    if given is None or isinstance(given, str | os.PathLike):
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                given or facts.name, revision=None if given else revision
-            )
-        except (OSError, ValueError) as error:
-            if given is None:
-                return None
-            raise UsageError(f"Cannot load the tokenizer {given!r}: {error}") from None
+    try:
+        tokenizer = _loaded_tokenizer(given or facts.name, None if given else revision)
+    except UsageError:
+        if given is None:
+            return None
+        raise
+    processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+    if processor is not None:
+        tokenizer = processor.tokenizer
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one of a folder with none.
         return None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UsageError(f"LLM needs a tokenizer of the tokenizers library, not a {type(tokenizer).__name__}.")
-    return ModelTokenizer(facts.name, tokenizer, facts.vocabulary, facts.end_tokens)
+    if processor is None and facts.takes_images:
+        processor = image_processor(facts.name, revision)
+    return ModelTokenizer(facts.name, tokenizer, facts.vocabulary, facts.end_tokens, processor)
+
+
+def _loaded_tokenizer(given: Any, revision: str | None) -> Any:
+    import transformers
+
+    if not isinstance(given, str | os.PathLike):
+        return given
+    try:
+        return transformers.AutoTokenizer.from_pretrained(given, revision=revision)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot load the tokenizer {given!r}: {error}") from None
 
 
 @functools.cache

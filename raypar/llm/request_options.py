@@ -63,20 +63,29 @@ class RequestOptions:
         """Tokenize a prompt, and make its request."""
         prompt, facts = plain(prompt), self._facts
         is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+        inputs = None
         if is_chat:
-            tokens = required(self._text).chat(list(prompt), *self._for_chats)
+            _, tokens, inputs = required(self._text).chat(list(prompt), *self._for_chats)
         elif any(self._for_chats):
             raise BadRequest("tools and chat_template_kwargs are for a chat, and this prompt is none.")
+        elif isinstance(prompt, Mapping):
+            inputs = dict(prompt)
+            ids = plain(inputs.pop("input_ids", facts.decoder_start))
+            tokens = _token_ids(ids[0] if len(ids) == 1 and isinstance(ids[0], list) else ids, facts)
         else:
             tokens = required(self._text).encode(prompt)[0] if isinstance(prompt, str) else _token_ids(prompt, facts)
         if not 0 < len(tokens) < facts.capacity:
             raise BadRequest(
                 f"It has {len(tokens):,} tokens, but this model and its cache take 1 to {facts.capacity - 1:,}."
             )
-        most = min(facts.generation_config.get("max_new_tokens", facts.capacity), facts.capacity - len(tokens))
-        options = self._options | {"max_new_tokens": most, "seed": secrets.randbits(63)}
+        most = min(facts.generation_config.get("max_new_tokens", facts.capacity), facts.room_after(len(tokens)))
+        options = self._options | {"max_new_tokens": most, "seed": secrets.randbits(63), "inputs": inputs}
         options |= _numbers({"max_new_tokens": max_new_tokens, "seed": seed})
-        text = AnswerText(self._text, self._stops, () if is_chat else tokens) if self._text else None
+        text = (
+            AnswerText(self._text, self._stops, () if is_chat or facts.decoder_start else tokens)
+            if self._text
+            else None
+        )
         matcher = self._matcher and self._matcher.deep_copy()
         return WholeAnswer(tokens, options, adapter, matcher, text, bool(self._stops))
 
@@ -105,5 +114,8 @@ def _matcher_for(json_schema: Any, text: ModelTokenizer) -> llguidance.LLMatcher
 def _token_ids(prompt: Any, facts: ModelFacts) -> list[int]:
     tokens = list(map(plain, prompt)) if isinstance(prompt, Sequence) else [None]
     if not all(isinstance(token, int) and 0 <= token < facts.vocabulary for token in tokens):
-        raise BadRequest(f"A prompt is a text, a list of messages, or a list of token ids below {facts.vocabulary:,}.")
+        raise BadRequest(
+            f"A prompt is a text, a list of messages, a list of token ids below {facts.vocabulary:,}, or a "
+            "processor's result for one sample."
+        )
     return tokens  # type: ignore[return-value]

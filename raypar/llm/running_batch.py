@@ -7,15 +7,16 @@ import functools
 import itertools
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raypar.errors import RankDied, RayparError, WorldClosed
 from raypar.llm.completion import Completion
 from raypar.llm.errors import BadRequest
 from raypar.llm.routing import PrefixRouter
-from raypar.llm.turns import Turn, TurnResult
+from raypar.llm.turns import DISPLACED, Turn, TurnResult
 from raypar.world.handle import Handle
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class RunningBatch:
         self._running: list[list[Completion]] = []  # For each dp replica.
         self._router = PrefixRouter(0)
         self._keys = itertools.count()
+        self._driver = uuid.uuid4().hex
         self._turn = 0
         self._weights: int | None = None
         self._known: set[Completion] = set()  # To the ranks.
@@ -50,6 +52,10 @@ class RunningBatch:
         self._grammar_threads = concurrent.futures.ThreadPoolExecutor(GRAMMAR_THREADS)
         self._allowed: dict[Completion, concurrent.futures.Future[bytes]] = {}  # The mask for each one's next token.
         self._due = 0.0  # Until when a turn waits for those.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the adapters, and none of the requests."""
+        return RunningBatch, (self._worker, self._batch_size), {"adapters": dict(self.adapters)}
 
     def add(self, completions: Sequence[Completion]) -> None:
         """Queue these, from any thread."""
@@ -125,6 +131,7 @@ class RunningBatch:
         loaded = {adapter.key for adapter in list(self.adapters.values())}
         turns = [
             Turn(
+                self._driver,
                 number,
                 len(batches),
                 seconds,
@@ -148,8 +155,8 @@ class RunningBatch:
             results = self._worker.turn(turns)
         except RayparError as error:
             raise self.on_error(error) from error.__cause__
-        if None in results:
-            return False
+        if None in results or DISPLACED in results:
+            return None not in results
         self._turn, self._known, self._known_adapters = number + 1, set(running), [set(turn.adapters) for turn in turns]
         self._hand_out(batches, results)
         return True

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raypar.errors import UsageError
+from raypar.llm import images
 from raypar.llm.errors import BadRequest
 from raypar.util.extras import require_extra
 
@@ -16,11 +18,25 @@ if TYPE_CHECKING:
     import llguidance
 
 
+class ChatPrompt(NamedTuple):
+    """A chat as the model takes it."""
+
+    text: str
+    tokens: list[int]
+    inputs: dict[str, Any] | None  # What the processor has made of its images.
+
+
 class ModelTokenizer:
     """A model's tokenizer and chat template."""
 
-    def __init__(self, name: str, tokenizer: Any, vocabulary: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self, name: str, tokenizer: Any, vocabulary: int, end_tokens: Collection[int], processor: Any = None
+    ) -> None:
+        """A model that takes images has a `processor`."""
         self.name = name
+        self.processor = processor
+        if processor is not None:
+            tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.end_tokens = {*end_tokens, tokenizer.eos_token_id} - {None}
@@ -50,8 +66,11 @@ class ModelTokenizer:
 
         return decode
 
-    def chat(self, messages: Any, tools: Any, variables: Mapping[str, Any], as_text: bool = False) -> Any:
-        """Return a chat's tokens or text. A special token's text in a message stays text, so no user can forge a turn."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tokens"}
+
+    def chat(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> ChatPrompt:
+        """Apply the template. A special token's text in a message stays text, so no user can forge a turn."""
         from jinja2 import TemplateError
 
         if not self.tokenizer.chat_template:
@@ -60,31 +79,41 @@ class ModelTokenizer:
         reserved = {"messages", "conversations", "self", *parameters, *self.tokenizer.special_tokens_map}
         if wrong := variables.keys() & reserved:
             raise BadRequest(f"chat_template_kwargs cannot set {min(wrong)}.", "chat_template_kwargs")
-        self._require_plain_keys([messages, tools, variables])
-        as_tokens = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        how = {"tokenize": False} if as_text else as_tokens
+        messages, has_images = (
+            images.in_parts(messages) if self.processor else (images.as_texts(messages, self.name), False)
+        )
+        self._require_plain([messages, tools, variables], has_images)
+        options = {"tools": tools, "add_generation_prompt": True, **variables}
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=True, **variables, **how
-            )
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            if has_images:
+                how = {"chat_template": self.tokenizer.chat_template, "return_dict": True, "return_tensors": "pt"}
+                inputs = dict(self.processor.apply_chat_template(messages, tokenize=True, **how, **options))
+                return ChatPrompt(text, inputs.pop("input_ids")[0].tolist(), inputs)
+            how = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+            return ChatPrompt(text, self.tokenizer.apply_chat_template(messages, **how, **options), None)
         except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise BadRequest(f"The model's chat template refuses these messages: {error}", "messages") from None
 
     def template_mentions(self, word: str) -> bool:
         return word in str(self.tokenizer.chat_template)
 
-    def _require_plain_keys(self, value: Any) -> None:
-        """Refuse a key that holds a special token's text.
+    def _require_plain(self, value: Any, has_images: bool) -> None:
+        """Refuse a special token's text where it would become that token.
 
-        transformers keeps only values from becoming special tokens, and a template may show a tool's keys too.
+        transformers keeps only values from that, and not keys, which a template may show too. A processor keeps nothing.
         """
-        for key in value if isinstance(value, dict) else ():
-            if isinstance(key, str) and not key.isidentifier() and any(token in key for token in self._control_tokens):
+        keys = (
+            [key for key in value if isinstance(key, str) and not key.isidentifier()] if isinstance(value, dict) else []
+        )
+        for text in [value] if has_images and isinstance(value, str) else keys:
+            if any(token in text for token in self._control_tokens):
+                what = "The key" if keys else "In a chat with images, the text"
                 raise BadRequest(
-                    f"The key {key[:100]!r} has the text of one of the model's special tokens.", "messages"
+                    f"{what} {text[:100]!r} has the text of one of the model's special tokens.", "messages"
                 )
-        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            self._require_plain_keys(inner)
+        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+            self._require_plain(inner, has_images)
 
     @functools.cached_property
     def _control_tokens(self) -> list[str]:
@@ -121,3 +150,15 @@ def required(text: ModelTokenizer | None) -> ModelTokenizer:
     if text is None:
         raise UsageError("This model has no tokenizer, so it takes and gives only token ids. Give LLM a tokenizer=.")
     return text
+
+
+def image_processor(name: str, revision: str | None) -> Any:
+    """Return the processor of a model that takes images and text, or None if it has none."""
+    import transformers
+
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, revision=revision)
+    except (OSError, ValueError, ImportError) as error:
+        warnings.warn(f"{name} will take no images, since its processor does not load: {error}", stacklevel=2)
+        return None
+    return processor if hasattr(processor, "image_processor") and hasattr(processor, "tokenizer") else None

@@ -110,6 +110,10 @@ NAMES = MappingProxyType(
             "transformers.modeling_utils": "_get_resolved_checkpoint_files",
             "transformers.utils": "resolve_revision",
         },
+        "transformers quantization": {
+            "transformers.integrations.finegrained_fp8:Fp8Dequantize": "_dequantize_one",
+            "transformers.integrations.mxfp4": "convert_moe_packed_tensors",
+        },
         "transformers chats": {
             "transformers:PreTrainedTokenizerBase": "_get_control_tokens",
             "transformers.utils.chat_template_utils": "_CONTROL_TOKEN_START _get_control_token_patterns",

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raypar.patches.private_names import require_private_names
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 def weight_converters() -> Any:
@@ -44,3 +48,19 @@ def chat_templates() -> Any:
     """The module that marks which control tokens in a chat's text are the template's own."""
     require_private_names("transformers chats")
     return importlib.import_module("transformers.utils.chat_template_utils")
+
+
+def from_float8(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiply values by the scales of their blocks, which divide them evenly."""
+    require_private_names("transformers quantization")
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    return Fp8Dequantize(None)._dequantize_one(values, scales, dtype)  # type: ignore[no-any-return]
+
+
+def from_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unpack some experts' weights."""
+    require_private_names("transformers quantization")
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks, scales, dtype=dtype)  # type: ignore[no-any-return]

@@ -130,7 +130,7 @@ def plan(
     memory = _bytes(memory)
     name = os.fspath(model)
     with _explained(f"Cannot read the config of {name}"):
-        config = read_config(name, {}, {})
+        config, _ = read_config(name, {}, {})
     kind = floating_type(config.dtype or torch.float32 if dtype in (None, "auto") else dtype)
     workload = Workload(config, kind, tokens, batch, memory, _bytes(host_memory), train, **options)
     with (

@@ -8,6 +8,9 @@ from raypar.errors import RayparError
 
 _PACKAGES = {
     "models": ("transformers", "safetensors"),
+    "lora": ("peft",),
+    "images": ("PIL",),
+    "data": ("pyarrow", "pandas"),
     "serve": ("fastapi", "starlette", "uvicorn", "aiohttp", "llguidance"),
 }
 

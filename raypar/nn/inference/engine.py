@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 import operator
 from array import array
 from collections import defaultdict
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from raypar.errors import UsageError
 from raypar.nn.collectives import host, mappings
-from raypar.nn.inference import speculation
+from raypar.nn.inference import media_inputs, speculation
 from raypar.nn.inference.adapter_mix import Adapter
 from raypar.nn.inference.batch_queue import BatchQueue
 from raypar.nn.inference.cache_layout import CacheLayout
@@ -28,7 +29,7 @@ from raypar.nn.inference.requests import Request, Segment
 from raypar.nn.inference.rotary import UNLIMITED_CONTEXT, context_of
 from raypar.nn.inference.sampler import LogitsRow, SamplingParams, choose
 from raypar.nn.inference.scheduler import Scheduler, microbatches_of
-from raypar.nn.models.families import generates
+from raypar.nn.models.families import generates, is_encoder_decoder
 from raypar.nn.models.lora import without_peft
 from raypar.nn.rng.seeds import draw_seed
 from raypar.nn.shards.info import info_of, rank_of
@@ -70,7 +71,7 @@ class Engine:
     or FSDP span replicas, all of them must make the engine, and call `step` and `has_requests`, together.
 
     Args:
-        model: A causal language model of transformers, sharded or whole, with or without LoRA.
+        model: One of transformers' that generates text, sharded or whole, with or without LoRA.
         cache_bytes: The size of each rank's key-value cache. By default it grows as requests need it, until 90% of
             this rank's part of its GPU is in use, or on a CPU to this rank's share of a quarter of the free memory.
         speculate: Guess each request's next tokens from its own text, where that pays. A step may then give it several.
@@ -81,7 +82,8 @@ class Engine:
     def __init__(self, model: Any, cache_bytes: int | None = None, speculate: bool = False, draft: Any = None) -> None:
         self._arguments = model, cache_bytes, speculate, draft
         model = _language_model(model)
-        config = model.config.get_text_config()
+        config = model.config.get_text_config(decoder=True)
+        self._model = model
         me = self._me = rank_of(model)
         self._context: int = context_of(config)
         self._vocabulary: int = config.vocab_size
@@ -95,8 +97,8 @@ class Engine:
         self._speculates = speculate or draft is not None
         if draft is not None and (self._forward.needs is None or _spans_replicas(_language_model(draft))):
             raise UsageError(
-                "A draft cannot guess for a model with recurrent layers, nor have experts or FSDP's shards on other "
-                "replicas. Leave it out."
+                "A draft cannot guess for a model with recurrent layers or an encoder, nor have experts or FSDP's "
+                "shards on other replicas. Leave it out."
             )
         self._draft = None if draft is None else speculation.DraftProposer(_language_model(draft), model)
         self._runners = [self._forward, *([self._draft.runner] if self._draft else [])]
@@ -140,11 +142,12 @@ class Engine:
         echo: bool = False,
         answer: Sequence[int] = (),
         adapter: Adapter | None = None,
+        inputs: Mapping[str, Any] | None = None,
     ) -> int:
         """Queue a request, and return its id.
 
         Args:
-            prompt: Token ids, without padding.
+            prompt: Token ids, without padding. An encoder-decoder's go to its encoder, unless that takes sound or images.
             max_new_tokens: With None, the answer may go on to the end of the model's context.
             temperature: 0 is greedy. Above that, tokens are sampled from the likeliest `top_k`, up to a share of `top_p`.
             min_p: Of those, only tokens that are at least this share as likely as the likeliest.
@@ -158,17 +161,22 @@ class Engine:
             echo: The answer starts with the prompt's own tokens but the first, and their log-probabilities.
             answer: The tokens that this request has had so far, to go on as if it had never been stopped.
             adapter: One that `raypar.LLM` has loaded.
+            inputs: All else that the model's processor has made of this one prompt, such as `pixel_values`.
         """
-        given = self._checked(prompt, "The prompt")
+        given, extra = self._with_inputs(self._checked(prompt, "The prompt"), inputs)
         tokens = given + self._ids(answer, "The answer")
         if max_new_tokens is not None and (not isinstance(max_new_tokens, int) or max_new_tokens < 0):
             raise UsageError(f"max_new_tokens must be a whole number, not {max_new_tokens!r}.")
         if not isinstance(top_logprobs, int) or not 0 <= top_logprobs <= self._vocabulary:
             raise UsageError(f"top_logprobs must be from 0 to {self._vocabulary}, not {top_logprobs!r}.")
         most = min(self._context, len(given) + (self._context if max_new_tokens is None else max_new_tokens))
-        if most > self._capacity:
+        is_too_long = (
+            extra is not None and self._cache and self._scheduler.most_pages(most, True) > self._cache.most_pages
+        )
+        if most > self._capacity or is_too_long:
+            held = f"{self._capacity:,}" if most > self._capacity else "fewer with images"
             raise UsageError(
-                f"This request may come to {most:,} tokens, but the cache holds {self._capacity:,}. "
+                f"This request may come to {most:,} tokens, but the cache holds {held}. "
                 "Lower max_new_tokens, or give more cache_bytes."
             )
         bias = dict(zip(self._ids(logit_bias or {}, "logit_bias"), (logit_bias or {}).values(), strict=True))
@@ -189,6 +197,7 @@ class Engine:
             top_logprobs,
             len(given),
             adapter,
+            extra,
         )
         self._was_idle |= not self._requests
         self._requests[request.number] = request
@@ -293,7 +302,10 @@ class Engine:
     def _cut(self, segments: list[Segment], queued: int = 0) -> list[list[Segment]]:
         if self._cache is None:
             return [[segment] for segment in segments]
-        return microbatches_of(segments, max(1, self._me.size("pp") - queued))
+        others = microbatches_of(
+            [segment for segment in segments if not segment.has_inputs], max(1, self._me.size("pp") - queued)
+        )
+        return others + [[segment] for segment in segments if segment.has_inputs]
 
     def _pages_of(self, runner: ModelRunner) -> PagedCache | None:
         cache = self._cache
@@ -303,6 +315,19 @@ class Engine:
         """Sum up the weights as the last step found them, alike on all ranks that step together."""
         own = self._forward.changes.fingerprint
         return hash(tuple(mappings.all_objects(own, self._me.host_group(*self._together))))
+
+    def _with_inputs(
+        self, prompt: list[int], given: Mapping[str, Any] | None
+    ) -> tuple[list[int], dict[str, Any] | None]:
+        """Return the tokens that the answer goes on from, and the model's other inputs if it has any."""
+        inputs = media_inputs.checked_inputs(self._model, given) if given else {}
+        if not self._forward.is_encoder_decoder:
+            return prompt, inputs if inputs or self._forward.reads_prompts_whole else None
+        if "input_ids" in inspect.signature(type(self._model).forward).parameters:
+            return media_inputs.decoder_start(self._model), inputs | {"input_ids": torch.tensor([prompt], device="cpu")}
+        if not inputs.keys() - {"attention_mask"}:
+            raise UsageError(f"This model's encoder takes {self._model.main_input_name}, which its processor makes.")
+        return prompt, inputs
 
     def _checked(self, prompt: Any, name: str) -> list[int]:
         """Return a prompt as a list of ids, once it is known to fit the vocabulary and the context."""
@@ -429,8 +454,10 @@ def _end_tokens_of(model: Any) -> set[int]:
 def _language_model(model: Any) -> Any:
     if any(getattr(config, "alora_invocation_tokens", None) for config in getattr(model, "peft_config", {}).values()):
         raise UsageError("The engine cannot tell an activated LoRA where to begin. Generate with PEFT's own generate.")
-    if not generates(model := without_peft(model)):
-        raise UsageError(f"Generation needs a causal language model of transformers, not a {type(model).__name__}.")
+    if not (generates(model := without_peft(model)) or is_encoder_decoder(model)):
+        raise UsageError(
+            f"Generation needs a causal language model or an encoder-decoder of transformers, not a {type(model).__name__}."
+        )
     return model
 
 

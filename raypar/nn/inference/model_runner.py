@@ -19,7 +19,7 @@ from torch import Tensor
 
 from raypar.nn.collectives import host
 from raypar.nn.collectives.pipeline_p2p import Activations
-from raypar.nn.inference import kernels
+from raypar.nn.inference import kernels, media_inputs
 from raypar.nn.inference.adapter_mix import Adapter, MultiLoRA
 from raypar.nn.inference.batch_queue import BatchQueue
 from raypar.nn.inference.cache_layout import KVCacheSpec, Use
@@ -33,9 +33,12 @@ from raypar.nn.inference.requests import Request, Segment
 from raypar.nn.inference.rotary import LongRope
 from raypar.nn.layers.attention_interface import own_attention, windows_of
 from raypar.nn.layers.causal_attention import AttentionOptions
-from raypar.nn.models.families import is_causal
+from raypar.nn.layers.linear import ColumnLinear
+from raypar.nn.models import plan_check
+from raypar.nn.models.families import has_towers, is_causal, is_encoder_decoder
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.transformers_plans import keeps_documents_apart
+from raypar.nn.shards.info import info_of
 
 _running: contextvars.ContextVar[tuple[ModelRunner, Attention]] = contextvars.ContextVar("raypar_attention")
 
@@ -64,7 +67,7 @@ class ModelRunner:
     Making it runs the model on one token, so all ranks that compute together make it together.
     """
 
-    def __init__(self, model: Any, takes_adapters: bool = True) -> None:
+    def __init__(self, model: Any, is_draft: bool = False) -> None:
         self.stages = stages_of(model)
         self.me = self.stages.me
         self.rope = LongRope(model)
@@ -75,14 +78,24 @@ class ModelRunner:
         self._places: list[object] = []  # Where the weights were when the graphs were captured.
         self._model = model
         self._mix = MultiLoRA(model)
-        self._takes_adapters = takes_adapters
-        self._vocabulary = model.config.get_text_config().vocab_size
+        self._is_draft = is_draft  # It takes no request's adapter or images.
+        self.is_encoder_decoder = is_encoder_decoder(model)
+        self._vocabulary = model.config.get_text_config(decoder=True).vocab_size
         self._selects_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        self._windows = {} if is_causal(model) else windows_of(model)
+        self._windows = {} if is_causal(model) or self.is_encoder_decoder else windows_of(model)
         self._lean: LeanLlama | None = None
         self._is_understood = True
         self._is_large = sum(parameter.numel() for parameter in model.parameters()) >= kernels.LEAST_PARAMETERS
         self.refresh()
+        # A prompt's tokens may all see one another, as in PaliGemma. Each must then be read like one with images.
+        layers = [module for layer in self.stages.called_layers for module in layer.modules()]
+        sees_ahead = has_towers(model) and any(vars(module).get("is_causal") is False for module in layers)
+        self.reads_prompts_whole = bool(host.highest([sees_ahead], self.me, "pp")[0])
+        if self.is_encoder_decoder:
+            return
+        if info_of(model).checks_plan:  # That takes a pass with the model's own attention, which may run twice.
+            tokens = array("q", [(7 * at + 3) % self._vocabulary for at in range(6)])
+            self._run([Microbatch([Segment(Request(0, tokens, 7, 5), 0, 6)], None)])
         if is_causal(model) or (keeps_documents_apart(model) and model._supports_attention_backend):
             self.needs = self._probe()
 
@@ -101,6 +114,9 @@ class ModelRunner:
         Over pp it is not tried, since a model counts the tokens in its cache at a layer that only one stage has.
         """
         if self.me.size("pp") > 1:
+            return
+        if self.is_encoder_decoder:
+            self.states = RecurrentStates(self._model, math.inf)
             return
         tokens = array("q", [(7 * at + 3) % self._vocabulary for at in range(6)])
         expected = self.logits([[Segment(Request(0, tokens, 7, 5), 0, 6)]], None)
@@ -142,7 +158,7 @@ class ModelRunner:
         if microbatches:
             queue.waiting += microbatches
             adapters = {segment.request.adapter for microbatch in queue for segment in microbatch.segments}
-            self._mix.prepare({adapter for adapter in adapters if adapter is not None and self._takes_adapters})
+            self._mix.prepare({adapter for adapter in adapters if adapter is not None and not self._is_draft})
 
     def _speedup(self, tokens: int) -> Speedup:
         """Choose how the lean layers run so many tokens. Each way rounds otherwise, and a replay might get another."""
@@ -186,16 +202,17 @@ class ModelRunner:
                     request.max_total_tokens,
                     request.is_long,
                     number_of(request.adapter),
+                    request.shift if start else 0,
                 )
                 for request, start, stop in packed
             ]
         )
-        reported, most, is_long, adapters = np.repeat(facts[:, 2:], facts[:, 1], 0).T
+        reported, most, is_long, adapters, shifts = np.repeat(facts[:, 2:], facts[:, 1], 0).T
         positions = ranges(facts[:, 0], facts[:, 1])
         ids = np.frombuffer(b"".join([request.with_guesses[start:stop] for request, start, stop in packed]), np.int64)
         ids = np.minimum(ids, self._vocabulary - 1)  # A draft model may lack the last few.
         rows = np.flatnonzero((reported <= positions + 1) & (positions + 1 < most))
-        joined = np.concatenate([ids, positions, is_long, adapters, rows if len(rows) else [0]])
+        joined = np.concatenate([ids, positions + shifts, is_long, adapters, rows if len(rows) else [0]])
         on_device = host.upload(torch.from_numpy(joined), self.me.device)
         columns = on_device[: 4 * len(ids)].view(4, 1, -1)
         return _Inputs(columns[0], columns[1], columns[2], columns[3], on_device[4 * len(ids) :], len(rows))
@@ -215,6 +232,12 @@ class ModelRunner:
         self._mix.select(inputs.adapters)
         output: Any
         with contextlib.ExitStack() as stack:
+            stack.enter_context(media_inputs.without_traces(self._model))
+            if attention is not None:
+                stack.enter_context(plan_check.suspended())
+            if isinstance(attention, PagedAttention) and segments[0].has_inputs and not self._is_draft:
+                stack.enter_context(media_inputs.reading_prompt(self._model, segments[0].request, attention))
+                microbatch, attention = Microbatch(segments, None), None
             if attention is not None and self.rope.longest_short < math.inf:
                 stack.enter_context(self.rope.applied(inputs.positions, inputs.is_long.bool()))
             if attention is not None and self._lean is not None:
@@ -229,7 +252,11 @@ class ModelRunner:
                     stack.callback(_running.reset, _running.set((self, attention)))
                 stack.enter_context(self._mix.in_modules())
                 output = self.stages.run(chunk, hidden, functools.partial(self._call_model, microbatch, inputs))
-        return output[0, : inputs.wanted] if chunk == self.stages.count - 1 else output
+        if chunk < self.stages.count - 1:
+            return output
+        head = self._model.get_output_embeddings()
+        is_sharded = isinstance(head, ColumnLinear) and not head.gather  # A plan of the user's may leave it so.
+        return (head.gathered(output) if is_sharded else output)[0, : inputs.wanted]
 
     def _call_model(self, microbatch: Microbatch, inputs: _Inputs) -> Any:
         options: dict[str, Any] = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
@@ -237,8 +264,14 @@ class ModelRunner:
             options["output_router_logits"] = False
         if microbatch.attention is not None:
             options["position_ids"] = inputs.positions
-        call = functools.partial(self._model, input_ids=inputs.ids, use_cache=False, **options)
-        if self.states and microbatch.segments:
+        request = microbatch.segments[0].request if microbatch.attention is None and microbatch.segments else None
+        if request is not None and request.inputs is not None:
+            dtype = next(parameter.dtype for parameter in self._model.parameters() if parameter.is_floating_point())
+            options |= media_inputs.arguments_of(request, microbatch.segments[0].stop, self.me.device, dtype)
+        options["decoder_input_ids" if self.is_encoder_decoder else "input_ids"] = inputs.ids
+        call = functools.partial(self._model, use_cache=False, **options)
+        # What else a model needs to go on after images, beside its cache, differs from one to the next.
+        if self.states and request is not None and (request.inputs is None or self.is_encoder_decoder):
             output = self.states.run(microbatch.segments[0], inputs.positions, call)
         else:
             output = call()

@@ -81,18 +81,21 @@ class PagedAttention:
         self._uses: Counter[int] = Counter()
 
     def __call__(self, layer: int, query: Tensor, new: Tensor, options: AttentionOptions) -> Tensor:
-        location = self._pages.locations[layer, self._uses[layer]]
-        self._uses[layer] += 1
-        if (location.group, options.window) not in self._plans:
-            self._plans[location.group, options.window] = self._plan(location.group, options.window)
-        new_slots, batches, order = self._plans[location.group, options.window]
-        kept = self._pages.tensors[location.tensor]
-        kept.index_copy_(0, new_slots, new.to(kept.dtype))
+        kept, (_, batches, order) = self.store(layer, new, options.window)
         outputs = [
             batch.attend(query if queries is None else query.index_select(0, queries), kept, options)
             for queries, batch in batches
         ]
         return outputs[0] if order is None else torch.cat(outputs).index_select(0, order)
+
+    def store(self, layer: int, new: Tensor, window: int | None = None) -> tuple[Tensor, _GroupPlan]:
+        """Write a layer's new keys and values to the cache. Returns its tensor there, and how it attends."""
+        location = self._pages.locations[layer, self._uses[layer]]
+        self._uses[layer] += 1
+        if (location.group, window) not in self._plans:
+            self._plans[location.group, window] = self._plan(location.group, window)
+        kept, plan = self._pages.tensors[location.tensor], self._plans[location.group, window]
+        return kept.index_copy_(0, plan.new_slots, new.to(kept.dtype)), plan
 
     def _plan(self, group: int, window: int | None) -> _GroupPlan:
         starts, stops = self._starts, self._stops

@@ -1,7 +1,9 @@
-"""Each request's state, for the models whose layers cannot use the engine's pages, such as recurrent ones."""
+"""Each request's state, for the models whose layers cannot use the engine's pages, such as recurrent ones and decoders."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -11,7 +13,9 @@ import torch
 from torch import Tensor
 
 from raypar.nn.inference.requests import Request, Segment
+from raypar.nn.models.families import is_encoder_decoder
 from raypar.rows.columns import is_a
+from raypar.util.attributes import replaced
 
 
 class RecurrentState(NamedTuple):
@@ -19,6 +23,7 @@ class RecurrentState(NamedTuple):
 
     arguments: dict[str, Any]
     read: int
+    encoded: Any = None  # An encoder's output.
 
 
 class RecurrentStates:
@@ -26,6 +31,8 @@ class RecurrentStates:
 
     def __init__(self, model: Any, longest_short: float) -> None:
         self._takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
+        self._encoder = model.get_encoder() if is_encoder_decoder(model) else None
+        self._takes_positions &= self._encoder is None
         self._longest_short = longest_short
         self._kept: weakref.WeakKeyDictionary[Request, RecurrentState] = weakref.WeakKeyDictionary()
 
@@ -47,10 +54,22 @@ class RecurrentStates:
         arguments = kept.arguments if kept else {}
         if kept and self._takes_positions:  # As in transformers' generate. Some models would start at 0 again.
             arguments["position_ids"] = positions
-        output = forward(use_cache=True, **arguments)
+        encoded = [kept.encoded] if kept else []
+        with contextlib.ExitStack() as stack:
+            if self._encoder is not None:
+                stack.enter_context(
+                    replaced(self._encoder, "forward", functools.partial(_once, encoded, self._encoder.forward))
+                )
+            output = forward(use_cache=True, **arguments)
         if found := {name: value for name, value in output.items() if is_a(value, "transformers.cache_utils", "Cache")}:
-            self._kept[segment.request] = RecurrentState(found, segment.stop)
+            self._kept[segment.request] = RecurrentState(found, segment.stop, *encoded)
         return output
+
+
+def _once(results: list[Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not results:
+        results.append(forward(*args, **kwargs))
+    return results[0]
 
 
 def are_close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

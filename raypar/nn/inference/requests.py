@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raypar.nn.inference.adapter_mix import Adapter
 from raypar.nn.inference.sampler import SamplingParams
@@ -24,6 +24,8 @@ class Request:
     top: int = 0
     prompt_length: int = 0
     adapter: Adapter | None = None
+    inputs: dict[str, Any] | None = None  # Such as images. With any, even none, the prompt is read in one piece.
+    shift: int = 0  # Is added to the positions of the tokens after such a prompt.
 
     guesses: list[int] = field(default_factory=list)  # At its next tokens, which this step checks.
     hits: int = 0  # How many guesses have been right, and how many wrong.
@@ -51,6 +53,11 @@ class Segment(NamedTuple):
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether it begins with a prompt that has other inputs than tokens."""
+        return self.request.inputs is not None and not self.start
 
     @property
     def predicting(self) -> range:

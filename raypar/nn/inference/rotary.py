@@ -20,7 +20,8 @@ UNLIMITED_CONTEXT = 1 << 30
 
 def context_of(config: Any) -> int:
     """Return the most tokens that a sequence can have. YaRN is often turned on without raising the config's own limit."""
-    context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
+    limits = (getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
+    context: int = next(filter(None, limits), UNLIMITED_CONTEXT)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "yarn":
         return context

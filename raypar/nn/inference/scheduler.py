@@ -58,9 +58,11 @@ class Scheduler:
         self._waiting = deque(requests)
         self.running = []
 
-    def most_pages(self, tokens: int) -> int:
+    def most_pages(self, tokens: int, is_read_whole: bool = False) -> int:
         """The most pages that a request holds at once, on its way to so many tokens."""
         whole = self._pages_for(tokens)
+        if is_read_whole:
+            return whole * len(self._windows)
         return sum(
             min(whole, self._pages_for(window + self._prompt_tokens) + 1) if window else whole
             for window in self._windows
@@ -68,15 +70,15 @@ class Scheduler:
 
     def demand(self) -> tuple[int, int, int]:
         """Count the pages that the next step could use, that its largest request needs, and that hold unused prefixes."""
-        waiting = [len(request.tokens) for request in itertools.islice(self._waiting, MOST_RUNNING - len(self.running))]
+        waiting = list(map(self._most_of, itertools.islice(self._waiting, MOST_RUNNING - len(self.running))))
         running = [len(request.tokens) + len(request.guesses) for request in self.running]
         added = sum(
             min(self._pages_for(lacking), self._pages_for(self._prompt_tokens) + 1) * len(self._windows)
             for request, length in zip(self.running, running, strict=True)
             if (lacking := length - len(request.pages[0]) * self._page_tokens) > 0
         )
-        wanted = self._pages.count - self._pages.free + added + sum(map(self.most_pages, waiting))
-        return wanted, self.most_pages(max(running + waiting, default=0)), self._pages.idle
+        wanted = self._pages.count - self._pages.free + added + sum(waiting)
+        return wanted, max([self.most_pages(max(running, default=0)), *waiting]), self._pages.idle
 
     def grow(self, pages: int) -> None:
         """Take note that the cache now has so many pages."""
@@ -111,17 +113,18 @@ class Scheduler:
                 )  # Later requests must not take the pages that it waits for.
         while budget and self._waiting and len(self.running) < MOST_RUNNING and self._admit(self._waiting[0]):
             self.running.append(request := self._waiting.popleft())
-            count = min(len(request.tokens) - request.read, budget)
+            count = min(len(request.tokens) - request.read, budget) if request.inputs is None else request.prompt_length
             self._extend(request, request.read + count)
             segments.append(self.advance(request, count))
-            budget -= count
+            budget -= min(count, budget)
         return list(map(self._with_guesses, segments))
 
     def advance(self, request: Request, count: int) -> Segment:
         """Count a request's next tokens as read, and publish the pages that they fill."""
         start = request.read
         stop = request.read = start + count
-        for at in range(start // self._page_tokens, stop // self._page_tokens):
+        # The tokens of a request with images do not say what its pages hold.
+        for at in range(start // self._page_tokens, stop // self._page_tokens) if request.inputs is None else ():
             self._extend_keys(request, at + 1)
             for group, pages in enumerate(request.pages):
                 self._pages.publish(pages[at], request.keys[at] + bytes([group]))
@@ -143,6 +146,7 @@ class Scheduler:
             request.is_long = True
             request.keys = []
         count = (request.reported - 1) // self._page_tokens  # The tokens after these pages are read for their logits.
+        count *= request.inputs is None
         self._extend_keys(request, count)
         found = [
             [self._pages.find(key + bytes([group])) for key in request.keys[:count]]
@@ -158,7 +162,7 @@ class Scheduler:
             count = min(gaps)
         shared = [page for own in needed for page in own if page is not None]
         new = (self._pages_for(len(request.tokens)) - count) * len(self._windows)
-        if not self._pages.has_room(shared, min(new, self.most_pages(len(request.tokens)) - len(shared))):
+        if not self._pages.has_room(shared, min(new, self._most_of(request) - len(shared))):
             return False
         self._pages.share(shared)
         request.pages = [array("q", [page or 0 for page in pages[:count]]) for pages in found]
@@ -176,6 +180,9 @@ class Scheduler:
             else:
                 return False
         return bool(request.pages)
+
+    def _most_of(self, request: Request) -> int:
+        return self.most_pages(len(request.tokens), request.inputs is not None)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_tokens)

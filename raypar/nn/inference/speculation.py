@@ -53,7 +53,7 @@ class DraftProposer:
     """A small model that guesses. It reads all that the large one does, into the same pages, and draws with its seeds."""
 
     def __init__(self, draft: Any, model: Any) -> None:
-        self.runner = ModelRunner(draft, takes_adapters=False)
+        self.runner = ModelRunner(draft, is_draft=True)
         small, large = draft.config.get_text_config(), model.config.get_text_config()
         if self.runner.needs is None or self.runner.me.layout != rank_of(model).layout:
             raise UsageError("A draft model needs the model's layout, and attention that the engine's cache can serve.")

@@ -17,12 +17,13 @@ def own_attention(model: Any, function: Callable[..., tuple[Tensor, Any]]) -> It
     from transformers import AttentionInterface
 
     AttentionInterface.register(name := f"raypar{function.__name__}", function)
-    before = model.config._attn_implementation
+    config = model.config.get_text_config()  # A tower goes on attending in its own way.
+    before = config._attn_implementation
     try:
-        model.config._attn_implementation = name
+        config._attn_implementation = name
         yield
     finally:
-        model.config._attn_implementation = before
+        config._attn_implementation = before
 
 
 @functools.cache

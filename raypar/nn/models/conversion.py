@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from raypar.ipc.tensors import as_plain, is_plain
-from raypar.nn.models.tensor_files import TensorFiles, open_file
+from raypar.nn.models.tensor_files import TensorFiles
 from raypar.patches import transformers_internals
 
 
@@ -38,7 +37,7 @@ class ConvertedFiles(TensorFiles):
             name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
             if name in wanted and pattern is not None:
                 converter = self._converters.setdefault(name, copy.deepcopy(by_pattern[pattern]))
-                converter.add_tensor(name, key, pattern, functools.partial(_whole, files.homes[key], key))
+                converter.add_tensor(name, key, pattern, lambda key=key: files.whole(key))
                 for target in converter.target_patterns:
                     self._first_of[made := name.replace(converter.target_patterns[0], target)] = name
                     self.homes[made] = files.homes[key]
@@ -125,7 +124,3 @@ def _only_stacks(converter: Any) -> bool:
     first, *rest = converter.operations
     keeps_rows = all(type(operation) is loading.Concatenate and operation.dim > 0 for operation in rest)
     return type(first) is loading.MergeModulelist and first.dim == 0 and keeps_rows
-
-
-def _whole(path: str, key: str) -> torch.Tensor:
-    return open_file(path).get_tensor(key)  # type: ignore[no-any-return]

@@ -81,7 +81,8 @@ class PlanFinder:
         self._flow = Dataflow(self._trial.model)
         with self._around_leaves(self._record):
             output = self._trial.first_run(self._calls.clear)
-        self.has_run = output is not None
+        # A model that swaps its modules as it runs, as BigBird does for short texts, has shown only one of its forms.
+        self.has_run = output is not None and dict(self._trial.model.named_modules()) == self._modules
         self._output = tensors_in(output)[:1]
         self._uses = Counter(source for call in self._calls for source in call.sources)
         self._uses.update(self._flow.sources(self._output))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from raypar.errors import UsageError
 
+MOST_KEPT = 1 << 16
 NOT_HERE = "This rank holds one stage of the model. Run it through nn.pipeline(model) or nn.generate."
 
 
@@ -27,11 +28,11 @@ class RemoteModule(nn.Module):
     It has the module's plain settings, such as a layer's type of attention, which the model may read.
     """
 
-    def __init__(self, module: nn.Module, with_parts: bool) -> None:
-        """`with_parts`, it also describes the module's children and weights, for `parts`."""
+    def __init__(self, module: nn.Module, is_deep: bool) -> None:
+        """`is_deep` has `part` know what is within the module's children too."""
         super().__init__()
         vars(self).update(_settings_of(module))
-        self._parts = _parts_of(module) if with_parts else {}
+        self._parts = _parts_of(module, is_deep)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(NOT_HERE)
@@ -77,26 +78,32 @@ def _settings_of(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _parts_of(module: nn.Module) -> dict[str, Any]:
-    """Describe a module's config, sizes, weights and children, but for its lists of layers."""
+def _parts_of(module: nn.Module, is_deep: bool) -> dict[str, Any]:
+    """Describe a module's config, sizes, weights and children. Small tensors of whole numbers, such as positions, stay."""
     found = {
         name: value
         for name, value in vars(module).items()
-        if name == "config"
-        or value is None
-        or (isinstance(value, tuple | list) and all(type(at) is int for at in value))
+        if value is None
+        or (
+            is_deep and (name == "config" or (isinstance(value, tuple | list) and all(type(at) is int for at in value)))
+        )
     }
     for name, tensor in (module._parameters | module._buffers).items():
-        found[name] = None if tensor is None else _Weight(tuple(tensor.shape), tensor.dtype)
+        if tensor is not None and tensor.is_floating_point():
+            found[name] = _Weight(tuple(tensor.shape), tensor.dtype)
+        elif tensor is None or (is_deep and tensor.numel() <= MOST_KEPT):
+            found[name] = tensor
     for name, child in module._modules.items():
         if child is not None and not isinstance(child, nn.ModuleList):
-            found[name] = _settings_of(child) | _parts_of(child)
+            found[name] = _settings_of(child) | _parts_of(child, True) if is_deep else {}
     return {name: value for name, value in found.items() if not name.startswith("_")}
 
 
 def _made_up(part: Any, like: Tensor) -> Any:
     if isinstance(part, _Weight):
-        return like.detach().to(part.dtype).expand(part.shape) if part.dtype.is_floating_point else None
+        return like.detach().to(part.dtype).expand(part.shape)
+    if isinstance(part, Tensor):
+        return part.to(like.device)
     return (
         SimpleNamespace(**{name: _made_up(inner, like) for name, inner in part.items()})
         if isinstance(part, dict)

@@ -12,7 +12,7 @@ from torch import nn
 
 from raypar.errors import UsageError, describe_exception
 from raypar.nn.models.derived_plan import PlanFinder
-from raypar.nn.models.families import has_towers, is_linear, is_transformers
+from raypar.nn.models.families import generates, has_towers, is_linear, is_plain_decoder, is_transformers
 from raypar.nn.models.local_heads import LocalSizes
 from raypar.nn.models.transformers_plans import GATHERED, published_plan
 from raypar.nn.shards.info import info_of, shards_of
@@ -48,41 +48,44 @@ def plan_for(model: nn.Module, example: Any = None, *, tp: int = 2) -> dict[str,
 def styles_for(model: nn.Module, example: Any, tp: int) -> dict[str, Style]:
     """Return the plan with one entry for each module."""
     parts = {path: module for path, module in model.named_modules() if not path or is_transformers(module)}
-    plan: dict[str, Style] = {}
-    published: list[str] = []  # The parts whose published plans have pairs of layers, and so need no trial.
-    tried: list[str] = []
+    # `make test-models` tries the published plans of the models that generate. Any other's come second to a trial.
+    is_tried = generates(model) or is_plain_decoder(model)
+    published = {path: published_plan(part, tp) for path, part in parts.items() if is_transformers(part)}
+    is_gathering = any if has_towers(model) else all
+    settled = [
+        path
+        for path, own in published.items()
+        if is_tried and own and not is_gathering(style is GATHERED for style in own.values())
+    ]
+    derived: dict[str, Style] = {}
+    reached: set[str] = set()
+    vocabulary = list(_vocabulary(model))
     for path, part in parts.items():
-        if is_transformers(part) and (own := published_plan(part, tp)):
-            plan |= _under(path, own)
-            is_gathered = [style is GATHERED for style in own.values()]
-            published += [] if (any if has_towers(model) else all)(is_gathered) else [path]
-    is_read = set()
-    for path, part in parts.items():
-        holds_published = any(_is_within(other, path) for other in published)
-        is_published = any(_is_within(path, other) for other in published)
-        if holds_published or is_published or path in tried or sum(map(is_linear, part.modules())) < 2:
+        is_settled = any(_is_within(other, path) or _is_within(path, other) for other in settled)
+        if is_settled or path in reached or sum(map(is_linear, part.modules())) < 2:
             continue
-        try:
-            finder = PlanFinder(part, None if path else example, tp)
-        except Exception as error:
-            if example is None or path:
-                raise
-            raise UsageError(f"The model cannot run on this example: {describe_exception(error)}") from error
-        if finder.has_run:
-            plan |= _under(path, finder.plan())
-            holders = _under(path, dict(part.named_modules()))
-            is_read |= {
-                inner
-                for inner in _vocabulary(model)
-                if inner in holders and finder.is_read_directly(_from(path, inner))
-            }
+        if (finder := _finder(part, None if path else example, tp)).has_run:
+            derived |= _under(path, finder.plan())
             # A tower that the example has not reached gets a trial of its own.
-            tried += [inner for inner in parts if finder.has_reached(_from(path, inner)) and _is_within(inner, path)]
+            reached |= {inner for inner in parts if _is_within(inner, path) and finder.has_reached(_from(path, inner))}
+            if any(finder.is_read_directly(_from(path, inner)) for inner in vocabulary if _is_within(inner, path)):
+                vocabulary = []
+    plan: dict[str, Style] = {}
+    for path, own in published.items():
+        plan |= _under(path, own) if is_tried or path not in reached else {}
     shared = _shared_linears(model)
-    plan = {path: style for path, style in plan.items() if not (style is GATHERED and path in shared)}
-    vocabulary = list(_vocabulary(model)) if plan and not is_read else []
-    rows = {path: len(model.get_parameter(f"{path}.weight")) for path in vocabulary}
-    return plan | {path: "vocab" for path in vocabulary if path not in plan and rows[path] >= tp}
+    plan = {path: style for path, style in (plan | derived).items() if not (style is GATHERED and path in shared)}
+    rows = {path: len(model.get_parameter(f"{path}.weight")) for path in vocabulary if plan and path not in plan}
+    return plan | {path: "vocab" for path, count in rows.items() if count >= tp}
+
+
+def _finder(part: nn.Module, example: Any, tp: int) -> PlanFinder:
+    try:
+        return PlanFinder(part, example, tp)
+    except Exception as error:
+        if example is None:
+            raise
+        raise UsageError(f"The model cannot run on this example: {describe_exception(error)}") from error
 
 
 def _vocabulary(model: Any) -> Iterator[str]:

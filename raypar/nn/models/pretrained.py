@@ -8,6 +8,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from torch import nn
 
 from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.nn.layers.attention_interface import avoid_cudnn_attention
-from raypar.nn.models import fully_sharded
+from raypar.nn.models import adapter_files, fully_sharded
 from raypar.nn.models.conversion import ConvertedFiles
 from raypar.nn.models.families import base_prefix, is_plain_decoder
 from raypar.nn.models.plans import Plan
+from raypar.nn.models.quantized_files import QuantizedFiles, take_quantization
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.tensor_files import TensorFiles
 from raypar.nn.models.tensor_parallel import tensor_parallel
@@ -26,7 +28,7 @@ from raypar.nn.models.transformers_plans import experts_plan
 from raypar.nn.models.unused_weights import require_all_used
 from raypar.nn.rng.seeds import seeded
 from raypar.nn.shards import deferred_reads
-from raypar.nn.shards.info import update_info
+from raypar.nn.shards.info import info_of, update_info
 from raypar.nn.shards.inventory import class_of, inventory, is_fsdp, slots_by_tensor
 from raypar.patches import transformers_internals
 from raypar.patches.private_names import require_private_names
@@ -34,6 +36,7 @@ from raypar.rank.state import current
 from raypar.util.extras import require_extra
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
+_KIND_OF_TASK = {"SEQ_CLS": "AutoModelForSequenceClassification", "TOKEN_CLS": "AutoModelForTokenClassification"}
 # Reading the config takes these without complaint, but they are about loading that raypar does not do.
 _UNSUPPORTED = ("gguf_file", "code_revision", "quantization_config", "distributed_config", "return_unused_kwargs")
 
@@ -54,7 +57,8 @@ def from_pretrained(
     """Load a model from the Hugging Face hub or a folder, sharded over tp, ep and pp, on this rank's device, in eval mode.
 
     Args:
-        name: The model's name or folder. Its weights must be safetensors.
+        name: The model's name or folder. Its weights must be safetensors; float8 and MXFP4 ones are widened to `dtype`.
+            For a LoRA adapter's, it returns PEFT's model around the base that it names.
         kind: A class of transformers, such as `AutoModelForSequenceClassification`. By default, the saved model's.
         dtype: By default, the saved model's.
         plan: As for `tensor_parallel`.
@@ -77,9 +81,15 @@ def from_pretrained(
     hub["revision"] = _commit_of(name, revision, hub)
     variant = settings.pop("variant", None)
     old_dtype = settings.pop("torch_dtype", None)
-    config = read_config(name, hub, settings)
-    files = _files(name, config, hub, variant)
-    wanted = _dtype(dtype or old_dtype, config, files)
+    sharding = {"plan": plan, "sequence_parallel": sequence_parallel, "check": check, "variant": variant}
+    if adapter := _adapter_folder(name, hub):
+        return _with_adapter(
+            adapter, name, hub, kind, fully_shard, offload, settings | sharding | {"dtype": dtype or old_dtype}
+        )
+    config, quantization = read_config(name, hub, settings)
+    paths = _paths(name, config, hub, variant)
+    wanted = _dtype(dtype or old_dtype, config, files := TensorFiles(paths), quantization is not None)
+    files = files if quantization is None else QuantizedFiles(paths, quantization, wanted)
     model = skeleton_of(config, kind, wanted, settings.get("trust_remote_code"))
     files = ConvertedFiles(files, copy.deepcopy(model))
     model._weight_conversions = files.used
@@ -165,8 +175,8 @@ def floating_type(given: Any) -> torch.dtype:
     return wanted
 
 
-def read_config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
-    """Read a model's config with the user's changes, and refuse options and models that raypar cannot load."""
+def read_config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any] | None]:
+    """Return a model's config with the user's changes, and how its files are quantized. Refuse what raypar cannot load."""
     import transformers
 
     unknown = set(settings).intersection(_UNSUPPORTED)
@@ -178,9 +188,7 @@ def read_config(name: str, hub: Mapping[str, Any], settings: Mapping[str, Any]) 
             f"The config of {name} has no {', '.join(sorted(unknown))}, nor does raypar load with such an option. "
             "Leave it out, or load the model with transformers and pass it to nn.tensor_parallel."
         )
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} is quantized, which raypar cannot shard. Use the model's unquantized weights.")
-    return config
+    return config, take_quantization(config, name)
 
 
 def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str | None:
@@ -195,14 +203,58 @@ def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str |
     return commits[name, revision]
 
 
-def _files(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) -> TensorFiles:
-    """Find or download a model's safetensors files."""
+def _adapter_folder(name: str, hub: Mapping[str, Any]) -> Path | None:
+    """Find or download a PEFT adapter, if that is what `name` is."""
     from transformers import utils
 
-    if utils.is_peft_available() and utils.find_adapter_config_file(name, **hub):
-        raise UsageError(f"{name} has a PEFT adapter, which raypar would leave out. Merge it with merge_and_unload().")
+    if not (config := utils.find_adapter_config_file(name, **hub)):
+        return None
     try:
-        paths = transformers_internals.checkpoint_files(
+        utils.cached_file(name, adapter_files.WEIGHTS, **hub)
+    except OSError as error:
+        raise CheckpointError(f"Cannot find the weights of the PEFT adapter {name}. {error}") from None
+    return Path(config).parent
+
+
+def _with_adapter(
+    folder: Path,
+    name: str,
+    hub: Mapping[str, Any],
+    kind: Any,
+    fully_shard: bool,
+    offload: bool,
+    options: Mapping[str, Any],
+) -> Any:
+    """Load the base that an adapter names, or the model beside it in its folder, and then the adapter."""
+    require_extra("lora")
+    import peft
+    import transformers
+
+    config = peft.PeftConfig.from_pretrained(folder)
+    config.inference_mode = False
+    if (folder / "config.json").exists() or not (base := config.base_model_name_or_path):
+        raise UsageError(
+            f"{name} has a PEFT adapter beside a model, or one that names no base. Give the adapter a folder of its own, "
+            "and set base_model_name_or_path in its adapter_config.json."
+        )
+    kind = kind or getattr(transformers, _KIND_OF_TASK.get(config.task_type, ""), None)
+    access = {key: value for key, value in hub.items() if key not in ("subfolder", "revision")}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* They are random")  # The adapter may have that head.
+        model = peft.get_peft_model(
+            from_pretrained(base, kind=kind, revision=config.revision, **access, **options), config
+        )
+    adapter_files.load(folder, model)
+    saved = model.active_peft_config.modules_to_save or ()
+    random = info_of(inner := model.get_base_model()).random_weights
+    update_info(inner, random_weights=[key for key in random if set(key.split(".")).isdisjoint(saved)])
+    return (fully_sharded.fully_shard(model, offload=offload) if fully_shard or offload else model).eval()
+
+
+def _paths(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) -> list[str]:
+    """Find or download a model's safetensors files."""
+    try:
+        return transformers_internals.checkpoint_files(
             name, variant, getattr(config, "transformers_weights", None), dict(hub)
         )
     except OSError as error:
@@ -211,12 +263,13 @@ def _files(name: str, config: Any, hub: Mapping[str, Any], variant: str | None) 
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         message = f"The index of {name}'s weights is damaged: {describe_exception(error)}. Download it again."
         raise CheckpointError(message) from None
-    return TensorFiles(paths)
 
 
-def _dtype(given: torch.dtype | str | None, config: Any, files: TensorFiles) -> torch.dtype:
+def _dtype(given: torch.dtype | str | None, config: Any, files: TensorFiles, is_quantized: bool) -> torch.dtype:
     """Choose the model's type: the given one, or the config's, or that of its first floating tensor."""
     wanted: Any = config.dtype if given in (None, "auto") else given
+    if wanted is None and is_quantized:
+        return torch.bfloat16
     if wanted is None:
         wanted = next(stored for stored in map(files.dtype, files.homes) if stored.is_floating_point)
     return floating_type(wanted)

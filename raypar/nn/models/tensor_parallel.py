@@ -86,6 +86,7 @@ def tensor_parallel(model: M, plan: Plan | None = None, *, sequence_parallel: bo
     remember_counts(model)
     if check and not is_trusted:
         plan_check.on_first_input(model, me)
+        update_info(model, checks_plan=True)
     users: list[Any] = list(filter(own_layers.is_users, model.modules()))
     for layer in users:
         layer.checks_input = layer is users[0]

@@ -56,22 +56,22 @@ class TrialModel:
                     layer.forward = functools.partial(self._layer, f"{path}.{name}".lstrip("."), kind, layer.forward)
 
     def first_run(self, before_each: Callable[[], object]) -> Any:
-        """Run with gradients on the example, or on the first made-up one that works. Returns the output, or else None."""
+        """Run on the example, or on the first made-up one that works. Returns the output, or else None."""
         if self._example is not None:
-            return self.run(with_gradients=True)
+            return self.run()
         with _isolated():
             for example in guessed_examples(self.model):
                 self._example = example
                 before_each()
                 self.twins.clear()
                 with contextlib.suppress(Exception):
-                    return self.run(with_gradients=True)
+                    return self.run()
         return None
 
-    def run(self, with_gradients: bool = False) -> Any:
+    def run(self) -> Any:
         """Run on the example."""
         self._outputs.clear()
-        with _isolated(), torch.set_grad_enabled(with_gradients):
+        with _isolated(), torch.enable_grad():
             args, kwargs = pytree.tree_map_only(Tensor, _on_host, arguments_of(self._example))
             return self.model(*args, **kwargs)
 

@@ -21,6 +21,7 @@ class ParallelInfo(NamedTuple):
     shards: dict[str, Shard] | None = None  # By the name of each of its own parameters that is one.
     holds_experts: bool = False  # Then all parameters in it are replicated over edp, and not over dp.
     sums_gradients: bool = False  # Its parameters are whole, and each tp rank has a term of their gradients.
+    checks_plan: bool = False  # On a model whose blocks are compared with the whole ones as they first run.
     shares_tokens: bool = False  # On a model with sequence parallelism.
     outline: Any = None  # On a model that was sharded for a layout with stages: its `Outline`, from when it was whole.
     stages: Any = None  # On a model that has been cut for a pipeline: its `Stages`.

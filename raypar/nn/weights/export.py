@@ -16,6 +16,7 @@ from torch import nn
 from raypar.errors import CheckpointError, UsageError, describe_exception
 from raypar.nn.checks.replicas import agree
 from raypar.nn.collectives import mappings
+from raypar.nn.models import adapter_files
 from raypar.nn.models.conversion import ConvertedFiles, as_published, converted_together, kept_name
 from raypar.nn.models.families import is_transformers
 from raypar.nn.models.lora import is_peft, without_peft
@@ -23,7 +24,7 @@ from raypar.nn.models.pretrained import skeleton_like
 from raypar.nn.models.tensor_files import INDEX, WEIGHTS, TensorFiles
 from raypar.nn.shards.info import rank_of
 from raypar.nn.shards.inventory import LocalShard, class_of, unwrapped
-from raypar.nn.weights import adapters, export_folder
+from raypar.nn.weights import export_folder
 from raypar.nn.weights.divergence import require_finite
 from raypar.nn.weights.reshard import ReshardPlan
 from raypar.nn.weights.state import MODEL, ModelState, TensorMeta, require_fit
@@ -58,17 +59,17 @@ def export(
         raise UsageError("export needs adapters from peft.get_peft_model, not from add_adapter. nn.save takes either.")
     base = without_peft(model)
     is_published = is_transformers(base) and not is_adapter
-    entries = adapters.own(model) if is_adapter else adapters.merged(model) if merge else _entries(model)
+    entries = adapter_files.own(model) if is_adapter else adapter_files.merged(model) if merge else _entries(model)
     require_finite(entries, f"the export in {folder}" if is_export(folder) else None, me)
     offer = ReshardPlan(agree(entries, me).held, me.group())
     ignored = set((is_published and base._keys_to_ignore_on_save) or ())
     forms = {key: form for key, form in offer.forms.items() if key not in ignored}
     files = (
-        {adapters.WEIGHTS: forms}
+        {adapter_files.WEIGHTS: forms}
         if is_adapter
         else _files(forms, max_file_bytes, converted_together(base, forms) if is_published else {})
     )
-    config: Any = adapters.config_of(model) if is_adapter else None
+    config: Any = adapter_files.config_of(model) if is_adapter else None
     if me.rank == 0:
         with export_folder.drafting(folder) as draft:
             homes: dict[str, str] = {}
@@ -91,7 +92,7 @@ def export(
 
 def is_export(folder: Path) -> bool:
     """Whether a folder holds a model's or an adapter's safetensors."""
-    return any((folder / file_name).is_file() for file_name in (WEIGHTS, INDEX, adapters.WEIGHTS))
+    return any((folder / file_name).is_file() for file_name in (WEIGHTS, INDEX, adapter_files.WEIGHTS))
 
 
 def load(folder: Path, model: nn.Module, state: ModelState) -> None:
@@ -99,8 +100,8 @@ def load(folder: Path, model: nn.Module, state: ModelState) -> None:
     require_extra("models", "safetensors")
     if state.has_optimizer:
         raise CheckpointError(f"{folder} has exported weights, and no optimizer state. Leave the optimizer out.")
-    if is_peft(state.module) and (folder / adapters.WEIGHTS).is_file():
-        return adapters.load(folder, state.module)
+    if is_peft(state.module) and (folder / adapter_files.WEIGHTS).is_file():
+        return adapter_files.load(folder, state.module)
     try:
         files = TensorFiles(map(str, export_folder.weight_files(folder)))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -13,10 +13,10 @@ from torch.distributed import ProcessGroup
 from raypar.errors import UsageError
 from raypar.nn.checks.replicas import agree
 from raypar.nn.collectives import mappings
+from raypar.nn.models import adapter_files
 from raypar.nn.models.lora import is_peft
 from raypar.nn.shards.info import rank_of
 from raypar.nn.shards.inventory import LocalShard
-from raypar.nn.weights import adapters
 from raypar.nn.weights.catalog import Catalog, moves_of, view_of
 from raypar.nn.weights.rounds import Transfer, exchange
 from raypar.nn.weights.state import MODEL, ModelState, require_fit
@@ -40,7 +40,7 @@ def reshard(source: Side, target: Side, *, link: str | None = None, merge: bool 
     if merge and old:
         if not is_peft(old.module) or old.has_optimizer:
             raise UsageError("merge=True is for a model from peft.get_peft_model, without its optimizer.")
-        old.held = {MODEL + name: shard for name, shard in adapters.merged(old.module).items()}
+        old.held = {MODEL + name: shard for name, shard in adapter_files.merged(old.module).items()}
     settings = mappings.merged(old.describe() if old else {}, group)
     extra_states = mappings.merged(old.extra_states() if old else {}, group)
     offer = ReshardPlan(agree(old.held, rank_of(old.module)).held if old else {}, group)

@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from raypar.layout.model import Layout
-from raypar.serve.web import MOST_BODY_BYTES
 
 
 class Arguments(BaseModel):
@@ -41,4 +40,6 @@ class Arguments(BaseModel):
     max_context: Annotated[int | None, Field(ge=2, description="Tokens in a sequence, if fewer than the model's.")] = (
         None
     )
-    max_body_bytes: Annotated[int, Field(ge=1, description="A larger request gets 413.")] = MOST_BODY_BYTES
+    max_body_bytes: Annotated[
+        int | None, Field(ge=1, description="A larger request gets 413. 1 MiB, or 20 for a model that takes images.")
+    ] = None

@@ -18,7 +18,7 @@ SPARE_REQUESTS = 64  # Serve lets in more than the queue holds, so that a refusa
 
 
 def application(arguments: Arguments) -> serve.Application:
-    """Build the application that serves a causal language model with OpenAI's routes, or a classifier at /classify.
+    """Build the application that serves a model that generates, embeds, reranks or classifies, with OpenAI's routes.
 
     For `serve run` and `serve deploy`, its import path is `raypar.serve:application`.
     """

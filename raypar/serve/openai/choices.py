@@ -44,6 +44,7 @@ class TokenizedPrompt(NamedTuple):
     echo: str | None  # The text that the answer is to start with.
     offsets: list[int]  # Of the tokens, in that text.
     max_new_tokens: int
+    inputs: dict[str, Any] | None = None  # Its images.
 
 
 class GrammarGuide(NamedTuple):
@@ -72,6 +73,7 @@ class Choice(Completion):
             **request.sampling(),
             "max_new_tokens": prompt.max_new_tokens,
             "seed": seed,
+            "inputs": prompt.inputs,
             "stop_tokens": model.end_tokens,
         }
         super().__init__(
@@ -93,7 +95,7 @@ class Choice(Completion):
         self._text = AnswerText(
             model,
             [request.stop] if isinstance(request.stop, str) else request.stop,
-            () if isinstance(request, ChatCompletionRequest) else prompt.tokens,
+            () if isinstance(request, ChatCompletionRequest) or model.facts.decoder_start else prompt.tokens,
             model.special if isinstance(reader, AutoCallParser) else (),  # A model's format for calls may need them.
         )
 

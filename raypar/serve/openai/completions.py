@@ -52,13 +52,15 @@ class CompletionResponse:
         self._first: list[ChoiceDelta] = []
         self.error: Exception | None = None
         grammar = self._grammar()  # First, so that a schema past the limits is refused at once.
-        text, tokens = model.chat_prompt(request) if isinstance(request, ChatCompletionRequest) else ("", [])
+        text, tokens, inputs = (
+            model.chat_prompt(request) if isinstance(request, ChatCompletionRequest) else ("", [], None)
+        )
         given = [tokens] if isinstance(request, ChatCompletionRequest) else request.prompts
         if (count := len(given) * request.n) > room:
             raise Refusal(400, f"This asks for {count:,} choices, and the server holds {room} at a time.", "n")
         if wrong := [token for token in request.sampling()["logit_bias"] if token >= model.vocabulary]:
             raise Refusal(400, f"There is no token {wrong[0]}. The last is {model.vocabulary - 1}.", "logit_bias")
-        prompts = list(map(self._prompt, given))
+        prompts = [self._prompt(prompt)._replace(inputs=inputs) for prompt in given]
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         seed = secrets.randbits(63) if request.seed is None else request.seed
         guide = grammar and GrammarGuide(model.matcher(*grammar[:2]), grammar[2])
@@ -128,13 +130,15 @@ class CompletionResponse:
         if not tokens or min(tokens) < 0 or max(tokens) >= model.vocabulary:
             raise Refusal(400, f"A prompt needs at least one token, each from 0 to {model.vocabulary - 1}.", field)
         asked = request.max_completion_tokens or request.max_tokens
-        room = model.context - len(tokens)
+        room = model.facts.room_after(len(tokens)) if len(tokens) < model.context else 0
         if (asked or 1) > room:
             told = f"The prompt has {len(tokens):,} tokens and its answer needs {asked or 1:,} more"
             raise Refusal(
                 400, f"{told}, but this model's context is {model.context:,}.", field, "context_length_exceeded"
             )
         echo = None
+        if isinstance(request, CompletionRequest) and request.echo and model.facts.decoder_start:
+            raise Refusal(400, "An encoder-decoder's answer does not go on from its prompt, so it has no echo.", "echo")
         if isinstance(request, CompletionRequest) and request.echo:
             echo, offsets = (given, offsets) if isinstance(given, str) else _decoded(given, model)
         elif asked == 0:

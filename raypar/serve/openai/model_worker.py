@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from raypar.errors import UsageError
+from raypar.llm.encoder_worker import PooledModel
 from raypar.llm.engine_worker import load_model
+from raypar.llm.model_tasks import ModelTask
 from raypar.rank.marks import readonly, split, stateful
+from raypar.rank.state import current
 
 FIRST_VERSION = "base"
 WORKER = "worker"  # The name that a replica's `ModelWorker` is published under.
@@ -23,22 +27,16 @@ class WeightsVersion:
 
 @stateful()
 class ModelWorker:
-    """Holds the model, which the replica's `LLM` generates with, or which classifies."""
+    """Holds the model, which the replica's `LLM` generates with, or which embeds or classifies."""
 
-    def __init__(self, name: str, dtype: str, revision: str | None, generates: bool, served_name: str) -> None:
-        import transformers
-
-        from raypar import nn
-
-        self.model = load_model(
-            name, dtype, revision, None if generates else transformers.AutoModelForSequenceClassification
-        )
+    def __init__(self, name: str, dtype: str, revision: str | None, task: ModelTask, served_name: str) -> None:
+        self.model = load_model(name, dtype, revision, task.kind)
         self.source = name, revision
         self.version = WeightsVersion()
         self._served_name = served_name
-        self._generates = generates
-        if not generates:
-            self._pipeline = nn.pipeline(self.model)
+        self._generates = task.name == "generate"
+        if not self._generates:
+            self._encoder = PooledModel(self.model, name, revision, task)
 
     @property
     def version_name(self) -> str:
@@ -54,25 +52,10 @@ class ModelWorker:
         require_fit(self.model, shapes)
 
     @readonly
-    @split(empty="skip")
-    def classify(self, ids: list[list[int]]) -> list[list[float]] | None:
-        """Return each text's probabilities by label."""
-        import torch
-        from torch.nn.utils.rnn import pad_sequence
+    def device(self) -> str:
+        return current().device.type
 
-        config = self.model.config
-        rows = [torch.tensor(tokens) for tokens in ids]
-        batches = [
-            {
-                "input_ids": pad_sequence(group, True, config.pad_token_id or 0),
-                "attention_mask": pad_sequence([torch.ones_like(row) for row in group], True),
-            }
-            for group in ([rows] if config.pad_token_id is not None else [[row] for row in rows])
-        ]
-        if (outputs := self._pipeline(batches)) is None:
-            return None
-        logits = torch.cat(outputs).float()
-        if config.problem_type == "regression":
-            return logits.tolist()
-        independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
-        return (logits.sigmoid() if independent else logits.softmax(1)).tolist()
+    @readonly
+    @split(empty="skip", join="list")
+    def encode(self, batches: list[dict[str, Any]]) -> Any:
+        return self._encoder(batches)

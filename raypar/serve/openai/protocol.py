@@ -182,6 +182,16 @@ class CompletionRequest(GenerationRequest):
         return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
 
+class ImageUrl(StrictModel):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"  # The model's processor chooses the size.
+
+
+class ImagePart(StrictModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class ContentPart(StrictModel):
     type: Literal["text", "refusal"]
     text: str
@@ -214,7 +224,7 @@ class ToolCall(StrictModel):
 
 class ChatMessage(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[ContentPart] | None = None
+    content: str | Items[ContentPart | ImagePart] | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
@@ -228,7 +238,11 @@ class ChatMessage(StrictModel):
         reasoning = self.reasoning_content or self.reasoning
         if self.content is None and not (self.tool_calls or self.refusal or reasoning):
             raise Refusal(400, "A message needs content or tool_calls.", "messages")
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content or ())
+        given = [self.content] if isinstance(self.content, str) else self.content or []
+        parts = [
+            part.model_dump() if isinstance(part, ImagePart) else {"type": "text", "text": getattr(part, "text", part)}
+            for part in (*given, *[self.refusal] * bool(self.refusal))
+        ]
         extras = {
             "name": self.name,
             "tool_calls": [tool_call.for_template() for tool_call in self.tool_calls],
@@ -236,9 +250,7 @@ class ChatMessage(StrictModel):
             **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning),  # Templates differ in its name.
         }
         role = "system" if self.role == "developer" and not knows_developer else self.role
-        return {"role": role, "content": text + (self.refusal or "")} | {
-            name: value for name, value in extras.items() if value
-        }
+        return {"role": role, "content": parts} | {name: value for name, value in extras.items() if value}
 
 
 class FunctionDefinition(StrictModel):
@@ -324,6 +336,30 @@ class ChatCompletionRequest(GenerationRequest):
 class ClassificationRequest(StrictModel):
     model: str | None = None
     input: str | Annotated[Items[str], Field(min_length=1, max_length=1024)]
+
+
+Texts = Annotated[Items[str], Field(min_length=1, max_length=2048)]
+TokenIds = Annotated[Items[int], Field(min_length=1)]
+
+
+class EmbeddingRequest(StrictModel):
+    model: str | None = None
+    input: str | Texts | TokenIds | Annotated[Items[TokenIds], Field(min_length=1, max_length=2048)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+    prompt_name: str | None = None
+
+
+class Document(StrictModel):
+    text: str
+
+
+class RerankRequest(StrictModel):
+    model: str | None = None
+    query: str
+    documents: Annotated[Items[str | Document], Field(min_length=1, max_length=2048)]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    return_documents: bool = True
 
 
 def _is_neutral(name: str, value: Any) -> bool:

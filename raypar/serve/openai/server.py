@@ -7,7 +7,6 @@ import contextlib
 import functools
 import hmac
 import time
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -16,21 +15,23 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from raypar.errors import UsageError
-from raypar.serve.batcher import Batcher, BatchLimits
+from raypar.llm.model_tasks import ModelTask, task_of
+from raypar.llm.text_encoder import TextEncoder
+from raypar.llm.tokenization import required
 from raypar.serve.host import Host
 from raypar.serve.openai.adapter_store import ServedAdapters
 from raypar.serve.openai.api_key import key_for
 from raypar.serve.openai.arguments import Arguments
 from raypar.serve.openai.choices import Choice
 from raypar.serve.openai.completions import CompletionResponse
+from raypar.serve.openai.encoder_routes import Aside, EncoderRoutes
 from raypar.serve.openai.model_worker import WORKER, ModelWorker
-from raypar.serve.openai.protocol import ChatCompletionRequest, ClassificationRequest, CompletionRequest
+from raypar.serve.openai.protocol import ChatCompletionRequest, CompletionRequest
 from raypar.serve.openai.tokenization import ServedTokenizer
 from raypar.serve.openai.weight_update import load_newest
 from raypar.serve.replica import Replica
 from raypar.serve.runner import listening_host
-from raypar.serve.web import Refusal, error_response, queue_full, read_body
-from raypar.util.extras import require_extra
+from raypar.serve.web import MOST_BODY_BYTES, Refusal, error_response, queue_full, read_body
 
 if TYPE_CHECKING:
     from raypar.llm.llm import LLM
@@ -38,26 +39,25 @@ if TYPE_CHECKING:
 
 LARGE_BYTES = 32 << 10
 
-Aside = Callable[..., Awaitable[Any]]  # Calls a function on another thread.
+IMAGE_BODY_BYTES = 20 << 20
 
 
-def describe_model(name: str, revision: str | None) -> tuple[Any, Any, bool]:
-    """Return a model's config, its tokenizer, and whether it generates rather than classifies."""
-    require_extra("models")
+def describe_model(name: str, revision: str | None) -> tuple[Any, Any, ModelTask]:
+    """Return a model's config, its tokenizer and its task."""
+    config, task = task_of(name, revision)
     import transformers
 
+    if (
+        config.is_encoder_decoder
+        and getattr(getattr(transformers, task.kind), "main_input_name", "input_ids") != "input_ids"
+    ):
+        raise UsageError(
+            f"{name} takes no text, so OpenAI's routes do not fit it. Serve it with @raypar.serve.deployment."
+        )
     try:
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+        return config, transformers.AutoTokenizer.from_pretrained(config.name_or_path, revision=revision), task
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load the model {name!r}: {error}") from None
-    kind = (config.architectures or ["model of no stated kind"])[0]
-    if not kind.endswith(("ForCausalLM", "LMHeadModel", "ForSequenceClassification")):
-        raise UsageError(
-            f"{name} is a {kind}, which is neither a causal language model nor a sequence classifier. "
-            "Serve any other with @raypar.serve.deployment."
-        )
-    return config, tokenizer, not kind.endswith("Classification")
 
 
 class OpenAIServer(Replica):
@@ -68,9 +68,9 @@ class OpenAIServer(Replica):
         self._name = arguments.served_name or arguments.model
         self._since = int(time.time())
         self._key = key_for(arguments, listening_host())
-        self._config, self._tokenizer, generates = describe_model(arguments.model, arguments.revision)
+        self._config, self._tokenizer, task = describe_model(arguments.model, arguments.revision)
         most = arguments.max_context or 2**62
-        options = (arguments.model, arguments.dtype, arguments.revision, generates, self._name)
+        options = (arguments.model, arguments.dtype, arguments.revision, task, self._name)
         self._host = Host(self._blueprint, ModelWorker, options, {})
         self._host.world.publish(WORKER, self._host.handle)
         load_newest(self._host.world, app := serve.get_replica_context().app_name)
@@ -78,22 +78,23 @@ class OpenAIServer(Replica):
         self._routes: dict[str, Any]
         self._adapters = ServedAdapters(app)
         self._room = arguments.max_batch_size * self._blueprint.layout.dp + arguments.max_queued
-        if generates:
+        takes_images = hasattr(self._config, "vision_config")
+        self._most_bytes = arguments.max_body_bytes or (IMAGE_BODY_BYTES if takes_images else MOST_BODY_BYTES)
+        if task.name == "generate":
             self._llm = self._start_llm()
-            facts = self._llm._facts
-            self._language = ServedTokenizer(
-                self._name, self._config, self._tokenizer, min(most, facts.capacity), facts.end_tokens
-            )
+            facts = self._llm._facts._replace(capacity=min(most, self._llm._facts.capacity))
+            self._language = ServedTokenizer(self._name, required(self._llm._text), self._config, facts)
             self._choices: list[Choice] = []
             self._routes = {
                 "/v1/completions": (CompletionRequest, self._complete),
                 "/v1/chat/completions": (ChatCompletionRequest, self._complete),
             }
         else:
-            size = arguments.max_batch_size * self._blueprint.layout.dp
-            self._batcher = Batcher(functools.partial(self._host.call, "classify"), BatchLimits(size, 0))
-            self._context = min(most, self._config.max_position_embeddings, self._tokenizer.model_max_length)
-            self._routes = {"/classify": (ClassificationRequest, self._classify)}
+            encoder = TextEncoder(self._config, self._tokenizer, task, self._host.handle.device()[0], most)
+            routes = EncoderRoutes(self._host, encoder, arguments.max_batch_size * self._blueprint.layout.dp).routes
+            self._routes = {
+                path: (schema, functools.partial(self._encode, answer)) for path, (schema, answer) in routes.items()
+            }
 
     def _start_llm(self) -> LLM:
         from raypar.llm.llm import LLM  # It imports torch, which other deployments' replicas do without.
@@ -141,7 +142,7 @@ class OpenAIServer(Replica):
         if lists:
             return JSONResponse(await self._models(path.removeprefix("/v1/models/") if path != "/v1/models" else None))
         schema, answer = self._routes[path]
-        raw = await read_body(request, self._arguments.max_body_bytes)
+        raw = await read_body(request, self._most_bytes)
         # Large requests take turns on one thread, so that they cannot fill the pool that all others need.
         pool = self._large_requests if len(raw) > LARGE_BYTES else None
         aside = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
@@ -168,26 +169,12 @@ class OpenAIServer(Replica):
             await answer.begun()
             return _EventStream(answer, stack.pop_all())
 
-    async def _classify(self, request: ClassificationRequest, path: str, aside: Aside) -> Response:
+    async def _encode(self, answer: Any, request: Any, path: str, aside: Aside) -> Response:
         await self._adapter_for(request.model)
         if self._host.meters.requests >= self._room:
             raise queue_full()
         async with self._host.request(path):
-            texts = [request.input] if isinstance(request.input, str) else request.input
-            rows = (await aside(functools.partial(self._tokenizer, texts, verbose=False))).input_ids
-            for index, row in enumerate(rows):
-                if not 0 < len(row) <= self._context:
-                    told = f"Input {index} has {len(row):,} tokens, but this model takes 1 to {self._context:,}."
-                    raise Refusal(400, told, "input", "context_length_exceeded")
-            labels = self._config.id2label
-            data = []
-            count = sum(map(len, rows))
-            self._host.meters.tokens["prompt"] += count
-            for index, values in enumerate(await asyncio.gather(*(self._batcher({"ids": row}) for row in rows))):
-                scores = {labels[at]: value for at, value in enumerate(values)}
-                data.append({"index": index, "label": max(scores, key=scores.__getitem__), "scores": scores})
-        usage = {"prompt_tokens": count, "total_tokens": count}
-        return JSONResponse({"object": "list", "model": self._name, "data": data, "usage": usage})
+            return JSONResponse({"model": self._name} | await answer(request, aside))
 
     async def _models(self, name: str | None) -> dict[str, Any]:
         """Describe the model or adapter of this name, or with None all of them."""

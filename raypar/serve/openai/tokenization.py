@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
-from raypar.llm.tokenization import ModelTokenizer
+from raypar.llm.tokenization import ChatPrompt, ModelTokenizer
+from raypar.llm.turns import ModelFacts
 from raypar.serve.openai.protocol import ChatCompletionRequest
 from raypar.serve.web import Refusal
 
@@ -13,13 +13,13 @@ from raypar.serve.web import Refusal
 class ServedTokenizer(ModelTokenizer):
     """A served model's tokenizer and chat template, with the model's limits."""
 
-    def __init__(self, name: str, config: Any, tokenizer: Any, context: int, end_tokens: Collection[int]) -> None:
-        super().__init__(name, tokenizer, config.get_text_config().vocab_size, end_tokens)
+    def __init__(self, name: str, text: ModelTokenizer, config: Any, facts: ModelFacts) -> None:
+        super().__init__(name, text.tokenizer, facts.vocabulary, facts.end_tokens, text.processor)
         self.config = config
-        self.context = context
+        self.facts = facts
+        self.context = facts.capacity
 
-    def chat_prompt(self, request: ChatCompletionRequest) -> tuple[str, list[int]]:
-        """Return a chat's text and tokens."""
+    def chat_prompt(self, request: ChatCompletionRequest) -> ChatPrompt:
         if not self.tokenizer.chat_template:
             raise Refusal(400, f"{self.name} has no chat template. Use /v1/completions.", "messages")
         if len(request.messages) >= self.context:
@@ -27,11 +27,11 @@ class ServedTokenizer(ModelTokenizer):
             raise Refusal(400, told, "messages", "context_length_exceeded")
         messages = [message.for_template(self.template_mentions("developer")) for message in request.messages]
         tools, variables = request.tools_for_template(), self._template_variables(request)
-        text = self.chat(messages, tools, variables, as_text=True)
-        if request.may_call_tools and text == self.chat(messages, None, variables, as_text=True):
+        prompt = self.chat(messages, tools, variables)
+        if request.may_call_tools and prompt.text == self.chat(messages, None, variables).text:
             told = f"The chat template of {self.name} has no place for tools. Only a required call can be made."
             raise Refusal(400, told, "tools")
-        return text, self.chat(messages, tools, variables)
+        return prompt
 
     def _template_variables(self, request: ChatCompletionRequest) -> dict[str, Any]:
         variables = dict(request.chat_template_kwargs)

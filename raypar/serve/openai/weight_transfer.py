@@ -21,9 +21,9 @@ def offer(trainer: Any, attribute: str, store: Actor[WeightStore]) -> tuple[Form
     """Put this rank's share of the weights in the store. Returns the shapes and types of all tensors, and the new chunks."""
     from raypar.ipc.tensors import flat_bytes
     from raypar.nn.checks.replicas import agree
+    from raypar.nn.models import adapter_files
     from raypar.nn.models.lora import is_peft
     from raypar.nn.shards.info import rank_of
-    from raypar.nn.weights import adapters
     from raypar.nn.weights.catalog import Catalog
     from raypar.nn.weights.dcp_files import own_chunks
     from raypar.nn.weights.divergence import require_finite
@@ -32,7 +32,7 @@ def offer(trainer: Any, attribute: str, store: Actor[WeightStore]) -> tuple[Form
     model = model_of(trainer, attribute)
     me = rank_of(model)
     held = (
-        {MODEL + name: shard for name, shard in adapters.merged(model).items()}
+        {MODEL + name: shard for name, shard in adapter_files.merged(model).items()}
         if is_peft(model)
         else ModelState(model).held
     )

@@ -25,7 +25,7 @@ def test_a_sample_of_the_sweep(world, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "layout", "options", "words"),
     [
-        ("dory", "dp=2,pp=2", {}, "a module runs again"),
+        ("dory", "dp=2,pp=2", {}, "each layer once and in order"),
         ("qwen3_next", "tp=4", {"is_packed": True}, "one document into the next"),
         ("qwen4_text", "tp=4", {"sequence_parallel": True}, "hyper_connection is no block"),
     ],
@@ -188,36 +188,23 @@ class Own(torch.nn.Module):
         return self.head(x + start if self.skips else x)
 
 
-@pytest.mark.parametrize("layout", ["pp=4", "dp=2,pp=2,vpp=2"])
+@pytest.mark.parametrize("layout", ["pp=4", "dp=2,pp=2,vpp=2", "tp=2,pp=2"])
 def test_a_model_with_a_list_of_layers_is_cut_into_stages_or_refused(world, layout):
-    def train():
-        whole, model, ids = Own(), Own(), text()["input_ids"]
+    def train(skips):
+        whole, model, ids = Own(skips), nn.tensor_parallel(Own(skips)), text()["input_ids"]
         (loss := functional.cross_entropy(whole(ids).flatten(0, 1), ids.flatten())).backward()
-        close(nn.pipeline(model).step((own_rows(ids), own_rows(ids))), loss.item())
+        close(nn.pipeline(model).step(own_rows({"ids": ids, "labels": ids})), loss.item())
         assert_same_step(model, whole)
 
-    world.with_layout(layout).run(train)
+    def skip_unseen():
+        pipeline = nn.pipeline(model := Own())
+        model.skips = True
+        pipeline(text()["input_ids"])
+
+    for skips in (False, True):
+        world.with_layout(layout).run(train, skips)
     with pytest.raises(raypar.RankError, match="cannot be cut into stages"):
-        world.with_layout(layout).run(lambda: nn.pipeline(Own(skips=True))(text()["input_ids"]))
-
-
-@pytest.mark.parametrize("name", ["t5", "bart"])
-def test_an_encoder_decoder_trains_over_dp_and_is_not_cut_into_stages(world, name):
-    def train():
-        import transformers
-
-        sizes = {"vocab_size": 37, "d_model": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "decoder_layers": 2}
-        sizes |= {"decoder_attention_heads": 2, "num_decoder_layers": 2, "decoder_start_token_id": 0}
-        torch.manual_seed(0)
-        whole = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(name, **sizes)).eval()
-        batch, model = text() | {"labels": text(length=4, seed=2)["labels"]}, copy.deepcopy(whole)
-        (loss := whole(**batch).loss).backward()
-        close(nn.pipeline(model, microbatches=2).step(own_rows(batch)), loss.item())
-        assert_same_step(model, whole)
-
-    world.with_layout("dp=4").run(train)
-    with pytest.raises(raypar.RankError, match="pp=1"):
-        world.with_layout("dp=2,pp=2").run(train)
+        world.with_layout(layout).run(skip_unseen)
 
 
 def test_a_plan_is_checked_on_its_first_input(world):

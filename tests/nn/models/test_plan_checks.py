@@ -1,9 +1,8 @@
 """A user's plan is checked or refused, and a plan that an error suggests is exact."""
 
-import ast
 import copy
-import re
 import threading
+import warnings
 
 import pytest
 import torch
@@ -133,15 +132,12 @@ class Tied(torch.nn.Module):
         lambda: torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Softmax(-1), torch.nn.Linear(7, 3)),
     ],
 )
-def test_the_plan_that_an_error_suggests_works_when_pasted(world, build):
+def test_a_plan_that_is_worked_out_leaves_whole_what_would_be_wrong(world, build):
     def run():
         torch.manual_seed(0)
         whole, x = on_device(build()), on_device(torch.randn(3, 4))
-        with pytest.raises(raypar.UsageError, match="has no plan") as caught:
+        with warnings.catch_warnings(action="ignore"):
             nn.tensor_parallel(model := copy.deepcopy(whole))
-        plan = ast.literal_eval(re.search(r"tensor_parallel\(model, (.*)\)", str(caught.value))[1])
-        nn.tensor_parallel(model, plan)
-        assert sum(map(torch.numel, model.parameters())) < sum(map(torch.numel, whole.parameters()))
         outputs = [each(x) for each in (model, whole)]
         close(*outputs)
         sum(each.square().sum() for each in outputs).backward()

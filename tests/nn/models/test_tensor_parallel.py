@@ -108,7 +108,7 @@ def test_an_explicit_plan_and_the_sharded_loss_match_one_process_from_unequal_se
 @pytest.mark.parametrize(
     ("plan", "words"),
     [
-        (None, r"no plan for a Block.*\n.*tensor_parallel\(model, \{.*'down': 'gather'"),
+        ({"": nn.LocalSizes(4, ("n_heads",))}, "LocalSizes do not fit.*n_heads"),
         ({"dwon": "row"}, "matches no module. Did you mean 'down'"),
         ({"up": "colwise"}, "Use column, row"),
         ({"up": "column", "words": "vocab"}, "one tied weight"),
