@@ -143,7 +143,8 @@ def _batches(kind, model):
         yield {"input_features": noise(3, 32, bins), "attention_mask": torch.ones(3, 32).long(), "labels": targets}
         yield {"input_values": noise(3, 3840), "labels": targets}
     elif kind != "images and text to text":
-        yield {"input_ids": ids, "attention_mask": mask, "labels": targets}
+        labels = targets if config.is_encoder_decoder else targets.masked_fill(mask == 0, -100)
+        yield {"input_ids": ids, "attention_mask": mask, "labels": labels}
     else:
         if config.is_encoder_decoder:
             yield {"pixel_values": noise(3, 3, SIDE, SIDE), "labels": targets}

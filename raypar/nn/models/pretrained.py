@@ -320,16 +320,18 @@ def _start_new_head(model: Any, name: str, missing: list[str], is_chosen: bool) 
     A head starts at random only if the caller has chosen a kind of model for training, other than the saved one.
     """
     prefix = base_prefix(model)
+    # A table that is never saved, such as Marian's of sines, is computed anew.
+    random = [tensor_name for tensor_name in missing if tensor_name not in (model._keys_to_ignore_on_save or ())]
     is_new = is_chosen and type(model).__name__ not in (model.config.architectures or ()) and not model.can_generate()
     if lost := [
         tensor_name
-        for tensor_name in missing
+        for tensor_name in random
         if (tensor_name.startswith(prefix) or not is_new) and ".pooler." not in f".{tensor_name}"
     ]:
         raise CheckpointError(f"The files of {name} lack {len(lost)} of the model's weights, such as {lost[0]}.")
-    update_info(model, random_weights=missing)
-    if missing:
-        warnings.warn(f"{name} has no weights for {', '.join(missing)}. They are random: train them.", stacklevel=3)
+    update_info(model, random_weights=random)
+    if random:
+        warnings.warn(f"{name} has no weights for {', '.join(random)}. They are random: train them.", stacklevel=3)
     with seeded(current().process.seed, torch.device("cpu")), torch.no_grad():
         for path in dict.fromkeys(tensor_name.rpartition(".")[0] for tensor_name in missing):
             _allocate(

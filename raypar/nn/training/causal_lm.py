@@ -182,7 +182,7 @@ class CausalLMObjective(TransformersObjective):
         one.
         """
         batch = microbatch.on_device
-        is_due = self.uses_default_loss and "labels" in batch and frozenset(batch) not in self._checked
+        is_due = self.uses_default_loss and "labels" in batch and _form_of(microbatch.on_host) not in self._checked
         return {"labels": batch["labels"].long()} if is_due and not batch["labels"].is_floating_point() else {}
 
     def _compared(
@@ -190,7 +190,7 @@ class CausalLMObjective(TransformersObjective):
     ) -> tuple[Tensor, int | Tensor]:
         """Return the default loss, once it is known to be the model's own."""
         theirs = result.get("loss") if isinstance(result, Mapping) else None
-        if theirs is not None and (keys := frozenset(microbatch.on_device)) not in self._checked and loss[1]:
+        if theirs is not None and (keys := _form_of(microbatch.on_host)) not in self._checked and loss[1]:
             ours = loss[0].detach() / loss[1]
             tolerance = 1e-4 if first_output(result).itemsize > 2 and theirs.itemsize > 2 else 2e-2
             if (theirs.detach() - ours).abs() > tolerance * ours.abs() + 1e-6:
@@ -339,6 +339,13 @@ def _first_tokens(batch: Any) -> Tensor:
     starts_again = functional.pad((positions.diff() < 0) & real[:, :-1], (1, 0))
     first: Tensor = ((positions == 0) | starts_again) & real & (real.cumsum(1) > 1)
     return first
+
+
+def _form_of(batch: Any) -> frozenset[str]:
+    """A batch's keys, and whether it has labels on padding, which some models leave out of their loss."""
+    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    has_both = mask is not None and labels is not None and mask.shape == labels.shape
+    return frozenset([*batch, *["labels on padding"] * bool(has_both and labels[mask == 0].ne(IGNORED).any())])
 
 
 def _has_plain_labels(batch: Any) -> bool:

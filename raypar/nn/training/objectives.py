@@ -126,7 +126,7 @@ class TransformersObjective(Objective):
         # The batch's other keys are for the loss. `seq_idx` numbers packed documents for state-space layers.
         taken = (inspect.signature(module.forward).parameters for module in (model, model.base_model))
         self._taken = {"position_ids", "seq_idx"}.union(*taken) - {"labels", "shift_labels"}
-        self._checked: set[frozenset[str]] = set()  # The sets of keys on which its own loss has been the default one.
+        self._checked: set[frozenset[str]] = set()  # The forms of batch on which its own loss has been the default one.
 
     def place_all(self, batches: list[Any]) -> list[Microbatch]:
         """Put microbatches on the device, without empty ones, and with fillers where needed.
@@ -186,7 +186,7 @@ class OwnLossObjective(TransformersObjective):
         if "labels" in batch and self._has_labels and (is_watched or self.model.config.is_encoder_decoder):
             labels = batch["labels"]
             is_whole = isinstance(labels, Tensor) and not labels.is_floating_point()
-            arguments["labels"] = labels.long() if is_whole else labels
+            arguments["labels"] = labels.to(torch.int64, copy=True) if is_whole else labels  # It may change them.
         with self._watch or contextlib.nullcontext():
             return self.outermost(**arguments)
 

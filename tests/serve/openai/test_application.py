@@ -10,6 +10,7 @@ import sys
 from typing import Annotated, Literal
 
 import httpx
+import numpy as np
 import openai
 import psutil
 import pydantic
@@ -23,6 +24,7 @@ from ray.serve.schema import ServeDeploySchema
 
 import raypar
 from tests.helpers import DEVICE, ROOT, cli, eventually, is_running, this_ray
+from tests.llm import test_kinds as kinds
 from tests.serve.tools import metric, reservations, worlds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -381,6 +383,76 @@ def test_the_released_routes_answer(client, address):
         answers = [web.get("/v1/models"), web.get(f"/v1/models/{MODEL}")]
         answers += [web.post(path, json={"model": MODEL, "max_tokens": 1, **body}) for path, body in bodies.items()]
     assert [each.json()["object"] for each in answers] == ["list", "model", "text_completion", "chat.completion"]
+
+
+@contextlib.contextmanager
+def served(address, model, **arguments):
+    """Yields a client of a second application."""
+    built = call_user_app_builder_with_args_if_necessary(raypar.serve.application, {"model": str(model), **arguments})
+    serve.run(built, name="second", route_prefix="/second")
+    try:
+        yield openai.OpenAI(base_url=f"{address}/second/v1", api_key="none", max_retries=0)
+    finally:
+        serve.delete("second")
+
+
+def test_embeddings_through_openais_client(address):
+    from sentence_transformers import SentenceTransformer
+
+    expected = (theirs := SentenceTransformer(kinds.EMBEDDER, device="cpu")).encode(kinds.TEXTS)
+    with served(address, kinds.EMBEDDER, layout="dp=2") as client, concurrent.futures.ThreadPoolExecutor() as pool:
+
+        def embed(given, **options):
+            return [
+                each.embedding for each in client.embeddings.create(model=kinds.EMBEDDER, input=given, **options).data
+            ]
+
+        np.testing.assert_allclose(embed(kinds.TEXTS), expected, atol=1e-5)
+        np.testing.assert_allclose([each for (each,) in pool.map(embed, kinds.TEXTS)], expected, atol=1e-5)
+        ids = theirs.tokenizer(kinds.TEXTS[0]).input_ids
+        np.testing.assert_allclose(embed(ids, encoding_format="float"), expected[:1], atol=1e-5)
+        for given, options, words in (
+            ([10**6], {}, "token id"),
+            ("a", {"dimensions": 385}, "1 to 384"),
+            ([], {}, "input"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=words):
+                embed(given, **options)
+
+
+def test_reranking(address):
+    from sentence_transformers import CrossEncoder
+
+    query, documents = "Where is the cat?", ["It rains.", "The cat is on the mat.", "Cats purr."]
+    with served(address, kinds.RERANKER) as client:
+        body = {"query": query, "documents": [{"text": documents[0]}, *documents[1:]], "top_n": 2}
+        found = client.post("/rerank", body=body, cast_to=object)["results"]
+    expected = CrossEncoder(kinds.RERANKER, device="cpu").rank(query, documents, top_k=2)
+    assert [(each["index"], each["relevance_score"], each["document"]["text"]) for each in found] == [
+        (each["corpus_id"], pytest.approx(each["score"], abs=1e-4), documents[each["corpus_id"]]) for each in expected
+    ]
+
+
+def test_images_as_data_urls(address, tmp_path, client):
+    def ask(client, model, url):
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "what is it"}]
+        options = {"max_tokens": 8, "temperature": 0, "logit_bias": {"3": -100, "2": -100}}
+        return client.chat.completions.create(
+            model=str(model), messages=[{"role": "user", "content": content}], **options
+        )
+
+    model, processor = kinds.save_vision_model(tmp_path)
+    inputs = processor.apply_chat_template(
+        kinds.chat_with(kinds.picture(0)), tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    expected = model.generate(**inputs, max_new_tokens=8, suppress_tokens=[2, 3])[0, -8:]
+    with served(address, tmp_path) as second:
+        answer = ask(second, tmp_path, kinds.url_of(kinds.picture(0)))
+        with pytest.raises(openai.BadRequestError, match="No file or address is fetched"):
+            ask(second, tmp_path, f"{address}/cat.png")
+    assert answer.choices[0].message.content == processor.decode(expected, skip_special_tokens=True)
+    with pytest.raises(openai.BadRequestError, match="takes no images"):
+        ask(client, MODEL, kinds.url_of(kinds.picture(0)))
 
 
 def test_a_classifier_from_the_builder_matches_transformers(address):

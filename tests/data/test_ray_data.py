@@ -1,0 +1,57 @@
+"""`map_rows` over a handle and over an `LLM`."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+import ray
+import torch
+
+import raypar
+from tests.llm.test_llm import folder, whole  # noqa: F401
+
+
+@raypar.stateful()
+class Doubler:
+    def __init__(self, marker):
+        self.marker = marker
+
+    @raypar.readonly
+    @raypar.split
+    def double(self, values):
+        if 7 in values:
+            raise ValueError("seven is unlucky")
+        if 150 in values and not self.marker.exists():
+            self.marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return torch.tensor([[2 * each, raypar.current().coords.dp] for each in values]).view(-1, 2)
+
+
+@pytest.mark.launches
+def test_a_bad_row_and_a_killed_rank_cost_no_other_row(local_ray, tmp_path):
+    dataset = ray.data.from_items([{"id": at, "tags": [str(at)], "grid": np.full((2, 2), at)} for at in range(300)])
+    with raypar.launch("dp=2", on_death="replace") as world:
+        doubler = world.spawn(Doubler, tmp_path / "killed")
+        rows = raypar.data.map_rows(dataset, doubler.double, "id", "twice", batch_size=32).take_all()
+    rows.sort(key=lambda row: row["id"])
+    assert (tmp_path / "killed").exists()
+    assert [(row["id"], *row["tags"], row["grid"][1, 1]) for row in rows] == [(at, str(at), at) for at in range(300)]
+    bad = rows.pop(7)
+    assert bad["twice"] is None and bad["error"] == "ValueError: seven is unlucky"
+    assert all(row["twice"][0] == 2 * row["id"] and row["error"] is None for row in rows)
+    assert 120 < sum(row["twice"][1] for row in rows) < 180
+
+
+def test_an_llm_answers_rows_while_its_owner_uses_it_too(world, folder):  # noqa: F811
+    llm, prompts = raypar.LLM(world, folder), ["abc" * (1 + at % 9) for at in range(60)]
+    options = {"temperature": 0, "max_new_tokens": 5}
+    expected = [each.text for each in llm.generate(prompts, **options)]
+    dataset = ray.data.from_items([{"at": at, "prompt": each} for at, each in enumerate([*prompts, None])])
+    rows = {}
+    for row in raypar.data.map_rows(dataset, llm.generate_async, "prompt", batch_size=8, **options).iter_rows():
+        rows[row["at"]] = row
+        assert llm.generate(prompts[row["at"] % 60], **options)[0].text == expected[row["at"] % 60]
+    assert [rows[at]["output"] for at in range(61)] == [*expected, None] and "A prompt is a text" in rows[60]["error"]
+    with pytest.raises(raypar.UsageError, match="temprature"):
+        raypar.data.map_rows(dataset, llm.generate_async, "prompt", temprature=0)
