@@ -42,6 +42,7 @@ SIZES = {
     "max_position_embeddings": 128,
     "num_position_embeddings": 16,
     "mm_tokens_per_image": 4,
+    "num_query_tokens": 4,
     "window_size": 2,
 }
 
@@ -155,7 +156,8 @@ def _with_images(config, taken, noise, words):
     """The rows have two images, none and one; or each has one."""
     vision = getattr(config, "vision_config", config)
     width = 3 * getattr(vision, "temporal_patch_size", 1) * 64
-    for counts in ([2, 0, 1], [1, 1, 1]):
+    needs_one = taken["pixel_values"].default is not None or not hasattr(config, "image_token_id")
+    for counts in ([2, 0, 1], [1, 1, 1])[needs_one:]:
         for tokens in (4, 16, 17, 64, 1):
             rows = [
                 [*row[:2], *[62, *[IMAGE_TOKEN] * tokens, 63] * count, *row[2:]]
@@ -225,7 +227,7 @@ def compare(case, folder):
         close(pipeline.step(own), expected.loss.item())
         assert_same(model, whole, grads=True, compare=close)
     if (found := pipeline(own)) is not None:
-        mask = own.get("attention_mask")
+        mask = own["labels"] != -100 if whole.config.is_encoder_decoder else own.get("attention_mask")
         real = mask.bool() if mask is not None and mask.shape == found.shape[:2] else ...
         close(found[real], own_rows(expected.logits.detach())[real])
     if whole.can_generate() and (whole.config.is_encoder_decoder or "input_ids" in batch):

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from raypar.errors import UsageError
 from raypar.rows.columns import ColumnKind, is_array
 
+LEAST_TOKENS = 4  # For an item.
+
 
 class _Medium(NamedTuple):
     """The names that transformers' processors give to the fields of images, or of videos."""
@@ -63,7 +65,11 @@ def ragged_fields(fields: Mapping[Any, Any]) -> dict[str, RaggedColumn]:
         )
         if values.ndim > 4 and len(values) == samples and "image_sizes" not in fields:  # It is padded for each sample.
             continue
-        if (firsts := _first_items(_placeholders(fields, medium), sizes)) is None:
+        types = fields.get("mm_token_type_ids")
+        placeholders = _longest_run(fields) if types is None else _array(types) == medium.token_type
+        # With a row for each sample, the model may have no placeholders at all, as BLIP has none.
+        is_by_sample = types is None and len(sizes) == samples and not _are_whole_items(placeholders, sizes)
+        if is_by_sample or (firsts := _first_items(placeholders, sizes)) is None:
             if len(sizes) != samples:
                 raise UsageError(
                     f"{medium.values} has {len(sizes)} items for {samples} samples, and input_ids does not show whose each "
@@ -76,10 +82,8 @@ def ragged_fields(fields: Mapping[Any, Any]) -> dict[str, RaggedColumn]:
     return found
 
 
-def _placeholders(fields: Mapping[Any, Any], medium: _Medium) -> NDArray[np.bool_]:
-    """Mark the tokens that stand for this medium: by their type, or else as the token with the longest run."""
-    if (types := fields.get("mm_token_type_ids")) is not None:
-        return _array(types) == medium.token_type  # type: ignore[no-any-return]
+def _longest_run(fields: Mapping[Any, Any]) -> NDArray[np.bool_]:
+    """Mark the token that is repeated most often in a row, wherever it comes."""
     ids = _array(fields["input_ids"])
     mask = fields.get("attention_mask")
     is_real = _array(mask) != 0 if mask is not None and mask.shape == ids.shape else np.ones(ids.shape, bool)
@@ -90,6 +94,14 @@ def _placeholders(fields: Mapping[Any, Any], medium: _Medium) -> NDArray[np.bool
     ]
     length, token = max(runs, default=(0, 0))
     return (ids == token) & is_real & (length > 1)  # type: ignore[no-any-return]
+
+
+def _are_whole_items(placeholders: NDArray[np.bool_], sizes: NDArray[np.int64]) -> bool:
+    """Whether each run of these tokens stands for a whole number of items, with several tokens for each."""
+    runs = [len(list(run)) for row in placeholders for is_marked, run in itertools.groupby(row) if is_marked]
+    tokens = sum(runs)
+    is_enough = tokens >= LEAST_TOKENS * len(sizes) and not (sizes * tokens % sizes.sum()).any()
+    return is_enough and bool(np.isin(np.cumsum(runs) * sizes.sum(), sizes.cumsum() * tokens).all())
 
 
 def _first_items(placeholders: NDArray[np.bool_], sizes: NDArray[np.int64]) -> list[int] | None:

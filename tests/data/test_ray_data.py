@@ -1,14 +1,17 @@
 """`map_rows` over a handle and over an `LLM`."""
 
+import json
 import os
 import signal
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import ray
 import torch
 
 import raypar
+from tests.helpers import ROOT, python, this_ray
 from tests.llm.test_llm import folder, whole  # noqa: F401
 
 
@@ -55,3 +58,22 @@ def test_an_llm_answers_rows_while_its_owner_uses_it_too(world, folder):  # noqa
     assert [rows[at]["output"] for at in range(61)] == [*expected, None] and "A prompt is a text" in rows[60]["error"]
     with pytest.raises(raypar.UsageError, match="temprature"):
         raypar.data.map_rows(dataset, llm.generate_async, "prompt", temprature=0)
+
+
+@pytest.mark.launches
+def test_the_job_goes_on_where_it_stopped(local_ray, tmp_path, folder):  # noqa: F811
+    texts = ["abc" * (1 + at % 5) if at != 30 else None for at in range(50)]
+    (source := tmp_path / "rows.jsonl").write_text(
+        "\n".join(json.dumps({"at": at, "text": each}) for at, each in enumerate(texts))
+    )
+    job = [ROOT / "deploy/jobs/infer.py", source, out := tmp_path / "out", "--model", folder, "--rows-per-file", "16"]
+    job += ["--layout", "dp=1", "--max-new-tokens", "3"]
+    assert (ran := python(*job, env=this_ray())).returncode == 0, ran.stderr
+    table, (first, *later) = pyarrow.parquet.read_table(out), sorted(out.glob("*.parquet"))
+    assert table["at"].to_pylist() == list(range(50)) and table["error"].null_count == 49 and len(later) == 3
+    written = first.stat().st_mtime
+    for each in later:
+        each.unlink()
+    assert (ran := python(*job, env=this_ray())).returncode == 0, ran.stderr
+    assert pyarrow.parquet.read_table(out) == table and first.stat().st_mtime == written
+    assert "other files or options" in python(*job, "--column", "at", env=this_ray()).stderr

@@ -16,7 +16,7 @@ def _sample(dice, style):
     grids = [[1, 2 * dice.randint(1, 3), 4] if "grid" in style else [1, 2, 4] for _ in range(dice.choice([0, 1, 1, 3]))]
     ids = [dice.randrange(1, 50)]
     for grid in grids:
-        ids += [IMAGE] * grid[1] + [7] * dice.randrange(2)
+        ids += [IMAGE] * 2 * grid[1] + [7] * dice.randrange(2)
     mark = dice.random()
     rows = sum(grid[1] * 4 for grid in grids) if "grid" in style else len(grids)
     return (
@@ -39,10 +39,10 @@ def test_each_share_has_its_own_samples_images(style):
     for seed in range(60):
         dice = random.Random(seed)
         samples = [_sample(dice, style) for _ in range(dice.randint(1, 6))]
-        batch, again = (Batch({"batch": _joined(samples, style, 30)}, dice.randint(1, 4)) for _ in range(2))
+        batch, again = (Batch({"batch": _joined(samples, style, 50)}, dice.randint(1, 4)) for _ in range(2))
         shares = [batch.cut(*rows)["batch"] for rows in batch.bounds()]
         for share, rows in zip(shares, batch.bounds(), strict=True):
-            torch.testing.assert_close(share, _joined(samples[slice(*rows)], style, 30))
+            torch.testing.assert_close(share, _joined(samples[slice(*rows)], style, 50))
         for part, rows in enumerate(again.bounds()):
             if any(share["pixel_values"] is not None for share in shares):
                 found = recut(shares, "batch", batch.paths(), part, len(again.bounds()))
@@ -53,3 +53,8 @@ def test_images_whose_samples_cannot_be_told_are_refused():
     batch = {"input_ids": torch.arange(8).view(2, 4), "pixel_values": torch.zeros(3, 3, 2, 2)}
     with pytest.raises(raypar.UsageError, match="3 items for 2 samples"):
         Batch({"batch": batch}, 2)
+
+
+def test_a_repeated_word_does_not_move_the_images_of_a_model_without_placeholders():
+    batch = {"input_ids": torch.tensor([[1, 5, 5, 2], [1, 3, 4, 2]]), "pixel_values": torch.randn(2, 3, 2, 2)}
+    assert Batch({"batch": batch}, 2).cut(1, 2)["batch"]["pixel_values"].equal(batch["pixel_values"][1:])

@@ -21,7 +21,6 @@ from raypar.nn.inference.paged_attention import PagedAttention
 from raypar.nn.inference.requests import Request
 from raypar.nn.layers.attention_interface import own_attention
 from raypar.nn.models.families import is_encoder_decoder
-from raypar.util.attributes import replaced
 
 _OF_THE_ENGINE = (
     "input_ids",
@@ -91,9 +90,3 @@ def reading_prompt(model: Any, request: Request, pages: PagedAttention) -> Itera
         model.get_decoder().register_forward_pre_hook(note_positions, with_kwargs=True),
     ):
         yield
-
-
-def without_traces(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Qwen-VL keeps its last prompt's shift of positions, which must reach no other request and no step of training."""
-    has_shift = hasattr(model.base_model, "rope_deltas")
-    return replaced(model.base_model, "rope_deltas", None) if has_shift else contextlib.nullcontext()

@@ -35,7 +35,7 @@ from raypar.nn.layers.attention_interface import own_attention, windows_of
 from raypar.nn.layers.causal_attention import AttentionOptions
 from raypar.nn.layers.linear import ColumnLinear
 from raypar.nn.models import plan_check
-from raypar.nn.models.families import has_towers, is_causal, is_encoder_decoder
+from raypar.nn.models.families import has_towers, is_causal, is_encoder_decoder, without_traces
 from raypar.nn.models.stages import stages_of
 from raypar.nn.models.transformers_plans import keeps_documents_apart
 from raypar.nn.shards.info import info_of
@@ -232,7 +232,7 @@ class ModelRunner:
         self._mix.select(inputs.adapters)
         output: Any
         with contextlib.ExitStack() as stack:
-            stack.enter_context(media_inputs.without_traces(self._model))
+            stack.enter_context(without_traces(self._model))
             if attention is not None:
                 stack.enter_context(plan_check.suspended())
             if isinstance(attention, PagedAttention) and segments[0].has_inputs and not self._is_draft:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from torch import nn
 
 from raypar.rows.columns import is_a
+from raypar.util.attributes import replaced
 
 # Their logits are their head on their last hidden state, and their tokens meet only in causal attention.
 PLAIN_DECODERS = frozenset(("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt2"))
@@ -52,3 +54,9 @@ def is_encoder_decoder(model: Any) -> bool:
 def has_towers(model: Any) -> bool:
     """Whether a model of transformers is more than its text model."""
     return is_transformers(model) and model.config.get_text_config() is not model.config
+
+
+def without_traces(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Qwen-VL keeps its last prompt's shift of positions, which must reach no other prompt or microbatch."""
+    has_shift = is_transformers(model) and hasattr(model.base_model, "rope_deltas")
+    return replaced(model.base_model, "rope_deltas", None) if has_shift else contextlib.nullcontext()

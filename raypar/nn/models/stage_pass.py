@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from raypar.nn.collectives.pipeline_p2p import Activations
 from raypar.nn.models.outline import CallKey, Outline
-from raypar.nn.models.placeholders import Intercepted
+from raypar.nn.models.placeholders import Intercepted, RemoteModule
 from raypar.nn.models.trial_model import tensors_in
 from raypar.nn.rng.tp_rng import outside_graphs
 from raypar.patches.torch_internals import pytree
@@ -73,7 +73,12 @@ class StagePass:
     def installed(self, model: nn.Module) -> Iterator[None]:
         """In this block the model's modules are intercepted. The last chunk records nothing."""
         layers, own, replayed = self._outline.layers, self._own, {path for path, _ in self.replayed}
-        calls = {path: self._call for path in self._outline.places if not self._is_last or path in replayed}
+        needed = (
+            path
+            for path in self._outline.places
+            if path in replayed or isinstance(model.get_submodule(path), RemoteModule)
+        )
+        calls = dict.fromkeys(needed if self._is_last else self._outline.places, self._call)
         calls |= dict.fromkeys(layers[: own.start], self._replay_layer)
         calls |= dict.fromkeys(layers[own.start : own.start + 1 if self._is_last else own.stop], self._call_layer)
         calls |= dict.fromkeys(layers[own.stop :], self._end)

@@ -17,7 +17,7 @@ from raypar.nn.collectives import host
 from raypar.nn.layers import chunked_head
 from raypar.nn.layers.attention_interface import own_attention, windows_of
 from raypar.nn.layers.context_parallel import gather_shares, own_share
-from raypar.nn.models.families import generates, has_towers, is_causal, is_transformers
+from raypar.nn.models.families import generates, has_towers, is_causal, is_transformers, without_traces
 from raypar.nn.models.lora import without_peft
 from raypar.nn.models.transformers_plans import is_transformers_own, keeps_documents_apart, logits_are_elementwise
 from raypar.nn.shards.info import info_of
@@ -132,6 +132,7 @@ class CausalLMObjective(TransformersObjective):
         if not is_tried and self.me.size("cp") == 1 and _has_plain_labels(microbatch.on_host):
             arguments |= self._labels_to_check(microbatch)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(without_traces(self.model))
             if self._has_own_attention:
                 arguments = self._for_own_attention(arguments, mask, microbatch.on_host, stack)
             run = functools.partial(self.outermost, **arguments, use_cache=False, **self._without_routers)
