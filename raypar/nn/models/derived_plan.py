@@ -23,7 +23,7 @@ from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.models.families import is_linear
 from raypar.nn.models.local_heads import LocalSizes
 from raypar.nn.models.transformers_plans import GATHERED
-from raypar.nn.models.trial_model import Dataflow, LowRank, TrialModel, tensors_in
+from raypar.nn.models.trial_model import Dataflow, LowRank, TrialModel, kind_of, tensors_in
 from raypar.nn.shards.spans import even_groups, unit_columns, units_needed
 from raypar.util.attributes import replaced
 
@@ -104,18 +104,26 @@ class PlanFinder:
             kinds[type(self._modules[block.path]), *linears, *self._settings(block).items()].append(block)
         plan: dict[str, Any] = {}
         for blocks in kinds.values():
-            if any(path in plan for block in blocks for path in (*block.columns, block.row)):
-                continue
-            grouping = next((way for way in self._groupings(blocks[0]) if self._passes(blocks, way)), None)
-            for block in blocks:
+            for block, grouping in self._chosen(blocks).items():
                 styles = self._styles(block, grouping) if grouping else self._gathered(block)
-                if isinstance(sizes := styles.get(block.path), LocalSizes) and plan.get(block.path, sizes) != sizes:
-                    continue  # The module has two blocks, and the other has its own sizes.
-                plan |= styles
+                # A module may hold two blocks, and only one of them can have its sizes.
+                if plan.keys().isdisjoint(styles.keys() - set(block.tables)):
+                    plan |= styles
         for twin, original in sorted(self._trial.twins.items(), key=lambda pair: -len(pair[0])):
             inner = [path for path in plan if f"{path}.".startswith(f"{original}.")]
             plan |= {twin + path.removeprefix(original): plan[path] for path in inner}
         return plan
+
+    def _chosen(self, blocks: list[_Block]) -> dict[_Block, _Grouping | None]:
+        """Try blocks of the same sizes together, since one may hand its heads' biases to the next; and else kind by kind."""
+        if grouping := next((way for way in self._groupings(blocks[0]) if self._passes(blocks, way)), None):
+            return dict.fromkeys(blocks, grouping)
+        kinds: defaultdict[object, list[_Block]] = defaultdict(list)
+        for block in blocks:
+            kinds[kind_of(self._modules[block.path])].append(block)
+        if len(kinds) == 1:
+            return dict.fromkeys(blocks)
+        return {block: found for own in kinds.values() for block, found in self._chosen(own).items()}
 
     def _record(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = next((tensor.detach().clone() for tensor in tensors_in(args, kwargs)), None)

@@ -52,7 +52,7 @@ class TrialModel:
                 module.forward = lambda first, *_, **__: first
             for name, layer in module.named_children() if isinstance(module, nn.ModuleList | nn.Sequential) else ():
                 if sum(map(is_linear, layer.modules())) > 1:
-                    kind = path, _kind_of(layer)
+                    kind = path, kind_of(layer)
                     layer.forward = functools.partial(self._layer, f"{path}.{name}".lstrip("."), kind, layer.forward)
 
     def first_run(self, before_each: Callable[[], object]) -> Any:
@@ -181,7 +181,7 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
 
 
-def _kind_of(layer: nn.Module) -> tuple[object, ...]:
+def kind_of(layer: nn.Module) -> tuple[object, ...]:
     """All that makes a layer compute otherwise than its neighbour, but for its number and its rates."""
     return tuple(
         (

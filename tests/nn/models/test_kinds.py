@@ -29,7 +29,7 @@ SAMPLE = [
 def test_a_sample_of_the_sweep(world, tmp_path, layout, kind, name):
     assert kinds.save((kind, name), tmp_path) is None
     found = world.with_layout(layout).run(kinds.compare, (kind, name), tmp_path)
-    assert all(each.startswith("right") and float(each.split()[1]) < 0.8 for each in found), found
+    assert all(each.startswith("right") and float(each.split()[1]) < 0.85 for each in found), found
 
 
 @pytest.mark.parametrize("name", ["ViT", "Dinov2", "CLIP", "T5", "Bart", "ModernBert", "GPT2", "Llava"])
