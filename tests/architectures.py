@@ -277,7 +277,7 @@ def outcome(world, check, name, folder, options):
     try:
         return world.submit(check, name, folder, **options).result(300)[0]
     except (raypar.RayparError, TimeoutError) as error:
-        if isinstance(error.__cause__, raypar.UsageError):
+        if isinstance(error.__cause__, raypar.UsageError | raypar.CheckpointError):
             return f"refused: {error.__cause__}"
         if not isinstance(error, raypar.RankError):
             world.restart()

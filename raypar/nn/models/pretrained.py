@@ -144,7 +144,9 @@ def skeleton_of(
 def skeleton_like(model: Any) -> Any:
     """The whole of a model that may be sharded or cut into stages, with no memory."""
     with torch.device("meta"):
-        return class_of(model)(copy.deepcopy(model.config))
+        whole = class_of(model)(copy.deepcopy(model.config))
+    whole._weight_conversions = getattr(model, "_weight_conversions", None)
+    return whole
 
 
 def shard_and_allocate(

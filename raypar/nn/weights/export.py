@@ -73,10 +73,11 @@ def export(
     if me.rank == 0:
         with export_folder.drafting(folder) as draft:
             homes: dict[str, str] = {}
+            whole = skeleton_like(base) if is_published else None  # Some converters read a model's sizes.
             for file, own in files.items():
                 tensors = {key: torch.empty(form.shape, dtype=form.dtype, device="cpu") for key, form in own.items()}
                 offer.deliver({key: LocalShard(tensor) for key, tensor in tensors.items()})
-                tensors = as_published(base, tensors) if is_published else tensors
+                tensors = as_published(whole, tensors) if is_published else tensors
                 save_file(tensors, draft / file, {"format": "pt"})
                 homes |= dict.fromkeys(tensors, file)
                 del tensors

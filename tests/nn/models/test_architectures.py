@@ -182,7 +182,7 @@ class Own(torch.nn.Module):
         self.blocks = torch.nn.ModuleList(Block() for _ in range(4))
 
     def forward(self, ids):
-        x = start = self.first(self.words(ids) + self.places)
+        x = start = self.first(self.words(ids) + self.places[: ids.size(1)])
         for block in self.blocks:
             x = block(x)
         return self.head(x + start if self.skips else x)
