@@ -1,4 +1,4 @@
-"""`make test-models`: every causal language model that transformers has a tp plan for, against one process.
+"""`make test-models`: every causal language model that transformers has a tp plan for, and the other `kinds`.
 
 Each is tiny and random, with norms and biases perturbed. Without names on the command line, it writes
 docs/supported-models.md. It fails if any is wrong, or if under 90% are right.
@@ -284,13 +284,13 @@ def outcome(world, check, name, folder, options):
         return f"WRONG: {' '.join(str(error).split())[:300]}"
 
 
-def write_page(found):
+def write_page(found, other_kinds):
     ratios = [float(each[-1].split()[1]) for each in found.values() if each[-1].startswith("right")]
     kinds = {name: [each.partition(":")[0].split()[0] for each in outcomes] for name, outcomes in found.items()}
-    write_outcomes(kinds, statistics.median(ratios), max(ratios))
+    write_outcomes(kinds, statistics.median(ratios), max(ratios), other_kinds)
 
 
-def write_outcomes(kinds, median_error, most_error):
+def write_outcomes(kinds, median_error, most_error, other_kinds):
     import transformers
 
     from tests.helpers import ROOT
@@ -307,19 +307,17 @@ def write_outcomes(kinds, median_error, most_error):
             rows.append(f"| `{name}` | {' and '.join(sorted(set(outcomes) - {'right'}))}: {'; '.join(limits)} |")
     (ROOT / "docs" / "supported-models.md").write_text(f"""# Supported models
 
-`nn.from_pretrained` shards these causal language models of transformers {transformers.__version__} without help.
-Look for the `model_type` in your model's `config.json`. BERT's family and GPT-2 have
-[raypar's own plans](models.md#tensor-parallelism), and any other model needs
-[a short one of yours](models.md#a-plan-of-your-own).
+These models of transformers {transformers.__version__} have been tried. Look for the `model_type` in your model's `config.json`.
+For one that is not here, raypar [works a plan out](models.md#tensor-parallelism) and checks it, in the same way.
 
-## Right on every layout
+## Causal language models that are right on every layout
 
 That is: at {", ".join(f"`{layout}`" for layout in LAYOUTS)}; at tp=2 with sequence parallelism,
 packed rows and bfloat16; and at `cp=2`, fully sharded.
 
 {chr(10).join("- " + ", ".join(names) for names in by_letter.values())}
 
-## Right, with limits
+## Causal language models with limits
 
 What is *refused* raises an error that gives the reason, and all else is right. *Untested* means that the sweep's small sizes
 make no model that runs and is saved, even in one process.
@@ -328,12 +326,18 @@ make no model that runs and is saved, even in one process.
 | --- | --- |
 {chr(10).join(rows)}
 
+## Other kinds
+
+{other_kinds}
+
 ## How they are tried
 
-`make test-models` writes this page. It takes each model that transformers has a tp plan for, tiny and random. Its loss,
+`make test-models` writes this page. It takes each causal model that transformers has a tp plan for, tiny and random. Its loss,
 logits, gradients and greedy tokens must be one process's, its export must have the names and tensors of
 `save_pretrained`, and `nn.compare` must find no difference.
-Mixtures of experts run with their load-balancing loss.
+Mixtures of experts run with their load-balancing loss. The other kinds are all the models of transformers' auto class for
+each. They get the same checks but `nn.compare`, in `eval()`, with padding, and with two images, none and one in a batch's rows.
+Their tokens' log-probabilities must be those of transformers' `generate`.
 
 bfloat16 runs on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There
 the errors of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16.
@@ -347,11 +351,20 @@ def main(chosen):
     import ray
 
     import raypar
+    from tests import kinds
 
-    found = defaultdict(list)
+    found, others = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as root:
-        unsaved = {name: save(name, f"{root}/{name}") for name in chosen or names()}
-        for title in (*LAYOUTS, *OPTIONS, ON_CUDA):
+        unsaved = {name: save(name, f"{root}/{name}") for name in names() if name in (chosen or [name])}
+        with raypar.launch("tp=2", device="cpu", collective_timeout=60) as world:
+            world.run(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+            for case in (case for case in kinds.names() if case[1] in (chosen or case)):
+                why = kinds.save(case, folder := f"{root}/{case[1]} for {case[0]}")
+                for layout in kinds.LAYOUTS:
+                    others[case].append(why or outcome(world.with_layout(layout), kinds.compare, case, folder, {}))
+                    if not (why or others[case][-1].startswith("right")):
+                        print(f"{case[1]}, for {case[0]}, {layout}: {others[case][-1]}", flush=True)
+        for title in (*LAYOUTS, *OPTIONS, ON_CUDA) if unsaved else ():
             layout = title if "=" in title else "tp=2"
             device, check = ("cuda", compare_in_bfloat16) if title == ON_CUDA else ("cpu", compare)
             if title == ON_CUDA:
@@ -367,9 +380,11 @@ def main(chosen):
     right = sum(set(each[: len(LAYOUTS)]) == {"right"} for each in found.values())
     wrong = sum(any(each.startswith("WRONG") for each in outcomes) for outcomes in found.values())
     print(f"Of {len(found)} architectures, {right} are right on every layout, and {wrong} are wrong on some.")
+    is_met, other_kinds = kinds.summary(others)
+    print(f"The other kinds: {other_kinds.splitlines()[0]}")
     if not chosen:
-        write_page(found)
-    return int(bool(wrong) or right < 0.9 * len(found))
+        write_page(found, other_kinds)
+    return int(bool(wrong) or right < 0.9 * len(found) or not is_met)
 
 
 if __name__ == "__main__":

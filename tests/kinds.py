@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import re
 import warnings
+from collections import defaultdict
 
 import torch
 
@@ -60,6 +61,8 @@ def _settings(config, is_shrunk):
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:
             found[name] = {"model_type": inner.model_type, **_settings(inner, is_shrunk)}
+            if name == "decoder" and hasattr(inner, "add_cross_attention"):
+                found[name] |= {"is_decoder": True, "add_cross_attention": True}
     for key, value in SIZES.items() if is_shrunk else ():
         own = config.attribute_map.get(key, key)
         if own in fields and (type(default.get(own)) is type(value) or default.get(own) is None):
@@ -277,3 +280,26 @@ def _generate(model, whole, rows):
             row = logits[0].log_softmax(0)
             assert abs(row[token] - logprob) < 1e-3, f"generation differs: {row[token]:.4f} and {logprob:.4f}"
             assert row.index_fill(0, torch.arange(60, 64), -100).max() - logprob < 1e-3, "another token is likelier"
+
+
+def summary(found):
+    """Return whether the outcomes, by case and layout, meet the targets; and their part of docs/supported-models.md."""
+    tested = {case: [each.split(":")[0] for each in outcomes] for case, outcomes in found.items()}
+    tested = {case: outcomes for case, outcomes in tested.items() if "untested" not in outcomes}
+    right = [sum(outcomes[at] == "right" for outcomes in tested.values()) for at in range(len(LAYOUTS))]
+    is_met = all(count >= share * len(tested) for count, share in zip(right, LAYOUTS.values(), strict=True))
+    rows = []
+    for kind in KINDS:
+        by_limit = defaultdict(list)
+        for name in sorted(name for own, name in found if own == kind):
+            outcomes = zip(LAYOUTS, tested.get((kind, name), ()), strict=False)
+            limits = " and ".join(f"{outcome} at {layout}" for layout, outcome in outcomes if outcome != "right")
+            by_limit[limits if (kind, name) in tested else "untested"].append(f"`{name}`")
+        limited = "; ".join(
+            f"{limit}: {', '.join(own)}" for limit, own in by_limit.items() if limit not in ("", "untested")
+        )
+        rows.append(f"| {kind} | {', '.join(by_limit[''])} | {limited} | {len(by_limit['untested'])} |")
+    shares = ", ".join(f"{count} at `{layout}`" for layout, count in zip(LAYOUTS, right, strict=True))
+    text = f"Of {len(tested)} that are tested, these are right: {shares}.\n\n"
+    text += "| kind | right on all three | with limits | untested |\n| --- | --- | --- | --- |\n" + "\n".join(rows)
+    return is_met and not any("WRONG" in outcomes for outcomes in tested.values()), text

@@ -119,9 +119,9 @@ class ModelRunner:
             self.states = RecurrentStates(self._model, math.inf)
             return
         tokens = array("q", [(7 * at + 3) % self._vocabulary for at in range(6)])
-        expected = self.logits([[Segment(Request(0, tokens, 7, 5), 0, 6)]], None)
-        self.states, request = RecurrentStates(self._model, self.rope.longest_short), Request(0, tokens, 7, 5)
         try:
+            expected = self.logits([[Segment(Request(0, tokens, 7, 5), 0, 6)]], None)
+            self.states, request = RecurrentStates(self._model, self.rope.longest_short), Request(0, tokens, 7, 5)
             found = [self.logits([[Segment(request, 0, stop)]], None) for stop in (4, 5, 6)]
             assert expected is not None
             is_wrong = not are_close(torch.cat(found), expected, self._model.dtype)  # type: ignore[arg-type]
@@ -131,7 +131,7 @@ class ModelRunner:
             ValueError,
             AttributeError,
             LookupError,
-        ):  # Its cache may not take shards.
+        ):  # Its cache may not take shards, or it may not run on text alone.
             is_wrong = True
         if host.highest([is_wrong], self.me, "tp", "cp")[0]:
             self.states = None

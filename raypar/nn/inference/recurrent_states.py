@@ -60,7 +60,7 @@ class RecurrentStates:
                 stack.enter_context(
                     replaced(self._encoder, "forward", functools.partial(_once, encoded, self._encoder.forward))
                 )
-            output = forward(use_cache=True, **arguments)
+            output = forward(use_cache=None if self._encoder else True, **arguments)  # Some encoders refuse True.
         if found := {name: value for name, value in output.items() if is_a(value, "transformers.cache_utils", "Cache")}:
             self._kept[segment.request] = RecurrentState(found, segment.stop, *encoded)
         return output

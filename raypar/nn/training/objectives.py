@@ -184,9 +184,10 @@ class OwnLossObjective(TransformersObjective):
         arguments = self._settings | self._arguments(batch)
         # An encoder-decoder makes its decoder's input from the labels.
         if "labels" in batch and self._has_labels and (is_watched or self.model.config.is_encoder_decoder):
-            labels = batch["labels"]
-            is_whole = isinstance(labels, Tensor) and not labels.is_floating_point()
-            arguments["labels"] = labels.to(torch.int64, copy=True) if is_whole else labels  # It may change them.
+            arguments["labels"] = batch["labels"]
+        for name, value in arguments.items():
+            if isinstance(value, Tensor) and not value.is_floating_point():  # Some models write to their token ids.
+                arguments[name] = value.to(torch.int64 if name == "labels" else value.dtype, copy=True)
         with self._watch or contextlib.nullcontext():
             return self.outermost(**arguments)
 

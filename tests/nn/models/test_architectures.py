@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import raypar
 from raypar import nn
-from raypar.nn.models import conversion
+from raypar.nn.models.tensor_files import TensorFiles
 from tests import architectures
 from tests.nn.oracle import assert_same, assert_same_step, close, on_device, own_rows, text
 
@@ -104,9 +104,9 @@ def test_reentrant_checkpointing_would_lose_the_auxiliary_gradient_and_is_refuse
 
 def test_a_rank_reads_only_its_own_experts(world, tmp_path):
     def load():
-        read, whole = [], conversion._whole
+        read, whole = [], TensorFiles.whole
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(conversion, "_whole", lambda path, key: read.append(key) or whole(path, key))
+            patch.setattr(TensorFiles, "whole", lambda files, key: read.append(key) or whole(files, key))
             nn.from_pretrained(tmp_path)
         return {int(key.split(".")[-3]) for key in read} - {0}  # The first gives the shape.
 

@@ -46,13 +46,13 @@ def test_a_key_that_describes_the_whole_batch_is_refused_by_name(world, key):
     world.run(run)
 
 
-def test_a_model_whose_own_loss_is_another_is_refused(world):
+def test_a_model_whose_own_loss_is_no_cross_entropy_gets_its_own(world):
     def run():
         whole, model = pair("distilbert", problem_type="regression", num_labels=5)
-        labels = torch.randint(5, (5,), generator=torch.Generator().manual_seed(0))
-        with pytest.raises(raypar.UsageError, match="Pass loss="):
-            nn.pipeline(model, microbatches=1).step(text() | {"labels": labels})
-        assert whole.config.problem_type == "regression"
+        batch = text() | {"labels": torch.randint(5, (5,), generator=torch.Generator().manual_seed(0))}
+        with torch.no_grad():
+            for _ in range(2):
+                close(nn.pipeline(model, microbatches=1).step(batch), whole(**batch).loss.item())
 
     world.run(run)
 
