@@ -307,8 +307,9 @@ def write_outcomes(kinds, median_error, most_error, other_kinds):
             rows.append(f"| `{name}` | {' and '.join(sorted(set(outcomes) - {'right'}))}: {'; '.join(limits)} |")
     (ROOT / "docs" / "supported-models.md").write_text(f"""# Supported models
 
-These models of transformers {transformers.__version__} have been tried. Look for the `model_type` in your model's `config.json`.
-For one that is not here, raypar [works a plan out](models.md#tensor-parallelism) and checks it, in the same way.
+These models of transformers {transformers.__version__} have been tried.
+Look for the `model_type` in your model's `config.json`. For one that is not here, raypar
+[works a plan out](models.md#tensor-parallelism) and checks it, in the same way.
 
 ## Causal language models that are right on every layout
 
@@ -332,12 +333,12 @@ make no model that runs and is saved, even in one process.
 
 ## How they are tried
 
-`make test-models` writes this page. It takes each causal model that transformers has a tp plan for, tiny and random. Its loss,
-logits, gradients and greedy tokens must be one process's, its export must have the names and tensors of
+`make test-models` writes this page. It takes each causal model that transformers has a tp plan for, tiny and random.
+Its loss, logits, gradients and greedy tokens must be one process's, its export must have the names and tensors of
 `save_pretrained`, and `nn.compare` must find no difference.
 Mixtures of experts run with their load-balancing loss. The other kinds are all the models of transformers' auto class for
-each. They get the same checks but `nn.compare`, in `eval()`, with padding, and with two images, none and one in a batch's rows.
-Their tokens' log-probabilities must be those of transformers' `generate`.
+each. They get the same checks but `nn.compare`, in `eval()`, with padding, and with two images, none and one
+in a batch's rows. Their tokens' log-probabilities must be those of transformers' `generate`.
 
 bfloat16 runs on the [simulated device](gpus.md#what-has-run), which is no GPU, in `train()` and with no seed. There
 the errors of the logits and of the gradients, beside float32, may be {MOST_ERROR} times those of one process in bfloat16.

@@ -192,10 +192,23 @@ def save(case, folder):
             model, batch = tiny(*case)
             if case[0] == "image classification":  # In float32, rounding flips some of a convolution's ReLUs.
                 model, batch["pixel_values"] = model.double(), batch["pixel_values"].double()
+                _require_rows_apart(model, batch)
             model.save_pretrained(folder)
         torch.save(batch, f"{folder}/batch.pt")
     except Exception as error:
         return architectures.untested(error)
+
+
+def _require_rows_apart(model, batch):
+    def gradient(*parts):
+        losses = [model(**{key: value[part] for key, value in batch.items()}).loss * len(part) for part in parts]
+        return torch.autograd.grad(
+            sum(losses), [each for each in model.parameters() if each.ndim > 1][:1], allow_unused=True
+        )
+
+    torch.testing.assert_close(
+        gradient([0, 1], [2]), gradient([0, 1, 2]), msg="in one process its gradient depends on the cut"
+    )
 
 
 def compare(case, folder):
@@ -245,8 +258,6 @@ def compare(case, folder):
 @torch.no_grad()
 def _generate(model, whole, rows):
     """All samples are decoded together. Each token must be the likeliest in transformers' own generate, and as likely."""
-    from transformers import GenerationMixin
-
     import raypar
     from tests.nn.inference.test_engine import finish
 
@@ -264,19 +275,9 @@ def _generate(model, whole, rows):
     options = {"max_new_tokens": 3, "stop_tokens": [], "logit_bias": dict.fromkeys(range(60, 64), -100)}
     requests = [engine.add(prompt, inputs=sample, **options) for prompt, sample in zip(prompts, samples, strict=True)]
     for sample, answer in zip(samples, finish(engine, requests), strict=True):
-        forced = iter(answer.tokens)
-        found = GenerationMixin.generate(
-            whole,
-            **sample,
-            max_new_tokens=3,
-            do_sample=False,
-            num_beams=1,
-            eos_token_id=None,
-            output_logits=True,
-            return_dict_in_generate=True,
-            logits_processor=[lambda _, scores, forced=forced: torch.eye(scores.size(1))[None, next(forced)]],
-        )
-        for logits, token, logprob in zip(found.logits, answer.tokens, answer.logprobs, strict=True):
+        for logits, token, logprob in zip(
+            _logits(whole, sample, answer.tokens), answer.tokens, answer.logprobs, strict=True
+        ):
             row = logits[0].log_softmax(0)
             assert abs(row[token] - logprob) < 1e-3, f"generation differs: {row[token]:.4f} and {logprob:.4f}"
             assert row.index_fill(0, torch.arange(60, 64), -100).max() - logprob < 1e-3, "another token is likelier"
@@ -303,3 +304,15 @@ def summary(found):
     text = f"Of {len(tested)} that are tested, these are right: {shares}.\n\n"
     text += "| kind | right on all three | with limits | untested |\n| --- | --- | --- | --- |\n" + "\n".join(rows)
     return is_met and not any("WRONG" in outcomes for outcomes in tested.values()), text
+
+
+def _logits(whole, sample, tokens):
+    """BLIP generates with its text model, so there the whole text is run at once."""
+    from transformers import GenerationMixin
+
+    if whole.config.model_type.startswith("blip"):
+        ids = torch.cat([sample["input_ids"], torch.tensor([tokens[:-1]])], 1)
+        return whole(input_ids=ids, pixel_values=sample["pixel_values"]).logits[:, -3:].unbind(1)
+    forced, options = iter(tokens), {"do_sample": False, "num_beams": 1, "eos_token_id": None, "max_new_tokens": 3}
+    options["logits_processor"] = [lambda _, scores: torch.eye(scores.size(1))[None, next(forced)]]
+    return GenerationMixin.generate(whole, **sample, **options, output_logits=True, return_dict_in_generate=True).logits

@@ -33,7 +33,7 @@ def test_the_examples_run(local_ray, tmp_path, page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target).read_text().lower().replace("`", "")
+        text = re.sub("[`,]", "", (page.parent / target).read_text().lower()).replace("-", " ")
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text, (target, anchor)
 
 

@@ -20,6 +20,7 @@ NAMES = (
     "calls",
     "models",
     "inference",
+    "batches",
     "training",
     "state",
     "serving",
