@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pyarrow.parquet
@@ -44,6 +45,18 @@ def test_a_bad_row_and_a_killed_rank_cost_no_other_row(local_ray, tmp_path):
     assert bad["twice"] is None and bad["error"] == "ValueError: seven is unlucky"
     assert all(row["twice"][0] == 2 * row["id"] and row["error"] is None for row in rows)
     assert 120 < sum(row["twice"][1] for row in rows) < 180
+
+
+def test_the_batches_of_one_block_run_together_and_come_out_as_they_end(local_ray):
+    def slow(values):
+        began = time.time()
+        time.sleep(0.3)
+        return [[began, time.time()]] * len(values)
+
+    mapped = raypar.data.map_rows(ray.data.range(300, override_num_blocks=1), slow, "id", batch_size=10)
+    arrivals = [(time.time(), *batch["output"][0]) for batch in mapped.iter_batches(batch_size=10, prefetch_batches=0)]
+    assert max(sum(began <= moment < ended for _, began, ended in arrivals) for _, moment, _ in arrivals) == 3
+    assert arrivals[0][0] < max(began for _, began, _ in arrivals)
 
 
 def test_an_llm_answers_rows_while_its_owner_uses_it_too(world, folder):  # noqa: F811
