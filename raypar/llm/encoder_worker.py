@@ -20,7 +20,8 @@ class EncoderWorker:
 
     def __init__(self, name: str, dtype: Any, revision: str | None, task: ModelTask) -> None:
         self.model = load_model(name, dtype, revision, task.kind)
-        self._encoder = PooledModel(self.model, name, revision, task)
+        if task.name != "generate":
+            self._encoder = PooledModel(self.model, name, revision, task)
 
     @readonly
     def device(self) -> str:

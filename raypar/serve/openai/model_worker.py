@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from raypar.errors import UsageError
-from raypar.llm.encoder_worker import PooledModel
-from raypar.llm.engine_worker import load_model
+from raypar.llm.encoder_worker import EncoderWorker
 from raypar.llm.model_tasks import ModelTask
-from raypar.rank.marks import readonly, split, stateful
-from raypar.rank.state import current
+from raypar.rank.marks import readonly, stateful
 
 FIRST_VERSION = "base"
 WORKER = "worker"  # The name that a replica's `ModelWorker` is published under.
@@ -26,17 +23,15 @@ class WeightsVersion:
 
 
 @stateful()
-class ModelWorker:
+class ModelWorker(EncoderWorker):
     """Holds the model, which the replica's `LLM` generates with, or which embeds or classifies."""
 
     def __init__(self, name: str, dtype: str, revision: str | None, task: ModelTask, served_name: str) -> None:
-        self.model = load_model(name, dtype, revision, task.kind)
+        super().__init__(name, dtype, revision, task)
         self.source = name, revision
         self.version = WeightsVersion()
         self._served_name = served_name
         self._generates = task.name == "generate"
-        if not self._generates:
-            self._encoder = PooledModel(self.model, name, revision, task)
 
     @property
     def version_name(self) -> str:
@@ -50,12 +45,3 @@ class ModelWorker:
         if name == self._served_name or not self._generates:
             raise UsageError(f"{name!r} is the model's own name, or the model does not generate. Choose another.")
         require_fit(self.model, shapes)
-
-    @readonly
-    def device(self) -> str:
-        return current().device.type
-
-    @readonly
-    @split(empty="skip", join="list")
-    def encode(self, batches: list[dict[str, Any]]) -> Any:
-        return self._encoder(batches)
