@@ -75,11 +75,14 @@ def main() -> None:
             rows = (ray.data.read_parquet if is_parquet else ray.data.read_json)(paths, num_cpus=0)
             total = rows.count()
         except (ValueError, OSError) as error:
-            parser.error(
-                f"Cannot read {args.input} as Parquet or as JSON lines in UTF-8: {str(error).splitlines()[-1]}"
-            )
+            why = next(
+                (line for line in str(error).splitlines() if "Invalid: " in line), error
+            )  # Ray's traceback has it.
+            parser.error(f"Cannot read {args.input} as Parquet or as JSON lines in UTF-8: {why}")
         if args.column not in (rows.columns() or ()):
             parser.error(f"There is no column {args.column!r}, but only {rows.columns()}. Name one with --column.")
+        if taken := {"output", "error"}.intersection(rows.columns()):
+            parser.error(f"The results need the column {min(taken)!r}, which the input has already. Rename that.")
         one = ray.data.ActorPoolStrategy(size=1)
         rows = rows.map_batches(
             Skip, fn_constructor_args=[done], batch_format="pyarrow", compute=one, num_cpus=0, batch_size=None

@@ -16,6 +16,7 @@ from raypar.util.extras import require_extra
 ERROR = "error"
 BATCHES_IN_FLIGHT = 3  # One is on the ranks while the others are read, tokenized or written.
 MOST_FIRST_FAILURES = 200  # If so many rows fail before any succeeds, the fault is not theirs.
+TYPE_WAIT_SECONDS = 10.0
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class RowMapper:
         self._column = column
         self._output = output
         self._options = options
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self._failures = 0
         self._type: Any = None  # Of the results, once there has been one.
 
@@ -91,8 +92,9 @@ class RowMapper:
         outputs = pyarrow.array(
             [None if error else _stored(result) for result, error in zip(results, errors, strict=True)]
         )
-        with self._lock:
+        with self._changed:
             self._type = self._type if outputs.type == pyarrow.null() else outputs.type
+            self._changed.notify_all()
             if failed := [error for error in errors if error]:
                 self._failures += len(failed)
                 _log.warning(
@@ -100,6 +102,8 @@ class RowMapper:
                 )
             if self._type is None and self._failures >= MOST_FIRST_FAILURES:
                 raise UsageError(f"All of the first {self._failures} rows have failed, such as with {failed[0]}")
+            # A Parquet file of nothing but nulls should have the others' type, which another batch may soon show.
+            self._changed.wait_for(lambda: self._type is not None, TYPE_WAIT_SECONDS)
             outputs = outputs if self._type is None else outputs.cast(self._type)
         return table.append_column(self._output, outputs).append_column(ERROR, pyarrow.array(errors, pyarrow.string()))
 
@@ -120,12 +124,19 @@ class RowMapper:
         except Exception as error:
             half = len(values) // 2
             return self._all(values[:half]) + self._all(values[half:]) if half else [error]
-        if not (isinstance(results, list) or is_array(results)) or len(results) != len(values):
+        fields = results if isinstance(results, Mapping) else {None: results}
+        if not all(
+            (isinstance(field, list) or is_array(field)) and len(field) == len(values) for field in fields.values()
+        ):
             raise UsageError(
-                f"map_rows needs a list or an array with a result for each of {len(values)} rows. A handle's method needs "
-                "@raypar.split for that."
+                f"map_rows needs a list or an array with a result for each of {len(values)} rows, or a dict of them, and got "
+                f"{results!r:.100}. A handle's method joins its replicas' results under @raypar.split."
             )
-        return list(results)
+        return (
+            list(results)
+            if None in fields
+            else [{name: field[at] for name, field in fields.items()} for at in range(len(values))]
+        )
 
 
 def _values_of(column: Any) -> Sequence[Any]:
@@ -139,6 +150,8 @@ def _stored(result: Any) -> Any:
     """Return a result in a form that Arrow takes."""
     if hasattr(result, "finish_reason"):
         return result.text
+    if isinstance(result, Mapping):
+        return {name: _stored(value) for name, value in result.items()}
     if hasattr(result, "detach"):
         result = result.detach().cpu()
         result = (result.float() if result.is_floating_point() and result.itemsize < 4 else result).numpy()

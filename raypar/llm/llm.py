@@ -201,7 +201,8 @@ class LLM:
 
         Args:
             prompt_name: Which of the model's own prompts goes before each text, such as "query".
-            dimensions: Keep only the first so many, for a model that was trained for that.
+            dimensions: Keep only the first so many, for a model that was trained for that. As in OpenAI's API, vectors of
+                length 1 are then scaled to that again.
         """
         encoder = self._encoder_for("embed")
         rows = encoder.embedding_rows([texts] if isinstance(texts, str) else list(plain(texts)), prompt_name)

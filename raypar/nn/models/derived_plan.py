@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
-from raypar.nn.models.families import is_linear
+from raypar.nn.models.families import is_linear, is_transformers
 from raypar.nn.models.local_heads import LocalSizes
 from raypar.nn.models.transformers_plans import GATHERED
-from raypar.nn.models.trial_model import Dataflow, LowRank, TrialModel, kind_of, tensors_in
+from raypar.nn.models.trial_model import Dataflow, LowRank, TrialModel, kind_of, stashes_in, tensors_in
 from raypar.nn.shards.spans import even_groups, unit_columns, units_needed
 from raypar.util.attributes import replaced
 
@@ -83,9 +83,11 @@ class PlanFinder:
             output = self._trial.first_run(self._calls.clear)
         # A model that swaps its modules as it runs, as BigBird does for short texts, has shown only one of its forms.
         self.has_run = output is not None and dict(self._trial.model.named_modules()) == self._modules
-        self._output = tensors_in(output)[:1]
+        self._output = output or []
+        self._is_transformers = is_transformers(model)
+        stashed = [getattr(*place) for place in stashes_in(self._trial.model)]
         self._uses = Counter(source for call in self._calls for source in call.sources)
-        self._uses.update(self._flow.sources(self._output))
+        self._uses.update(self._flow.sources(self._output, stashed))
 
     def is_read_directly(self, path: str) -> bool:
         """Whether the model computes with a module's parameters without calling it."""
@@ -169,6 +171,9 @@ class PlanFinder:
             return None, []
         paths = tuple(dict.fromkeys(self._calls[column].path for column in sorted(columns)))
         shared = os.path.commonprefix([path.split(".")[:-1] for path in (*paths, row.path)])
+        # A block of the user's is checked again by itself, on real inputs, so its biases cannot come from outside it.
+        if not self._is_transformers and any(table.split(".")[: len(shared)] != shared for table in tables):
+            return None, []
         return _Block(".".join(shared), paths, row.path, tuple(sorted(set(norms))), tuple(sorted(set(tables)))), columns
 
     def _widths(self, path: str) -> tuple[int, int]:
@@ -261,7 +266,7 @@ class PlanFinder:
             return call.output[..., outputs.get(path, slice(None))].clone()
 
         with self._around_leaves(run):
-            for found, expected in zip(tensors_in(self._trial.run()), self._output, strict=False):
+            for found, expected in zip(self._trial.run(), self._output, strict=True):
                 _require_close(found, expected)
 
     @contextlib.contextmanager
@@ -335,6 +340,7 @@ def _within(block: str, path: str) -> str:
 
 def _require_close(found: Tensor, expected: Tensor) -> None:
     """Values that are not finite show nothing, and so do not pass."""
+    found, expected = found.detach(), expected.detach()
     if (
         found.shape != expected.shape
         or not torch.dist(found.float(), expected.float()) <= 1e-4 * expected.float().norm()

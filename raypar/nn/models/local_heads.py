@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from raypar.layout.shares import share_bounds
-from raypar.nn.layers.summed_gradients import with_gradients_summed
+from raypar.nn.layers.summed_gradients import has_gradients_summed, with_gradients_summed
+from raypar.nn.shards.info import rank_of
 from raypar.nn.shards.spans import even_groups, units_needed
-from raypar.rank.state import current
 
 
 class LocalSizes(NamedTuple):
@@ -63,12 +63,15 @@ class _LocalConfig:
         return getattr(self._config, name)
 
 
-def by_heads(table: nn.Module) -> nn.Module:
+def by_heads(table: Any) -> nn.Module:
     """The style "heads": a whole module with one output for each head, such as T5's biases, gives only this rank's."""
-    me = current()
-    table.register_forward_hook(functools.partial(_own_heads, me.coords.tp, me.size("tp")))
+    vars(table).update(_all_heads=table.forward, forward=MethodType(_own_heads, table))
     return with_gradients_summed(table)
 
 
-def _own_heads(rank: int, ranks: int, table: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return output[..., slice(*share_bounds(output.size(-1), ranks)[rank])]
+def _own_heads(table: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    output: Tensor = table._all_heads(*args, **kwargs)
+    if not has_gradients_summed(table):  # It is in a copy that has been made whole.
+        return output
+    me = rank_of(table)
+    return output[..., slice(*share_bounds(output.size(-1), me.size("tp"))[me.coords.tp])]

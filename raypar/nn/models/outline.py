@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -16,10 +16,14 @@ from torch import nn
 from raypar.nn.layers.linear import VocabEmbedding
 from raypar.nn.models.families import has_towers, is_plain_decoder, is_transformers
 from raypar.nn.models.placeholders import Intercepted
-from raypar.nn.models.trial_model import Dataflow, TrialModel, tensors_in
+from raypar.nn.models.trial_model import Dataflow, TrialModel, results_in, stashes_in
 from raypar.nn.shards.info import info_of, shards_of
 from raypar.nn.shards.inventory import is_dtensor
 
+STASHED = (
+    "a layer keeps a tensor on a module, as {}, and the loss uses it, but other stages' layers have none. Have the layer "
+    "return it"
+)
 CallKey = tuple[str, int]  # A module's path, and how often it has been called before in the same pass.
 
 
@@ -31,6 +35,7 @@ class Outline(NamedTuple):
     places: Mapping[str, frozenset[int]]  # For each module outside them, where its weights may be needed.
     last_uses: Mapping[CallKey, int]  # The last place that needs a call's output, as far as that is known.
     is_certain: bool = False
+    refusal: str = ""  # Why the model cannot be cut, if a trace has shown that.
 
     def last_use(self, call: CallKey) -> int:
         """Where it is not known, a layer's output goes to the next, and any other may be needed to the end."""
@@ -79,6 +84,12 @@ def traced_outline(model: Any) -> Outline | None:
     return _Trace(model, outline).outline()
 
 
+class _Stash(NamedTuple):
+    """Marks a tensor that a layer has left on a module."""
+
+    name: str
+
+
 class _Trace:
     """Watches which module's outputs and weights go into which other's inputs."""
 
@@ -89,21 +100,27 @@ class _Trace:
         for path in (*guess.layers, *guess.places):
             module = self._trial.model.get_submodule(path)
             self._trial.model.set_submodule(path, Intercepted(module, functools.partial(self._call, path, module)))
+        self._trial.model.forward = functools.partial(self._pass, self._trial.model.forward)
         self._begin()
 
     def outline(self) -> Outline:
-        output = self._trial.first_run(self._begin)
-        if not self._is_in_order or self._passed < len(self._guess.layers) or output is None:
+        if self._trial.first_run(self._begin) is None or not self._is_in_order:
             return self._guess
-        self._note_uses(self._passed - 1, tensors_in(output)[:1])
         places = {path: frozenset(self._places.get(path, guess)) for path, guess in self._guess.places.items()}
-        return self._guess._replace(places=places, last_uses=self._last_uses)
+        return self._guess._replace(places=places, last_uses=self._last_uses, refusal=self._refusal)
 
     def _begin(self) -> None:
-        self._passed, self._is_in_order = 0, True
-        self._counts: Counter[str] = Counter()
+        self._is_in_order, self._refusal = True, ""
         self._places: defaultdict[str, set[int]] = defaultdict(set)
         self._last_uses: dict[CallKey, int] = {}
+
+    def _pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._passed = 0
+        self._counts: Counter[str] = Counter()
+        output = forward(*args, **kwargs)
+        self._is_in_order &= self._passed == len(self._guess.layers)
+        self._note_uses(len(self._guess.layers) - 1, results_in(output, self._trial.model))
+        return output
 
     def _call(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if path in self._guess.layers:
@@ -114,12 +131,17 @@ class _Trace:
         call = path, self._counts[path]
         self._counts[path] += 1
         # Autograd does not see every use, so a layer's output at least reaches the next.
-        self._last_uses[call] = place + (path in self._guess.layers)
-        return self._flow.marked(module(*args, **kwargs), call)
+        self._last_uses[call] = max(place + (path in self._guess.layers), self._last_uses.get(call, 0))
+        output = module(*args, **kwargs)
+        for owner, name in stashes_in(module) if path in self._guess.layers else ():
+            setattr(owner, name, self._flow.marked(getattr(owner, name), _Stash(name)))
+        return self._flow.marked(output, call)
 
     def _note_uses(self, place: int, *values: Any) -> None:
         for source in self._flow.sources(*values):
-            if not isinstance(source, str):
+            if isinstance(source, _Stash):
+                self._refusal = STASHED.format(source.name)
+            elif not isinstance(source, str):
                 self._last_uses[source] = max(place, self._last_uses[source])
             for path in self._guess.places if isinstance(source, str) else ():
                 if source.startswith(f"{path}."):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,25 +27,31 @@ class RemoteModule(nn.Module):
     It has the module's plain settings, such as a layer's type of attention, which the model may read.
     """
 
-    def __init__(self, module: nn.Module, is_deep: bool) -> None:
-        """`is_deep` has `part` know what is within the module's children too."""
+    def __init__(self, parts: dict[str, Any], unknown: Tensor | None = None) -> None:
+        """`parts` are from `parts_of`. `unknown` is a NaN on this rank's device, while a pass runs."""
         super().__init__()
-        vars(self).update(_settings_of(module))
-        self._parts = _parts_of(module, is_deep)
+        vars(self).update({name: part for name, part in parts.items() if isinstance(part, str | int | float)})
+        vars(self).update(_parts=parts, _unknown=unknown)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(NOT_HERE)
 
-    def part(self, name: str, like: Tensor) -> Any:
-        """Return a child or a weight of the module, for code that looks at shapes, types and devices.
-
-        A weight is all NaN, so that any other use of it shows.
-        """
-        if name in ("dtype", "device") and name not in self._parts:
-            return getattr(like, name)
-        if name not in self._parts:
-            return getattr(self, name)
-        return _made_up(self._parts[name], like)
+    def __getattr__(self, name: str) -> Any:
+        """Make a child when it is asked for. During a pass, also a weight, which is all NaN, so that any use of it shows."""
+        parts, unknown = vars(self).get("_parts", {}), vars(self).get("_unknown")
+        if isinstance(part := parts.get(name), dict):
+            return RemoteModule(part, unknown)
+        if unknown is None or not (name in parts or name in ("dtype", "device")):
+            return super().__getattr__(name)
+        if isinstance(part, _Weight):
+            return unknown.detach().to(part.dtype).expand(part.shape)
+        return (
+            getattr(unknown, name)
+            if name not in parts
+            else part.to(unknown.device)
+            if isinstance(part, Tensor)
+            else part
+        )
 
 
 class Intercepted(nn.Module):
@@ -67,45 +72,29 @@ class Intercepted(nn.Module):
         if name.startswith("__") or "_modules" not in vars(self):
             raise AttributeError(name)
         module, unknown = self._modules["inner"], self._parameters["unknown"]
-        return getattr(module, name) if unknown is None else module.part(name, unknown)  # type: ignore[union-attr,operator]
+        return getattr(module if unknown is None else RemoteModule(vars(module)["_parts"], unknown), name)
 
 
-def _settings_of(module: nn.Module) -> dict[str, Any]:
+def parts_of(module: nn.Module, is_deep: bool) -> dict[str, Any]:
+    """Describe a module's settings; and if `is_deep` its config, sizes, weights and children too.
+
+    Small tensors of whole numbers, such as positions, stay as they are.
+    """
+    attributes = vars(type(module)) | vars(module)
+    found: dict[str, Any] = {name: value for name, value in attributes.items() if isinstance(value, str | int | float)}
+    if is_deep:
+        found |= {name: value for name, value in vars(module).items() if name == "config" or _is_size(value)}
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and tensor.is_floating_point():
+                found[name] = _Weight(tuple(tensor.shape), tensor.dtype)
+            elif tensor is None or tensor.numel() <= MOST_KEPT:
+                found[name] = tensor
+        children = (pair for pair in module.named_children() if not isinstance(pair[1], nn.ModuleList))
+        found |= {name: parts_of(child, True) for name, child in children}
     return {
-        name: value
-        for name, value in (vars(type(module)) | vars(module)).items()
-        if isinstance(value, str | int | float) and not name.startswith("_") and name != "gradient_checkpointing"
+        name: value for name, value in found.items() if not name.startswith("_") and name != "gradient_checkpointing"
     }
 
 
-def _parts_of(module: nn.Module, is_deep: bool) -> dict[str, Any]:
-    """Describe a module's config, sizes, weights and children. Small tensors of whole numbers, such as positions, stay."""
-    found = {
-        name: value
-        for name, value in vars(module).items()
-        if value is None
-        or (
-            is_deep and (name == "config" or (isinstance(value, tuple | list) and all(type(at) is int for at in value)))
-        )
-    }
-    for name, tensor in (module._parameters | module._buffers).items():
-        if tensor is not None and tensor.is_floating_point():
-            found[name] = _Weight(tuple(tensor.shape), tensor.dtype)
-        elif tensor is None or (is_deep and tensor.numel() <= MOST_KEPT):
-            found[name] = tensor
-    for name, child in module._modules.items():
-        if child is not None and not isinstance(child, nn.ModuleList):
-            found[name] = _settings_of(child) | _parts_of(child, True) if is_deep else {}
-    return {name: value for name, value in found.items() if not name.startswith("_")}
-
-
-def _made_up(part: Any, like: Tensor) -> Any:
-    if isinstance(part, _Weight):
-        return like.detach().to(part.dtype).expand(part.shape)
-    if isinstance(part, Tensor):
-        return part.to(like.device)
-    return (
-        SimpleNamespace(**{name: _made_up(inner, like) for name, inner in part.items()})
-        if isinstance(part, dict)
-        else part
-    )
+def _is_size(value: Any) -> bool:
+    return value is None or (isinstance(value, tuple | list) and all(type(item) is int for item in value))

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from raypar.errors import UsageError, describe_exception
 from raypar.nn.checks.fingerprints import are_alike, sketch
@@ -81,7 +82,8 @@ def _is_block(module: nn.Module) -> bool:
 class _BlockCheck:
     """Checks the plan of one block.
 
-    A block is checked at its first input in each mode, and again if another row layer then runs.
+    A block is checked at its first input in each mode. It is checked again if another row layer then runs, or if an input of
+    a new shape makes it call other functions.
     """
 
     def __init__(self, path: str, block: nn.Module, rows: list[str], me: Rank) -> None:
@@ -92,6 +94,8 @@ class _BlockCheck:
         modes = list(itertools.product((True, False), repeat=2))
         self._due = {mode: set(rows) for mode in modes}  # The row layers that have yet to pass.
         self._has_run = dict.fromkeys(modes, False)
+        self._shapes: set[object] = set()  # Of the inputs that it has had, each with the mode.
+        self._branches: set[object] = set()  # The sets of functions that it has called for those.
         self._arguments: tuple[Any, Any] | None = None  # Of the block's running pass.
         self._tried: set[str] = set()  # The modules that have been compared on those.
         self._level = 0.99  # Of the draws in a comparison. It alternates, since a mask of the block's may keep nothing.
@@ -102,7 +106,34 @@ class _BlockCheck:
 
     def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The block's forward pass, with the check before it if that is due."""
-        if _suspensions or not self._due[self._mode]:
+        if _suspensions:
+            return forward(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            shapes = self._mode, *(tensor.shape for tensor in tensors_in(args, kwargs))
+            if shapes not in self._shapes:
+                return self._on_new_shapes(shapes, forward, args, kwargs)
+        return self._checked(forward, args, kwargs)
+
+    def _on_new_shapes(self, shapes: object, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run the block, and then check it on the same input if it has taken a new branch."""
+        if not self._has_run[self._mode]:
+            self._shapes.add(shapes)
+            return self._checked(forward, args, kwargs)
+        arguments = _copy(nn.Module(), (args, kwargs))[1]
+        with _Calls() as calls:
+            output = self._checked(forward, args, kwargs)
+        if host.highest([(branch := (self._mode, frozenset(calls.names))) not in self._branches], self._me, "tp")[0]:
+            self._arguments = arguments
+            try:
+                self._run()
+            finally:
+                self._arguments = None
+        self._shapes.add(shapes)
+        self._branches.add(branch)
+        return output
+
+    def _checked(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._due[self._mode]:
             return forward(*args, **kwargs)
         self._arguments = args, kwargs
         self._tried = set()
@@ -120,7 +151,7 @@ class _BlockCheck:
         if self._arguments is not None and name not in self._tried:
             outside_graphs(self._run)()
         if name not in self._tried and all(name in due for due in self._due.values()):
-            raise self._unchecked(f"{self._name(name)} runs, but not in that module's forward pass in eval()")
+            raise self._unchecked(f"{self._name(name)} runs, but not in that module's forward pass")
 
     def _run(self) -> None:
         """Run all the comparisons on the arguments of the running pass."""
@@ -131,16 +162,16 @@ class _BlockCheck:
         self._level = 1 - self._level
         with torch.no_grad(), suspended():
             with ConstantDraws(self._level):
-                whole, own = (self._trial(is_whole, with_draws=False)[0] for is_whole in (True, False))
+                whole, own = (self._trial(is_whole)[0] for is_whole in (True, False))
             self._compare(own, whole)
             self._require_equal_draws()
         if torch.is_grad_enabled():
             self._require_whole_gradients()
-        self._tried = set(whole)
+        self._tried = set(map(_without_adapter, whole))
         # An input of no rows, zeros or NaN shows nothing, so the next one is tried too.
-        shown = {name for name, given in whole.items() if given.any() and given.isfinite().all()}
+        shown = {_without_adapter(name) for name, given in whole.items() if given.any() and given.isfinite().all()}
         self._due[self._mode] -= shown
-        self._has_run[self._mode] = shown.issuperset(whole.keys() & self._rows)
+        self._has_run[self._mode] = shown.issuperset(self._tried.intersection(self._rows))
 
     def _compare(self, own: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
         """Raise on all tp ranks if any module got other inputs in the sharded copy than in the whole one."""
@@ -178,7 +209,7 @@ class _BlockCheck:
             )
 
     def _has_equal_draws(self) -> bool:
-        inputs, output = self._trial(is_whole=False, with_draws=True)
+        inputs, output = self._trial(is_whole=False)
         columns = [given for name, given in inputs.items() if isinstance(self._block.get_submodule(name), ColumnLinear)]
         shared = [sketch(tensor).tolist() for tensor in columns + tensors_in(output)[: self._ends_in_row(inputs)]]
         first, *others = mappings.all_objects(shared, self._me.host_group("tp"))
@@ -193,7 +224,7 @@ class _BlockCheck:
         with suspended(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             arguments = _copy(nn.Module(), self._arguments)[1]
             given = [tensor.requires_grad_() for tensor in tensors_in(arguments)[:1] if tensor.is_floating_point()]
-            inputs, output = self._trial(False, True, arguments)
+            inputs, output = self._trial(False, arguments)
             outputs = [tensor for tensor in tensors_in(output)[: self._ends_in_row(inputs)] if tensor.requires_grad]
             whole = dict(zip([f"the input of {self._name('')}"], given, strict=False))
             whole = {self._name(name): tensor for name, tensor in _whole_parameters(self._block)} | whole
@@ -221,7 +252,7 @@ class _BlockCheck:
         last = next((module for name in reversed(inputs) if shards_of(module := self._block.get_submodule(name))), None)
         return isinstance(last, RowLinear)
 
-    def _trial(self, is_whole: bool, with_draws: bool, arguments: Any = None) -> tuple[dict[str, Tensor], Any]:
+    def _trial(self, is_whole: bool, arguments: Any = None) -> tuple[dict[str, Tensor], Any]:
         """Run a copy. Returns what each of its modules with parameters first gets, and its output."""
         found: dict[str, Tensor] = {}
 
@@ -236,7 +267,7 @@ class _BlockCheck:
                 args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, arguments)
             if is_whole:
                 make_whole(block, gathered)
-            for name, module in (block if with_draws else block.eval()).named_modules():
+            for name, module in block.named_modules():
                 silence(module)
                 if isinstance(module, RowLinear) or next(module.parameters(recurse=False), None) is not None:
                     module.register_forward_pre_hook(functools.partial(record, name), with_kwargs=True)
@@ -257,6 +288,23 @@ class _BlockCheck:
 
     def _name(self, name: str) -> str:
         return f"{self._path}.{name}".strip(".") or "the model"
+
+
+class _Calls(TorchFunctionMode):
+    """Notes which of torch's functions are called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(getattr(func, "__name__", ""))
+        return func(*args, **(kwargs or {}))
+
+
+def _without_adapter(name: str) -> str:
+    """PEFT moves a layer to `base_layer`."""
+    return name.removesuffix(".base_layer")
 
 
 def _copy(block: nn.Module, arguments: Any) -> Any:

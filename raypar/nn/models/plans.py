@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from raypar.errors import UsageError, describe_exception
+from raypar.errors import UsageError
 from raypar.nn.models.derived_plan import PlanFinder
 from raypar.nn.models.families import generates, has_towers, is_linear, is_plain_decoder, is_transformers
 from raypar.nn.models.local_heads import LocalSizes
@@ -64,7 +64,7 @@ def styles_for(model: nn.Module, example: Any, tp: int) -> dict[str, Style]:
         is_settled = any(_is_within(other, path) or _is_within(path, other) for other in settled)
         if is_settled or path in reached or sum(map(is_linear, part.modules())) < 2:
             continue
-        if (finder := _finder(part, None if path else example, tp)).has_run:
+        if (finder := PlanFinder(part, None if path else example, tp)).has_run:
             derived |= _under(path, finder.plan())
             # A tower that the example has not reached gets a trial of its own.
             reached |= {inner for inner in parts if _is_within(inner, path) and finder.has_reached(_from(path, inner))}
@@ -77,15 +77,6 @@ def styles_for(model: nn.Module, example: Any, tp: int) -> dict[str, Style]:
     plan = {path: style for path, style in (plan | derived).items() if not (style is GATHERED and path in shared)}
     rows = {path: len(model.get_parameter(f"{path}.weight")) for path in vocabulary if plan and path not in plan}
     return plan | {path: "vocab" for path, count in rows.items() if count >= tp}
-
-
-def _finder(part: nn.Module, example: Any, tp: int) -> PlanFinder:
-    try:
-        return PlanFinder(part, example, tp)
-    except Exception as error:
-        if example is None:
-            raise
-        raise UsageError(f"The model cannot run on this example: {describe_exception(error)}") from error
 
 
 def _vocabulary(model: Any) -> Iterator[str]:

@@ -18,10 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raypar.errors import UsageError
 from raypar.nn.collectives.pipeline_p2p import Activations
-from raypar.nn.models.outline import CallKey, Outline
+from raypar.nn.models.outline import STASHED, CallKey, Outline
 from raypar.nn.models.placeholders import Intercepted, RemoteModule
-from raypar.nn.models.trial_model import tensors_in
+from raypar.nn.models.trial_model import stashes_in, tensors_in
 from raypar.nn.rng.tp_rng import outside_graphs
 from raypar.patches.torch_internals import pytree
 
@@ -36,8 +37,8 @@ class StageEnded(Exception):
     """Carries a chunk's `Activations` out of the forward pass."""
 
 
-class OutOfOrder(Exception):
-    """The model has not made the calls that the earlier chunks did."""
+class CannotCut(Exception):
+    """Says what the model has done that stages cannot follow."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,13 @@ class _Unsent:
 class StagePass:
     """Replays the earlier chunks' calls, and records this one's."""
 
-    def __init__(self, outline: Outline, own: range, earlier: Activations | None, unknown: nn.Parameter) -> None:
+    def __init__(
+        self, outline: Outline, own: range, earlier: Activations | None, unknown: nn.Parameter, is_users: bool
+    ) -> None:
+        """The layers of a model that `is_users` are searched for tensors that they keep on their modules."""
+        self._is_users = is_users
+        self._has_gradients = torch.is_grad_enabled()
+        self._is_over = False
         self._outline = outline
         self._own = own
         self._unknown = unknown
@@ -80,7 +87,9 @@ class StagePass:
         )
         calls = dict.fromkeys(needed if self._is_last else self._outline.places, self._call)
         calls |= dict.fromkeys(layers[: own.start], self._replay_layer)
-        calls |= dict.fromkeys(layers[own.start : own.start + 1 if self._is_last else own.stop], self._call_layer)
+        calls |= dict.fromkeys(
+            layers[own.start : own.start + 1 if self._is_last and not self._is_users else own.stop], self._call_layer
+        )
         calls |= dict.fromkeys(layers[own.stop :], self._end)
         originals = []
         try:
@@ -90,15 +99,18 @@ class StagePass:
                 table[key] = Intercepted(module, functools.partial(call, path, module), self._unknown)  # type: ignore[arg-type]
             yield
         finally:
+            self._is_over = True
             for table, key, module in originals:
                 table[key] = module
 
     def require_all_replayed(self) -> None:
         """Raise if the model has left out a call that an earlier chunk made, or this chunk's first layer."""
         if self._lengths is None or any(self._counts[path] <= before for path, before in self.replayed):
-            raise OutOfOrder
+            raise CannotCut(OUT_OF_ORDER)
 
     def _call(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_over:  # Activation checkpointing runs it again.
+            return module(*args, **kwargs)
         call = outside_graphs(self._next)(path)
         if call in self._records:
             return outside_graphs(self._restored)(self._records[call])
@@ -109,13 +121,24 @@ class StagePass:
 
     def _replay_layer(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (path, self._counts[path]) not in self._records:
-            raise OutOfOrder
+            raise CannotCut(OUT_OF_ORDER)
         return self._call(path, module)
 
     def _call_layer(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._lengths is None:
             outside_graphs(self._enter)(_containers(args, kwargs))
-        return self._call(path, module, *args, **kwargs)
+        if (
+            self._has_gradients
+            and not torch.is_grad_enabled()
+            and any(tensor.requires_grad for tensor in tensors_in(args))
+        ):
+            raise CannotCut(
+                "its layers run without gradients, as under a reentrant checkpoint. Pass use_reentrant=False"
+            )
+        output = self._call(path, module, *args, **kwargs)
+        if self._is_users and not self._is_over:
+            outside_graphs(_guard_stashes)(module)
+        return output
 
     def _end(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         raise StageEnded(outside_graphs(self._activations)(_containers(args, kwargs)))
@@ -184,6 +207,17 @@ class StagePass:
             is_needed = self._outline.last_use(call) >= self._own.stop
             records[call] = pytree.tree_map_only(_Slot, functools.partial(renumber, is_needed), record)
         return Activations(sent, pickle.dumps(records))
+
+
+def _guard_stashes(layer: nn.Module) -> None:
+    """Have a backward pass refuse what a layer has kept on a module, since a loss could sum only this stage's."""
+
+    def refuse(name: str, grad: Tensor) -> None:
+        raise UsageError(f"This model cannot be cut into stages: {STASHED.format(name)}, or use a layout with pp=1.")
+
+    for module, name in stashes_in(layer):
+        setattr(module, name, view := (kept := getattr(module, name)).view_as(kept))
+        view.register_hook(functools.partial(refuse, name))
 
 
 def _containers(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:

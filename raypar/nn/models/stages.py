@@ -16,11 +16,12 @@ from raypar.layout.shares import partition_layers
 from raypar.nn.checks import guards
 from raypar.nn.collectives.pipeline_p2p import Activations
 from raypar.nn.layers.attention_interface import avoid_cudnn_attention
+from raypar.nn.models.families import is_transformers
 from raypar.nn.models.lora import admit_peft
 from raypar.nn.models.outline import Outline, outline_of, traced_outline
-from raypar.nn.models.placeholders import NOT_HERE, RemoteModule
-from raypar.nn.models.stage_pass import OUT_OF_ORDER, OutOfOrder, StageEnded, StagePass
-from raypar.nn.models.trial_model import tensors_in
+from raypar.nn.models.placeholders import NOT_HERE, RemoteModule, parts_of
+from raypar.nn.models.stage_pass import OUT_OF_ORDER, CannotCut, StageEnded, StagePass
+from raypar.nn.models.trial_model import results_in
 from raypar.nn.shards.info import info_of, rank_of, update_info
 from raypar.nn.shards.inventory import is_dtensor, is_fsdp, slots_by_tensor
 from raypar.util.attributes import replaced
@@ -47,6 +48,8 @@ class Stages:
                 f"raypar cannot find the layers of a {self._title}. Put them in a torch.nn.ModuleList; or use a layout "
                 "with pp=1."
             )
+        if outline.refusal:
+            raise self._entangled(outline.refusal)
         self._model = model
         self._outline = outline
         self._checked: set[object] = set()  # The chunks that have run soundly, each with the calls that it replayed.
@@ -69,7 +72,7 @@ class Stages:
         for path, stages in homes.items():
             is_weightless = path in outline.places and isinstance(model.get_submodule(path), nn.Dropout)
             if self._stage not in stages and not is_weightless:
-                model.set_submodule(path, RemoteModule(model.get_submodule(path), path in outline.places))
+                model.set_submodule(path, RemoteModule(parts_of(model.get_submodule(path), not outline.is_certain)))
         # Only a stage need fit on the device, so the program could not have moved the model there.
         if to_device and all(parameter.is_cpu and not is_dtensor(parameter) for parameter in model.parameters()):
             model.to(me.device)
@@ -115,7 +118,7 @@ class Stages:
         weights = (parameter for parameter in self._model.parameters() if parameter.is_floating_point())
         like = next(weights, torch.empty(0))
         unknown = nn.Parameter(torch.full((), torch.nan, dtype=like.dtype, device=self.me.device), requires_grad=False)
-        this_pass = StagePass(self._outline, self.chunks[chunk], earlier, unknown)
+        this_pass = StagePass(self._outline, self.chunks[chunk], earlier, unknown, not is_transformers(self._model))
         is_new = not self._outline.is_certain and (chunk, this_pass.replayed) not in self._checked
         try:
             with this_pass.installed(self._model), self._returning_at_end():
@@ -123,16 +126,16 @@ class Stages:
             this_pass.require_all_replayed()
         except StageEnded as ended:
             output = ended.args[0]
-        except OutOfOrder:
-            raise self._entangled(OUT_OF_ORDER) from None
+        except CannotCut as error:
+            raise self._entangled(str(error)) from None
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             if is_new and (why := _fault_of_the_cut(error)):
                 raise self._entangled(why) from error
             raise
         if chunk < self.count - 1 and not isinstance(output, Activations):
             raise self._entangled(OUT_OF_ORDER)
-        if is_new and not _has_nan(earlier):
-            if earlier and _has_nan(output):
+        if is_new and not self._has_nan(earlier):
+            if earlier and self._has_nan(output):
                 raise self._entangled("its modules use more of the earlier ones' work than their outputs")
             self._checked.add((chunk, this_pass.replayed))
         return output
@@ -143,8 +146,12 @@ class Stages:
             return contextlib.nullcontext()
         return replaced(self._model, "forward", functools.partial(_until_end, self._model.forward))
 
+    def _has_nan(self, output: Any) -> bool:
+        tensors = output.tensors if isinstance(output, Activations) else results_in(output, self._model)
+        return any(tensor.isnan().any() for tensor in tensors)
+
     def _entangled(self, why: str) -> UsageError:
-        return UsageError(f"A {self._title} cannot be cut into stages: {why}. Use a layout with pp=1.")
+        return UsageError(f"A {self._title} cannot be cut into stages: {why}. Or use a layout with pp=1.")
 
 
 def _until_end(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -152,13 +159,6 @@ def _until_end(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return forward(*args, **kwargs)
     except StageEnded as ended:
         return ended.args[0]
-
-
-def _has_nan(output: Any) -> bool:
-    """Look at a chunk's activations, or at the model's first result. Its loss may be NaN for want of labels."""
-    if isinstance(output, Mapping):
-        output = [value for name, value in output.items() if name != "loss"]
-    return any(tensor.isnan().any() for tensor in tensors_in(output)[: None if isinstance(output, Activations) else 1])
 
 
 def _fault_of_the_cut(error: Exception) -> str | None:

@@ -126,7 +126,7 @@ def _warn_of_whole_blocks(model: nn.Module) -> None:
     whole = {
         name: shard.tensor.numel()
         for name, shard in inventory(model).items()
-        if shard.tensor.ndim > 1 and not shard.shard
+        if shard.tensor.ndim > 1 and isinstance(shard.tensor, nn.Parameter) and not shard.shard
     }
     if current().size("tp") == 1:
         whole = {name: size for name, size in whole.items() if ".experts." in name}

@@ -13,14 +13,16 @@ import math
 import re
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from raypar.errors import UsageError, describe_exception
 from raypar.nn.models.example_inputs import arguments_of, guessed_examples
-from raypar.nn.models.families import is_linear
+from raypar.nn.models.families import is_linear, is_transformers
+from raypar.nn.rng.seeds import ConstantDraws
 from raypar.patches.torch_internals import pytree
 
 RANK = 16
@@ -36,6 +38,7 @@ class TrialModel:
         """Without an `example`, `first_run` tries made-up ones."""
         self._generator = torch.Generator().manual_seed(0)
         self._example = example
+        self._modes: tuple[bool, ...] = ()  # Whether each pass of a run is in `train()`.
         self._outputs: defaultdict[object, list[tuple[str, Any]]] = defaultdict(list)
         self.twins: dict[str, str] = {}  # For each layer that does not run, the one that stands for it.
         with _isolated():
@@ -55,25 +58,32 @@ class TrialModel:
                     kind = path, kind_of(layer)
                     layer.forward = functools.partial(self._layer, f"{path}.{name}".lstrip("."), kind, layer.forward)
 
-    def first_run(self, before_each: Callable[[], object]) -> Any:
-        """Run on the example, or on the first made-up one that works. Returns the output, or else None."""
-        if self._example is not None:
-            return self.run()
+    def first_run(self, before_each: Callable[[], object]) -> list[Tensor] | None:
+        """Run on the example, or on the first made-up one that works; in `train()` too, if that works. None if nothing does."""
+        given, failure = self._example, None
         with _isolated():
-            for example in guessed_examples(self.model):
-                self._example = example
-                before_each()
-                self.twins.clear()
-                with contextlib.suppress(Exception):
-                    return self.run()
+            for example in guessed_examples(self.model) if given is None else [given]:
+                for modes in [(False,)] if is_transformers(self.model) else [(False, True), (False,)]:
+                    self._example, self._modes = example, modes
+                    self.twins.clear()
+                    before_each()
+                    try:
+                        return self.run()
+                    except Exception as error:
+                        failure = error
+        if given is not None:
+            raise UsageError(f"The model cannot run on this example: {describe_exception(failure)}") from failure  # type: ignore[arg-type]
         return None
 
-    def run(self) -> Any:
-        """Run on the example."""
-        self._outputs.clear()
-        with _isolated(), torch.enable_grad():
-            args, kwargs = pytree.tree_map_only(Tensor, _on_host, arguments_of(self._example))
-            return self.model(*args, **kwargs)
+    def run(self) -> list[Tensor]:
+        """Run on the example, and return the tensors that a loss may be made of."""
+        found = []
+        for is_training in self._modes:
+            self._outputs.clear()
+            with _isolated(), torch.enable_grad(), ConstantDraws(0.5) if is_training else contextlib.nullcontext():
+                args, kwargs = pytree.tree_map_only(Tensor, _on_host, arguments_of(self._example))
+                found += results_in(self.model.train(is_training)(*args, **kwargs), self.model)
+        return found
 
     def _layer(self, path: str, kind: object, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         earlier = self._outputs[kind, *(tensor.shape for tensor in tensors_in(args, kwargs))]
@@ -144,6 +154,23 @@ class Dataflow:
 
 def tensors_in(*values: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def results_in(output: Any, model: nn.Module) -> list[Tensor]:
+    """Return the tensors of a model's output that count. Of one of transformers' that is the first, beside its loss."""
+    if isinstance(output, Mapping):
+        output = [value for name, value in output.items() if name != "loss" or not is_transformers(model)]
+    return tensors_in(output)[: 1 if is_transformers(model) else None]
+
+
+def stashes_in(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Find where a pass has left a tensor with a gradient on a module, as an auxiliary loss often is."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.grad_fn is not None
+    ]
 
 
 def copy_with(model: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:

@@ -24,6 +24,11 @@ class ConstantDraws(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name == "native_dropout":
             return func(args[0], 0.0, False)
+        if name.startswith("_scaled_dot_product"):  # A GPU's fused attention drops out within its kernel.
+            args = [
+                0.0 if given.name == "dropout_p" else arg
+                for given, arg in zip(func._schema.arguments, args, strict=False)
+            ]
         result = func(*args, **(kwargs or {}))
         if name in _NOISES or name in ("bernoulli", "bernoulli_"):
             result.fill_(self._level if name in _NOISES else 1)

@@ -1,5 +1,6 @@
 """Models that are no causal text: a sample of the sweep, plans that are worked out, own losses, and real weights."""
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -8,11 +9,12 @@ import pytest
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import raypar
 from raypar import nn
 from tests import kinds
-from tests.nn.oracle import assert_same_step, close, on_device, own_rows, text, tiny
+from tests.nn.oracle import assert_same_step, close, on_device, own_rows, pair, text, tiny
 
 SAMPLE = [
     ("tp=2,pp=2", "image classification", "vit"),
@@ -211,3 +213,95 @@ def test_real_weights(world, layout, name):
     found = world.with_layout(layout).run(check)
     print(name, layout, found)
     assert all(share < 0.6 and error < 1e-4 for share, error in found)
+
+
+class Habit(torch.nn.Module):
+    """An MLP with one of the habits that people's blocks have."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.habit, self.up, self.down = habit, torch.nn.Linear(8, 12), torch.nn.Linear(12, 8)
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        if (self.habit == "in training" and self.training) or (self.habit == "when long" and x.size(1) > 20):
+            hidden = functional.normalize(hidden, dim=-1)
+        if self.habit.startswith("stashes"):
+            self.aux = hidden.abs().mean()
+        return x + self.down(hidden), hidden.abs().mean() if self.habit == "returns" else 0
+
+
+class Habits(torch.nn.Module):
+    def __init__(self, habit):
+        super().__init__()
+        torch.manual_seed(0)
+        self.habit, self.words = habit, torch.nn.Embedding(37, 8)
+        self.blocks = torch.nn.ModuleList(Habit(habit) for _ in range(4))
+
+    def forward(self, ids):
+        x, total = self.words(ids), 0
+        for block in self.blocks:
+            x, aux = (
+                checkpoint(block, x, use_reentrant=self.habit == "reentrant") if self.habit in CHECKPOINTS else block(x)
+            )
+            total = total + aux
+        return x, total + (self.stashed() if self.habit == "stashes" else 0)
+
+    def stashed(self):
+        return sum(each.aux for each in self.modules() if hasattr(each, "aux"))
+
+
+CHECKPOINTS = ("reentrant", "checkpointed")
+
+
+def _with_habit(habit, lengths=(7,), adapted=None):
+    def loss_of(model):
+        return lambda output, _: (
+            output[0].square().mean() + output[1] + (habit == "stashes for the loss" and model.stashed()),
+            1,
+        )
+
+    whole, model = Habits(habit), nn.tensor_parallel(Habits(habit))
+    if adapted:
+        import peft
+
+        config = peft.LoraConfig(target_modules=[adapted])
+        whole, model = (peft.get_peft_model(each, copy.deepcopy(config)) for each in (whole, model))
+    pipeline = nn.pipeline(model, microbatches=1, loss=loss_of(model))
+    for length in lengths:
+        ids = text(length=length)["input_ids"]
+        (loss := loss_of(whole)(whole(ids), None)[0]).backward()
+        close(pipeline.step(ids), loss.item())
+    if not adapted:
+        assert_same_step(model, whole)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be cut for this layout")
+@pytest.mark.parametrize(
+    ("layout", "habit", "options", "refusal"),
+    [
+        *(("tp=4", habit, {}, None) for habit in ("in training", "stashes", "stashes for the loss", "returns")),
+        ("tp=4", "", {"adapted": "down", "lengths": (7, 9, 5)}, None),
+        ("tp=4", "when long", {"lengths": (7, 9, 30)}, "The plan is wrong"),
+        ("tp=2,pp=2", "returns", {}, None),
+        ("tp=2,pp=2", "checkpointed", {"lengths": (7, 9)}, None),
+        ("pp=4", "stashes", {}, "keeps a tensor on a module, as aux"),
+        ("pp=4", "stashes for the loss", {}, "keeps a tensor on a module, as aux"),
+        ("pp=4", "reentrant", {}, "use_reentrant=False"),
+    ],
+)
+def test_a_block_with_a_habit_is_right_or_refused(world, layout, habit, options, refusal):
+    with pytest.raises(raypar.RankError, match=refusal) if refusal else contextlib.nullcontext():
+        world.with_layout(layout).run(_with_habit, habit, **options)
+
+
+def test_an_encoder_is_checkpointed_over_stages(world):
+    def train():
+        (whole, model), batch = pair("bert"), text()
+        pipeline = nn.pipeline(model.train())
+        model.gradient_checkpointing_enable()
+        (loss := whole(**batch).loss).backward()
+        close(pipeline.step(batch), loss.item())
+        assert_same_step(model, whole)
+
+    world.with_layout("tp=2,pp=2").run(train)
