@@ -70,9 +70,10 @@ class Stages:
             if len(stages) > 1 and isinstance(tensor, nn.Parameter):
                 self.tied[names[0]] = sorted(stages)
         for path, stages in homes.items():
+            is_deep = path in outline.places or not outline.is_certain
             is_weightless = path in outline.places and isinstance(model.get_submodule(path), nn.Dropout)
             if self._stage not in stages and not is_weightless:
-                model.set_submodule(path, RemoteModule(parts_of(model.get_submodule(path), not outline.is_certain)))
+                model.set_submodule(path, RemoteModule(parts_of(model.get_submodule(path), is_deep)))
         # Only a stage need fit on the device, so the program could not have moved the model there.
         if to_device and all(parameter.is_cpu and not is_dtensor(parameter) for parameter in model.parameters()):
             model.to(me.device)

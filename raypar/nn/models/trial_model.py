@@ -59,7 +59,7 @@ class TrialModel:
                     layer.forward = functools.partial(self._layer, f"{path}.{name}".lstrip("."), kind, layer.forward)
 
     def first_run(self, before_each: Callable[[], object]) -> list[Tensor] | None:
-        """Run on the example, or on the first made-up one that works; in `train()` too, if that works. None if nothing does."""
+        """Run on the example, or on the first made-up one that works, and in `train()` too if it can. Else return None."""
         given, failure = self._example, None
         with _isolated():
             for example in guessed_examples(self.model) if given is None else [given]:
