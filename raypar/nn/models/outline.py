@@ -15,7 +15,7 @@ from torch import nn
 
 from raypar.nn.layers.linear import VocabEmbedding
 from raypar.nn.models.families import has_towers, is_plain_decoder, is_transformers
-from raypar.nn.models.placeholders import Intercepted
+from raypar.nn.models.placeholders import Intercepted, InterceptedDraws
 from raypar.nn.models.trial_model import Dataflow, TrialModel, results_in, stashes_in
 from raypar.nn.shards.info import info_of, shards_of
 from raypar.nn.shards.inventory import is_dtensor
@@ -35,6 +35,7 @@ class Outline(NamedTuple):
     places: Mapping[str, frozenset[int]]  # For each module outside them, where its weights may be needed.
     last_uses: Mapping[CallKey, int]  # The last place that needs a call's output, as far as that is known.
     is_certain: bool = False
+    draws: bool = False  # Whether the model draws random numbers outside its modules.
     refusal: str = ""  # Why the model cannot be cut, if a trace has shown that.
 
     def last_use(self, call: CallKey) -> int:
@@ -75,9 +76,10 @@ def outline_of(model: Any) -> Outline | None:
 
 def traced_outline(model: Any) -> Outline | None:
     """Return the outline, corrected by a run of the trial model if that can be had."""
-    if (outline := info_of(model).outline) is not None:
-        return outline  # type: ignore[no-any-return]
     outline = outline_of(model)
+    earlier: Outline | None = info_of(model).outline
+    if earlier and outline and earlier.layers == outline.layers and earlier.places.keys() == outline.places.keys():
+        return earlier
     is_whole = not any(shards_of(module) or info_of(module).holds_experts for module in model.modules())
     if outline is None or outline.is_certain or not is_whole or any(map(is_dtensor, model.parameters())):
         return outline
@@ -107,17 +109,18 @@ class _Trace:
         if self._trial.first_run(self._begin) is None or not self._is_in_order:
             return self._guess
         places = {path: frozenset(self._places.get(path, guess)) for path, guess in self._guess.places.items()}
-        return self._guess._replace(places=places, last_uses=self._last_uses, refusal=self._refusal)
+        return self._guess._replace(places=places, last_uses=self._last_uses, draws=self._draws, refusal=self._refusal)
 
     def _begin(self) -> None:
-        self._is_in_order, self._refusal = True, ""
+        self._is_in_order, self._draws, self._refusal = True, False, ""
         self._places: defaultdict[str, set[int]] = defaultdict(set)
         self._last_uses: dict[CallKey, int] = {}
 
     def _pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._passed = 0
+        self._passed, self._is_inside = 0, False
         self._counts: Counter[str] = Counter()
-        output = forward(*args, **kwargs)
+        with InterceptedDraws(self._draw):
+            output = forward(*args, **kwargs)
         self._is_in_order &= self._passed == len(self._guess.layers)
         self._note_uses(len(self._guess.layers) - 1, results_in(output, self._trial.model))
         return output
@@ -132,10 +135,16 @@ class _Trace:
         self._counts[path] += 1
         # Autograd does not see every use, so a layer's output at least reaches the next.
         self._last_uses[call] = max(place + (path in self._guess.layers), self._last_uses.get(call, 0))
+        self._is_inside = True
         output = module(*args, **kwargs)
+        self._is_inside = False
         for owner, name in stashes_in(module) if path in self._guess.layers else ():
             setattr(owner, name, self._flow.marked(getattr(owner, name), _Stash(name)))
         return self._flow.marked(output, call)
+
+    def _draw(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._draws |= not self._is_inside
+        return function(*args, **kwargs)
 
     def _note_uses(self, place: int, *values: Any) -> None:
         for source in self._flow.sources(*values):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from raypar.errors import UsageError
 
+_DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|(normal|bernoulli|multinomial|poisson|uniform|exponential|random)_?")
 MOST_KEPT = 1 << 16
 NOT_HERE = "This rank holds one stage of the model. Run it through nn.pipeline(model) or nn.generate."
 
@@ -73,6 +76,20 @@ class Intercepted(nn.Module):
             raise AttributeError(name)
         module, unknown = self._modules["inner"], self._parameters["unknown"]
         return getattr(module if unknown is None else RemoteModule(vars(module)["_parts"], unknown), name)
+
+
+class InterceptedDraws(TorchFunctionMode):
+    """Has torch's random functions go to `call(name, function, ...)`, so that all stages can get the same noise."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self._call = call
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _DRAWS.fullmatch(name := getattr(func, "__name__", "")):
+            return func(*args, **(kwargs or {}))
+        drawn = self._call(f"torch.{name}", func, *args, **(kwargs or {}))
+        return args[0].copy_(drawn) if name.endswith("_") and drawn is not args[0] else drawn
 
 
 def parts_of(module: nn.Module, is_deep: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import pickle
 from collections import Counter
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from raypar.errors import UsageError
 from raypar.nn.collectives.pipeline_p2p import Activations
 from raypar.nn.models.outline import STASHED, CallKey, Outline
-from raypar.nn.models.placeholders import Intercepted, RemoteModule
+from raypar.nn.models.placeholders import Intercepted, InterceptedDraws, RemoteModule
 from raypar.nn.models.trial_model import stashes_in, tensors_in
 from raypar.nn.rng.tp_rng import outside_graphs
 from raypar.patches.torch_internals import pytree
@@ -64,6 +64,7 @@ class StagePass:
         self._is_users = is_users
         self._has_gradients = torch.is_grad_enabled()
         self._is_over = False
+        self._is_inside = False  # A module's call.
         self._outline = outline
         self._own = own
         self._unknown = unknown
@@ -97,7 +98,8 @@ class StagePass:
                 parent, _, key = path.rpartition(".")
                 originals.append((table := model.get_submodule(parent)._modules, key, module := table[key]))
                 table[key] = Intercepted(module, functools.partial(call, path, module), self._unknown)  # type: ignore[arg-type]
-            yield
+            with InterceptedDraws(self._draw) if self._outline.draws else contextlib.nullcontext():
+                yield
         finally:
             self._is_over = True
             for table, key, module in originals:
@@ -108,16 +110,22 @@ class StagePass:
         if self._lengths is None or any(self._counts[path] <= before for path, before in self.replayed):
             raise CannotCut(OUT_OF_ORDER)
 
-    def _call(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, path: str, module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_over:  # Activation checkpointing runs it again.
             return module(*args, **kwargs)
         call = outside_graphs(self._next)(path)
         if call in self._records:
             return outside_graphs(self._restored)(self._records[call])
+        self._is_inside = True
         output = module(*args, **kwargs)
+        self._is_inside = False
         if not self._is_last:
             outside_graphs(self._record)(call, output)
         return output
+
+    def _draw(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Noise that the model draws between its modules may be used on several stages, as a diffusion's is."""
+        return function(*args, **kwargs) if self._is_inside else self._call(name, function, *args, **kwargs)
 
     def _replay_layer(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (path, self._counts[path]) not in self._records:

@@ -295,6 +295,26 @@ def test_a_block_with_a_habit_is_right_or_refused(world, layout, habit, options,
         world.with_layout(layout).run(_with_habit, habit, **options)
 
 
+class Denoiser(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(torch.nn.Linear(3, 3, bias=False) for _ in range(4))
+        for block in self.blocks:
+            torch.nn.init.eye_(block.weight)
+
+    def forward(self, x):
+        noise = torch.randn_like(x) + torch.empty_like(x).uniform_()
+        x = x + noise
+        for block in self.blocks:
+            x = block(x)
+        return x - noise
+
+
+def test_noise_that_a_model_draws_outside_its_layers_is_the_same_on_all_stages(world):
+    x = torch.randn(5, 3)
+    close(world.with_layout("pp=4").run(lambda: nn.pipeline(Denoiser())(x))[-1], x)
+
+
 def test_an_encoder_is_checkpointed_over_stages(world):
     def train():
         (whole, model), batch = pair("bert"), text()
