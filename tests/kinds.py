@@ -75,6 +75,8 @@ def _settings(config, is_shrunk):
         is_glm = config.model_type.startswith("glm")
         found["rope_parameters"] = rope | {"mrope_section": [2, 1, 1] if is_glm else [4, 2, 2]}
         found["rope_parameters"] |= {"partial_rotary_factor": 0.5} if is_glm else {}
+    if config.model_type == "funnel":  # transformers would zero that token's embedding as it loads the model.
+        found["pad_token_id"] = None
     if "fullatt_block_indexes" in default:
         found["window_size"] = 16
     if config.is_encoder_decoder:

@@ -218,6 +218,7 @@ def _stages():
         return timed(steps) / TOKENS
 
     with raypar.launch("pp=2", device="cpu") as world:
+        world.run(lambda: os.environ.update(TORCH_COMPILE_DISABLE="1"))
         ours, drained = zip(
             *([world.run(seconds, way)[0] for way in (True, False)] for _ in range(ROUNDS)), strict=True
         )

@@ -8,7 +8,7 @@ import torch
 import raypar
 from raypar import nn
 from raypar.nn.inference import flash_attention, kernels, layer_graphs
-from tests import architectures
+from tests import architectures, kinds
 from tests.data import test_data as data
 from tests.gpu.waits import host_waits
 from tests.gpu.worlds import on_gpus_or_long
@@ -51,6 +51,12 @@ def test_a_sample_of_the_sweep_in_bfloat16(worlds, tmp_path, name):
     assert architectures.save(name, tmp_path) is None
     found = worlds.get("tp=2").run(architectures.compare_in_bfloat16, name, tmp_path)
     assert all(each.startswith("right") for each in found), found
+
+
+@pytest.mark.parametrize("case", [("sequence to sequence", "t5"), ("images and text to text", "qwen3_vl")], ids=str)
+def test_an_encoder_decoder_and_a_vision_language_model_train_and_generate(world, tmp_path, case):
+    assert kinds.save(case, tmp_path) is None
+    assert all(each.startswith("right") for each in world.with_layout("tp=2,pp=2").run(kinds.compare, case, tmp_path))
 
 
 def test_a_pipeline_takes_only_its_stage_from_the_host(world):
