@@ -7,6 +7,7 @@ docs/supported-models.md. It fails if any is wrong, or if under 90% are right.
 import os
 import re
 import resource
+import shutil
 import statistics
 import sys
 import tempfile
@@ -360,11 +361,13 @@ def main(chosen):
         with raypar.launch("tp=2", device="cpu", collective_timeout=60) as world:
             world.run(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
             for case in (case for case in kinds.names() if case[1] in (chosen or case)):
-                why = kinds.save(case, folder := f"{root}/{case[1]} for {case[0]}")
+                folder = f"{root}/{case[1]} for {case[0]}"
+                why = world.run(kinds.save_on_first_rank, case, folder)[0]  # Its memory then ends with this world.
                 for layout in kinds.LAYOUTS:
                     others[case].append(why or outcome(world.with_layout(layout), kinds.compare, case, folder, {}))
                     if not (why or others[case][-1].startswith("right")):
                         print(f"{case[1]}, for {case[0]}, {layout}: {others[case][-1]}", flush=True)
+                shutil.rmtree(folder, ignore_errors=True)
         for title in (*LAYOUTS, *OPTIONS, ON_CUDA) if unsaved else ():
             layout = title if "=" in title else "tp=2"
             device, check = ("cuda", compare_in_bfloat16) if title == ON_CUDA else ("cpu", compare)

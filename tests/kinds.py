@@ -201,6 +201,12 @@ def save(case, folder):
         return architectures.untested(error)
 
 
+def save_on_first_rank(case, folder):
+    import raypar
+
+    return None if raypar.current().rank else save(case, folder)
+
+
 def _require_rows_apart(model, batch):
     def gradient(*parts):
         losses = [model(**{key: value[part] for key, value in batch.items()}).loss * len(part) for part in parts]
