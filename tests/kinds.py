@@ -140,7 +140,7 @@ def _batches(kind, model):
 
     if kind == "image classification":
         side = getattr(config, "image_size", 64)
-        for sides in ((side, side) if isinstance(side, int) else side, (224, 224)):
+        for sides in ((side, side) if isinstance(side, int) else side, (SIDE, SIDE), (224, 224)):
             yield {"pixel_values": noise(3, 3, *sides), "labels": torch.tensor([0, 1, 1])}
     elif kind == "speech to text":
         bins = next(filter(None, (getattr(config, key, 0) for key in ("num_mel_bins", "input_feat_per_channel"))), 160)

@@ -19,7 +19,7 @@ from raypar.llm.errors import BadRequest
 from raypar.llm.model_tasks import task_of
 from raypar.llm.request_options import RequestOptions, plain
 from raypar.llm.running_batch import RunningBatch
-from raypar.llm.text_encoder import Row, TextEncoder
+from raypar.llm.text_encoder import TextEncoder, TokenizedText
 from raypar.llm.tokenization import ModelTokenizer, image_processor, required
 from raypar.llm.turns import ModelFacts
 from raypar.nn.inference.adapter_mix import Adapter
@@ -261,7 +261,7 @@ class LLM:
             raise UsageError(f"{self!r} cannot do this. It needs {needed}.")
         return self._encoder
 
-    def _encoded(self, encoder: TextEncoder, rows: Sequence[Row]) -> Any:
+    def _encoded(self, encoder: TextEncoder, rows: Sequence[TokenizedText]) -> Any:
         return encoder.run(rows, self._worker.encode, self._worker._raypar_object.shape_now().layout.dp)
 
     def _adapter(self, name: str | None) -> Adapter | None:

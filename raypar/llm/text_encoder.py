@@ -21,7 +21,7 @@ Vectors = NDArray[np.float32]
 _tokenizing = threading.Lock()  # A tokenizer's settings for truncation are changed by each call.
 
 
-class Row(NamedTuple):
+class TokenizedText(NamedTuple):
     """One text, or one pair of them."""
 
     ids: list[int]
@@ -46,7 +46,7 @@ class TextEncoder:
         )
         self.most_tokens: int = min(limit for limit in limits if limit and limit > 0)
 
-    def embedding_rows(self, texts: Sequence[str], prompt_name: str | None = None) -> list[Row]:
+    def embedding_rows(self, texts: Sequence[str], prompt_name: str | None = None) -> list[TokenizedText]:
         """As in sentence-transformers, a text is cut to the length that the model was trained on."""
         if (prompt := self.task.prompts.get(prompt_name)) is None:
             known = [name for name in self.task.prompts if name]
@@ -57,13 +57,13 @@ class TextEncoder:
         own = self.rows([prompt])[0].ids
         return [row._replace(unpooled=len(own) - (own[-1] in self.tokenizer.all_special_ids)) for row in rows]
 
-    def pair_rows(self, query: str, documents: Sequence[str]) -> list[Row]:
+    def pair_rows(self, query: str, documents: Sequence[str]) -> list[TokenizedText]:
         """The longer text of a pair is cut first."""
         if self.config.num_labels != 1:
             raise BadRequest(f"This model has {self.config.num_labels} labels, and reranking needs one score.")
         return self.rows(_checked([query]) * len(documents), _checked(documents))
 
-    def rows(self, *columns: Sequence[str], truncates: bool = True) -> list[Row]:
+    def rows(self, *columns: Sequence[str], truncates: bool = True) -> list[TokenizedText]:
         """Tokenize texts, or with a second column pairs."""
         if not columns[0]:
             return []
@@ -76,10 +76,10 @@ class TextEncoder:
         options = {"truncation": True, "max_length": self.most_tokens} if truncates else {}
         with _tokenizing:
             found = self.tokenizer(*texts, verbose=False, return_attention_mask=False, **options)
-        return list(map(Row, found.input_ids, found.get("token_type_ids") or [None] * len(found.input_ids)))
+        return list(map(TokenizedText, found.input_ids, found.get("token_type_ids") or [None] * len(found.input_ids)))
 
     def run(
-        self, rows: Sequence[Row], encode: Callable[[list[Any]], Sequence[Vectors | None]], replicas: int
+        self, rows: Sequence[TokenizedText], encode: Callable[[list[Any]], Sequence[Vectors | None]], replicas: int
     ) -> Vectors:
         """Return each row's vector or logits. `encode` is the ranks' method, which shares a list of batches over dp."""
         if empty := [at for at, row in enumerate(rows) if not row.ids]:
@@ -119,7 +119,7 @@ class TextEncoder:
         is_normalized = self.task.after_pooling[-1:] == ("normalize",)
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12) if is_normalized else vectors
 
-    def _padded(self, rows: Sequence[Row]) -> dict[str, NDArray[Any]]:
+    def _padded(self, rows: Sequence[TokenizedText]) -> dict[str, NDArray[Any]]:
         places = np.arange(len(rows[0].ids))
         mask = places < np.array([len(row.ids) for row in rows])[:, None]
         batch = {

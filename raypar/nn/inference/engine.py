@@ -23,7 +23,7 @@ from raypar.nn.inference.adapter_mix import Adapter
 from raypar.nn.inference.batch_queue import BatchQueue
 from raypar.nn.inference.cache_layout import CacheLayout
 from raypar.nn.inference.kv_cache import REPLICA, KVCache
-from raypar.nn.inference.model_runner import Microbatch, ModelRunner
+from raypar.nn.inference.model_runner import ModelRunner, SegmentBatch
 from raypar.nn.inference.paged_attention import PagedCache
 from raypar.nn.inference.requests import Request, Segment
 from raypar.nn.inference.rotary import UNLIMITED_CONTEXT, context_of
@@ -278,7 +278,7 @@ class Engine:
         self._is_stale = False
         return dict(answers)
 
-    def _plan(self, queue: BatchQueue[Microbatch], limited: Collection[int]) -> None:
+    def _plan(self, queue: BatchQueue[SegmentBatch], limited: Collection[int]) -> None:
         """Queue the next tokens of all requests that are not waiting for one, cut so that every stage has work."""
         if self._speculates:
             self._guess(limited)

@@ -43,7 +43,7 @@ from raypar.nn.shards.info import info_of
 _running: contextvars.ContextVar[tuple[ModelRunner, Attention]] = contextvars.ContextVar("raypar_attention")
 
 
-class Microbatch(NamedTuple):
+class SegmentBatch(NamedTuple):
     """Segments that go through the model together. With none, it only takes part in the collectives."""
 
     segments: Sequence[Segment]
@@ -95,7 +95,7 @@ class ModelRunner:
             return
         if info_of(model).checks_plan:  # That takes a pass with the model's own attention, which may run twice.
             tokens = array("q", [(7 * at + 3) % self._vocabulary for at in range(6)])
-            self._run([Microbatch([Segment(Request(0, tokens, 7, 5), 0, 6)], None)])
+            self._run([SegmentBatch([Segment(Request(0, tokens, 7, 5), 0, 6)], None)])
         if is_causal(model) or (keeps_documents_apart(model) and model._supports_attention_backend):
             self.needs = self._probe()
 
@@ -140,20 +140,20 @@ class ModelRunner:
         """Run the microbatches. The last stage returns the logits of each segment's `predicting` positions."""
         return self._run([self.microbatch(segments, pages) for segments in microbatches])
 
-    def microbatch(self, segments: Sequence[Segment], pages: PagedCache | None) -> Microbatch:
+    def microbatch(self, segments: Sequence[Segment], pages: PagedCache | None) -> SegmentBatch:
         """Give some segments their attention."""
         if pages is None:
-            return Microbatch(list(map(self.states.unread, segments)) if self.states else segments, None)
-        return Microbatch(segments, PagedAttention(pages, segments, self.me.device) if segments else CacheProbe())
+            return SegmentBatch(list(map(self.states.unread, segments)) if self.states else segments, None)
+        return SegmentBatch(segments, PagedAttention(pages, segments, self.me.device) if segments else CacheProbe())
 
     @contextlib.contextmanager
-    def queue(self) -> Iterator[BatchQueue[Microbatch]]:
+    def queue(self) -> Iterator[BatchQueue[SegmentBatch]]:
         """Lend an empty queue, which must be empty again at the end. What comes out of it is logits."""
         # In inference mode, FSDP would keep tensors that cannot be trained with.
         with torch.no_grad(), _evaluating(self.changes.modules), _without_cudnn_attention(), self._mix.all_applied():
             yield BatchQueue(self.stages, self._run_chunk)
 
-    def enqueue(self, queue: BatchQueue[Microbatch], microbatches: Sequence[Microbatch]) -> None:
+    def enqueue(self, queue: BatchQueue[SegmentBatch], microbatches: Sequence[SegmentBatch]) -> None:
         """Add microbatches to a queue, and get their adapters ready."""
         if microbatches:
             queue.waiting += microbatches
@@ -179,12 +179,12 @@ class ModelRunner:
             return False
         for adapter, count in itertools.product([None, *adapters], (1, FEW_TOKENS + 1)):
             request = Request(0, array("q", [0] * count), 0, 0, adapter=adapter)
-            self._run([Microbatch([Segment(request, 0, count)], CacheProbe())])
+            self._run([SegmentBatch([Segment(request, 0, count)], CacheProbe())])
         return self._lean is not None and self._speedup(1) == "compiled" and self._lean.build()
 
     def _probe(self) -> dict[Use, KVCacheSpec] | None:
         """Run one token to learn what the cache must hold. None if some layer cannot use the cache."""
-        self._run([Microbatch([], probe := CacheProbe())])
+        self._run([SegmentBatch([], probe := CacheProbe())])
         layers = sum(map(len, self.stages.chunks.values()))
         (is_unfit,) = host.highest([not self._is_understood or len(probe.needs) < layers], self.me, "tp", "cp", "pp")
         return None if is_unfit else probe.needs
@@ -217,7 +217,7 @@ class ModelRunner:
         columns = on_device[: 4 * len(ids)].view(4, 1, -1)
         return _Inputs(columns[0], columns[1], columns[2], columns[3], on_device[4 * len(ids) :], len(rows))
 
-    def _run(self, microbatches: Sequence[Microbatch]) -> Tensor | None:
+    def _run(self, microbatches: Sequence[SegmentBatch]) -> Tensor | None:
         logits = []
         with self.queue() as queue:
             self.enqueue(queue, microbatches)
@@ -226,7 +226,7 @@ class ModelRunner:
                     logits.append(done[1])
         return None if not logits else logits[0] if len(logits) == 1 else torch.cat(logits)
 
-    def _run_chunk(self, chunk: int, hidden: Activations | None, microbatch: Microbatch) -> Any:
+    def _run_chunk(self, chunk: int, hidden: Activations | None, microbatch: SegmentBatch) -> Any:
         """Run one chunk of layers on one microbatch."""
         (segments, attention), inputs = microbatch, self._inputs(microbatch.segments)
         self._mix.select(inputs.adapters)
@@ -237,7 +237,7 @@ class ModelRunner:
                 stack.enter_context(plan_check.suspended())
             if isinstance(attention, PagedAttention) and segments[0].has_inputs and not self._is_draft:
                 stack.enter_context(media_inputs.reading_prompt(self._model, segments[0].request, attention))
-                microbatch, attention = Microbatch(segments, None), None
+                microbatch, attention = SegmentBatch(segments, None), None
             if attention is not None and self.rope.longest_short < math.inf:
                 stack.enter_context(self.rope.applied(inputs.positions, inputs.is_long.bool()))
             if attention is not None and self._lean is not None:
@@ -258,7 +258,7 @@ class ModelRunner:
         is_sharded = isinstance(head, ColumnLinear) and not head.gather  # A plan of the user's may leave it so.
         return (head.gathered(output) if is_sharded else output)[0, : inputs.wanted]
 
-    def _call_model(self, microbatch: Microbatch, inputs: _Inputs) -> Any:
+    def _call_model(self, microbatch: SegmentBatch, inputs: _Inputs) -> Any:
         options: dict[str, Any] = {"logits_to_keep": inputs.rows} if self._selects_rows else {}
         if getattr(self._model.config, "output_router_logits", False):
             options["output_router_logits"] = False

@@ -33,7 +33,7 @@ _COUNTS_HEADS = re.compile(r"(heads?|^nh)$")
 _OF_KEYS = re.compile("kv|key_value")
 
 
-class _Block(NamedTuple):
+class _PairedLayers(NamedTuple):
     """A row layer and all that feeds it. Paths start at the model."""
 
     path: str  # Of the smallest module that holds its linear layers.
@@ -58,7 +58,7 @@ class _Grouping(NamedTuple):
     sizes: LocalSizes
 
 
-class _Call(NamedTuple):
+class _SeenCall(NamedTuple):
     """What a module with parameters got and gave in the whole model."""
 
     path: str
@@ -77,7 +77,7 @@ class PlanFinder:
         self._leaves = {
             path: module for path, module in self._modules.items() if module._parameters and not module._modules
         }
-        self._calls: list[_Call] = []
+        self._calls: list[_SeenCall] = []
         self._flow = Dataflow(self._trial.model)
         with self._around_leaves(self._record):
             output = self._trial.first_run(self._calls.clear)
@@ -100,7 +100,7 @@ class PlanFinder:
 
     def plan(self) -> dict[str, Any]:
         """Return the styles, by path, of all blocks that pass."""
-        kinds: defaultdict[object, list[_Block]] = defaultdict(list)
+        kinds: defaultdict[object, list[_PairedLayers]] = defaultdict(list)
         for block in self._blocks():
             linears = [(_within(block.path, path), *self._widths(path)) for path in (*block.columns, block.row)]
             kinds[type(self._modules[block.path]), *linears, *self._settings(block).items()].append(block)
@@ -116,11 +116,11 @@ class PlanFinder:
             plan |= {twin + path.removeprefix(original): plan[path] for path in inner}
         return plan
 
-    def _chosen(self, blocks: list[_Block]) -> dict[_Block, _Grouping | None]:
+    def _chosen(self, blocks: list[_PairedLayers]) -> dict[_PairedLayers, _Grouping | None]:
         """Try blocks of the same sizes together, since one may hand its heads' biases to the next; and else kind by kind."""
         if grouping := next((way for way in self._groupings(blocks[0]) if self._passes(blocks, way)), None):
             return dict.fromkeys(blocks, grouping)
-        kinds: defaultdict[object, list[_Block]] = defaultdict(list)
+        kinds: defaultdict[object, list[_PairedLayers]] = defaultdict(list)
         for block in blocks:
             kinds[kind_of(self._modules[block.path])].append(block)
         if len(kinds) == 1:
@@ -129,12 +129,12 @@ class PlanFinder:
 
     def _record(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = next((tensor.detach().clone() for tensor in tensors_in(args, kwargs)), None)
-        self._calls.append(_Call(path, given, output := forward(*args, **kwargs), self._flow.sources(args, kwargs)))
+        self._calls.append(_SeenCall(path, given, output := forward(*args, **kwargs), self._flow.sources(args, kwargs)))
         return self._flow.marked(output, len(self._calls) - 1)
 
-    def _blocks(self) -> list[_Block]:
+    def _blocks(self) -> list[_PairedLayers]:
         """Return the blocks whose layers have no other use, in the order in which they run."""
-        found: defaultdict[str, set[_Block | None]] = defaultdict(set)
+        found: defaultdict[str, set[_PairedLayers | None]] = defaultdict(set)
         taken: set[int] = set()
         for number, call in enumerate(self._calls):
             if is_linear(self._modules[call.path]):
@@ -149,7 +149,7 @@ class PlanFinder:
         blocks = dict.fromkeys(block for own in found.values() for block in own if block)
         return [block for block in blocks if all(found[path] == {block} for path in (*block.columns, block.row))]
 
-    def _block_before(self, row: _Call) -> tuple[_Block | None, list[int]]:
+    def _block_before(self, row: _SeenCall) -> tuple[_PairedLayers | None, list[int]]:
         columns: list[int] = []
         norms, tables = [], []
         for source in row.sources:
@@ -174,13 +174,15 @@ class PlanFinder:
         # A block of the user's is checked again by itself, on real inputs, so its biases cannot come from outside it.
         if not self._is_transformers and any(table.split(".")[: len(shared)] != shared for table in tables):
             return None, []
-        return _Block(".".join(shared), paths, row.path, tuple(sorted(set(norms))), tuple(sorted(set(tables)))), columns
+        return _PairedLayers(
+            ".".join(shared), paths, row.path, tuple(sorted(set(norms))), tuple(sorted(set(tables)))
+        ), columns
 
     def _widths(self, path: str) -> tuple[int, int]:
         product: LowRank = self._modules[path].forward
         return product.inputs, product.outputs
 
-    def _settings(self, block: _Block) -> dict[str, int]:
+    def _settings(self, block: _PairedLayers) -> dict[str, int]:
         """Return the whole numbers that the block's code may read its sizes from, by their paths within it."""
         width = self._widths(block.row)[0]
         found: dict[str, int] = {}
@@ -197,7 +199,7 @@ class PlanFinder:
                 }
         return found
 
-    def _head_counts(self, block: _Block) -> list[int]:
+    def _head_counts(self, block: _PairedLayers) -> list[int]:
         width = self._widths(block.row)[0]
         counts = {
             value if _COUNTS_HEADS.search(name) else width // value
@@ -206,7 +208,7 @@ class PlanFinder:
         }
         return sorted(counts - {width}, reverse=True)
 
-    def _groupings(self, block: _Block) -> Iterator[_Grouping]:
+    def _groupings(self, block: _PairedLayers) -> Iterator[_Grouping]:
         """Yield the ways to cut a block, the finest first."""
         width, settings = self._widths(block.row)[0], self._settings(block)
         for heads in [width] * (len(block.columns) < 3) + self._head_counts(block):
@@ -219,7 +221,7 @@ class PlanFinder:
                 kv_heads = min(min(column.parts) for column in columns)
                 yield from (_Grouping(heads, columns, sizes) for sizes in _sizes(settings, width, heads, kv_heads))
 
-    def _passes(self, blocks: list[_Block], grouping: _Grouping) -> bool:
+    def _passes(self, blocks: list[_PairedLayers], grouping: _Grouping) -> bool:
         """Whether these blocks work on a single head, and on the first and the last rank's."""
         ranks = max(2, self._tp)
         cuts = dict.fromkeys([(grouping.heads - 1, grouping.heads), (0, ranks), (ranks - 1, ranks)])
@@ -236,7 +238,7 @@ class PlanFinder:
                     vars(module).update(attributes)
         return True
 
-    def _compare(self, blocks: list[_Block], grouping: _Grouping, rank: int, ranks: int) -> None:
+    def _compare(self, blocks: list[_PairedLayers], grouping: _Grouping, rank: int, ranks: int) -> None:
         """Run with one rank's share of these blocks, and raise if any linear layer gets other values than it should."""
 
         def share(unit: int, parts: tuple[int, ...]) -> Tensor:
@@ -276,7 +278,7 @@ class PlanFinder:
                 stack.enter_context(replaced(module, "forward", functools.partial(around, path, module.forward)))
             yield
 
-    def _styles(self, block: _Block, grouping: _Grouping) -> dict[str, Any]:
+    def _styles(self, block: _PairedLayers, grouping: _Grouping) -> dict[str, Any]:
         heads, unit = grouping.heads, self._widths(block.row)[0] // grouping.heads
         styles: dict[str, Any] = {block.path: grouping.sizes} if grouping.sizes != LocalSizes(heads) else {}
         for path, (own_unit, parts) in zip(block.columns, grouping.columns, strict=True):
@@ -287,7 +289,7 @@ class PlanFinder:
         styles[block.row] = functools.partial(RowLinear, unit=unit) if unit > 1 else "row"
         return styles | dict.fromkeys(block.norms, "shared") | dict.fromkeys(block.tables, "heads")
 
-    def _gathered(self, block: _Block) -> dict[str, Any]:
+    def _gathered(self, block: _PairedLayers) -> dict[str, Any]:
         """An attention whose code needs all its heads can still have its weights shared out."""
         is_attention = (
             self._head_counts(block)

@@ -65,12 +65,12 @@ class _LocalConfig:
 
 def by_heads(table: Any) -> nn.Module:
     """The style "heads": a whole module with one output for each head, such as T5's biases, gives only this rank's."""
-    vars(table).update(_all_heads=table.forward, forward=MethodType(_own_heads, table))
+    table.forward = MethodType(_own_heads, table)
     return with_gradients_summed(table)
 
 
 def _own_heads(table: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    output: Tensor = table._all_heads(*args, **kwargs)
+    output: Tensor = type(table).forward(table, *args, **kwargs)
     if not has_gradients_summed(table):  # It is in a copy that has been made whole.
         return output
     me = rank_of(table)

@@ -42,7 +42,7 @@ class CannotCut(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
+class _TensorSlot:
     """A tensor in a record."""
 
     shape: tuple[int, ...]
@@ -74,7 +74,7 @@ class StagePass:
         self._filled = self._records.pop(_FILLED, {})
         self.replayed = tuple(self._records)
         self._counts: Counter[str] = Counter()
-        self._nans: dict[_Slot, Tensor] = {}
+        self._nans: dict[_TensorSlot, Tensor] = {}
         self._lengths: dict[int | str, int] | None = None  # Of the containers among the first layer's arguments.
 
     @contextlib.contextmanager
@@ -86,7 +86,9 @@ class StagePass:
             for path in self._outline.places
             if path in replayed or isinstance(model.get_submodule(path), RemoteModule)
         )
-        calls = dict.fromkeys(needed if self._is_last else self._outline.places, self._call)
+        calls: dict[str, Callable[..., Any]] = dict.fromkeys(
+            needed if self._is_last else self._outline.places, self._call
+        )
         calls |= dict.fromkeys(layers[: own.start], self._replay_layer)
         calls |= dict.fromkeys(
             layers[own.start : own.start + 1 if self._is_last and not self._is_users else own.stop], self._call_layer
@@ -177,21 +179,21 @@ class StagePass:
             if not isinstance(leaf, Tensor):
                 return leaf if isinstance(leaf, int | float | str | torch.Size | None) else _Unsent()
             if leaf.is_floating_point() and not is_needed(leaf):  # Whole numbers have no NaN, and so always go along.
-                return _Slot(tuple(leaf.shape), leaf.dtype, None)
+                return _TensorSlot(tuple(leaf.shape), leaf.dtype, None)
             self._tensors.append(leaf.clone())
-            return _Slot(tuple(leaf.shape), leaf.dtype, len(self._tensors) - 1)
+            return _TensorSlot(tuple(leaf.shape), leaf.dtype, len(self._tensors) - 1)
 
         return pytree.tree_map_only(object, describe, value)
 
     def _restored(self, record: Any) -> Any:
-        def restore(slot: _Slot) -> Tensor:
+        def restore(slot: _TensorSlot) -> Tensor:
             if slot.index is not None:
                 return self._tensors[slot.index].clone()
             if slot not in self._nans:
                 self._nans[slot] = self._unknown.new_full(slot.shape, torch.nan, dtype=slot.dtype)
             return self._nans[slot]
 
-        return pytree.tree_map_only(_Slot, restore, record)
+        return pytree.tree_map_only(_TensorSlot, restore, record)
 
     def _activations(self, containers: Mapping[int | str, Any]) -> Activations:
         """Return all records, with the tensors that the later chunks need."""
@@ -205,7 +207,7 @@ class StagePass:
         records = self._records | {_FILLED: self._described(filled, lambda _: True)}
         sent: list[Tensor] = []
 
-        def renumber(is_needed: bool, slot: _Slot) -> _Slot:
+        def renumber(is_needed: bool, slot: _TensorSlot) -> _TensorSlot:
             if slot.index is None or (slot.dtype.is_floating_point and not is_needed):
                 return dataclasses.replace(slot, index=None)
             sent.append(self._tensors[slot.index])
@@ -213,7 +215,7 @@ class StagePass:
 
         for call, record in records.items():
             is_needed = self._outline.last_use(call) >= self._own.stop
-            records[call] = pytree.tree_map_only(_Slot, functools.partial(renumber, is_needed), record)
+            records[call] = pytree.tree_map_only(_TensorSlot, functools.partial(renumber, is_needed), record)
         return Activations(sent, pickle.dumps(records))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from raypar.errors import RayparError
 from raypar.llm.errors import BadRequest
-from raypar.llm.text_encoder import Row, TextEncoder, Vectors
+from raypar.llm.text_encoder import TextEncoder, TokenizedText, Vectors
 from raypar.serve.batcher import Batcher, BatchLimits
 from raypar.serve.host import Host
 from raypar.serve.openai.protocol import ClassificationRequest, EmbeddingRequest, RerankRequest
@@ -39,7 +39,7 @@ class EncoderRoutes:
         if isinstance(given[0], str):
             rows = await aside(self._encoder.embedding_rows, given, request.prompt_name)
         else:
-            rows = self._within_limits(list(map(Row, given)))
+            rows = self._within_limits(list(map(TokenizedText, given)))
             if not all(0 <= min(row.ids) <= max(row.ids) < self._encoder.config.vocab_size for row in rows):
                 raise Refusal(400, f"A token id is from 0 to {self._encoder.config.vocab_size - 1}.", "input")
         results, usage = await self._results(rows)
@@ -78,19 +78,19 @@ class EncoderRoutes:
             data.append({"index": index, "label": max(scores, key=scores.__getitem__), "scores": scores})
         return {"object": "list", "data": data, "usage": usage}
 
-    def _within_limits(self, rows: list[Row]) -> list[Row]:
+    def _within_limits(self, rows: list[TokenizedText]) -> list[TokenizedText]:
         for index, row in enumerate(rows):
             if not 0 < len(row.ids) <= (most := self._encoder.most_tokens):
                 told = f"Input {index} has {len(row.ids):,} tokens, but this model takes 1 to {most:,}."
                 raise Refusal(400, told, "input", "context_length_exceeded")
         return rows
 
-    async def _results(self, rows: list[Row]) -> tuple[Vectors, dict[str, int]]:
+    async def _results(self, rows: list[TokenizedText]) -> tuple[Vectors, dict[str, int]]:
         count = sum(len(row.ids) for row in rows)
         self._host.meters.tokens["prompt"] += count
         return await self._batcher({"rows": rows}), {"prompt_tokens": count, "total_tokens": count}
 
-    def _run(self, requests: list[list[Row]]) -> list[Vectors]:
+    def _run(self, requests: list[list[TokenizedText]]) -> list[Vectors]:
         rows = list(itertools.chain.from_iterable(requests))
         try:
             results = self._encoder.run(rows, self._host.handle.encode, self._host.world.layout.dp)
