@@ -205,9 +205,9 @@ def test_the_host_does_not_wait_inside_a_microbatch_or_a_layer_of_decoding(world
 
     for rank, (in_passes, in_decoding, tokens) in enumerate(world.with_layout(layout).run(count)):
         assert not in_passes
-        # The weights' checksums are read before the first step.
+        # The weights' checksums are read before the first step, and tokens once for each of a step's two microbatches.
         assert in_decoding == {"fingerprints.py": 1, "model_changes.py": tokens} | (
-            {"engine.py": tokens} if rank == 2 else {}
+            {"engine.py": 2 * tokens} if rank == 2 else {}
         )
 
 
