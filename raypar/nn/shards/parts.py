@@ -64,8 +64,8 @@ def _start_alike(part: Tensor, other: Tensor) -> bool:
     """Whether two tensors begin with the same few values, and those are varied enough to mean something."""
     if type(part) not in (Tensor, nn.Parameter) or part.is_meta:
         return False
-    first, second = (tensor.detach().reshape(-1)[:SAMPLED].to("cpu", other.dtype) for tensor in (part, other))
-    return len(first.unique()) > 3 and first.equal(second)
+    first, second = (tensor.detach().reshape(-1)[:SAMPLED].to("cpu", other.dtype).tolist() for tensor in (part, other))
+    return len(set(first)) > 3 and first == second  # As lists, since torch cannot sort or compare float8.
 
 
 def marked_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
