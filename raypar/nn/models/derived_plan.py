@@ -102,7 +102,7 @@ class PlanFinder:
         """Return the styles, by path, of all blocks that pass."""
         kinds: defaultdict[object, list[_PairedLayers]] = defaultdict(list)
         for block in self._blocks():
-            linears = [(_within(block.path, path), *self._widths(path)) for path in (*block.columns, block.row)]
+            linears = [(path_within(block.path, path), *self._widths(path)) for path in (*block.columns, block.row)]
             kinds[type(self._modules[block.path]), *linears, *self._settings(block).items()].append(block)
         plan: dict[str, Any] = {}
         for blocks in kinds.values():
@@ -187,7 +187,7 @@ class PlanFinder:
         width = self._widths(block.row)[0]
         found: dict[str, int] = {}
         for linear in (*block.columns, block.row):
-            names = _within(block.path, linear).split(".")
+            names = path_within(block.path, linear).split(".")
             for prefix in ("".join(f"{name}." for name in names[:depth]) for depth in range(len(names))):
                 attributes = vars(self._modules[f"{block.path}.{prefix}".strip(".")])
                 of_config = getattr(attributes.get("config"), "__dict__", {}).items()
@@ -336,8 +336,9 @@ def _sizes(settings: dict[str, int], width: int, heads: int, kv_heads: int) -> I
         yield LocalSizes(heads, names, **shared)
 
 
-def _within(block: str, path: str) -> str:
-    return path.removeprefix(block).lstrip(".")
+def path_within(outer: str, path: str) -> str:
+    """Return a module's path as it is seen from a module around it."""
+    return path.removeprefix(outer).lstrip(".")
 
 
 def _require_close(found: Tensor, expected: Tensor) -> None:

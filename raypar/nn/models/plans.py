@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from raypar.errors import UsageError
-from raypar.nn.models.derived_plan import PlanFinder
+from raypar.nn.models.derived_plan import PlanFinder, path_within
 from raypar.nn.models.families import generates, has_towers, is_linear, is_plain_decoder, is_transformers
 from raypar.nn.models.local_heads import LocalSizes
 from raypar.nn.models.transformers_plans import GATHERED, published_plan
@@ -67,8 +67,12 @@ def styles_for(model: nn.Module, example: Any, tp: int) -> dict[str, Style]:
         if (finder := PlanFinder(part, None if path else example, tp)).has_run:
             derived |= _under(path, finder.plan())
             # A tower that the example has not reached gets a trial of its own.
-            reached |= {inner for inner in parts if _is_within(inner, path) and finder.has_reached(_from(path, inner))}
-            if any(finder.is_read_directly(_from(path, inner)) for inner in vocabulary if _is_within(inner, path)):
+            reached |= {
+                inner for inner in parts if _is_within(inner, path) and finder.has_reached(path_within(path, inner))
+            }
+            if any(
+                finder.is_read_directly(path_within(path, inner)) for inner in vocabulary if _is_within(inner, path)
+            ):
                 vocabulary = []
     plan: dict[str, Style] = {}
     for path, own in published.items():
@@ -114,10 +118,6 @@ def _shared_linears(model: nn.Module) -> set[str]:
 
 def _under(path: str, by_path: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{path}.{inner}".strip("."): value for inner, value in by_path.items()}
-
-
-def _from(outer: str, path: str) -> str:
-    return path.removeprefix(outer).lstrip(".")
 
 
 def _is_within(path: str, outer: str) -> bool:

@@ -177,7 +177,7 @@ def copy_with(model: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module
     """Copy a model with other tensors. It shares any attribute that cannot be copied, such as a lock or an open file."""
     modules = list(model.modules())
     attributes = [value for module in modules for name, value in vars(module).items() if name != "_modules"]
-    tensors = {id(tensor): tensor for tensor in tensors_in([value for value in attributes if value is not None])}
+    tensors = {id(tensor): tensor for tensor in tensors_in(attributes)}
     kept: dict[int, Any] = {key: change(tensor) for key, tensor in tensors.items()}
     with contextlib.suppress(Exception):
         return copy.deepcopy(model, dict(kept))
