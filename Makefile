@@ -3,9 +3,11 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-# The oldest and the newest that pyproject.toml allows. It allows one version of Ray.
+# The oldest and the newest that pyproject.toml allows. Each Ray is tried on another Python, as PYTHON-RAY.
 TORCHES ?= 2.11.0 2.14.1
-VERSION_SUITES := tests/comm/test_torch.py tests/comm/test_ddp.py tests/comm/test_conformance.py tests/coordinator/test_recovery.py tests/comm/test_transports.py \
+RAYS ?= 3.12-2.56.0 3.13-2.61.0
+RAY_SUITES := tests/world tests/coordinator/test_recovery.py tests/state tests/serve tests/data/test_ray_data.py
+TORCH_SUITES := tests/comm/test_torch.py tests/comm/test_ddp.py tests/comm/test_conformance.py tests/coordinator/test_recovery.py tests/comm/test_transports.py \
 	tests/gpu/test_failures.py tests/gpu/test_collectives.py
 # All that someone with GPUs would touch.
 SIMULATED_SUITES := tests/cli tests/comm tests/compat tests/data tests/gpu tests/nn tests/notebook tests/planner tests/rank tests/serve \
@@ -48,8 +50,9 @@ test-models: compiled
 test-torch: compiled
 	$(BIN)/python -m tests.torch_suite $(ARGS)
 
-test-versions: $(TORCHES:%=.venvs/torch-%/.ready)
-	for torch in $(TORCHES); do .venvs/torch-$$torch/bin/python -m pytest $(VERSION_SUITES) $(ARGS) || exit; done
+test-versions: $(TORCHES:%=.venvs/torch-%/.ready) $(RAYS:%=.venvs/ray-%/.ready)
+	for torch in $(TORCHES); do .venvs/torch-$$torch/bin/python -m pytest $(TORCH_SUITES) $(ARGS) || exit; done
+	for ray in $(RAYS); do .venvs/ray-$$ray/bin/python -m pytest $(RAY_SUITES) $(ARGS) || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -96,4 +99,11 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt torch==$* pytest pytest-timeout --editable .
+	touch $@
+
+.venvs/ray-%/.ready: pyproject.toml constraints.txt
+	python$(firstword $(subst -, ,$*)) -m venv $(@D)
+	grep -v '^ray==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt ray==$(lastword $(subst -, ,$*)) \
+		datasets httpx hypothesis openai pexpect pytest pytest-timeout perfetto tensordict "ray[client,tune]" --editable ".[data,images,lora,serve]"
 	touch $@

@@ -12,6 +12,7 @@ from typing import Any
 from raypar.errors import RankDied, UsageError, WorldClosed, describe_exception
 from raypar.rows.columns import is_array
 from raypar.util.extras import require_extra
+from raypar.util.loans import Loan
 
 ERROR = "error"
 BATCHES_IN_FLIGHT = 3  # One is on the ranks while the others are read, tokenized or written.
@@ -43,6 +44,7 @@ def map_rows(
         options: Passed on to `method`.
     """
     require_extra("data")
+    from ray import cloudpickle
     from ray.data import ActorPoolStrategy
 
     if not callable(method) or not isinstance(batch_size, int) or batch_size < 1:
@@ -58,7 +60,7 @@ def map_rows(
     # A block's batches run one after another, and none comes out before the last. So each block is one batch.
     return dataset.repartition(target_num_rows_per_block=batch_size).map_batches(
         RowMapper,
-        fn_constructor_args=(method, column, output, options),
+        fn_constructor_args=(Loan(method, cloudpickle.dumps), column, output, options),
         batch_size=batch_size,
         batch_format="pyarrow",
         compute=pool,

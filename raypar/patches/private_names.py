@@ -17,7 +17,7 @@ from raypar.errors import RayparError
 
 # As in pyproject.toml.
 TESTED = MappingProxyType(
-    {"torch": ">=2.11,<=2.14.1", "ray": "==2.61.0", "transformers": ">=5.27,<5.28", "peft": ">=0.22,<0.23"}
+    {"torch": ">=2.11,<=2.14.1", "ray": ">=2.56,<2.62", "transformers": ">=5.27,<5.28", "peft": ">=0.22,<0.23"}
 )
 
 # By the part of raypar that needs them, whose first word is the library; then by the module or class that has them.

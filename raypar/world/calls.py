@@ -11,6 +11,7 @@ from typing import Any, Self
 from raypar.protocol.calls import Access, Drop, Method, Reply, Task
 from raypar.protocol.registry import SpawnKind
 from raypar.rank.marks import CallMark
+from raypar.util.loans import is_lending
 from raypar.world.dispatch.call import END, Call
 from raypar.world.dispatch.job import Alike, Job
 from raypar.world.dispatch.shape import Shape
@@ -47,7 +48,8 @@ class RemoteObject:
         return self.shape if self.shape.is_view else self.session.shape
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.keep()  # Copies may be anywhere now.
+        if not is_lending.get():
+            self.keep()  # Copies may be anywhere now.
         return RemoteObject, (self.session, self.shape, self.name, self.key, self.kind)
 
 

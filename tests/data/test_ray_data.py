@@ -1,9 +1,11 @@
 """`map_rows` over a handle and over an `LLM`."""
 
+import gc
 import json
 import os
 import signal
 import time
+import weakref
 
 import numpy as np
 import pyarrow.parquet
@@ -12,7 +14,7 @@ import ray
 import torch
 
 import raypar
-from tests.helpers import ROOT, python, this_ray
+from tests.helpers import ROOT, eventually, python, this_ray
 from tests.llm.test_llm import folder, whole  # noqa: F401
 
 
@@ -71,6 +73,22 @@ def test_an_llm_answers_rows_while_its_owner_uses_it_too(world, folder):  # noqa
     assert [rows[at]["output"] for at in range(61)] == [*expected, None] and "A prompt is a text" in rows[60]["error"]
     with pytest.raises(raypar.UsageError, match="temprature"):
         raypar.data.map_rows(dataset, llm.generate_async, "prompt", temprature=0)
+
+
+def test_an_object_lasts_as_long_as_its_dataset_and_no_longer(world):
+    class Adder:
+        def __init__(self):
+            raypar.current().watched = weakref.ref(self)
+
+        @raypar.split
+        def add(self, rows):
+            return rows + 1
+
+    dataset = raypar.data.map_rows(ray.data.range(5), world.spawn(Adder).add, "id")
+    gc.collect()
+    assert sorted(row["output"] for row in dataset.iter_rows()) == [1, 2, 3, 4, 5]
+    del dataset
+    eventually(lambda: gc.collect() >= 0 and not any(world.run(lambda: bool(raypar.current().watched()))))
 
 
 @pytest.mark.launches

@@ -282,6 +282,13 @@ def test_frozen_weights_are_stored_once_and_a_dropped_object_is_freed(world):
     assert world.run(lambda: vars(raypar.current()).pop("watched")()) == [None] * 4 and not chunks()
 
 
+def test_objects_that_are_dropped_together_are_all_freed(world):
+    counters = [world.spawn(Counter) for _ in range(4)]
+    world.run(lambda *its: vars(raypar.current()).update(watched=list(map(weakref.ref, its))), *counters[1:])
+    del counters[1:]
+    assert world.run(lambda: [each() for each in vars(raypar.current()).pop("watched")]) == [[None] * 3] * 4
+
+
 def test_what_replicas_share_is_kept_once(world):
     @raypar.stateful
     class Replicated:

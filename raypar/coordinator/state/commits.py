@@ -24,7 +24,7 @@ from raypar.coordinator.state.world_record import WorldRecord
 from raypar.errors import RayparError
 from raypar.ipc.polling import wait_until_async
 from raypar.layout.geometry import Geometry
-from raypar.protocol.calls import CallId, Recut, Restore, TakeSnapshot, Task, Upkeep
+from raypar.protocol.calls import CallId, Drop, Recut, Restore, TakeSnapshot, Task, Upkeep
 from raypar.protocol.registry import Recipe
 from raypar.protocol.startup import RankInfo
 from raypar.protocol.state import (
@@ -142,6 +142,8 @@ class Commits:
                 return Receipt(verdict, self._snapshot_if_owed())  # This is a repeat, whose answer was lost.
             if self._is_too_late(entry.call):
                 return Receipt(Verdict.REFUSED)
+            if entry.tasks and isinstance(drop := entry.tasks[0].action, Drop) and entry.stream is None:
+                self._record.forget(drop.key)  # The caller's own word of it may come after the snapshot.
             can_log = self._ledger.can_log(entry) and not self._snapshot_stores.has_lost_one
             may_wait = can_log and self._ledger.may_count_before_its_snapshot(entry)
             if not can_log or (self._ledger.is_snapshot_due(entry) and not (may_wait and self._copying)):
