@@ -82,7 +82,7 @@ def test_an_object_lasts_as_long_as_its_dataset_and_no_longer(world):
 
         @raypar.split
         def add(self, rows):
-            return rows + 1
+            return [row + 1 for row in rows]
 
     dataset = raypar.data.map_rows(ray.data.range(5), world.spawn(Adder).add, "id")
     gc.collect()
