@@ -13,6 +13,8 @@ import weakref
 
 AnyBytes = ctypes.c_ubyte * 2**46  # One array type for all sizes: ctypes keeps every type that it has made.
 
+_CLOSE_ON_EXEC = 1
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
@@ -22,14 +24,22 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 def are_on() -> bool:
     """Whether this system has nameless shared memory, and the user has not turned it off."""
-    return hasattr(os, "memfd_create") and os.environ.get("RAYPAR_SHARED_MEMORY") != "0"
+    return hasattr(_libc, "memfd_create") and os.environ.get("RAYPAR_SHARED_MEMORY") != "0"
+
+
+def memfd(name: str) -> int:
+    """As `os.memfd_create`, which conda's Python lacks, and so Ray's own images do."""
+    descriptor: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 def create(reserve: int = 0) -> int:
     """Return a new segment's descriptor. Memory reserved now is an OSError if it is short, and never a bus error."""
     if not are_on():
         raise OSError("shared memory is off")
-    descriptor = os.memfd_create("raypar")
+    descriptor = memfd("raypar")
     try:
         if reserve:
             os.posix_fallocate(descriptor, 0, reserve)

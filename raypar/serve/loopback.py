@@ -8,6 +8,8 @@ import ray
 
 from raypar import patches
 
+_ANY_PORT_ANYWHERE = "[::]:0", "0.0.0.0:0", ":0"
+
 
 def keep_on_loopback() -> None:
     """Have Serve bind this replica's gRPC port to the node's address, if that is loopback.
@@ -17,7 +19,11 @@ def keep_on_loopback() -> None:
     host = ray.util.get_node_ip_address()
 
     def binding_to_host(original: Any) -> Any:
-        return lambda server, address: original(server, f"{host}:{address.rpartition(':')[2]}")
+        def add_port(server: Any, address: str, *args: Any, **kwargs: Any) -> Any:
+            return original(server, f"{host}:0" if address in _ANY_PORT_ANYWHERE else address, *args, **kwargs)
+
+        return add_port
 
     if host.startswith("127."):
-        patches.wrap("ray.serve._private.replica:add_port_to_grpc_server", binding_to_host)
+        patches.wrap("grpc.aio._server:Server.add_insecure_port", binding_to_host)
+        patches.wrap("grpc.aio._server:Server.add_secure_port", binding_to_host)

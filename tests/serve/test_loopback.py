@@ -2,7 +2,7 @@
 
 import pytest
 import ray
-from ray.serve._private import replica
+from grpc.aio._server import Server
 
 import raypar
 from raypar.patches import installer
@@ -18,12 +18,13 @@ def on_loopback(monkeypatch):
 
 @pytest.mark.parametrize("asked", ["[::]:0", "0.0.0.0:0", ":0"])
 def test_any_address_that_serve_asks_for_becomes_the_nodes(monkeypatch, asked):
-    monkeypatch.setattr(replica, "add_port_to_grpc_server", lambda server, address: address)
+    for name in ("add_insecure_port", "add_secure_port"):
+        monkeypatch.setattr(Server, name, lambda server, address, *credentials: address)
     keep_on_loopback()
-    assert replica.add_port_to_grpc_server(None, asked) == "127.0.0.1:0"
+    assert Server.add_insecure_port(None, asked) == Server.add_secure_port(None, asked, None) == "127.0.0.1:0"
 
 
 def test_a_replica_does_not_start_if_serve_cannot_be_patched(monkeypatch):
-    monkeypatch.delattr(replica, "add_port_to_grpc_server")
-    with pytest.warns(), pytest.raises(raypar.RayparError, match=r"lacks .*add_port_to_grpc_server"):
+    monkeypatch.delattr(Server, "add_insecure_port")
+    with pytest.warns(), pytest.raises(raypar.RayparError, match=r"lacks .*add_insecure_port"):
         keep_on_loopback()

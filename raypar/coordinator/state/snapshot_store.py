@@ -13,6 +13,7 @@ import ray
 from raypar.cluster.exit_handlers import end_with_raylet
 from raypar.coordinator.state.world_record import Owner, WorldRecord
 from raypar.ipc import sockets
+from raypar.ipc.segments import memfd
 from raypar.protocol.refs import Actor, Ref
 from raypar.protocol.state import LogEntry
 from raypar.rpc import actors
@@ -118,7 +119,7 @@ class SnapshotStore:
         if fitting:
             self._spare.remove(descriptor := min(fitting, key=lambda spare: abs(os.fstat(spare).st_size - size)))
         else:
-            descriptor = os.memfd_create("raypar-snapshot")
+            descriptor = memfd("raypar-snapshot")
         os.ftruncate(descriptor, size)
         return descriptor
 
