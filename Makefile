@@ -86,13 +86,12 @@ clean:
 	rm -rf .venv .venvs build dist
 
 # Megatron-Core is only the tests' oracle, and imports on a CPU without its own dependencies.
-# TRL has the chat templates of well-known models, which the tests read.
 # compileall uses all cores, where pip uses one. CI compiles only what it imports.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --no-compile --editable ".[test,lint]"
 	$(if $(CI),,$(BIN)/python -m compileall -qq -j 0 -x '/(tests|testing/_internal)/' .venv/lib || true)
-	$(PIP) --no-deps megatron-core trl
+	$(PIP) --no-deps megatron-core
 	touch $@
 
 .venvs/torch-%/.ready: pyproject.toml constraints.txt
@@ -105,5 +104,5 @@ $(READY): pyproject.toml constraints.txt
 	python$(firstword $(subst -, ,$*)) -m venv $(@D)
 	grep -v '^ray==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt ray==$(lastword $(subst -, ,$*)) \
-		datasets httpx hypothesis openai pexpect pytest pytest-timeout perfetto tensordict "ray[client,tune]" --editable ".[data,images,lora,serve]"
+		datasets httpx hypothesis openai pexpect pytest pytest-timeout perfetto tensordict "ray[client,tune]" --editable ".[data,images,serve,trl]"
 	touch $@

@@ -8,7 +8,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm 
 WORKDIR /opt/raypar
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY raypar raypar
-RUN pip install --no-cache-dir --constraint constraints.txt ".[serve,cuda13]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[serve,s3,cuda13]"
 COPY deploy/jobs jobs
 
 RUN useradd --create-home --uid 1000 ray

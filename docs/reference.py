@@ -11,6 +11,7 @@ import raypar
 from raypar.data.distributed_sampler import Sampler
 from raypar.data.replica_batches import Batches
 from raypar.nn.comparison.findings import Comparison
+from raypar.nn.weights.kept_saves import SavedCheckpoint
 from raypar.planner.memory import Row
 from raypar.planner.search import Plan
 from raypar.protocol.leases import Event
@@ -18,26 +19,42 @@ from raypar.rank.context import Rank
 from raypar.world.calls import Stream
 from raypar.world.future import Future
 from raypar.world.handle import Handle
+from raypar.world.reports import Report, Reports
 from raypar.world.stats import Stats
 
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """# Reference
 
 `python docs/reference.py` writes this page from the docstrings. [Migrating](migrating.md) covers `raypar.compat` and
-`raypar.testing`.
+`raypar.testing`, and [Porting](porting.md) `raypar.integrations`.
 """
 
 
 def reference() -> str:
     sections = {
         each.__name__: {name: getattr(each, name) for name in each.__all__}
-        for each in (raypar, raypar.data, raypar.nn, raypar.serve)
+        for each in (raypar, raypar.data, raypar.nn, raypar.serve, raypar.storage)
     }
     errors = {name: each for name, each in sections["raypar"].items() if each.__module__ == "raypar.errors"}
     sections["raypar"] = {name: each for name, each in sections["raypar"].items() if name not in errors}
     sections["What they return"] = {
         each.__name__: each
-        for each in (Rank, Handle, Future, Stream, Event, Stats, Comparison, Plan, Row, Sampler, Batches)
+        for each in (
+            Rank,
+            Handle,
+            Future,
+            Stream,
+            Event,
+            Reports,
+            Report,
+            SavedCheckpoint,
+            Stats,
+            Comparison,
+            Plan,
+            Row,
+            Sampler,
+            Batches,
+        )
     }
     sections["Errors and warnings"] = errors
     parts = [INTRODUCTION]

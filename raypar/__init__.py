@@ -58,6 +58,7 @@ __all__ = [
     "per_rank",
     "plan",
     "readonly",
+    "report",
     "split",
     "stateful",
 ]
@@ -79,11 +80,12 @@ _HOMES = MappingProxyType(
         "per_rank": "rank.marks",
         "plan": "planner.search",
         "readonly": "rank.marks",
+        "report": "rank.reports",
         "split": "rank.marks",
         "stateful": "rank.marks",
     }
 )
-_PACKAGES = ("data", "nn", "serve")
+_PACKAGES = ("data", "nn", "serve", "storage")
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -95,10 +97,12 @@ if TYPE_CHECKING:
     from raypar import data as data
     from raypar import nn as nn
     from raypar import serve as serve
+    from raypar import storage as storage
     from raypar.layout.model import Layout
     from raypar.llm.llm import LLM
     from raypar.planner.search import plan
     from raypar.rank.marks import one_result, per_rank, readonly, split, stateful
+    from raypar.rank.reports import report
     from raypar.rank.standalone import init
     from raypar.rank.state import current
     from raypar.rows.columns import Fields, Rows

@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 
@@ -7,6 +8,7 @@ from tests import loopback, standin
 from tests.tiers import long, pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 loopback.confine()
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would tell the hub of each trainer that is made.
 # These can be imported only on the simulated device.
 collect_ignore_glob = ["standin/[!t]*", "standin/torch_nccl.py", "scale/[mpr]*"]
 
@@ -70,3 +72,12 @@ def world(shared):
     except Exception:
         world.close()  # So that one test's damage fails only that test.
         raise
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    """An S3 server, whose credentials are in this process's environment."""
+    from tests.storage.s3 import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server

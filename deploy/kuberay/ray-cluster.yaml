@@ -1,3 +1,5 @@
+# For checkpoints in a bucket, first:
+#   kubectl create secret generic raypar-bucket --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -14,6 +16,8 @@ spec:
         containers:
           - name: ray-head
             image: raypar:0.1.0  # Build deploy/Dockerfile, and put your registry's name here.
+            envFrom:  # raypar.launch passes these on to the ranks.
+              - secretRef: {name: raypar-bucket}
             resources:
               limits: {cpu: "4", memory: 16Gi}
             volumeMounts:

@@ -1,9 +1,12 @@
+# For checkpoints in a bucket, first:
+#   kubectl create secret generic raypar-bucket --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
-  name: raypar-hello
+  name: raypar-finetune
 spec:
-  entrypoint: python /opt/raypar/jobs/hello.py tp=4,dp=2
+  entrypoint: python /opt/raypar/jobs/finetune.py /opt/raypar/LICENSE --out s3://your-bucket/finetuned --layout tp=2,dp=4
+  backoffLimit: 2  # A job that is started again resumes from the bucket.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
   rayClusterSpec:
@@ -18,6 +21,8 @@ spec:
           containers:
             - name: ray-head
               image: raypar:0.1.0  # Build deploy/Dockerfile, and put your registry's name here.
+              envFrom:  # raypar.launch passes these on to the ranks.
+                - secretRef: {name: raypar-bucket}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from raypar.cli.common import plain_errors, read_layout
-from raypar.errors import RankDied, RankError, UsageError
+from raypar.errors import CollectiveMismatch, RankDied, RankError, RankTimeout, RayparError, UsageError
 from raypar.ipc.polling import wait_until
 from raypar.util.messages import headline
 
@@ -42,6 +42,9 @@ def run(
     cpus_per_rank: Annotated[float | None, typer.Option(help="CPUs, and threads, for each rank.")] = None,
     ranks_per_gpu: Annotated[int, typer.Option(help="Let this many ranks share each GPU, slowly.")] = 1,
     recover: Annotated[bool, typer.Option(help="Check collectives; --no-recover gives torch's own groups.")] = True,
+    max_restarts: Annotated[
+        int, typer.Option(min=0, help="Start the script again so often, if a rank dies or fails.")
+    ] = 0,
 ) -> None:
     """Run an unchanged torchrun script on every rank. Exits with the status of the first rank that fails."""
     with plain_errors():
@@ -50,27 +53,39 @@ def run(
             raise UsageError(f"There is no script {target!r}. To run a module, put -m before its name.")
 
         from raypar.cluster.script import run_script
+        from raypar.rank.reports import as_line
         from raypar.world.launch import launch
 
-        with launch(
-            chosen,
-            device=device,
-            name=name,
-            collective_timeout=collective_timeout,
-            cpus_per_rank=cpus_per_rank,
-            recover=recover,
-            collectives=collectives,
-            ranks_per_gpu=ranks_per_gpu,
-        ) as world:
-            try:
-                _wait(world, world.submit(run_script, target, module, args or []))
-            except bdb.BdbQuit:
-                raise typer.Exit(1) from None
-            except (RankError, RankDied) as error:
-                told = str(error).partition("\nworld.restart()")[0]
-                exited = isinstance(error.__cause__, SystemExit)
-                print(f"raypar: {told.splitlines()[0] if exited else told}", file=sys.stderr)
-                raise typer.Exit(_exit_status(error)) from None
+        for restarts in range(max_restarts + 1):
+            with launch(
+                chosen,
+                device=device,
+                name=name,
+                replace=bool(name and restarts),
+                collective_timeout=collective_timeout,
+                cpus_per_rank=cpus_per_rank,
+                recover=recover,
+                collectives=collectives,
+                ranks_per_gpu=ranks_per_gpu,
+                env={"TORCHELASTIC_RESTART_COUNT": str(restarts), "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)},
+                on_report=lambda report: print(f"[rank {report.rank}] {as_line(report)}", flush=True),
+            ) as world:
+                try:
+                    return _wait(world, world.submit(run_script, target, module, args or []))
+                except bdb.BdbQuit:
+                    raise typer.Exit(1) from None
+                except (RankError, RankDied, RankTimeout, CollectiveMismatch) as error:
+                    told = str(error).partition("\nworld.restart()")[0]
+                    exited = isinstance(error.__cause__, SystemExit)
+                    print(f"raypar: {told.splitlines()[0] if exited else told}", file=sys.stderr)
+                    if restarts == max_restarts:
+                        raise typer.Exit(_exit_status(error)) from None
+                signal.signal(signal.SIGTERM, _exit_on_sigterm)
+            print(f"raypar: starting {target} again ({restarts + 1} of {max_restarts}).", file=sys.stderr)
+
+
+def _exit_on_sigterm(number: int, frame: object) -> None:
+    sys.exit(128 + number)
 
 
 def _wait(world: "World", running: "Future") -> None:
@@ -98,11 +113,13 @@ def _wait(world: "World", running: "Future") -> None:
         running.cancel()
 
 
-def _exit_status(error: RankError | RankDied) -> int:
+def _exit_status(error: RayparError) -> int:
     """Return the status that a shell would give for the failed rank."""
     if isinstance(error, RankError):
         code = error.__cause__.code if isinstance(error.__cause__, SystemExit) else 1
         return code % 256 or 1 if isinstance(code, int) else 1
+    if not isinstance(error, RankDied):
+        return 1
     if status := re.search(r"exited with status (\d+)", error.reason):
         return int(status[1]) or 1
     return next((128 + getattr(signal, name) for words, name in SIGNALS.items() if words in error.reason), 1)

@@ -21,7 +21,7 @@ STOP_SECONDS = 20.0  # After Ctrl-C, for the requests that are running.
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder on every node.")],
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, a folder on every node, or a URL.")],
     layout: Annotated[str, typer.Option("--layout", "-l", help="Of each replica, such as tp=2; or a file.")] = "dp=1",
     host: Annotated[str, typer.Option(help="0.0.0.0 listens on every interface.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,

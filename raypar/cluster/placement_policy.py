@@ -156,7 +156,7 @@ def rank_environment(options: LaunchOptions, setting: Setting, own: Assignment) 
         "MASTER_ADDR": setting.store[0],
         "MASTER_PORT": setting.store[1],
         "TORCHELASTIC_RUN_ID": options.name,
-        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_RESTART_COUNT": options.env.get("TORCHELASTIC_RESTART_COUNT", 0),
         "TORCHELASTIC_USE_AGENT_STORE": True,  # The store is up already: env:// joins it, and starts none.
         "OMP_NUM_THREADS": own.threads,
         # Ray shows an actor only its own GPU, which hides the others from NCCL's peer-to-peer paths.

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from raypar import patches
 from raypar.cluster import exit_handlers
+from raypar.cluster.unused_axes import noticing_unused_axes
 
 
 def run_script(target: str, is_module: bool, args: Sequence[str]) -> None:
@@ -22,10 +23,11 @@ def run_script(target: str, is_module: bool, args: Sequence[str]) -> None:
     _note_hard_exits()
     signal.signal(signal.SIGTERM, _exit_on_signal)
     try:
-        if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(target), run_name="__main__")
+        with noticing_unused_axes():
+            if is_module:
+                runpy.run_module(target, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(os.path.abspath(target), run_name="__main__")
     except SystemExit as stop:
         # A failure would stop the other ranks, which after SIGTERM may still be saving.
         if stop.code not in (None, 0) and not exit_handlers.terminating.is_set():

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raypar.errors import UsageError
-from raypar.util.paths import local_path
+from raypar.storage.paths import local_path
 
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _OPENS_ARRAY = re.compile(r"[\s\ufeff]*\[")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import colorsys
 import re
+from collections.abc import Sequence
 from html import escape
 
 GREY = "#78818c"  # Readable on white and on black.
@@ -53,6 +54,12 @@ class Drawing:
         self._reach(x + width, y + height)
         if label:
             self.text(x + width / 2, y + height / 2 + 4, label, anchor="middle", fill=INK)
+
+    def line(self, points: Sequence[tuple[float, float]], stroke: str) -> None:
+        """Join points that lie within what is drawn already. A single one shows as a dot."""
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in (*points, points[-1]))
+        look = f'stroke="{stroke}" stroke-width="{1.5 if len(points) > 1 else 4}" stroke-linecap="round"'
+        self._parts.append(f'<polyline points="{path}" fill="none" {look}/>')
 
     def finish(self, description: str) -> str:
         """Return the image's text. `description` is for screen readers."""

@@ -22,7 +22,7 @@ from raypar.nn.models.lora import is_peft
 from raypar.nn.shards.info import rank_of
 from raypar.nn.shards.inventory import Block, is_dtensor, without_wrappers
 from raypar.rank.marks import readonly
-from raypar.util.paths import local_path
+from raypar.storage.downloads import local_copy
 from raypar.world.handle import Handle
 from raypar.world.world import world_of
 
@@ -76,7 +76,7 @@ def _scale(config: Mapping[str, Any], path: str, rank: int) -> float:
 def _from_folder(source: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     import safetensors.torch
 
-    folder = Path(local_path(source))
+    folder = Path(local_copy(source))
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
         return dict(config), safetensors.torch.load((folder / adapter_files.WEIGHTS).read_bytes())

@@ -93,7 +93,7 @@ class EngineWorker:
         capacity = min(engine._context, engine._capacity)
         defaults = self._model.generation_config.to_diff_dict()
         return ModelFacts(
-            config.name_or_path,
+            self._model.name_or_path,
             engine._vocabulary,
             capacity,
             engine._end_tokens,

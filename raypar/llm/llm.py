@@ -25,6 +25,7 @@ from raypar.llm.turns import ModelFacts
 from raypar.nn.inference.adapter_mix import Adapter
 from raypar.nn.inference.engine import Answer
 from raypar.protocol.registry import SpawnKind
+from raypar.storage.downloads import local_copy
 from raypar.util.extras import require_extra
 from raypar.world.handle import Handle
 from raypar.world.world import World, world_of
@@ -40,7 +41,7 @@ class LLM:
     Args:
         source: A world, to load the model `name` in. Or an object from `world.spawn`, such as a trainer, to generate
             with its model between its calls.
-        name: A name on the Hugging Face hub, or a folder on every node.
+        name: A name on the Hugging Face hub, a folder on every node, or the URL of an export.
         attribute: The spawned object's attribute that has the model.
         version: The spawned object's attribute that names its weights, such as its count of steps. Without it,
             `Answer.versions` counts from 0 how often the engine has found other weights.
@@ -300,7 +301,7 @@ def _loaded_tokenizer(given: Any, revision: str | None) -> Any:
     if not isinstance(given, str | os.PathLike):
         return given
     try:
-        return transformers.AutoTokenizer.from_pretrained(given, revision=revision)
+        return transformers.AutoTokenizer.from_pretrained(local_copy(given), revision=revision)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load the tokenizer {given!r}: {error}") from None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from raypar.errors import UsageError
+from raypar.storage.downloads import local_copy
 from raypar.util.extras import require_extra
 
 # By sentence-transformers' earlier names for them, in the order in which it joins their results.
@@ -48,10 +49,10 @@ def task_of(name: str, revision: str | None) -> tuple[Any, ModelTask]:
     import transformers
 
     try:
-        is_adapter = transformers.utils.find_adapter_config_file(name, revision=revision)
-        base = json.loads(Path(is_adapter).read_bytes())["base_model_name_or_path"] if is_adapter else name
+        is_adapter = transformers.utils.find_adapter_config_file(local := local_copy(name), revision=revision)
+        base = local_copy(json.loads(Path(is_adapter).read_bytes())["base_model_name_or_path"]) if is_adapter else local
         config = transformers.AutoConfig.from_pretrained(base, revision=None if is_adapter else revision)
-        return config, _task(name, revision, config)
+        return config, _task(local, revision, config)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(f"Cannot load the model {name!r}: {error}") from None
 

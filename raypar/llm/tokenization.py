@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from raypar.errors import UsageError
 from raypar.llm import images
 from raypar.llm.errors import BadRequest
+from raypar.storage.downloads import local_copy
 from raypar.util.extras import require_extra
 
 if TYPE_CHECKING:
@@ -157,7 +158,7 @@ def image_processor(name: str, revision: str | None) -> Any:
     import transformers
 
     try:
-        processor = transformers.AutoProcessor.from_pretrained(name, revision=revision)
+        processor = transformers.AutoProcessor.from_pretrained(local_copy(name), revision=revision)
     except (OSError, ValueError, ImportError) as error:
         warnings.warn(f"{name} will take no images, since its processor does not load: {error}", stacklevel=2)
         return None

@@ -28,6 +28,7 @@ from raypar.nn.training.optimizer import optimizer
 from raypar.nn.training.pipeline import Pipeline, pipeline
 from raypar.nn.weights.checkpoint import load, save
 from raypar.nn.weights.export import export
+from raypar.nn.weights.kept_saves import checkpoints
 from raypar.nn.weights.reshard import reshard
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "VocabEmbedding",
     "batch_of",
     "check_replicas",
+    "checkpoints",
     "clip_grad_norm",
     "combine",
     "compare",

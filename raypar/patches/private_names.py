@@ -17,7 +17,13 @@ from raypar.errors import RayparError
 
 # As in pyproject.toml.
 TESTED = MappingProxyType(
-    {"torch": ">=2.11,<=2.14.1", "ray": ">=2.56,<2.62", "transformers": ">=5.27,<5.28", "peft": ">=0.22,<0.23"}
+    {
+        "lightning": ">=2.6,<2.7",
+        "torch": ">=2.11,<=2.14.1",
+        "ray": ">=2.56,<2.62",
+        "transformers": ">=5.27,<5.28",
+        "peft": ">=0.22,<0.23",
+    }
 )
 
 # By the part of raypar that needs them, whose first word is the library; then by the module or class that has them.
@@ -49,13 +55,14 @@ NAMES = MappingProxyType(
             "torch.distributed.distributed_c10d:_world": "_default_pg pg_map pg_group_ranks pg_backend_config "
             "group_count pg_coalesce_state",
             "torch.nn:Module": "_modules _parameters _buffers _non_persistent_buffers_set _forward_hooks "
-            "_forward_pre_hooks _backward_hooks _backward_pre_hooks _is_full_backward_hook _state_dict_hooks _metadata",
+            "_forward_pre_hooks _backward_hooks _backward_pre_hooks _is_full_backward_hook _state_dict_hooks _metadata "
+            "_compiled_call_impl",
             "torch.nn.modules.module": "_WrappedHook",
             "torch.nn.parallel:DistributedDataParallel": "_update_process_group",
             "torch.optim:Optimizer": "_patch_step_function",
             "torch.serialization": "_get_layout",
             "torch.utils._python_dispatch": "TorchDispatchMode",
-            "torch.utils._pytree": "tree_leaves tree_map_only SUPPORTED_NODES",
+            "torch.utils._pytree": "tree_flatten tree_leaves tree_map_only tree_unflatten SUPPORTED_NODES",
             "torch.utils.data.dataloader": "_BaseDataLoaderIter _SingleProcessDataLoaderIter",
             "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_in_order _index_sampler _next_index "
             "_num_yielded _sampler_iter _shutdown _try_put_index",
@@ -94,6 +101,7 @@ NAMES = MappingProxyType(
             "ray.cloudpickle.cloudpickle": "_is_registered_pickle_by_value _should_pickle_by_reference",
         },
         "ray collective": {"ray.util.collective.collective": "_group_mgr._name_group_map _group_mgr_lock"},
+        "ray tune": {"ray.tune.trainable.trainable_fn_utils": "_in_tune_session"},
         "ray serve": {
             "ray.serve:Deployment": "_deployment_config",
             "ray.serve.context": "_get_global_client",
@@ -117,6 +125,16 @@ NAMES = MappingProxyType(
         "transformers chats": {
             "transformers:PreTrainedTokenizerBase": "_get_control_tokens",
             "transformers.utils.chat_template_utils": "_CONTROL_TOKEN_START _get_control_token_patterns",
+        },
+        "transformers Trainer": {
+            "transformers:Trainer": "_build_accelerator_args _clip_grad_norm _get_grad_norm _get_train_sampler "
+            "_get_eval_sampler _load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state "
+            "_save_checkpoint _save_optimizer_and_scheduler _save_rng_state",
+            "transformers:TrainingArguments": "_setup_devices",
+        },
+        "lightning": {
+            "lightning.pytorch:Trainer": "_accelerator_connector",
+            "lightning.pytorch.strategies:ParallelStrategy": "_layer_sync _lightning_module",
         },
         "peft": {
             "peft.tuners.tuners_utils": "DUMMY_TARGET_MODULES NoMatchingPeftModuleError",

@@ -39,3 +39,11 @@ def deployment_config(holder: Any) -> Any:
     """The options of a Serve deployment, from that or from a replica's context."""
     require_private_names("ray serve")
     return holder._deployment_config
+
+
+def is_in_tune_trial() -> bool:
+    """Whether `tune.report` has a trial to report to. Tune's public functions only warn where it has none."""
+    require_private_names("ray tune")
+    from ray.tune.trainable.trainable_fn_utils import _in_tune_session
+
+    return bool(_in_tune_session())

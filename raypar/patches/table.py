@@ -107,6 +107,14 @@ PATCHES = (
         _KNOWS_SHARDS,
     ),
     Patch(
+        (
+            "transformers.trainer:Trainer.create_accelerator_and_postprocess",
+            "lightning.pytorch.trainer.call:_call_configure_model",
+        ),
+        "These trainers take each rank for a replica. They refuse a part of a model, and name raypar's class.",
+        _KNOWS_SHARDS,
+    ),
+    Patch(
         ("torch.amp.grad_scaler:GradScaler._unscale_grads_",),
         "An overflow in one rank's part must make all the model's ranks skip the step.",
         _KNOWS_SHARDS,
@@ -166,7 +174,7 @@ PATCHES = (
         "include_dashboard=False starts no such process.",
     ),
     Patch(
-        ("ray.serve._private.replica:add_port_to_grpc_server",),
+        ("grpc.aio._server:Server.add_insecure_port", "grpc.aio._server:Server.add_secure_port"),
         "Each Serve replica opens a gRPC port on every interface, even where all of Ray is on loopback.",
         "Serve binds it to the node's address.",
     ),

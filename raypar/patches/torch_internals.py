@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from raypar.patches.private_names import require_private_names
+from raypar.util.attributes import replaced
 
 require_private_names("torch")
 
@@ -167,3 +168,10 @@ def hide_from_dynamo(*classes: type) -> None:
     for cls in classes:
         for method in filter(inspect.isfunction, vars(cls).values()):
             frames.set_code_exec_strategy(method.__code__, skip)
+
+
+def calls_going_to(
+    module: torch.nn.Module, function: Callable[..., Any] | None
+) -> contextlib.AbstractContextManager[None]:
+    """In this block, calling the module calls `function`, and none of its hooks. With None it is called as usual."""
+    return replaced(module, "_compiled_call_impl", function)

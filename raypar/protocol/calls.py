@@ -123,7 +123,8 @@ class Outcome(enum.StrEnum):
     REFUSED = "refused"  # The lease was over, so the call did not start.
 
 
-Output = Sequence[tuple[int, bytes]]  # What a rank has written since its last report, by file descriptor.
+Output = Sequence[tuple[int, bytes]]  # What a rank has written since it was last asked, by file descriptor.
+REPORT = -1  # In a descriptor's place: the bytes are one `raypar.report`, as JSON.
 
 
 class Change(NamedTuple):

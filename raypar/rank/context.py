@@ -158,6 +158,10 @@ class Rank:
     def __reduce__(self) -> str:
         raise UsageError("A rank's context cannot leave its process. Return its fields, such as current().coords.")
 
+    def _has_used(self, axes: Sequence[str]) -> bool:
+        """Whether a group over any of these axes has been asked for."""
+        return any(axis in asked for asked in self._groups for axis in axes)
+
     def _seed(self, axes: tuple[str, ...]) -> int:
         """The seed of the generator that is equal along these axes."""
         members = (self.geometry.group_of(self.rank, *axes) if axes else None) or [self.rank]

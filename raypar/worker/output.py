@@ -9,8 +9,9 @@ import os
 import sys
 import threading
 
-from raypar.protocol.calls import Output
+from raypar.protocol.calls import REPORT, Output
 from raypar.protocol.startup import DUMP_SIGNAL, Location
+from raypar.rank import reports
 
 MOST_BYTES = 16 << 20  # In one report.
 
@@ -34,6 +35,8 @@ class Capture:
         faulthandler.register(DUMP_SIGNAL, os.open(here.stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
 
     def has_new(self) -> bool:
+        if reports.unsent:
+            return True
         try:
             for number, reader in self._readers.items():
                 if os.lseek(reader, 0, os.SEEK_END) != self._taken[number]:
@@ -49,7 +52,8 @@ class Capture:
         """
         if self.has_new():
             with self._lock, contextlib.suppress(OSError):
-                return [(number, data) for number in self._readers if (data := self._read(number, final))]
+                written = [(number, data) for number in self._readers if (data := self._read(number, final))]
+                return [*written, *((REPORT, reports.unsent.popleft()) for _ in range(len(reports.unsent)))]
         return ()
 
     def _read(self, number: int, final: bool) -> bytes:

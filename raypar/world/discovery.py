@@ -11,7 +11,7 @@ import ray
 from raypar.coordinator.actor import Coordinator
 from raypar.errors import CheckpointError, RayparError, UsageError, did_you_mean
 from raypar.ipc.polling import wait_until
-from raypar.protocol.calls import Output
+from raypar.protocol.calls import REPORT, Output
 from raypar.protocol.leases import NAMESPACE, Summary
 from raypar.protocol.refs import Actor
 from raypar.rpc import actors
@@ -59,7 +59,7 @@ def shut_down(coordinator: Actor[Coordinator]) -> bool:
         ray.kill(coordinator)
     echo = Echo()
     for rank, written in sorted((output or {}).items()):
-        echo.write(rank, written)
+        echo.write(rank, [part for part in written if part[0] != REPORT])
     echo.flush()
     if problem:
         raise CheckpointError(problem)

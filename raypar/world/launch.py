@@ -21,6 +21,7 @@ from raypar.util.sources import Origin, origin_of
 from raypar.world import session
 from raypar.world.discovery import find, free_name
 from raypar.world.display.progress import progress
+from raypar.world.reports import OnReport
 from raypar.world.world import World
 
 
@@ -48,6 +49,7 @@ def launch(
     on_death: str = "raise",
     spares: int = 0,
     min_dp: int = 1,
+    on_report: OnReport | None = None,
 ) -> World:
     """Start one Ray actor per rank of `layout`, and return their world once all have joined.
 
@@ -73,10 +75,12 @@ def launch(
         seed: Seeds `random`, numpy and torch alike on every rank, and `current().generator`.
         detached: Let the world outlive this process.
         replace: First end the world that has this `name`, if there is one, so that a cell can be run again.
-        env: Environment variables for the ranks. This process's own for torch, NCCL, CUDA and Hugging Face go anyway.
+        env: Environment variables for the ranks. This process's own for torch, NCCL, CUDA, Hugging Face and object
+            stores go anyway.
         on_death: When a rank dies, "raise" until `restart()`; "replace" it; or "shrink" dp if it cannot be replaced.
         spares: Processes that stand by to replace a rank. Each reserves what a rank does.
         min_dp: How far dp may drop with "shrink".
+        on_report: Called with each of the ranks' `raypar.report`s as it comes. By default they go to the Tune trial, if any.
     """
     given = dict(locals())
     layout = given["layout"] = as_layout(layout)
@@ -91,12 +95,15 @@ def launch(
         if placement_group is None and not is_client() and context.should_capture_child_tasks_in_placement_group:
             options = dataclasses.replace(options, placement_group=ray.util.get_current_placement_group())
         started = session.start(options, tell)
+        started.transactions.reports.on_report = on_report
         return World(started, started.shape.layout)
 
 
 def options_for(layout: Layout, **given: Any) -> LaunchOptions:
     """Check a launch's options, and fill in the rest. Needs no cluster."""
     values = {**(launch.__kwdefaults__ or {}), **given}
+    if not callable(on_report := values.pop("on_report")) and on_report is not None:
+        raise UsageError(f"on_report must be a function of one report, not {on_report!r}.")
     identity = uuid.uuid4().hex
     if values.pop("replace") and values["name"] is None:
         raise UsageError("replace=True needs the name of the world to replace: pass name= too.")

@@ -22,7 +22,7 @@ from raypar.protocol.leases import Event
 from raypar.protocol.registry import Published
 from raypar.protocol.startup import RankInfo
 from raypar.rank.marks import CallMark, mark_of, name_of, stateful_of
-from raypar.util.paths import local_path
+from raypar.storage.paths import local_path
 from raypar.world.calls import RemoteMethod, RemoteObject, Stream, drop_job
 from raypar.world.dispatch.call import Call, result_in
 from raypar.world.dispatch.job import Alike, Job
@@ -33,6 +33,7 @@ from raypar.world.display.picture import world_picture
 from raypar.world.display.timeline import timeline
 from raypar.world.future import Future
 from raypar.world.handle import Handle
+from raypar.world.reports import Reports
 from raypar.world.session import Session
 from raypar.world.stats import Stats, summarise
 from raypar.world.stragglers import PERIODS
@@ -75,6 +76,11 @@ class World:
         """Its latest deaths, replacements, resizes and restarts, with `.time`, `.kind`, `.ranks` and `.description`."""
         self._require_open()
         return list(self._session.learn(self._session.client.summary()).events)
+
+    @property
+    def reports(self) -> Reports:
+        """What the ranks have sent with `raypar.report` in this process's calls. In a notebook it draws live curves."""
+        return self._session.transactions.reports
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn` on every rank. The result is a list in rank order, unless `fn` is marked `split` or `one_result`."""

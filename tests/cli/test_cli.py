@@ -136,3 +136,17 @@ def test_bench_measures_calls_and_each_axis(local_ray):
     rows = json.loads(cli("bench", "--layout", "tp=2", "--json", env=this_ray()).stdout)
     assert [row["what"] for row in rows] == ["call"] * 5 + ["all_reduce over tp"] * 4
     assert all(row["seconds"] > 0 and row.get("correct", True) for row in rows)
+
+
+def test_a_script_that_shards_nothing_is_told_so_and_is_restarted_only_so_often(local_ray, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, sys, torch, raypar\n"
+        "restarts = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
+        "restarts and raypar.current().group('tp')\n"
+        "torch.optim.SGD([torch.ones(1)]).step()\n"
+        "torch.distributed.barrier()\n"
+        "sys.exit(7 + restarts)"
+    )
+    done = cli("run", "--layout", "tp=2", "--max-restarts", 1, tmp_path / "job.py", env=this_ray())
+    assert done.returncode == 8 and done.stderr.count("again (1 of 1)") == 1, done.stderr
+    assert done.stderr.count("has sharded no model and used no group over tp") == 1

@@ -158,11 +158,14 @@ def test_launch_in_a_task_and_in_a_tune_trial(cluster, tmp_path):
     def in_trial(config):
         with raypar.launch("dp=2", **ON_GPUS) as world:
             homes = world.run(lambda: ray.get_runtime_context().get_placement_group_id())
-        tune.report({"inside": homes == [ray.get_runtime_context().get_placement_group_id()] * 2})
+            inside = homes == [ray.get_runtime_context().get_placement_group_id()] * 2
+            world.run(lambda: [(raypar.report(inside=inside, step=step), time.sleep(0.1)) for step in range(1, 999)])
 
     trainable = tune.with_resources(in_trial, tune.PlacementGroupFactory([{"CPU": 1}, *raypar.bundles("dp=2")]))
-    (result,) = tune.Tuner(trainable, run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0)).fit()
-    assert result.error is None and result.metrics["inside"]
+    (result,) = tune.Tuner(
+        trainable, run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0, stop={"step": 3})
+    ).fit()
+    assert result.error is None and result.metrics["inside"] and result.metrics["training_iteration"] == 3
 
     @ray.remote
     def in_task():

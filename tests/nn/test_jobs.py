@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 import pytest
 import transformers
 
+import raypar
 from tests.helpers import DEVICE, ROOT, python, this_ray
 from tests.nn.oracle import tiny
 
@@ -57,6 +59,29 @@ def test_lora_on_chats_has_one_processs_losses(local_ray, tmp_path, long):
         assert ran.returncode == 0 and "Largest difference" in ran.stdout, ran.stderr
         assert "«assistant<|im_end|>»" in ran.stdout and "«Ça se dit\u2028pareil.<|im_end|>»" in ran.stdout
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+def test_epochs_a_schedule_and_a_held_out_loss_reach_tensorboard_and_a_bucket(local_ray, bucket, tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    job = [*job_in(tmp_path), "--layout", "dp=2", "--epochs", 1.5, "--batch-size", 7, "--held-out", 0.2, "--keep", 2]
+    job += ["--schedule", "cosine", "--warmup", 2, "--tensorboard", tmp_path / "board", "--out", "s3://runs/job"]
+    ran = python(*job, env=this_ray())
+    assert ran.returncode == 0 and "Largest difference" in ran.stdout, ran.stderr
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    rates, held_out = ([each.value for each in board.Scalars(name)] for name in ("share of the rate", "held-out loss"))
+    assert (
+        rates[:3] == [0.5, 1, 1] and 0 < rates[-1] < 0.6 and len(raypar.nn.checkpoints("s3://runs/job/checkpoint")) == 2
+    )
+    monkeypatch.syspath_prepend(JOBS)
+    from finetune_data import Examples
+
+    folder = raypar.storage.local_copy("s3://runs/job/model")
+    args = argparse.Namespace(file=job[1], encoding="utf-8", length=9, held_out=0.2, batch_size=99)
+    [batch] = Examples(args, transformers.AutoTokenizer.from_pretrained(folder)).held_out()
+    assert held_out[-1] == pytest.approx(
+        transformers.AutoModelForCausalLM.from_pretrained(folder)(**batch).loss.item(), rel=1e-4
+    )
 
 
 @pytest.mark.long

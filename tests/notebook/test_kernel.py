@@ -38,6 +38,16 @@ def test_a_launch_shows_progress_and_the_world(kernel):
     assert picture.count(">idle<") == picture.count(f">{DEVICE}") == 2 and " MiB<" in picture
 
 
+def test_the_picture_of_the_reports_follows_later_cells(kernel):
+    shown = kernel.run("import raypar\nworld.reports")
+    assert "No numbers yet" in shown.of_kind("image/svg+xml")[0]
+    kernel.run("%%ranks\nimport raypar\nfor step in range(3): raypar.report(step=step, loss=1 / (1 + step))")
+    kernel.until(
+        lambda: any("loss 0.3333" in each for cell in kernel._cells.values() for each in cell.of_kind("image/svg+xml")),
+        20,
+    )
+
+
 def test_pdb_opens_in_the_cell_with_the_cells_own_lines(kernel):
     kernel.run("def stops():\n    kept = 6 * 7\n    if raypar.current().rank:\n        breakpoint()\n    return kept")
     for call in ("world.run(stops)", "await world.submit(stops)"):

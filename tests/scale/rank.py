@@ -179,14 +179,14 @@ class Program:
     def _peers_write(self, listing):
         """Their files, and by rank their receipts."""
         manifest.new_save = lambda: f"save-{0:032}"
-        manifest.make_room = lambda folder: None
+        manifest.make_room = lambda folder, save: None
         (folder := self._folder / "checkpoint" / manifest.new_save()).mkdir(parents=True)
         listings = [listing(rank, owned=True).boxes for rank in range(self._me.world_size)]
         holders = {}
         for rank, boxes in enumerate(listings):
             for place in ((key, box) for key in boxes for box in boxes[key][2]):
                 holders.setdefault(place, []).append(rank)
-        written = [dcp_files.Written(f"__{rank}_0.distcp", []) for rank in range(len(listings))]
+        written = [dcp_files.Written(f"__{rank}_0.distcp", [], 0, 0) for rank in range(len(listings))]
         files = [io.BytesIO() for _ in listings]
         for (key, box), ranks in holders.items():
             rank = dcp_files._writer_of(key, ranks)

@@ -94,6 +94,8 @@ def _install() -> None:
     patches.wrap("torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.__init__", _checking_zero)
     patches.wrap("torch.distributed.checkpoint.state_dict:_verify_options", _refusing_full_state)
     patches.wrap("torch.amp.grad_scaler:GradScaler._unscale_grads_", _sharing_overflows)
+    patches.wrap("transformers.trainer:Trainer.create_accelerator_and_postprocess", _checking_trainer)
+    patches.wrap("lightning.pytorch.trainer.call:_call_configure_model", _checking_lightning)
     register_optimizer_step_pre_hook(_before_step)
 
 
@@ -184,6 +186,29 @@ def _checking_zero(original: Callable[..., None]) -> Callable[..., None]:
             _require_replicas(type(self).__name__, dist.get_process_group_ranks(self.process_group), cut, _DP_GROUP)
 
     return start
+
+
+def _checking_trainer(original: Callable[..., None]) -> Callable[..., None]:
+    def start(self: Any) -> None:
+        if not getattr(self, "takes_sharded_models", False):
+            name, module = type(self).__name__, type(self).__module__
+            remedy = f"Use class Sharded(raypar.integrations.transformers.TrainerMixin, {name})."
+            if module == "transformers.trainer" or (module.startswith("trl.") and name in ("SFTTrainer", "DPOTrainer")):
+                remedy = f"Use raypar.integrations.{module.partition('.')[0]}.{name}."
+            _require_whole(f"This {name}", remedy, self.model)
+        original(self)
+
+    return start
+
+
+def _checking_lightning(original: Callable[..., None]) -> Callable[..., None]:
+    def configure(trainer: Any) -> None:
+        original(trainer)
+        if not getattr(trainer.strategy, "takes_sharded_models", False):
+            remedy = "Pass strategy=raypar.integrations.lightning.Strategy()."
+            _require_whole(f"Lightning's {type(trainer.strategy).__name__}", remedy, trainer.lightning_module)
+
+    return configure
 
 
 def _require_replicas(title: str, ranks: list[int], cut: Mapping[nn.Module, str], remedy: str) -> None:

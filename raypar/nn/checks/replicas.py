@@ -15,7 +15,7 @@ from raypar.layout.geometry import Geometry
 from raypar.nn.checks.fingerprints import are_alike, checksums, read_together, sketch
 from raypar.nn.collectives import mappings
 from raypar.nn.collectives.host import device_group
-from raypar.nn.shards.info import rank_of, shards_of
+from raypar.nn.shards.info import info_of, rank_of, shards_of
 from raypar.nn.shards.inventory import LocalShard, inventory, is_dtensor
 from raypar.nn.shards.parts import SAMPLED
 from raypar.rank.context import Rank
@@ -75,6 +75,17 @@ def make_equal(model: nn.Module, me: Rank, *axes: str) -> None:
         moved = tensor.to(me.device)
         dist.broadcast(moved, group=device_group(me, *axes), group_src=0)
         tensor.copy_(moved)
+
+
+def make_equal_but_shards(model: nn.Module, me: Rank) -> None:
+    """`make_equal` over all axes, for a model that may be sharded or cut already, and have gained modules since."""
+    is_cut = any(info_of(module).stages for module in model.modules())
+    make_equal(model, me, "dp", "cp", *["pp"] * (not is_cut))
+    whole = nn.Module()
+    for number, held in enumerate(inventory(model).values()):
+        if held.shard is None and not held.is_expert:
+            whole.register_buffer(str(number), held.tensor.detach())
+    make_equal(whole, me, "tp")
 
 
 def unequal_tensors(model: nn.Module, me: Rank, *axes: str, buffers: bool = True) -> dict[str, Tensor]:

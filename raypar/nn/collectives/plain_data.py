@@ -7,7 +7,6 @@ import io
 import pickle
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,7 @@ def dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def load(source: Path | io.BytesIO) -> Any:
+def load(source: io.BytesIO) -> Any:
     """Read what `dumps` wrote. Only tensors, arrays and plain containers are allowed."""
     allowed = torch.serialization.get_safe_globals()  # The block would take these away too, when it ends.
     with torch.serialization.safe_globals([safe for safe in _NUMPY if safe not in allowed]):

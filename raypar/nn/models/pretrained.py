@@ -33,6 +33,8 @@ from raypar.nn.shards.inventory import class_of, inventory, is_fsdp, slots_by_te
 from raypar.patches import transformers_internals
 from raypar.patches.private_names import require_private_names
 from raypar.rank.state import current
+from raypar.storage.downloads import local_copy
+from raypar.storage.paths import RemotePath, path_of
 from raypar.util.extras import require_extra
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
@@ -57,8 +59,8 @@ def from_pretrained(
     """Load a model from the Hugging Face hub or a folder, sharded over tp, ep and pp, on this rank's device, in eval mode.
 
     Args:
-        name: The model's name or folder. Its weights must be safetensors; float8 and MXFP4 ones are widened to `dtype`.
-            For a LoRA adapter's, it returns PEFT's model around the base that it names.
+        name: The model's name, folder or URL. Its weights must be safetensors; float8 and MXFP4 ones are widened to
+            `dtype`. For a LoRA adapter's, it returns PEFT's model around the base that it names.
         kind: A class of transformers, such as `AutoModelForSequenceClassification`. By default, the saved model's.
         dtype: By default, the saved model's.
         plan: As for `tensor_parallel`.
@@ -76,7 +78,7 @@ def from_pretrained(
     import transformers
 
     me = current()
-    name = os.fspath(name)
+    source, name = path_of(name), local_copy(name)
     hub = {key: settings.pop(key) for key in HUB_OPTIONS if key in settings}
     hub["revision"] = _commit_of(name, revision, hub)
     variant = settings.pop("variant", None)
@@ -109,6 +111,8 @@ def from_pretrained(
             deferred_reads.read_into(
                 held.tensor, functools.partial(files.read, key, held._replace(tensor=held.tensor.detach()))
             )
+    if isinstance(source, RemotePath):  # An adapter names its base by this, and this node's copy may not last.
+        model.name_or_path = str(source)
     if model.can_generate():
         model.generation_config = _generation_config(name, hub)
     return (model if is_fsdp(model) else model.to(me.device)).eval()

@@ -29,6 +29,11 @@ def register(module: nn.Module, axis: str) -> None:
         module.register_load_state_dict_pre_hook(_unmark_parts)
 
 
+def exist() -> bool:
+    """Whether this process holds a part of any model."""
+    return bool(_modules)
+
+
 def local_state_dict(holder: nn.Module | torch.optim.Optimizer) -> dict[str, Any]:
     """The `state_dict()` of a model or an optimizer as plain tensors, which `torch.save` takes.
 

@@ -59,7 +59,7 @@ class CausalLMObjective(TransformersObjective):
 
     chunk_logits = chunked_head.CHUNK_LOGITS
     temperature = 1.0
-    with_entropy = False  # The losses then have a second row, of entropies with their sign turned.
+    score: Callable[..., Tensor] | None = None  # In the cross-entropy's place, such as `chunked_head.with_entropy`.
 
     def __init__(self, model: Any, outermost: nn.Module, me: Rank) -> None:
         super().__init__(model, outermost, me)
@@ -165,7 +165,7 @@ class CausalLMObjective(TransformersObjective):
         return self._compared((losses.sum(), len(losses)), result, microbatch)
 
     def logprobs(self, result: Any, microbatch: Microbatch) -> Tensor:
-        """Return each token's log-probability, in the shape of `input_ids`; `with_entropy`, stacked on the entropies."""
+        """Return each token's log-probability, in the shape of `input_ids`; or the rows of `score`, signs turned."""
         if "shift_labels" in microbatch.on_host and microbatch.on_host["shift_labels"][:, -1].ne(IGNORED).any():
             raise UsageError(
                 "Log-probabilities have no place for a target after a row's end. End shift_labels in -100."
@@ -213,10 +213,8 @@ class CausalLMObjective(TransformersObjective):
             del head.forward
             hidden, targets = self._at_targets(probe.hidden, microbatch)
             squash = probe.squash_of(first_output(result)).at(self.temperature)
-            if self.with_entropy:
-                return chunked_head.by_tokens(
-                    chunked_head.with_entropy, head, hidden, targets, squash, self.chunk_logits
-                )
+            if self.score is not None:
+                return chunked_head.by_tokens(self.score, head, hidden, targets, squash, self.chunk_logits)
             return chunked_head.head_losses(head, hidden, targets, squash, self.chunk_logits, self.is_compiled)
 
         with replaced(head, "forward", probe.forward):
@@ -232,7 +230,7 @@ class CausalLMObjective(TransformersObjective):
         if isinstance(result, Tensor):
             return result
         logits, targets = self._at_targets(first_output(result), microbatch)
-        score = chunked_head.with_entropy if self.with_entropy else chunked_head.cross_entropy
+        score = self.score or chunked_head.cross_entropy
         return score(logits, targets, chunked_head.UNCHANGED.at(self.temperature))
 
     def _at_targets(self, values: Tensor, microbatch: Microbatch) -> tuple[Tensor, Tensor]:

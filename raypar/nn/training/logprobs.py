@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raypar.errors import UsageError
 from raypar.nn.collectives import mappings
+from raypar.nn.layers import chunked_head
 from raypar.nn.models.lora import without_peft
 from raypar.nn.models.stages import stages_of
 from raypar.nn.shards.inventory import unwrapped
-from raypar.nn.training import wide_gradients
 from raypar.nn.training.causal_lm import CausalLMObjective, objective_for
-from raypar.nn.training.microbatches import Microbatch, rows_of
+from raypar.nn.training.late_backward import run_forward, with_backward
+from raypar.nn.training.microbatches import Microbatch
 from raypar.nn.training.objectives import no_loss
 from raypar.nn.training.passes import ObjectivePasses
 
@@ -39,7 +40,8 @@ def logprobs(model: nn.Module, batch: Mapping[str, Tensor], *, temperature: floa
     stages = stages_of(without_peft(unwrapped(model)))
     me = stages.me
     objective = CausalLMObjective.required(objective_for(model, me))
-    objective.scores_tokens, objective.temperature, objective.with_entropy = True, temperature, entropy
+    objective.scores_tokens, objective.temperature = True, temperature
+    objective.score = chunked_head.with_entropy if entropy else None
     microbatches = objective.place_all([batch])
     results: list[Tensor] = []
 
@@ -50,36 +52,16 @@ def logprobs(model: nn.Module, batch: Mapping[str, Tensor], *, temperature: floa
         return results[0]
 
     passes = ObjectivePasses(stages, objective, microbatches, conclude)
-    with wide_gradients.set_aside(model):
-        passes.run([step for step in passes.plan if step.of.forward])
-    passes.finish()
+    run_forward(passes, model)
     wide = torch.promote_types(next(model.parameters()).dtype, torch.float32)
     values = torch.zeros((2,) * entropy + batch["input_ids"].shape, dtype=wide, device=me.device)
     if results:
         values.copy_(results[0].detach())
     mappings.all_reduce(values, me.group("pp"))  # Only the last stage has them.
-    if torch.is_grad_enabled():
-        backward: Any = _Backward
-        values = backward.apply(values.requires_grad_(), passes, model, rows_of(batch))
+
+    def seed(grads: Sequence[Tensor]) -> None:
+        if results:
+            passes.seeds[0] = [(results.pop(), grads[0])]
+
+    [values] = with_backward([values], passes, model, seed)
     return (values[0], values[1]) if entropy else values
-
-
-class _Backward(torch.autograd.Function):
-    """Runs the stages' backward passes once the gradient of the result is known."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, passes: ObjectivePasses, model: nn.Module, rows: int) -> Tensor:
-        ctx.waiting = [passes]
-        ctx.model = model
-        ctx.rows = rows
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
-        if not ctx.waiting:
-            raise UsageError("The result of logprobs takes one backward pass. Add the losses up, and call it once.")
-        passes = ctx.waiting.pop()
-        with wide_gradients.adding_up(ctx.model):
-            passes.run([step for step in passes.plan if not step.of.forward], grad if ctx.rows else None)
-        passes.finish()
-        return None, None, None, None

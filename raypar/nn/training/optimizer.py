@@ -32,7 +32,7 @@ from raypar.rank.partial_tensor import without_parts
 
 MASTER = "raypar_master"  # The slot of a parameter's state that has its master weights.
 _STEP = "a step of nn.optimizer"
-_KERNELS = "fused", "foreach"  # The options that choose how torch makes an update, and not what it is.
+KERNELS = "fused", "foreach"  # The options that choose how torch makes an update, and not what it is.
 SHARE = "raypar_share"  # The key of a `state_dict()` that says whose it is.
 
 
@@ -99,7 +99,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
         if is_sliced:
             guards.protect_state(self, "dp")
-        if not any(key in given for given in (options, *groups) for key in (*_KERNELS, "differentiable")):
+        if not any(key in given for given in (options, *groups) for key in (*KERNELS, "differentiable")):
             options = options | _fastest(cls, model)
         self.inner = cls(groups, **options)
         self._ask_for_slices()
@@ -147,7 +147,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         state = {key: dict(slots) for key, slots in state_dict["state"].items()}
         saved_masters = {key: slots.pop(MASTER) for key, slots in state.items() if MASTER in slots}
         groups = [
-            saved | {key: own[key] for key in _KERNELS if key in own}
+            saved | {key: own[key] for key in KERNELS if key in own}
             for saved, own in zip(state_dict["param_groups"], self.inner.param_groups, strict=True)
         ]
         self._ask_for_slices()

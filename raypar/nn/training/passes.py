@@ -34,20 +34,23 @@ class Passes:
         self.outputs: dict[tuple[int, int], Any] = {}
         self._inputs: dict[tuple[int, int], Activations] = {}
         self._auxiliary: dict[tuple[int, int], list[Tensor]] = {}  # Further losses that a chunk has made.
+        self.auxiliary_gradient: Tensor | None = None  # Of each of those, unless it is 1.
+        # By microbatch, tensors of the last chunk with their gradients. They take the place of its output, as a loss.
+        self.seeds: dict[int, list[tuple[Tensor, Tensor]]] = {}
         self._run_chunk = run_chunk
         self._relay = PipelineP2P(me)
         self._arrivals: dict[Pass, Arrival] = {}
 
-    def run(self, plan: Sequence[ScheduleStep], seed: Tensor | None = None) -> None:
-        """Take these steps of the plan. `seed` is the gradient of the last chunk's output, unless that is a loss."""
+    def run(self, plan: Sequence[ScheduleStep]) -> None:
+        """Take these steps of the plan."""
         for step in plan:
-            self._take(step, seed)
+            self._take(step)
 
     def finish(self) -> None:
         """Wait until all sends have ended."""
         self._relay.finish()
 
-    def _take(self, step: ScheduleStep, seed: Tensor | None) -> None:
+    def _take(self, step: ScheduleStep) -> None:
         action, of = step
         key = of.chunk, of.microbatch
         match action, of.forward:
@@ -64,13 +67,15 @@ class Passes:
                 self._arrivals[of] = self._relay.receive_gradients(self.outputs[key])
             case "run", False:
                 output, terms = self.outputs.pop(key), self._auxiliary.pop(key, [])
-                grads: Sequence[Any]
+                pairs: list[tuple[Tensor, Any]]
                 if of in self._arrivals:
-                    outputs, grads = output.tracked, self._arrivals.pop(of).take().tensors
+                    pairs = list(zip(output.tracked, self._arrivals.pop(of).take().tensors, strict=False))
                 else:
-                    outputs, grads = [output] * output.requires_grad, [seed]
-                if outputs:
-                    torch.autograd.backward([*outputs, *terms], [*grads, *map(torch.ones_like, terms)])
+                    pairs = [pair for pair in self.seeds.pop(of.microbatch, [(output, None)]) if pair[0].requires_grad]
+                if pairs:
+                    torch.autograd.backward(
+                        *zip(*pairs, *((term, self.auxiliary_gradient) for term in terms), strict=True)
+                    )
             case "send", False:
                 self._relay.send_gradients(self._inputs.pop(key))
 
@@ -99,6 +104,6 @@ class ObjectivePasses(Passes):
         self._objective = objective
         auxiliary = self._auxiliary  # A closure over `self` would keep the activations until a garbage collection.
 
-    def run(self, plan: Sequence[ScheduleStep], seed: Tensor | None = None) -> None:
+    def run(self, plan: Sequence[ScheduleStep]) -> None:
         with self._objective.prepared(), torch_internals.side_effects_under_checkpointing():
-            super().run(plan, seed)
+            super().run(plan)

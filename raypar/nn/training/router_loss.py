@@ -33,14 +33,21 @@ def is_balanced(model: Any) -> bool:
 class RouterLoss:
     """The load-balancing loss of one step.
 
-    It counts the routers' choices until `settle`, and after that makes terms of the loss.
+    It counts the routers' choices until `settle`, and after that makes terms of the loss. Where all forward passes come
+    before any backward pass, one round is enough: `in_one_round`, the terms are the summed probabilities, whose gradient
+    is `slopes`, and the loss is without the model's coefficient.
     """
 
-    def __init__(self, model: Any, me: Rank) -> None:
+    def __init__(self, model: Any, me: Rank, in_one_round: bool = False) -> None:
+        if _loss_function(model) is None:
+            raise UsageError(
+                f"raypar knows no load-balancing loss of a {type(model).__name__}. Pass router_aux_loss_coef=0."
+            )
         self._me = me
+        self._keeps_graphs = in_one_round and torch.is_grad_enabled()
         self._top: int = model.num_experts_per_tok
         self._experts: int = model.num_experts
-        self._factor: float = self._experts * model.router_aux_loss_coef
+        self._factor: float = self._experts * (1 if in_one_round else model.router_aux_loss_coef)
         recorder = model.base_model._can_record_outputs["router_logits"]
         self._index: int = recorder.index
         place = f".{recorder.layer_name.strip('.')}." if recorder.layer_name else ""
@@ -50,7 +57,7 @@ class RouterLoss:
             if isinstance(module, recorder.target_class) and place in f".{path}."
         ]
         self._sums = torch.zeros(2, self._experts, dtype=torch.float64, device=me.device)  # Choices; probabilities.
-        self._slopes: Tensor | None = None
+        self.slopes: Tensor | None = None
         if model not in _usual:
             self._require_usual(model)
 
@@ -69,21 +76,23 @@ class RouterLoss:
         # This is done after the layers, since activation checkpointing would not repeat it.
         for logits in routed:
             sums = self._sums_of(logits, mask)
-            if self._slopes is None:
-                self._sums += sums
+            if self.slopes is None:
+                self._sums += sums.detach()
+                terms += [sums[1]] * sums.requires_grad
             elif sums.requires_grad:
-                terms.append((self._slopes * sums[1]).sum())  # Autocast would narrow a matrix product.
+                terms.append((self.slopes * sums[1]).sum())  # Autocast would narrow a matrix product.
 
-    def settle(self) -> Tensor:
+    def settle(self, counts_here: bool = True) -> Tensor:
         """Sum the counts over all ranks, and return the loss."""
+        self._sums *= counts_here
         mappings.all_reduce(self._sums, self._me.group("pp"))
         mappings.all_reduce(self._sums, device_group(self._me, "dp", "cp"))
         slopes = self._factor * self._slopes_of(self._sums)
-        self._slopes = slopes.float()
+        self.slopes = slopes.float()
         return slopes @ self._sums[1]
 
     def _on_routed(self, routed: list[Tensor], router: nn.Module, args: Any, output: Any) -> None:
-        if self._slopes is not None and not torch.is_grad_enabled():
+        if (self._keeps_graphs or self.slopes is not None) and not torch.is_grad_enabled():
             raise UsageError(
                 "The routers run without gradients, as under reentrant checkpointing, so the load-balancing loss would "
                 "have no effect. Enable checkpointing with use_reentrant=False."

@@ -1,18 +1,17 @@
 """Blocks of tensors in torch's distributed checkpoint format.
 
 `dcp.save` would plan for all ranks on each, and keep a pinned copy of every tensor until the last is written. It and
-`dcp.load` would also turn a rank's error, and even an interrupt, into one BaseException on all ranks. So the files are
-written here, and read with torch's reader alone.
+`dcp.load` would also turn a rank's error, and even an interrupt, into one BaseException on all ranks, and its reader
+would make many small requests of an object store. So the files are written and read here.
 """
 
 from __future__ import annotations
 
-import os
+import io
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,9 +29,10 @@ from raypar.errors import CheckpointError, describe_exception
 from raypar.nn.collectives import plain_data
 from raypar.nn.shards.inventory import Block, LocalShard
 from raypar.nn.weights.catalog import Catalog
-from raypar.nn.weights.folders import write_durably
 from raypar.nn.weights.state import TensorMeta
 from raypar.patches import torch_internals
+from raypar.storage.folders import read_range, sync, write_durably
+from raypar.storage.paths import AnyPath
 
 METADATA = ".metadata"
 CHUNK_BYTES = 64 << 20  # The most of a tensor that is on the host at once, in writing it and in reading it back.
@@ -44,19 +44,24 @@ class Written(NamedTuple):
     file: str
     # Each has its key, its offsets and sizes in the whole tensor, and its first byte and length in the file.
     chunks: list[tuple[str, tuple[int, ...], tuple[int, ...], int, int]]
+    size: int
+    crc32: int
 
 
-class _LoadPlanner(dcp.DefaultLoadPlanner):
-    """Has torch's reader fill a rank's blocks in place."""
+class _SummedStream:
+    """Writes to a file, and keeps its size and CRC-32, so that it need not be read back."""
 
-    def __init__(self, held: Mapping[str, LocalShard]) -> None:
-        super().__init__()
-        self.blocks = {
-            MetadataIndex(key, block.offsets): block for key, shard in held.items() for block in shard.blocks()
-        }
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.size = self.crc32 = 0
 
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.blocks[index].data
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        self.size += len(data)
+        self.crc32 = zlib.crc32(data, self.crc32)
+
+    def flush(self) -> None:
+        """Closing the file does that."""
 
 
 class DcpWriter:
@@ -65,7 +70,7 @@ class DcpWriter:
     All ranks of `group` make it together, and replicas share the work. Its methods need no other rank.
     """
 
-    def __init__(self, folder: Path, held: Mapping[str, LocalShard], group: ProcessGroup) -> None:
+    def __init__(self, folder: AnyPath, held: Mapping[str, LocalShard], group: ProcessGroup) -> None:
         catalog = Catalog(held, group, owned=True)
         self._folder = folder.absolute()
         self._file = f"__{group.rank()}_0.distcp"
@@ -79,17 +84,17 @@ class DcpWriter:
     def write(self) -> Written:
         """Write this rank's file, and return where each chunk is in it."""
         chunks, self._chunks = self._chunks[::-1], []
-        written = Written(self._file, [])
-        with open(self._folder / self._file, "wb") as stream:
+        places = []
+        with (self._folder / self._file).open("wb") as file:
+            stream: Any = _SummedStream(file)
             while chunks:
                 key, (offsets, data) = chunks.pop()
-                start = stream.tell()
+                start = stream.size
                 is_alone = data.is_cpu and data.is_contiguous() and data.nbytes == data.untyped_storage().nbytes()
                 torch.save(data if is_alone else _copy_on_host(data), stream)  # It writes a view's whole storage.
-                written.chunks.append((key, offsets, tuple(data.shape), start, stream.tell() - start))
-            stream.flush()
-            os.fsync(stream.fileno())
-        return written
+                places.append((key, offsets, tuple(data.shape), start, stream.size - start))
+        sync(self._folder / self._file)
+        return Written(self._file, places, stream.size, stream.crc32)
 
     def finish(self, by_rank: Iterable[Written]) -> None:
         """Write the metadata that lists all chunks. Any one rank does this, once all have written."""
@@ -98,7 +103,7 @@ class DcpWriter:
             for key, form in self._forms.items()
         }
         places, storage_info = {}, torch_internals.checkpoint_classes()[0]
-        for file, chunks in by_rank:
+        for file, chunks, *_ in by_rank:
             for key, offsets, sizes, start, length in chunks:
                 index = MetadataIndex(key, offsets, len(tensors[key].chunks))
                 tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
@@ -110,23 +115,24 @@ class DcpWriter:
 class DcpReader:
     """Reads any blocks of a save's tensors, whichever layout wrote them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._reader = dcp.FileSystemReader(folder)
+    def __init__(self, folder: AnyPath) -> None:
         metadata = _read_metadata(folder / METADATA)
-        self._reader.set_up_storage_reader(metadata, False)
+        self._folder = folder
+        self._places = metadata.storage_data
         self._stored = metadata.state_dict_metadata
         self.forms = {
             key: TensorMeta(tuple(stored.size), stored.properties.dtype) for key, stored in self._stored.items()
         }
 
     def fill(self, held: Mapping[str, LocalShard]) -> None:
-        planner = _LoadPlanner(held)
-        items = [
-            item
-            for index, block in planner.blocks.items()
-            for item in create_read_items_for_chunk_list(index.fqn, self._stored[index.fqn], [_chunk(block)])
-        ]
-        self._reader.read_data(dcp.LoadPlan(items), planner).wait()
+        for key, block in ((key, block) for key, shard in held.items() for block in shard.blocks()):
+            for item in create_read_items_for_chunk_list(key, self._stored[key], [_chunk(block)]):
+                place = self._places[item.storage_index]
+                data = io.BytesIO(read_range(self._folder / place.relative_path, place.offset, place.length))
+                stored = torch.load(data, map_location="cpu", weights_only=True)
+                _box(block.data, item.dest_offsets, item.lengths).copy_(
+                    _box(stored, item.storage_offsets, item.lengths)
+                )
 
 
 def own_chunks(catalog: Catalog, rank: int) -> list[tuple[str, Block]]:
@@ -140,7 +146,7 @@ def own_chunks(catalog: Catalog, rank: int) -> list[tuple[str, Block]]:
     ]
 
 
-def _read_metadata(file: Path) -> Any:
+def _read_metadata(file: AnyPath) -> Any:
     """Read a save's metadata, allowing only the classes that it should have.
 
     Torch's reader would unpickle whatever the file names, and so run a stranger's code.
@@ -185,3 +191,7 @@ def _copy_on_host(data: Tensor) -> Tensor:
 
 def _chunk(block: Block) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(block.offsets), block.data.shape)
+
+
+def _box(tensor: Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + length) for start, length in zip(offsets, lengths, strict=True))]

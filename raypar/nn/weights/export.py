@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,14 +28,14 @@ from raypar.nn.weights.divergence import require_finite
 from raypar.nn.weights.reshard import ReshardPlan
 from raypar.nn.weights.state import MODEL, ModelState, TensorMeta, require_fit
 from raypar.rank import torn
+from raypar.storage.downloads import local_copy
+from raypar.storage.folders import staged
+from raypar.storage.paths import AnyPath, PathOrUrl, path_of
 from raypar.util.extras import require_extra
-from raypar.util.paths import local_path
 
 
-def export(
-    path: str | os.PathLike[str], model: nn.Module, *, max_file_bytes: int = 2 << 30, merge: bool = False
-) -> None:
-    """Write the whole model into the folder `path`, as transformers' `save_pretrained` would. Call it on every rank.
+def export(path: PathOrUrl, model: nn.Module, *, max_file_bytes: int = 2 << 30, merge: bool = False) -> None:
+    """Write the whole model into a folder or to a URL, as transformers' `save_pretrained` would. Call it on every rank.
 
     Rank 0 writes, and holds one file's tensors at a time. Save the tokenizer there yourself. A module of your own is
     written as its `state_dict()`, with a tied weight under each of its names. Of a PEFT model it writes the
@@ -48,7 +47,7 @@ def export(
     from safetensors.torch import save_file
 
     me = rank_of(model)
-    folder = local_path(path)
+    folder = path_of(path)
     if me.replaying:  # A later export may have replaced this one.
         return
     model = unwrapped(model)
@@ -60,7 +59,7 @@ def export(
     base = without_peft(model)
     is_published = is_transformers(base) and not is_adapter
     entries = adapter_files.own(model) if is_adapter else adapter_files.merged(model) if merge else _entries(model)
-    require_finite(entries, f"the export in {folder}" if is_export(folder) else None, me)
+    require_finite(entries, f"the export in {folder}" if me.rank == 0 and is_export(folder) else None, me)
     offer = ReshardPlan(agree(entries, me).held, me.group())
     ignored = set((is_published and base._keys_to_ignore_on_save) or ())
     forms = {key: form for key, form in offer.forms.items() if key not in ignored}
@@ -78,29 +77,32 @@ def export(
                 tensors = {key: torch.empty(form.shape, dtype=form.dtype, device="cpu") for key, form in own.items()}
                 offer.deliver({key: LocalShard(tensor) for key, tensor in tensors.items()})
                 tensors = as_published(whole, tensors) if is_published else tensors
-                save_file(tensors, draft / file, {"format": "pt"})
+                with staged(draft) as local:
+                    save_file(tensors, local / file, {"format": "pt"})
                 homes |= dict.fromkeys(tensors, file)
                 del tensors
-            if is_adapter:
-                config.save_pretrained(str(draft))
-            else:
-                _describe(draft, base, homes, forms)
+            with staged(draft) as local:
+                if is_adapter:
+                    config.save_pretrained(str(local))
+                else:
+                    _describe(local, base, homes, forms)
     else:
         for _ in files:
             offer.deliver({})
     dist.barrier(me.group())
 
 
-def is_export(folder: Path) -> bool:
+def is_export(folder: AnyPath) -> bool:
     """Whether a folder holds a model's or an adapter's safetensors."""
     return any((folder / file_name).is_file() for file_name in (WEIGHTS, INDEX, adapter_files.WEIGHTS))
 
 
-def load(folder: Path, model: nn.Module, state: ModelState) -> None:
+def load(source: AnyPath, model: nn.Module, state: ModelState) -> None:
     """Read what `export` wrote into a model under any layout."""
     require_extra("models", "safetensors")
     if state.has_optimizer:
-        raise CheckpointError(f"{folder} has exported weights, and no optimizer state. Leave the optimizer out.")
+        raise CheckpointError(f"{source} has exported weights, and no optimizer state. Leave the optimizer out.")
+    folder = Path(local_copy(source))
     if is_peft(state.module) and (folder / adapter_files.WEIGHTS).is_file():
         return adapter_files.load(folder, state.module)
     try:
@@ -120,7 +122,7 @@ def load(folder: Path, model: nn.Module, state: ModelState) -> None:
         forms | {key: forms[MODEL + name] for key, name in stored_as.items()}, {}
     ) or state.extra_mismatch(files.homes)
     keys = [*state.keys(), *(MODEL + name for name in held)]
-    require_fit(f"The export in {folder}", forms, mappings.all_objects((why, keys), rank_of(model).group()))
+    require_fit(f"The export in {source}", forms, mappings.all_objects((why, keys), rank_of(model).group()))
     with torn.updating(model.parameters(), "nn.load"):
         for key, local in state.held.items():
             files.read(stored_as.get(key, key.removeprefix(MODEL)), local)

@@ -1,28 +1,29 @@
-"""A checkpoint's folder. `checkpoint.json` names one whole save, and replacing that file is what commits the next."""
+"""A checkpoint's folder. `checkpoint.json` names the whole saves, and replacing that file is what commits the next."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import json
-import os
 import re
+import time
 import uuid
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
 from raypar.errors import CheckpointError, UsageError
-from raypar.nn.weights.folders import locked, sync, write_durably
+from raypar.storage.folders import locked, names_in, read_range, sync, write_at_once, write_durably
+from raypar.storage.paths import AnyPath, RemotePath
 
 FORMAT = "raypar checkpoint"
 VERSION = 2
 NAME = "checkpoint.json"
 REST = "rest.pt"
 _LOCK = "lock"
+ABANDONED_SECONDS = 24 * 3600  # An object store has no locks, so a save that is this old is taken to have failed.
 MOST_BYTES = 64 << 20
 _SAVE = r"^save-[0-9a-f]{32}$"
 # The files of a save's folder.
@@ -45,6 +46,14 @@ class Manifest(pydantic.BaseModel):
     layout: str  # Under this layout, each rank gets its own file back.
     save: Annotated[str, pydantic.StringConstraints(pattern=_SAVE)]
     files: dict[Annotated[str, pydantic.StringConstraints(pattern=r"^\.?\w[\w.]*$")], Stamp]
+    time: float | None = None  # When it began, in seconds since 1970.
+    keep: pydantic.PositiveInt | None = None  # How many saves stay. None is as many as before, or at first one.
+    # The other saves that stay, from the oldest. Each has its own manifest in its folder.
+    earlier: list[Annotated[str, pydantic.StringConstraints(pattern=_SAVE)]] = []
+
+    @property
+    def saves(self) -> list[str]:
+        return [*self.earlier, self.save]
 
 
 def new_save() -> str:
@@ -57,23 +66,21 @@ def own_file(rank: int) -> str:
     return f"rank_{rank}.pt"
 
 
-def make_room(folder: Path) -> None:
+def make_room(folder: AnyPath, save: str) -> None:
     """Before a save: remove what failed ones have left, which may be filling the disk."""
-    if folder.exists() and not folder.is_dir():
+    if folder.is_file():
         raise UsageError(f"{folder} is a file, but a checkpoint is a folder. Choose another path.")
     _remove_saves(folder)
-    try:
-        if (folder / NAME).exists():
-            read(folder)
-    except CheckpointError:
-        if not _is_ours(folder):  # Else it is damaged, and its saves stay until the new one is whole.
-            raise UsageError(
-                f"{folder / NAME} is not raypar's, and would be overwritten. Choose another folder."
-            ) from None
+    # One of ours that is damaged keeps its saves until the new one is whole.
+    if (folder / NAME).exists() and _sound(folder) is None and not _is_ours(folder):
+        raise UsageError(f"{folder / NAME} is not raypar's, and would be overwritten. Choose another folder.")
+    if isinstance(folder, RemotePath):
+        (folder / save).mkdir(parents=True, exist_ok=True)
+        (folder / save / _LOCK).write_bytes(b"%d" % time.time())
 
 
 @contextlib.contextmanager
-def writing(save: Path) -> Iterator[None]:
+def writing(save: AnyPath) -> Iterator[None]:
     """Make a save's folder. While any rank is in this block, no other save to the same checkpoint removes it."""
     with contextlib.ExitStack() as stack:
         for is_last in (False, False, True):  # Another save may remove it between these steps, while it is empty.
@@ -88,22 +95,15 @@ def writing(save: Path) -> Iterator[None]:
         yield
 
 
-def is_being_written(save: Path) -> bool:
-    """Whether any process still holds a save's lock."""
-    with contextlib.suppress(FileNotFoundError), locked(save / _LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
-        return not is_free
-    return False
-
-
-def stamp(file: Path) -> Stamp:
+def stamp(file: AnyPath) -> Stamp:
     crc = 0
-    with open(file, "rb") as stream:
+    with file.open("rb") as stream:
         while data := stream.read(1 << 22):
             crc = zlib.crc32(data, crc)
         return Stamp(size=stream.tell(), crc32=crc)
 
 
-def damage(file: Path, expected: Stamp) -> str | None:
+def damage(file: AnyPath, expected: Stamp) -> str | None:
     """Say how a file differs from its stamp, or return None."""
     if not file.is_file():
         return f"{file} is missing"
@@ -112,36 +112,52 @@ def damage(file: Path, expected: Stamp) -> str | None:
     return None if stamp(file) == expected else f"{file} has changed since it was written"
 
 
-def commit(folder: Path, manifest: Manifest) -> None:
-    """Make a finished save the checkpoint, by one rename, and remove the earlier ones."""
-    if unseen := [name for name in manifest.files if not (folder / manifest.save / name).exists()]:
+def commit(folder: AnyPath, manifest: Manifest) -> None:
+    """Make a finished save the latest, by replacing one file, and remove those that are no longer to be kept."""
+    save = folder / manifest.save
+    if unseen := manifest.files.keys() - names_in(save):
         raise CheckpointError(
-            f"Rank 0 cannot see {unseen[0]}, which another rank wrote. All nodes must share {folder}."
+            f"This rank cannot see {min(unseen)}, which another rank wrote. All nodes must share {folder}."
         )
-    draft = folder / manifest.save / NAME
-    write_durably(draft, manifest.model_dump_json(indent=1).encode())
-    sync(draft.parent)
-    os.replace(draft, folder / NAME)
-    sync(folder)
-    _remove_saves(folder)
+    if (last := _sound(folder)) is not None:
+        if last.save == manifest.save:  # In an object store, two ranks may both think themselves the last to finish.
+            return
+        keep = manifest.keep or last.keep or 1
+        manifest = manifest.model_copy(update={"keep": keep, "earlier": last.saves[::-1][: keep - 1][::-1]})
+        if manifest.earlier:
+            write_durably(folder / last.save / NAME, last.model_dump_json(indent=1).encode())
+    sync(save)
+    write_at_once(folder / NAME, manifest.model_dump_json(indent=1).encode(), save / NAME)
+    with contextlib.suppress(OSError, CheckpointError):  # The save counts. The next one will clean up.
+        if isinstance(save, RemotePath):
+            (save / _LOCK).unlink()
+        _remove_saves(folder)
 
 
-def read(folder: Path) -> Manifest:
+def read(folder: AnyPath) -> Manifest:
     """Read a checkpoint's manifest, or raise a CheckpointError that says what is wrong with the folder."""
-    file = folder / NAME
-    if not file.is_file():
+    if not (file := folder / NAME).is_file():
         if not folder.is_dir():
             raise CheckpointError(f"There is no folder {folder}. A checkpoint is the folder that nn.save was given.")
         why = (
             "Its first save did not finish."
-            if any(folder.glob("save-*"))
+            if _saves_in(folder)
             else "A checkpoint is the folder that nn.save was given."
         )
         raise CheckpointError(f"{folder} holds no checkpoint: it has no {NAME}. {why}")
+    return _parsed(file, _start_of(file))
+
+
+def _start_of(file: AnyPath) -> bytes:
+    size = min(file.stat().st_size, MOST_BYTES + 1)
+    return read_range(file, 0, size) if size else b""
+
+
+def _parsed(file: AnyPath, data: bytes) -> Manifest:
     try:
-        if file.stat().st_size > MOST_BYTES:
+        if len(data) > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
-        fields: Any = json.loads(file.read_bytes())
+        fields: Any = json.loads(data)
         if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise ValueError(f"its format is not {FORMAT!r}")
         if type(fields.get("version")) is not int or fields["version"] < 1:
@@ -160,30 +176,50 @@ def read(folder: Path) -> Manifest:
         raise CheckpointError(f"{file} is damaged: {error}. {REMEDY}") from None
 
 
-def _is_ours(folder: Path) -> bool:
+def _sound(folder: AnyPath) -> Manifest | None:
+    """Return the manifest, unless it is missing or damaged. A failure to read it is neither, and raises."""
+    if (file := folder / NAME).is_file():
+        data = _start_of(file)
+        with contextlib.suppress(CheckpointError):
+            return _parsed(file, data)
+    return None
+
+
+def _is_ours(folder: AnyPath) -> bool:
     """Whether its `checkpoint.json`, which cannot be read as one, was written by `save`."""
     if not (folder / NAME).is_file():
         return False
-    with open(folder / NAME, "rb") as stream:
-        start = stream.read(4096)
-    return FORMAT.encode() in start or (not start.strip(b"\0 \n{") and any(folder.glob("save-*")))
+    start = _start_of(folder / NAME)[:4096]
+    return FORMAT.encode() in start or (not start.strip(b"\0 \n{") and bool(_saves_in(folder)))
 
 
-def _remove_saves(folder: Path) -> None:
-    """Remove all saves but the one that is committed, and those still being written.
+def _saves_in(folder: AnyPath) -> list[AnyPath]:
+    return [folder / name for name in names_in(folder) if re.match(_SAVE, name)]
+
+
+def _remove_saves(folder: AnyPath) -> None:
+    """Remove all saves but those that the manifest names, and those still being written.
 
     A file that somebody else has put in one stays.
     """
-    for save in folder.glob("save-*"):
-        if not re.match(_SAVE, save.name) or save.is_symlink():
+    kept = listed.saves if (listed := _sound(folder)) else []
+    for save in _saves_in(folder):
+        if save.name in kept or save.is_symlink():
             continue
         with (
             contextlib.suppress(OSError, CheckpointError),
             locked(save / _LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free,
         ):
-            # It is read only now, since this save may have been committed just before its writers let go.
-            if is_free and not ((folder / NAME).exists() and read(folder).save == save.name):
-                for file in save.iterdir():
-                    if re.fullmatch(_WRITTEN, file.name):
-                        file.unlink()
+            names = [name for name in names_in(save) if re.fullmatch(_WRITTEN, name)]
+            if not is_free or not names or (isinstance(save, RemotePath) and _LOCK in names and _is_recent(save)):
+                continue
+            # It is read again, since this save may have been committed just before its writers let go.
+            if not ((folder / NAME).exists() and save.name in read(folder).saves):
+                for name in names:
+                    (save / name).unlink()
                 save.rmdir()
+
+
+def _is_recent(save: RemotePath) -> bool:
+    began = (save / _LOCK).read_bytes()
+    return began.isdigit() and time.time() - int(began) < ABANDONED_SECONDS

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch.distributed as dist
@@ -21,11 +19,12 @@ from raypar.errors import CheckpointError, describe_exception
 from raypar.ipc.polling import wait_until
 from raypar.nn.collectives import mappings, plain_data
 from raypar.nn.weights import manifest
-from raypar.nn.weights.folders import write_durably
 from raypar.rank import background_save
 from raypar.rank.context import Rank
 from raypar.rank.cuda_sync import settle
 from raypar.rank.state import current
+from raypar.storage.folders import names_in, write_at_once, write_durably
+from raypar.storage.paths import AnyPath
 
 if TYPE_CHECKING:
     from raypar.nn.weights.dcp_files import DcpWriter, Written
@@ -34,6 +33,7 @@ WRITING_SECONDS = 3600.0  # For the threads of the ranks that have outlived anot
 
 log = logging.getLogger(__name__)
 _settled: deque[str] = deque(maxlen=64)  # The names of the latest saves whose outcomes have been told.
+_being_written: set[str] = set()  # The saves that this process's threads are at. It outlasts a restore, as they do.
 
 
 class _WrittenFiles(NamedTuple):
@@ -47,7 +47,7 @@ class Saving:
     """A checkpoint that is being written. It stays on its rank: sent elsewhere, it arrives as None."""
 
     def __init__(
-        self, folder: Path, listed: manifest.Manifest, writing: DcpWriter, small: Mapping[str, bytes], me: Rank
+        self, folder: AnyPath, listed: manifest.Manifest, writing: DcpWriter, small: Mapping[str, bytes], me: Rank
     ) -> None:
         self._folder = folder.absolute()
         self._save = self._folder / listed.save
@@ -85,6 +85,8 @@ class Saving:
         """Copy the tensors to the host, and write them in a thread, which takes the `lock` over."""
         self._writing.copy_to_host()
         settle(self._me.process)  # After an abort, the copies might be garbage.
+        _being_written.add(self._save.name)
+        lock.callback(_being_written.discard, self._save.name)
         threads = ThreadPoolExecutor(1, "raypar-save")
         self._thread = threads.submit(self._write_alone, lock.pop_all())
         threads.shutdown(wait=False)
@@ -95,18 +97,16 @@ class Saving:
         written = self._writing.write()
         for file, data in self._small.items():
             write_durably(self._save / file, data)
-        stamps = {file: manifest.stamp(self._save / file) for file in (written.file, *self._small)}
-        return plain_data.pack(
-            _WrittenFiles(written, {file: (stamp.size, stamp.crc32) for file, stamp in stamps.items()})
-        )
+        stamps = {file: manifest.stamp(self._save / file) for file in self._small}
+        sums = {file: (stamp.size, stamp.crc32) for file, stamp in stamps.items()}
+        return plain_data.pack(_WrittenFiles(written, sums | {written.file: (written.size, written.crc32)}))
 
     def _write_alone(self, lock: contextlib.ExitStack) -> None:
         """The thread's work: write, leave a receipt in the folder, and commit if that was the last."""
-        draft = self._save / f"rank_{self._me.rank}.tmp"
+        draft, receipt = (self._save / f"rank_{self._me.rank}.{ending}" for ending in ("tmp", "done"))
         try:
             with lock:
-                draft.write_bytes(self._write())
-                os.replace(draft, draft.with_suffix(".done"))
+                write_at_once(receipt, self._write(), draft)
                 self._commit_if_last()
         except Exception as error:  # Under torchrun, the program may end without asking.
             log.error("The save to %s failed on rank %d: %s", self._folder, self._me.rank, describe_exception(error))
@@ -114,7 +114,7 @@ class Saving:
 
     def _commit_if_last(self) -> None:
         files = [self._save / f"rank_{rank}.done" for rank in range(self._me.world_size)]
-        if all(file.exists() for file in files):
+        if set(names_in(self._save)).issuperset(file.name for file in files):
             try:
                 (self._save / "committing").touch(exist_ok=False)
             except FileExistsError:
@@ -152,7 +152,7 @@ class Saving:
 
         A network file system may have shown none of them all the receipts.
         """
-        if not self._save.exists() and (self._folder / manifest.NAME).exists():  # Another save has replaced it.
+        if not names_in(self._save) and (self._folder / manifest.NAME).exists():  # Another save has replaced it.
             return None
         try:
             self._commit_if_last()
@@ -164,7 +164,7 @@ class Saving:
 class EarlierSaving(Saving):
     """A save that was begun before a restore. A thread of a rank that has stayed may still be writing it."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: AnyPath, name: str) -> None:
         self._folder, self._save, self._me = folder, folder / name, current()
         self._thread, self._problem = None, None
 
@@ -173,27 +173,23 @@ class EarlierSaving(Saving):
             finish_earlier(self._me)
 
     def _failure(self) -> str | None:
-        seconds = WRITING_SECONDS
-        return (
-            None
-            if wait_until(lambda: not manifest.is_being_written(self._save), seconds)
-            else f"it took over {seconds:g} s"
-        )
+        has_ended = wait_until(lambda: self._save.name not in _being_written, WRITING_SECONDS)
+        return None if has_ended else f"it took over {WRITING_SECONDS:g} s"
 
     def _uncommitted(self) -> str | None:
         """Say so if the save was never committed. Another save may have replaced it, and removed its folder."""
         has_manifest = (self._folder / manifest.NAME).exists()
-        is_whole = has_manifest and (not self._save.exists() or manifest.read(self._folder).save == self._save.name)
+        is_whole = has_manifest and (not names_in(self._save) or self._save.name in manifest.read(self._folder).saves)
         return None if is_whole else "a rank was lost while it was being written"
 
 
-def unsettled() -> tuple[Path, str] | None:
+def unsettled() -> tuple[AnyPath, str] | None:
     """The folder and the name of the save whose outcome no call has asked for yet."""
     saving = cast(Saving, background_save.saves[0]) if background_save.saves else None
     return None if saving is None else (saving._folder, saving._save.name)
 
 
-def recall(save: tuple[Path, str] | None) -> None:
+def recall(save: tuple[AnyPath, str] | None) -> None:
     """After a restore, take up a save that was being written.
 
     If a death has cut it short, the next call that waits for it says so.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from raypar.errors import CheckpointError, UsageError
 from raypar.nn.shards.inventory import LocalShard, inventory, unwrapped, without_wrappers
-from raypar.nn.training.optimizer import MASTER, SHARE, DistributedOptimizer
+from raypar.nn.training.optimizer import KERNELS, MASTER, SHARE, DistributedOptimizer
 from raypar.rows.columns import is_a
 
 MODEL = "model/"
@@ -32,7 +32,8 @@ class ModelState:
     `held` has the tensors that are shared out, as "model/NAME" and "optimizer/NAME/SLOT". `describe` returns the rest.
     """
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, frozen: bool = True) -> None:
+        """Without `frozen`, the parameters that need no gradient are left out."""
         if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer | None):
             raise UsageError(
                 f"Expected a model and its optimizer, not {type(model).__name__} and {type(optimizer).__name__}."
@@ -40,11 +41,19 @@ class ModelState:
         self.module = unwrapped(model)
         self._entries = {without_wrappers(key): entry for key, entry in self.module.state_dict(keep_vars=True).items()}
         self._model = inventory(model)
-        self.held = {MODEL + name: shard for name, shard in self._model.items()}
+        self._names = {shard.tensor: name for name, shard in self._model.items()}
+        self._known = {name for shard in self._model.values() for name in shard.names}
         self.optimizer = optimizer
         self._optimizer = holder_of_state(optimizer)
-        self._names = {shard.tensor: name for name, shard in self._model.items()}
         self._groups = self._names_in(self._optimizer)
+        if not frozen:
+            optimized = set(itertools.chain(*self._groups))
+            self._model = {
+                name: shard
+                for name, shard in self._model.items()
+                if shard.tensor.requires_grad or name in optimized or not isinstance(shard.tensor, nn.Parameter)
+            }
+        self.held = {MODEL + name: shard for name, shard in self._model.items()}
 
     @property
     def has_optimizer(self) -> bool:
@@ -56,7 +65,7 @@ class ModelState:
 
     def require_complete(self) -> None:
         """Raise if `state_dict()` has something that would be lost."""
-        known = {name for shard in self._model.values() for name in shard.names} | set(self._with_extra_state())
+        known = self._known | set(self._with_extra_state())
         for key, value in self._entries.items():
             if key not in known and not (isinstance(value, Tensor) and value in self._names):
                 raise UsageError(
@@ -136,7 +145,7 @@ class ModelState:
             for name in known:
                 if settings[name]["kind"] not in (_kind(self._optimizer), _kind(self.optimizer)):
                     return f"its optimizer is {settings[name]['kind']}, not {_kind(self._optimizer)}"
-                if repr(settings[name]["options"]) != repr(settings[known[0]]["options"]):
+                if _described(settings[name]["options"]) != _described(settings[known[0]]["options"]):
                     return f"its optimizer has other settings for {name} than for {known[0]}, which are one group here"
         return None
 
@@ -269,6 +278,11 @@ def holder_of_state(optimizer: Any) -> torch.optim.Optimizer | None:
 def _kind(optimizer: torch.optim.Optimizer | None) -> str:
     """Name the class that makes the updates. Checkpoints store this name."""
     return type(optimizer.inner if isinstance(optimizer, DistributedOptimizer) else optimizer).__name__
+
+
+def _described(options: Mapping[str, Any]) -> dict[str, str]:
+    """Each stage may have chosen another kernel for the same update."""
+    return {key: repr(value) for key, value in options.items() if key not in KERNELS}
 
 
 def _name(key: str) -> str:

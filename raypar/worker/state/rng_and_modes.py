@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from raypar.nn.rng import generators
 from raypar.nn.weights import saver
 from raypar.rank.context import Rank
 from raypar.rank.modes import Modes, read_modes, restore_modes
+from raypar.storage.paths import AnyPath
 from raypar.worker.contexts import Contexts
 from raypar.worker.state.stateful_object import StatefulObject
 
@@ -28,7 +28,7 @@ class _RngAndModes(NamedTuple):
     size: int  # Of the world.
     modes: Modes
     training: dict[str, bytes]  # By object: a flag for each module.
-    save: tuple[Path, str] | None
+    save: tuple[AnyPath, str] | None
     apart: generators.Axes  # Along which the generators have differed under earlier layouts.
 
 

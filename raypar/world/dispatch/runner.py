@@ -20,7 +20,7 @@ from raypar.world.dispatch.call_states import Ended, Failed, Open, Refused, Repl
 from raypar.world.dispatch.channel import Channel, Unreachable
 from raypar.world.display import console
 from raypar.world.display.console import Console
-from raypar.world.display.echo import Echo, Sink
+from raypar.world.display.echo import Sink
 from raypar.world.future import in_main_thread
 
 SLICE_SECONDS = 0.02  # A wait for replies stops this often, to see whether the call has been cancelled.
@@ -69,7 +69,6 @@ class CallRunner:
         self._client = client
         self._state: NoLease | Holding | Calling = NoLease()
         self._unreachable = Unreachable()
-        self._echo = Echo()
 
     def lease(self, tick: Tick = no_tick, calls: int = 1) -> Lease:
         """Return the lease that this runner holds, or else a new one, for at least so many `calls`."""
@@ -92,7 +91,7 @@ class CallRunner:
             self._state = NoLease()
             channel.close()
 
-    def run(self, tasks: Sequence[Task], tick: Tick = no_tick, sink: Sink | None = None) -> FinishedCall | None:
+    def run(self, tasks: Sequence[Task], tick: Tick, sink: Sink) -> FinishedCall | None:
         """Under the `lease`: return every rank's reply, or raise the call's root cause. None if the lease was over."""
         assert isinstance(self._state, Holding)
         channel, calls, contended = self._state
@@ -103,7 +102,7 @@ class CallRunner:
             channel.send(call, tasks, may_connect=not contended)  # Connecting does not pay for a single call.
             # A call whose lease is over may sit unanswered behind the next caller's, so then poll at once.
             first = Running(poll_at=sent_at if contended else sent_at + call_states.FIRST_POLL_SECONDS)
-            ending, replies = self._follow(channel, call, sent_at, first, tick, sink or self._echo)
+            ending, replies = self._follow(channel, call, sent_at, first, tick, sink)
         except BaseException:
             self._abandon()
             raise

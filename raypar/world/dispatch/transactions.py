@@ -25,7 +25,8 @@ from raypar.world.dispatch.call import result_in
 from raypar.world.dispatch.job import Job
 from raypar.world.dispatch.runner import CallRunner, FinishedCall
 from raypar.world.dispatch.shape import Shape
-from raypar.world.display.echo import Silence
+from raypar.world.display.echo import Echo, Silence
+from raypar.world.reports import ReportFilter, Reports
 
 MOST_DEATHS = 2  # In one call. It may well be what kills the rank.
 MOST_UPKEEP_DEATHS = 5  # In the restores and snapshots around one call.
@@ -39,9 +40,11 @@ class CallerTransactions:
     def __init__(self, client: CoordinatorClient, infos: Sequence[RankInfo]) -> None:
         self.infos = infos
         self.shape = _shape_of(client.options.layout)
+        self.reports = Reports()
         self.calls = 1  # How many the next lease is to be good for.
         self._client = client
         self._runner = CallRunner(client)
+        self._echo = Echo()
         self._lease: Lease | None = None
         self._leased = self.shape  # The layout of that lease's ranks. Another thread may hear of a later one.
         self._upkeep: Upkeep | None = None  # What is due under that lease.
@@ -61,11 +64,13 @@ class CallerTransactions:
         Returns the call's result. That is made before a change counts, since joining it may raise.
         """
         deaths = self._upkeep_deaths = 0
+        sink = ReportFilter(self.reports, job.sink or self._echo)
         while True:
+            sink.begin_run()
             tasks = self._tasks_of(job, tick)
             self._uncommitted = True
             try:
-                finished = self._runner.run(tasks, tick, job.sink)
+                finished = self._runner.run(tasks, tick, sink)
             except RankDied as error:
                 if not (job.repeatable and self._client.options.heals) or vars(error).get("used_link"):
                     raise

@@ -6,7 +6,9 @@ import itertools
 import json
 import os
 import pickle
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ import raypar
 from raypar import nn
 from raypar.nn.weights import dcp_files, export_folder, manifest
 from tests import architectures
+from tests.helpers import ROOT
 from tests.nn.oracle import assert_same, own_rows, pair, text, tiny
 
 
@@ -173,17 +176,69 @@ def test_loading_runs_no_code_from_any_file(world, tmp_path, name):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/run", "simplecache::s3://bucket", "hf://a/b"])
-def test_a_url_is_no_local_path(world, tmp_path, url):
+def test_a_url_is_no_local_path(world, tmp_path):
     def run():
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(tmp_path)
-            for function, path in itertools.product((nn.save, nn.export, nn.load), (url, type(tmp_path)(url))):
-                with pytest.raises(raypar.UsageError, match="is a URL"):
-                    function(path, constant(1))
+            for function in (nn.save, nn.export):
+                function(Path(f"file://{tmp_path}/{function.__name__}"), constant(1))
+                assert values_in(f"file://{tmp_path}/{function.__name__}") == {1}
+            with pytest.raises(raypar.UsageError, match="Leave out simplecache::"):
+                nn.save("simplecache::s3://bucket", constant(1))
+            with pytest.raises(raypar.CheckpointError, match="Protocol not known"):
+                nn.load(Path("s4://bucket/run"), constant(1), missing_ok=True)
 
     world.run(run)
-    assert not list(tmp_path.iterdir())
+    assert sorted(os.listdir(tmp_path)) == ["export", "save"]
+
+
+def test_the_last_few_saves_are_kept_listed_and_chosen(world, tmp_path):
+    def load(**options):
+        return nn.load(tmp_path, model := constant(0), **options), model[0].weight[0, 0].item()
+
+    assert nn.checkpoints(tmp_path / "none") == [] and world.run(load, missing_ok=True) == [(None, 0)] * 4
+    for value, keep, expected in (
+        (1, 3, [1]),
+        (2, None, [1, 2]),
+        (3, None, [1, 2, 3]),
+        (4, None, [2, 3, 4]),
+        (5, 2, [4, 5]),
+    ):
+        world.run(nn.save, tmp_path, constant(value), extra=value, keep=keep)
+        assert [each.extra for each in nn.checkpoints(tmp_path)] == expected
+        assert len(list(tmp_path.glob("save-*"))) == len(expected)
+    first = nn.checkpoints(tmp_path)[0]
+    assert [world.run(load, which=which)[0] for which in (first, 0, -2, -1)] == [(4, 4)] * 3 + [(5, 5)]
+    with pytest.raises(raypar.RankError, match="its index in that list of 2, not 5"):
+        world.run(load, which=5)
+    (tmp_path / manifest.NAME).write_text("{")
+    with pytest.raises(raypar.RankError, match="is damaged"):
+        world.run(load, missing_ok=True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_an_earlier_release_is_kept_beside_new_ones(world, tmp_path, version):
+    shutil.copytree(ROOT / "tests" / "nn" / f"checkpoint-{version}", tmp_path, dirs_exist_ok=True)
+    [old] = nn.checkpoints(tmp_path)
+    world.run(nn.save, tmp_path, constant(1), keep=2)
+    assert repr(nn.checkpoints(tmp_path)[0]) == repr(old) and old.time is None
+    assert (
+        manifest.read(tmp_path / old.name).files == manifest.read(ROOT / "tests" / "nn" / f"checkpoint-{version}").files
+    )
+
+
+def test_a_constructor_that_found_nothing_finds_nothing_when_it_runs_again(local_ray, tmp_path):
+    @raypar.stateful(rebuilt=["first"])
+    class Resuming:
+        def __init__(self):
+            self.model = constant(0)
+            self.first = nn.load(tmp_path, self.model, missing_ok=True)
+
+    with raypar.launch("dp=1") as world:
+        resuming = world.spawn(Resuming)
+        world.run(raypar.readonly(lambda it: nn.save(tmp_path, it.model, extra=7)), resuming)
+        world.restart()
+        assert world.run(raypar.readonly(lambda it: it.first), resuming) == [None]
 
 
 def save_slowly(path, value, seconds, fails=False):
