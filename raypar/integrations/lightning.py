@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -71,7 +72,7 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
             raise UsageError(f"raypar's Strategy runs tp and dp, not {me.layout}. Use its Trainer, or nn.pipeline.")
         super().__init__(parallel_devices=[me.device], cluster_environment=_RankEnvironment(me))
         rank_zero_only.rank = me.rank
-        self._samplers: list[ReplicaBatchSampler] = []  # Of the training loaders.
+        self._samplers: weakref.WeakSet[ReplicaBatchSampler] = weakref.WeakSet()  # Of the training loaders.
         self._weight = 1.0  # Of this replica's loss, in the mean over the replicas.
         self._is_accumulating = self._shares_rows = False
         self._rows = 0  # Of its running batch.
@@ -129,7 +130,7 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
             return dataloader
         sampler = ReplicaBatchSampler(dataloader, me, trainer.training)
         if trainer.training:
-            self._samplers.append(sampler)
+            self._samplers.add(sampler)
         return with_batch_sampler(dataloader, sampler)
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ from raypar.nn.models.lora import is_peft
 from raypar.nn.shards import parts
 from raypar.nn.shards.info import rank_of
 from raypar.nn.shards.inventory import is_fsdp
+from raypar.nn.training.optimizer import KERNELS
 from raypar.patches.private_names import require_private_names
 from raypar.rank.state import current
 from raypar.storage.paths import RemotePath, path_of
@@ -78,11 +79,12 @@ class TrainerMixin(TrainerCheckpoints):
         """Unless the user has made one, it is the Trainer's usual one, shared out over the replicas by `nn.optimizer`."""
         self._calls_of(self.model)
         if self.optimizer is None:
-            usual = super().create_optimizer()
-            taken = inspect.signature(type(usual)).parameters.keys() - {"fused", "foreach", "differentiable"}
-            groups = [{key: value for key, value in group.items() if key in taken} for group in usual.param_groups]
+            usual: Any = super().create_optimizer() or self.optimizer  # A subclass's may return nothing.
+            chosen = {*KERNELS, "differentiable"}  # nn.optimizer chooses the kernel.
+            groups = [{key: value for key, value in group.items() if key not in chosen} for group in usual.param_groups]
+            taken = inspect.signature(type(usual)).parameters.keys() - chosen
+            options = {key: value for key, value in usual.defaults.items() if key in taken}
             try:
-                options = {key: value for key, value in usual.defaults.items() if key in taken}
                 self.optimizer = nn.optimizer(type(usual), self.model, params=groups, **options)
             except UsageError as error:
                 self.optimizer = None

@@ -27,6 +27,7 @@ from raypar.nn.training.microbatches import Microbatch, cut, rows_of
 from raypar.nn.training.objectives import Objective, no_loss
 from raypar.nn.training.passes import ObjectivePasses
 from raypar.nn.training.router_loss import RouterLoss
+from raypar.nn.training.sequences import no_context_parallel
 from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
 
@@ -57,6 +58,8 @@ class WholeBatch:
         self.model = model
         self.me = rank_of(model)
         self.objective: Objective = objective_for(model, self.me)
+        if self.me.size("cp") > 1 and not isinstance(self.objective, CausalLMObjective):
+            raise no_context_parallel(f"a {type(model).__name__} is no causal language model of transformers'")
         self.stages = stages_of(self.objective.model)
 
     def run(
@@ -70,12 +73,9 @@ class WholeBatch:
         # A replica with no rows runs the first one's, for the shapes, and that counts for nothing.
         own = cut(batch, me.size("dp"))[me.coords.dp if counts else 0]
         overlaps = me.size("pp") > 1 and isinstance(objective, CausalLMObjective)
-        microbatches = objective.place_all(
-            cut(own, min(rows_of(own), MICROBATCHES_PER_STAGE * me.size("pp")) if overlaps else 1)
-        )
-        parts: list[
-            list[Tensor]
-        ] = []  # For each microbatch: the sum of its losses, their number, and its other tensors.
+        pieces = min(rows_of(own), MICROBATCHES_PER_STAGE * me.size("pp")) if overlaps else 1
+        microbatches = objective.place_all(cut(own, pieces))
+        parts: list[list[Tensor]] = []  # By microbatch: the sum of its losses, their number, and its other tensors.
         forms: list[Any] = [None]  # The containers with empty tensors in them, and whether there is a loss.
 
         def conclude(result: Any, microbatch: Microbatch) -> Tensor:
@@ -93,18 +93,11 @@ class WholeBatch:
         balance = RouterLoss(objective.model, me, in_one_round=True) if balances else None
         passes = ObjectivePasses(self.stages, objective, microbatches, conclude, balance)
         run_forward(passes, self.model)
-        joined = [
-            torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-            for pieces in zip(*([t.detach() for t in part] for part in parts), strict=True)
-        ]
+        joined = [_joined([tensor.detach() for tensor in same]) for same in zip(*parts, strict=True)]
         (form, has_loss), joined = _from_last_stage(forms[0], joined, me)
 
         def seed(grads: Sequence[Tensor | None]) -> None:
-            passes.seeds = {number: [] for number in range(len(parts))}
-            for at, grad in enumerate(grads[: len(joined)]):
-                if parts and grad is not None:
-                    for number, piece in enumerate(grad.split([len(part[at]) for part in parts])):
-                        passes.seeds[number].append((parts[number][at], piece))
+            passes.seeds = dict(enumerate(_seeds(parts, grads)))
             parts.clear()
             if balance is not None and balance.slopes is not None:
                 factor = 0 if grads[-1] is None else grads[-1] * counts * me.size("dp", "cp")
@@ -119,6 +112,21 @@ class WholeBatch:
         whole = iter([_over_replicas(value, rows_of(own), sizes, me) for value in values[2:]])
         by_row = pytree.tree_map_only(Tensor, lambda _: next(whole), form)
         return BatchOutputs(by_row, total, summed(values[1].detach().sum() * counts), auxiliary)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _seeds(parts: list[list[Tensor]], grads: Sequence[Tensor | None]) -> list[list[tuple[Tensor, Tensor]]]:
+    """Pair each microbatch's tensors with their rows of the joined tensors' gradients."""
+    seeds: list[list[tuple[Tensor, Tensor]]] = [[] for _ in parts]
+    for tensors, grad in zip(zip(*parts, strict=True), grads, strict=False):
+        if grad is not None:
+            rows = grad.split([len(tensor) for tensor in tensors]) if len(parts) > 1 else [grad]
+            for own, pair in zip(seeds, zip(tensors, rows, strict=True), strict=True):
+                own.append(pair)
+    return seeds
 
 
 def _require_same(batch: Mapping[str, Any], me: Rank) -> None:

@@ -192,3 +192,17 @@ def test_a_plan_is_measured(job, tmp_path, train):
     plan = raypar.plan(tmp_path, devices=2, memory="2GiB", tokens=32, train=train, measure=options_for(2))
     print(plan)
     assert all(each.seconds for each in plan.rows)
+
+
+def test_trl_and_lightning_train_as_in_one_process(worlds, tmp_path):
+    pytest.importorskip("trl")
+    pytest.importorskip("lightning")
+    from tests.integrations import test_lightning, test_trainers
+
+    test_trainers.save_with_tokenizer(tiny("llama", **WIDE_HEADS), tmp_path / "model")
+    with worlds.launch("dp=2") as world:
+        options = {"bf16": True, "loading": {"dtype": "bfloat16"}, "tolerance": 0.15}
+        test_trainers.assert_as_in_one_process(world, "pp=2", tmp_path, "sft", tmp_path / "model", **options)
+        expected = test_lightning.fit(tmp_path, "one.ckpt", 1)
+        found = world.with_layout("tp=2").run(test_lightning.fit, tmp_path, "ranks.ckpt", 1)
+    assert found == [pytest.approx(expected, abs=0.01)] * 2

@@ -30,13 +30,17 @@ LAYOUTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def save_with_tokenizer(model, folder):
     import tokenizers
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{at}": at for at in range(VOCABULARY)}, "w1"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2").save_pretrained(folder)
+    model.save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     experts = architectures.tiny("mixtral")
     experts.config.router_aux_loss_coef = 0.5
@@ -46,8 +50,7 @@ def models(tmp_path_factory):
         "distilbert": tiny("distilbert"),
         "mixtral": experts,
     }.items():
-        model.save_pretrained(folder / name)
-        tokenizer.save_pretrained(folder / name)
+        save_with_tokenizer(model, folder / name)
     return folder
 
 

@@ -13,12 +13,13 @@ from raypar.errors import UsageError
 from raypar.nn.collectives import mappings
 from raypar.nn.comparison.blocks import ModelBlock, blocks_of
 from raypar.nn.comparison.drift import first_drift
-from raypar.nn.comparison.findings import Comparison, Finding, Phase, RankReport, conclude, tensors_in
+from raypar.nn.comparison.findings import Comparison, Finding, Phase, RankReport, conclude
 from raypar.nn.comparison.nans import NanWatch, is_unsound
 from raypar.nn.comparison.trial import BlockTrial, Unrunnable
 from raypar.nn.models import plan_check
 from raypar.nn.models.families import is_transformers
 from raypar.nn.models.lora import without_peft
+from raypar.nn.models.trial_model import tensors_in
 from raypar.nn.rng.seeds import same_draws_again
 from raypar.nn.shards.info import info_of, rank_of
 from raypar.nn.shards.inventory import LocalShard, inventory, is_dtensor, unwrapped

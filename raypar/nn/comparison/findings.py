@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from raypar.patches.torch_internals import pytree
 from raypar.util.messages import name_ranks
 
 FindingKind = Literal["weight", "input", "output", "gradient", "nan"]
@@ -103,14 +102,3 @@ def relative_error(given: Tensor, right: Tensor, floor: float = 0.0) -> float:
     difference = float((given - right).nan_to_num(0, 0, 0).norm())
     scale = max(float(right.nan_to_num(0, 0, 0).norm()), floor * right.numel() ** 0.5)
     return difference / scale if scale else float(difference > 0)
-
-
-def tensors_in(*values: object) -> list[Tensor]:
-    """List the tensors in nested containers."""
-    found = []
-    for leaf in pytree.tree_leaves(values):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif isinstance(leaf, Mapping):  # Such as a BatchEncoding.
-            found += tensors_in(*leaf.values())
-    return found

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raypar.nn.comparison.findings import Finding, Phase, tensors_in
+from raypar.nn.comparison.findings import Finding, Phase
+from raypar.nn.models.trial_model import tensors_in
 from raypar.nn.shards.inventory import without_wrappers
 
 

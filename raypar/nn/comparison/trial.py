@@ -16,10 +16,11 @@ from raypar.nn.checks.fingerprints import are_alike, sketch
 from raypar.nn.collectives import mappings
 from raypar.nn.collectives.host import device_group
 from raypar.nn.comparison.blocks import ModelBlock, joined
-from raypar.nn.comparison.findings import Finding, FindingKind, Phase, relative_error, tensors_in
+from raypar.nn.comparison.findings import Finding, FindingKind, Phase, relative_error
 from raypar.nn.comparison.nans import is_unsound
 from raypar.nn.layers.linear import ColumnLinear, RowLinear
 from raypar.nn.models import own_layers, sequence_parallel, whole_copy
+from raypar.nn.models.trial_model import tensors_in
 from raypar.nn.rng.seeds import same_draws_again
 from raypar.nn.shards.info import shards_of
 from raypar.nn.shards.inventory import LocalShard, without_wrappers

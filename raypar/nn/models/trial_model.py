@@ -153,7 +153,14 @@ class Dataflow:
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+    """List the tensors in nested containers."""
+    found = []
+    for leaf in pytree.tree_leaves(values):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):  # Such as a BatchEncoding.
+            found += tensors_in(*leaf.values())
+    return found
 
 
 def results_in(output: Any, model: nn.Module) -> list[Tensor]:
