@@ -100,9 +100,10 @@ $(READY): pyproject.toml constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt torch==$* pytest pytest-timeout --editable .
 	touch $@
 
+# Serve 2.56 cannot read its own configs with protobuf 7, though it allows that.
 .venvs/ray-%/.ready: pyproject.toml constraints.txt
 	python$(firstword $(subst -, ,$*)) -m venv $(@D)
 	grep -v '^ray==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt ray==$(lastword $(subst -, ,$*)) \
-		datasets httpx hypothesis openai pexpect pytest pytest-timeout perfetto tensordict "ray[client,tune]" --editable ".[data,images,serve,trl]"
+		"protobuf<7" datasets httpx hypothesis openai pexpect pytest pytest-timeout perfetto tensordict "ray[client,tune]" --editable ".[data,images,serve,trl]"
 	touch $@

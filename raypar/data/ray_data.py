@@ -56,7 +56,7 @@ def map_rows(
     except TypeError as error:
         raise UsageError(f"map_rows cannot call this method with one column and these options: {error}.") from None
     # The world takes one caller's calls at a time, so one actor makes them all. The ranks may hold every CPU.
-    pool = ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=BATCHES_IN_FLIGHT, enable_true_multi_threading=True)
+    pool = ActorPoolStrategy(size=1, enable_true_multi_threading=True)
     # A block's batches run one after another, and none comes out before the last. So each block is one batch.
     return dataset.repartition(target_num_rows_per_block=batch_size).map_batches(
         RowMapper,
@@ -65,6 +65,7 @@ def map_rows(
         batch_format="pyarrow",
         compute=pool,
         num_cpus=0,
+        max_concurrency=BATCHES_IN_FLIGHT,
     )
 
 

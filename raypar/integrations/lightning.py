@@ -22,6 +22,7 @@ from raypar.errors import UsageError
 from raypar.integrations.lightning_batches import ReplicaBatchSampler, with_batch_sampler
 from raypar.nn.checks.replicas import make_equal_but_shards
 from raypar.nn.collectives import mappings
+from raypar.nn.layers.batch_norm import BatchNormOverGroup
 from raypar.nn.shards import parts
 from raypar.nn.shards.inventory import LocalShard, inventory, is_fsdp
 from raypar.nn.training.own_loss import LossWatch
@@ -95,8 +96,6 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
 
     def setup(self, trainer: Any) -> None:
         me, module = self._me, self.lightning_module
-        if self._layer_sync is not None:
-            raise UsageError("raypar's Strategy cannot honour sync_batchnorm=True. Leave it out.")
         if any(map(is_fsdp, module.modules())):
             raise UsageError("raypar's Strategy cannot honour fully_shard=True. Use its Trainer, or more tp.")
         if me.size("tp") > 1 and not parts.axes_of(module):
@@ -128,6 +127,8 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
             raise UsageError(f"This DistributedSampler is not over the replicas of {me.layout}. Leave it out.")
         if isinstance(dataloader.sampler, DistributedSampler) or not self._shares_rows or me.size("dp") == 1:
             return dataloader
+        if trainer.predicting:  # So that every rank has all predictions, in their order.
+            return dataloader
         sampler = ReplicaBatchSampler(dataloader, me, trainer.training)
         if trainer.training:
             self._samplers.add(sampler)
@@ -145,13 +146,21 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
             return super().training_step(batch, *args, **kwargs)
         fillers = [sampler.fillers.popleft() for sampler in self._samplers if sampler.fillers]
         self._rows = 0 if fillers and all(fillers) else extract_batch_size(batch)
-        self._watch = LossWatch()
-        with self._watch:
+        self._watch = LossWatch(counts_weights=True)
+        with BatchNormOverGroup(self._me.group("dp"), self._rows > 0), self._watch:
             output = super().training_step(batch, *args, **kwargs)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self.lightning_module.automatic_optimization and loss is not None:
             self._weight = self._weight_of(loss)
         return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._logging_over_replicas():
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._logging_over_replicas():
+            return super().test_step(*args, **kwargs)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if self._me.size("dp") > 1 and not self.lightning_module.automatic_optimization:
@@ -216,6 +225,15 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
                 assert held.shard is not None
                 state["state"][number][slot] = held.shard.part_of(state["state"][number][slot])
         super().load_optimizer_state_dict(checkpoint)
+
+    def _logging_over_replicas(self) -> contextlib.AbstractContextManager[None]:
+        """A script for one process leaves `sync_dist` out, and would choose its best checkpoint by one replica's rows."""
+        original = self.lightning_module.log
+
+        def log(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs | {"sync_dist": not kwargs.get("rank_zero_only")})
+
+        return replaced(self.lightning_module, "log", log)
 
     def _weight_of(self, loss: Tensor) -> float:
         """Return the factor with which the mean of the replicas' losses is that of their batches together."""

@@ -35,8 +35,15 @@ class ModelCalls:
     @contextlib.contextmanager
     def installed(self, skips_logits: bool) -> Iterator[None]:
         """With `skips_logits`, a language model that is given labels returns only its loss."""
-        with calls_going_to(self.whole.model, functools.partial(self._call, skips_logits)):
+        model = self.whole.model
+        with calls_going_to(model, functools.partial(self._call, skips_logits)), contextlib.ExitStack() as stack:
+            if generate := getattr(model, "generate", None):  # Every replica generates for the whole batch.
+                stack.enter_context(replaced(model, "generate", functools.partial(self._as_usual, generate)))
             yield
+
+    def _as_usual(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with calls_going_to(self.whole.model, None):
+            return method(*args, **kwargs)
 
     def _call(self, skips_logits: bool, /, *args: Any, **batch: Any) -> Any:
         whole = self.whole
@@ -109,36 +116,38 @@ class ModelCalls:
         """Run any other model. Its loss is weighted by the number of terms that each replica has averaged it over."""
         whole = self.whole
         settings = {name: batch.pop(name) for name in ("num_items_in_batch",) if name in batch}
-        has_targets = any(name.endswith(("labels", "label", "_positions")) for name in batch)
         if whole.me.size("pp") > 1 and (batch.get("output_hidden_states") or batch.get("output_attentions")):
             raise UsageError(
                 "output_hidden_states and output_attentions are not gathered over pp. Use a layout without."
             )
-        watch = LossWatch()
+        watches: list[LossWatch] = []
 
         def forward(microbatch: Microbatch) -> Any:
-            with watch if not microbatch.is_filler else contextlib.nullcontext():
+            watches[:] = [LossWatch(counts_weights=True)]
+            with watches[0]:
                 return whole.model(**microbatch.on_device, **settings)
 
         def outputs_of(result: Any, microbatch: Microbatch) -> PartOutputs:
             leaves, tree = pytree.tree_flatten(result)
             if not isinstance(loss := leaves[0], Tensor) or loss.ndim:
                 return PartOutputs(result)
+            [watch] = watches
             count = watch.count_of(loss) if whole.me.size("dp") > 1 else 0
             if count is None and settings and watch.count_of(loss * settings["num_items_in_batch"]) == 0:
                 count = 0  # It is a sum, over a number that all replicas share.
-            if count is None or (count and not has_targets):
+            if count is None:
                 raise UsageError(
                     f"A {type(whole.objective.model).__name__}'s own loss is no plain mean over its targets, so its parts "
                     "over dp would not add up to the batch's. Work it out from the model's outputs, in compute_loss."
                 )
-            return PartOutputs(pytree.tree_unflatten([None, *leaves[1:]], tree), loss * (count or 1), int(count))
+            return PartOutputs(pytree.tree_unflatten([None, *leaves[1:]], tree), loss * (count or 1), count)
 
         with replaced(whole.objective, "forward", forward):
+            whole.require_rows_apart(batch, outputs_of)
             outputs, total, count, _ = whole.run(batch, outputs_of)
         if total is None:
             return outputs
-        loss = total / count.to(total).clamp(min=1)
+        loss = total / count.to(total).where(count > 0, 1)
         if isinstance(outputs, Mapping):
             return type(outputs)(**{"loss": loss} | {name: value for name, value in outputs.items() if name != "loss"})
         return (loss, *outputs[1:]) if isinstance(outputs, tuple | list) else loss

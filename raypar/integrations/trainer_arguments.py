@@ -44,6 +44,7 @@ def require_supported(args: Any, me: Rank, is_fully_sharded: bool, has_url: bool
         ),
         ("neftune_noise_alpha", me.size("cp") > 1 and args.neftune_noise_alpha, "Use a layout with cp=1."),
         ("sync_ref_model", is_fully_sharded and getattr(args, "sync_ref_model", False), "Load it without fully_shard."),
+        ("predict_with_generate", me.size("pp") > 1 and getattr(args, "predict_with_generate", False), "Use pp=1."),
         ("push_to_hub", has_url and args.push_to_hub, "Use a folder as output_dir."),
         ("use_cpu", me.device.type != "cpu" and args.use_cpu, "Use `raypar run --device cpu`."),
     ):

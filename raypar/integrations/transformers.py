@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import math
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -19,10 +20,11 @@ from raypar.integrations.model_calls import ModelCalls
 from raypar.integrations.trainer_arguments import require_supported
 from raypar.integrations.trainer_checkpoints import TrainerCheckpoints
 from raypar.nn.checks.replicas import make_equal_but_shards
+from raypar.nn.collectives import mappings
 from raypar.nn.models.lora import is_peft
 from raypar.nn.shards import parts
 from raypar.nn.shards.info import rank_of
-from raypar.nn.shards.inventory import is_fsdp
+from raypar.nn.shards.inventory import inventory, is_fsdp
 from raypar.nn.training.optimizer import KERNELS
 from raypar.patches.private_names import require_private_names
 from raypar.rank.state import current
@@ -113,7 +115,10 @@ class TrainerMixin(TrainerCheckpoints):
         return int(args.train_batch_size * args.gradient_accumulation_steps * self._replicas)
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        return super().floating_point_ops(inputs) / self._me.size("dp", "cp")  # The Trainer adds up the ranks'.
+        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        return (
+            0 if tokens is None else 6 * tokens.numel() * self._weights / self._me.world_size
+        )  # It adds up the ranks'.
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError("raypar's Trainer has no hyperparameter_search. Launch a world in each trial of Ray Tune.")
@@ -168,6 +173,8 @@ class TrainerMixin(TrainerCheckpoints):
                     "all of it. Load it with raypar.nn.from_pretrained, or pass it to raypar.nn.tensor_parallel."
                 )
             make_equal_but_shards(model, me)
+            if model is self.model:
+                self._weights = _weights_beside_embeddings(model)
             self._calls = {
                 kept: calls
                 for kept, calls in self._calls.items()
@@ -198,6 +205,17 @@ def _load_models(given: dict[str, Any], with_reference: bool) -> None:
     if with_reference and given.get("ref_model") is None and not has_adapter:
         like = {"dtype": model.dtype, "fully_shard": _is_fully_sharded(model)}
         given["ref_model"] = nn.from_pretrained(model.config.name_or_path, **like | options)
+
+
+def _weights_beside_embeddings(model: torch.nn.Module) -> int:
+    """Count the whole model's, as the Trainer does for its figure of operations. Call it on every rank."""
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding | nn.VocabEmbedding)}
+    sizes = {
+        name: 0 if held.tensor in tables else math.prod(held.shape)
+        for name, held in inventory(model).items()
+        if isinstance(held.tensor, torch.nn.Parameter)
+    }
+    return sum(mappings.merged(sizes, rank_of(model).host_group("pp")).values())
 
 
 def _is_fully_sharded(model: torch.nn.Module | None) -> bool:

@@ -6,6 +6,7 @@ step's gradient is the mean of the ranks' over dp and cp.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,9 @@ from raypar.layout.shares import share_sizes
 from raypar.nn.collectives import mappings
 from raypar.nn.collectives.host import device_group
 from raypar.nn.collectives.value_digest import digest_of
+from raypar.nn.layers.batch_norm import BatchNormOverGroup
 from raypar.nn.models.stages import stages_of
+from raypar.nn.models.trial_model import tensors_in
 from raypar.nn.shards.info import rank_of
 from raypar.nn.training.causal_lm import CausalLMObjective, objective_for
 from raypar.nn.training.late_backward import run_forward, with_backward
@@ -31,6 +34,7 @@ from raypar.nn.training.sequences import no_context_parallel
 from raypar.patches.torch_internals import pytree
 from raypar.rank.context import Rank
 
+TRIED_ROWS = 3
 MICROBATCHES_PER_STAGE = 4  # The stages are then idle for under a fifth of the time, if there are rows enough.
 
 
@@ -39,7 +43,7 @@ class PartOutputs(NamedTuple):
 
     by_row: Any  # Tensors with a row for each of the part's, in any containers.
     total: Tensor | None = None  # The sum of its losses,
-    terms: Tensor | int = 0  # and their number.
+    terms: Tensor | float = 0  # and their number.
 
 
 class BatchOutputs(NamedTuple):
@@ -60,18 +64,26 @@ class WholeBatch:
         self.objective: Objective = objective_for(model, self.me)
         if self.me.size("cp") > 1 and not isinstance(self.objective, CausalLMObjective):
             raise no_context_parallel(f"a {type(model).__name__} is no causal language model of transformers'")
+        self._tried: set[frozenset[str]] = set()
         self.stages = stages_of(self.objective.model)
 
     def run(
-        self, batch: Mapping[str, Any], outputs_of: Callable[[Any, Microbatch], PartOutputs], balances: bool = False
+        self,
+        batch: Mapping[str, Any],
+        outputs_of: Callable[[Any, Microbatch], PartOutputs],
+        balances: bool = False,
+        shares: bool = True,
     ) -> BatchOutputs:
-        """Run the model. `outputs_of` picks what is wanted of its result, on the last stage."""
+        """Run the model. `outputs_of` picks what is wanted of its result, on the last stage.
+
+        Without `shares`, all rows go to the first replica.
+        """
         me, objective = self.me, self.objective
         _require_same(batch, me)
-        sizes = share_sizes(rows_of(batch), me.size("dp"))
+        sizes = share_sizes(rows_of(batch), me.size("dp")) if shares else [rows_of(batch), *[0] * (me.size("dp") - 1)]
         counts = sizes[me.coords.dp] > 0
         # A replica with no rows runs the first one's, for the shapes, and that counts for nothing.
-        own = cut(batch, me.size("dp"))[me.coords.dp if counts else 0]
+        own = cut(batch, me.size("dp") if shares else 1)[me.coords.dp if counts else 0]
         overlaps = me.size("pp") > 1 and isinstance(objective, CausalLMObjective)
         pieces = min(rows_of(own), MICROBATCHES_PER_STAGE * me.size("pp")) if overlaps else 1
         microbatches = objective.place_all(cut(own, pieces))
@@ -92,7 +104,9 @@ class WholeBatch:
 
         balance = RouterLoss(objective.model, me, in_one_round=True) if balances else None
         passes = ObjectivePasses(self.stages, objective, microbatches, conclude, balance)
-        run_forward(passes, self.model)
+        has_norms = len(sizes) > 1 and not isinstance(objective, CausalLMObjective)
+        with BatchNormOverGroup(me.group("dp"), counts) if has_norms else contextlib.nullcontext():
+            run_forward(passes, self.model)
         joined = [_joined([tensor.detach() for tensor in same]) for same in zip(*parts, strict=True)]
         (form, has_loss), joined = _from_last_stage(forms[0], joined, me)
 
@@ -112,6 +126,34 @@ class WholeBatch:
         whole = iter([_over_replicas(value, rows_of(own), sizes, me) for value in values[2:]])
         by_row = pytree.tree_map_only(Tensor, lambda _: next(whole), form)
         return BatchOutputs(by_row, total, summed(values[1].detach().sum() * counts), auxiliary)
+
+    @torch.no_grad()
+    def require_rows_apart(
+        self, batch: Mapping[str, Any], outputs_of: Callable[[Any, Microbatch], PartOutputs]
+    ) -> None:
+        """Raise unless a few rows give the same on one replica as on several. Each kind of batch is tried once."""
+        if self.me.size("dp") == 1 or rows_of(batch) == 1 or (form := frozenset(batch)) in self._tried:
+            return
+        sample = cut(batch, max(1, rows_of(batch) // TRIED_ROWS))[0]
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            self.model.eval()
+            together, apart = (self.run(sample, outputs_of, shares=shares) for shares in (False, True))
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        is_narrow = torch.is_autocast_enabled(self.me.device.type) or any(
+            weight.itemsize < 4 for weight in self.model.parameters()
+        )
+        for first, second in zip(tensors_in(together), tensors_in(apart), strict=True):
+            first, second = (tensor.float().nan_to_num(0, 0, 0) for tensor in (first, second))
+            if first.shape != second.shape or (first - second).norm() > (0.1 if is_narrow else 0.01) * first.norm():
+                raise UsageError(
+                    f"A {type(self.objective.model).__name__} gives other results on a part of a batch than on the whole, "
+                    "as a contrastive loss does, so it cannot be shared over dp. Have it return each row's features, and "
+                    "compare the rows in compute_loss, which sees them all."
+                )
+        self._tried.add(form)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -134,7 +134,7 @@ NAMES = MappingProxyType(
         },
         "lightning": {
             "lightning.pytorch:Trainer": "_accelerator_connector",
-            "lightning.pytorch.strategies:ParallelStrategy": "_layer_sync _lightning_module",
+            "lightning.pytorch.strategies:ParallelStrategy": "_lightning_module",
         },
         "peft": {
             "peft.tuners.tuners_utils": "DUMMY_TARGET_MODULES NoMatchingPeftModuleError",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 from raypar.errors import UsageError
@@ -12,14 +13,14 @@ from raypar.rank.state import current
 unsent: deque[bytes] = deque()  # They go with the rank's output.
 
 
-def report(**metrics: Any) -> None:
+def report(metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
     """Send numbers from a rank to the caller: to `world.reports`, and to `launch`'s `on_report` or the Tune trial.
 
     Any rank may call it, and it waits for no other. What several ranks report alike arrives once, and a call that runs
     again after a failure reports nothing twice. With no world, as under torchrun, it prints them.
     """
     me = current()
-    plain = {name: _plain(name, value) for name, value in metrics.items()}
+    plain = {name: _plain(name, value) for name, value in {**(metrics or {}), **named}.items()}
     if me.process.world_identity is None:
         print(as_line(plain))
     elif not me.replaying:

@@ -32,7 +32,7 @@ class Tuned(lightning.LightningModule):
 
     def validation_step(self, batch, number):
         self.log("rows", (self.rows, self.rows.update(len(batch["labels"])))[0])
-        self.log("first", self.model(**batch).logits[:, 0, 5].mean(), sync_dist=True, batch_size=len(batch["labels"]))
+        self.log("first", self.model(**batch).logits[:, 0, 5].mean(), batch_size=len(batch["labels"]))
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.01, eps=1e-4)
@@ -88,6 +88,41 @@ def test_checkpoints_are_one_processs_and_each_resumes_the_others(world, folder,
     view.run(fit, folder, "ranks-later.ckpt", 2, "one.ckpt", is_manual)
     assert_same_checkpoints(folder / "ranks-later.ckpt", folder / "one-later.ckpt")
     assert expected["rows"] == 9
+
+
+class Weighted(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(4, 5, bias=False), torch.nn.BatchNorm1d(5), torch.nn.Linear(5, 3)
+        )
+
+    def forward(self, batch):
+        return self.layers(batch[0])
+
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self(batch), batch[1], batch[0].new_tensor([0.1, 0.2, 0.5]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_class_weights_batch_norm_and_predictions_are_one_processs(world):
+    def run(dp):
+        from raypar.integrations.lightning import Strategy
+
+        rows = torch.utils.data.TensorDataset(
+            torch.randn(19, 4, generator=torch.Generator().manual_seed(1)), torch.arange(19) % 3
+        )
+        options = {"strategy": Strategy()} if dp > 1 else {"accelerator": "cpu"}
+        trainer = lightning.Trainer(
+            max_epochs=2, logger=False, enable_checkpointing=False, enable_progress_bar=False, **options
+        )
+        trainer.fit(module := Weighted(), DataLoader(rows, 8 // dp))
+        return torch.cat(trainer.predict(module, DataLoader(rows, 8 // dp))).cpu()
+
+    torch.testing.assert_close(world.with_layout("dp=4").run(run, 4), [run(1)] * 4, rtol=1e-3, atol=1e-5)
 
 
 def test_what_cannot_work_names_its_remedy(world, folder):

@@ -20,7 +20,7 @@ ROWS = 4  # In a batch, over all replicas.
 COMMON = {"logging_steps": 1, "learning_rate": 0.01, "num_train_epochs": 1, "disable_tqdm": True, "bf16": False}
 COMMON |= {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5, "weight_decay": 0.1, "adam_epsilon": 1e-4}
 COMMON |= {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "no", "dataloader_pin_memory": False}
-TIMES = "runtime", "second", "flos", "preparation_time"
+TIMES = "runtime", "second", "preparation_time"
 LAYOUTS = [
     "tp=2,pp=2",
     "cp=2,dp=2",
@@ -80,7 +80,12 @@ def run(kind, folder, out, loading=None, lora=False, resume=None, subclass=None,
     options = COMMON | {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows, "output_dir": str(out)}
     options |= ({} if me and not changes.get("bf16") else {"use_cpu": not me or me.device.type == "cpu"}) | changes
     given = {"processing_class": tokenizer}
-    if lora:
+    if lora == "new":
+        given["peft_config"] = peft.LoraConfig(r=3, target_modules="all-linear")
+    elif lora == "classifier":
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=3, task_type="SEQ_CLS", target_modules=["q_lin", "lin2"]))
+    elif lora:
         model = peft.PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
 
     def data(count, seed):  # The last batches of 21 and 9 rows have fewer rows than there are replicas.
@@ -177,6 +182,8 @@ def weighted_loss(self, model, inputs, return_outputs=False, num_items_in_batch=
             {"label_smoothing_factor": 0.1, "train_sampling_strategy": "group_by_length"},
         ),
         ("trainer", "bert", "tp=2,dp=2", {}),
+        ("trainer", "distilbert", "tp=2,pp=2", {"lora": "classifier"}),
+        ("sft", "llama", "pp=4", {"lora": "new"}),
         ("trainer", "llama", "pp=2,dp=2", {"subclass": weighted_loss}),
         ("sft", "llama", "cp=2,pp=2", {"packing": True, "max_length": 16}),
         ("sft", "mixtral", "pp=2,dp=2", {}),
@@ -267,3 +274,67 @@ def test_a_script_is_started_again_after_a_kill_and_resumes_from_a_bucket(local_
         [answer] = raypar.LLM(world, "s3://runs/sft").generate("w11 w12", temperature=0, max_new_tokens=3)
     ids = stock.model.eval().generate(torch.tensor([[11, 12]]), do_sample=False, max_new_tokens=3)[0, 2:]
     assert answer.text.split() == stock.processing_class.decode(ids, skip_special_tokens=True).split()
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self, compares_rows):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(4, 5, bias=False), torch.nn.BatchNorm1d(5), torch.nn.Linear(5, 3)
+        )
+        self.compares_rows = compares_rows
+
+    def forward(self, x, labels):
+        z = self.layers(x)
+        given = (
+            (z @ z.T, torch.arange(len(z), device=z.device))
+            if self.compares_rows
+            else (z, labels, z.new_tensor([0.1, 0.2, 0.5]))
+        )
+        return {"loss": torch.nn.functional.cross_entropy(*given), "logits": z}
+
+
+def test_an_own_module_with_batch_norm_and_class_weights_and_one_that_compares_rows(world, tmp_path):
+    def train(compares_rows=False, dp=4):
+        from raypar.integrations.transformers import Trainer
+
+        dice = torch.Generator().manual_seed(1)
+        rows = [{"x": torch.randn(4, generator=dice), "labels": at % 3} for at in range(19)]
+        options = COMMON | {
+            "per_device_train_batch_size": 8 // dp,
+            "eval_strategy": "no",
+            "use_cpu": dp == 1 or DEVICE == "cpu",
+        }
+        trainer = (Trainer if dp > 1 else transformers.Trainer)(
+            Pooled(compares_rows), transformers.TrainingArguments(tmp_path, **options), train_dataset=rows
+        )
+        trainer.train()
+        return trainer.model.cpu().state_dict()
+
+    torch.testing.assert_close(world.with_layout("dp=4").run(train), [train(dp=1)] * 4, rtol=1e-3, atol=1e-5)
+    with pytest.raises(raypar.RankError, match="compare the rows in compute_loss"):
+        world.with_layout("dp=4").run(train, True)
+
+
+def test_a_subclass_with_the_mixin_generates_in_its_evaluation(world, tmp_path):
+    def predict(dp):
+        from raypar.integrations.transformers import TrainerMixin
+
+        cls = (
+            type("Sharded", (TrainerMixin, transformers.Seq2SeqTrainer), {}) if dp > 1 else transformers.Seq2SeqTrainer
+        )
+        model = (nn if dp > 1 else transformers.T5ForConditionalGeneration).from_pretrained(tmp_path)
+        options = {"predict_with_generate": True, "generation_max_length": 5, "use_cpu": dp == 1 or DEVICE == "cpu"}
+        args = transformers.Seq2SeqTrainingArguments(tmp_path, per_device_eval_batch_size=4 // dp, **options)
+        found = cls(model, args).predict([{"input_ids": [3 + at, 9, 4], "labels": [5, 7 + at]} for at in range(5)])
+        return found.predictions.tolist(), pytest.approx(
+            found.metrics["test_loss"], rel=1e-4
+        ) if dp == 1 else found.metrics["test_loss"]
+
+    torch.manual_seed(0)
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, d_model=16, d_kv=4, d_ff=23, num_layers=2, num_heads=4, decoder_start_token_id=0
+    )
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    assert world.run(predict, 2) == [predict(1)] * 4

@@ -25,6 +25,6 @@ def test_any_address_that_serve_asks_for_becomes_the_nodes(monkeypatch, asked):
 
 
 def test_a_replica_does_not_start_if_serve_cannot_be_patched(monkeypatch):
-    monkeypatch.delattr(Server, "add_insecure_port")
+    monkeypatch.setattr(Server, "add_insecure_port", None)
     with pytest.warns(), pytest.raises(raypar.RayparError, match=r"lacks .*add_insecure_port"):
         keep_on_loopback()

@@ -19,7 +19,7 @@ def test_reports_come_during_the_call_once_for_all_ranks_that_agree(world, tmp_p
             raypar.report(step=step, loss=torch.tensor(0.5, device=me.device))
         raypar.report(replica=me.coords.dp)
         if me.rank == 3:
-            raypar.report(**{"<b>&": float("nan"), "note": "last"})
+            raypar.report({"<b>&": float("nan")}, note="last")
         eventually((tmp_path / "seen").exists)
 
     world.reports.clear()

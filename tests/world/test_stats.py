@@ -151,7 +151,9 @@ def test_top_and_rays_metrics_show_it(world):
         assert "Slow: rank 2" in cli("top", "shared", "--seconds", 2, env=this_ray()).stdout
         eventually(lambda: metric("raypar_waiting_seconds_total", world="shared", rank="3", axis="tp"), 60)
         assert metric("raypar_computing_seconds_total", world="shared", rank="2") > 0
-        assert metric("raypar_memory_bytes", world="shared", rank="2") > (50 << 20 if DEVICE == "cpu" else 0)
+        assert eventually(lambda: metric("raypar_memory_bytes", world="shared", rank="2")) > (
+            50 << 20 if DEVICE == "cpu" else 0
+        )
     finally:
         running.cancel()
         top.close(force=True)

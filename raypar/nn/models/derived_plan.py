@@ -101,7 +101,11 @@ class PlanFinder:
     def plan(self) -> dict[str, Any]:
         """Return the styles, by path, of all blocks that pass."""
         kinds: defaultdict[object, list[_PairedLayers]] = defaultdict(list)
+        classes = getattr(self._trial.model.config, "num_labels", None) if self._is_transformers else None
         for block in self._blocks():
+            # A classifier stays whole. It is small, and PEFT and users' own losses take it out of the model.
+            if block.path in ("", block.row.partition(".")[0]) and self._widths(block.row)[1] == classes:
+                continue
             linears = [(path_within(block.path, path), *self._widths(path)) for path in (*block.columns, block.row)]
             kinds[type(self._modules[block.path]), *linears, *self._settings(block).items()].append(block)
         plan: dict[str, Any] = {}

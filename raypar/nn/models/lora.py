@@ -15,6 +15,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -33,6 +34,7 @@ from raypar.nn.shards import parts
 from raypar.nn.shards.info import info_of, rank_of, shards_of
 from raypar.nn.shards.inventory import is_fsdp
 from raypar.patches.private_names import require_private_names
+from raypar.rank.context import Rank
 from raypar.rows.columns import is_a
 
 # These read a whole weight, or change what a layer computes.
@@ -166,7 +168,8 @@ def _inject_into_stage(inject: Callable[[], None], config: Any, model: nn.Module
         return inject()
     tuners = sys.modules["peft.tuners.tuners_utils"]
     try:
-        inject()
+        with _in_turn(rank_of(model)):
+            inject()
     except tuners.NoMatchingPeftModuleError:
         if not any(host.all_sizes(0, rank_of(model), "pp")):
             raise
@@ -178,6 +181,25 @@ def _inject_into_stage(inject: Callable[[], None], config: Any, model: nn.Module
             config.target_modules, config.target_parameters = targets
     else:
         host.all_sizes(1, rank_of(model), "pp")
+
+
+@contextlib.contextmanager
+def _in_turn(me: Rank) -> Iterator[None]:
+    """Have the stages run this block one after another, each drawing on from the last, as one process would.
+
+    From one seed, they would all start their adapters alike.
+    """
+
+    def follow(stages: range) -> None:
+        for stage in stages:
+            dist.broadcast(state := torch.get_rng_state(), group=me.host_group("pp"), group_src=stage)
+            torch.set_rng_state(state)
+
+    follow(range(me.coords.pp))
+    try:
+        yield
+    finally:
+        follow(range(me.coords.pp, me.size("pp")))
 
 
 def _require_plain_lora(config: Any, model: nn.Module) -> None:

@@ -15,14 +15,17 @@ _ELEMENTWISE = (
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
     *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
 )
+_WEIGHTED_BY_ELEMENT = functional.mse_loss, functional.l1_loss, functional.huber_loss
 _BY_CLASS = functional.cross_entropy, functional.nll_loss
 
 
 class LossWatch(TorchFunctionMode):
     """Notes the results and counts of torch's loss functions, which it has compute in float32."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts_weights: bool = False) -> None:
+        """With `counts_weights`, a mean with weights for its classes is seen too. Its count is their sum, maybe below 1."""
         super().__init__()
+        self._counts_weights = counts_weights
         self._terms: list[tuple[Tensor, float]] = []
 
     def count_of(self, loss: Tensor) -> float | None:
@@ -46,17 +49,21 @@ class LossWatch(TorchFunctionMode):
             else value
             for name, value in bound.arguments.items()
         }
-        if given["reduction"] == "none" or given.get("weight") is not None:
+        is_seen = given.get("weight") is None or (self._counts_weights and func not in _WEIGHTED_BY_ELEMENT)
+        if given["reduction"] == "none" or not is_seen:
             return func(**given)
         count = _count(func, given) if given["reduction"] == "mean" else 0
         self._terms.append((loss := func(**given if count else given | {"reduction": "sum"}), count))
         return loss
 
 
-def _count(func: Callable[..., Any], given: dict[str, Any]) -> int:
+def _count(func: Callable[..., Any], given: dict[str, Any]) -> float:
     if func is functional.ctc_loss:
         return given["log_probs"].size(1)  # type: ignore[no-any-return]
     target: Tensor = given["target"]
     if func not in _BY_CLASS:
         return int(torch.broadcast_shapes(given["input"].shape, target.shape).numel())
-    return target[:, 0].numel() if target.is_floating_point() else int(target.ne(given["ignore_index"]).sum())
+    if target.is_floating_point():
+        return target[:, 0].numel()
+    counted = target.ne(given["ignore_index"])
+    return int(counted.sum()) if given["weight"] is None else float(given["weight"][target[counted]].sum())
