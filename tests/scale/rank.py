@@ -252,7 +252,7 @@ def store_only_outlines():
         return save(value, file, **options) if isinstance(file, io.BytesIO) else file.write(_outline(value))
 
     def load_outline(file, **options):
-        if isinstance(file, Path | io.BytesIO):
+        if isinstance(file, Path) or file.getvalue().startswith(b"PK"):  # What torch has written is a zip file.
             return load(file, **options)
         shape, dtype = pickle.load(file)
         tensor = torch.empty(shape, dtype=dtype)
