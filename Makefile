@@ -105,5 +105,6 @@ $(READY): pyproject.toml constraints.txt
 	python$(firstword $(subst -, ,$*)) -m venv $(@D)
 	grep -v '^ray==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt ray==$(lastword $(subst -, ,$*)) \
-		"protobuf<7" datasets httpx hypothesis openai pexpect pytest pytest-timeout perfetto tensordict "ray[client,tune]" --editable ".[data,images,serve,trl]"
+		"protobuf<7" datasets httpx hypothesis openai pexpect pytest pytest-timeout perfetto sentence-transformers tensordict \
+		"ray[client,tune]" --editable ".[data,images,serve,trl]"
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ class Shared:
     """
 
     world = None
+    module = None  # Of the last test that had the world.
     with_gpus = standin.is_installed()
 
     def ray(self):
@@ -64,8 +66,12 @@ def local_ray(shared):
 
 
 @pytest.fixture
-def world(shared):
+def world(shared, request):
     world = shared.get()
+    if shared.module is not request.module:
+        shared.module = request.module
+        # Ranks collect garbage whenever an object is dropped, and would scan all that earlier tests made them import.
+        world.run(lambda: (gc.collect(), gc.freeze()))
     yield world
     try:
         world.check()

@@ -251,6 +251,7 @@ def test_restart_gives_the_state_back_and_close_leaves_nothing(local_ray):
         gc.collect()  # The errors' tracebacks hold it.
         assert plain.copy() and not chunks_of(world)
         counter = world.spawn(Counter)
+        assert counter.read() == [0] * 3 and chunks_of(world)  # There is a snapshot for close() to free.
     eventually(lambda: not snapshot_store_names.snapshot_stores_of(identity))
 
 
