@@ -94,6 +94,8 @@ def test_a_breakpoint_opens_pdb_at_the_caller_on_each_rank(terminal, debugged):
 
 def test_stepping_over_a_collective_moves_to_the_rank_that_it_waits_for(terminal):
     stop_both(terminal)
+    if sys.version_info >= (3, 13):  # Its pdb stops on the line of breakpoint(), and earlier ones' on the next.
+        terminal.type("all next", 0)
     assert "Rank 0 waits for other ranks" in terminal.type("next", 1)
     assert 'print("summed")' in terminal.type("next", 1)
     assert "[rank 1] summed" in terminal.type("next", 1)
