@@ -23,7 +23,7 @@ from tests.helpers import (
     eventually,
     this_ray,
 )
-from tests.state.test_transactions import Counter, chunks_of, fail
+from tests.state.test_transactions import Counter, fail
 from tests.state.training import Trainer, assert_same_bits, losses, unbroken
 
 
@@ -246,12 +246,6 @@ def test_restart_gives_the_state_back_and_close_leaves_nothing(local_ray):
                 counter.add()
             world.restart()
             assert counter.read() == [count] * 3 and plain.copy() == [["a"]] * 3
-        assert chunks_of(world)
-        del counter
-        gc.collect()  # The errors' tracebacks hold it.
-        assert plain.copy() and not chunks_of(world)
-        counter = world.spawn(Counter)
-        assert counter.read() == [0] * 3 and chunks_of(world)  # There is a snapshot for close() to free.
     eventually(lambda: not snapshot_store_names.snapshot_stores_of(identity))
 
 

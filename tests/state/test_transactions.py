@@ -259,7 +259,7 @@ def test_spawn_says_so_if_snapshots_cannot_fit(world):
         world.spawn(Large)
 
 
-def test_frozen_weights_are_stored_once_and_a_dropped_object_is_freed(world):
+def test_frozen_weights_are_stored_once_and_a_dropped_object_is_freed(local_ray):
     @raypar.stateful("model", every=1)
     class Adapted:
         def __init__(self):
@@ -269,17 +269,18 @@ def test_frozen_weights_are_stored_once_and_a_dropped_object_is_freed(world):
         def step(self):
             self.model[1].weight.data.add_(1)
 
-    def large_chunks():
-        """Return those that could be the frozen layer. Other tests' objects may be in the snapshot too."""
-        return {name for name, size in chunks_of(world).items() if size >= 500 * 500 * 4} - others
+    def chunks():
+        return ask(
+            world, lambda it: it._world.record.ledger.snapshot and it._world.record.ledger.snapshot.parts[0].chunks
+        )
 
-    others = chunks_of(world).keys()
-    adapted = world.spawn(Adapted)
-    first, frozen = chunks_of(world), large_chunks()
-    adapted.step()
-    assert frozen and large_chunks() == frozen and chunks_of(world) != first
-    del adapted
-    assert world.run(lambda: vars(raypar.current()).pop("watched")()) == [None] * 4 and not large_chunks()
+    with raypar.launch("tp=2,dp=2") as world:  # The shared one keeps the objects whose handles other tests pickle.
+        adapted = world.spawn(Adapted)
+        first = chunks()
+        adapted.step()
+        assert (len(first), len(first.keys() & chunks())) == (3, 1)  # The frozen layer, the other, and the index.
+        del adapted
+        assert world.run(lambda: vars(raypar.current()).pop("watched")()) == [None] * 4 and not chunks()
 
 
 def test_objects_that_are_dropped_together_are_all_freed(world):
@@ -307,12 +308,6 @@ def ask(world, question):
     import ray
 
     return ray.get(world._session.client.coordinator.__ray_call__.remote(question))
-
-
-def chunks_of(world):
-    """Return the sizes of all ranks' chunks in the snapshot, by name."""
-    parts = ask(world, lambda it: kept.parts if (kept := it._world.record.ledger.snapshot) else ())
-    return {name: size for part in parts for name, size in part.chunks.items()}
 
 
 @pytest.mark.parametrize(
